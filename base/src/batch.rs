@@ -1,0 +1,130 @@
+//! A numbered batch of parsed rows, and the slots that describe it.
+
+use crate::{Tensor, ValueType};
+
+/// One input column, as the dataset offers it to a model.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Slot {
+    /// The name that layers and dumps refer to.
+    pub name: String,
+    /// What a row holds.
+    pub value_type: ValueType,
+    /// The ids are hashes of text, which a fixed table takes modulo its rows.
+    pub hashed: bool,
+}
+
+/// What a model demands of a slot's values. A row that breaks a rule is a bad row.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Rule {
+    /// No NaN or infinity.
+    Finite,
+    /// From 0 to 1.
+    Probability,
+    /// A whole number below this many classes.
+    Class(u64),
+    /// A row of the named fixed table, which has this many.
+    TableRow(String, u64),
+}
+
+/// Where a row came from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    /// The position in the dataset's file list.
+    pub file: u32,
+    /// The line on which the row starts, from 1.
+    pub line: u64,
+    /// The position in the epoch's canonical order, from 0; skipped rows count.
+    pub number: u64,
+}
+
+/// One byte string per row. A dataset without such a column leaves it empty.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Texts {
+    /// The strings, back to back.
+    pub bytes: Vec<u8>,
+    /// Where each one ends.
+    pub ends: Vec<u32>,
+}
+
+impl Texts {
+    /// Appends a row.
+    #[inline]
+    pub fn push(&mut self, text: &[u8]) {
+        self.bytes.extend_from_slice(text);
+        self.ends.push(self.bytes.len() as u32);
+    }
+
+    /// A row's text; empty if the column is absent.
+    #[inline]
+    pub fn get(&self, row: usize) -> &[u8] {
+        let Some(end) = self.ends.get(row) else { return &[] };
+        let start = row.checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.bytes[start as usize..*end as usize]
+    }
+
+    fn truncate(&mut self, rows: usize) {
+        self.ends.truncate(rows);
+        self.bytes.truncate(self.ends.last().map_or(0, |end| *end as usize));
+    }
+
+    fn retain(&mut self, keep: &[bool]) {
+        let old = std::mem::take(self);
+        (0..old.ends.len()).filter(|row| keep[*row]).for_each(|row| self.push(old.get(row)));
+    }
+}
+
+/// Consecutive rows of the canonical order, by column.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Batch {
+    /// The position in the epoch, from 0.
+    pub number: u64,
+    /// One tensor per slot.
+    pub columns: Vec<Tensor>,
+    /// Each row's instance id.
+    pub ins_ids: Texts,
+    /// Each row's content, which only dumps use.
+    pub contents: Texts,
+    /// Each row's file, line and number.
+    pub origins: Vec<Origin>,
+    /// The bad rows that were left out of this batch.
+    pub skipped: usize,
+    /// The share of the epoch's input that ends with this batch, where that is known.
+    pub progress: Option<f64>,
+}
+
+impl Batch {
+    /// A batch of no rows.
+    pub fn new(slots: &[Slot]) -> Self {
+        let columns = slots.iter().map(|slot| Tensor::empty(&slot.value_type)).collect();
+        Self { columns, ..Self::default() }
+    }
+
+    /// The number of rows.
+    #[inline]
+    pub fn rows(&self) -> usize {
+        self.origins.len()
+    }
+
+    /// Empties the batch for reuse under another number, keeping its memory.
+    pub fn reset(&mut self, number: u64) {
+        self.truncate(0);
+        (self.number, self.skipped, self.progress) = (number, 0, None);
+    }
+
+    /// Keeps the first `rows` rows, and nothing of a half-written one.
+    pub fn truncate(&mut self, rows: usize) {
+        self.columns.iter_mut().for_each(|column| column.truncate(rows));
+        self.ins_ids.truncate(rows);
+        self.contents.truncate(rows);
+        self.origins.truncate(rows);
+    }
+
+    /// Removes the rows for which `keep` is false.
+    pub fn retain(&mut self, keep: &[bool]) {
+        self.columns.iter_mut().for_each(|column| column.retain(keep));
+        self.ins_ids.retain(keep);
+        self.contents.retain(keep);
+        let mut keep = keep.iter();
+        self.origins.retain(|_| keep.next() == Some(&true));
+    }
+}

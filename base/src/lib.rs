@@ -1,0 +1,28 @@
+//! What every oxteam crate shares: host tensors and batches, errors and cancellation, and file
+//! and pipe streams. Applications depend on `oxteam`, never on this crate.
+
+mod batch;
+mod cancel;
+pub mod config;
+mod error;
+pub mod names;
+mod pages;
+pub mod stream;
+mod supervisor;
+mod tensor;
+
+pub use batch::{Batch, Origin, Rule, Slot, Texts};
+pub use cancel::{Cancel, Monitor, Subscription};
+pub use error::{Error, ErrorKind, IoContext, Result};
+pub use pages::Pages;
+pub use supervisor::{Threads, catch_panic, run_scoped};
+pub use tensor::{Dtype, Tensor, ValueType};
+
+/// Scrambles 64 bits so that neighbouring inputs give unrelated outputs (SplitMix64's finaliser).
+/// Initial weights and dump samples derive from it, so it must never change.
+#[inline]
+pub fn mix64(mut x: u64) -> u64 {
+    x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
+    x ^ (x >> 31)
+}

@@ -1,0 +1,101 @@
+//! Large zeroed allocations on huge pages.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use memmap2::MmapMut;
+
+use crate::{Error, Result};
+
+const HUGE_PAGE: usize = 2 << 20;
+const CACHE_LINE: usize = 64;
+
+/// Zeroed bytes that start on a cache line. Huge pages spare tables their TLB misses and
+/// in-memory datasets their page faults; and a refused allocation is an error, not an abort.
+pub struct Pages {
+    start: NonNull<u8>,
+    len: usize,
+    _mapping: Arc<MmapMut>,
+}
+
+// SAFETY: a `Pages` is the only way to its range of the mapping, as a `Box<[u8]>` is to its bytes.
+unsafe impl Send for Pages {}
+// SAFETY: as above; `&Pages` only hands out `&[u8]`.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// `len` zero bytes.
+    pub fn new(len: usize) -> Result<Self> {
+        Ok(Self::several(1, len)?.remove(0))
+    }
+
+    /// `count` separately owned pieces of `len` bytes, which share huge pages.
+    pub fn several(count: usize, len: usize) -> Result<Vec<Self>> {
+        let refused = |error: std::io::Error| {
+            Error::from(error)
+                .context(format!("cannot allocate {:.1} GB", count as f64 * len as f64 / 1e9))
+        };
+        let too_large = || refused(std::io::ErrorKind::OutOfMemory.into());
+        let stride = len.max(1).checked_next_multiple_of(CACHE_LINE).ok_or_else(too_large)?;
+        let mut total = stride.checked_mul(count).ok_or_else(too_large)?;
+        if total >= HUGE_PAGE {
+            total = total.checked_next_multiple_of(HUGE_PAGE).ok_or_else(too_large)?;
+        }
+        let mut mapping = MmapMut::map_anon(total).map_err(refused)?;
+        #[cfg(target_os = "linux")]
+        if total >= HUGE_PAGE {
+            // Only a hint: without it the memory is the same, on small pages.
+            let _ = mapping.advise(memmap2::Advice::HugePage);
+        }
+        let starts: Vec<NonNull<u8>> = mapping
+            .chunks_exact_mut(stride)
+            .take(count)
+            .map(|piece| NonNull::from(piece).cast())
+            .collect();
+        let mapping = Arc::new(mapping);
+        Ok(starts
+            .into_iter()
+            .map(|start| Self { start, len, _mapping: Arc::clone(&mapping) })
+            .collect())
+    }
+}
+
+impl Deref for Pages {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range lies inside the mapping, which `_mapping` keeps alive and never
+        // dereferences, and no other `Pages` overlaps it.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Pages {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and `&mut self` makes this the only borrow of the range.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_are_zeroed_aligned_and_disjoint() {
+        let mut pieces = Pages::several(3, 100).unwrap();
+        pieces[1].fill(7);
+        let sums: Vec<u32> = pieces.iter().map(|p| p.iter().map(|b| u32::from(*b)).sum()).collect();
+        assert_eq!(sums, [0, 700, 0]);
+        assert!(pieces.iter().all(|piece| piece.as_ptr().addr() % CACHE_LINE == 0));
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        assert!(Pages::several(32, usize::MAX / 8).is_err());
+        assert!(Pages::new(1 << 60).is_err());
+    }
+}

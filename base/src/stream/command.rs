@@ -1,0 +1,194 @@
+//! A user's shell command, in a process group that dies with it.
+
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+
+use super::{TICK, is_transient, wait_for};
+use crate::{Cancel, Error, ErrorKind, Result};
+
+/// How much of the end of stderr an error quotes.
+const STDERR_TAIL: usize = 2000;
+/// How long processes that a finished command left in the background may take to follow it.
+const STRAGGLER_GRACE: Duration = Duration::from_secs(3);
+
+pub(super) struct ShellCommand {
+    /// The role and the command line, for messages.
+    label: String,
+    child: Child,
+    status: Option<ExitStatus>,
+    /// `None` once every process of the command has closed it.
+    stderr: Option<PipeReader>,
+    stderr_tail: Vec<u8>,
+}
+
+impl ShellCommand {
+    /// Starts `line`. Files reach it as descriptors, so no path is ever parsed by a shell.
+    pub fn start(role: &str, line: &str, stdin: Stdio, stdout: Stdio) -> Result<Self> {
+        let label = format!("{role} `{line}`");
+        let spawn = || -> io::Result<(Child, PipeReader)> {
+            let (stderr, stderr_end) = io::pipe()?;
+            rustix::io::ioctl_fionbio(&stderr, true)?;
+            let mut shell = shell();
+            shell.arg("-c").arg(line).stdin(stdin).stdout(stdout).stderr(stderr_end);
+            Ok((shell.process_group(0).spawn()?, stderr))
+        };
+        let (child, stderr) =
+            spawn().map_err(|error| Error::from(error).context(format!("cannot start {label}")))?;
+        Ok(Self { label, child, status: None, stderr: Some(stderr), stderr_tail: Vec::new() })
+    }
+
+    /// Sleeps until one of `fds` is ready or a tick has passed, keeping stderr drained meanwhile.
+    pub fn wait_for<const N: usize>(&mut self, fds: [Option<PollFd<'_>>; N]) -> Result<()> {
+        let stderr = self.stderr.as_ref().map(|stderr| PollFd::new(stderr, PollFlags::IN));
+        let mut fds: Vec<PollFd<'_>> = fds.into_iter().chain([stderr]).flatten().collect();
+        // With nothing to watch, the caller is waiting for an exit that is imminent.
+        let limit = if fds.is_empty() { Duration::from_millis(1) } else { TICK };
+        wait_for(&mut fds, limit)?;
+        self.drain_stderr()
+    }
+
+    /// Whether the shell has exited. It stays unreaped, so that its group id stays ours.
+    pub fn has_exited(&mut self) -> Result<bool> {
+        self.drain_stderr()?;
+        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        Ok(self.status.is_some()
+            || waitid(WaitId::Pid(self.pid()), peek).map_err(io::Error::from)?.is_some())
+    }
+
+    /// Waits for the command to succeed. `stalled` is asked every tick whether to give up.
+    pub fn finish(
+        &mut self,
+        cancel: &Cancel,
+        mut stalled: impl FnMut(&Self) -> Result<()>,
+    ) -> Result<()> {
+        while !self.has_exited()? {
+            cancel.check()?;
+            stalled(self)?;
+            self.wait_for([])?;
+        }
+        let exited = Instant::now();
+        while self.stderr.is_some() && exited.elapsed() < STRAGGLER_GRACE {
+            cancel.check()?;
+            self.wait_for([])?;
+        }
+        let status = self.reap()?;
+        if !status.success() {
+            return Err(self.error(&format!("failed with {status}")));
+        }
+        if self.stderr.is_some() {
+            tracing::warn!("{} left processes in the background; they were stopped", self.label);
+        }
+        if !self.stderr_tail.is_empty() {
+            let said = String::from_utf8_lossy(&self.stderr_tail);
+            tracing::warn!("{} wrote to stderr: {}", self.label, said.trim());
+        }
+        Ok(())
+    }
+
+    /// An error that quotes the command and the end of its stderr.
+    pub fn error(&self, what: &str) -> Error {
+        let said = String::from_utf8_lossy(&self.stderr_tail);
+        let said = if said.trim().is_empty() {
+            String::new()
+        } else {
+            format!("; its stderr: {}", said.trim())
+        };
+        Error::new(ErrorKind::Command, format!("{} {what}{said}", self.label))
+    }
+
+    fn drain_stderr(&mut self) -> Result<()> {
+        let mut buffer = [0; 4096];
+        // Bounded, so that a command that never stops talking cannot hold the caller.
+        for _ in 0..64 {
+            let Some(stderr) = &mut self.stderr else { break };
+            match stderr.read(&mut buffer) {
+                Ok(0) => self.stderr = None,
+                Ok(count) => self.stderr_tail.extend(&buffer[..count]),
+                Err(error) if is_transient(&error) => break,
+                Err(error) => return Err(error.into()),
+            }
+            self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL));
+        }
+        Ok(())
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    /// Kills whatever is left of the group, then collects the shell's status.
+    fn reap(&mut self) -> io::Result<ExitStatus> {
+        if let Some(status) = self.status {
+            return Ok(status);
+        }
+        // Fails only when the group is already empty.
+        let _ = kill_process_group(self.pid(), Signal::KILL);
+        Ok(*self.status.insert(self.child.wait()?))
+    }
+}
+
+impl Drop for ShellCommand {
+    fn drop(&mut self) {
+        // Reached without `finish` only when the run has already failed for another reason.
+        let _ = self.reap();
+    }
+}
+
+/// Our end of a command's standard input, which never blocks.
+pub(super) struct Feed {
+    pipe: Option<PipeWriter>,
+    /// A second reader. It shows what the command left unread, and rules out SIGPIPE.
+    witness: PipeReader,
+}
+
+impl Feed {
+    /// The feed, and the end to give to the command.
+    pub fn new() -> io::Result<(Self, Stdio)> {
+        let (witness, pipe) = io::pipe()?;
+        rustix::io::ioctl_fionbio(&pipe, true)?;
+        let stdin = witness.try_clone()?.into();
+        Ok((Self { pipe: Some(pipe), witness }, stdin))
+    }
+
+    /// Writes as much as fits.
+    pub fn try_write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self.pipe.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write(bytes) {
+            Err(error) if is_transient(&error) => Ok(0),
+            written => written,
+        }
+    }
+
+    /// What to wait for after a write of nothing.
+    pub fn writable(&self) -> Option<PollFd<'_>> {
+        self.pipe.as_ref().map(|pipe| PollFd::new(pipe, PollFlags::OUT))
+    }
+
+    pub fn unread(&self) -> io::Result<u64> {
+        Ok(rustix::io::ioctl_fionread(&self.witness)?)
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.pipe.is_some()
+    }
+
+    pub fn close(&mut self) {
+        self.pipe = None;
+    }
+}
+
+/// Bash where there is one, for `pipefail`: without it `broken | gzip` would succeed.
+fn shell() -> Command {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    if std::env::split_paths(&path).any(|folder| folder.join("bash").is_file()) {
+        let mut bash = Command::new("bash");
+        bash.args(["-o", "pipefail"]);
+        bash
+    } else {
+        Command::new("/bin/sh")
+    }
+}

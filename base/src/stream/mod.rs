@@ -1,0 +1,31 @@
+//! Files and pipes as streams that notice cancellation and never hide a failure.
+
+mod command;
+mod input;
+mod output;
+
+use std::io;
+use std::time::Duration;
+
+use rustix::event::{PollFd, Timespec, poll};
+
+pub use input::Input;
+pub use output::Output;
+
+/// The longest that a blocked stream goes without looking at cancellation and at its command.
+pub const TICK: Duration = Duration::from_millis(50);
+
+/// Sleeps until one of `fds` is ready, or for `limit`. Returns whether the first one is.
+fn wait_for(fds: &mut [PollFd<'_>], limit: Duration) -> io::Result<bool> {
+    let limit = Timespec::try_from(limit).map_err(io::Error::other)?;
+    match poll(fds, Some(&limit)) {
+        Ok(_) => Ok(fds.first().is_some_and(|fd| !fd.revents().is_empty())),
+        Err(rustix::io::Errno::INTR) => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Whether a non-blocking call should simply be tried again.
+fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}

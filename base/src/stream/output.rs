@@ -1,0 +1,204 @@
+//! Writing a file, directly or through a converter command.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::OFlags;
+
+use super::command::{Feed, ShellCommand};
+use super::{TICK, is_transient, wait_for};
+use crate::{Cancel, Error, IoContext, Result};
+
+/// A locked file that is written in segments, each through a fresh converter if there is one.
+pub struct Output {
+    path: PathBuf,
+    file: File,
+    regular: bool,
+    converter: Option<(String, Duration)>,
+    running: Option<Converter>,
+    cancel: Cancel,
+}
+
+struct Converter {
+    command: ShellCommand,
+    stdin: Feed,
+    timeout: Duration,
+}
+
+impl Output {
+    /// Opens or creates `path` without changing it, and keeps other runs out of it.
+    pub fn open(path: &Path, cancel: &Cancel) -> Result<Self> {
+        let mut options = File::options();
+        options.append(true).create(true).custom_flags(OFlags::NONBLOCK.bits() as i32);
+        let file = options.open(path).cannot("create", path)?;
+        let regular = file.metadata().cannot("create", path)?.is_file();
+        // A file system without locks answers with another error, and is written unguarded.
+        if regular && matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+            return Err(Error::config(format!(
+                "another run is writing {}; give each run its own dump.path or dump.filename",
+                path.display()
+            )));
+        }
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            regular,
+            converter: None,
+            running: None,
+            cancel: cancel.clone(),
+        })
+    }
+
+    /// Sends everything through the shell command `line`, which may be idle for `timeout` at most.
+    pub fn convert_with(&mut self, line: &str, timeout: Duration) -> Result<()> {
+        // The command shares this descriptor, and expects writes that block.
+        rustix::io::ioctl_fionbio(&self.file, false)
+            .map_err(io::Error::from)
+            .cannot("write", &self.path)?;
+        self.converter = Some((line.to_owned(), timeout));
+        Ok(())
+    }
+
+    /// The file's length in bytes.
+    pub fn length(&self) -> Result<u64> {
+        Ok(self.file.metadata().cannot("read", &self.path)?.len())
+    }
+
+    /// Cuts the file back to `length` bytes.
+    pub fn cut(&mut self, length: u64) -> Result<()> {
+        if self.regular {
+            self.file.set_len(length).cannot("truncate", &self.path)?;
+            self.file.seek(SeekFrom::End(0)).cannot("truncate", &self.path)?;
+        }
+        Ok(())
+    }
+
+    /// Starts the converter, unless there is none or it is running.
+    pub fn begin_segment(&mut self) -> Result<()> {
+        if let (Some((line, timeout)), None) = (&self.converter, &self.running) {
+            let start = || -> Result<Converter> {
+                let (stdin, from) = Feed::new()?;
+                let command =
+                    ShellCommand::start("converter", line, from, self.file.try_clone()?.into())?;
+                Ok(Converter { command, stdin, timeout: *timeout })
+            };
+            self.running = Some(start().cannot("write", &self.path)?);
+        }
+        Ok(())
+    }
+
+    /// Writes all of `bytes`.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.begin_segment()?;
+        let written = match &mut self.running {
+            Some(converter) => converter.write(bytes, &self.cancel),
+            None => write_file(&self.file, bytes, &self.cancel),
+        };
+        written.cannot("write", &self.path)
+    }
+
+    /// Fails if the converter has ended before its input.
+    pub fn check(&mut self) -> Result<()> {
+        let Some(converter) = &mut self.running else { return Ok(()) };
+        converter.check(&self.cancel).cannot("write", &self.path)
+    }
+
+    /// Ends the converter's input without waiting for it, so that several can finish at once.
+    pub fn close_input(&mut self) {
+        if let Some(converter) = &mut self.running {
+            converter.stdin.close();
+        }
+    }
+
+    /// Waits for the converter to succeed. The file is then whole, and the next write starts another.
+    pub fn end_segment(&mut self) -> Result<()> {
+        let Some(converter) = self.running.take() else { return Ok(()) };
+        converter.finish(&self.file, &self.cancel).cannot("write", &self.path)
+    }
+
+    /// Waits until what was written is on the disk.
+    pub fn sync(&self) -> Result<()> {
+        if self.regular { self.file.sync_data().cannot("write", &self.path) } else { Ok(()) }
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.running = None;
+        // Closing is not enough while another thread's new child briefly shares the descriptor.
+        let _ = self.file.unlock();
+    }
+}
+
+fn write_file(mut file: &File, mut bytes: &[u8], cancel: &Cancel) -> Result<()> {
+    while !bytes.is_empty() {
+        match file.write(bytes) {
+            Ok(0) => return Err(io::Error::from(io::ErrorKind::WriteZero).into()),
+            Ok(count) => bytes = &bytes[count..],
+            Err(error) if is_transient(&error) => {
+                cancel.check()?;
+                wait_for(&mut [PollFd::new(file, PollFlags::OUT)], TICK)?;
+            }
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(())
+}
+
+impl Converter {
+    fn write(&mut self, mut bytes: &[u8], cancel: &Cancel) -> Result<()> {
+        let mut moved = Instant::now();
+        while !bytes.is_empty() {
+            let sent = self.stdin.try_write(bytes)?;
+            bytes = &bytes[sent..];
+            if sent > 0 {
+                moved = Instant::now();
+                continue;
+            }
+            cancel.check()?;
+            self.check(cancel)?;
+            check_idle(&self.command, moved, self.timeout)?;
+            self.command.wait_for([self.stdin.writable()])?;
+        }
+        Ok(())
+    }
+
+    fn check(&mut self, cancel: &Cancel) -> Result<()> {
+        if !self.command.has_exited()? {
+            return Ok(());
+        }
+        self.command.finish(cancel, |_| Ok(()))?;
+        Err(self.stopped_early())
+    }
+
+    fn finish(mut self, file: &File, cancel: &Cancel) -> Result<()> {
+        self.stdin.close();
+        let (mut seen, mut moved) = ((0, 0), Instant::now());
+        self.command.finish(cancel, |command| {
+            let now = (self.stdin.unread()?, file.metadata()?.len());
+            if now != seen {
+                (seen, moved) = (now, Instant::now());
+            }
+            check_idle(command, moved, self.timeout)
+        })?;
+        if self.stdin.unread()? > 0 { Err(self.stopped_early()) } else { Ok(()) }
+    }
+
+    fn stopped_early(&self) -> Error {
+        self.command.error("exited before the end of its input, so rows would be lost")
+    }
+}
+
+fn check_idle(command: &ShellCommand, moved: Instant, timeout: Duration) -> Result<()> {
+    if moved.elapsed() < timeout {
+        return Ok(());
+    }
+    let seconds = timeout.as_secs_f64();
+    Err(command.error(&format!(
+        "made no progress for {seconds} s (raise dump.converter_timeout if it is only slow)"
+    )))
+}

@@ -1,0 +1,219 @@
+//! Field and parameter lines, which workers format themselves so that writers only write.
+
+use oxteam_base::config::require;
+use oxteam_base::{Batch, Dtype, Result, Tensor, mix64};
+use xxhash_rust::xxh64::xxh64;
+
+use crate::number::{self, ROOM};
+use crate::{DumpDesc, DumpFormat, DumpSample};
+
+/// The lines of one batch.
+#[derive(Default)]
+pub struct Chunk {
+    /// Longer than the text, so that numbers are written straight into it.
+    buffer: Vec<u8>,
+    len: usize,
+    pub(crate) lines: u64,
+}
+
+impl Chunk {
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+
+    /// The memory that it holds.
+    pub(crate) fn footprint(&self) -> usize {
+        size_of::<Self>() + self.buffer.len()
+    }
+
+    pub(crate) fn clear(&mut self) {
+        (self.len, self.lines) = (0, 0);
+    }
+
+    #[inline]
+    fn room(&mut self, size: usize) -> &mut [u8] {
+        if self.buffer.len() < self.len + size {
+            self.buffer.resize((self.len + size).next_multiple_of(4096), 0);
+        }
+        &mut self.buffer[self.len..]
+    }
+
+    #[inline]
+    fn push(&mut self, text: &[u8]) {
+        self.room(text.len())[..text.len()].copy_from_slice(text);
+        self.len += text.len();
+    }
+
+    #[inline]
+    fn push_integer(&mut self, value: u64) {
+        self.len += number::integer(self.room(ROOM), value);
+    }
+
+    /// A user's text, in which a tab or a line break would tear the line apart.
+    #[inline]
+    fn push_escaped(&mut self, mut text: &[u8]) {
+        while let Some(at) = text.iter().position(|byte| matches!(byte, b'\t' | b'\n' | b'\r')) {
+            self.push(&text[..at]);
+            self.push(match text[at] {
+                b'\t' => br"\t",
+                b'\n' => br"\n",
+                _ => br"\r",
+            });
+            text = &text[at + 1..];
+        }
+        self.push(text);
+    }
+
+    #[inline(always)]
+    fn push_each<T: Copy>(
+        &mut self,
+        values: &[T],
+        separator: u8,
+        room: usize,
+        write: impl Fn(&mut [u8], T) -> usize,
+    ) {
+        for values in values.chunks(64) {
+            let (out, mut at) = (self.room(values.len() * room), 0);
+            for value in values {
+                at += write(&mut out[at..], *value);
+                out[at] = separator;
+                at += 1;
+            }
+            self.len += at;
+        }
+        self.len -= usize::from(!values.is_empty());
+    }
+
+    fn end_line(&mut self) {
+        self.push(b"\n");
+        self.lines += 1;
+    }
+}
+
+/// How a run's dump lines are written, and which rows get one.
+pub struct LineFormat {
+    format: DumpFormat,
+    decimals: usize,
+    prefix: bool,
+    sample: Option<(DumpSample, u64)>,
+    seed: u64,
+    /// `TAB name :` for each field.
+    labels: Vec<String>,
+}
+
+impl LineFormat {
+    /// Checks `desc`, whose `fields` are given with their ranges expanded. Error keys are
+    /// relative to the section.
+    pub fn new(
+        desc: &DumpDesc,
+        fields: &[&str],
+        default_prefix: bool,
+        has_ins_id: bool,
+        seed: u64,
+    ) -> Result<Self> {
+        desc.check()?;
+        let can_sample = has_ins_id || desc.sample != Some(DumpSample::InsId);
+        require(
+            can_sample,
+            "sample",
+            "the rows have no ins_id; set dataset.ins_id, or sample with \"random\"",
+        )?;
+        Ok(Self {
+            format: desc.format,
+            decimals: desc.decimals,
+            prefix: desc.prefix.unwrap_or(default_prefix && desc.format != DumpFormat::Simple),
+            sample: desc.sample.map(|sample| (sample, desc.interval)),
+            seed,
+            labels: fields.iter().map(|name| format!("\t{name}:")).collect(),
+        })
+    }
+
+    /// Adds a line for each sampled row. `field` gives the value of the field of that number.
+    pub fn write_rows<'a>(
+        &self,
+        chunk: &mut Chunk,
+        batch: &Batch,
+        field: impl Fn(usize) -> &'a Tensor,
+    ) {
+        if self.labels.is_empty() {
+            return;
+        }
+        for row in (0..batch.rows()).filter(|row| self.is_sampled(batch, *row)) {
+            if self.prefix {
+                chunk.push_escaped(batch.ins_ids.get(row));
+                chunk.push(b"\t");
+                chunk.push_escaped(batch.contents.get(row));
+            }
+            for (index, label) in self.labels.iter().enumerate() {
+                let tensor = field(index);
+                let range = tensor.row_range(row);
+                if self.format != DumpFormat::Simple {
+                    chunk.push(label.as_bytes());
+                    chunk.push_integer(range.len() as u64);
+                    if !range.is_empty() || self.format != DumpFormat::PaddleLegacy {
+                        chunk.push(b":");
+                    }
+                } else if index > 0 || self.prefix {
+                    chunk.push(b"\t");
+                }
+                match tensor.dtype() {
+                    Dtype::F32 => self.push_floats(chunk, &tensor.floats()[range], self.format),
+                    _ => chunk.push_each(
+                        &tensor.ids()[range],
+                        separator(self.format),
+                        ROOM,
+                        number::integer,
+                    ),
+                }
+            }
+            chunk.end_line();
+        }
+    }
+
+    /// Adds a line with a whole parameter. The simple format has none of its own, and uses Paddle's.
+    pub fn write_param(&self, chunk: &mut Chunk, batch: u64, name: &str, values: &[f32]) {
+        let legacy = self.format == DumpFormat::PaddleLegacy;
+        chunk.push(if legacy { b"(" } else { b"(0," });
+        chunk.push_integer(batch);
+        chunk.push(b",");
+        chunk.push(name.as_bytes());
+        chunk.push(if legacy { b"):" } else { b")" });
+        self.push_floats(
+            chunk,
+            values,
+            if self.format == DumpFormat::Simple { DumpFormat::Paddle } else { self.format },
+        );
+        chunk.end_line();
+    }
+
+    fn is_sampled(&self, batch: &Batch, row: usize) -> bool {
+        self.sample.is_none_or(|(sample, interval)| {
+            let hash = match sample {
+                DumpSample::InsId => xxh64(batch.ins_ids.get(row), 0),
+                DumpSample::Random => mix64(mix64(!self.seed) ^ batch.origins[row].number),
+            };
+            hash.is_multiple_of(interval)
+        })
+    }
+
+    fn push_floats(&self, chunk: &mut Chunk, values: &[f32], format: DumpFormat) {
+        let (separator, decimals) = (separator(format), self.decimals);
+        match format {
+            DumpFormat::Paddle | DumpFormat::PaddleLegacy => {
+                chunk.push_each(values, separator, ROOM, number::general)
+            }
+            DumpFormat::Exact => chunk.push_each(values, separator, ROOM, number::shortest),
+            DumpFormat::Simple => chunk.push_each(values, separator, ROOM + decimals, |out, x| {
+                number::fixed(out, x, decimals)
+            }),
+        }
+    }
+}
+
+fn separator(format: DumpFormat) -> u8 {
+    match format {
+        DumpFormat::Paddle | DumpFormat::Exact => b',',
+        DumpFormat::PaddleLegacy => b':',
+        DumpFormat::Simple => b' ',
+    }
+}

@@ -1,0 +1,120 @@
+//! A dense parameter, shared in chunks that workers lock one at a time.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxteam_base::{Pages, Result, Tensor};
+use parking_lot::Mutex;
+
+use crate::optimizer::RowRef;
+use crate::program::ParamSpec;
+use crate::root::Initializer;
+use crate::{Init, Optimizer};
+
+/// Floats per lock: a few microseconds of work.
+const CHUNK: usize = 8192;
+
+#[repr(align(128))]
+struct Chunk {
+    range: Range<usize>,
+    /// The weights, then each array of optimizer state.
+    store: Mutex<Pages>,
+    /// Counts changes. It is written under the lock, and read without it to skip a copy.
+    version: AtomicU64,
+}
+
+pub(crate) struct Dense {
+    pub shape: Vec<usize>,
+    chunks: Vec<Chunk>,
+}
+
+/// A worker's private copy of a parameter.
+pub(crate) struct Replica {
+    pub tensor: Tensor,
+    versions: Vec<u64>,
+}
+
+impl Dense {
+    pub fn new(spec: &ParamSpec, seed: u64, initial_state: &[f32]) -> Result<Self> {
+        let len: usize = spec.shape.iter().product();
+        let count = len.div_ceil(CHUNK);
+        let size = len.div_ceil(count).next_multiple_of(16);
+        let stores = Pages::several(len.div_ceil(size), 4 * size * (1 + initial_state.len()))?;
+        let chunks = stores.into_iter().enumerate().map(|(index, mut store)| {
+            let range = index * size..len.min((index + 1) * size);
+            let (weights, state) = bytemuck::cast_slice_mut(&mut store).split_at_mut(range.len());
+            match spec.init {
+                Init::Constant(value) => weights.fill(value),
+                Init::Uniform(limit) => {
+                    Initializer::new(seed, &spec.name, limit).fill(0, range.start, weights)
+                }
+            }
+            state
+                .chunks_mut(range.len())
+                .zip(initial_state)
+                .for_each(|(array, first)| array.fill(*first));
+            Chunk { range, store: Mutex::new(store), version: AtomicU64::new(1) }
+        });
+        Ok(Self { shape: spec.shape.clone(), chunks: chunks.collect() })
+    }
+
+    pub fn replica(&self) -> Replica {
+        let tensor = Tensor::from_floats(&self.shape, vec![0.0; self.shape.iter().product()]);
+        let mut replica = Replica { tensor, versions: vec![0; self.chunks.len()] };
+        self.refresh(&mut replica);
+        replica
+    }
+
+    /// Copies the chunks that others have changed.
+    pub fn refresh(&self, replica: &mut Replica) {
+        for (index, chunk) in self.chunks.iter().enumerate() {
+            if chunk.version.load(Ordering::Acquire) != replica.versions[index] {
+                chunk.copy_out(&chunk.store.lock(), index, replica);
+            }
+        }
+    }
+
+    /// Updates each chunk and copies it back. Workers start at different chunks, by `turn`.
+    pub fn apply(
+        &self,
+        optimizer: &Optimizer,
+        step: u64,
+        gradient: &[f32],
+        replica: &mut Replica,
+        turn: usize,
+    ) {
+        for offset in 0..self.chunks.len() {
+            let index = (turn + offset) % self.chunks.len();
+            let chunk = &self.chunks[index];
+            let mut store = chunk.store.lock();
+            let gradient = &gradient[chunk.range.clone()];
+            optimizer.update(
+                step,
+                bytemuck::cast_slice_mut(&mut store),
+                gradient.len(),
+                &[RowRef::default()],
+                gradient,
+            );
+            chunk.version.fetch_add(1, Ordering::Release);
+            chunk.copy_out(&store, index, replica);
+        }
+    }
+
+    /// Replaces the weights, and leaves the optimizer's state.
+    pub fn set(&self, weights: &[f32]) {
+        for chunk in &self.chunks {
+            let mut store = chunk.store.lock();
+            bytemuck::cast_slice_mut(&mut store)[..chunk.range.len()]
+                .copy_from_slice(&weights[chunk.range.clone()]);
+            chunk.version.fetch_add(1, Ordering::Release);
+        }
+    }
+}
+
+impl Chunk {
+    fn copy_out(&self, store: &Pages, index: usize, replica: &mut Replica) {
+        let weights = &bytemuck::cast_slice(store)[..self.range.len()];
+        replica.tensor.floats_mut()[self.range.clone()].copy_from_slice(weights);
+        replica.versions[index] = self.version.load(Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,29 @@
+//! The model as data, and what runs it: programs, ops, autodiff, plans, scopes, tables, optimizers
+//! and statistics. Applications depend on `oxteam`, never on this crate.
+
+mod autodiff;
+mod dense;
+mod desc;
+mod layer;
+mod matmul;
+mod op;
+mod ops;
+mod optimizer;
+mod plan;
+mod program;
+mod root;
+mod scope;
+mod simd;
+mod stats;
+mod table;
+
+pub use desc::{LayerDesc, MetricDesc, MetricOp, ModelDesc, TableDesc};
+pub use layer::{Init, LayerSetup};
+pub use op::{Op, OpRegistry, Step};
+pub use ops::builtin_ops;
+pub use optimizer::{Optimizer, OptimizerDesc, OptimizerType};
+pub use plan::Plan;
+pub use program::{Program, Role, ValueId};
+pub use root::{ParamKind, RootScope};
+pub use scope::{Gradients, Scope};
+pub use stats::Stats;

@@ -1,0 +1,67 @@
+//! `relu`, `sigmoid` and `tanh`, as layers or as any layer's `activation`.
+
+use oxteam_base::{Result, ValueType};
+
+use crate::op::Access;
+use crate::simd::vectorized;
+use crate::{LayerSetup, Op, Step};
+
+#[derive(Clone, Copy, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Activation {
+    Relu,
+    Sigmoid,
+    Tanh,
+}
+
+impl Activation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Relu => "relu",
+            Self::Sigmoid => "sigmoid",
+            Self::Tanh => "tanh",
+        }
+    }
+
+    pub(super) fn setup(self, layer: &LayerSetup<'_>) -> Result<(Self, ValueType)> {
+        let [input] = layer.inputs()?;
+        Ok((self, input))
+    }
+}
+
+#[inline]
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+impl Op for Activation {
+    fn forward(&self, _: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        vectorized(
+            #[inline(always)]
+            || match self {
+                // Not `max`, which would turn a NaN into 0 and hide a run that has diverged.
+                Self::Relu => output.iter_mut().for_each(|x| *x = if *x <= 0.0 { 0.0 } else { *x }),
+                Self::Sigmoid => output.iter_mut().for_each(|x| *x = sigmoid(*x)),
+                Self::Tanh => output.iter_mut().for_each(|x| *x = x.tanh()),
+            },
+        );
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
+        let pairs = gradient.iter_mut().zip(step.output());
+        vectorized(
+            #[inline(always)]
+            || match self {
+                Self::Relu => pairs.for_each(|(g, y)| *g = if *y > 0.0 { *g } else { 0.0 }),
+                Self::Sigmoid => pairs.for_each(|(g, y)| *g *= y * (1.0 - y)),
+                Self::Tanh => pairs.for_each(|(g, y)| *g *= 1.0 - y * y),
+            },
+        );
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::InPlace
+    }
+}

@@ -1,0 +1,34 @@
+//! `add`: the sum of inputs of one shape.
+
+use oxteam_base::{Result, ValueType};
+
+use crate::op::Access;
+use crate::simd::add_to;
+use crate::{LayerSetup, Op, Step};
+
+pub(super) struct Add {
+    inputs: usize,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Add, ValueType)> {
+    let inputs = layer.all_inputs()?;
+    layer.expect(inputs.iter().all(|input| *input == inputs[0]), "inputs of one shape")?;
+    Ok((Add { inputs: inputs.len() }, inputs[0].clone()))
+}
+
+impl Op for Add {
+    fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        output.copy_from_slice(step.input(0).floats());
+        (1..self.inputs).for_each(|input| add_to(output, step.input(input).floats()));
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
+        gradient.copy_from_slice(step.output_gradient());
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::Inputs
+    }
+}

@@ -1,0 +1,144 @@
+//! `conv2d`: cross-correlation over `[channels, height, width]`, as a product with image patches.
+
+use oxteam_base::config::require;
+use oxteam_base::{Result, ValueType};
+
+use crate::matmul::{Matrix, add_product, product};
+use crate::op::Access;
+use crate::simd::zip_row;
+use crate::{Init, LayerSetup, Op, Step};
+
+const X: usize = 0;
+const W: usize = 1;
+const B: usize = 2;
+
+pub(super) struct Conv2d {
+    channels: usize,
+    filters: usize,
+    kernel: usize,
+    stride: usize,
+    padding: usize,
+    /// Height and width.
+    from: [usize; 2],
+    to: [usize; 2],
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Conv2d, ValueType)> {
+    let [input] = layer.inputs()?;
+    let (filters, kernel) = (layer.count("filters", None)?, layer.count("kernel", None)?);
+    let stride = layer.count("stride", Some(1))?;
+    let padding = layer.optional("padding")?.unwrap_or(0);
+    require(padding < kernel, "padding", "must be less than the kernel")?;
+    let fits =
+        matches!(input.shape(), [_, height, width] if *height.min(width) + 2 * padding >= kernel);
+    layer
+        .expect(fits, "an image of shape [channels, height, width], no smaller than the kernel")?;
+    let (channels, from) = (input.shape()[0], [input.shape()[1], input.shape()[2]]);
+    let to = from.map(|size| (size + 2 * padding - kernel) / stride + 1);
+    let fan = |maps: usize| maps.saturating_mul(kernel * kernel);
+    layer.param(
+        "w",
+        &[filters, channels, kernel, kernel],
+        Init::glorot(fan(channels), fan(filters)),
+    )?;
+    layer.param("b", &[filters], Init::Constant(0.0))?;
+    let conv = Conv2d { channels, filters, kernel, stride, padding, from, to };
+    Ok((conv, input.with_shape([filters, to[0], to[1]])))
+}
+
+impl Conv2d {
+    /// The elements of one patch.
+    fn taps(&self) -> usize {
+        self.channels * self.kernel * self.kernel
+    }
+
+    /// The positions of the kernel on one image.
+    fn places(&self) -> usize {
+        self.to[0] * self.to[1]
+    }
+
+    /// Pairs runs of the `[taps, places]` patch matrix with runs of the image, leaving out padding:
+    /// `each(start in patches, start in image, length)`. Image runs advance by the stride.
+    #[inline(always)]
+    fn for_each_run(&self, mut each: impl FnMut(usize, usize, usize)) {
+        let Self { kernel, stride, padding, from, to, .. } = *self;
+        let inside = |offset: usize, axis: usize| {
+            padding.saturating_sub(offset).div_ceil(stride)
+                ..(from[axis] + padding).saturating_sub(offset).div_ceil(stride).min(to[axis])
+        };
+        for tap in 0..self.taps() {
+            let (channel, dy, dx) = (tap / (kernel * kernel), tap / kernel % kernel, tap % kernel);
+            let xs = inside(dx, 1);
+            for y in inside(dy, 0).filter(|_| !xs.is_empty()) {
+                let line = (channel * from[0] + y * stride + dy - padding) * from[1];
+                each(
+                    (tap * to[0] + y) * to[1] + xs.start,
+                    line + xs.start * stride + dx - padding,
+                    xs.len(),
+                );
+            }
+        }
+    }
+
+    fn unfold(&self, image: &[f32], patches: &mut [f32]) {
+        if self.padding > 0 {
+            patches.fill(0.0);
+        }
+        self.for_each_run(|to, from, length| match self.stride {
+            1 => zip_row(&mut patches[to..to + length], &image[from..], |_, x| x),
+            stride => (0..length).for_each(|x| patches[to + x] = image[from + x * stride]),
+        });
+    }
+
+    fn fold(&self, patches: &[f32], image: &mut [f32]) {
+        self.for_each_run(|from, to, length| match self.stride {
+            1 => zip_row(&mut image[to..to + length], &patches[from..], |sum, g| sum + g),
+            stride => (0..length).for_each(|x| image[to + x * stride] += patches[from + x]),
+        });
+    }
+}
+
+impl Op for Conv2d {
+    fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        let (x, bias) = (step.input(X), step.input(B).floats());
+        let w = Matrix::new(step.input(W).floats(), self.taps());
+        let patches = step.scratch(self.taps() * self.places());
+        let outputs = output.chunks_exact_mut(self.filters * self.places());
+        for (maps, image) in outputs.zip(x.floats().chunks_exact(x.width())) {
+            self.unfold(image, patches);
+            maps.chunks_exact_mut(self.places()).zip(bias).for_each(|(map, bias)| map.fill(*bias));
+            add_product(maps, w, Matrix::new(patches, self.places()));
+        }
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, input: usize, gradient: &mut [f32]) -> Result<()> {
+        let (x, w) = (step.input(X), Matrix::new(step.input(W).floats(), self.taps()));
+        let rows = step.output_gradient().chunks_exact(self.filters * self.places());
+        let patches = step.scratch(self.taps() * self.places());
+        gradient.fill(0.0);
+        for (row, maps) in rows.enumerate() {
+            let (image, dy) =
+                (row * x.width()..(row + 1) * x.width(), Matrix::new(maps, self.places()));
+            match input {
+                X => {
+                    product(patches, w.transpose(), dy);
+                    self.fold(patches, &mut gradient[image]);
+                }
+                W => {
+                    self.unfold(&x.floats()[image], patches);
+                    add_product(gradient, dy, Matrix::new(patches, self.places()).transpose());
+                }
+                _ => gradient
+                    .iter_mut()
+                    .zip(maps.chunks_exact(self.places()))
+                    .for_each(|(sum, map)| *sum += map.iter().sum::<f32>()),
+            }
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::Inputs
+    }
+}

@@ -1,0 +1,74 @@
+//! `linear`: `x × w + b`, with `w` laid out `[in, out]`.
+
+use oxteam_base::{Result, ValueType};
+
+use crate::matmul::{Matrix, product};
+use crate::op::Access;
+use crate::simd::{vectorized, zip_row};
+use crate::{Init, LayerSetup, Op, Step};
+
+const X: usize = 0;
+const W: usize = 1;
+const B: usize = 2;
+
+pub(super) struct Linear {
+    features: usize,
+    units: usize,
+    bias: bool,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Linear, ValueType)> {
+    let [input] = layer.inputs()?;
+    let (features, units) = (input.width(), layer.count("units", None)?);
+    let bias = layer.optional("bias")?.unwrap_or(true);
+    layer.param("w", &[features, units], Init::glorot(features, units))?;
+    if bias {
+        layer.param("b", &[units], Init::Constant(0.0))?;
+    }
+    Ok((Linear { features, units, bias }, input.with_shape([units])))
+}
+
+impl Op for Linear {
+    fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        let x = Matrix::new(step.input(X).floats(), self.features);
+        let w = Matrix::new(step.input(W).floats(), self.units);
+        product(output, x, w);
+        if self.bias {
+            let bias = step.input(B).floats();
+            vectorized(
+                #[inline(always)]
+                || {
+                    output
+                        .chunks_exact_mut(self.units)
+                        .for_each(|row| zip_row(row, bias, |y, b| y + b))
+                },
+            );
+        }
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, input: usize, gradient: &mut [f32]) -> Result<()> {
+        let dy = Matrix::new(step.output_gradient(), self.units);
+        match input {
+            X => product(gradient, dy, Matrix::new(step.input(W).floats(), self.units).transpose()),
+            W => product(
+                gradient,
+                Matrix::new(step.input(X).floats(), self.features).transpose(),
+                dy,
+            ),
+            _ => {
+                gradient.fill(0.0);
+                let rows = step.output_gradient().chunks_exact(self.units);
+                vectorized(
+                    #[inline(always)]
+                    || rows.for_each(|row| zip_row(gradient, row, |sum, g| sum + g)),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::Inputs
+    }
+}

@@ -1,0 +1,42 @@
+//! `mse`: each row's mean squared difference between a prediction and a target.
+
+use oxteam_base::{Result, ValueType};
+
+use crate::op::Access;
+use crate::{LayerSetup, Op, Step};
+
+pub(super) struct Mse {
+    width: usize,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Mse, ValueType)> {
+    let [prediction, target] = layer.inputs()?;
+    let alike = prediction.width() == target.width() && prediction.runs_of() == target.runs_of();
+    layer.expect(alike, "a prediction and a target of one width")?;
+    Ok((Mse { width: prediction.width() }, prediction.with_shape([1])))
+}
+
+impl Op for Mse {
+    fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        let [predictions, targets] =
+            [0, 1].map(|input| step.input(input).floats().chunks_exact(self.width));
+        for (loss, (prediction, target)) in output.iter_mut().zip(predictions.zip(targets)) {
+            *loss = prediction.iter().zip(target).map(|(p, t)| (p - t) * (p - t)).sum::<f32>()
+                / self.width as f32;
+        }
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, input: usize, gradient: &mut [f32]) -> Result<()> {
+        let (this, other) = (step.input(input).floats(), step.input(1 - input).floats());
+        let dy = step.output_gradient();
+        for (at, g) in gradient.iter_mut().enumerate() {
+            *g = 2.0 * (this[at] - other[at]) * dy[at / self.width] / self.width as f32;
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::Inputs
+    }
+}

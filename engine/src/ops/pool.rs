@@ -1,0 +1,134 @@
+//! `pool`: one item per row from a variable-length value. An empty row gives zeros.
+
+use oxteam_base::{Error, Result, ValueType};
+
+use crate::op::Access;
+use crate::simd::zip_row;
+use crate::{LayerSetup, Op, Step};
+
+/// How a run of items becomes one. Embedding layers pool in the same ways.
+#[derive(Clone, Copy, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Pooling {
+    Sum,
+    Mean,
+    Sqrt,
+    Max,
+    First,
+    Last,
+    /// Embedding layers only: keep every item.
+    None,
+}
+
+impl Pooling {
+    /// The items of a run of `count` that count, and the weight of each.
+    #[inline(always)]
+    fn weigh(self, count: usize) -> (std::ops::Range<usize>, f32) {
+        match self {
+            Self::First => (0..count.min(1), 1.0),
+            Self::Last => (count.saturating_sub(1)..count, 1.0),
+            Self::Mean => (0..count, 1.0 / count.max(1) as f32),
+            Self::Sqrt => (0..count, 1.0 / (count.max(1) as f32).sqrt()),
+            Self::Sum | Self::Max | Self::None => (0..count, 1.0),
+        }
+    }
+
+    /// Pools into `out` the `count` items that start at `values[start(0)]`, `values[start(1)]`, ...
+    #[inline(always)]
+    pub fn forward(
+        self,
+        out: &mut [f32],
+        values: &[f32],
+        count: usize,
+        start: impl Fn(usize) -> usize,
+    ) {
+        let (items, weight) = self.weigh(count);
+        if items.is_empty() {
+            return out.fill(0.0);
+        }
+        zip_row(out, &values[start(items.start)..], |_, x| x);
+        for item in items.start + 1..items.end {
+            match self {
+                Self::Max => {
+                    zip_row(out, &values[start(item)..], |best, x| if x > best { x } else { best })
+                }
+                _ => zip_row(out, &values[start(item)..], |sum, x| sum + x),
+            }
+        }
+        if weight != 1.0 {
+            out.iter_mut().for_each(|sum| *sum *= weight);
+        }
+    }
+
+    /// Adds those items' shares of `dy` to `gradient`, which is laid out as `values` is.
+    #[inline(always)]
+    pub fn backward(
+        self,
+        gradient: &mut [f32],
+        dy: &[f32],
+        values: &[f32],
+        count: usize,
+        start: impl Fn(usize) -> usize,
+    ) {
+        let (items, weight) = self.weigh(count);
+        if self != Self::Max {
+            for item in items {
+                zip_row(&mut gradient[start(item)..][..dy.len()], dy, |sum, g| sum + weight * g);
+            }
+            return;
+        }
+        for (column, dy) in dy.iter().enumerate() {
+            let places = items.clone().map(|item| start(item) + column);
+            if let Some(best) =
+                places.reduce(|best, at| if values[at] > values[best] { at } else { best })
+            {
+                gradient[best] += dy;
+            }
+        }
+    }
+}
+
+pub(super) struct Pool {
+    pooling: Pooling,
+    width: usize,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Pool, ValueType)> {
+    let [input] = layer.inputs()?;
+    layer.expect(input.is_variable_length(), "a variable-length input")?;
+    let pooling = layer.optional("pool")?.unwrap_or(Pooling::Sum);
+    if pooling == Pooling::None {
+        return Err(
+            Error::config("only an embedding layer can leave its items unpooled").at("pool")
+        );
+    }
+    Ok((Pool { pooling, width: input.width() }, ValueType::floats(input.shape())))
+}
+
+impl Op for Pool {
+    fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        let x = step.input(0);
+        for (row, out) in output.chunks_exact_mut(self.width).enumerate() {
+            let run = x.row_range(row);
+            self.pooling.forward(out, x.floats(), run.len() / self.width, |item| {
+                run.start + item * self.width
+            });
+        }
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
+        let x = step.input(0);
+        for (row, dy) in step.output_gradient().chunks_exact(self.width).enumerate() {
+            let run = x.row_range(row);
+            self.pooling.backward(gradient, dy, x.floats(), run.len() / self.width, |item| {
+                run.start + item * self.width
+            });
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::Scatter
+    }
+}

@@ -1,0 +1,38 @@
+//! `row_sum`: the sum of each row's columns.
+
+use oxteam_base::{Result, ValueType};
+
+use crate::op::Access;
+use crate::{LayerSetup, Op, Step};
+
+pub(super) struct RowSum {
+    width: usize,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(RowSum, ValueType)> {
+    let [input] = layer.inputs()?;
+    Ok((RowSum { width: input.width() }, input.with_shape([1])))
+}
+
+impl Op for RowSum {
+    fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        let rows = step.input(0).floats().chunks_exact(self.width);
+        output
+            .iter_mut()
+            .zip(rows)
+            .for_each(|(sum, row)| *sum = row.iter().fold(0.0, |sum, x| sum + x));
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
+        gradient
+            .chunks_exact_mut(self.width)
+            .zip(step.output_gradient())
+            .for_each(|(row, dy)| row.fill(*dy));
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::Inputs
+    }
+}

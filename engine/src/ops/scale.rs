@@ -1,0 +1,37 @@
+//! `scale`: `scale × x + bias`, with constants.
+
+use oxteam_base::{Error, Result, ValueType};
+
+use crate::op::Access;
+use crate::{LayerSetup, Op, Step};
+
+pub(super) struct Scale {
+    scale: f32,
+    bias: f32,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Scale, ValueType)> {
+    let [input] = layer.inputs()?;
+    let op =
+        Scale { scale: layer.required("scale")?, bias: layer.optional("bias")?.unwrap_or(0.0) };
+    if !(op.scale.is_finite() && op.bias.is_finite()) {
+        return Err(Error::config("`scale` and `bias` must be finite"));
+    }
+    Ok((op, input))
+}
+
+impl Op for Scale {
+    fn forward(&self, _: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        output.iter_mut().for_each(|x| *x = self.scale * *x + self.bias);
+        Ok(())
+    }
+
+    fn backward(&self, _: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
+        gradient.iter_mut().for_each(|g| *g *= self.scale);
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::InPlace
+    }
+}

@@ -1,0 +1,47 @@
+//! `slice`: the columns from `start` up to `end`.
+
+use oxteam_base::{Error, Result, ValueType};
+
+use crate::op::Access;
+use crate::{LayerSetup, Op, Step};
+
+pub(super) struct Slice {
+    columns: std::ops::Range<usize>,
+    width: usize,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Slice, ValueType)> {
+    let [input] = layer.inputs()?;
+    let width = input.width();
+    let columns = layer.optional("start")?.unwrap_or(0)..layer.optional("end")?.unwrap_or(width);
+    if columns.is_empty() || columns.end > width {
+        return Err(Error::config(format!(
+            "columns {columns:?} are not among the input's {width}; `end` is the first column left out"
+        )));
+    }
+    let output = input.with_shape([columns.len()]);
+    Ok((Slice { columns, width }, output))
+}
+
+impl Op for Slice {
+    fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        let rows = step.input(0).floats().chunks_exact(self.width);
+        for (to, from) in output.chunks_exact_mut(self.columns.len()).zip(rows) {
+            to.copy_from_slice(&from[self.columns.clone()]);
+        }
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
+        gradient.fill(0.0);
+        let rows = step.output_gradient().chunks_exact(self.columns.len());
+        for (to, from) in gradient.chunks_exact_mut(self.width).zip(rows) {
+            to[self.columns.clone()].copy_from_slice(from);
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::Inputs
+    }
+}

@@ -1,0 +1,45 @@
+//! `softmax`: each row as probabilities.
+
+use oxteam_base::{Result, ValueType};
+
+use crate::op::Access;
+use crate::{LayerSetup, Op, Step};
+
+pub(super) struct Softmax {
+    width: usize,
+}
+
+pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Softmax, ValueType)> {
+    let [input] = layer.inputs()?;
+    Ok((Softmax { width: input.width() }, input))
+}
+
+/// The largest logit, and the sum of the exponentials of the logits less that one.
+pub(super) fn normalizer(logits: &[f32]) -> (f32, f32) {
+    let top = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    (top, logits.iter().map(|z| (z - top).exp()).sum())
+}
+
+impl Op for Softmax {
+    fn forward(&self, _: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
+        for row in output.chunks_exact_mut(self.width) {
+            let (top, sum) = normalizer(row);
+            row.iter_mut().for_each(|z| *z = (*z - top).exp() / sum);
+        }
+        Ok(())
+    }
+
+    fn backward(&self, step: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
+        for (row, y) in
+            gradient.chunks_exact_mut(self.width).zip(step.output().chunks_exact(self.width))
+        {
+            let mean: f32 = row.iter().zip(y).map(|(g, y)| g * y).sum();
+            row.iter_mut().zip(y).for_each(|(g, y)| *g = y * (*g - mean));
+        }
+        Ok(())
+    }
+
+    fn access(&self) -> Access {
+        Access::InPlace
+    }
+}

@@ -1,0 +1,199 @@
+//! From a program to what a scope runs: the needed nodes, with names resolved to buffers.
+
+use std::sync::Arc;
+
+use oxteam_base::ValueType;
+
+use crate::op::Access;
+use crate::program::{Node, Program, Role, ValueId};
+
+/// Where a scope keeps a value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Location {
+    Slot(usize),
+    Param(usize),
+    Table(usize),
+    Buffer(usize),
+}
+
+/// How many items a buffer holds in a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Extent {
+    /// One per row of the batch.
+    Rows,
+    /// As many as this slot, parameter or pulled table has.
+    Like(Location),
+}
+
+/// A node with its values located.
+pub(crate) struct Task {
+    pub node: Node,
+    pub inputs: Vec<Location>,
+    /// The forward output and its gradient, for a backward node.
+    pub backward: Option<(Location, Location)>,
+    pub buffer: usize,
+    /// For an in-place op whose operand must survive, where to copy it from.
+    pub copy_from: Option<Location>,
+}
+
+/// The nodes that one kind of run needs, and the buffers that they share.
+pub struct Plan {
+    pub(crate) program: Arc<Program>,
+    pub(crate) training: bool,
+    pub(crate) tasks: Vec<Task>,
+    pub(crate) buffers: Vec<(ValueType, Extent)>,
+    /// Where each value is after a step, if it is still there.
+    pub(crate) readable: Vec<Option<Location>>,
+}
+
+impl Plan {
+    /// Plans a step. After it, slots, layers, parameters and their gradients can be read, and so
+    /// can the values in `keep`. Other gradients are skipped, or share their buffers.
+    pub fn new(program: &Arc<Program>, training: bool, keep: &[ValueId]) -> Self {
+        let mut kept: Vec<bool> = program
+            .value_ids()
+            .map(|id| match program.role(id) {
+                Role::Internal => false,
+                Role::Gradient(of) => {
+                    training && matches!(program.role(of), Role::Param(_) | Role::Table(_))
+                }
+                _ => true,
+            })
+            .collect();
+        let measured = program.metrics.iter().flat_map(|metric| &metric.inputs);
+        for id in keep.iter().chain(measured) {
+            kept[id.0] |= training || !matches!(program.role(*id), Role::Gradient(_));
+        }
+
+        let mut needed = kept.clone();
+        let mut last_use = vec![None; kept.len()];
+        let mut nodes = Vec::new();
+        for (index, node) in program.nodes.iter().enumerate().rev() {
+            if needed[node.result.0] {
+                for id in reads(node) {
+                    needed[id.0] = true;
+                    last_use[id.0].get_or_insert(index);
+                }
+                nodes.push((index, node));
+            }
+        }
+
+        let mut plan = Self {
+            program: Arc::clone(program),
+            training,
+            tasks: Vec::new(),
+            buffers: Vec::new(),
+            readable: Vec::new(),
+        };
+        let mut locations: Vec<Option<Location>> =
+            program.value_ids().map(|id| fixed_location(program, id)).collect();
+        let mut free: Vec<usize> = Vec::new();
+        for (index, node) in nodes.into_iter().rev() {
+            let at = |id: ValueId| locations[id.0].expect("a node comes after those that it reads");
+            let dying = |id: &ValueId| !kept[id.0] && last_use[id.0] == Some(index);
+            let operand = (node.op.access() == Access::InPlace)
+                .then(|| node.backward.map_or(node.inputs[0], |b| b.output_gradient));
+            let buffer = match (locations[node.result.0], operand.filter(dying).map(at)) {
+                (Some(Location::Buffer(written)), _) | (_, Some(Location::Buffer(written))) => {
+                    written
+                }
+                _ => plan.allocate(node.result, &mut free),
+            };
+            for id in reads(node).filter(dying) {
+                if let Location::Buffer(dead) = at(id)
+                    && dead != buffer
+                    && !free.contains(&dead)
+                {
+                    free.push(dead);
+                }
+            }
+            plan.tasks.push(Task {
+                node: node.clone(),
+                inputs: node.inputs.iter().copied().map(at).collect(),
+                backward: node
+                    .backward
+                    .map(|backward| (at(backward.output), at(backward.output_gradient))),
+                buffer,
+                copy_from: operand.map(at).filter(|from| *from != Location::Buffer(buffer)),
+            });
+            locations[node.result.0] = Some(Location::Buffer(buffer));
+        }
+        plan.readable = locations
+            .into_iter()
+            .zip(kept)
+            .map(|(location, kept)| location.filter(|_| kept))
+            .collect();
+        plan
+    }
+
+    /// The program that it runs.
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    /// Whether it computes gradients.
+    pub fn is_training(&self) -> bool {
+        self.training
+    }
+
+    /// Each kernel call of a step, as its op and the value that it writes.
+    pub fn task_names(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.tasks
+            .iter()
+            .map(|task| (task.node.label.as_str(), self.program.name(task.node.result)))
+    }
+
+    /// Where the gradient of `id` is after a step, if the plan computes it.
+    pub(crate) fn gradient_buffer(&self, id: ValueId) -> Option<usize> {
+        match self.readable[self.program.values[id.0].gradient?.0] {
+            Some(Location::Buffer(buffer)) => Some(buffer),
+            _ => None,
+        }
+    }
+
+    /// Only a value of the same type takes over a buffer, so that none is resized within a step.
+    fn allocate(&mut self, id: ValueId, free: &mut Vec<usize>) -> usize {
+        let program = &self.program;
+        let value_type = program.value_type(id);
+        let like = match program.role(program.primal(id)) {
+            Role::Param(_) | Role::Table(_) => Some(program.primal(id)),
+            _ => value_type.runs_of().and_then(|slot| program.find(slot)),
+        };
+        let wanted = (
+            value_type.clone(),
+            like.and_then(|id| fixed_location(program, id)).map_or(Extent::Rows, Extent::Like),
+        );
+        match free.iter().rposition(|buffer| self.buffers[*buffer] == wanted) {
+            Some(found) => free.remove(found),
+            None => {
+                self.buffers.push(wanted);
+                self.buffers.len() - 1
+            }
+        }
+    }
+}
+
+fn fixed_location(program: &Program, id: ValueId) -> Option<Location> {
+    match program.role(id) {
+        Role::Slot(slot) => Some(Location::Slot(slot)),
+        Role::Param(param) => Some(Location::Param(param)),
+        Role::Table(table) => Some(Location::Table(table)),
+        _ => None,
+    }
+}
+
+/// The values that must be intact when `node` runs.
+fn reads(node: &Node) -> impl Iterator<Item = ValueId> {
+    let access = node.op.access();
+    let inputs =
+        if node.backward.is_some() && access == Access::InPlace { &[] } else { &node.inputs[..] };
+    let output = node
+        .backward
+        .filter(|_| matches!(access, Access::Any | Access::InPlace))
+        .map(|backward| backward.output);
+    inputs
+        .iter()
+        .copied()
+        .chain(output)
+        .chain(node.backward.map(|backward| backward.output_gradient))
+}

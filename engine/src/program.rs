@@ -1,0 +1,362 @@
+//! The model as a static program of named values.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use oxteam_base::config::require;
+use oxteam_base::{Dtype, Error, Result, Rule, Slot, ValueType, names};
+
+use crate::layer::{MAX_FLOATS, init_range};
+use crate::ops::{Activation, Cast};
+use crate::stats::MetricSpec;
+use crate::{Init, LayerDesc, LayerSetup, MetricDesc, ModelDesc, Op, OpRegistry, TableDesc};
+
+/// A value's position in its program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ValueId(pub(crate) usize);
+
+/// Where a value comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// The batch's column of this number.
+    Slot(usize),
+    /// The dense parameter of this number.
+    Param(usize),
+    /// The rows of the table of this number that the batch uses.
+    Table(usize),
+    /// A layer's output.
+    Layer,
+    /// Made on the way to a layer's output: `x@PRE` before an activation, `x@FLOAT` from ids.
+    Internal,
+    /// `x@GRAD`, for this `x`.
+    Gradient(ValueId),
+}
+
+pub(crate) struct Value {
+    pub name: String,
+    pub value_type: ValueType,
+    pub role: Role,
+    pub gradient: Option<ValueId>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct ParamSpec {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub init: Init,
+}
+
+pub(crate) struct TableSpec {
+    pub desc: TableDesc,
+    pub init_range: f32,
+    pub value: ValueId,
+    /// The slots that are looked up in it, each once.
+    pub slots: Vec<usize>,
+}
+
+/// One kernel call, which writes one value.
+#[derive(Clone)]
+pub(crate) struct Node {
+    /// The op's name, for messages and profiles.
+    pub label: String,
+    pub op: Arc<dyn Op>,
+    pub inputs: Vec<ValueId>,
+    pub result: ValueId,
+    pub backward: Option<Backward>,
+}
+
+/// What makes a node the gradient of its op, not the op itself.
+#[derive(Clone, Copy)]
+pub(crate) struct Backward {
+    pub input: usize,
+    pub output: ValueId,
+    pub output_gradient: ValueId,
+    /// An earlier node has written the result, and this one adds to it.
+    pub accumulate: bool,
+}
+
+/// A checked model: its values, and the forward and backward nodes that compute them.
+#[derive(Default)]
+pub struct Program {
+    pub(crate) slots: Vec<Slot>,
+    pub(crate) values: Vec<Value>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) params: Vec<(ValueId, ParamSpec)>,
+    pub(crate) tables: Vec<TableSpec>,
+    pub(crate) metrics: Vec<MetricSpec>,
+    pub(crate) loss: Option<ValueId>,
+    rules: Vec<(usize, Rule)>,
+    by_name: HashMap<String, ValueId>,
+}
+
+impl Program {
+    /// Builds `model` over `slots`. Error keys are relative to the section.
+    pub fn new(model: &ModelDesc, slots: &[Slot], ops: &OpRegistry) -> Result<Self> {
+        let mut program = Self { slots: slots.to_vec(), ..Self::default() };
+        for (index, slot) in slots.iter().enumerate() {
+            program.add_value(slot.name.clone(), slot.value_type.clone(), Role::Slot(index))?;
+        }
+        for (index, table) in model.tables.iter().enumerate() {
+            program.add_table(table).map_err(|error| error.at(format!("tables[{index}]")))?;
+        }
+        for (index, layer) in model.layers.iter().enumerate() {
+            program.add_layer(layer, ops).map_err(|error| error.at(format!("layers[{index}]")))?;
+        }
+        for (index, metric) in model.metrics.iter().enumerate() {
+            program.add_metric(metric).map_err(|error| error.at(format!("metrics[{index}]")))?;
+        }
+        program.resolve(&model.outputs, "outputs")?;
+        if let Some(name) = &model.loss {
+            let loss = program.row_value(name).map_err(|error| error.at("loss"))?;
+            let (role, found) = (program.role(loss), program.value_type(loss));
+            let usable = role == Role::Layer && found.width() == 1 && !found.is_variable_length();
+            require(
+                usable,
+                "loss",
+                format!("the loss must be a layer with one value per row, but `{name}` is {found}"),
+            )?;
+            program.loss = Some(loss);
+            program.differentiate(loss)?;
+        }
+        Ok(program)
+    }
+
+    /// The value of that name.
+    pub fn find(&self, name: &str) -> Option<ValueId> {
+        self.by_name.get(name).copied()
+    }
+
+    /// Every value.
+    pub fn value_ids(&self) -> impl Iterator<Item = ValueId> + use<> {
+        (0..self.values.len()).map(ValueId)
+    }
+
+    /// A value's name.
+    pub fn name(&self, id: ValueId) -> &str {
+        &self.values[id.0].name
+    }
+
+    /// Where a value comes from.
+    pub fn role(&self, id: ValueId) -> Role {
+        self.values[id.0].role
+    }
+
+    /// The value that `id` is the gradient of, or else `id` itself.
+    pub fn primal(&self, id: ValueId) -> ValueId {
+        if let Role::Gradient(of) = self.role(id) { of } else { id }
+    }
+
+    /// The loss, which has one value per row.
+    pub fn loss(&self) -> Option<ValueId> {
+        self.loss
+    }
+
+    /// The names of the metrics, in order.
+    pub fn metric_names(&self) -> impl Iterator<Item = &str> {
+        self.metrics.iter().map(|metric| metric.name.as_str())
+    }
+
+    /// Whether there are any weights.
+    pub fn has_parameters(&self) -> bool {
+        !self.params.is_empty() || !self.tables.is_empty()
+    }
+
+    /// What the model demands of each slot that it reads.
+    pub fn rules(&self) -> &[(usize, Rule)] {
+        &self.rules
+    }
+
+    pub(crate) fn value_type(&self, id: ValueId) -> &ValueType {
+        &self.values[id.0].value_type
+    }
+
+    /// A value's type once it is made floats, where that makes sense.
+    pub(crate) fn float_type(&self, id: ValueId) -> Result<ValueType> {
+        let (name, found) = (self.name(id), self.value_type(id));
+        match self.role(id) {
+            Role::Slot(slot) if self.slots[slot].hashed => Err(Error::config(format!(
+                "`{name}` is a category; turn it into numbers with an `embedding` layer"
+            ))),
+            _ if found.dtype() == Dtype::U64 && found.is_variable_length() => {
+                Err(Error::config(format!(
+                    "`{name}` holds any number of ids; pass it through an `embedding` layer or, if it is a label or a count, give the slot `width = 1`"
+                )))
+            }
+            _ => Ok(found.with_shape(found.shape())),
+        }
+    }
+
+    pub(crate) fn add_value(
+        &mut self,
+        name: String,
+        value_type: ValueType,
+        role: Role,
+    ) -> Result<ValueId> {
+        let id = ValueId(self.values.len());
+        let fresh = self.by_name.insert(name.clone(), id).is_none();
+        require(
+            fresh,
+            "name",
+            format!("the name `{name}` is already taken by a slot, table, layer or parameter"),
+        )?;
+        self.values.push(Value { name, value_type, role, gradient: None });
+        Ok(id)
+    }
+
+    fn add_table(&mut self, desc: &TableDesc) -> Result<()> {
+        names::check(&desc.name).map_err(|error| error.at("name"))?;
+        require((1..=1 << 16).contains(&desc.dim), "dim", "must be from 1 to 65536")?;
+        let rows = desc.rows.is_none_or(|rows| (1..=1 << 36).contains(&rows));
+        require(rows, "rows", "must be from 1 to 2^36; leave it out for a table that grows")?;
+        let init_range = init_range(desc.init_range, 0.01)?;
+        let value = self.add_value(
+            desc.name.clone(),
+            ValueType::floats([desc.dim]),
+            Role::Table(self.tables.len()),
+        )?;
+        self.tables.push(TableSpec { desc: desc.clone(), init_range, value, slots: Vec::new() });
+        Ok(())
+    }
+
+    fn add_layer(&mut self, desc: &LayerDesc, ops: &OpRegistry) -> Result<()> {
+        names::check(&desc.name).map_err(|error| error.at("name"))?;
+        let factory = ops.get(&desc.op).map_err(|error| error.at("op"))?;
+        let mut inputs = self.resolve(&desc.inputs, "inputs")?;
+        require(!inputs.is_empty(), "inputs", "a layer needs at least one input")?;
+        let mut setup = LayerSetup::new(desc, self, &inputs);
+        let activation: Option<Activation> = setup.optional("activation")?;
+        let (op, output) = factory(&mut setup)?;
+        let needs = setup.finish()?;
+        let known_runs = output.runs_of().is_none_or(|slot| self.find(slot).is_some());
+        if output.dtype() != Dtype::F32
+            || !(1..=MAX_FLOATS).contains(&output.width())
+            || !known_runs
+        {
+            return Err(Error::config(format!(
+                "the output would be {output}; a row holds from 1 to {MAX_FLOATS} floats"
+            )));
+        }
+
+        for (input, rule) in needs.rules {
+            self.demand(inputs[input], rule);
+        }
+        if !needs.raw_ids {
+            inputs = self.as_floats(&inputs)?;
+        }
+        if let Some(table) = needs.table {
+            inputs.iter().for_each(|slot| self.look_up(table, *slot));
+            inputs.push(self.tables[table].value);
+        }
+        for param in needs.params {
+            let role = Role::Param(self.params.len());
+            let id =
+                self.add_value(param.name.clone(), ValueType::floats(&param.shape[1..]), role)?;
+            self.params.push((id, param));
+            inputs.push(id);
+        }
+        let name = desc.name.clone();
+        match activation {
+            None => self.add_node(&desc.op, op, inputs, (name, output, Role::Layer))?,
+            Some(activation) => {
+                let before = self.add_node(
+                    &desc.op,
+                    op,
+                    inputs,
+                    (format!("{name}@PRE"), output.clone(), Role::Internal),
+                )?;
+                self.add_node(
+                    activation.name(),
+                    Arc::new(activation),
+                    vec![before],
+                    (name, output, Role::Layer),
+                )?
+            }
+        };
+        Ok(())
+    }
+
+    fn add_node(
+        &mut self,
+        label: &str,
+        op: Arc<dyn Op>,
+        inputs: Vec<ValueId>,
+        result: (String, ValueType, Role),
+    ) -> Result<ValueId> {
+        let result = self.add_value(result.0, result.1, result.2)?;
+        self.nodes.push(Node { label: label.to_owned(), op, inputs, result, backward: None });
+        Ok(result)
+    }
+
+    fn add_metric(&mut self, desc: &MetricDesc) -> Result<()> {
+        let name = &desc.name;
+        names::check(name).map_err(|error| error.at("name"))?;
+        let free =
+            !["loss", "rows"].into_iter().chain(self.metric_names()).any(|taken| taken == name);
+        require(
+            free,
+            "name",
+            format!("reports already have an entry `{name}`; choose another name"),
+        )?;
+        let given = self.resolve(&desc.inputs, "inputs")?;
+        let inputs = self.as_floats(&given)?;
+        let types: Vec<&ValueType> = inputs.iter().map(|id| self.value_type(*id)).collect();
+        if let Some(rule) = MetricSpec::check(desc.op, &types)? {
+            self.demand(given[1], rule);
+        }
+        self.metrics.push(MetricSpec { name: name.clone(), op: desc.op, inputs });
+        Ok(())
+    }
+
+    /// The slots and layers that `names` stand for.
+    fn resolve(&self, given: &[String], key: &str) -> Result<Vec<ValueId>> {
+        names::resolve(given, key, |name| self.row_value(name))
+    }
+
+    fn row_value(&self, name: &str) -> Result<ValueId> {
+        let per_row = |id: &ValueId| matches!(self.role(*id), Role::Slot(_) | Role::Layer);
+        self.find(name).filter(per_row).ok_or_else(|| {
+            let nearest =
+                names::suggest(name, self.value_ids().filter(per_row).map(|id| self.name(id)));
+            Error::config(format!("no slot or earlier layer is named `{name}`; {nearest}"))
+        })
+    }
+
+    /// The same values as finite floats, through a cast where they are ids.
+    fn as_floats(&mut self, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let mut convert = |id: ValueId| {
+            let floats = self.float_type(id).map_err(|error| error.at("inputs"))?;
+            if self.value_type(id).dtype() == Dtype::F32 {
+                self.demand(id, Rule::Finite);
+                return Ok(id);
+            }
+            let name = format!("{}@FLOAT", self.name(id));
+            match self.find(&name) {
+                Some(cast) => Ok(cast),
+                None => {
+                    self.add_node("cast", Arc::new(Cast), vec![id], (name, floats, Role::Internal))
+                }
+            }
+        };
+        inputs.iter().map(|id| convert(*id)).collect()
+    }
+
+    fn look_up(&mut self, table: usize, input: ValueId) {
+        let Role::Slot(slot) = self.role(input) else { return };
+        let table = &mut self.tables[table];
+        if !table.slots.contains(&slot) {
+            table.slots.push(slot);
+        }
+        if let (Some(rows), false) = (table.desc.rows, self.slots[slot].hashed) {
+            let rule = Rule::TableRow(table.desc.name.clone(), rows);
+            self.demand(input, rule);
+        }
+    }
+
+    fn demand(&mut self, input: ValueId, rule: Rule) {
+        if let Role::Slot(slot) = self.role(input)
+            && !self.rules.iter().any(|known| known.0 == slot && known.1 == rule)
+        {
+            self.rules.push((slot, rule));
+        }
+    }
+}

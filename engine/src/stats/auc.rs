@@ -1,0 +1,187 @@
+//! The area under the ROC curve, in bounded memory.
+//!
+//! Fixed buckets over 0..1 fail when scores crowd together, as they do at a low click rate. Here
+//! each distinct score has its own bucket, so the area is exact, until there are `MAX_BUCKETS`;
+//! then scores lose just enough low bits to fit. That depends only on the set of scores, never on
+//! their order or on which worker saw them.
+
+const MAX_BUCKETS: usize = 1 << 17;
+/// Scores are sorted into the buckets this many at a time.
+const PENDING: usize = 1 << 16;
+
+#[derive(Clone, Copy)]
+struct Bucket {
+    key: u64,
+    /// Negatives and positives.
+    counts: [u64; 2],
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Auc {
+    /// Ascending.
+    buckets: Vec<Bucket>,
+    /// The low bits that keys have lost.
+    shift: u32,
+    /// Whole keys, with the label as their lowest bit.
+    pending: Vec<u64>,
+    spare: Vec<Bucket>,
+    saw_nan: bool,
+}
+
+/// Rises with the score. Probabilities are keyed by their distance from 0 or 1, whichever is
+/// nearer, so that dropping bits costs the same relative precision at both ends.
+fn key(score: f32) -> u64 {
+    let bits = |x: f32| i64::from(x.to_bits());
+    let signed = match score {
+        ..0.0 => -bits(-score),
+        ..0.5 => bits(score.abs()),
+        ..=1.0 => 2 * bits(0.5) - bits(1.0 - score),
+        _ => 2 * bits(0.5) + bits(score) - bits(1.0),
+    };
+    (signed + (1 << 31)) as u64
+}
+
+impl Auc {
+    /// As in PaddlePaddle, a label above 0 is positive and one below 0 is ignored.
+    #[inline]
+    pub fn add(&mut self, score: f32, label: f32) {
+        self.saw_nan |= score.is_nan();
+        if label >= 0.0 {
+            self.pending.push((key(score) << 1) | u64::from(label > 0.0));
+            if self.pending.len() == PENDING {
+                self.flush();
+            }
+        }
+    }
+
+    pub fn merge(&mut self, other: &mut Self) {
+        other.flush();
+        self.saw_nan |= other.saw_nan;
+        self.coarsen(other.shift.saturating_sub(self.shift));
+        let lost = self.shift - other.shift;
+        self.absorb(
+            other.buckets.iter().map(|bucket| Bucket { key: bucket.key >> lost, ..*bucket }),
+        );
+    }
+
+    /// NaN unless there are both classes.
+    pub fn value(&mut self) -> f64 {
+        self.flush();
+        let (mut negatives, mut positives, mut twice_area) = (0, 0, 0);
+        for Bucket { counts: [negative, positive], .. } in &self.buckets {
+            twice_area += u128::from(*positive) * u128::from(2 * negatives + negative);
+            (negatives, positives) = (negatives + negative, positives + positive);
+        }
+        if self.saw_nan {
+            f64::NAN
+        } else {
+            twice_area as f64 / (2.0 * negatives as f64 * positives as f64)
+        }
+    }
+
+    fn flush(&mut self) {
+        let (mut pending, shift) = (std::mem::take(&mut self.pending), self.shift);
+        pending.sort_unstable();
+        self.absorb(
+            pending
+                .drain(..)
+                .map(|entry| Bucket { key: entry >> (1 + shift), counts: [!entry & 1, entry & 1] }),
+        );
+        self.pending = pending;
+    }
+
+    /// Merges in ascending buckets of the same shift.
+    fn absorb(&mut self, more: impl Iterator<Item = Bucket>) {
+        std::mem::swap(&mut self.buckets, &mut self.spare);
+        let mut old = self.spare.drain(..).peekable();
+        for bucket in more {
+            while let Some(earlier) = old.next_if(|earlier| earlier.key <= bucket.key) {
+                self.buckets.push(earlier);
+            }
+            match self.buckets.last_mut() {
+                Some(last) if last.key == bucket.key => last.add(&bucket),
+                _ => self.buckets.push(bucket),
+            }
+        }
+        self.buckets.extend(old);
+        while self.buckets.len() > MAX_BUCKETS {
+            self.coarsen(1);
+        }
+    }
+
+    fn coarsen(&mut self, bits: u32) {
+        self.shift += bits;
+        self.buckets.iter_mut().for_each(|bucket| bucket.key >>= bits);
+        self.buckets.dedup_by(|later, kept| {
+            let same = later.key == kept.key;
+            if same {
+                kept.add(later);
+            }
+            same
+        });
+    }
+}
+
+impl Bucket {
+    fn add(&mut self, other: &Self) {
+        self.counts = [self.counts[0] + other.counts[0], self.counts[1] + other.counts[1]];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// By ranks, with ties sharing theirs.
+    fn exact(rows: &[(f32, f32)]) -> f64 {
+        let mut rows = rows.to_vec();
+        rows.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let (mut below, mut rank_sum, mut positives) = (0.0, 0.0, 0.0);
+        for tied in rows.chunk_by(|a, b| a.0 == b.0) {
+            let hits = tied.iter().filter(|row| row.1 > 0.0).count() as f64;
+            rank_sum += hits * (below + (tied.len() as f64 + 1.0) / 2.0);
+            (below, positives) = (below + tied.len() as f64, positives + hits);
+        }
+        (rank_sum - positives * (positives + 1.0) / 2.0) / (positives * (below - positives))
+    }
+
+    fn measure(rows: &[(f32, f32)], workers: usize) -> f64 {
+        let mut total = Auc::default();
+        for share in rows.chunks(rows.len().div_ceil(workers)) {
+            let mut part = Auc::default();
+            share.iter().for_each(|(score, label)| part.add(*score, *label));
+            total.merge(&mut part);
+        }
+        total.value()
+    }
+
+    #[test]
+    fn it_stays_near_the_exact_area_wherever_scores_crowd() {
+        let spreads: [fn(f32) -> f32; 5] = [
+            |u| u,
+            |u| 1e-4 * u * u,
+            |u| 0.5 + 1e-3 * (u - 0.5),
+            |u| 1.0 - 1e-5 * (1.0 - u),
+            |u| 40.0 * (u - 0.5),
+        ];
+        let mut rng = fastrand::Rng::with_seed(4);
+        for spread in spreads {
+            for (count, tolerance) in [(101, 1e-12), (400_000, 1e-5)] {
+                let draw = |_| {
+                    let u = rng.f32();
+                    (spread(u), f32::from(rng.f32() < u * u))
+                };
+                let rows: Vec<_> = (0..count).map(draw).collect();
+                let area = measure(&rows, 1);
+                assert!((area - exact(&rows)).abs() < tolerance, "{area} against {}", exact(&rows));
+                assert_eq!(measure(&rows, 7).to_bits(), area.to_bits());
+            }
+        }
+    }
+
+    #[test]
+    fn one_class_has_no_area_and_negative_labels_are_ignored() {
+        assert!(measure(&[(0.1, 1.0), (0.9, 1.0)], 1).is_nan());
+        assert_eq!(measure(&[(0.1, 0.0), (0.9, 1.0), (0.95, -1.0)], 1), 1.0);
+    }
+}

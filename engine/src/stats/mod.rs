@@ -1,0 +1,196 @@
+//! A worker's statistics, which merge to the same bits in any order.
+
+mod auc;
+mod exact_sum;
+
+use std::collections::BTreeMap;
+
+use oxteam_base::config::require;
+use oxteam_base::{Result, Rule, Tensor, ValueType};
+
+use self::auc::Auc;
+use self::exact_sum::ExactSum;
+use crate::{MetricOp, Program, Scope, ValueId};
+
+/// Log loss takes a probability as at least this, so that one sure miss stays finite.
+const LEAST_PROBABILITY: f64 = 1e-7;
+
+pub(crate) struct MetricSpec {
+    pub name: String,
+    pub op: MetricOp,
+    pub inputs: Vec<ValueId>,
+}
+
+impl MetricSpec {
+    /// Checks the inputs' types, and returns what the metric demands of its label.
+    pub fn check(op: MetricOp, inputs: &[&ValueType]) -> Result<Option<Rule>> {
+        match (op, inputs) {
+            (MetricOp::Sum | MetricOp::Mean, _) => {
+                require(inputs.len() == 1, "inputs", "takes one input").map(|()| None)
+            }
+            (_, [prediction, label]) => {
+                let fits = label.width() == 1
+                    && !label.is_variable_length()
+                    && !prediction.is_variable_length();
+                require(
+                    fits,
+                    "inputs",
+                    format!(
+                        "takes a prediction and one label per row, not {prediction} and {label}"
+                    ),
+                )?;
+                Ok(match (op, prediction.width()) {
+                    (MetricOp::Auc, _) => None,
+                    (_, 1) => Some(Rule::Probability),
+                    (_, classes) => Some(Rule::Class(classes as u64)),
+                })
+            }
+            _ => require(false, "inputs", "takes two inputs: a prediction and a label")
+                .map(|()| None),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+struct Total {
+    sum: ExactSum,
+    count: u64,
+}
+
+impl Total {
+    /// A batch is summed in row order, so only the order of batches is left to vary.
+    fn add_batch(&mut self, terms: impl Iterator<Item = f64>) -> f64 {
+        let (sum, count) = terms.fold((0.0, 0), |(sum, count), term| (sum + term, count + 1));
+        self.sum.add(sum);
+        self.count += count;
+        sum / count as f64
+    }
+
+    fn merge(&mut self, other: &Self) {
+        self.sum.merge(&other.sum);
+        self.count += other.count;
+    }
+
+    fn mean(&self) -> f64 {
+        self.sum.value() / self.count as f64
+    }
+}
+
+/// A metric uses one of its two tallies.
+#[derive(Clone, Default)]
+struct Tally {
+    total: Total,
+    auc: Auc,
+}
+
+/// The loss, metrics and named accumulators of the batches that one worker, or all, have seen.
+#[derive(Clone, Default)]
+pub struct Stats {
+    loss: Total,
+    metrics: Vec<Tally>,
+    accumulators: BTreeMap<String, ExactSum>,
+}
+
+impl Stats {
+    /// Empty statistics for the metrics of `program`.
+    pub fn new(program: &Program) -> Self {
+        Self { metrics: vec![Tally::default(); program.metrics.len()], ..Self::default() }
+    }
+
+    /// Counts the batch that `scope` has computed, and returns its mean loss.
+    pub fn record(&mut self, scope: &Scope) -> Option<f64> {
+        let program = scope.plan().program();
+        for (metric, tally) in program.metrics.iter().zip(&mut self.metrics) {
+            let first = scope.value(metric.inputs[0]);
+            let rows = || labelled(first, scope.value(metric.inputs[1]));
+            match metric.op {
+                MetricOp::Auc => rows()
+                    .for_each(|(scores, label)| tally.auc.add(scores[scores.len() - 1], label)),
+                MetricOp::LogLoss => _ = tally.total.add_batch(rows().map(log_loss)),
+                MetricOp::Accuracy => {
+                    _ = tally.total.add_batch(rows().map(|row| f64::from(is_correct(row))))
+                }
+                MetricOp::Sum | MetricOp::Mean => _ = tally.total.add_batch(widen(first)),
+            }
+        }
+        program.loss.map(|loss| self.loss.add_batch(widen(scope.value(loss))))
+    }
+
+    /// Adds to an accumulator, which starts at zero.
+    pub fn accumulate(&mut self, name: &str, value: f64) {
+        match self.accumulators.get_mut(name) {
+            Some(sum) => sum.add(value),
+            None => self.accumulators.entry(name.to_owned()).or_default().add(value),
+        }
+    }
+
+    /// Adds another worker's statistics.
+    pub fn merge(&mut self, other: &mut Self) {
+        self.loss.merge(&other.loss);
+        for (mine, theirs) in self.metrics.iter_mut().zip(&mut other.metrics) {
+            mine.total.merge(&theirs.total);
+            mine.auc.merge(&mut theirs.auc);
+        }
+        for (name, sum) in &other.accumulators {
+            self.accumulators.entry(name.clone()).or_default().merge(sum);
+        }
+    }
+
+    /// The mean loss per row, if there was a loss and a row.
+    pub fn loss(&self) -> Option<f64> {
+        (self.loss.count > 0).then(|| self.loss.mean())
+    }
+
+    /// The program's metric of this number. NaN where it is undefined, as AUC is on one class.
+    pub fn metric(&mut self, program: &Program, index: usize) -> f64 {
+        let tally = &mut self.metrics[index];
+        match program.metrics[index].op {
+            MetricOp::Auc => tally.auc.value(),
+            MetricOp::Sum => tally.total.sum.value(),
+            MetricOp::LogLoss | MetricOp::Accuracy | MetricOp::Mean => tally.total.mean(),
+        }
+    }
+
+    /// Every metric in order, then every accumulator by name.
+    pub fn named_values(&mut self, program: &Program) -> Vec<(String, f64)> {
+        let metrics = program.metric_names().enumerate();
+        let mut values: Vec<_> =
+            metrics.map(|(index, name)| (name.to_owned(), self.metric(program, index))).collect();
+        values.extend(self.accumulators.iter().map(|(name, sum)| (name.clone(), sum.value())));
+        values
+    }
+}
+
+fn widen(tensor: &Tensor) -> impl Iterator<Item = f64> {
+    tensor.floats().iter().map(|value| f64::from(*value))
+}
+
+fn labelled<'a>(
+    predictions: &'a Tensor,
+    labels: &'a Tensor,
+) -> impl Iterator<Item = (&'a [f32], f32)> {
+    predictions.floats().chunks_exact(predictions.width()).zip(labels.floats().iter().copied())
+}
+
+fn log_loss((prediction, label): (&[f32], f32)) -> f64 {
+    let surprise = |probability: f64| -probability.clamp(LEAST_PROBABILITY, 1.0).ln();
+    match prediction {
+        [p] => {
+            f64::from(label) * surprise((*p).into())
+                + (1.0 - f64::from(label)) * surprise(1.0 - f64::from(*p))
+        }
+        classes => classes.get(label as usize).map_or(f64::NAN, |p| surprise((*p).into())),
+    }
+}
+
+fn is_correct((prediction, label): (&[f32], f32)) -> bool {
+    match prediction {
+        [p] => (*p > 0.5) == (label > 0.5),
+        classes => {
+            (0..classes.len())
+                .fold(0, |best, class| if classes[class] > classes[best] { class } else { best })
+                as f32
+                == label
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A growing stripe's map from ids to rows.
+//!
+//! It is an open-addressing table of our own because a look-up's one cache miss must be
+//! prefetched a dozen ids ahead, which general hash maps do not offer.
+
+use oxteam_base::mix64;
+
+use super::ABSENT;
+use crate::simd::prefetch;
+
+/// Twelve bytes: the id is split so that the entry needs no padding.
+#[derive(Clone, Copy)]
+struct Entry {
+    id: [u32; 2],
+    row: u32,
+}
+
+const VACANT: Entry = Entry { id: [0; 2], row: ABSENT };
+
+impl Entry {
+    fn id(&self) -> u64 {
+        bytemuck::cast(self.id)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Index {
+    entries: Vec<Entry>,
+    len: usize,
+}
+
+impl Index {
+    /// Makes room for `more` ids, keeping at most three quarters full. False if there is none.
+    pub fn reserve(&mut self, more: usize) -> bool {
+        let needed = self.len + more;
+        if 4 * needed <= 3 * self.entries.len() {
+            return true;
+        }
+        let (size, mut entries) = ((2 * needed).max(64), Vec::new());
+        if needed >= ABSENT as usize || entries.try_reserve_exact(size).is_err() {
+            return false;
+        }
+        entries.resize(size, VACANT);
+        for entry in std::mem::replace(&mut self.entries, entries)
+            .into_iter()
+            .filter(|entry| entry.row != ABSENT)
+        {
+            let at = self.probe(entry.id());
+            self.entries[at] = entry;
+        }
+        true
+    }
+
+    #[inline]
+    pub fn prefetch(&self, id: u64) {
+        prefetch(&self.entries, self.home(id));
+    }
+
+    /// The row of `id`. An unseen id is `ABSENT`, or with `grow` gets the next row, which
+    /// `append` must then add to the store. Growing needs room from `reserve`.
+    #[inline]
+    pub fn find(&mut self, id: u64, grow: bool, append: impl FnOnce()) -> u32 {
+        if self.entries.is_empty() {
+            return ABSENT;
+        }
+        let at = self.probe(id);
+        if grow && self.entries[at].row == ABSENT {
+            self.entries[at] = Entry { id: bytemuck::cast(id), row: self.len as u32 };
+            self.len += 1;
+            append();
+        }
+        self.entries[at].row
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = u64> {
+        self.entries.iter().filter(|entry| entry.row != ABSENT).map(Entry::id)
+    }
+
+    #[inline]
+    fn home(&self, id: u64) -> usize {
+        ((u128::from(mix64(id)) * self.entries.len() as u128) >> 64) as usize
+    }
+
+    /// The entry that holds `id`, or the vacant one where it belongs.
+    #[inline]
+    fn probe(&self, id: u64) -> usize {
+        let mut at = self.home(id);
+        while self.entries[at].id() != id && self.entries[at].row != ABSENT {
+            at = if at + 1 == self.entries.len() { 0 } else { at + 1 };
+        }
+        at
+    }
+}

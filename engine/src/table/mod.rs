@@ -1,0 +1,287 @@
+//! Embedding tables, shared through lock stripes that a worker visits one at a time.
+
+mod index;
+mod working_set;
+
+use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, Tensor, mix64, run_scoped};
+use parking_lot::Mutex;
+
+use self::index::Index;
+pub(crate) use self::working_set::{Lookup, WorkingSet};
+use crate::Optimizer;
+use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
+use crate::program::TableSpec;
+use crate::root::Initializer;
+use crate::simd::{prefetch, specialize_width, vectorized, zip_row};
+
+const STRIPES: usize = 32;
+/// The row of an id that a table does not hold.
+const ABSENT: u32 = u32::MAX;
+/// How many ids go through one working set when a table is read or written in bulk.
+const BULK: usize = 16_384;
+
+/// Rows, each its weights and then its optimizer state.
+enum Stripe {
+    /// Id `i` is row `i / STRIPES` of stripe `i % STRIPES`.
+    Fixed(Pages),
+    Growing(Index, Vec<f32>),
+}
+
+impl Stripe {
+    fn store(&mut self) -> &mut [f32] {
+        match self {
+            Self::Fixed(pages) => bytemuck::cast_slice_mut(pages),
+            Self::Growing(_, store) => store,
+        }
+    }
+}
+
+/// Keeps neighbouring locks off each other's cache lines.
+#[repr(align(128))]
+struct Locked(Mutex<Stripe>);
+
+pub(crate) struct Table {
+    name: String,
+    pub dim: usize,
+    /// `None` for a growing table.
+    pub rows: Option<u64>,
+    initializer: Initializer,
+    /// A new row: room for the weights, then the first optimizer state.
+    template: Vec<f32>,
+    stripes: Vec<Locked>,
+}
+
+impl Table {
+    pub fn new(spec: &TableSpec, seed: u64, initial_state: &[f32]) -> Result<Self> {
+        let (dim, rows) = (spec.desc.dim, spec.desc.rows);
+        let template: Vec<f32> =
+            [0.0].iter().chain(initial_state).flat_map(|first| vec![*first; dim]).collect();
+        let initializer = Initializer::new(seed, &spec.desc.name, spec.init_range);
+        let stripes: Vec<Stripe> = match rows {
+            Some(rows) => fixed_stripes(rows, dim, &template, initializer)?,
+            None => (0..STRIPES).map(|_| Stripe::Growing(Index::default(), Vec::new())).collect(),
+        };
+        let stripes = stripes.into_iter().map(|stripe| Locked(Mutex::new(stripe))).collect();
+        Ok(Self { name: spec.desc.name.clone(), dim, rows, initializer, template, stripes })
+    }
+
+    /// Copies the working set's rows into it. With `grow`, unseen ids get rows; else zeros.
+    pub fn pull(&self, set: &mut WorkingSet, grow: bool, turn: usize) -> Result<()> {
+        let (dim, stride) = (self.dim, self.template.len());
+        self.assign_stripes(set);
+        let WorkingSet { distinct, refs, stripe_ends, rows, .. } = set;
+        let (ids, rows) = (distinct.ids(), rows.floats_mut());
+        rows.resize(ids.len() * dim, 0.0);
+        self.visit(stripe_ends, turn, false, |stripe, range| {
+            let refs = &mut refs[range];
+            self.find_rows(stripe, ids, refs, grow)?;
+            let store = stripe.store();
+            vectorized(
+                #[inline(always)]
+                || specialize_width!(dim => copy_rows(store, stride, refs, rows, dim)),
+            );
+            Ok(())
+        })
+    }
+
+    /// Updates the rows of a working set that was pulled with `grow`.
+    pub fn apply(
+        &self,
+        optimizer: &Optimizer,
+        step: u64,
+        set: &mut WorkingSet,
+        gradients: &mut Vec<f32>,
+        turn: usize,
+    ) -> Result<()> {
+        let WorkingSet { refs, stripe_ends, every_row, .. } = set;
+        // Rows outside the batch, which only a dense update touches, share one gradient of zeros.
+        let (len, zeros) = (gradients.len(), (gradients.len() / self.dim) as u32);
+        gradients.resize(len + self.dim, 0.0);
+        let applied = self.visit(stripe_ends, turn, !optimizer.lazy, |stripe, range| {
+            let (mut refs, store) = (&refs[range], stripe.store());
+            if !optimizer.lazy {
+                every_row.clear();
+                every_row.extend(
+                    (0..(store.len() / self.template.len()) as u32)
+                        .map(|row| RowRef { row, position: zeros }),
+                );
+                refs.iter().for_each(|at| every_row[at.row as usize] = *at);
+                refs = every_row;
+            }
+            refs.iter()
+                .take(PREFETCH_DISTANCE)
+                .for_each(|at| prefetch(store, at.row as usize * self.template.len()));
+            optimizer.update(step, store, self.dim, refs, gradients);
+            Ok(())
+        });
+        gradients.truncate(len);
+        applied
+    }
+
+    pub fn ids(&self) -> Vec<u64> {
+        let mut ids: Vec<u64> = (0..self.rows.unwrap_or(0)).collect();
+        for stripe in &self.stripes {
+            if let Stripe::Growing(index, _) = &*stripe.0.lock() {
+                ids.extend(index.ids());
+            }
+        }
+        ids.sort_unstable();
+        ids
+    }
+
+    pub fn get_rows(&self, ids: &[u64]) -> Tensor {
+        let mut set = WorkingSet::new(self.dim, 0);
+        let mut values = Vec::with_capacity(ids.len() * self.dim);
+        for ids in ids.chunks(BULK) {
+            set.gather_ids(ids);
+            self.pull(&mut set, false, 0).expect("only growing can fail");
+            for position in set.distinct.positions() {
+                values.extend(&set.rows.floats()[*position as usize * self.dim..][..self.dim]);
+            }
+        }
+        Tensor::from_floats(&[ids.len(), self.dim], values)
+    }
+
+    /// The ids must be rows of a fixed table.
+    pub fn set_rows(&self, ids: &[u64], values: &[f32]) -> Result<()> {
+        let (dim, mut set) = (self.dim, WorkingSet::new(self.dim, 0));
+        for (ids, values) in ids.chunks(BULK).zip(values.chunks(BULK * dim)) {
+            set.gather_ids(ids);
+            self.pull(&mut set, true, 0)?;
+            for (position, row) in set.distinct.positions().iter().zip(values.chunks(dim)) {
+                set.rows.floats_mut()[*position as usize * dim..][..dim].copy_from_slice(row);
+            }
+            self.visit(&set.stripe_ends, 0, false, |stripe, range| {
+                for at in &set.refs[range] {
+                    let row = &set.rows.floats()[at.position as usize * dim..][..dim];
+                    stripe.store()[at.row as usize * self.template.len()..][..dim]
+                        .copy_from_slice(row);
+                }
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+
+    fn assign_stripes(&self, set: &mut WorkingSet) {
+        match self.rows {
+            Some(rows) => set.sort_by_stripe(|id| {
+                (
+                    id as usize % STRIPES,
+                    if id < rows { (id / STRIPES as u64) as u32 } else { ABSENT },
+                )
+            }),
+            // The index uses the hash's high bits.
+            None => set.sort_by_stripe(|id| (mix64(id) as usize % STRIPES, ABSENT)),
+        }
+    }
+
+    /// Locks each stripe that has rows in the set (or `all`) once, putting busy ones off.
+    fn visit(
+        &self,
+        ends: &[u32; STRIPES],
+        turn: usize,
+        all: bool,
+        mut each: impl FnMut(&mut Stripe, std::ops::Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let range = |stripe: usize| {
+            stripe.checked_sub(1).map_or(0, |before| ends[before] as usize)..ends[stripe] as usize
+        };
+        let mut done = [false; STRIPES];
+        for patient in [false, true] {
+            for stripe in (0..STRIPES).map(|offset| (turn + offset) % STRIPES) {
+                if done[stripe] || (range(stripe).is_empty() && !all) {
+                    continue;
+                }
+                let lock = &self.stripes[stripe].0;
+                if let Some(mut locked) = if patient { Some(lock.lock()) } else { lock.try_lock() }
+                {
+                    each(&mut locked, range(stripe))?;
+                    done[stripe] = true;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills in the rows of a growing stripe's ids.
+    fn find_rows(
+        &self,
+        stripe: &mut Stripe,
+        ids: &[u64],
+        refs: &mut [RowRef],
+        grow: bool,
+    ) -> Result<()> {
+        let Stripe::Growing(index, store) = stripe else { return Ok(()) };
+        let id_of = |at: &RowRef| ids[at.position as usize];
+        if grow
+            && !(index.reserve(refs.len())
+                && store.try_reserve(refs.len() * self.template.len()).is_ok())
+        {
+            return Err(Error::new(
+                ErrorKind::Io,
+                format!("out of memory while growing table `{}`", self.name),
+            ));
+        }
+        refs.iter().take(PREFETCH_DISTANCE).for_each(|at| index.prefetch(id_of(at)));
+        for next in 0..refs.len() {
+            refs.get(next + PREFETCH_DISTANCE).inspect(|ahead| index.prefetch(id_of(ahead)));
+            let id = id_of(&refs[next]);
+            refs[next].row = index.find(id, grow, || {
+                let start = store.len();
+                store.extend_from_slice(&self.template);
+                self.initializer.fill(id, 0, &mut store[start..start + self.dim]);
+            });
+        }
+        Ok(())
+    }
+}
+
+fn fixed_stripes(
+    rows: u64,
+    dim: usize,
+    template: &[f32],
+    initializer: Initializer,
+) -> Result<Vec<Stripe>> {
+    let each = (rows as usize).div_ceil(STRIPES) * template.len();
+    let mut stripes = Pages::several(STRIPES, 4 * each)?;
+    // A thread is worth starting for a quarter of a million floats.
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(1 + (each >> 13));
+    let share = STRIPES.div_ceil(threads);
+    let fill = |first: usize, stripes: &mut [Pages]| {
+        for (stripe, pages) in (first as u64..).zip(stripes) {
+            let rows = bytemuck::cast_slice_mut::<u8, f32>(pages).chunks_exact_mut(template.len());
+            for (id, row) in (stripe..).step_by(STRIPES).zip(rows) {
+                row.copy_from_slice(template);
+                initializer.fill(id, 0, &mut row[..dim]);
+            }
+        }
+        Ok(())
+    };
+    let jobs = stripes
+        .chunks_mut(share)
+        .enumerate()
+        .map(|(job, stripes)| move || fill(job * share, stripes));
+    run_scoped(&Cancel::default(), "table-init", jobs)?;
+    Ok(stripes.into_iter().map(Stripe::Fixed).collect())
+}
+
+#[inline(always)]
+fn copy_rows(store: &[f32], stride: usize, refs: &[RowRef], rows: &mut [f32], dim: usize) {
+    let request = |at: &RowRef| {
+        prefetch(store, at.row as usize * stride);
+        prefetch(store, at.row as usize * stride + dim - 1);
+    };
+    refs.iter().take(PREFETCH_DISTANCE).for_each(request);
+    for (index, at) in refs.iter().enumerate() {
+        if let Some(ahead) = refs.get(index + PREFETCH_DISTANCE) {
+            request(ahead);
+        }
+        let to = &mut rows[at.position as usize * dim..][..dim];
+        if at.row == ABSENT {
+            to.fill(0.0);
+        } else {
+            zip_row(to, &store[at.row as usize * stride..][..dim], |_, weight| weight);
+        }
+    }
+}

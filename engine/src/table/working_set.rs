@@ -1,0 +1,150 @@
+//! The distinct ids of one batch, and a private copy of their rows.
+
+use std::hint::select_unpredictable;
+use std::ops::Range;
+
+use oxteam_base::{Batch, Slot, Tensor, ValueType};
+
+use super::STRIPES;
+use crate::optimizer::RowRef;
+use crate::program::TableSpec;
+
+const VACANT: u32 = u32::MAX;
+
+/// Numbers ids in the order in which they first occur.
+#[derive(Default)]
+pub(crate) struct Distinct {
+    /// Open addressing over positions in `ids`, at most half full.
+    buckets: Vec<u32>,
+    ids: Vec<u64>,
+    id_count: usize,
+    /// The position in `ids` of every id that was added.
+    positions: Vec<u32>,
+    added: usize,
+}
+
+impl Distinct {
+    /// Starts again, with room for `total` ids.
+    pub fn reset(&mut self, total: usize) {
+        self.buckets.clear();
+        self.buckets.resize((2 * total).next_power_of_two().max(2), VACANT);
+        if self.ids.len() < total {
+            self.ids.resize(total, 0);
+            self.positions.resize(total, 0);
+        }
+        (self.id_count, self.added) = (0, 0);
+    }
+
+    /// Returns where the ids' positions are in [`positions`](Self::positions).
+    #[inline]
+    pub fn add(&mut self, ids: impl ExactSizeIterator<Item = u64>) -> Range<usize> {
+        let range = self.added..self.added + ids.len();
+        let (buckets, known) = (&mut self.buckets[..], &mut self.ids[..]);
+        let (shift, mask) = (64 - buckets.len().trailing_zeros(), buckets.len() - 1);
+        let mut count = self.id_count;
+        for (id, position) in ids.zip(&mut self.positions[range.clone()]) {
+            // Whether an id is new cannot be predicted. So it is stored as if it were, and then
+            // both cases find it; only a collision branches.
+            known[count] = id;
+            let mut bucket =
+                ((id ^ (id >> 32)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> shift) as usize;
+            loop {
+                let new = buckets[bucket] == VACANT;
+                let candidate = select_unpredictable(new, count as u32, buckets[bucket]);
+                if known[candidate as usize] == id {
+                    (buckets[bucket], *position) = (candidate, candidate);
+                    count += usize::from(new);
+                    break;
+                }
+                bucket = (bucket + 1) & mask;
+            }
+        }
+        (self.id_count, self.added) = (count, range.end);
+        range
+    }
+
+    pub fn ids(&self) -> &[u64] {
+        &self.ids[..self.id_count]
+    }
+
+    pub fn positions(&self) -> &[u32] {
+        &self.positions[..self.added]
+    }
+}
+
+/// One slot's ids, as positions among the pulled rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookup<'a> {
+    pub positions: &'a [u32],
+    /// The slot, whose `row_range` says which positions are a row's.
+    pub column: &'a Tensor,
+    /// Every row has exactly one id.
+    pub single: bool,
+}
+
+pub(crate) struct WorkingSet {
+    pub distinct: Distinct,
+    /// The pulled rows, in the order of the distinct ids.
+    pub rows: Tensor,
+    /// For each slot of the batch, its part of the positions and whether it is `single`.
+    by_slot: Vec<(Range<usize>, bool)>,
+    /// The distinct ids by stripe, and where each stripe's end.
+    pub(super) refs: Vec<RowRef>,
+    pub(super) stripe_ends: [u32; STRIPES],
+    /// Scratch for an update of every row.
+    pub(super) every_row: Vec<RowRef>,
+}
+
+impl WorkingSet {
+    pub fn new(dim: usize, slots: usize) -> Self {
+        Self {
+            distinct: Distinct::default(),
+            rows: Tensor::empty(&ValueType::floats([dim])),
+            by_slot: vec![(0..0, false); slots],
+            refs: Vec::new(),
+            stripe_ends: [0; STRIPES],
+            every_row: Vec::new(),
+        }
+    }
+
+    /// Takes the ids that a batch looks up in `table`.
+    pub fn gather(&mut self, table: &TableSpec, slots: &[Slot], batch: &Batch) {
+        self.distinct.reset(table.slots.iter().map(|slot| batch.columns[*slot].ids().len()).sum());
+        for &slot in &table.slots {
+            let column = &batch.columns[slot];
+            let ids = column.ids().iter().copied();
+            let range = match table.desc.rows {
+                Some(rows) if slots[slot].hashed => self.distinct.add(ids.map(|id| id % rows)),
+                _ => self.distinct.add(ids),
+            };
+            self.by_slot[slot] = (range, column.has_one_value_per_row());
+        }
+    }
+
+    pub fn gather_ids(&mut self, ids: &[u64]) {
+        self.distinct.reset(ids.len());
+        self.distinct.add(ids.iter().copied());
+    }
+
+    #[inline]
+    pub fn lookup<'a>(&'a self, slot: usize, column: &'a Tensor) -> Lookup<'a> {
+        let (range, single) = self.by_slot[slot].clone();
+        Lookup { positions: &self.distinct.positions[range], column, single }
+    }
+
+    /// A counting sort, by a function that gives an id's stripe and its row there.
+    #[inline]
+    pub(super) fn sort_by_stripe(&mut self, locate: impl Fn(u64) -> (usize, u32)) {
+        let ids = self.distinct.ids();
+        let mut next = [0; STRIPES];
+        ids.iter().for_each(|id| next[locate(*id).0] += 1);
+        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        self.refs.resize(ids.len(), RowRef::default());
+        for (position, id) in (0..).zip(ids) {
+            let (stripe, row) = locate(*id);
+            self.refs[next[stripe] as usize] = RowRef { row, position };
+            next[stripe] += 1;
+        }
+        self.stripe_ends = next;
+    }
+}

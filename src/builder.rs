@@ -1,0 +1,160 @@
+//! Putting a trainer together from a description and the application's own parts.
+
+use std::sync::Arc;
+
+use oxteam_base::config::require;
+use oxteam_dataset::{Dataset, Schema, Source};
+use oxteam_engine::{OpRegistry, Optimizer, Program, builtin_ops};
+use oxteam_workers::{BatchCallback, WorkerRegistry};
+
+use crate::trainer::{EpochCallback, Weights};
+use crate::{
+    BatchEvent, CancelHandle, DeviceWorker, EpochEvent, LayerSetup, MultiTrainer, Op, Reader,
+    Result, RootScope, Row, TrainerDesc, ValueType,
+};
+
+/// Adds to a [`TrainerDesc`] what TOML cannot hold. [`MultiTrainer::builder`] makes one.
+#[must_use]
+pub struct Builder {
+    desc: TrainerDesc,
+    source: Source,
+    eval_source: Option<Source>,
+    ops: OpRegistry,
+    workers: WorkerRegistry,
+    on_batch: Vec<Box<BatchCallback>>,
+    on_epoch: Vec<Box<EpochCallback>>,
+    cancel: CancelHandle,
+}
+
+impl Builder {
+    pub(crate) fn new(desc: TrainerDesc) -> Self {
+        Self {
+            eval_source: desc.eval.as_ref().map(|_| Source::Files),
+            desc,
+            source: Source::Files,
+            ops: builtin_ops(),
+            workers: WorkerRegistry::default(),
+            on_batch: Vec::new(),
+            on_epoch: Vec::new(),
+            cancel: CancelHandle::default(),
+        }
+    }
+
+    /// Takes the dataset's rows from memory, instead of from its files.
+    pub fn rows(self, rows: impl IntoIterator<Item = Row>) -> Self {
+        Self { source: Source::Rows(rows.into_iter().collect()), ..self }
+    }
+
+    /// Takes the dataset's rows from a reader, instead of from its files.
+    pub fn reader(self, reader: impl Reader + 'static) -> Self {
+        Self { source: Source::Reader(Box::new(reader)), ..self }
+    }
+
+    /// Evaluates on rows from memory, instead of on the files of `[eval]`.
+    pub fn eval_rows(self, rows: impl IntoIterator<Item = Row>) -> Self {
+        Self { eval_source: Some(Source::Rows(rows.into_iter().collect())), ..self }
+    }
+
+    /// Evaluates on a reader's rows, instead of on the files of `[eval]`.
+    pub fn eval_reader(self, reader: impl Reader + 'static) -> Self {
+        Self { eval_source: Some(Source::Reader(Box::new(reader))), ..self }
+    }
+
+    /// Registers an op that layers can name. `setup` is its shape rule: it checks one layer, and
+    /// returns the kernels and the type of the output.
+    pub fn op<O: Op>(
+        mut self,
+        name: &str,
+        setup: impl Fn(&mut LayerSetup<'_>) -> Result<(O, ValueType)> + Send + Sync + 'static,
+    ) -> Self {
+        self.ops.add(name, setup);
+        self
+    }
+
+    /// Registers a kind of worker that `trainer.worker` can name. `make` is called once per worker
+    /// and epoch.
+    pub fn worker<W: DeviceWorker + 'static>(
+        mut self,
+        name: &str,
+        make: impl Fn() -> W + Send + Sync + 'static,
+    ) -> Self {
+        self.workers.add(name, make);
+        self
+    }
+
+    /// Adds a callback that runs on the worker's thread after each batch of the dataset (not of
+    /// the evaluation). Its error ends the run.
+    pub fn on_batch(
+        mut self,
+        callback: impl Fn(&BatchEvent<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.on_batch.push(Box::new(callback));
+        self
+    }
+
+    /// Adds a callback that runs on the caller's thread after each epoch. Its error ends the run.
+    pub fn on_epoch(
+        mut self,
+        callback: impl FnMut(&EpochEvent<'_>) -> Result<()> + Send + 'static,
+    ) -> Self {
+        self.on_epoch.push(Box::new(callback));
+        self
+    }
+
+    /// The handle of the trainer to be, for callbacks that want to stop it.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        self.cancel.clone()
+    }
+
+    /// Checks the description, builds the model, and gives the parameters their first values.
+    pub fn build(self) -> Result<MultiTrainer> {
+        let desc = self.desc.clone();
+        self.assemble().map_err(|error| desc.annotate(error))
+    }
+
+    fn assemble(self) -> Result<MultiTrainer> {
+        let Self { desc, source, eval_source, ops, workers, on_batch, on_epoch, cancel } = self;
+        desc.trainer.check().map_err(|error| error.at("trainer"))?;
+        workers.get(desc.trainer.worker_name()).map_err(|error| error.at("trainer.worker"))?;
+        let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
+        let model = desc.model.clone().unwrap_or_default();
+        let program = Arc::new(
+            Program::new(&model, schema.slots(), &ops).map_err(|error| error.at("model"))?,
+        );
+        let optimizer = desc
+            .optimizer
+            .as_ref()
+            .map(Optimizer::new)
+            .transpose()
+            .map_err(|error| error.at("optimizer"))?;
+
+        let measures = program.loss().is_some() || program.metric_names().next().is_some();
+        require(
+            measures || eval_source.is_none(),
+            "eval",
+            "there is nothing to evaluate; give the model a loss or metrics",
+        )?;
+        let eval = eval_source.map(|source| {
+            let mut eval = Dataset::new(schema.clone(), Source::Files, program.rules().to_vec());
+            eval.set_source(source, desc.eval.clone().unwrap_or_default().files);
+            eval
+        });
+        let mut trainer = MultiTrainer {
+            root: Arc::new(RootScope::new(&program, optimizer, desc.trainer.seed)?),
+            dataset: Dataset::new(schema, source, program.rules().to_vec()),
+            weights: Weights::Fresh,
+            scopes: Vec::new(),
+            desc,
+            program,
+            eval,
+            workers,
+            on_batch,
+            on_epoch,
+            cancel,
+        };
+        if let Some(path) = trainer.desc.trainer.init_from.clone() {
+            trainer.load_weights(&path).map_err(|error| error.at("trainer.init_from"))?;
+        }
+        Ok(trainer)
+    }
+}

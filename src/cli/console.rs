@@ -1,0 +1,58 @@
+//! Results to stdout, and log lines to stderr around the progress bar.
+
+use std::fmt;
+use std::io::{self, Write};
+
+use indicatif::ProgressBar;
+use oxteam::{Error, Result};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::registry::LookupSpan;
+
+/// Unlike `println!`, this reports a closed or full stdout instead of panicking.
+pub fn print(text: &str) -> Result<()> {
+    writeln!(io::stdout(), "{text}")
+        .map_err(|error| Error::from(error).context("cannot write to stdout"))
+}
+
+pub fn init_logging(bar: &ProgressBar, quiet: bool) {
+    let bar = bar.clone();
+    tracing_subscriber::fmt()
+        .with_max_level(if quiet { Level::WARN } else { Level::INFO })
+        .log_internal_errors(false)
+        .event_format(PlainLine)
+        .with_writer(move || AboveBar(bar.clone()))
+        .init();
+}
+
+struct AboveBar(ProgressBar);
+
+impl Write for AboveBar {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.0.suspend(|| io::stderr().write_all(line)).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct PlainLine;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static>
+    FormatEvent<S, N> for PlainLine
+{
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> fmt::Result {
+        if *event.metadata().level() == Level::WARN {
+            writer.write_str("warning: ")?;
+        }
+        context.format_fields(writer.by_ref(), event)?;
+        writeln!(writer)
+    }
+}

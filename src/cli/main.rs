@@ -1,0 +1,47 @@
+//! The `oxteam` command.
+
+mod console;
+mod progress;
+mod run;
+mod synth;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::Parser;
+use oxteam::ErrorKind;
+use oxteam::lifecycle::Mode;
+
+/// Trains click-through-rate and recommender models from files, and dumps any per-row value.
+#[derive(Parser)]
+#[command(
+    name = "oxteam",
+    version,
+    after_help = "\
+Examples:
+  oxteam synth demo && oxteam train demo/train.toml
+  oxteam train demo/train.toml --set trainer.epochs=5 --set dataset.readers=4 --json
+  oxteam infer demo/train.toml --set dataset.files=demo/test --set dump.path=scores
+
+Exit codes: 0 done, 1 the run failed, 2 bad usage or config."
+)]
+enum Command {
+    /// Train, evaluate and dump
+    Train(run::RunArgs),
+    /// Run forward only, with the weights of trainer.init_from or else OUTPUT/model
+    Infer(run::RunArgs),
+    /// Write generated click data, and a config that trains on it
+    Synth(synth::SynthArgs),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Train(args) => run::run(&args, Mode::Train),
+        Command::Infer(args) => run::run(&args, Mode::Infer),
+        Command::Synth(args) => synth::run(&args),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // With stderr closed, the exit code is all that can be said.
+    let _ = writeln!(std::io::stderr(), "error: {error}");
+    ExitCode::from(if error.kind() == ErrorKind::Config { 2 } else { 1 })
+}

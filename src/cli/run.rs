@@ -1,0 +1,145 @@
+//! `oxteam train` and `oxteam infer`.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use indicatif::HumanCount;
+use oxteam::lifecycle::Mode;
+use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use crate::console;
+use crate::progress::Progress;
+
+const TICK: Duration = Duration::from_millis(100);
+/// How much of a dump the summary shows.
+const PREVIEW_LINES: usize = 3;
+const PREVIEW_COLUMNS: usize = 96;
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// A TOML file; the paths in it are relative to its folder
+    config: PathBuf,
+    /// Override a key, as in trainer.epochs=3 or model.layers.fc1.units=128; a VALUE that is not
+    /// TOML is a string
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    set: Vec<String>,
+    /// Print the result as one line of JSON
+    #[arg(long)]
+    json: bool,
+    /// Log only warnings, and show no progress
+    #[arg(long, short)]
+    quiet: bool,
+}
+
+pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
+    let mut desc = TrainerDesc::from_file_with(&args.config, &args.set)?;
+    if mode == Mode::Infer {
+        // Its state would only take up memory.
+        desc.optimizer = None;
+    }
+    let progress = Arc::new(Progress::new(
+        if mode == Mode::Train { desc.trainer.epochs } else { 1 },
+        args.quiet,
+    ));
+    console::init_logging(&progress.bar, args.quiet);
+    let (batches, epochs) = (Arc::clone(&progress), Arc::clone(&progress));
+    let mut trainer = MultiTrainer::builder(desc)
+        .on_batch(move |event| {
+            batches.record_batch(event);
+            Ok(())
+        })
+        .on_epoch(move |event| {
+            epochs.log_epoch(event);
+            Ok(())
+        })
+        .build()?;
+
+    let outcome = run_watched(&mut trainer, mode, &progress);
+    progress.bar.finish_and_clear();
+    let report = outcome?;
+    if let Some(profile) = &report.profile {
+        writeln!(std::io::stderr(), "{profile}")?;
+    }
+    if args.json {
+        console::print(&serde_json::to_string(&report).map_err(Error::other)?)
+    } else {
+        console::print(&summarize(&report, trainer.desc(), mode))
+    }
+}
+
+/// Runs while a second thread shows progress and turns a signal into a cancellation, which is
+/// what stops the converters. A second signal exits at once.
+fn run_watched(trainer: &mut MultiTrainer, mode: Mode, progress: &Progress) -> Result<Report> {
+    let signalled = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register_conditional_shutdown(signal, 1, Arc::clone(&signalled))?;
+        signal_hook::flag::register(signal, Arc::clone(&signalled))?;
+    }
+    let cancel = trainer.cancel_handle();
+    std::thread::scope(|scope| {
+        let (_running, ended) = mpsc::channel::<()>();
+        std::thread::Builder::new().name("progress".to_owned()).spawn_scoped(scope, move || {
+            while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                if signalled.load(Ordering::Relaxed) {
+                    cancel.cancel();
+                }
+                progress.tick();
+            }
+        })?;
+        let ready = trainer.initialize(mode)?.init_trainer_env()?.init_other_env()?;
+        progress.start();
+        ready.run()?.finalize()
+    })
+}
+
+fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
+    let (used, skipped, rate) =
+        (report.rows_used, report.rows_skipped, HumanCount(report.rows_per_s as u64));
+    let mut lines = vec![
+        format!(
+            "rows   {} read, {used} used, {skipped} skipped in {:.2} s ({rate} rows/s)",
+            report.rows_read, report.seconds
+        ),
+        format!("{}  {}", if mode == Mode::Train { "train" } else { "infer" }, report.train),
+    ];
+    lines.extend(report.eval.iter().map(|eval| format!("eval   {eval}")));
+    lines.extend(report.model_path.iter().map(|path| format!("model  {}", path.display())));
+    if let (Some(path), Some(dump)) = (&report.dump_path, &desc.dump) {
+        lines.push(format!("dump   {} lines in {}", report.dump_lines, path.display()));
+        if dump.converter.is_none() && !dump.append && desc.trainer.mpi_size.is_none() {
+            lines.extend(preview(path).into_iter().flatten().map(|line| format!("       {line}")));
+        }
+    }
+    lines.join("\n")
+}
+
+/// The start of the dump's first file.
+fn preview(folder: &Path) -> Option<Vec<String>> {
+    let names = std::fs::read_dir(folder)
+        .ok()?
+        .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+    let first = folder
+        .join(names.filter(|name| name.starts_with("part-") && name.ends_with("-00000")).min()?);
+    let file = first.is_file().then(|| File::open(first).ok())??;
+    let shorten = |line: String| {
+        let shown = line
+            .chars()
+            .take(PREVIEW_COLUMNS)
+            .map(|c| if c.is_control() && c != '\t' { '?' } else { c });
+        shown.collect::<String>() + if line.chars().count() > PREVIEW_COLUMNS { "..." } else { "" }
+    };
+    Some(
+        BufReader::new(file.take(1 << 16))
+            .lines()
+            .map_while(Result::ok)
+            .take(PREVIEW_LINES)
+            .map(shorten)
+            .collect(),
+    )
+}

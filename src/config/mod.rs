@@ -1,0 +1,84 @@
+//! From a TOML file and `--set` overrides to a `TrainerDesc`.
+
+mod overrides;
+mod text;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use oxteam_base::IoContext;
+use oxteam_base::config::from_table;
+use toml::{Table, Value};
+
+use self::overrides::Override;
+pub(crate) use self::text::ConfigText;
+use crate::{Error, Result, TrainerDesc};
+
+/// The keys that hold a path or a list of them.
+const PATH_KEYS: [(&str, &str); 5] = [
+    ("dataset", "files"),
+    ("eval", "files"),
+    ("trainer", "output"),
+    ("trainer", "init_from"),
+    ("dump", "path"),
+];
+
+pub(crate) fn read(path: &Path, overrides: &[String]) -> Result<TrainerDesc> {
+    let bytes = std::fs::read(path)
+        .map_err(|error| Error::config(error.to_string()))
+        .cannot("read the config", path)?;
+    let text = String::from_utf8(bytes)
+        .map_err(|_| Error::config("it is not UTF-8 text; save it as UTF-8"));
+    parse(path, &text.cannot("read the config", path)?, overrides)
+}
+
+pub(crate) fn parse(path: &Path, text: &str, overrides: &[String]) -> Result<TrainerDesc> {
+    let mut source = ConfigText::new(path, text);
+    let mut table = source.parse()?;
+    rebase_paths(&mut table, path.parent().unwrap_or(Path::new("")))?;
+    let mut overrides: Vec<Override> =
+        overrides.iter().map(|text| Override::parse(text)).collect::<Result<_>>()?;
+    loop {
+        let mut changed = table.clone();
+        source.overrides.clear();
+        for change in &overrides {
+            source.overrides.push((change.apply(&mut changed)?, change.text.clone()));
+        }
+        let error = match from_table::<TrainerDesc>(changed) {
+            Ok(desc) => return Ok(TrainerDesc { text: Some(Arc::new(source)), ..desc }),
+            Err(error) => error,
+        };
+        // `dump.filename=2024` is TOML, but means a string; `dataset.files=a.txt` means a list.
+        let at_fault =
+            source.overrides.iter().rposition(|(key, _)| Some(key.as_str()) == error.key());
+        let error = source.annotate(error);
+        at_fault.map_or(Err(error.clone()), |index| overrides[index].reinterpret(error))?;
+    }
+}
+
+fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
+    let rebase = |value: &mut Value| {
+        if let Value::String(path) = value
+            && !path.is_empty()
+        {
+            let joined = folder.join(&path).into_os_string().into_string();
+            *path = joined.map_err(|_| {
+                Error::config(format!("the config's folder {} is not UTF-8", folder.display()))
+            })?;
+        }
+        Ok(())
+    };
+    for (section, key) in PATH_KEYS {
+        match table.get_mut(section).and_then(|section| section.get_mut(key)) {
+            Some(Value::Array(paths)) => paths.iter_mut().try_for_each(rebase),
+            Some(path) => rebase(path),
+            None => Ok::<_, Error>(()),
+        }?;
+    }
+    Ok(())
+}
+
+/// The names and indices of a key such as `model.layers[2].units`.
+fn segments(key: &str) -> impl Iterator<Item = &str> {
+    key.split(['.', '[', ']']).filter(|segment| !segment.is_empty())
+}

@@ -1,0 +1,218 @@
+//! The description of a run, which composes the sections that the other crates own.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oxteam_base::config::require;
+use oxteam_base::setters;
+use serde::{Deserialize, Serialize};
+
+use crate::config::{self, ConfigText};
+use crate::{DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result};
+
+/// The variables in which Open MPI, MPICH and `srun` give the number of ranks.
+const LAUNCHER_SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+
+/// Everything about a run that a TOML config can say; each field is one section.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TrainerDesc {
+    /// Workers, epochs, the seed and the output folder.
+    #[serde(default)]
+    pub trainer: TrainerOptions,
+    /// The rows.
+    pub dataset: DatasetDesc,
+    /// Held-out rows, scored after each epoch.
+    pub eval: Option<EvalDesc>,
+    /// The network. Without one, slots can still be dumped.
+    pub model: Option<ModelDesc>,
+    /// Needed for training.
+    pub optimizer: Option<OptimizerDesc>,
+    /// What to write while the run goes.
+    pub dump: Option<DumpDesc>,
+    #[serde(skip)]
+    pub(crate) text: Option<Arc<ConfigText>>,
+}
+
+impl TrainerDesc {
+    /// A run over this dataset, with no model yet.
+    pub fn new(dataset: DatasetDesc) -> Self {
+        Self { dataset, ..Self::default() }
+    }
+
+    /// Reads a TOML config. Its paths are relative to its folder, and errors about it, now or
+    /// when a run starts, show the line.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        Self::from_file_with(path, [""; 0])
+    }
+
+    /// As [`from_file`](Self::from_file), with `section.key=VALUE` overrides as `--set` takes
+    /// them. Their paths are relative to the working directory.
+    pub fn from_file_with(
+        path: impl AsRef<Path>,
+        overrides: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> Result<Self> {
+        let overrides: Vec<String> =
+            overrides.into_iter().map(|text| text.as_ref().to_owned()).collect();
+        config::read(path.as_ref(), &overrides)
+    }
+
+    /// Reads TOML text, whose paths are relative to the working directory.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        config::parse(Path::new("config"), text, &[])
+    }
+
+    setters! {
+        value trainer: TrainerOptions,
+        value dataset: DatasetDesc,
+        some eval: EvalDesc,
+        some model: ModelDesc,
+        some optimizer: OptimizerDesc,
+        some dump: DumpDesc,
+    }
+
+    /// Adds the config's own line to an error about one of its keys.
+    pub(crate) fn annotate(&self, error: Error) -> Error {
+        match &self.text {
+            Some(text) => text.annotate(error),
+            None => error,
+        }
+    }
+}
+
+/// The `[trainer]` section.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct TrainerOptions {
+    /// `hogwild` (the default), `sync`, or a kind that the application has registered.
+    pub worker: Option<String>,
+    /// Where workers compute: `cpu`.
+    pub device: String,
+    /// Passes over the data in one training run.
+    pub epochs: usize,
+    /// Decides the first weights and random dump samples.
+    pub seed: u64,
+    /// The run's folder. Nothing is saved without one.
+    pub output: Option<PathBuf>,
+    /// Start from this safetensors file or model folder.
+    pub init_from: Option<PathBuf>,
+    /// Let a forward-only run use weights that were never trained or loaded.
+    pub untrained: bool,
+    /// Time every op, the reader and the dump.
+    pub debug: bool,
+    /// Values and metrics that worker 0 logs.
+    pub fetch: Vec<String>,
+    /// The number of worker 0's batches between those log lines.
+    pub print_period: u64,
+    /// Gradients that stay readable in the workers' scopes.
+    pub keep: Vec<String>,
+    /// Hogwild workers meet after each batch; one that runs out of data leaves the barrier.
+    pub thread_barrier: bool,
+    /// The `sync` worker: consecutive batches that make one update. By default, one per worker.
+    pub batches_per_step: Option<usize>,
+    /// This trainer's number among those that share a dump folder (0).
+    pub mpi_rank: Option<usize>,
+    /// The number of trainers that share a dump folder (1).
+    pub mpi_size: Option<usize>,
+}
+
+impl Default for TrainerOptions {
+    fn default() -> Self {
+        Self {
+            worker: None,
+            device: "cpu".to_owned(),
+            epochs: 1,
+            seed: 0,
+            output: None,
+            init_from: None,
+            untrained: false,
+            debug: false,
+            fetch: Vec::new(),
+            print_period: 100,
+            keep: Vec::new(),
+            thread_barrier: false,
+            batches_per_step: None,
+            mpi_rank: None,
+            mpi_size: None,
+        }
+    }
+}
+
+impl TrainerOptions {
+    setters! {
+        some_into worker: String,
+        into device: String,
+        value epochs: usize,
+        value seed: u64,
+        some_into output: PathBuf,
+        some_into init_from: PathBuf,
+        value untrained: bool,
+        value debug: bool,
+        list fetch: String,
+        value print_period: u64,
+        list keep: String,
+        value thread_barrier: bool,
+        some batches_per_step: usize,
+        some mpi_rank: usize,
+        some mpi_size: usize,
+    }
+
+    pub(crate) fn worker_name(&self) -> &str {
+        self.worker.as_deref().unwrap_or("hogwild")
+    }
+
+    pub(crate) fn ranks(&self) -> oxteam_dump::Ranks {
+        oxteam_dump::Ranks { rank: self.mpi_rank.unwrap_or(0), size: self.mpi_size.unwrap_or(1) }
+    }
+
+    pub(crate) fn model_path(&self) -> Option<PathBuf> {
+        self.output.as_ref().map(|output| output.join("model"))
+    }
+
+    /// Error keys are relative to the section.
+    pub(crate) fn check(&self) -> Result<()> {
+        require(
+            self.device == "cpu",
+            "device",
+            format!("`{}` is not available; this version trains on `cpu`", self.device),
+        )?;
+        require(self.epochs > 0, "epochs", "must be 1 or more")?;
+        require(self.batches_per_step != Some(0), "batches_per_step", "must be 1 or more")?;
+        require(
+            self.output.as_deref() != Some(Path::new("")),
+            "output",
+            "is empty; name a folder",
+        )?;
+        let oxteam_dump::Ranks { rank, size } = self.ranks();
+        require(size > 0, "mpi_size", "must be 1 or more")?;
+        require(
+            rank < size,
+            "mpi_rank",
+            format!("must be below trainer.mpi_size, which is {size}"),
+        )?;
+        let launched =
+            LAUNCHER_SIZES.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok());
+        let duplicated = launched.is_some_and(|ranks| ranks > 1) && self.mpi_size.is_none();
+        let problem = "a launcher started several ranks, but this version trains in one process, so each would repeat the whole run; \
+                       start one, or give each its own files, mpi_rank and mpi_size";
+        require(!duplicated, "mpi_size", problem)
+    }
+}
+
+/// The `[eval]` section. Its files are laid out as the dataset's are.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct EvalDesc {
+    /// Files, folders and glob patterns.
+    pub files: Vec<PathBuf>,
+}
+
+impl EvalDesc {
+    /// An evaluation on these files.
+    pub fn new(files: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        Self { files: files.into_iter().map(Into::into).collect() }
+    }
+}

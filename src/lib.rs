@@ -1,0 +1,68 @@
+//! oxteam trains click-through-rate and recommender models from files, on all cores, and dumps
+//! any per-row value of the model while it runs.
+//!
+//! A [`MultiTrainer`] reads a [`TrainerDesc`], which comes from a TOML file
+//! ([`TrainerDesc::from_file`]) or is built in code:
+//!
+//! ```
+//! use oxteam::*;
+//!
+//! let dataset = DatasetDesc::new([SlotDesc::label("click"), SlotDesc::id("item")]);
+//! let model = ModelDesc::new([
+//!     LayerDesc::new("logit", "embedding", ["item"]).with("table", "weights"),
+//!     LayerDesc::new("loss", "sigmoid_cross_entropy", ["logit", "click"]),
+//! ])
+//! .tables([TableDesc::new("weights", 1)])
+//! .metrics([MetricDesc::new("auc", MetricOp::Auc, ["logit", "click"])])
+//! .loss("loss");
+//! let desc = TrainerDesc::new(dataset)
+//!     .model(model)
+//!     .optimizer(OptimizerDesc::new(OptimizerType::Adagrad, 0.1))
+//!     .trainer(TrainerOptions::default().epochs(2));
+//!
+//! // Even items are clicked. Rows usually come from `DatasetDesc::files`.
+//! let rows = (0..1000).map(|n| Row::new().floats([f32::from(n % 2 == 0)]).ids([n % 10]));
+//! let mut trainer = MultiTrainer::builder(desc).rows(rows).build()?;
+//! let report = trainer.train()?;
+//!
+//! assert_eq!(report.rows_used, 2000);
+//! assert_eq!(report.train.get("auc"), Some(1.0));
+//! assert!(trainer.root_scope().rows("weights", &[4])?.floats()[0] > 0.0);
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! [`Builder`] takes what TOML cannot hold: rows from memory, a [`Reader`], [`Op`] or
+//! [`DeviceWorker`] of your own, and callbacks. The library never prints or exits; it logs through
+//! [`tracing`](https://docs.rs/tracing).
+
+#![forbid(unsafe_code)]
+
+mod builder;
+mod cancel_handle;
+mod config;
+mod desc;
+pub mod lifecycle;
+mod model;
+mod report;
+mod trainer;
+
+pub use builder::Builder;
+pub use cancel_handle::CancelHandle;
+pub use desc::{EvalDesc, TrainerDesc, TrainerOptions};
+pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
+pub use oxteam_dataset::{
+    DatasetDesc, Format, OnBadRow, Reader, Row, SlotDesc, SlotType, Width, category_id,
+};
+pub use oxteam_dump::{DumpDesc, DumpEpochs, DumpFormat, DumpSample};
+pub use oxteam_engine::{
+    Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc, OptimizerType,
+    RootScope, Scope, Step, TableDesc,
+};
+pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
+pub use report::{EpochEvent, Metrics, Report};
+pub use trainer::MultiTrainer;
+
+/// Compiles and runs the Rust examples of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;

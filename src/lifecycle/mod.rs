@@ -1,0 +1,94 @@
+//! The steps of a run, as types that admit only the right order.
+//!
+//! [`MultiTrainer::train`] and [`MultiTrainer::infer`] take them all. Dropping a step ends the
+//! run: its threads and converters stop, and its dump is not marked as complete.
+//!
+//! ```
+//! # use oxteam::{*, lifecycle::Mode};
+//! # let desc = TrainerDesc::new(DatasetDesc::new([SlotDesc::id("item")]));
+//! # let mut trainer = MultiTrainer::builder(desc).rows([Row::new().ids([7])]).build()?;
+//! let ready = trainer.initialize(Mode::Infer)?.init_trainer_env()?.init_other_env()?;
+//! let report = ready.run()?.finalize()?;
+//! assert_eq!(report.rows_used, 1);
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! Leaving a step out does not compile:
+//!
+//! ```compile_fail,E0599
+//! # use oxteam::{*, lifecycle::Mode};
+//! # fn skip(trainer: &mut MultiTrainer) -> Result<()> {
+//! trainer.initialize(Mode::Train)?.run()?;
+//! # Ok(()) }
+//! ```
+
+mod run;
+mod setup;
+
+use oxteam_base::catch_panic;
+
+use self::run::Run;
+pub(crate) use self::run::evaluate;
+use crate::{MultiTrainer, Report, Result};
+
+/// What a run does with the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Forward, backward and update.
+    Train,
+    /// Forward only.
+    Infer,
+}
+
+/// A run that has been checked, and whose files are listed.
+#[must_use]
+pub struct Initialized<'a>(Run<'a>);
+
+/// A run whose workers have their scopes.
+#[must_use]
+pub struct TrainerEnv<'a>(Run<'a>);
+
+/// A run whose dump is open.
+#[must_use]
+pub struct Ready<'a>(Run<'a>);
+
+/// A run whose epochs are over.
+#[must_use = "the dump is complete and the model is saved only after `finalize`"]
+pub struct Finished<'a>(Run<'a>);
+
+pub(crate) fn initialize(trainer: &mut MultiTrainer, mode: Mode) -> Result<Initialized<'_>> {
+    let setup = setup::prepare(trainer, mode).map_err(|error| trainer.desc.annotate(error))?;
+    Ok(Initialized(Run::new(trainer, setup)))
+}
+
+impl<'a> Initialized<'a> {
+    /// Gives each worker a child of the root scope.
+    pub fn init_trainer_env(mut self) -> Result<TrainerEnv<'a>> {
+        self.0.make_scopes();
+        Ok(TrainerEnv(self.0))
+    }
+}
+
+impl<'a> TrainerEnv<'a> {
+    /// Clears the dump folder, and starts the writer threads and their converters.
+    pub fn init_other_env(mut self) -> Result<Ready<'a>> {
+        self.0.open_outputs()?;
+        Ok(Ready(self.0))
+    }
+}
+
+impl<'a> Ready<'a> {
+    /// Runs the epochs, with one thread per worker.
+    pub fn run(mut self) -> Result<Finished<'a>> {
+        catch_panic(|| self.0.run_epochs())?;
+        Ok(Finished(self.0))
+    }
+}
+
+impl Finished<'_> {
+    /// Saves the model and marks the dump as complete.
+    pub fn finalize(mut self) -> Result<Report> {
+        self.0.finalize()
+    }
+}

@@ -1,0 +1,207 @@
+//! A run in progress.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use oxteam_base::{Cancel, IoContext, catch_panic};
+use oxteam_dump::Dump;
+use oxteam_engine::Plan;
+use oxteam_workers::{Crew, Epoch, WorkerRegistry};
+
+use super::setup::Setup;
+use crate::trainer::Weights;
+use crate::{DumpEpochs, EpochEvent, Error, Metrics, MultiTrainer, Report, Result, Scope};
+
+pub(super) struct Run<'a> {
+    trainer: &'a mut MultiTrainer,
+    setup: Setup,
+    cancel: Cancel,
+    dump: Option<Dump>,
+    report: Report,
+    /// The last evaluation's error. It waits until the finished training is safe on disk.
+    late_error: Option<Error>,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(trainer: &'a mut MultiTrainer, setup: Setup) -> Self {
+        Self {
+            cancel: trainer.cancel.current(),
+            trainer,
+            setup,
+            dump: None,
+            report: Report::default(),
+            late_error: None,
+        }
+    }
+
+    pub fn make_scopes(&mut self) {
+        self.trainer.scopes.clear();
+        self.trainer.scopes = new_scopes(self.trainer, &self.setup.plan);
+    }
+
+    pub fn open_outputs(&mut self) -> Result<()> {
+        self.cancel.check()?;
+        let MultiTrainer { desc, dataset, eval, .. } = &*self.trainer;
+        if let Some(output) = self.setup.model_path.as_ref().and_then(|path| path.parent()) {
+            std::fs::create_dir_all(output).cannot("create the output folder", output)?;
+        }
+        if let (Some(dump), Some((_, path))) = (&desc.dump, &self.setup.dump) {
+            let inputs: Vec<PathBuf> =
+                [dataset].into_iter().chain(eval).flat_map(|set| set.files()).cloned().collect();
+            let opened = Dump::open(dump, path, desc.trainer.ranks(), &inputs, None, &self.cancel);
+            self.dump = Some(opened.map_err(|error| desc.annotate(error))?);
+        }
+        Ok(())
+    }
+
+    pub fn run_epochs(&mut self) -> Result<()> {
+        for epoch in 0..self.setup.epochs {
+            let last = epoch + 1 == self.setup.epochs;
+            let seconds = self.run_epoch(epoch, last)?;
+            self.report.seconds += seconds;
+            self.report.eval = match run_eval(self.trainer, epoch, &self.cancel) {
+                Err(error) if last && error.kind() != crate::ErrorKind::Cancelled => {
+                    self.late_error = Some(error);
+                    return Ok(());
+                }
+                outcome => outcome?,
+            };
+            let (train, eval) = (&self.report.train, self.report.eval.as_ref());
+            let event = EpochEvent { epoch, seconds, train, eval, root: &self.trainer.root };
+            self.trainer.on_epoch.iter_mut().try_for_each(|callback| callback(&event))?;
+            self.cancel.check()?;
+        }
+        Ok(())
+    }
+
+    /// Returns the seconds from its first read to its last dump byte.
+    fn run_epoch(&mut self, number: usize, last: bool) -> Result<f64> {
+        let Self { trainer, setup, cancel, dump, report, .. } = self;
+        let options = &trainer.desc.trainer;
+        let dumped =
+            last || trainer.desc.dump.as_ref().is_some_and(|dump| dump.epochs == DumpEpochs::All);
+        let dump = setup.dump.as_ref().map(|(tap, _)| tap).zip(dump.as_ref()).filter(|_| dumped);
+        let crew = Crew {
+            workers: trainer.scopes.len(),
+            batches_per_step: setup.batches_per_step,
+            cancel,
+        };
+        let workers = trainer.workers.get(options.worker_name())?(&crew);
+        let epoch = Epoch {
+            number,
+            dump,
+            fetch: Some(&setup.fetch),
+            on_batch: &trainer.on_batch,
+            thread_barrier: options.thread_barrier,
+            profiled: options.debug,
+            cancel,
+        };
+
+        let started = Instant::now();
+        let mut totals =
+            epoch.run(&trainer.dataset.open(number, cancel)?, workers, &mut trainer.scopes)?;
+        if let Some((_, dump)) = dump {
+            report.dump_lines = dump.end_epoch()?;
+            if last {
+                dump.end_segment()?;
+            }
+        }
+        let seconds = started.elapsed().as_secs_f64();
+
+        if setup.plan.is_training() {
+            trainer.weights = Weights::Trained;
+        }
+        report.rows_used += totals.rows_used;
+        report.rows_skipped += totals.rows_skipped;
+        report.train = Metrics::new(&mut totals, &trainer.program);
+        match (&mut report.profile, totals.profile) {
+            (Some(earlier), Some(profile)) => earlier.merge(&profile),
+            (none, profile) => *none = profile,
+        }
+        Ok(seconds)
+    }
+
+    pub fn finalize(&mut self) -> Result<Report> {
+        self.cancel.check()?;
+        let mut report = std::mem::take(&mut self.report);
+        report.rows_read = report.rows_used + report.rows_skipped;
+        report.rows_per_s = report.rows_used as f64 / report.seconds;
+        report.model_path = self.setup.model_path.clone();
+        report.dump_path = self.dump.as_ref().map(|dump| dump.path().to_owned());
+        // Each is finished even if the other fails.
+        let saved = report.model_path.as_ref().map_or(Ok(()), |path| self.trainer.save_model(path));
+        let dumped = self.dump.take().map_or(Ok(()), Dump::finish);
+        saved.and(dumped)?;
+        match (self.late_error.take(), &report.model_path) {
+            (Some(error), Some(path)) => {
+                Err(error.context(format!("the model is saved in {}", path.display())))
+            }
+            (Some(error), None) => Err(error),
+            (None, _) => Ok(report),
+        }
+    }
+}
+
+impl Drop for Run<'_> {
+    /// Runs before the dump is dropped, and so wakes any writer that the dump would wait for.
+    fn drop(&mut self) {
+        self.trainer.cancel.end_run();
+    }
+}
+
+fn new_scopes(trainer: &MultiTrainer, plan: &Arc<Plan>) -> Vec<Scope> {
+    (0..trainer.dataset.schema().readers())
+        .map(|worker| Scope::new(&trainer.root, plan, worker))
+        .collect()
+}
+
+/// An evaluation outside any run.
+pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
+    trainer
+        .eval
+        .iter_mut()
+        .try_for_each(|eval| eval.resolve_files())
+        .map_err(|error| trainer.desc.annotate(error.at("eval")))?;
+    let cancel = trainer.cancel.current();
+    let metrics = catch_panic(|| run_eval(trainer, 0, &cancel));
+    trainer.cancel.end_run();
+    metrics?.ok_or_else(|| {
+        Error::config("there is nothing to evaluate on; add [eval] or Builder::eval_rows")
+    })
+}
+
+fn run_eval(trainer: &mut MultiTrainer, epoch: usize, run: &Cancel) -> Result<Option<Metrics>> {
+    if trainer.eval.is_none() {
+        return Ok(None);
+    }
+    // Its own signal, so that a bad evaluation row does not spoil a finished dump.
+    let (cancel, _follows_run) = run.child();
+    let mut scopes = new_scopes(trainer, &Arc::new(Plan::new(&trainer.program, false, &[])));
+    let workers = WorkerRegistry::default().get("hogwild")?(&Crew {
+        workers: scopes.len(),
+        batches_per_step: 1,
+        cancel: &cancel,
+    });
+    let pass = Epoch {
+        number: epoch,
+        dump: None,
+        fetch: None,
+        on_batch: &[],
+        thread_barrier: false,
+        profiled: false,
+        cancel: &cancel,
+    };
+    let totals = trainer
+        .eval
+        .as_mut()
+        .map(|eval| pass.run(&eval.open(epoch, &cancel)?, workers, &mut scopes));
+    run.check()?;
+    let mut totals = totals.transpose().map_err(|error| error.context("the evaluation failed"))?;
+    if let Some(skipped) =
+        totals.as_ref().map(|totals| totals.rows_skipped).filter(|skipped| *skipped > 0)
+    {
+        tracing::warn!("the evaluation skipped {skipped} bad row(s)");
+    }
+    Ok(totals.as_mut().map(|totals| Metrics::new(totals, &trainer.program)))
+}

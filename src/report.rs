@@ -1,0 +1,111 @@
+//! What a run tells its caller.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use oxteam_engine::Program;
+use oxteam_workers::EpochTotals;
+use serde::ser::{Serialize, SerializeMap, Serializer};
+
+use crate::{Profile, RootScope};
+
+/// The loss, metrics and accumulators of one pass over a dataset, merged over its workers.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// The rows that they cover.
+    pub rows: u64,
+    /// The mean loss per row, if the model has a loss.
+    pub loss: Option<f64>,
+    values: Vec<(String, f64)>,
+}
+
+impl Metrics {
+    pub(crate) fn new(totals: &mut EpochTotals, program: &Program) -> Self {
+        Self {
+            rows: totals.rows_used,
+            loss: totals.stats.loss(),
+            values: totals.stats.named_values(program),
+        }
+    }
+
+    /// A metric or accumulator. It is NaN where it is undefined, as AUC is on a single class.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
+    /// The model's metrics in their order, then the accumulators by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.values.iter().map(|(name, value)| (name.as_str(), *value))
+    }
+}
+
+impl fmt::Display for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} rows", self.rows)?;
+        let mut values = self.loss.map(|loss| ("loss", loss)).into_iter().chain(self.iter());
+        values.try_for_each(|(name, value)| match value {
+            _ if value.is_nan() => write!(f, ", {name} undefined"),
+            _ if value != 0.0 && !(1e-3..1e15).contains(&value.abs()) => {
+                write!(f, ", {name} {value:.3e}")
+            }
+            _ => write!(f, ", {name} {value:.5}"),
+        })
+    }
+}
+
+impl Serialize for Metrics {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("rows", &self.rows)?;
+        map.serialize_entry("loss", &self.loss)?;
+        self.iter().try_for_each(|(name, value)| map.serialize_entry(name, &value))?;
+        map.end()
+    }
+}
+
+/// The outcome of a run. It serialises to the line that `--json` prints.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Rows read over all epochs: always those used plus those skipped.
+    pub rows_read: u64,
+    /// Rows that went through the model.
+    pub rows_used: u64,
+    /// Bad rows.
+    pub rows_skipped: u64,
+    /// Lines that this run dumped.
+    pub dump_lines: u64,
+    /// From the first read to the last dump byte, without set-up, evaluation and saving.
+    pub seconds: f64,
+    /// Rows used per second.
+    pub rows_per_s: f64,
+    /// The last epoch on the dataset, in training and in a forward-only run alike.
+    pub train: Metrics,
+    /// The evaluation after the last epoch.
+    pub eval: Option<Metrics>,
+    /// The folder of the dump.
+    #[serde(skip)]
+    pub dump_path: Option<PathBuf>,
+    /// The folder of the saved model.
+    #[serde(skip)]
+    pub model_path: Option<PathBuf>,
+    /// Where the time went, with `trainer.debug`.
+    #[serde(skip)]
+    pub profile: Option<Profile>,
+}
+
+/// An epoch that has just ended, and been evaluated.
+#[non_exhaustive]
+pub struct EpochEvent<'a> {
+    /// The epoch, from 0.
+    pub epoch: usize,
+    /// Its duration, without the evaluation.
+    pub seconds: f64,
+    /// Its loss and metrics.
+    pub train: &'a Metrics,
+    /// The evaluation that followed it.
+    pub eval: Option<&'a Metrics>,
+    /// The parameters, which no worker is changing now.
+    pub root: &'a RootScope,
+}

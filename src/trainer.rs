@@ -1,0 +1,155 @@
+//! The trainer that an application holds between runs.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oxteam_dataset::{Dataset, Source};
+use oxteam_engine::Program;
+use oxteam_workers::{BatchCallback, WorkerRegistry};
+
+use crate::lifecycle::{self, Initialized, Mode};
+use crate::{
+    Builder, CancelHandle, DumpDesc, EpochEvent, Error, Metrics, Reader, Report, Result, RootScope,
+    Row, Scope, TrainerDesc, model,
+};
+
+pub(crate) type EpochCallback = dyn FnMut(&EpochEvent<'_>) -> Result<()> + Send;
+
+/// Where the parameters' values come from.
+pub(crate) enum Weights {
+    Fresh,
+    /// Loaded from a file that lacks these.
+    Partial(Vec<String>),
+    Trained,
+}
+
+/// Runs one [`DeviceWorker`](crate::DeviceWorker) thread per dataset reader, each in its own
+/// [`Scope`] under one [`RootScope`].
+///
+/// The parameters and the optimizer's state last as long as the trainer, which can run any
+/// number of times, with other files, readers and dumps each time.
+pub struct MultiTrainer {
+    pub(crate) desc: TrainerDesc,
+    pub(crate) program: Arc<Program>,
+    pub(crate) root: Arc<RootScope>,
+    pub(crate) weights: Weights,
+    pub(crate) dataset: Dataset,
+    pub(crate) eval: Option<Dataset>,
+    /// The workers' scopes of the last run.
+    pub(crate) scopes: Vec<Scope>,
+    pub(crate) workers: WorkerRegistry,
+    pub(crate) on_batch: Vec<Box<BatchCallback>>,
+    pub(crate) on_epoch: Vec<Box<EpochCallback>>,
+    pub(crate) cancel: CancelHandle,
+}
+
+impl MultiTrainer {
+    /// Checks the description, builds the model, and gives the parameters their first values.
+    pub fn new(desc: TrainerDesc) -> Result<Self> {
+        Self::builder(desc).build()
+    }
+
+    /// For a trainer with rows, readers, ops, workers or callbacks of the application's own.
+    pub fn builder(desc: TrainerDesc) -> Builder {
+        Builder::new(desc)
+    }
+
+    /// Trains for `trainer.epochs`, evaluating after each, dumps, and saves the model if
+    /// `trainer.output` is set.
+    pub fn train(&mut self) -> Result<Report> {
+        self.initialize(Mode::Train)?.init_trainer_env()?.init_other_env()?.run()?.finalize()
+    }
+
+    /// Runs the model forward over the dataset once, and dumps. No parameter changes.
+    ///
+    /// A trainer that has neither trained nor loaded weights takes those of `OUTPUT/model`. With
+    /// none there either, it refuses, unless `trainer.untrained` is set.
+    pub fn infer(&mut self) -> Result<Report> {
+        self.initialize(Mode::Infer)?.init_trainer_env()?.init_other_env()?.run()?.finalize()
+    }
+
+    /// The first of the [`lifecycle`] steps that `train` and `infer` go through: checks the run
+    /// and lists its files. Nothing is written yet.
+    pub fn initialize(&mut self, mode: Mode) -> Result<Initialized<'_>> {
+        lifecycle::initialize(self, mode)
+    }
+
+    /// Scores the evaluation rows with the weights as they are.
+    pub fn evaluate(&mut self) -> Result<Metrics> {
+        lifecycle::evaluate(self)
+    }
+
+    /// Writes the model to a folder that `trainer.init_from` can name, replacing an older one.
+    pub fn save_model(&self, folder: impl AsRef<Path>) -> Result<()> {
+        model::save(folder.as_ref(), &self.desc, &self.root)
+    }
+
+    /// The description, with any changes made through this trainer.
+    pub fn desc(&self) -> &TrainerDesc {
+        &self.desc
+    }
+
+    /// The parameters.
+    pub fn root_scope(&self) -> &RootScope {
+        &self.root
+    }
+
+    /// The scope of worker `index` as the last run left it, with that worker's last batch.
+    pub fn worker_scope(&self, index: usize) -> Result<&Scope> {
+        let missing = || {
+            Error::config(format!(
+                "there is no worker {index}; the last run had {}",
+                self.scopes.len()
+            ))
+        };
+        self.scopes.get(index).ok_or_else(missing)
+    }
+
+    /// A handle that stops a run from another thread.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        self.cancel.clone()
+    }
+
+    /// Sets the number of readers, and so of workers, for later runs.
+    pub fn set_readers(&mut self, readers: usize) -> Result<()> {
+        let mut datasets = [&mut self.dataset].into_iter().chain(&mut self.eval);
+        datasets.try_for_each(|dataset| dataset.set_readers(readers))?;
+        self.desc.dataset.readers = Some(readers);
+        Ok(())
+    }
+
+    /// Makes later runs read these files, folders or glob patterns.
+    pub fn set_files(&mut self, files: impl IntoIterator<Item = impl Into<PathBuf>>) {
+        self.set_source(Source::Files, files.into_iter().map(Into::into).collect());
+    }
+
+    /// Makes later runs read these rows.
+    pub fn set_rows(&mut self, rows: impl IntoIterator<Item = Row>) {
+        self.set_source(Source::Rows(rows.into_iter().collect()), Vec::new());
+    }
+
+    /// Makes later runs read from this reader.
+    pub fn set_reader(&mut self, reader: impl Reader + 'static) {
+        self.set_source(Source::Reader(Box::new(reader)), Vec::new());
+    }
+
+    /// Sets what later runs dump; `None` turns dumping off.
+    pub fn set_dump(&mut self, dump: impl Into<Option<DumpDesc>>) {
+        self.desc.dump = dump.into();
+        self.desc.text = None;
+    }
+
+    fn set_source(&mut self, source: Source, files: Vec<PathBuf>) {
+        self.dataset.set_source(source, files.clone());
+        self.desc.dataset.files = files;
+        // The config's lines no longer say what the run does.
+        self.desc.text = None;
+    }
+
+    pub(crate) fn load_weights(&mut self, path: &Path) -> Result<()> {
+        let missing = model::load(path, &self.root)?;
+        self.weights =
+            if missing.is_empty() { Weights::Trained } else { Weights::Partial(missing) };
+        Ok(())
+    }
+}

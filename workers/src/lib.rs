@@ -1,0 +1,21 @@
+//! The `DeviceWorker` trait and its kinds, which wire the dataset, the engine and the dump
+//! together. Applications depend on `oxteam`, never on this crate.
+
+#![forbid(unsafe_code)]
+
+mod barrier;
+mod context;
+mod epoch;
+mod event;
+mod hogwild;
+mod profile;
+mod sync;
+mod taps;
+mod worker;
+
+pub use context::WorkerContext;
+pub use epoch::{Epoch, EpochTotals};
+pub use event::{BatchCallback, BatchEvent};
+pub use profile::Profile;
+pub use taps::{DumpTap, FetchTap, keepable};
+pub use worker::{Crew, DeviceWorker, WorkerRegistry};

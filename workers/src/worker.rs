@@ -1,0 +1,67 @@
+//! The worker trait, and the list of worker kinds by name.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use oxteam_base::{Cancel, Error, Result, names};
+
+use crate::WorkerContext;
+use crate::hogwild::Hogwild;
+use crate::sync::SyncWorker;
+
+/// One thread's training loop. It decides when the phases of a step run; the context runs them.
+pub trait DeviceWorker: Send {
+    /// Works through one epoch. It must [`finish_batch`](WorkerContext::finish_batch) every batch
+    /// that it reads, and at least one worker must read to the end; anything else fails the run.
+    fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()>;
+}
+
+/// What the workers of one epoch are made for.
+pub struct Crew<'a> {
+    /// The number of workers.
+    pub workers: usize,
+    /// The batches whose mean gradient makes one update, for the kinds that combine them.
+    pub batches_per_step: usize,
+    /// The run's stop signal.
+    pub cancel: &'a Cancel,
+}
+
+type Factory = dyn Fn(&Crew<'_>) -> Vec<Box<dyn DeviceWorker>> + Send + Sync;
+
+/// The kinds of worker that `trainer.worker` can name.
+#[derive(Clone)]
+pub struct WorkerRegistry(BTreeMap<String, Arc<Factory>>);
+
+impl Default for WorkerRegistry {
+    fn default() -> Self {
+        let mut registry = Self(BTreeMap::new());
+        registry.add("hogwild", || Hogwild);
+        registry.0.insert("sync".to_owned(), Arc::new(SyncWorker::crew));
+        registry
+    }
+}
+
+impl WorkerRegistry {
+    /// Adds a kind, or replaces the one of that name. `make` is called per worker and epoch.
+    pub fn add<W: DeviceWorker + 'static>(
+        &mut self,
+        name: &str,
+        make: impl Fn() -> W + Send + Sync + 'static,
+    ) {
+        let crew = move |crew: &Crew<'_>| {
+            (0..crew.workers).map(|_| Box::new(make()) as Box<dyn DeviceWorker>).collect()
+        };
+        self.0.insert(name.to_owned(), Arc::new(crew));
+    }
+
+    /// What makes the workers of that kind.
+    pub fn get(&self, name: &str) -> Result<&Factory> {
+        let unknown = || {
+            Error::config(format!(
+                "unknown worker `{name}`; {}",
+                names::suggest(name, self.0.keys())
+            ))
+        };
+        self.0.get(name).map(Arc::as_ref).ok_or_else(unknown)
+    }
+}
