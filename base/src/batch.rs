@@ -62,7 +62,8 @@ impl Texts {
         &self.bytes[start as usize..*end as usize]
     }
 
-    fn truncate(&mut self, rows: usize) {
+    /// Keeps the first `rows` rows.
+    pub fn truncate(&mut self, rows: usize) {
         self.ends.truncate(rows);
         self.bytes.truncate(self.ends.last().map_or(0, |end| *end as usize));
     }
@@ -107,16 +108,11 @@ impl Batch {
 
     /// Empties the batch for reuse under another number, keeping its memory.
     pub fn reset(&mut self, number: u64) {
-        self.truncate(0);
+        self.columns.iter_mut().for_each(|column| column.truncate(0));
+        self.ins_ids.truncate(0);
+        self.contents.truncate(0);
+        self.origins.clear();
         (self.number, self.skipped, self.progress) = (number, 0, None);
-    }
-
-    /// Keeps the first `rows` rows, and nothing of a half-written one.
-    pub fn truncate(&mut self, rows: usize) {
-        self.columns.iter_mut().for_each(|column| column.truncate(rows));
-        self.ins_ids.truncate(rows);
-        self.contents.truncate(rows);
-        self.origins.truncate(rows);
     }
 
     /// Removes the rows for which `keep` is false.

@@ -212,6 +212,16 @@ impl Tensor {
         self.ids.truncate(items * self.width);
     }
 
+    /// Makes `row` the last row, and zeros or an empty run, whatever was written of it.
+    pub fn write_placeholder(&mut self, row: usize) {
+        self.truncate(row);
+        match self.dtype {
+            _ if !self.offsets.is_empty() => self.end_row(),
+            Dtype::F32 => self.floats.resize((row + 1) * self.width, 0.0),
+            Dtype::U64 => self.ids.resize((row + 1) * self.width, 0),
+        }
+    }
+
     /// Removes the rows for which `keep` is false.
     pub fn retain(&mut self, keep: &[bool]) {
         let old = self.clone();

@@ -25,50 +25,33 @@ impl<'a> BadRows<'a> {
         Self { schema, files, rules, logged: AtomicUsize::new(0) }
     }
 
-    /// Keeps the row that was just appended to the batch's columns, or takes it back.
-    #[inline]
-    pub fn end_row(
-        &self,
-        parsed: Result<(), Complaint>,
-        origin: Origin,
-        batch: &mut Batch,
-    ) -> Result<()> {
-        match parsed {
-            Ok(()) => batch.origins.push(origin),
-            Err(complaint) => {
-                self.reject(origin, &complaint)?;
-                batch.truncate(batch.rows());
-                batch.skipped += 1;
-            }
-        }
-        Ok(())
-    }
-
-    /// Holds the batch to the model's rules: whole columns first, single rows only on a breach.
-    pub fn enforce_rules(&self, batch: &mut Batch) -> Result<()> {
-        let kept = |(slot, rule): &(usize, Rule)| {
-            keeps(rule, batch.columns[*slot].floats(), batch.columns[*slot].ids())
-        };
-        if self.rules.iter().all(kept) {
+    /// Rejects, in order, the rows that have a complaint or break one of the model's rules.
+    /// The rules are tried on whole columns first, and on single rows only after a breach.
+    pub fn sift(&self, batch: &mut Batch, complaints: &[Option<Complaint>]) -> Result<()> {
+        let column = |slot: &usize| &batch.columns[*slot];
+        let broken: Vec<_> = self
+            .rules
+            .iter()
+            .filter(|(slot, rule)| !keeps(rule, column(slot).floats(), column(slot).ids()))
+            .collect();
+        if broken.is_empty() && complaints.iter().all(Option::is_none) {
             return Ok(());
         }
-        let mut keep = vec![true; batch.rows()];
-        for (row, keep) in keep.iter_mut().enumerate() {
-            let broken = |(slot, rule): &(usize, Rule)| {
-                let found = breach(rule, &batch.columns[*slot], row)?;
-                Some(format!(
-                    "slot `{}`: expected {}, found {found}",
-                    self.schema.slots()[*slot].name,
-                    describe(rule)
-                ))
+        let mut keep = Vec::new();
+        for (row, complaint) in complaints.iter().enumerate() {
+            let describe_breach = |(slot, rule): &&(usize, Rule)| {
+                let (name, found) =
+                    (&self.schema.slots()[*slot].name, breach(rule, column(slot), row)?);
+                Some(format!("slot `{name}`: expected {}, found {found}", describe(rule)).into())
             };
-            if let Some(complaint) = self.rules.iter().find_map(broken) {
-                self.reject(batch.origins[row], &complaint)?;
-                *keep = false;
-                batch.skipped += 1;
-            }
+            let complaint = complaint.clone().or_else(|| broken.iter().find_map(describe_breach));
+            complaint
+                .iter()
+                .try_for_each(|complaint| self.reject(batch.origins[row], complaint))?;
+            keep.push(complaint.is_none());
         }
         batch.retain(&keep);
+        batch.skipped = keep.len() - batch.rows();
         Ok(())
     }
 

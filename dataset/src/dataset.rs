@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::bad_rows::BadRows;
 use crate::cursor::{Cursor, RawBatch};
+use crate::field::Complaint;
 use crate::format::Parser;
 use crate::memory::{Loaded, Store};
 use crate::{Reader, Row, Schema, files, rows};
@@ -134,12 +135,7 @@ pub struct Pass<'a> {
 impl Pass<'_> {
     /// A reader for one thread. Together, a pass's readers get each batch once.
     pub fn reader(&self) -> BatchReader<'_> {
-        BatchReader {
-            pass: self,
-            raw: RawBatch::default(),
-            parser: Parser::default(),
-            rows: Vec::new(),
-        }
+        BatchReader { pass: self, scratch: Scratch::default() }
     }
 
     /// Fails a finished pass that had no rows, or skipped too many.
@@ -166,25 +162,14 @@ impl Pass<'_> {
 
 /// What a [`BatchReader`] needs of its pass, without the pass's own lifetime.
 trait Deal: Sync {
-    fn deal(
-        &self,
-        raw: &mut RawBatch,
-        parser: &mut Parser,
-        rows: &mut Vec<Row>,
-        batch: &mut Batch,
-    ) -> Result<bool>;
+    fn deal(&self, scratch: &mut Scratch, batch: &mut Batch) -> Result<bool>;
     fn locate(&self, origin: Origin) -> String;
 }
 
 impl Deal for Pass<'_> {
-    fn deal(
-        &self,
-        raw: &mut RawBatch,
-        parser: &mut Parser,
-        rows: &mut Vec<Row>,
-        batch: &mut Batch,
-    ) -> Result<bool> {
+    fn deal(&self, scratch: &mut Scratch, batch: &mut Batch) -> Result<bool> {
         self.cancel.check()?;
+        let Scratch { raw, parser, rows, complaints } = scratch;
         let next_number = || self.next_batch.fetch_add(1, Ordering::Relaxed);
         let batch_size = self.schema.desc.batch_size;
         match &self.feed {
@@ -193,14 +178,14 @@ impl Deal for Pass<'_> {
                 if !cursor.next(raw)? {
                     return Ok(false);
                 }
-                parser.parse(self.schema, raw, batch, &self.bad_rows)?;
+                parser.parse(self.schema, raw, batch, complaints);
                 raw.pieces.clear();
             }
             Feed::Rows(all) => {
                 let (number, mut chunks) = (next_number(), all.chunks(batch_size));
                 let batches = chunks.len();
                 let Some(rows) = chunks.nth(number as usize) else { return Ok(false) };
-                rows::fill(self.schema, rows, number, batch, &self.bad_rows)?;
+                rows::fill(self.schema, rows, number, batch, complaints);
                 batch.progress = Some((number + 1) as f64 / batches as f64);
             }
             Feed::Reader(shared) => {
@@ -219,10 +204,10 @@ impl Deal for Pass<'_> {
                 let number = next_number();
                 *shared = (rows.len() == batch_size).then_some(reader);
                 drop(shared);
-                rows::fill(self.schema, rows, number, batch, &self.bad_rows)?;
+                rows::fill(self.schema, rows, number, batch, complaints);
             }
         }
-        self.bad_rows.enforce_rules(batch)?;
+        self.bad_rows.sift(batch, complaints)?;
         Ok(true)
     }
 
@@ -234,16 +219,22 @@ impl Deal for Pass<'_> {
 /// One thread's reader, which parses on that thread.
 pub struct BatchReader<'a> {
     pass: &'a dyn Deal,
+    scratch: Scratch,
+}
+
+#[derive(Default)]
+struct Scratch {
     raw: RawBatch,
     parser: Parser,
     rows: Vec<Row>,
+    complaints: Vec<Option<Complaint>>,
 }
 
 impl BatchReader<'_> {
     /// Replaces `batch` with the next one, which is empty if all its rows were skipped.
     /// At the end of the pass it returns false and leaves `batch` as it is.
     pub fn read(&mut self, batch: &mut Batch) -> Result<bool> {
-        self.pass.deal(&mut self.raw, &mut self.parser, &mut self.rows, batch)
+        self.pass.deal(&mut self.scratch, batch)
     }
 
     /// A row's file and line, for messages.

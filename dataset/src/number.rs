@@ -44,37 +44,48 @@ pub(crate) fn leading_id(window: &[u8; WINDOW]) -> Option<(u64, usize)> {
 /// The correctly rounded `[-]digits[.digits]` at the front of `window`, and its length.
 #[inline(always)]
 pub(crate) fn leading_float(window: &[u8; WINDOW]) -> Option<(f32, usize)> {
-    let negative = window[0] == b'-';
-    let start = usize::from(negative);
-    let (mut digits, whole) = if window[start].is_ascii_digit() && window[start + 1] == b'.' {
-        (u64::from(window[start] - b'0'), 1)
+    // A branch, not arithmetic: where signs are rare, the digits are then read without waiting.
+    if window[0] == b'-' {
+        unsigned_float(window, 1).map(|(value, length)| (-value, length))
     } else {
-        eight_digits(window, start)
-    };
-    if whole == 0 || whole == 8 {
-        return None;
+        unsigned_float(window, 0)
     }
-    let (mut length, mut divisor) = (start + whole, 1);
-    if window[length] == b'.' {
-        let (fraction, count) = eight_digits(window, length + 1);
-        digits = digits * POWERS_OF_TEN[count] + fraction;
-        (length, divisor) = (length + 1 + count, POWERS_OF_TEN[count]);
-        if count == 8 {
-            let (fraction, count) = eight_digits(window, length);
-            digits = digits
-                .checked_mul(POWERS_OF_TEN[count])?
-                .checked_add(fraction)
-                .filter(|all| *all < 1 << 53)?;
-            (length, divisor) = (length + count, divisor * POWERS_OF_TEN[count]);
+}
+
+#[inline(always)]
+fn unsigned_float(window: &[u8; WINDOW], start: usize) -> Option<(f32, usize)> {
+    if window[start].is_ascii_digit() && window[start + 1] == b'.' {
+        return with_fraction(window, u64::from(window[start] - b'0'), start + 2);
+    }
+    match eight_digits(window, start) {
+        (_, 0 | 8) => None,
+        (whole, count) if window[start + count] == b'.' => {
+            with_fraction(window, whole, start + count + 1)
         }
+        (whole, count) => Some((whole as i32 as f32, start + count)),
     }
-    // Both operands are exact, so the quotient is correctly rounded. Rounding it again, to f32,
-    // can only go wrong where it fell exactly between two floats.
+}
+
+/// Both operands of each division are exact, so its quotient is correctly rounded.
+#[inline(always)]
+fn with_fraction(window: &[u8; WINDOW], whole: u64, at: usize) -> Option<(f32, usize)> {
+    let (fraction, count) = eight_digits(window, at);
+    let (mut digits, mut divisor, mut end) =
+        (whole * POWERS_OF_TEN[count] + fraction, POWERS_OF_TEN[count], at + count);
+    if count < 8 && digits <= 1 << 24 {
+        return Some((digits as i32 as f32 / divisor as i32 as f32, end));
+    }
+    if count == 8 {
+        let (fraction, count) = eight_digits(window, end);
+        digits = digits
+            .checked_mul(POWERS_OF_TEN[count])?
+            .checked_add(fraction)
+            .filter(|all| *all < 1 << 53)?;
+        (end, divisor) = (end + count, divisor * POWERS_OF_TEN[count]);
+    }
+    // Rounding a second time, to f32, can only go wrong exactly between two floats.
     let value = digits as i64 as f64 / divisor as i64 as f64;
-    if value.to_bits() & 0x1FFF_FFFF == 0x1000_0000 {
-        return None;
-    }
-    Some((f32::from_bits((value as f32).to_bits() | u32::from(negative) << 31), length))
+    (value.to_bits() & 0x1FFF_FFFF != 0x1000_0000).then_some((value as f32, end))
 }
 
 /// A whole token as an id. As in C's `strtoull`, `-1` is 2^64 - 1.
@@ -115,7 +126,10 @@ mod tests {
             let sign = ["", "-"][rng.usize(..2)];
             let whole: String = (0..rng.usize(1..=8)).map(|_| rng.digit(10)).collect();
             let fraction: String = (0..rng.usize(0..=16)).map(|_| rng.digit(10)).collect();
-            let text = format!("{sign}{whole}.{fraction}");
+            let text = format!(
+                "{sign}{whole}{}{fraction}",
+                if fraction.is_empty() && rng.bool() { "" } else { "." }
+            );
             if let Some((value, length)) = leading_float(&window(&text, rng.u8(..))) {
                 assert_eq!(
                     (value.to_bits(), length),

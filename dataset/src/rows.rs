@@ -5,7 +5,7 @@ use std::ops::Range;
 use oxteam_base::{Batch, Origin, Result};
 
 use crate::Schema;
-use crate::bad_rows::BadRows;
+
 use crate::field::{Complaint, Kind, binary_label, end_row};
 
 /// One row: a value list for each slot that is not skipped, in the order of the slots.
@@ -139,18 +139,22 @@ pub trait Reader: Send {
     fn next_row(&mut self) -> Result<Option<Row>>;
 }
 
-/// Makes `rows` the batch with the given number.
+/// Makes `rows` the batch with the given number, with an entry of `complaints` for each.
 pub(crate) fn fill(
     schema: &Schema,
     rows: &[Row],
     number: u64,
     batch: &mut Batch,
-    bad_rows: &BadRows,
-) -> Result<()> {
+    complaints: &mut Vec<Option<Complaint>>,
+) {
     batch.reset(number);
+    complaints.clear();
     for (row, number) in rows.iter().zip(number * schema.desc.batch_size as u64..) {
-        let appended = row.append_to(schema, batch);
-        bad_rows.end_row(appended, Origin { file: 0, line: number + 1, number }, batch)?;
+        complaints.push(
+            row.append_to(schema, batch)
+                .inspect_err(|_| schema.write_placeholder(batch, batch.rows()))
+                .err(),
+        );
+        batch.origins.push(Origin { file: 0, line: number + 1, number });
     }
-    Ok(())
 }

@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 
 use oxteam_base::config::require;
-use oxteam_base::{Error, Result, Slot, ValueType, names};
+use oxteam_base::{Batch, Error, Result, Slot, ValueType, names};
 
 use crate::field::{Field, Kind};
 use crate::{DatasetDesc, Format, SlotDesc, SlotType, Width};
 
 const MAX_BATCH_SIZE: usize = 1 << 24;
+const MAX_BATCH_VALUES: usize = 1 << 30;
 const MAX_THREADS: usize = 4096;
 const MAX_WIDTH: usize = 1 << 24;
 
@@ -58,6 +59,16 @@ impl Schema {
             "slots",
             "list the columns of the input, with at least one that is not skipped",
         )?;
+        let values = slots
+            .iter()
+            .map(|slot| slot.value_type.width())
+            .sum::<usize>()
+            .saturating_mul(desc.batch_size);
+        require(
+            values <= MAX_BATCH_VALUES,
+            "batch_size",
+            format!("a batch would hold {values} values, and the limit is {MAX_BATCH_VALUES}"),
+        )?;
         Ok(Self { desc: desc.clone(), fields, slots })
     }
 
@@ -76,6 +87,19 @@ impl Schema {
         self.desc
             .readers
             .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    /// Stands in for a bad row until it is removed, so that the columns stay aligned.
+    pub(crate) fn write_placeholder(&self, batch: &mut Batch, row: usize) {
+        batch.columns.iter_mut().for_each(|column| column.write_placeholder(row));
+        for (texts, present) in
+            [(&mut batch.ins_ids, self.has_ins_id()), (&mut batch.contents, self.desc.content)]
+        {
+            if present {
+                texts.truncate(row);
+                texts.push(b"");
+            }
+        }
     }
 
     /// The byte between cells, for the formats that have cells.

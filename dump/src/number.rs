@@ -76,7 +76,7 @@ pub(crate) fn general(out: &mut [u8], x: f32) -> usize {
 
     // 0.00ddd and dd.ddd are the same three stores at other places, which spares a branch.
     let (small, scientific) = ((-4..0).contains(&exponent), !(-4..6).contains(&exponent));
-    let point = select_unpredictable(small | scientific, 1, exponent as usize + 1) % 8;
+    let point = select_unpredictable(small | scientific, 1, (exponent + 1) as usize) % 8;
     let first = select_unpredictable(small, exponent.unsigned_abs() as usize + 1, 0) % 8;
     put(out, b"0.000000");
     put(&mut out[first..], &text.to_le_bytes());

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use oxteam_base::{Error, Result, Tensor, ValueType, names};
 
 use crate::LayerSetup;
+use crate::matmul::Multiplier;
 use crate::plan::Location;
 use crate::scope::Values;
 use crate::table::Lookup;
@@ -42,13 +43,30 @@ pub enum Access {
     Scatter,
 }
 
+/// A scope's working memory for kernels.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    floats: Vec<f32>,
+    pub multiplier: Multiplier,
+}
+
+impl Scratch {
+    /// So many floats, and the multiplier beside them.
+    pub fn split(&mut self, len: usize) -> (&mut [f32], &mut Multiplier) {
+        if self.floats.len() < len {
+            self.floats.resize(len, 0.0);
+        }
+        (&mut self.floats[..len], &mut self.multiplier)
+    }
+}
+
 /// The values of one batch that a kernel may read.
 pub struct Step<'a> {
     pub(crate) values: &'a Values,
     pub(crate) inputs: &'a [Location],
     /// The forward output and its gradient, in a backward kernel.
     pub(crate) backward: Option<(Location, Location)>,
-    pub(crate) scratch: &'a mut Vec<f32>,
+    pub(crate) scratch: &'a mut Scratch,
 }
 
 impl<'a> Step<'a> {
@@ -75,10 +93,7 @@ impl<'a> Step<'a> {
 
     /// Working memory that lasts for this call, and holds stale values.
     pub fn scratch(&mut self, len: usize) -> &mut [f32] {
-        if self.scratch.len() < len {
-            self.scratch.resize(len, 0.0);
-        }
-        &mut self.scratch[..len]
+        self.scratch.split(len).0
     }
 
     /// Which of the rows pulled from the table input the ids of a slot input name.

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use oxteam_base::{Batch, Error, Result, Tensor, names};
+use oxteam_base::{Batch, Error, ErrorKind, Result, Tensor, names};
 
 use crate::dense::Replica;
-use crate::op::Access;
+use crate::op::{Access, Scratch};
 use crate::plan::{Extent, Location, Task};
 use crate::simd::{add_to, zip_row};
 use crate::table::WorkingSet;
@@ -40,7 +40,7 @@ pub struct Scope {
     values: Values,
     /// Where this worker starts among stripes and chunks, so that workers do not queue up.
     turn: usize,
-    scratch: Vec<f32>,
+    scratch: Scratch,
     /// One contribution to a gradient that has several.
     partial: Vec<f32>,
 }
@@ -111,7 +111,14 @@ impl Scope {
             buffers: plan.buffers.iter().map(|(value_type, _)| Tensor::empty(value_type)).collect(),
         };
         let (root, plan) = (Arc::clone(root), Arc::clone(plan));
-        Self { root, plan, values, turn: worker * 13, scratch: Vec::new(), partial: Vec::new() }
+        Self {
+            root,
+            plan,
+            values,
+            turn: worker * 13,
+            scratch: Scratch::default(),
+            partial: Vec::new(),
+        }
     }
 
     pub fn plan(&self) -> &Plan {
@@ -156,9 +163,10 @@ impl Scope {
         for (index, task) in plan.tasks.iter().enumerate() {
             let started = times.is_some().then(Instant::now);
             let mut result = std::mem::take(&mut values.buffers[task.buffer]);
-            fit(&mut result, plan.buffers[task.buffer].1, values);
-            let step = Step { values, inputs: &task.inputs, backward: task.backward, scratch };
-            let outcome = run(task, step, result.floats_mut(), partial);
+            let outcome = fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
+                let step = Step { values, inputs: &task.inputs, backward: task.backward, scratch };
+                run(task, step, result.floats_mut(), partial)
+            });
             values.buffers[task.buffer] = result;
             outcome.map_err(|error| {
                 error.context(format!(
@@ -268,7 +276,7 @@ fn zeroed(buffer: &mut Tensor, len: usize) -> &mut [f32] {
 }
 
 /// Gives a buffer this step's size and, if it is variable-length, its run lengths.
-fn fit(buffer: &mut Tensor, extent: Extent, values: &Values) {
+fn fit(buffer: &mut Tensor, extent: Extent, values: &Values) -> Result<()> {
     let items = match extent {
         Extent::Rows => values.batch.rows(),
         Extent::Like(location) => {
@@ -278,8 +286,15 @@ fn fit(buffer: &mut Tensor, extent: Extent, values: &Values) {
             like.items()
         }
     };
-    let len = items * buffer.width();
-    buffer.floats_mut().resize(len, 0.0);
+    let (len, floats) = (items * buffer.width(), buffer.floats_mut());
+    floats.try_reserve(len.saturating_sub(floats.len())).map_err(|_| {
+        Error::new(
+            ErrorKind::Io,
+            format!("cannot allocate {:.1} GB; lower dataset.batch_size", 4e-9 * len as f64),
+        )
+    })?;
+    floats.resize(len, 0.0);
+    Ok(())
 }
 
 fn run(task: &Task, mut step: Step<'_>, result: &mut [f32], partial: &mut Vec<f32>) -> Result<()> {

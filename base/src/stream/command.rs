@@ -6,7 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{TICK, is_transient, wait_for};
 use crate::{Cancel, Error, ErrorKind, Result};
@@ -20,7 +20,7 @@ pub(super) struct ShellCommand {
     /// The role and the command line, for messages.
     label: String,
     child: Child,
-    status: Option<ExitStatus>,
+    group: Group,
     /// `None` once every process of the command has closed it.
     stderr: Option<PipeReader>,
     stderr_tail: Vec<u8>,
@@ -30,16 +30,17 @@ impl ShellCommand {
     /// Starts `line`. Files reach it as descriptors, so no path is ever parsed by a shell.
     pub fn start(role: &str, line: &str, stdin: Stdio, stdout: Stdio) -> Result<Self> {
         let label = format!("{role} `{line}`");
-        let spawn = || -> io::Result<(Child, PipeReader)> {
+        let spawn = || -> io::Result<(Group, Child, PipeReader)> {
             let (stderr, stderr_end) = io::pipe()?;
             rustix::io::ioctl_fionbio(&stderr, true)?;
-            let mut shell = shell();
+            let (group, mut shell) = (Group::new()?, shell());
             shell.arg("-c").arg(line).stdin(stdin).stdout(stdout).stderr(stderr_end);
-            Ok((shell.process_group(0).spawn()?, stderr))
+            let child = shell.process_group(group.id().as_raw_pid()).spawn()?;
+            Ok((group, child, stderr))
         };
-        let (child, stderr) =
+        let (group, child, stderr) =
             spawn().map_err(|error| Error::from(error).context(format!("cannot start {label}")))?;
-        Ok(Self { label, child, status: None, stderr: Some(stderr), stderr_tail: Vec::new() })
+        Ok(Self { label, child, group, stderr: Some(stderr), stderr_tail: Vec::new() })
     }
 
     /// Sleeps until one of `fds` is ready or a tick has passed, keeping stderr drained meanwhile.
@@ -52,12 +53,10 @@ impl ShellCommand {
         self.drain_stderr()
     }
 
-    /// Whether the shell has exited. It stays unreaped, so that its group id stays ours.
+    /// Whether the shell has exited.
     pub fn has_exited(&mut self) -> Result<bool> {
         self.drain_stderr()?;
-        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        Ok(self.status.is_some()
-            || waitid(WaitId::Pid(self.pid()), peek).map_err(io::Error::from)?.is_some())
+        Ok(self.child.try_wait()?.is_some())
     }
 
     /// Waits for the command to succeed. `stalled` is asked every tick whether to give up.
@@ -117,18 +116,12 @@ impl ShellCommand {
         Ok(())
     }
 
-    fn pid(&self) -> Pid {
-        Pid::from_child(&self.child)
-    }
-
-    /// Kills whatever is left of the group, then collects the shell's status.
+    /// Kills whatever is left of the command, then collects the shell's status.
     fn reap(&mut self) -> io::Result<ExitStatus> {
-        if let Some(status) = self.status {
-            return Ok(status);
-        }
-        // Fails only when the group is already empty.
-        let _ = kill_process_group(self.pid(), Signal::KILL);
-        Ok(*self.status.insert(self.child.wait()?))
+        self.group.kill();
+        // The shell itself may have left the group, through `setsid`.
+        self.child.kill()?;
+        self.child.wait()
     }
 }
 
@@ -136,6 +129,43 @@ impl Drop for ShellCommand {
     fn drop(&mut self) {
         // Reached without `finish` only when the run has already failed for another reason.
         let _ = self.reap();
+    }
+}
+
+/// A process group, led by a shell that kills it when our end of a pipe closes. So the group
+/// dies with this process, even if that is killed outright.
+struct Group {
+    leader: Child,
+}
+
+impl Group {
+    fn new() -> io::Result<Self> {
+        let mut leader = Command::new("/bin/sh");
+        leader.args(["-c", "read -r _; kill -s KILL 0"]).process_group(0);
+        Ok(Self {
+            leader: leader
+                .stdin(Stdio::piped())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()?,
+        })
+    }
+
+    /// The leader is reaped only on drop, so until then no other process can have this id.
+    fn id(&self) -> Pid {
+        Pid::from_child(&self.leader)
+    }
+
+    fn kill(&self) {
+        // Fails only when the group is already empty.
+        let _ = kill_process_group(self.id(), Signal::KILL);
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.kill();
+        let _ = self.leader.wait();
     }
 }
 

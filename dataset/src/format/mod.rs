@@ -3,11 +3,11 @@
 pub(crate) mod csv;
 mod multislot;
 
-use oxteam_base::{Batch, Origin, Result};
+use oxteam_base::{Batch, Origin};
 
 use crate::Schema;
-use crate::bad_rows::BadRows;
 use crate::cursor::RawBatch;
+use crate::field::Complaint;
 
 /// One reader's parsing scratch.
 #[derive(Default)]
@@ -16,33 +16,48 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
+    /// Makes `raw` the batch, with an entry of `complaints` for each row. A row that has a
+    /// complaint holds placeholder values.
     pub fn parse(
         &mut self,
         schema: &Schema,
         raw: &RawBatch,
         batch: &mut Batch,
-        bad_rows: &BadRows,
-    ) -> Result<()> {
+        complaints: &mut Vec<Option<Complaint>>,
+    ) {
         batch.reset(raw.number);
         batch.progress = raw.progress;
-        let mut number = raw.number * schema.desc.batch_size as u64;
+        complaints.clear();
         for (block, range) in &raw.pieces {
-            for span in &block.rows()[range.clone()] {
-                let (bytes, row) = (block.bytes(), span.start as usize..span.end as usize);
-                let parsed = match &block.layout {
-                    Some(layout) => {
-                        csv::parse_row(schema, layout, bytes, row, &mut self.cells, batch)
-                    }
-                    None => multislot::parse_row(schema, bytes, row, batch),
+            for rows in block.rows()[range.clone()].chunks(multislot::TILE) {
+                let first = batch.rows();
+                let numbers = raw.number * schema.desc.batch_size as u64 + first as u64..;
+                batch.origins.extend(rows.iter().zip(numbers).map(|(row, number)| Origin {
+                    file: block.file,
+                    line: row.line,
+                    number,
+                }));
+                complaints.resize_with(batch.rows(), || None);
+                let Some(layout) = &block.layout else {
+                    multislot::parse_tile(
+                        schema,
+                        block.bytes(),
+                        rows,
+                        batch,
+                        &mut complaints[first..],
+                    );
+                    continue;
                 };
-                bad_rows.end_row(
-                    parsed,
-                    Origin { file: block.file, line: span.line, number },
-                    batch,
-                )?;
-                number += 1;
+                for (row, span) in (first..).zip(rows) {
+                    let text = span.start as usize..span.end as usize;
+                    complaints[row] =
+                        csv::parse_row(schema, layout, block.bytes(), text, &mut self.cells, batch)
+                            .err();
+                    if complaints[row].is_some() {
+                        schema.write_placeholder(batch, row);
+                    }
+                }
             }
         }
-        Ok(())
     }
 }

@@ -40,7 +40,7 @@ impl Op for Activation {
             #[inline(always)]
             || match self {
                 // Not `max`, which would turn a NaN into 0 and hide a run that has diverged.
-                Self::Relu => output.iter_mut().for_each(|x| *x = if *x <= 0.0 { 0.0 } else { *x }),
+                Self::Relu => output.iter_mut().for_each(|x| *x = if *x < 0.0 { 0.0 } else { *x }),
                 Self::Sigmoid => output.iter_mut().for_each(|x| *x = sigmoid(*x)),
                 Self::Tanh => output.iter_mut().for_each(|x| *x = x.tanh()),
             },
@@ -53,7 +53,8 @@ impl Op for Activation {
         vectorized(
             #[inline(always)]
             || match self {
-                Self::Relu => pairs.for_each(|(g, y)| *g = if *y > 0.0 { *g } else { 0.0 }),
+                // A product, since a choice compiles to masked stores, which are slow on AMD.
+                Self::Relu => pairs.for_each(|(g, y)| *g *= f32::from(*y > 0.0)),
                 Self::Sigmoid => pairs.for_each(|(g, y)| *g *= y * (1.0 - y)),
                 Self::Tanh => pairs.for_each(|(g, y)| *g *= 1.0 - y * y),
             },

@@ -3,7 +3,7 @@
 use oxteam_base::config::require;
 use oxteam_base::{Result, ValueType};
 
-use crate::matmul::{Matrix, add_product, product};
+use crate::matmul::{Matrix, Onto};
 use crate::op::Access;
 use crate::simd::zip_row;
 use crate::{Init, LayerSetup, Op, Step};
@@ -102,12 +102,12 @@ impl Op for Conv2d {
     fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
         let (x, bias) = (step.input(X), step.input(B).floats());
         let w = Matrix::new(step.input(W).floats(), self.taps());
-        let patches = step.scratch(self.taps() * self.places());
+        let (patches, multiplier) = step.scratch.split(self.taps() * self.places());
         let outputs = output.chunks_exact_mut(self.filters * self.places());
         for (maps, image) in outputs.zip(x.floats().chunks_exact(x.width())) {
             self.unfold(image, patches);
             maps.chunks_exact_mut(self.places()).zip(bias).for_each(|(map, bias)| map.fill(*bias));
-            add_product(maps, w, Matrix::new(patches, self.places()));
+            multiplier.product(maps, Onto::Output, w, Matrix::new(patches, self.places()));
         }
         Ok(())
     }
@@ -115,19 +115,24 @@ impl Op for Conv2d {
     fn backward(&self, step: &mut Step<'_>, input: usize, gradient: &mut [f32]) -> Result<()> {
         let (x, w) = (step.input(X), Matrix::new(step.input(W).floats(), self.taps()));
         let rows = step.output_gradient().chunks_exact(self.filters * self.places());
-        let patches = step.scratch(self.taps() * self.places());
+        let (patches, multiplier) = step.scratch.split(self.taps() * self.places());
         gradient.fill(0.0);
         for (row, maps) in rows.enumerate() {
             let (image, dy) =
                 (row * x.width()..(row + 1) * x.width(), Matrix::new(maps, self.places()));
             match input {
                 X => {
-                    product(patches, w.transpose(), dy);
+                    multiplier.product(patches, Onto::Zero, w.transpose(), dy);
                     self.fold(patches, &mut gradient[image]);
                 }
                 W => {
                     self.unfold(&x.floats()[image], patches);
-                    add_product(gradient, dy, Matrix::new(patches, self.places()).transpose());
+                    multiplier.product(
+                        gradient,
+                        Onto::Output,
+                        dy,
+                        Matrix::new(patches, self.places()).transpose(),
+                    );
                 }
                 _ => gradient
                     .iter_mut()

@@ -51,7 +51,7 @@ impl Embedding {
                     for (out, row) in outputs.zip(tile * TILE..) {
                         let run = &ids.positions[ids.column.row_range(row)];
                         self.pooling
-                            .forward(out, table, run.len(), |item| run[item] as usize * dim);
+                            .forward(out, table, run.len(), move |item| run[item] as usize * dim);
                     }
                 }
             }

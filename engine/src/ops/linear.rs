@@ -2,7 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::matmul::{Matrix, product};
+use crate::matmul::{Matrix, Onto};
 use crate::op::Access;
 use crate::simd::{vectorized, zip_row};
 use crate::{Init, LayerSetup, Op, Step};
@@ -32,30 +32,18 @@ impl Op for Linear {
     fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
         let x = Matrix::new(step.input(X).floats(), self.features);
         let w = Matrix::new(step.input(W).floats(), self.units);
-        product(output, x, w);
-        if self.bias {
-            let bias = step.input(B).floats();
-            vectorized(
-                #[inline(always)]
-                || {
-                    output
-                        .chunks_exact_mut(self.units)
-                        .for_each(|row| zip_row(row, bias, |y, b| y + b))
-                },
-            );
-        }
+        let onto = if self.bias { Onto::Bias(step.input(B).floats()) } else { Onto::Zero };
+        step.scratch.multiplier.product(output, onto, x, w);
         Ok(())
     }
 
     fn backward(&self, step: &mut Step<'_>, input: usize, gradient: &mut [f32]) -> Result<()> {
         let dy = Matrix::new(step.output_gradient(), self.units);
+        let x = Matrix::new(step.input(X).floats(), self.features);
+        let w = Matrix::new(step.input(W).floats(), self.units);
         match input {
-            X => product(gradient, dy, Matrix::new(step.input(W).floats(), self.units).transpose()),
-            W => product(
-                gradient,
-                Matrix::new(step.input(X).floats(), self.features).transpose(),
-                dy,
-            ),
+            X => step.scratch.multiplier.product(gradient, Onto::Zero, dy, w.transpose()),
+            W => step.scratch.multiplier.product(gradient, Onto::Zero, x.transpose(), dy),
             _ => {
                 gradient.fill(0.0);
                 let rows = step.output_gradient().chunks_exact(self.units);

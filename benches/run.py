@@ -1,0 +1,144 @@
+"""Time oxteam beside PaddlePaddle, PyTorch and Vowpal Wabbit, and print one table.
+
+Each round runs every contender once, so that a busy minute slows all of them alike.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BINARY = ROOT / "target/release/oxteam"
+WORKLOADS = ("lr", "dnn-small", "dnn-400", "dump", "load")
+PEERS = {"paddle": "PaddlePaddle", "torch": "PyTorch", "vw": "Vowpal Wabbit"}
+# About 20 MB/s a file, far below what the workers produce.
+SLOW_CONVERTER = "while [ $(head -c 1000000 | wc -c) -gt 0 ]; do sleep 0.05; done"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One timed run, or the medians of several."""
+
+    rows_per_s: float
+    peak_mb: float
+    auc: float | None
+
+
+def median(samples: list[Sample]) -> Sample:
+    aucs = [sample.auc for sample in samples if sample.auc is not None]
+    return Sample(
+        statistics.median(sample.rows_per_s for sample in samples),
+        statistics.median(sample.peak_mb for sample in samples),
+        statistics.median(aucs) if aucs else None,
+    )
+
+
+def data_of(work: Path, workload: str) -> Path:
+    return work / ("data-small" if workload == "dnn-400" else "data")
+
+
+def run_oxteam(data: Path, workload: str, extra: dict[str, object] | None = None) -> Sample:
+    """One run of the release binary. Unlike the peers', its peak memory includes the scoring."""
+    training = workload not in ("dump", "load")
+    settings: dict[str, object] = {"dataset.files": [str(data / "train")], **(extra or {})}
+    rows = sum(part.read_bytes().count(b"\n") for part in (data / "train").iterdir())
+    with tempfile.TemporaryDirectory() as scratch:
+        dumping = workload == "dump" or "dump.fields" in settings
+        if training:
+            settings["eval.files"] = [str(data / "test")]
+        if dumping:
+            settings["dump.path"] = scratch
+        config = ROOT / f"configs/bench-{workload}.toml"
+        command = [str(BINARY), "train" if training else "infer", str(config), "--json", "--quiet"]
+        command += [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+        # GNU time forks from a small process; a child of this one would inherit its peak.
+        peak = Path(scratch) / "peak"
+        timed = ["/usr/bin/time", "--format=%M", f"--output={peak}", *command]
+        report = json.loads(subprocess.run(timed, check=True, stdout=subprocess.PIPE).stdout)
+        peak_mb = int(peak.read_text()) * 1024 / 1e6
+        written = sum(part.read_bytes().count(b"\n") for part in Path(scratch).glob("part-*"))
+    if report["rows_used"] != rows or (workload == "dump" and written != rows):
+        raise SystemExit(f"{workload}: {rows} rows in, {written} lines out, and {report}")
+    return Sample(report["rows_per_s"], peak_mb, report["eval"]["auc"] if training else None)
+
+
+def run_peers(work: Path, workload: str) -> Iterator[tuple[str, str, Sample]]:
+    """Each peer in each setting that may be its fastest: the peer, the setting and the result."""
+    pythons = {f"{peer.upper()}_PYTHON": str(work / peer / "bin/python") for peer in PEERS}
+    script = ROOT / "benches/peers/run_all.sh"
+    done = subprocess.run(
+        ["bash", str(script), str(data_of(work, workload)), workload],
+        env=os.environ | pythons | {"PYTHONDONTWRITEBYTECODE": "1"},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise SystemExit(f"a peer failed on {workload}; has setup.sh run?\n{done.stderr[-2000:]}")
+    for line in map(json.loads, done.stdout.splitlines()):
+        sample = Sample(line["examples_per_s"], line["peak_rss_mb"], line["test_auc"])
+        yield line["peer"].split("-")[0], line.get("dataset") or line.get("parallel", ""), sample
+
+
+def print_table(results: dict[tuple[str, str, str], list[Sample]], workloads: list[str]) -> None:
+    print("| Workload | Trainer | Rows/s | oxteam's lead | Test AUC | Peak MB |")
+    print("|---|---|--:|--:|--:|--:|")
+    for workload in workloads:
+        ours = median(results[workload, "oxteam", ""])
+        for trainer, title in {"oxteam": "oxteam", **PEERS}.items():
+            settings = {k[2]: median(v) for k, v in results.items() if k[:2] == (workload, trainer)}
+            if not settings:
+                continue
+            setting, best = max(settings.items(), key=lambda entry: entry[1].rows_per_s)
+            cells = [
+                f"`{workload}`" if trainer == "oxteam" else "",
+                f"{title} ({setting})" if setting else title,
+                f"{round(best.rows_per_s, -2):,.0f}",
+                "" if trainer == "oxteam" else f"{ours.rows_per_s / best.rows_per_s:.2f}x",
+                "" if best.auc is None else f"{best.auc:.4f}",
+                f"{best.peak_mb:.0f}",
+            ]
+            print("| " + " | ".join(cells) + " |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", type=Path, metavar="WORK_DIR", help="the folder of setup.sh")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    work = args.work.resolve()
+    if args.rounds < 1 or not (work / "data/train").is_dir():
+        parser.error("run setup.sh on WORK_DIR first, and ask for one round or more")
+    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+
+    results: dict[tuple[str, str, str], list[Sample]] = defaultdict(list)
+    for round_ in range(args.rounds):
+        for workload in args.only:
+            print(f"round {round_ + 1}: {workload}", file=sys.stderr)
+            results[workload, "oxteam", ""].append(run_oxteam(data_of(work, workload), workload))
+            for peer, setting, sample in run_peers(work, workload):
+                results[workload, peer, setting].append(sample)
+    print_table(results, args.only)
+
+    if "dnn-small" in args.only:
+        dump: dict[str, object] = {"dump.fields": ["pred", "fc2"], "dump.converter": SLOW_CONVERTER}
+        held = run_oxteam(work / "data", "dnn-small", dump)
+        print(
+            f"\n`dnn-small`, dumping through a slow converter: "
+            f"{round(held.rows_per_s, -2):,.0f} rows/s, peak {held.peak_mb:.0f} MB"
+        )
+
+
+if __name__ == "__main__":
+    main()

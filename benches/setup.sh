@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Install the peers and generate the data that run.py needs. Keep WORK_DIR outside the repository.
+# Needs python3.11 and micromamba. Usage: setup.sh WORK_DIR
+set -euo pipefail
+
+work=${1:?usage: setup.sh WORK_DIR}
+peers=$(dirname "$0")/peers
+export PYTHONDONTWRITEBYTECODE=1
+
+python3.11 -m venv "$work/paddle"
+"$work/paddle/bin/pip" install --quiet paddlepaddle==2.6.2 numpy==1.26.4 setuptools
+python3.11 -m venv "$work/vw"
+"$work/vw/bin/pip" install --quiet vowpalwabbit==9.11.9 numpy==2.4.6
+[[ -d $work/torch ]] || micromamba create --quiet --yes --prefix "$work/torch" --channel conda-forge \
+  'pytorch=2.14.1=cpu_mkl*' numpy=2.5.4 threadpoolctl
+
+[[ -d $work/data ]] || "$work/torch/bin/python" "$peers/make_data.py" "$work/data" --rows 1000000
+[[ -d $work/data-small ]] || "$work/torch/bin/python" "$peers/make_data.py" "$work/data-small" --rows 204800

@@ -1,0 +1,254 @@
+//! A scratch folder with a small run in it, and ways to look at the outcome.
+
+use std::fs;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use oxteam::*;
+use serde_json::Value;
+
+/// Only a hang takes this long; it turns one into a failure.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub const CONFIG: &str = r#"
+[dataset]
+files = ["data.txt"]
+batch_size = 16
+readers = 2
+ins_id = true
+slots = [
+  { name = "click", type = "label" },
+  { name = "dense", type = "float", width = 2 },
+  { name = "items", type = "id" },
+]
+
+[model]
+loss = "loss"
+outputs = ["pred"]
+tables = [{ name = "emb", dim = 3, rows = 50 }]
+layers = [
+  { name = "vec", op = "embedding", inputs = ["items"], table = "emb" },
+  { name = "features", op = "concat", inputs = ["vec", "dense"] },
+  { name = "hidden", op = "linear", inputs = ["features"], units = 8, activation = "relu" },
+  { name = "logit", op = "linear", inputs = ["hidden"], units = 1 },
+  { name = "pred", op = "sigmoid", inputs = ["logit"] },
+  { name = "loss", op = "sigmoid_cross_entropy", inputs = ["logit", "click"] },
+]
+metrics = [{ name = "auc", op = "auc", inputs = ["pred", "click"] }]
+
+[optimizer]
+type = "adagrad"
+learning_rate = 0.1
+
+[dump]
+fields = ["pred"]
+path = "dump"
+"#;
+
+pub fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Row `n` of the data of [`CONFIG`]. It is clicked if its first item is even.
+pub fn line(n: usize) -> String {
+    let mut rng = fastrand::Rng::with_seed(n as u64);
+    let items: Vec<String> = (0..rng.usize(1..=3)).map(|_| rng.usize(..50).to_string()).collect();
+    let click = u8::from(items[0].ends_with(['0', '2', '4', '6', '8']));
+    format!(
+        "1 r{n:06} 1 {click} 2 {:.3} {:.3} {} {}\n",
+        rng.f32(),
+        -rng.f32(),
+        items.len(),
+        items.join(" ")
+    )
+}
+
+pub fn lines(rows: std::ops::Range<usize>) -> String {
+    rows.map(line).collect()
+}
+
+pub fn ins_ids(rows: impl IntoIterator<Item = usize>) -> Vec<String> {
+    rows.into_iter().map(|n| format!("r{n:06}")).collect()
+}
+
+pub fn gzip(text: impl AsRef<[u8]>) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(text.as_ref()).unwrap();
+    encoder.finish().unwrap()
+}
+
+pub fn wait_until(what: &str, mut done: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !done() {
+        assert!(started.elapsed() < DEADLINE, "still waiting for {what}");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Runs `job`, and fails instead of hanging with it.
+pub fn within_deadline<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'static) -> T {
+    let thread = std::thread::spawn(job);
+    wait_until("the run to end", || thread.is_finished());
+    thread.join().unwrap()
+}
+
+pub struct Folder(tempfile::TempDir);
+
+impl Folder {
+    /// Its name would break any shell line or glob that it were spliced into.
+    pub fn new() -> Self {
+        Self(tempfile::Builder::new().prefix("ox $(false) [a]'\"").tempdir().unwrap())
+    }
+
+    /// With [`CONFIG`] as `run.toml`, and so many rows in `data.txt`.
+    pub fn with_rows(rows: usize) -> Self {
+        let folder = Self::new();
+        folder.write("run.toml", CONFIG);
+        folder.write("data.txt", lines(0..rows));
+        folder
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.path(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, content).unwrap();
+        path
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    pub fn list(&self, name: &str) -> Vec<String> {
+        let mut names: Vec<_> = fs::read_dir(self.path(name))
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect();
+        names.sort();
+        names
+    }
+
+    /// The lines of all part files in `dump`, file by file.
+    pub fn dump(&self) -> Vec<String> {
+        let parts = self.list("dump").into_iter().filter(|name| name.starts_with("part-"));
+        parts
+            .map(|name| self.read(&format!("dump/{name}")))
+            .collect::<String>()
+            .lines()
+            .map(str::to_owned)
+            .collect()
+    }
+
+    pub fn dumped_ins_ids(&self) -> Vec<String> {
+        let mut ids: Vec<String> =
+            self.dump().iter().map(|line| line.split('\t').next().unwrap().to_owned()).collect();
+        ids.sort();
+        ids
+    }
+
+    pub fn is_dump_complete(&self) -> bool {
+        self.path("dump/_SUCCESS-000").exists()
+    }
+
+    pub fn desc(&self, overrides: &[&str]) -> TrainerDesc {
+        TrainerDesc::from_file_with(self.path("run.toml"), overrides).unwrap()
+    }
+
+    /// Starts the binary in this folder.
+    pub fn spawn(&self, args: &[&str]) -> Running {
+        let (stdout, stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
+        let mut command = Command::new(env!("CARGO_BIN_EXE_oxteam"));
+        command.current_dir(self.0.path()).args(args).stdin(Stdio::null());
+        let child = command
+            .stdout(stdout.try_clone().unwrap())
+            .stderr(stderr.try_clone().unwrap())
+            .spawn()
+            .unwrap();
+        Running { child, outputs: [stdout, stderr] }
+    }
+
+    pub fn start(&self, command: &str, config: &str, overrides: &[&str]) -> Running {
+        let sets = overrides.iter().flat_map(|change| ["--set", change]);
+        self.spawn(&[command, config, "--json"].into_iter().chain(sets).collect::<Vec<_>>())
+    }
+
+    pub fn train(&self, overrides: &[&str]) -> Outcome {
+        self.start("train", "run.toml", overrides).finish()
+    }
+
+    pub fn infer(&self, overrides: &[&str]) -> Outcome {
+        self.start("infer", "run.toml", overrides).finish()
+    }
+}
+
+pub struct Running {
+    pub child: Child,
+    outputs: [fs::File; 2],
+}
+
+impl Running {
+    pub fn finish(mut self) -> Outcome {
+        wait_until("oxteam to exit", || self.child.try_wait().unwrap().is_some());
+        let [stdout, stderr] = self.outputs.each_ref().map(|mut file| {
+            std::io::Seek::rewind(&mut file).unwrap();
+            std::io::read_to_string(file).unwrap()
+        });
+        Outcome { code: self.child.wait().unwrap().code(), stdout, stderr }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+#[must_use]
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    /// The one JSON line of a run that succeeded.
+    #[track_caller]
+    pub fn report(&self) -> Value {
+        assert_eq!((self.code, self.stdout.lines().count()), (Some(0), 1), "{self:?}");
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn fails(&self, code: i32, saying: &[&str]) {
+        assert_eq!((self.code, self.stdout.as_str()), (Some(code), ""), "{}", self.stderr);
+        assert!(!self.stderr.contains("panicked"), "{}", self.stderr);
+        assert_says(&self.stderr, saying);
+    }
+}
+
+#[track_caller]
+pub fn assert_says(message: &str, saying: &[&str]) {
+    for part in saying {
+        assert!(message.contains(part), "{part:?} is not in: {message}");
+    }
+}
+
+/// All parameters as bits, by name.
+pub fn weight_bits(trainer: &MultiTrainer) -> Vec<(String, Vec<u32>)> {
+    let root = trainer.root_scope();
+    root.names()
+        .map(|name| {
+            (
+                name.to_owned(),
+                root.get(name).unwrap().floats().iter().map(|w| w.to_bits()).collect(),
+            )
+        })
+        .collect()
+}
