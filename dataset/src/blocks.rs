@@ -169,6 +169,15 @@ impl<'a> Splitter<'a> {
             let Some(length) = found else { return Ok(start) };
             let row = &rest[..length];
             let row = row.strip_suffix(b"\r").unwrap_or(row);
+            if self.line == 1
+                && quoting.is_none()
+                && length + 1 == rest.len()
+                && row.contains(&b'\r')
+            {
+                return Err(Error::data(
+                    "the lines end in a bare carriage return; save the file with LF or CRLF line ends",
+                ));
+            }
             if !row.iter().all(u8::is_ascii_whitespace) {
                 if separator.is_some() && self.layout.is_none() {
                     self.layout = Some(Arc::new(Layout::from_header(self.schema, row)?));

@@ -72,6 +72,7 @@ fn csv_mistakes_name_their_line_and_cause() {
         ("y,x1,x2,city,n\n1,0,0,c,1.53e+19\n", &["data:2", "slot `n`", "an id"]),
         ("y,x1,x2,city,n\n1,0,0,\"c,1\n", &["data:2", "never closed"]),
         ("y,x,x,citty,n\n", &["data:1", "no column `city`", "did you mean `citty`"]),
+        ("y,x,x,city,n\r1,0,0,c,1\r", &["bare carriage return"]),
         ("y;x;x;city;n\n", &["separated by ';'"]),
         ("1,0,0,c,1\n", &["dataset.header = false"]),
         ("y,x1,x2,city,n\n", &["no rows"]),
