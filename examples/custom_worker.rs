@@ -15,7 +15,7 @@ impl DeviceWorker for SpikeGuard {
         while context.read()? {
             context.pull()?;
             context.compute()?;
-            let loss = context.loss().unwrap_or_default();
+            let loss = context.loss()?.unwrap_or_default();
             let usual = self.usual_loss.get_or_insert(loss);
             let spike = loss > 1.3 * *usual;
             *usual += 0.1 * (loss - *usual);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxteam_base::config::require;
 use oxteam_dataset::{Dataset, Schema, Source};
-use oxteam_engine::{OpRegistry, Optimizer, Program, builtin_ops};
+use oxteam_engine::{Devices, OpRegistry, Optimizer, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, WorkerRegistry};
 
 use crate::trainer::{EpochCallback, Weights};
@@ -116,6 +116,8 @@ impl Builder {
         let Self { desc, source, eval_source, ops, workers, on_batch, on_epoch, cancel } = self;
         desc.trainer.check().map_err(|error| error.at("trainer"))?;
         workers.get(desc.trainer.worker_name()).map_err(|error| error.at("trainer.worker"))?;
+        let devices = Devices::parse(&desc.trainer.device, desc.trainer.tf32)
+            .map_err(|error| error.at("trainer.device"))?;
         let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
         let model = desc.model.clone().unwrap_or_default();
         let program = Arc::new(
@@ -140,7 +142,7 @@ impl Builder {
             eval
         });
         let mut trainer = MultiTrainer {
-            root: Arc::new(RootScope::new(&program, optimizer, desc.trainer.seed)?),
+            root: Arc::new(RootScope::new(&program, optimizer, desc.trainer.seed, &devices)?),
             dataset: Dataset::new(schema, source, program.rules().to_vec()),
             weights: Weights::Fresh,
             scopes: Vec::new(),

@@ -88,8 +88,10 @@ impl TrainerDesc {
 pub struct TrainerOptions {
     /// `hogwild` (the default), `sync`, or a kind that the application has registered.
     pub worker: Option<String>,
-    /// Where workers compute: `cpu`.
+    /// Where workers compute: `cpu`, `cuda` for all GPUs, or a list such as `cuda:0,2`.
     pub device: String,
+    /// Let GPUs multiply matrices in TensorFloat-32, which keeps 10 bits of each factor's mantissa.
+    pub tf32: bool,
     /// Passes over the data in one training run.
     pub epochs: usize,
     /// Decides the first weights and random dump samples.
@@ -123,6 +125,7 @@ impl Default for TrainerOptions {
         Self {
             worker: None,
             device: "cpu".to_owned(),
+            tf32: false,
             epochs: 1,
             seed: 0,
             output: None,
@@ -144,6 +147,7 @@ impl TrainerOptions {
     setters! {
         some_into worker: String,
         into device: String,
+        value tf32: bool,
         value epochs: usize,
         value seed: u64,
         some_into output: PathBuf,
@@ -173,11 +177,6 @@ impl TrainerOptions {
 
     /// Error keys are relative to the section.
     pub(crate) fn check(&self) -> Result<()> {
-        require(
-            self.device == "cpu",
-            "device",
-            format!("`{}` is not available; this version trains on `cpu`", self.device),
-        )?;
         require(self.epochs > 0, "epochs", "must be 1 or more")?;
         require(self.batches_per_step != Some(0), "batches_per_step", "must be 1 or more")?;
         require(

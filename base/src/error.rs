@@ -20,6 +20,8 @@ pub enum ErrorKind {
     Io,
     /// A converter or pipe command failed.
     Command,
+    /// A GPU, its driver or a CUDA library is missing, too small or has failed.
+    Device,
     /// Training diverged.
     Numeric,
     /// A thread panicked.

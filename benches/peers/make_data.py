@@ -51,7 +51,8 @@ def draw_ids(rng: np.random.Generator, count: int, slot: int) -> Ints:
     rank = ((1 + rng.random(count) * (top - 1)) ** (1 / power)).astype(np.uint64)
     key = (rank + np.uint64(slot << 32)) * np.uint64(0x9E3779B97F4A7C15)
     key = (key ^ (key >> np.uint64(32))) * np.uint64(0xBF58476D1CE4E5B9)
-    return (key >> np.uint64(32)).astype(np.int64) % (VOCAB - 1) + 1
+    ids: Ints = (key >> np.uint64(32)).astype(np.int64) % (VOCAB - 1) + 1
+    return ids
 
 
 def draw_rows(count: int, seed: int) -> Rows:

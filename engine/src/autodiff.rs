@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use oxteam_base::{Dtype, Result};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::program::{Backward, Node, Program, Role, ValueId};
 use crate::{Op, Step};
@@ -68,5 +69,19 @@ impl Op for MeanGradient {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for MeanGradient {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.fill(output, 1.0 / output.len as f32)
+    }
+
+    fn launch_backward(&self, _: &mut Launch<'_>, _: usize, _: View) -> Result<()> {
+        unreachable!("it has no inputs")
     }
 }

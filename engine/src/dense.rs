@@ -6,10 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use oxteam_base::{Pages, Result, Tensor};
 use parking_lot::Mutex;
 
+use crate::Optimizer;
 use crate::optimizer::RowRef;
 use crate::program::ParamSpec;
-use crate::root::Initializer;
-use crate::{Init, Optimizer};
 
 /// Floats per lock: a few microseconds of work.
 const CHUNK: usize = 8192;
@@ -24,7 +23,7 @@ struct Chunk {
 }
 
 pub(crate) struct Dense {
-    pub shape: Vec<usize>,
+    shape: Vec<usize>,
     chunks: Vec<Chunk>,
 }
 
@@ -43,12 +42,7 @@ impl Dense {
         let chunks = stores.into_iter().enumerate().map(|(index, mut store)| {
             let range = index * size..len.min((index + 1) * size);
             let (weights, state) = bytemuck::cast_slice_mut(&mut store).split_at_mut(range.len());
-            match spec.init {
-                Init::Constant(value) => weights.fill(value),
-                Init::Uniform(limit) => {
-                    Initializer::new(seed, &spec.name, limit).fill(0, range.start, weights)
-                }
-            }
+            spec.initialize(seed, range.start, weights);
             state
                 .chunks_mut(range.len())
                 .zip(initial_state)

@@ -49,15 +49,17 @@ pub struct TableDesc {
     pub rows: Option<u64>,
     /// Rows start uniform in plus or minus this (0.01).
     pub init_range: Option<f64>,
+    /// `cpu` keeps the table in host memory when the workers are on GPUs. By default it is where they are.
+    pub device: Option<String>,
 }
 
 impl TableDesc {
     /// A growing table, until it is given [`rows`](Self::rows).
     pub fn new(name: impl Into<String>, dim: usize) -> Self {
-        Self { name: name.into(), dim, rows: None, init_range: None }
+        Self { name: name.into(), dim, rows: None, init_range: None, device: None }
     }
 
-    setters! { some rows: u64, some init_range: f64 }
+    setters! { some rows: u64, some init_range: f64, some_into device: String }
 }
 
 /// One layer: an op, its inputs and the op's own keys.

@@ -2,8 +2,10 @@
 //! and statistics. Applications depend on `oxteam`, never on this crate.
 
 mod autodiff;
+mod cuda;
 mod dense;
 mod desc;
+mod devices;
 mod layer;
 mod matmul;
 mod op;
@@ -17,7 +19,9 @@ mod simd;
 mod stats;
 mod table;
 
+pub use cuda::{CudaReport, probe_cuda};
 pub use desc::{LayerDesc, MetricDesc, MetricOp, ModelDesc, TableDesc};
+pub use devices::Devices;
 pub use layer::{Init, LayerSetup};
 pub use op::{Op, OpRegistry, Step};
 pub use ops::builtin_ops;
@@ -26,4 +30,5 @@ pub use plan::Plan;
 pub use program::{Program, Role, ValueId};
 pub use root::{ParamKind, RootScope};
 pub use scope::{Gradients, Scope};
+pub use simd::vector_instructions;
 pub use stats::Stats;

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use oxteam_base::{Error, Result, Tensor, ValueType, names};
 
 use crate::LayerSetup;
+use crate::cuda::CudaOp;
 use crate::matmul::Multiplier;
+use crate::ops::Pooling;
 use crate::plan::Location;
-use crate::scope::Values;
+use crate::scope::cpu::Values;
 use crate::table::Lookup;
 
 /// A layer's kernels. One instance serves all workers, so it holds only settings.
@@ -26,6 +28,18 @@ pub trait Op: Send + Sync + 'static {
     #[doc(hidden)]
     fn access(&self) -> Access {
         Access::Any
+    }
+
+    /// Its kernels for a GPU. A run there refuses an op without them.
+    #[doc(hidden)]
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        None
+    }
+
+    /// How an embedding layer pools, which on a GPU the table's fused kernels do in its place.
+    #[doc(hidden)]
+    fn pooling(&self) -> Option<Pooling> {
+        None
     }
 }
 

@@ -100,6 +100,16 @@ pub struct Optimizer {
     l2: f32,
 }
 
+/// `Rule` in optimizer.cu: the constants of one update.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct DeviceRule {
+    kind: u32,
+    states: u32,
+    constants: [f32; 6],
+    adam: [[f32; 3]; 2],
+}
+
 /// A stored row, and the position of its gradient.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct RowRef {
@@ -157,14 +167,35 @@ impl Optimizer {
         Ok(optimizer)
     }
 
+    fn states(&self) -> usize {
+        match self.kind {
+            OptimizerType::Sgd => 0,
+            OptimizerType::Momentum | OptimizerType::Adagrad => 1,
+            OptimizerType::Adam | OptimizerType::Ftrl => 2,
+        }
+    }
+
     /// The first value of each state array.
     pub(crate) fn initial_state(&self) -> Vec<f32> {
-        match self.kind {
-            OptimizerType::Sgd => vec![],
-            OptimizerType::Momentum => vec![0.0],
-            OptimizerType::Adagrad => vec![self.initial_accumulator],
-            OptimizerType::Adam => vec![0.0, 0.0],
-            OptimizerType::Ftrl => vec![self.initial_accumulator, 0.0],
+        let accumulates = matches!(self.kind, OptimizerType::Adagrad | OptimizerType::Ftrl);
+        [if accumulates { self.initial_accumulator } else { 0.0 }, 0.0][..self.states()].to_vec()
+    }
+
+    /// For each of Adam's means: the shares of its past and of the present, and its bias correction.
+    fn adam_constants(&self, step: u64) -> [[f32; 3]; 2] {
+        [self.beta1, self.beta2]
+            .map(|beta| [beta, 1.0 - beta, 1.0 / (1.0 - beta.powf(step as f64))].map(|x| x as f32))
+    }
+
+    /// Update number `step`, from 1, for a GPU.
+    pub(crate) fn device_rule(&self, step: u64) -> DeviceRule {
+        let Self { rate, momentum, epsilon, beta, l1, l2, .. } = *self;
+        let constants = [rate, momentum, epsilon, beta, l1, l2];
+        DeviceRule {
+            kind: self.kind as u32,
+            states: self.states() as u32,
+            constants,
+            adam: self.adam_constants(step),
         }
     }
 
@@ -199,11 +230,7 @@ impl Optimizer {
                 },
             ),
             OptimizerType::Adam => {
-                let constants = |beta: f64| {
-                    [beta, 1.0 - beta, 1.0 / (1.0 - beta.powf(step as f64))].map(|x| x as f32)
-                };
-                let ([keep1, take1, unbias1], [keep2, take2, unbias2]) =
-                    (constants(self.beta1), constants(self.beta2));
+                let [[keep1, take1, unbias1], [keep2, take2, unbias2]] = self.adam_constants(step);
                 rows.update(
                     #[inline(always)]
                     move |[w, m, v], g| {

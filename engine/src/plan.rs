@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use oxteam_base::ValueType;
+use oxteam_base::{Error, Result, ValueType};
 
+use crate::RootScope;
 use crate::op::Access;
 use crate::program::{Node, Program, Role, ValueId};
 
@@ -14,6 +15,16 @@ pub(crate) enum Location {
     Param(usize),
     Table(usize),
     Buffer(usize),
+}
+
+impl Location {
+    pub fn slot(self) -> Option<usize> {
+        if let Self::Slot(slot) = self { Some(slot) } else { None }
+    }
+
+    pub fn buffer(self) -> Option<usize> {
+        if let Self::Buffer(buffer) = self { Some(buffer) } else { None }
+    }
 }
 
 /// How many items a buffer holds in a step.
@@ -36,6 +47,13 @@ pub(crate) struct Task {
     pub copy_from: Option<Location>,
 }
 
+impl Task {
+    /// Whether it is an embedding layer.
+    pub fn looks_up(&self) -> bool {
+        self.node.op.pooling().is_some()
+    }
+}
+
 /// The nodes that one kind of run needs, and the buffers that they share.
 pub struct Plan {
     pub(crate) program: Arc<Program>,
@@ -44,25 +62,59 @@ pub struct Plan {
     pub(crate) buffers: Vec<(ValueType, Extent)>,
     /// Where each value is after a step, if it is still there.
     pub(crate) readable: Vec<Option<Location>>,
+    /// The values that the host reads after every step.
+    pub(crate) shown: Vec<ValueId>,
 }
 
 impl Plan {
-    /// Plans a step. After it, slots, layers, parameters and their gradients can be read, and so
-    /// can the values in `keep`. Other gradients are skipped, or share their buffers.
-    pub fn new(program: &Arc<Program>, training: bool, keep: &[ValueId]) -> Self {
+    /// Plans a step for the scopes of `root`. After it, slots, layers, parameters and their
+    /// gradients can be read, and so can the values in `keep`, which the host may ask for, and in
+    /// `shown`, which it always will. Other gradients are skipped, or share their buffers.
+    pub fn new(
+        root: &RootScope,
+        training: bool,
+        keep: &[ValueId],
+        shown: &[ValueId],
+    ) -> Result<Arc<Self>> {
+        // On a GPU a table's kernels serve all its layers at once, before and after the other ops.
+        let plan = Self::build(&root.program, training, root.gpus.is_some(), keep, shown);
+        let lacks_kernel =
+            |task: &&Task| root.gpus.is_some() && !task.looks_up() && task.node.op.cuda().is_none();
+        match plan.tasks.iter().find(lacks_kernel) {
+            Some(task) => Err(Error::config(format!(
+                "{} has no CUDA kernel; use built-in ops, or the CPU",
+                plan.describe(task)
+            ))
+            .at("trainer.device")),
+            None => Ok(Arc::new(plan)),
+        }
+    }
+
+    fn build(
+        program: &Arc<Program>,
+        training: bool,
+        fused_tables: bool,
+        keep: &[ValueId],
+        shown: &[ValueId],
+    ) -> Self {
         let mut kept: Vec<bool> = program
             .value_ids()
-            .map(|id| match program.role(id) {
-                Role::Internal => false,
-                Role::Gradient(of) => {
-                    training && matches!(program.role(of), Role::Param(_) | Role::Table(_))
-                }
-                _ => true,
+            .map(|id| match (program.role(id), program.role(program.primal(id))) {
+                (Role::Gradient(_), Role::Param(_)) => training,
+                (Role::Gradient(_), Role::Table(_)) => training && !fused_tables,
+                (role, _) => !matches!(role, Role::Gradient(_) | Role::Internal),
             })
             .collect();
+        let is_fused =
+            |node: &Node| fused_tables && node.backward.is_none() && node.op.pooling().is_some();
+        let merged = program
+            .nodes
+            .iter()
+            .filter(|node| is_fused(node))
+            .filter_map(|node| program.values[node.result.0].gradient);
         let measured = program.metrics.iter().flat_map(|metric| &metric.inputs);
-        for id in keep.iter().chain(measured) {
-            kept[id.0] |= training || !matches!(program.role(*id), Role::Gradient(_));
+        for id in keep.iter().chain(shown).chain(measured).copied().chain(merged) {
+            kept[id.0] |= training || !matches!(program.role(id), Role::Gradient(_));
         }
 
         let mut needed = kept.clone();
@@ -84,6 +136,7 @@ impl Plan {
             tasks: Vec::new(),
             buffers: Vec::new(),
             readable: Vec::new(),
+            shown: shown.to_vec(),
         };
         let mut locations: Vec<Option<Location>> =
             program.value_ids().map(|id| fixed_location(program, id)).collect();
@@ -97,6 +150,7 @@ impl Plan {
                 (Some(Location::Buffer(written)), _) | (_, Some(Location::Buffer(written))) => {
                     written
                 }
+                _ if is_fused(node) => plan.allocate(node.result, &mut Vec::new()),
                 _ => plan.allocate(node.result, &mut free),
             };
             for id in reads(node).filter(dying) {
@@ -145,10 +199,17 @@ impl Plan {
 
     /// Where the gradient of `id` is after a step, if the plan computes it.
     pub(crate) fn gradient_buffer(&self, id: ValueId) -> Option<usize> {
-        match self.readable[self.program.values[id.0].gradient?.0] {
-            Some(Location::Buffer(buffer)) => Some(buffer),
-            _ => None,
-        }
+        self.readable[self.program.values[id.0].gradient?.0]?.buffer()
+    }
+
+    /// Whether a step changes this parameter.
+    pub(crate) fn trains(&self, id: ValueId) -> bool {
+        self.training && self.program.is_trained(id)
+    }
+
+    /// A task, for messages.
+    pub(crate) fn describe(&self, task: &Task) -> String {
+        format!("op `{}` of `{}`", task.node.label, self.program.name(task.node.result))
     }
 
     /// Only a value of the same type takes over a buffer, so that none is resized within a step.

@@ -8,6 +8,7 @@ use oxteam_base::{Dtype, Error, Result, Rule, Slot, ValueType, names};
 
 use crate::layer::{MAX_FLOATS, init_range};
 use crate::ops::{Activation, Cast};
+use crate::root::Initializer;
 use crate::stats::MetricSpec;
 use crate::{Init, LayerDesc, LayerSetup, MetricDesc, ModelDesc, Op, OpRegistry, TableDesc};
 
@@ -44,6 +45,18 @@ pub(crate) struct ParamSpec {
     pub name: String,
     pub shape: Vec<usize>,
     pub init: Init,
+}
+
+impl ParamSpec {
+    /// Fills `weights` with the first values from element `first` on.
+    pub fn initialize(&self, seed: u64, first: usize, weights: &mut [f32]) {
+        match self.init {
+            Init::Constant(value) => weights.fill(value),
+            Init::Uniform(limit) => {
+                Initializer::new(seed, &self.name, limit).fill(0, first, weights)
+            }
+        }
+    }
 }
 
 pub(crate) struct TableSpec {
@@ -166,6 +179,11 @@ impl Program {
         &self.rules
     }
 
+    /// Whether the loss depends on a value.
+    pub fn is_trained(&self, id: ValueId) -> bool {
+        self.values[id.0].gradient.is_some()
+    }
+
     pub(crate) fn value_type(&self, id: ValueId) -> &ValueType {
         &self.values[id.0].value_type
     }
@@ -208,6 +226,12 @@ impl Program {
         require((1..=1 << 16).contains(&desc.dim), "dim", "must be from 1 to 65536")?;
         let rows = desc.rows.is_none_or(|rows| (1..=1 << 36).contains(&rows));
         require(rows, "rows", "must be from 1 to 2^36; leave it out for a table that grows")?;
+        let placed = matches!(desc.device.as_deref(), None | Some("cpu"));
+        require(
+            placed,
+            "device",
+            "only \"cpu\" can be asked for; without the key, a table is where the workers are",
+        )?;
         let init_range = init_range(desc.init_range, 0.01)?;
         let value = self.add_value(
             desc.name.clone(),

@@ -6,9 +6,11 @@ use std::sync::atomic::AtomicU64;
 use oxteam_base::{Error, Result, Tensor, mix64, names};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::cuda::{DeviceDense, DeviceTable, Gpus};
 use crate::dense::Dense;
+use crate::program::TableSpec;
 use crate::table::Table;
-use crate::{Optimizer, Program, Role};
+use crate::{Devices, Optimizer, Program, Role, TableDesc};
 
 /// What kind of parameter a name stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,40 +35,77 @@ pub enum ParamKind {
 ///
 /// It can be read while workers train. A value is then consistent only chunk by chunk.
 pub struct RootScope {
-    program: Arc<Program>,
+    pub(crate) program: Arc<Program>,
     pub(crate) optimizer: Option<Optimizer>,
+    /// The layers' parameters, unless they are on a GPU.
     pub(crate) dense: Vec<Dense>,
-    pub(crate) tables: Vec<Table>,
+    pub(crate) tables: Vec<TableStore>,
+    /// The workers' GPUs, and the layers' parameters on the first of them.
+    pub(crate) gpus: Option<(Gpus, Arc<DeviceDense>)>,
     /// Updates applied so far.
     pub(crate) steps: AtomicU64,
+}
+
+pub(crate) enum TableStore {
+    Host(Table),
+    Device(DeviceTable),
+}
+
+impl TableStore {
+    fn new(spec: &TableSpec, gpus: Option<&Gpus>, seed: u64, state: &[f32]) -> Result<Self> {
+        if let (Some(gpus), None) = (gpus, &spec.desc.device) {
+            return DeviceTable::new(&gpus.home, spec, seed, state).map(Self::Device);
+        }
+        let place = || {
+            format!(
+                "table `{}` (without `rows` it would hold only the ids that occur)",
+                spec.desc.name
+            )
+        };
+        Table::new(spec, seed, state).map(Self::Host).map_err(|error| error.context(place()))
+    }
+
+    pub fn on_host(&self) -> Option<&Table> {
+        if let Self::Host(table) = self { Some(table) } else { None }
+    }
 }
 
 impl RootScope {
     /// Gives every parameter its first value. Without an optimizer, no state is allocated.
     #[doc(hidden)]
-    pub fn new(program: &Arc<Program>, optimizer: Option<Optimizer>, seed: u64) -> Result<Self> {
+    pub fn new(
+        program: &Arc<Program>,
+        optimizer: Option<Optimizer>,
+        seed: u64,
+        devices: &Devices,
+    ) -> Result<Self> {
         let state = optimizer.map(|optimizer| optimizer.initial_state()).unwrap_or_default();
-        let dense = program.params.iter().map(|(_, spec)| {
+        let gpus = Gpus::open(devices).map_err(|error| error.at("trainer.device"))?;
+        let dense = program.params.iter().filter(|_| gpus.is_none()).map(|(_, spec)| {
             Dense::new(spec, seed, &state)
                 .map_err(|error| error.context(format!("parameter `{}`", spec.name)))
         });
-        let tables = program.tables.iter().map(|spec| {
-            let place = || {
-                format!(
-                    "table `{}` (without `rows` it would hold only the ids that occur)",
-                    spec.desc.name
-                )
-            };
-            Table::new(spec, seed, &state).map_err(|error| error.context(place()))
-        });
+        let tables =
+            program.tables.iter().map(|spec| TableStore::new(spec, gpus.as_ref(), seed, &state));
         let (dense, tables) = (dense.collect::<Result<_>>()?, tables.collect::<Result<_>>()?);
+        let with_dense = |gpus: Gpus| {
+            DeviceDense::new(&gpus.home, program, seed, &state).map(|dense| (gpus, Arc::new(dense)))
+        };
+        let gpus = gpus.map(with_dense).transpose()?;
         Ok(Self {
             program: Arc::clone(program),
             optimizer,
             dense,
             tables,
+            gpus,
             steps: AtomicU64::new(0),
         })
+    }
+
+    /// The number of GPUs that workers are spread over; 0 on the CPU.
+    #[doc(hidden)]
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.as_ref().map_or(0, |(gpus, _)| gpus.count())
     }
 
     /// The names of the tables, then of the layers' parameters.
@@ -77,69 +116,82 @@ impl RootScope {
 
     /// A copy of a parameter. The rows of a growing table come in the order of its [`ids`](Self::ids).
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        match self.find(name)? {
-            Param::Dense(dense) => Ok(dense.replica().tensor),
-            Param::Table(table) => Ok(table.get_rows(&table.ids())),
+        match (self.find(name)?, &self.gpus) {
+            (Param::Dense(index), None) => Ok(self.dense[index].replica().tensor),
+            (Param::Dense(index), Some((_, dense))) => {
+                Ok(Tensor::from_floats(&self.program.params[index].1.shape, dense.get(index)?))
+            }
+            (Param::Table(_), _) => self.rows(name, &self.ids(name)?),
         }
     }
 
     /// The ids that a table has rows for, ascending.
     pub fn ids(&self, table: &str) -> Result<Vec<u64>> {
-        Ok(self.table(table)?.ids())
+        Ok(match self.table(table)?.0 {
+            TableStore::Host(table) => table.ids(),
+            TableStore::Device(table) => table.ids(),
+        })
     }
 
     /// A copy of a table's rows for these ids. An id without a row gives zeros.
     pub fn rows(&self, table: &str, ids: &[u64]) -> Result<Tensor> {
-        Ok(self.table(table)?.get_rows(ids))
+        let (store, desc) = self.table(table)?;
+        let values = match store {
+            TableStore::Host(table) => table.get_rows(ids)?,
+            TableStore::Device(table) => table.get_rows(ids)?,
+        };
+        Ok(Tensor::from_floats(&[ids.len(), desc.dim], values))
     }
 
     /// Replaces all of a layer's parameter or of a fixed table, row-major. The optimizer's state stays.
     pub fn set(&self, name: &str, values: &[f32]) -> Result<()> {
-        match self.find(name)? {
-            Param::Dense(dense) => {
-                check_values(name, values, dense.shape.iter().product())?;
-                dense.set(values);
-                Ok(())
-            }
-            Param::Table(table) if table.rows.is_some() => {
-                self.set_rows(name, &table.ids(), values)
-            }
-            Param::Table(_) => {
-                Err(Error::config(format!("`{name}` is a growing table; use set_rows")))
-            }
+        let Param::Dense(index) = self.find(name)? else {
+            return match self.table(name)?.1.rows {
+                Some(_) => self.set_rows(name, &self.ids(name)?, values),
+                None => Err(Error::config(format!("`{name}` is a growing table; use set_rows"))),
+            };
+        };
+        check_values(name, values, self.program.params[index].1.shape.iter().product())?;
+        match &self.gpus {
+            Some((_, dense)) => dense.set(index, values)?,
+            None => self.dense[index].set(values),
         }
+        Ok(())
     }
 
     /// Replaces a table's rows for these ids, adding those that a growing table lacks.
     pub fn set_rows(&self, table: &str, ids: &[u64], values: &[f32]) -> Result<()> {
-        let found = self.table(table)?;
-        check_values(table, values, ids.len() * found.dim)?;
-        if let Some(rows) = found.rows
+        let (store, desc) = self.table(table)?;
+        check_values(table, values, ids.len() * desc.dim)?;
+        if let Some(rows) = desc.rows
             && let Some(id) = ids.iter().find(|id| **id >= rows)
         {
             return Err(Error::config(format!(
                 "table `{table}` has {rows} rows, and so no id {id}"
             )));
         }
-        found.set_rows(ids, values)
+        match store {
+            TableStore::Host(table) => table.set_rows(ids, values),
+            TableStore::Device(table) => table.set_rows(ids, values),
+        }
     }
 
     /// What a parameter is, and its size.
     #[doc(hidden)]
     pub fn kind(&self, name: &str) -> Result<ParamKind> {
         Ok(match self.find(name)? {
-            Param::Dense(dense) => ParamKind::Dense(dense.shape.clone()),
-            Param::Table(&Table { rows: Some(rows), dim, .. }) => {
-                ParamKind::FixedTable { rows, dim }
-            }
-            Param::Table(&Table { dim, .. }) => ParamKind::GrowingTable { dim },
+            Param::Dense(index) => ParamKind::Dense(self.program.params[index].1.shape.clone()),
+            Param::Table(index) => match self.program.tables[index].desc {
+                TableDesc { rows: Some(rows), dim, .. } => ParamKind::FixedTable { rows, dim },
+                TableDesc { dim, .. } => ParamKind::GrowingTable { dim },
+            },
         })
     }
 
-    fn find(&self, name: &str) -> Result<Param<'_>> {
+    fn find(&self, name: &str) -> Result<Param> {
         match self.program.find(name).map(|id| self.program.role(id)) {
-            Some(Role::Param(index)) => Ok(Param::Dense(&self.dense[index])),
-            Some(Role::Table(index)) => Ok(Param::Table(&self.tables[index])),
+            Some(Role::Param(index)) => Ok(Param::Dense(index)),
+            Some(Role::Table(index)) => Ok(Param::Table(index)),
             _ => Err(Error::config(format!(
                 "no parameter is named `{name}`; {}",
                 names::suggest(name, self.names())
@@ -147,9 +199,9 @@ impl RootScope {
         }
     }
 
-    fn table(&self, name: &str) -> Result<&Table> {
+    fn table(&self, name: &str) -> Result<(&TableStore, &TableDesc)> {
         match self.find(name)? {
-            Param::Table(table) => Ok(table),
+            Param::Table(index) => Ok((&self.tables[index], &self.program.tables[index].desc)),
             Param::Dense(_) => {
                 Err(Error::config(format!("`{name}` is a layer's parameter, not a table")))
             }
@@ -157,9 +209,9 @@ impl RootScope {
     }
 }
 
-enum Param<'a> {
-    Dense(&'a Dense),
-    Table(&'a Table),
+enum Param {
+    Dense(usize),
+    Table(usize),
 }
 
 fn check_values(name: &str, values: &[f32], expected: usize) -> Result<()> {
@@ -181,12 +233,18 @@ fn check_values(name: &str, values: &[f32], expected: usize) -> Result<()> {
 #[derive(Clone, Copy)]
 pub(crate) struct Initializer {
     key: u64,
-    limit: f32,
+    /// What one step of a 24-bit signed integer is worth.
+    unit: f32,
 }
 
 impl Initializer {
     pub fn new(seed: u64, name: &str, limit: f32) -> Self {
-        Self { key: xxh3_64_with_seed(name.as_bytes(), seed), limit }
+        Self { key: xxh3_64_with_seed(name.as_bytes(), seed), unit: limit / (1 << 23) as f32 }
+    }
+
+    /// For table.cu, which computes the same values.
+    pub fn constants(&self) -> (u64, f32) {
+        (self.key, self.unit)
     }
 
     /// Fills `values` with the elements of row `id`, from column `first` on.
@@ -197,7 +255,7 @@ impl Initializer {
         for (value, column) in values.iter_mut().zip(first as u64 + 1..) {
             let bits = mix64(row.wrapping_add(column.wrapping_mul(STEP)));
             // Adding zero turns the -0 of an empty range into 0.
-            *value = (bits as i64 >> 40) as f32 * (self.limit / (1 << 23) as f32) + 0.0;
+            *value = (bits as i64 >> 40) as f32 * self.unit + 0.0;
         }
     }
 }

@@ -1,5 +1,18 @@
 //! Run-time choice of vector instructions, and loops over short rows that compile to them.
 
+/// The vector instructions that kernels use on this processor.
+pub fn vector_instructions() -> &'static str {
+    match pulp::Arch::new() {
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V4(_) => "AVX-512",
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V3(_) => "AVX2 and FMA",
+        #[cfg(target_arch = "aarch64")]
+        pulp::Arch::Neon(_) => "NEON",
+        _ => "no vector extensions, which is several times slower",
+    }
+}
+
 /// Runs `kernel`, compiled for the best instructions that this processor has. Mark the closure
 /// `#[inline(always)]`, or it is compiled once, for the baseline.
 #[inline(always)]

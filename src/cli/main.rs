@@ -1,6 +1,7 @@
 //! The `oxteam` command.
 
 mod console;
+mod doctor;
 mod progress;
 mod run;
 mod synth;
@@ -32,6 +33,8 @@ enum Command {
     Infer(run::RunArgs),
     /// Write generated click data, and a config that trains on it
     Synth(synth::SynthArgs),
+    /// Report the CPU, GPUs and CUDA libraries, and test every op on each GPU
+    Doctor(doctor::DoctorArgs),
 }
 
 fn main() -> ExitCode {
@@ -39,6 +42,7 @@ fn main() -> ExitCode {
         Command::Train(args) => run::run(&args, Mode::Train),
         Command::Infer(args) => run::run(&args, Mode::Infer),
         Command::Synth(args) => synth::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     // With stderr closed, the exit code is all that can be said.

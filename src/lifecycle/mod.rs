@@ -65,7 +65,7 @@ pub(crate) fn initialize(trainer: &mut MultiTrainer, mode: Mode) -> Result<Initi
 impl<'a> Initialized<'a> {
     /// Gives each worker a child of the root scope.
     pub fn init_trainer_env(mut self) -> Result<TrainerEnv<'a>> {
-        self.0.make_scopes();
+        self.0.make_scopes()?;
         Ok(TrainerEnv(self.0))
     }
 }

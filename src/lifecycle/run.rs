@@ -35,9 +35,10 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub fn make_scopes(&mut self) {
+    pub fn make_scopes(&mut self) -> Result<()> {
         self.trainer.scopes.clear();
-        self.trainer.scopes = new_scopes(self.trainer, &self.setup.plan);
+        self.trainer.scopes = new_scopes(self.trainer, &self.setup.plan)?;
+        Ok(())
     }
 
     pub fn open_outputs(&mut self) -> Result<()> {
@@ -150,7 +151,7 @@ impl Drop for Run<'_> {
     }
 }
 
-fn new_scopes(trainer: &MultiTrainer, plan: &Arc<Plan>) -> Vec<Scope> {
+fn new_scopes(trainer: &MultiTrainer, plan: &Arc<Plan>) -> Result<Vec<Scope>> {
     (0..trainer.dataset.schema().readers())
         .map(|worker| Scope::new(&trainer.root, plan, worker))
         .collect()
@@ -177,7 +178,7 @@ fn run_eval(trainer: &mut MultiTrainer, epoch: usize, run: &Cancel) -> Result<Op
     }
     // Its own signal, so that a bad evaluation row does not spoil a finished dump.
     let (cancel, _follows_run) = run.child();
-    let mut scopes = new_scopes(trainer, &Arc::new(Plan::new(&trainer.program, false, &[])));
+    let mut scopes = new_scopes(trainer, &Plan::new(&trainer.root, false, &[], &[])?)?;
     let workers = WorkerRegistry::default().get("hogwild")?(&Crew {
         workers: scopes.len(),
         batches_per_step: 1,

@@ -33,9 +33,14 @@ pub(super) fn prepare(trainer: &mut MultiTrainer, mode: Mode) -> Result<Setup> {
     let mut keep: Vec<ValueId> =
         keepable(program, &options.keep).map_err(|error| error.at("trainer"))?;
     let dump = prepare_dump(trainer, training)?;
-    keep.extend(fetch.values().chain(dump.iter().flat_map(|(tap, _)| tap.values())));
+    keep.extend(fetch.values());
+    let shown = dump.as_ref().map_or(&[][..], |(tap, _)| tap.fields());
+    let (workers, gpus) = (trainer.dataset.schema().readers(), trainer.root.gpu_count());
+    if workers < gpus {
+        tracing::warn!("{} of {gpus} GPUs will idle; raise dataset.readers", gpus - workers);
+    }
     let setup = Setup {
-        plan: Arc::new(Plan::new(program, training, &keep)),
+        plan: Plan::new(&trainer.root, training, &keep, shown)?,
         epochs: if training { options.epochs } else { 1 },
         batches_per_step: batches_per_step(trainer, training),
         fetch,
@@ -76,8 +81,10 @@ fn check_trainable(trainer: &MultiTrainer) -> Result<()> {
         "optimizer",
         "training needs an [optimizer] with a type and a learning_rate",
     )?;
-    let (trained, idle): (Vec<&str>, Vec<&str>) =
-        trainer.root.names().partition(|name| program.find(&format!("{name}@GRAD")).is_some());
+    let (trained, idle): (Vec<&str>, Vec<&str>) = trainer
+        .root
+        .names()
+        .partition(|name| program.find(name).is_some_and(|id| program.is_trained(id)));
     require(
         !trained.is_empty(),
         "model.loss",

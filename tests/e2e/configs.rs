@@ -77,6 +77,12 @@ fn the_quickstart_learns_and_shows_its_metrics_and_dump() {
 }
 
 #[test]
+fn the_doctor_trains_on_the_cpu() {
+    let outcome = Folder::new().spawn(&["doctor"]).finish();
+    assert_says(&outcome.stdout, &["core(s) available", "8 workers trained on 16000 rows"]);
+}
+
+#[test]
 fn synth_writes_repeatable_data_that_its_config_learns() {
     let folder = Folder::new();
     for (dir, seed) in [("a", "1"), ("b", "1"), ("c", "2")] {

@@ -200,7 +200,8 @@ fn an_error_or_a_panic_anywhere_is_the_cause_that_is_reported() {
         ("sigmoid", |builder, fault| builder.on_epoch(move |_| fault.strike())),
     ];
     let folder = Folder::with_rows(3001);
-    for (op, inject) in places {
+    // An application's op runs only on the CPU.
+    for (op, inject) in places.into_iter().filter(|(op, _)| *op != "faulty" || device() == "cpu") {
         for waiting in ["trainer.thread_barrier=true", "trainer.worker=sync"] {
             for (panics, kind) in [(false, ErrorKind::Other), (true, ErrorKind::Panic)] {
                 let desc = folder.desc(&[

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use oxteam::*;
 use serde_json::Value;
 
-use crate::support::{Folder, repository};
+use crate::support::{Folder, device, repository};
 
 const TOLERANCE: f64 = 1e-5;
 
@@ -84,6 +84,7 @@ fn dumps_of_slots_match_byte_for_byte() {
             for (readers, ordered) in [(1, false), (3, true)] {
                 let folder = Folder::new();
                 let desc = TrainerDesc::new(dataset(name).readers(readers))
+                    .trainer(TrainerOptions::default().device(device()))
                     .dump(dump.clone().path(folder.path("dump")).ordered(ordered));
                 MultiTrainer::new(desc).unwrap().infer().unwrap();
                 assert_eq!(
@@ -129,6 +130,7 @@ fn train(name: &str, model: &ModelDesc, worker: &str) -> Vec<(String, String)> {
     let run = |(expected, dump): (String, DumpDesc)| {
         let folder = Folder::new();
         let options = TrainerOptions::default()
+            .device(device())
             .worker(worker)
             .init_from(golden(name).join("init.safetensors"))
             .output(folder.path("out"));

@@ -36,6 +36,7 @@ fn the_builder_makes_the_same_run_as_toml() {
             .ins_id(true),
     )
     .model(model.tables([TableDesc::new("emb", 3).rows(50)]).loss("loss"))
+    .trainer(TrainerOptions::default().device(device()))
     .optimizer(OptimizerDesc::new(OptimizerType::Adagrad, 0.1));
     let [built, read] = [built, folder.desc(&["dataset.readers=1"])].map(|desc| {
         let mut trainer = MultiTrainer::new(desc).unwrap();
@@ -225,9 +226,12 @@ fn a_row_starts_alike_in_any_table_and_only_training_grows_one() {
 #[test]
 fn a_growing_table_keeps_many_full_range_ids_apart() {
     let model = ModelDesc::default().tables([TableDesc::new("t", 1)]);
-    let trainer =
-        MultiTrainer::new(TrainerDesc::new(DatasetDesc::new([SlotDesc::id("id")])).model(model))
-            .unwrap();
+    let trainer = MultiTrainer::new(
+        TrainerDesc::new(DatasetDesc::new([SlotDesc::id("id")]))
+            .trainer(TrainerOptions::default().device(device()))
+            .model(model),
+    )
+    .unwrap();
     let mut rng = fastrand::Rng::with_seed(13);
     let ids: Vec<u64> =
         (0..50_000).flat_map(|n| [n << 32, rng.u64(..)]).chain([u64::MAX]).collect();

@@ -2,6 +2,7 @@
 
 mod config_errors;
 mod configs;
+mod cuda;
 mod datasets;
 mod dumps;
 mod failures;

@@ -2,8 +2,6 @@
 
 use crate::support::*;
 
-const GROWING: &str = r#"model.tables=[{ name = "emb", dim = 3 }]"#;
-
 #[test]
 fn infer_repeats_the_evaluation_from_the_saved_model() {
     for tables in ["model.tables.emb.rows=50", GROWING] {

@@ -47,6 +47,13 @@ fields = ["pred"]
 path = "dump"
 "#;
 
+pub const GROWING: &str = r#"model.tables=[{ name = "emb", dim = 3 }]"#;
+
+/// Where the tests train. `tests/cuda/run.sh` runs them all again on the CUDA stand-in.
+pub fn device() -> String {
+    std::env::var("OXTEAM_TEST_DEVICE").unwrap_or_else(|_| "cpu".to_owned())
+}
+
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
@@ -94,12 +101,24 @@ pub fn within_deadline<T: Send + 'static>(job: impl FnOnce() -> T + Send + 'stat
     thread.join().unwrap()
 }
 
-pub struct Folder(tempfile::TempDir);
+#[derive(Clone)]
+pub struct Folder {
+    root: std::sync::Arc<tempfile::TempDir>,
+    env: Vec<(&'static str, &'static str)>,
+}
 
 impl Folder {
     /// Its name would break any shell line or glob that it were spliced into.
     pub fn new() -> Self {
-        Self(tempfile::Builder::new().prefix("ox $(false) [a]'\"").tempdir().unwrap())
+        Self {
+            root: tempfile::Builder::new().prefix("ox $(false) [a]'\"").tempdir().unwrap().into(),
+            env: Vec::new(),
+        }
+    }
+
+    /// The same folder, where the binary gets these variables too.
+    pub fn with_env(&self, env: &[(&'static str, &'static str)]) -> Self {
+        Self { env: [&self.env, env].concat(), ..self.clone() }
     }
 
     /// With [`CONFIG`] as `run.toml`, and so many rows in `data.txt`.
@@ -111,7 +130,7 @@ impl Folder {
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.root.path().join(name)
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
@@ -157,14 +176,20 @@ impl Folder {
     }
 
     pub fn desc(&self, overrides: &[&str]) -> TrainerDesc {
-        TrainerDesc::from_file_with(self.path("run.toml"), overrides).unwrap()
+        let device = format!("trainer.device={}", device());
+        TrainerDesc::from_file_with(self.path("run.toml"), [&[device.as_str()], overrides].concat())
+            .unwrap()
     }
 
     /// Starts the binary in this folder.
     pub fn spawn(&self, args: &[&str]) -> Running {
         let (stdout, stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
         let mut command = Command::new(env!("CARGO_BIN_EXE_oxteam"));
-        command.current_dir(self.0.path()).args(args).stdin(Stdio::null());
+        command
+            .current_dir(self.root.path())
+            .args(args)
+            .envs(self.env.iter().copied())
+            .stdin(Stdio::null());
         let child = command
             .stdout(stdout.try_clone().unwrap())
             .stderr(stderr.try_clone().unwrap())
@@ -174,7 +199,11 @@ impl Folder {
     }
 
     pub fn start(&self, command: &str, config: &str, overrides: &[&str]) -> Running {
-        let sets = overrides.iter().flat_map(|change| ["--set", change]);
+        let device = format!("trainer.device={}", device());
+        let sets = [device.as_str()]
+            .into_iter()
+            .chain(overrides.iter().copied())
+            .flat_map(|change| ["--set", change]);
         self.spawn(&[command, config, "--json"].into_iter().chain(sets).collect::<Vec<_>>())
     }
 

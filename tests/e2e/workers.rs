@@ -32,6 +32,7 @@ fn hogwild_loses_no_update() {
     let dataset =
         DatasetDesc::new([SlotDesc::id("id"), SlotDesc::float("zero")]).batch_size(1).readers(7);
     let desc = TrainerDesc::new(dataset)
+        .trainer(TrainerOptions::default().device(device()))
         .model(model.tables([TableDesc::new("t", 1).init_range(0.0)]).loss("loss"));
     let rows = vec![Row::new().ids([7]).floats([0.0]); 20_000];
     let mut trainer =
@@ -174,7 +175,7 @@ fn fetches_and_the_profile_go_to_stderr() {
         &[
             "read and parse",
             "linear -> logit",
-            "embedding_grad -> emb@GRAD",
+            "linear_grad -> hidden.w@GRAD",
             "dump: format",
             "7 batches, 100 rows",
         ],

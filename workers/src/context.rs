@@ -26,6 +26,9 @@ enum Stage {
 /// Each batch goes through [`read`](Self::read), [`pull`](Self::pull),
 /// [`compute`](Self::compute), [`apply`](Self::apply) if it is to change the weights, and
 /// [`finish_batch`](Self::finish_batch). Any other order is an error.
+///
+/// On a GPU the phases only queue work. A batch's update is then made by the next `pull`, and its
+/// dump lines and callback come with the next `finish_batch`, or at the end of the epoch.
 pub struct WorkerContext<'a> {
     epoch: &'a Epoch<'a>,
     barrier: Option<&'a Barrier>,
@@ -34,7 +37,10 @@ pub struct WorkerContext<'a> {
     scope: &'a mut Scope,
     totals: &'a mut EpochTotals,
     stage: Stage,
-    loss: Option<f64>,
+    /// Batches are shown one late, while the device works on the next.
+    lagging: bool,
+    /// A finished batch is still to be shown.
+    unshown: bool,
     /// The batches with rows that this worker has finished.
     finished: u64,
     lines: Chunk,
@@ -66,9 +72,13 @@ impl WorkerContext<'_> {
         self.scope
     }
 
-    /// The current batch's mean loss, once it is computed.
-    pub fn loss(&self) -> Option<f64> {
-        self.loss
+    /// The current batch's mean loss, once it is computed. On a GPU, this waits for the device.
+    pub fn loss(&mut self) -> Result<Option<f64>> {
+        if matches!(self.stage, Stage::Computed | Stage::Applied) {
+            self.checked_loss()
+        } else {
+            Ok(None)
+        }
     }
 
     /// Adds to a named accumulator. The workers' totals are merged exactly, and reported with
@@ -81,31 +91,35 @@ impl WorkerContext<'_> {
     /// whose rows were all skipped has none, and passes through the other phases untouched.
     pub fn read(&mut self) -> Result<bool> {
         self.expect(&[Stage::Finished], "read")?;
-        if !self.timed(Phase::Read, |this| this.reader.read(this.scope.batch_mut()))? {
-            self.totals.reached_end = true;
-            return Ok(false);
-        }
-        (self.stage, self.loss) = (Stage::Read, None);
-        Ok(true)
+        let loaded =
+            self.timed(Phase::Read, |this| this.scope.load(|batch| this.reader.read(batch)))?;
+        self.totals.reached_end |= !loaded;
+        self.stage = if loaded { Stage::Read } else { Stage::Finished };
+        Ok(loaded)
     }
 
     /// Copies the dense weights and the batch's table rows from the root scope.
     pub fn pull(&mut self) -> Result<()> {
         self.expect(&[Stage::Read], "pull")?;
-        self.timed(Phase::Pull, |this| this.scope.pull())?;
+        self.timed_on_device(Phase::Pull, |this| this.scope.pull())?;
         self.stage = Stage::Pulled;
         Ok(())
     }
 
     /// Runs the forward and backward ops, and counts the batch in the statistics.
-    /// A loss that is not finite is an error, so it never reaches the weights.
+    /// A loss that is not finite is an error, and never reaches the weights.
     pub fn compute(&mut self) -> Result<()> {
         self.expect(&[Stage::Pulled], "compute")?;
         if self.scope.rows() > 0 {
             let times = self.totals.profile.as_mut().map(|profile| &mut profile.ops[..]);
             self.scope.compute(times).map_err(|error| error.context(self.describe_batch(0)))?;
-            self.loss = self.timed(Phase::Metrics, |this| this.totals.stats.record(this.scope));
-            self.check_loss()?;
+            self.timed_on_device(Phase::Metrics, |this| {
+                this.scope.measure(&mut this.totals.stats)
+            })?;
+        }
+        // A GPU checks the loss itself before it updates, and the error follows.
+        if !self.scope.runs_ahead() {
+            self.checked_loss()?;
         }
         self.stage = Stage::Computed;
         Ok(())
@@ -125,15 +139,18 @@ impl WorkerContext<'_> {
     /// `trainer.thread_barrier` is set.
     pub fn finish_batch(&mut self) -> Result<()> {
         self.expect(&[Stage::Computed, Stage::Applied], "finish_batch")?;
-        let mut lines = std::mem::take(&mut self.lines);
-        self.format_rows(&mut lines);
-        if self.index == 0 && self.scope.rows() > 0 {
-            self.format_params(&mut lines, self.finished)?;
+        if !self.lagging {
+            self.show_batch()?;
+            return self.barrier.map_or(Ok(()), |barrier| self.wait(|| barrier.meet()));
         }
-        self.send(self.batch_number(), &mut lines)?;
-        self.lines = lines;
-        self.announce_batch()?;
-        self.barrier.map_or(Ok(()), |barrier| self.wait(|| barrier.meet()))
+        self.stage = Stage::Finished;
+        if std::mem::replace(&mut self.unshown, true) {
+            self.scope.switch_batch();
+            let shown = self.show_batch();
+            self.scope.switch_batch();
+            shown?;
+        }
+        Ok(())
     }
 }
 
@@ -147,6 +164,12 @@ impl<'a> WorkerContext<'a> {
         scope: &'a mut Scope,
         totals: &'a mut EpochTotals,
     ) -> Self {
+        // These need each update to have ended before the next batch starts.
+        let in_step = barrier.is_some()
+            || epoch.profiled
+            || epoch.dump.is_some_and(|(tap, _)| tap.has_params());
+        let lagging = scope.runs_ahead() && !in_step;
+        let (stage, lines) = (Stage::Finished, Chunk::default());
         Self {
             epoch,
             barrier,
@@ -154,21 +177,48 @@ impl<'a> WorkerContext<'a> {
             reader,
             scope,
             totals,
-            stage: Stage::Finished,
-            loss: None,
+            stage,
+            lagging,
+            unshown: false,
             finished: 0,
-            lines: Chunk::default(),
+            lines,
         }
     }
 
     /// Called when the worker has returned.
-    pub(crate) fn close(self) -> Result<()> {
+    pub(crate) fn close(mut self) -> Result<()> {
         self.expect(&[Stage::Finished], "its return")?;
         self.barrier.inspect(|barrier| barrier.leave());
-        Ok(())
+        if self.unshown {
+            self.show_batch()?;
+        }
+        self.scope.collect(&mut self.totals.stats)
     }
 
-    pub(crate) fn apply_mean(&mut self, parts: &[&Gradients]) -> Result<()> {
+    fn show_batch(&mut self) -> Result<()> {
+        self.settle()?;
+        let mut lines = std::mem::take(&mut self.lines);
+        self.format_rows(&mut lines);
+        if self.index == 0 && self.scope.rows() > 0 {
+            self.format_params(&mut lines, self.finished)?;
+        }
+        self.send(self.batch_number(), &mut lines)?;
+        self.lines = lines;
+        self.announce_batch()
+    }
+
+    /// Waits for the device to end the batch, and checks its loss.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        self.timed(Phase::Apply, |this| this.scope.settle())?;
+        self.checked_loss().map(drop)
+    }
+
+    pub(crate) fn export_gradients(&mut self, out: &mut Gradients) -> Result<()> {
+        self.timed(Phase::Apply, |this| this.scope.export_gradients(out))
+    }
+
+    /// Returns false if the parts have no rows, and so make no update.
+    pub(crate) fn apply_mean(&mut self, parts: &[&Gradients]) -> Result<bool> {
         self.timed(Phase::Apply, |this| this.scope.apply_mean(parts))
     }
 
@@ -190,12 +240,11 @@ impl<'a> WorkerContext<'a> {
 
     /// Counts the batch's rows, and shows it to `fetch` and to the callback.
     pub(crate) fn announce_batch(&mut self) -> Result<()> {
-        let (scope, totals) = (&*self.scope, &mut *self.totals);
-        let batch = scope.batch();
+        let (loss, rows, totals) = (self.checked_loss()?, self.scope.rows(), &mut *self.totals);
         self.stage = Stage::Finished;
-        totals.rows_used += batch.rows() as u64;
-        totals.rows_skipped += batch.skipped as u64;
-        if batch.rows() == 0 {
+        totals.rows_used += rows as u64;
+        totals.rows_skipped += self.scope.batch().skipped as u64;
+        if rows == 0 {
             return Ok(());
         }
         self.finished += 1;
@@ -206,14 +255,15 @@ impl<'a> WorkerContext<'a> {
             && self.index == 0
             && self.finished.is_multiple_of(fetch.period)
         {
-            fetch.log(self.finished, scope, &mut totals.stats, self.loss);
+            fetch.log(self.finished, self.scope, &mut totals.stats, loss)?;
         }
+        let (scope, batch) = (&*self.scope, self.scope.batch());
         let event = BatchEvent {
             epoch: self.epoch.number,
             worker: self.index,
             batch: batch.number,
-            rows: batch.rows(),
-            loss: self.loss,
+            rows,
+            loss,
             progress: batch.progress,
             scope,
         };
@@ -223,6 +273,17 @@ impl<'a> WorkerContext<'a> {
     /// Books the time of `wait` as waiting for other workers.
     pub(crate) fn wait<T>(&mut self, wait: impl FnOnce() -> T) -> T {
         self.timed(Phase::Wait, |_| wait())
+    }
+
+    /// In a profile, the phase's time then includes the work that it queues.
+    fn timed_on_device(
+        &mut self,
+        phase: Phase,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.timed(phase, |this| {
+            work(this).and_then(|()| if this.epoch.profiled { this.scope.wait() } else { Ok(()) })
+        })
     }
 
     fn timed<T>(&mut self, phase: Phase, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -251,14 +312,15 @@ impl<'a> WorkerContext<'a> {
         ))
     }
 
-    fn check_loss(&self) -> Result<()> {
+    fn checked_loss(&mut self) -> Result<Option<f64>> {
+        let loss = if self.scope.rows() > 0 { self.scope.loss()? } else { None };
         let (Some(loss), Some(id)) =
-            (self.loss.filter(|loss| !loss.is_finite()), self.scope.plan().program().loss())
+            (loss.filter(|loss| !loss.is_finite()), self.scope.plan().program().loss())
         else {
-            return Ok(());
+            return Ok(loss);
         };
         let row =
-            self.scope.value(id).floats().iter().position(|loss| !loss.is_finite()).unwrap_or(0);
+            self.scope.read(id)?.floats().iter().position(|loss| !loss.is_finite()).unwrap_or(0);
         let advice = "lower optimizer.learning_rate, or give slots with large values a `scale`";
         Err(Error::new(
             ErrorKind::Numeric,

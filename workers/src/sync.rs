@@ -47,8 +47,9 @@ impl SyncWorker {
     /// Applies a step's shares, dumps their lines, and lets the next step run.
     fn complete(&self, context: &mut WorkerContext<'_>, mut shares: Vec<Share>) -> Result<()> {
         shares.sort_unstable_by_key(|share| share.batch);
-        context.apply_mean(&shares.iter().map(|share| &share.gradients).collect::<Vec<_>>())?;
-        if let Some(last) = shares.last_mut() {
+        let updated =
+            context.apply_mean(&shares.iter().map(|share| &share.gradients).collect::<Vec<_>>())?;
+        if let Some(last) = shares.last_mut().filter(|_| updated) {
             context.format_params(&mut last.lines, last.batch / self.batches_per_step as u64)?;
         }
         for share in &mut shares {
@@ -80,7 +81,8 @@ impl DeviceWorker for SyncWorker {
             let mut share = Share { batch, ..spare.unwrap_or_default() };
             context.pull()?;
             context.compute()?;
-            context.scope().export_gradients(&mut share.gradients);
+            context.export_gradients(&mut share.gradients)?;
+            context.settle()?;
             context.format_rows(&mut share.lines);
             context.announce_batch()?;
             let full = self.ledger.update(|ledger| {

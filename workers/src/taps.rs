@@ -109,9 +109,13 @@ impl DumpTap {
         Ok(Self { format, fields, params })
     }
 
-    /// The values that the plan must keep.
-    pub fn values(&self) -> impl Iterator<Item = ValueId> {
-        self.fields.iter().chain(&self.params).copied()
+    /// The values that the plan must show.
+    pub fn fields(&self) -> &[ValueId] {
+        &self.fields
+    }
+
+    pub(crate) fn has_params(&self) -> bool {
+        !self.params.is_empty()
     }
 
     pub(crate) fn format_rows(&self, scope: &Scope, chunk: &mut Chunk) {
@@ -121,13 +125,7 @@ impl DumpTap {
     pub(crate) fn format_params(&self, scope: &Scope, chunk: &mut Chunk, batch: u64) -> Result<()> {
         let program = scope.plan().program();
         for id in &self.params {
-            let name = program.name(*id);
-            match program.role(*id) {
-                Role::Table(_) => {
-                    self.format.write_param(chunk, batch, name, scope.root().get(name)?.floats())
-                }
-                _ => self.format.write_param(chunk, batch, name, scope.value(*id).floats()),
-            }
+            self.format.write_param(chunk, batch, program.name(*id), scope.read(*id)?.floats());
         }
         Ok(())
     }
@@ -170,10 +168,17 @@ impl FetchTap {
 
     /// Logs `batch: [2], loss[1]:[0.69], p[2]:[0.5 0.4]`. The loss is the batch's mean, and a
     /// metric covers this worker's batches so far.
-    pub(crate) fn log(&self, batch: u64, scope: &Scope, stats: &mut Stats, loss: Option<f64>) {
+    pub(crate) fn log(
+        &self,
+        batch: u64,
+        scope: &mut Scope,
+        stats: &mut Stats,
+        loss: Option<f64>,
+    ) -> Result<()> {
         if self.items.is_empty() {
-            return;
+            return Ok(());
         }
+        scope.collect(stats)?;
         let program = scope.plan().program();
         let mut line = format!("batch: [{batch}]");
         for item in &self.items {
@@ -184,12 +189,13 @@ impl FetchTap {
                 }
                 Fetched::Value(id) => match loss.filter(|_| program.loss() == Some(id)) {
                     Some(loss) => (program.name(id), (1, (loss as f32).to_string())),
-                    None => (program.name(id), show(scope.value(id))),
+                    None => (program.name(id), show(&*scope.read(id)?)),
                 },
             };
             let _ = write!(line, ", {name}[{count}]:[{values}]");
         }
         tracing::info!(target: "oxteam::fetch", "{line}");
+        Ok(())
     }
 }
 

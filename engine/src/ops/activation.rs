@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::simd::vectorized;
 use crate::{LayerSetup, Op, Step};
@@ -64,5 +65,19 @@ impl Op for Activation {
 
     fn access(&self) -> Access {
         Access::InPlace
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Activation {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run("activation", output.len, [&(*self as u32), &output])
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, _: usize, gradient: View) -> Result<()> {
+        step.run("activation_grad", gradient.len, [&(*self as u32), &step.output(), &gradient])
     }
 }

@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::simd::add_to;
 use crate::{LayerSetup, Op, Step};
@@ -30,5 +31,20 @@ impl Op for Add {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Add {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.copy(output, step.input(0))?;
+        (1..self.inputs).try_for_each(|input| step.add_to(output, step.input(input)))
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, _: usize, gradient: View) -> Result<()> {
+        step.copy(gradient, step.output_gradient())
     }
 }

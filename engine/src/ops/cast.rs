@@ -2,6 +2,7 @@
 
 use oxteam_base::Result;
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::{Op, Step};
 
 pub(crate) struct Cast;
@@ -13,6 +14,20 @@ impl Op for Cast {
     }
 
     fn backward(&self, _: &mut Step<'_>, _: usize, _: &mut [f32]) -> Result<()> {
+        unreachable!("ids have no gradient")
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Cast {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run("cast", output.len, [&step.input(0), &output])
+    }
+
+    fn launch_backward(&self, _: &mut Launch<'_>, _: usize, _: View) -> Result<()> {
         unreachable!("ids have no gradient")
     }
 }

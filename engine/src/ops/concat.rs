@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -49,5 +50,26 @@ impl Op for Concat {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Concat {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        self.columns.iter().enumerate().try_for_each(|(input, columns)| {
+            step.copy_columns(output.starting_at(columns.start), step.input(input), columns.len())
+        })
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
+        let columns = &self.columns[input];
+        step.copy_columns(
+            gradient,
+            step.output_gradient().starting_at(columns.start),
+            columns.len(),
+        )
     }
 }

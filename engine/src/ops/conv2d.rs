@@ -3,6 +3,7 @@
 use oxteam_base::config::require;
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::matmul::{Matrix, Onto};
 use crate::op::Access;
 use crate::simd::zip_row;
@@ -80,6 +81,12 @@ impl Conv2d {
         }
     }
 
+    /// `ConvWindow` in conv2d.cu.
+    fn window(&self) -> [u32; 8] {
+        let Self { channels, kernel, stride, padding, from, to, .. } = *self;
+        [channels, kernel, stride, padding, from[0], from[1], to[0], to[1]].map(|size| size as u32)
+    }
+
     fn unfold(&self, image: &[f32], patches: &mut [f32]) {
         if self.padding > 0 {
             patches.fill(0.0);
@@ -145,5 +152,46 @@ impl Op for Conv2d {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Conv2d {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        let [patches, by_place] =
+            step.scratch(output.items() * self.places(), [self.taps(), self.filters])?;
+        step.run("conv2d_unfold", patches.len, [&self.window(), &step.input(X), &patches])?;
+        step.product(
+            by_place,
+            patches.matrix(self.taps()),
+            step.input(W).matrix(self.taps()).transpose(),
+        )?;
+        step.run(
+            "conv2d_to_maps",
+            output.len,
+            [&self.filters, &self.places(), &by_place, &step.input(B), &output],
+        )
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
+        let dy = step.output_gradient();
+        let [patches, by_place] =
+            step.scratch(dy.items() * self.places(), [self.taps(), self.filters])?;
+        step.run("conv2d_to_places", dy.len, [&self.filters, &self.places(), &dy, &by_place])?;
+        let dy = by_place.matrix(self.filters);
+        match input {
+            X => {
+                step.product(patches, dy, step.input(W).matrix(self.taps()))?;
+                step.run("conv2d_fold", gradient.len, [&self.window(), &patches, &gradient])
+            }
+            W => {
+                step.run("conv2d_unfold", patches.len, [&self.window(), &step.input(X), &patches])?;
+                step.product(gradient, dy.transpose(), patches.matrix(self.taps()))
+            }
+            _ => step.sum_rows(gradient, dy),
+        }
     }
 }

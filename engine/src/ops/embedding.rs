@@ -103,6 +103,10 @@ impl Op for Embedding {
         Ok(())
     }
 
+    fn pooling(&self) -> Option<Pooling> {
+        Some(self.pooling)
+    }
+
     fn access(&self) -> Access {
         Access::Scatter
     }

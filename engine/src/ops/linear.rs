@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::matmul::{Matrix, Onto};
 use crate::op::Access;
 use crate::simd::{vectorized, zip_row};
@@ -58,5 +59,32 @@ impl Op for Linear {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Linear {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.product(
+            output,
+            step.input(X).matrix(self.features),
+            step.input(W).matrix(self.units),
+        )?;
+        if self.bias {
+            step.run("add_bias", output.len, [&step.input(B), &self.units, &output])?;
+        }
+        Ok(())
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
+        let dy = step.output_gradient().matrix(self.units);
+        match input {
+            X => step.product(gradient, dy, step.input(W).matrix(self.units).transpose()),
+            W => step.product(gradient, step.input(X).matrix(self.features).transpose(), dy),
+            _ => step.sum_rows(gradient, dy),
+        }
     }
 }

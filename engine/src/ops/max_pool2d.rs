@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -26,6 +27,12 @@ pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(MaxPool2d, ValueType)
 }
 
 impl MaxPool2d {
+    /// `PoolWindow` in max_pool2d.cu.
+    fn window(&self) -> [u32; 6] {
+        let Self { size, stride, from, to } = *self;
+        [size, stride, from[0], from[1], to[0], to[1]].map(|size| size as u32)
+    }
+
     /// Calls `each(output element, input element)` for each window, with its first largest value.
     #[inline(always)]
     fn for_each_winner(&self, x: &[f32], mut each: impl FnMut(usize, usize)) {
@@ -62,5 +69,23 @@ impl Op for MaxPool2d {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for MaxPool2d {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run("max_pool2d", output.len, [&self.window(), &step.input(0), &output])
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, _: usize, gradient: View) -> Result<()> {
+        step.run(
+            "max_pool2d_grad",
+            gradient.len,
+            [&self.window(), &step.input(0), &step.output_gradient(), &gradient],
+        )
     }
 }

@@ -20,7 +20,25 @@ mod softmax_cross_entropy;
 
 pub(crate) use self::activation::Activation;
 pub(crate) use self::cast::Cast;
+pub use self::pool::Pooling;
 use crate::OpRegistry;
+
+/// The ops' own CUDA kernels. Those of `embedding` are the tables'.
+pub(crate) const CUDA_SOURCES: &[&str] = &[
+    include_str!("activation.cu"),
+    include_str!("cast.cu"),
+    include_str!("conv2d.cu"),
+    include_str!("linear.cu"),
+    include_str!("max_pool2d.cu"),
+    include_str!("mse.cu"),
+    include_str!("mul.cu"),
+    include_str!("pool.cu"),
+    include_str!("row_sum.cu"),
+    include_str!("scale.cu"),
+    include_str!("sigmoid_cross_entropy.cu"),
+    include_str!("softmax.cu"),
+    include_str!("softmax_cross_entropy.cu"),
+];
 
 /// The one list of built-in ops. Tests hold the reference doc and the conformance cases to it.
 pub fn builtin_ops() -> OpRegistry {

@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -38,5 +39,29 @@ impl Op for Mse {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Mse {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run("mse", output.len, [&self.width, &step.input(0), &step.input(1), &output])
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
+        step.run(
+            "mse_grad",
+            gradient.len,
+            [
+                &self.width,
+                &step.input(input),
+                &step.input(1 - input),
+                &step.output_gradient(),
+                &gradient,
+            ],
+        )
     }
 }

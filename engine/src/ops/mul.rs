@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -56,5 +57,30 @@ impl Op for Mul {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Mul {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        let wide = usize::from(step.input(0).width < self.width);
+        let other = step.input(1 - wide);
+        step.run(
+            "mul",
+            output.len,
+            [&step.input(wide), &other, &(self.width / other.width), &output],
+        )
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
+        let (dy, other) = (step.output_gradient(), step.input(1 - input));
+        if gradient.width == self.width {
+            step.run("mul", gradient.len, [&dy, &other, &(self.width / other.width), &gradient])
+        } else {
+            step.run("mul_rows", gradient.len, [&self.width, &dy, &other, &gradient])
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use oxteam_base::{Error, Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::simd::zip_row;
 use crate::{LayerSetup, Op, Step};
@@ -9,7 +10,7 @@ use crate::{LayerSetup, Op, Step};
 /// How a run of items becomes one. Embedding layers pool in the same ways.
 #[derive(Clone, Copy, PartialEq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(super) enum Pooling {
+pub enum Pooling {
     Sum,
     Mean,
     Sqrt,
@@ -35,7 +36,7 @@ impl Pooling {
 
     /// Pools into `out` the `count` items that start at `values[start(0)]`, `values[start(1)]`, ...
     #[inline(always)]
-    pub fn forward(
+    pub(super) fn forward(
         self,
         out: &mut [f32],
         values: &[f32],
@@ -62,7 +63,7 @@ impl Pooling {
 
     /// Adds those items' shares of `dy` to `gradient`, which is laid out as `values` is.
     #[inline(always)]
-    pub fn backward(
+    pub(super) fn backward(
         self,
         gradient: &mut [f32],
         dy: &[f32],
@@ -130,5 +131,25 @@ impl Op for Pool {
 
     fn access(&self) -> Access {
         Access::Scatter
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Pool {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        let x = step.input(0);
+        step.run("pool", output.len, [&(self.pooling as u32), &self.width, &x.offsets, &x, &output])
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, _: usize, gradient: View) -> Result<()> {
+        let (x, dy) = (step.input(0), step.output_gradient());
+        step.run(
+            "pool_grad",
+            dy.len,
+            [&(self.pooling as u32), &self.width, &x.offsets, &x, &dy, &gradient],
+        )
     }
 }

@@ -2,6 +2,7 @@
 
 use oxteam_base::{Error, Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -33,5 +34,19 @@ impl Op for Scale {
 
     fn access(&self) -> Access {
         Access::InPlace
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Scale {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run("scale", output.len, [&self.scale, &self.bias, &output])
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, _: usize, gradient: View) -> Result<()> {
+        step.run("scale", gradient.len, [&self.scale, &0f32, &gradient])
     }
 }

@@ -3,6 +3,7 @@
 use oxteam_base::{Result, Rule, ValueType};
 
 use super::activation::sigmoid;
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -55,5 +56,28 @@ impl Op for SigmoidCrossEntropy {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for SigmoidCrossEntropy {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run(
+            "sigmoid_cross_entropy",
+            output.len,
+            [&self.width, &step.input(LOGITS), &step.input(LABELS), &output],
+        )
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
+        let (logits, labels, dy) = (step.input(LOGITS), step.input(LABELS), step.output_gradient());
+        step.run(
+            "sigmoid_cross_entropy_grad",
+            gradient.len,
+            [&self.width, &u32::from(input == LOGITS), &logits, &labels, &dy, &gradient],
+        )
     }
 }

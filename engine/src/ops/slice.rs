@@ -2,6 +2,7 @@
 
 use oxteam_base::{Error, Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -43,5 +44,24 @@ impl Op for Slice {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Slice {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.copy_columns(output, step.input(0).starting_at(self.columns.start), self.columns.len())
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, _: usize, gradient: View) -> Result<()> {
+        step.fill(gradient, 0.0)?;
+        step.copy_columns(
+            gradient.starting_at(self.columns.start),
+            step.output_gradient(),
+            self.columns.len(),
+        )
     }
 }

@@ -2,6 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -41,5 +42,19 @@ impl Op for Softmax {
 
     fn access(&self) -> Access {
         Access::InPlace
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for Softmax {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run("softmax", output.items(), [&self.width, &output])
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, _: usize, gradient: View) -> Result<()> {
+        step.run("softmax_grad", gradient.items(), [&self.width, &step.output(), &gradient])
     }
 }

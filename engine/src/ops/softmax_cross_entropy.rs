@@ -3,6 +3,7 @@
 use oxteam_base::{Error, Result, Rule, ValueType};
 
 use super::softmax::normalizer;
+use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::{LayerSetup, Op, Step};
 
@@ -61,5 +62,31 @@ impl Op for SoftmaxCrossEntropy {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn cuda(&self) -> Option<&dyn CudaOp> {
+        Some(self)
+    }
+}
+
+impl CudaOp for SoftmaxCrossEntropy {
+    fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
+        step.run(
+            "softmax_cross_entropy",
+            output.len,
+            [&self.classes, &step.input(LOGITS), &step.input(LABEL), &output],
+        )
+    }
+
+    fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
+        if input == LABEL {
+            return step.fill(gradient, 0.0);
+        }
+        let dy = step.output_gradient();
+        step.run(
+            "softmax_cross_entropy_grad",
+            dy.len,
+            [&self.classes, &step.input(LOGITS), &step.input(LABEL), &dy, &gradient],
+        )
     }
 }

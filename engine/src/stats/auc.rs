@@ -8,6 +8,8 @@
 const MAX_BUCKETS: usize = 1 << 17;
 /// Scores are sorted into the buckets this many at a time.
 const PENDING: usize = 1 << 16;
+const IGNORED_ENTRY: u64 = u64::MAX;
+const NAN_ENTRY: u64 = u64::MAX - 1;
 
 #[derive(Clone, Copy)]
 struct Bucket {
@@ -41,13 +43,28 @@ fn key(score: f32) -> u64 {
     (signed + (1 << 31)) as u64
 }
 
+/// A row as the buckets take it; metrics.cu computes the same. As in PaddlePaddle, a label above
+/// 0 is positive and one below 0 is ignored.
+#[inline]
+fn entry(score: f32, label: f32) -> u64 {
+    match label {
+        _ if score.is_nan() => NAN_ENTRY,
+        0.0.. => (key(score) << 1) | u64::from(label > 0.0),
+        _ => IGNORED_ENTRY,
+    }
+}
+
 impl Auc {
-    /// As in PaddlePaddle, a label above 0 is positive and one below 0 is ignored.
     #[inline]
     pub fn add(&mut self, score: f32, label: f32) {
-        self.saw_nan |= score.is_nan();
-        if label >= 0.0 {
-            self.pending.push((key(score) << 1) | u64::from(label > 0.0));
+        self.add_entry(entry(score, label));
+    }
+
+    #[inline]
+    pub fn add_entry(&mut self, entry: u64) {
+        self.saw_nan |= entry == NAN_ENTRY;
+        if entry < NAN_ENTRY {
+            self.pending.push(entry);
             if self.pending.len() == PENDING {
                 self.flush();
             }

@@ -2,6 +2,7 @@
 
 mod auc;
 mod exact_sum;
+mod journal;
 
 use std::collections::BTreeMap;
 
@@ -10,7 +11,8 @@ use oxteam_base::{Result, Rule, Tensor, ValueType};
 
 use self::auc::Auc;
 use self::exact_sum::ExactSum;
-use crate::{MetricOp, Program, Scope, ValueId};
+pub(crate) use self::journal::Journals;
+use crate::{MetricOp, Program, ValueId};
 
 /// Log loss takes a probability as at least this, so that one sure miss stays finite.
 const LEAST_PROBABILITY: f64 = 1e-7;
@@ -97,12 +99,15 @@ impl Stats {
         Self { metrics: vec![Tally::default(); program.metrics.len()], ..Self::default() }
     }
 
-    /// Counts the batch that `scope` has computed, and returns its mean loss.
-    pub fn record(&mut self, scope: &Scope) -> Option<f64> {
-        let program = scope.plan().program();
+    /// Counts a batch that was computed on the CPU, and returns its mean loss.
+    pub(crate) fn record<'a>(
+        &mut self,
+        program: &Program,
+        value: impl Fn(ValueId) -> &'a Tensor,
+    ) -> Option<f64> {
         for (metric, tally) in program.metrics.iter().zip(&mut self.metrics) {
-            let first = scope.value(metric.inputs[0]);
-            let rows = || labelled(first, scope.value(metric.inputs[1]));
+            let first = value(metric.inputs[0]);
+            let rows = || labelled(first, value(metric.inputs[1]));
             match metric.op {
                 MetricOp::Auc => rows()
                     .for_each(|(scores, label)| tally.auc.add(scores[scores.len() - 1], label)),
@@ -113,7 +118,7 @@ impl Stats {
                 MetricOp::Sum | MetricOp::Mean => _ = tally.total.add_batch(widen(first)),
             }
         }
-        program.loss.map(|loss| self.loss.add_batch(widen(scope.value(loss))))
+        program.loss.map(|loss| self.loss.add_batch(widen(value(loss))))
     }
 
     /// Adds to an accumulator, which starts at zero.

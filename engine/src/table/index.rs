@@ -6,6 +6,7 @@
 use oxteam_base::mix64;
 
 use super::ABSENT;
+use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
 use crate::simd::prefetch;
 
 /// Twelve bytes: the id is split so that the entry needs no padding.
@@ -52,24 +53,35 @@ impl Index {
     }
 
     #[inline]
-    pub fn prefetch(&self, id: u64) {
+    fn prefetch(&self, id: u64) {
         prefetch(&self.entries, self.home(id));
     }
 
-    /// The row of `id`. An unseen id is `ABSENT`, or with `grow` gets the next row, which
-    /// `append` must then add to the store. Growing needs room from `reserve`.
+    /// Fills in the rows of `refs`, whose ids are in `ids`. An unseen id is `ABSENT` or, with
+    /// `grow`, gets the row that `append` makes for it. Growing needs room from `reserve`.
     #[inline]
-    pub fn find(&mut self, id: u64, grow: bool, append: impl FnOnce()) -> u32 {
+    pub fn find_rows(
+        &mut self,
+        ids: &[u64],
+        refs: &mut [RowRef],
+        grow: bool,
+        mut append: impl FnMut(u64) -> u32,
+    ) {
         if self.entries.is_empty() {
-            return ABSENT;
+            return;
         }
-        let at = self.probe(id);
-        if grow && self.entries[at].row == ABSENT {
-            self.entries[at] = Entry { id: bytemuck::cast(id), row: self.len as u32 };
-            self.len += 1;
-            append();
+        let id_of = |at: &RowRef| ids[at.position as usize];
+        refs.iter().take(PREFETCH_DISTANCE).for_each(|at| self.prefetch(id_of(at)));
+        for next in 0..refs.len() {
+            refs.get(next + PREFETCH_DISTANCE).inspect(|ahead| self.prefetch(id_of(ahead)));
+            let id = id_of(&refs[next]);
+            let at = self.probe(id);
+            if grow && self.entries[at].row == ABSENT {
+                self.entries[at] = Entry { id: bytemuck::cast(id), row: append(id) };
+                self.len += 1;
+            }
+            refs[next].row = self.entries[at].row;
         }
-        self.entries[at].row
     }
 
     pub fn ids(&self) -> impl Iterator<Item = u64> {

@@ -1,24 +1,26 @@
 //! Embedding tables, shared through lock stripes that a worker visits one at a time.
 
 mod index;
+mod row_map;
+mod stripes;
 mod working_set;
 
-use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, Tensor, mix64, run_scoped};
-use parking_lot::Mutex;
+use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, run_scoped};
 
 use self::index::Index;
-pub(crate) use self::working_set::{Lookup, WorkingSet};
+pub(crate) use self::row_map::RowMap;
+use self::stripes::{STRIPES, Stripes};
+pub(crate) use self::working_set::{Distinct, Lookup, WorkingSet};
 use crate::Optimizer;
 use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
 use crate::program::TableSpec;
 use crate::root::Initializer;
 use crate::simd::{prefetch, specialize_width, vectorized, zip_row};
 
-const STRIPES: usize = 32;
 /// The row of an id that a table does not hold.
-const ABSENT: u32 = u32::MAX;
+pub(crate) const ABSENT: u32 = u32::MAX;
 /// How many ids go through one working set when a table is read or written in bulk.
-const BULK: usize = 16_384;
+pub(crate) const BULK: usize = 16_384;
 
 /// Rows, each its weights and then its optimizer state.
 enum Stripe {
@@ -36,19 +38,15 @@ impl Stripe {
     }
 }
 
-/// Keeps neighbouring locks off each other's cache lines.
-#[repr(align(128))]
-struct Locked(Mutex<Stripe>);
-
 pub(crate) struct Table {
     name: String,
-    pub dim: usize,
+    dim: usize,
     /// `None` for a growing table.
-    pub rows: Option<u64>,
+    rows: Option<u64>,
     initializer: Initializer,
     /// A new row: room for the weights, then the first optimizer state.
     template: Vec<f32>,
-    stripes: Vec<Locked>,
+    stripes: Stripes<Stripe>,
 }
 
 impl Table {
@@ -61,7 +59,7 @@ impl Table {
             Some(rows) => fixed_stripes(rows, dim, &template, initializer)?,
             None => (0..STRIPES).map(|_| Stripe::Growing(Index::default(), Vec::new())).collect(),
         };
-        let stripes = stripes.into_iter().map(|stripe| Locked(Mutex::new(stripe))).collect();
+        let stripes = Stripes::new(stripes);
         Ok(Self { name: spec.desc.name.clone(), dim, rows, initializer, template, stripes })
     }
 
@@ -72,7 +70,7 @@ impl Table {
         let WorkingSet { distinct, refs, stripe_ends, rows, .. } = set;
         let (ids, rows) = (distinct.ids(), rows.floats_mut());
         rows.resize(ids.len() * dim, 0.0);
-        self.visit(stripe_ends, turn, false, |stripe, range| {
+        self.stripes.visit(stripe_ends, turn, false, |stripe, range| {
             let refs = &mut refs[range];
             self.find_rows(stripe, ids, refs, grow)?;
             let store = stripe.store();
@@ -97,7 +95,7 @@ impl Table {
         // Rows outside the batch, which only a dense update touches, share one gradient of zeros.
         let (len, zeros) = (gradients.len(), (gradients.len() / self.dim) as u32);
         gradients.resize(len + self.dim, 0.0);
-        let applied = self.visit(stripe_ends, turn, !optimizer.lazy, |stripe, range| {
+        let applied = self.stripes.visit(stripe_ends, turn, !optimizer.lazy, |stripe, range| {
             let (mut refs, store) = (&refs[range], stripe.store());
             if !optimizer.lazy {
                 every_row.clear();
@@ -120,8 +118,8 @@ impl Table {
 
     pub fn ids(&self) -> Vec<u64> {
         let mut ids: Vec<u64> = (0..self.rows.unwrap_or(0)).collect();
-        for stripe in &self.stripes {
-            if let Stripe::Growing(index, _) = &*stripe.0.lock() {
+        for stripe in self.stripes.each() {
+            if let Stripe::Growing(index, _) = &*stripe {
                 ids.extend(index.ids());
             }
         }
@@ -129,17 +127,15 @@ impl Table {
         ids
     }
 
-    pub fn get_rows(&self, ids: &[u64]) -> Tensor {
+    pub fn get_rows(&self, ids: &[u64]) -> Result<Vec<f32>> {
         let mut set = WorkingSet::new(self.dim, 0);
         let mut values = Vec::with_capacity(ids.len() * self.dim);
         for ids in ids.chunks(BULK) {
             set.gather_ids(ids);
-            self.pull(&mut set, false, 0).expect("only growing can fail");
-            for position in set.distinct.positions() {
-                values.extend(&set.rows.floats()[*position as usize * self.dim..][..self.dim]);
-            }
+            self.pull(&mut set, false, 0)?;
+            set.append_rows_to(&mut values);
         }
-        Tensor::from_floats(&[ids.len(), self.dim], values)
+        Ok(values)
     }
 
     /// The ids must be rows of a fixed table.
@@ -148,10 +144,8 @@ impl Table {
         for (ids, values) in ids.chunks(BULK).zip(values.chunks(BULK * dim)) {
             set.gather_ids(ids);
             self.pull(&mut set, true, 0)?;
-            for (position, row) in set.distinct.positions().iter().zip(values.chunks(dim)) {
-                set.rows.floats_mut()[*position as usize * dim..][..dim].copy_from_slice(row);
-            }
-            self.visit(&set.stripe_ends, 0, false, |stripe, range| {
+            set.replace_rows(values);
+            self.stripes.visit(&set.stripe_ends, 0, false, |stripe, range| {
                 for at in &set.refs[range] {
                     let row = &set.rows.floats()[at.position as usize * dim..][..dim];
                     stripe.store()[at.row as usize * self.template.len()..][..dim]
@@ -171,37 +165,8 @@ impl Table {
                     if id < rows { (id / STRIPES as u64) as u32 } else { ABSENT },
                 )
             }),
-            // The index uses the hash's high bits.
-            None => set.sort_by_stripe(|id| (mix64(id) as usize % STRIPES, ABSENT)),
+            None => set.sort_by_hash(),
         }
-    }
-
-    /// Locks each stripe that has rows in the set (or `all`) once, putting busy ones off.
-    fn visit(
-        &self,
-        ends: &[u32; STRIPES],
-        turn: usize,
-        all: bool,
-        mut each: impl FnMut(&mut Stripe, std::ops::Range<usize>) -> Result<()>,
-    ) -> Result<()> {
-        let range = |stripe: usize| {
-            stripe.checked_sub(1).map_or(0, |before| ends[before] as usize)..ends[stripe] as usize
-        };
-        let mut done = [false; STRIPES];
-        for patient in [false, true] {
-            for stripe in (0..STRIPES).map(|offset| (turn + offset) % STRIPES) {
-                if done[stripe] || (range(stripe).is_empty() && !all) {
-                    continue;
-                }
-                let lock = &self.stripes[stripe].0;
-                if let Some(mut locked) = if patient { Some(lock.lock()) } else { lock.try_lock() }
-                {
-                    each(&mut locked, range(stripe))?;
-                    done[stripe] = true;
-                }
-            }
-        }
-        Ok(())
     }
 
     /// Fills in the rows of a growing stripe's ids.
@@ -213,7 +178,6 @@ impl Table {
         grow: bool,
     ) -> Result<()> {
         let Stripe::Growing(index, store) = stripe else { return Ok(()) };
-        let id_of = |at: &RowRef| ids[at.position as usize];
         if grow
             && !(index.reserve(refs.len())
                 && store.try_reserve(refs.len() * self.template.len()).is_ok())
@@ -223,16 +187,12 @@ impl Table {
                 format!("out of memory while growing table `{}`", self.name),
             ));
         }
-        refs.iter().take(PREFETCH_DISTANCE).for_each(|at| index.prefetch(id_of(at)));
-        for next in 0..refs.len() {
-            refs.get(next + PREFETCH_DISTANCE).inspect(|ahead| index.prefetch(id_of(ahead)));
-            let id = id_of(&refs[next]);
-            refs[next].row = index.find(id, grow, || {
-                let start = store.len();
-                store.extend_from_slice(&self.template);
-                self.initializer.fill(id, 0, &mut store[start..start + self.dim]);
-            });
-        }
+        index.find_rows(ids, refs, grow, |id| {
+            let start = store.len();
+            store.extend_from_slice(&self.template);
+            self.initializer.fill(id, 0, &mut store[start..start + self.dim]);
+            (start / self.template.len()) as u32
+        });
         Ok(())
     }
 }

@@ -3,9 +3,11 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
-use oxteam_base::{Batch, Slot, Tensor, ValueType};
+use oxteam_base::{Batch, Slot, Tensor, ValueType, mix64};
 
-use super::STRIPES;
+use super::ABSENT;
+use super::stripes::STRIPES;
+use crate::Program;
 use crate::optimizer::RowRef;
 use crate::program::TableSpec;
 
@@ -107,6 +109,11 @@ impl WorkingSet {
         }
     }
 
+    /// One for each table of the program.
+    pub fn for_tables(program: &Program) -> Vec<Self> {
+        program.tables.iter().map(|table| Self::new(table.desc.dim, program.slots.len())).collect()
+    }
+
     /// Takes the ids that a batch looks up in `table`.
     pub fn gather(&mut self, table: &TableSpec, slots: &[Slot], batch: &Batch) {
         self.distinct.reset(table.slots.iter().map(|slot| batch.columns[*slot].ids().len()).sum());
@@ -130,6 +137,32 @@ impl WorkingSet {
     pub fn lookup<'a>(&'a self, slot: usize, column: &'a Tensor) -> Lookup<'a> {
         let (range, single) = self.by_slot[slot].clone();
         Lookup { positions: &self.distinct.positions[range], column, single }
+    }
+
+    /// Where a slot's ids start among the positions.
+    pub fn first_position(&self, slot: usize) -> usize {
+        self.by_slot[slot].0.start
+    }
+
+    /// Appends the row of each id that was gathered, repeats included.
+    pub fn append_rows_to(&self, values: &mut Vec<f32>) {
+        self.distinct.positions().iter().for_each(|position| {
+            values.extend(&self.rows.floats()[self.rows.row_range(*position as usize)])
+        });
+    }
+
+    /// The opposite: takes a row for each id that was gathered. Of a repeated id, the last counts.
+    pub fn replace_rows(&mut self, values: &[f32]) {
+        let (dim, rows) = (self.rows.width(), self.rows.floats_mut());
+        rows.resize(self.distinct.ids().len() * dim, 0.0);
+        for (position, row) in self.distinct.positions().iter().zip(values.chunks(dim)) {
+            rows[*position as usize * dim..][..dim].copy_from_slice(row);
+        }
+    }
+
+    /// For a growing table, whose rows are still to be found. Its index uses the hash's high bits.
+    pub(super) fn sort_by_hash(&mut self) {
+        self.sort_by_stripe(|id| (mix64(id) as usize % STRIPES, ABSENT));
     }
 
     /// A counting sort, by a function that gives an id's stripe and its row there.

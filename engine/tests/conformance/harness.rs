@@ -91,7 +91,21 @@ fn signed(rng: &mut Rng) -> f32 {
     2.0 * rng.f32() - 1.0
 }
 
-pub fn fill(batch: &mut Batch, slots: &[Slot], rows: &[Vec<Vec<f64>>]) {
+/// Trains on one batch.
+pub fn step(scope: &mut Scope, slots: &[Slot], rows: &[Vec<Vec<f64>>]) {
+    let load = |batch: &mut Batch| {
+        fill(batch, slots, rows);
+        Ok(true)
+    };
+    scope
+        .load(load)
+        .and_then(|_| scope.pull())
+        .and_then(|()| scope.compute(None))
+        .and_then(|()| scope.apply())
+        .unwrap();
+}
+
+fn fill(batch: &mut Batch, slots: &[Slot], rows: &[Vec<Vec<f64>>]) {
     batch.reset(0);
     for row in rows {
         for ((column, slot), values) in batch.columns.iter_mut().zip(slots).zip(row) {
@@ -143,7 +157,7 @@ pub fn check(case: &Case, batch_sizes: &[usize]) {
     let program = Arc::new(Program::new(&model, &slots, &ops).unwrap());
     // With this optimizer, the change of a weight is its gradient.
     let optimizer = Optimizer::new(&OptimizerDesc::new(OptimizerType::Sgd, 1.0)).unwrap();
-    let root = Arc::new(RootScope::new(&program, Some(optimizer), 0).unwrap());
+    let root = Arc::new(RootScope::new(&program, Some(optimizer), 0, &Devices::default()).unwrap());
     let ids: Vec<u64> = (0..IDS as u64).collect();
     let names: Vec<&str> = root.names().collect();
     let slot_gradients: Vec<_> =
@@ -152,7 +166,7 @@ pub fn check(case: &Case, batch_sizes: &[usize]) {
 
     // Once with buffers shared and ops in place, and once with every value kept apart.
     for keep in [slot_gradients, program.value_ids().collect()] {
-        let mut scope = Scope::new(&root, &Arc::new(Plan::new(&program, true, &keep)), 0);
+        let mut scope = Scope::new(&root, &Plan::new(&root, true, &keep, &[]).unwrap(), 0).unwrap();
         for &size in batch_sizes {
             let what = |value: &str| format!("{value} of {:?} on {size} rows", case.layers);
             let rows: Vec<Vec<Vec<f64>>> = (0..size)
@@ -174,10 +188,7 @@ pub fn check(case: &Case, batch_sizes: &[usize]) {
                 .unwrap();
                 params.push(values.into_iter().map(f64::from).collect());
             }
-            fill(scope.batch_mut(), &slots, &rows);
-            scope.pull().unwrap();
-            scope.compute(None).unwrap();
-            scope.apply().unwrap();
+            step(&mut scope, &slots, &rows);
 
             let y = scope.get("y").unwrap();
             for (row, inputs) in rows.iter().enumerate() {

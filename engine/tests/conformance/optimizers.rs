@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxteam_base::{Slot, ValueType};
 use oxteam_engine::*;
 
-use crate::harness::{assert_close, fill};
+use crate::harness::{self, assert_close};
 
 const RATE: f64 = 0.1;
 const DIM: usize = 13;
@@ -69,8 +69,11 @@ fn check(kind: OptimizerType, lazy: bool, table: TableDesc) {
         .epsilon(1e-3)
         .initial_accumulator(0.01);
     let desc = desc.beta1(0.7).beta2(0.9).beta(0.5).l1(0.3).l2(0.2);
-    let root = Arc::new(RootScope::new(&program, Some(Optimizer::new(&desc).unwrap()), 0).unwrap());
-    let mut scope = Scope::new(&root, &Arc::new(Plan::new(&program, true, &[])), 0);
+    let root = Arc::new(
+        RootScope::new(&program, Some(Optimizer::new(&desc).unwrap()), 0, &Devices::default())
+            .unwrap(),
+    );
+    let mut scope = Scope::new(&root, &Plan::new(&root, true, &[], &[]).unwrap(), 0).unwrap();
 
     let ids = [0, 1, 32, 39];
     root.set_rows("t", &ids, &[0.25; 4 * DIM]).unwrap();
@@ -82,8 +85,7 @@ fn check(kind: OptimizerType, lazy: bool, table: TableDesc) {
     for step in 1..=8 {
         let used: Vec<f64> = (0..rng.usize(0..=3)).map(|_| ids[rng.usize(..4)] as f64).collect();
         let x: Vec<f64> = (0..DIM).map(|_| f64::from(rng.f32() - 0.5)).collect();
-        fill(scope.batch_mut(), &slots, &[vec![used.clone(), x.clone()]]);
-        scope.pull().and_then(|()| scope.compute(None)).and_then(|()| scope.apply()).unwrap();
+        harness::step(&mut scope, &slots, &[vec![used.clone(), x.clone()]]);
 
         let counts =
             ids.iter().map(|id| used.iter().filter(|used| **used == *id as f64).count()).chain([1]);

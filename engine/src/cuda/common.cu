@@ -1,0 +1,71 @@
+// What all kernels share. They use no headers and no inline PTX, so that NVRTC needs no toolkit
+// and the tests can run them on a CPU.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+// The host finds kernels by this word at the start of a line. The bound keeps each within the
+// registers of the largest block that is launched.
+#define KERNEL extern "C" __global__ void __launch_bounds__(1024)
+#define BLOCK 256
+
+// Declares `i` as this thread's element, and ends the threads that have none.
+#define ELEMENT(i, count)                          \
+    const u32 i = blockIdx.x * BLOCK + threadIdx.x; \
+    if (i >= (count)) return
+
+// In the order of `Pooling` in pool.rs.
+enum Pooling : u32 { SUM, MEAN, SQRT, MAX, FIRST, LAST, NONE };
+
+// The weight of item `item` of a run of `count`, for all poolings but MAX.
+__device__ inline float pool_weight(u32 pooling, u32 item, u32 count) {
+    switch (pooling) {
+        case MEAN: return 1.0f / count;
+        case SQRT: return 1.0f / sqrtf((float)count);
+        case FIRST: return item == 0;
+        case LAST: return item + 1 == count;
+        default: return 1.0f;
+    }
+}
+
+// Pools `value(0)` to `value(count - 1)`. Under MAX, `winner` becomes the first largest item.
+template <class Value>
+__device__ inline float pool_run(u32 pooling, u32 count, u32& winner, Value value) {
+    winner = 0;
+    if (count == 0) return 0.0f;
+    if (pooling == LAST) return value(count - 1);
+    float result = value(0);
+    if (pooling == FIRST) return result;
+    for (u32 item = 1; item < count; ++item) {
+        const float x = value(item);
+        if (pooling != MAX) {
+            result += x;
+        } else if (x > result) {
+            result = x;
+            winner = item;
+        }
+    }
+    return result * pool_weight(pooling, 0, count);
+}
+
+__device__ inline float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
+
+// The sum of the exponentials of a row of logits, less the largest one, which becomes `top`.
+__device__ inline float softmax_normalizer(const float* logits, u32 width, float& top) {
+    top = logits[0];
+    for (u32 column = 1; column < width; ++column) top = fmaxf(top, logits[column]);
+    float sum = 0.0f;
+    for (u32 column = 0; column < width; ++column) sum += expf(logits[column] - top);
+    return sum;
+}
+
+KERNEL add_to(u32 count, float* to, const float* from) {
+    ELEMENT(i, count);
+    to[i] += from[i];
+}
+
+KERNEL copy_columns(u32 count, float* to, u32 to_width, const float* from, u32 from_width, u32 columns) {
+    ELEMENT(i, count);
+    const u32 item = i / columns, column = i % columns;
+    to[item * to_width + column] = from[item * from_width + column];
+}

@@ -1,0 +1,194 @@
+//! The GPU that holds the parameters, the order in which streams may touch them, and the dense ones.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxteam_base::Result;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::driver::{Event, Memory};
+use super::{Gpu, Lane, View};
+use crate::optimizer::DeviceRule;
+use crate::{Optimizer, Program};
+
+/// The last turns at the parameters, as events on their streams.
+#[derive(Default)]
+struct Turns {
+    writer: Option<Arc<Event>>,
+    readers: Vec<Arc<Event>>,
+}
+
+/// A stream on the home GPU that takes turns at the parameters.
+pub(super) struct Visitor {
+    pub lane: Lane,
+    turn: Arc<Event>,
+}
+
+impl Visitor {
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        Ok(Self { lane: Lane::new(gpu)?, turn: Arc::new(Event::new(&gpu.context)?) })
+    }
+}
+
+/// For work outside a step: reading and setting parameters, and growing tables.
+pub(super) struct Errands {
+    pub visitor: Visitor,
+    pub buffer: Memory,
+}
+
+pub(crate) struct Home {
+    pub(super) gpu: Arc<Gpu>,
+    turns: Mutex<Turns>,
+    errands: Mutex<Errands>,
+}
+
+impl Home {
+    pub(super) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        let errands = Errands { visitor: Visitor::new(gpu)?, buffer: Memory::empty(&gpu.context) };
+        Ok(Self { gpu: Arc::clone(gpu), turns: Mutex::default(), errands: Mutex::new(errands) })
+    }
+
+    /// Take it before a turn, never during one.
+    pub(super) fn errands(&self) -> MutexGuard<'_, Errands> {
+        self.errands.lock()
+    }
+
+    /// A readers-writer lock that the device enforces: what `queue` queues runs after all earlier
+    /// writes and, if it `writes`, after all earlier reads. The host only queues, and never waits.
+    pub(super) fn turn<T>(
+        &self,
+        visitor: &Visitor,
+        writes: bool,
+        queue: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let (mut turns, stream) = (self.turns.lock(), &visitor.lane.stream);
+        let is_other = |event: &&Arc<Event>| !Arc::ptr_eq(event, &visitor.turn);
+        let readers = if writes { &turns.readers[..] } else { &[] };
+        turns
+            .writer
+            .iter()
+            .chain(readers)
+            .filter(is_other)
+            .try_for_each(|event| stream.wait(event))?;
+        let queued = queue();
+        stream.record(&visitor.turn)?;
+        if writes {
+            turns.readers.clear();
+            turns.writer = Some(Arc::clone(&visitor.turn));
+        } else if turns.readers.iter().all(|event| is_other(&event)) {
+            turns.readers.push(Arc::clone(&visitor.turn));
+        }
+        queued
+    }
+}
+
+/// All dense parameters as one array, so that a pull is one copy and an update one launch.
+pub(crate) struct DeviceDense {
+    /// The weights, then each array of optimizer state.
+    store: Memory,
+    home: Arc<Home>,
+    /// Each parameter's place in an array of `len` floats.
+    places: Vec<View>,
+    pub(super) len: usize,
+    /// The parameters that the loss depends on come first, and take up this many floats.
+    pub(super) trained: usize,
+    /// Counts changes, so that a worker can skip a copy. Changed and read during turns.
+    pub(super) version: AtomicU64,
+}
+
+impl DeviceDense {
+    pub fn new(
+        home: &Arc<Home>,
+        program: &Program,
+        seed: u64,
+        initial_state: &[f32],
+    ) -> Result<Self> {
+        let (mut places, mut len, mut trained) =
+            (vec![View::default(); program.params.len()], 0, 0);
+        for wanted in [true, false] {
+            for ((_, spec), place) in program
+                .params
+                .iter()
+                .zip(&mut places)
+                .filter(|((id, _), _)| program.is_trained(*id) == wanted)
+            {
+                *place =
+                    View::new(4 * len as u64, spec.shape[0], spec.shape[1..].iter().product())?;
+                // cuBLAS is fastest on aligned matrices.
+                len += place.len.next_multiple_of(64);
+            }
+            trained = if wanted { len } else { trained };
+        }
+        let mut weights = vec![0.0; View::new(0, len, 1)?.len];
+        for ((_, spec), place) in program.params.iter().zip(&places) {
+            spec.initialize(seed, 0, &mut weights[place.address as usize / 4..][..place.len]);
+        }
+        let store = Memory::new(&home.gpu.context, 4 * len * (1 + initial_state.len()))?;
+        let errands = home.errands();
+        let stream = &errands.visitor.lane.stream;
+        for (array, first) in (1..).zip(initial_state) {
+            stream.fill(store.address() + (4 * len * array) as u64, len, first.to_bits())?;
+        }
+        stream.write(store.address(), &weights)?;
+        Ok(Self { store, home: Arc::clone(home), places, len, trained, version: AtomicU64::new(1) })
+    }
+
+    pub(super) fn weights(&self) -> u64 {
+        self.store.address()
+    }
+
+    /// A parameter's place in an array that is laid out as the weights are.
+    pub(super) fn view(&self, param: usize, array: u64) -> View {
+        View { address: array + self.places[param].address, ..self.places[param] }
+    }
+
+    pub fn get(&self, param: usize) -> Result<Vec<f32>> {
+        let (errands, view) = (self.home.errands(), self.view(param, self.weights()));
+        let mut values = vec![0.0; view.len];
+        self.home.turn(&errands.visitor, false, || {
+            errands.visitor.lane.read(&mut values, view.address)
+        })?;
+        Ok(values)
+    }
+
+    pub fn set(&self, param: usize, values: &[f32]) -> Result<()> {
+        let errands = self.home.errands();
+        self.home.turn(&errands.visitor, true, || {
+            self.version.fetch_add(1, Ordering::Relaxed);
+            errands.visitor.lane.stream.write(self.view(param, self.weights()).address, values)
+        })
+    }
+
+    /// Queues an update, during a writing turn. It is left out if the double at `loss` is not finite.
+    pub(super) fn update(
+        &self,
+        lane: &Lane,
+        rule: &DeviceRule,
+        gradients: u64,
+        loss: u64,
+    ) -> Result<()> {
+        self.version.fetch_add(1, Ordering::Relaxed);
+        lane.run(
+            "dense_update",
+            self.trained,
+            &[&self.trained, rule, &self.weights(), &self.len, &gradients, &loss],
+        )
+    }
+
+    /// Updates from gradients on the host, one list per parameter, and waits.
+    pub fn apply(&self, optimizer: &Optimizer, step: u64, gradients: &[Vec<f32>]) -> Result<()> {
+        let mut flat = vec![0.0; self.trained];
+        for (place, gradient) in
+            self.places.iter().zip(gradients).filter(|(_, gradient)| !gradient.is_empty())
+        {
+            flat[place.address as usize / 4..][..place.len].copy_from_slice(gradient);
+        }
+        let Errands { visitor, buffer } = &mut *self.home.errands();
+        buffer.reserve(4 * flat.len(), &visitor.lane.stream)?;
+        visitor.lane.stream.write(buffer.address(), &flat)?;
+        self.home.turn(visitor, true, || {
+            self.update(&visitor.lane, &optimizer.device_rule(step), buffer.address(), 0)
+        })?;
+        visitor.lane.stream.synchronize()
+    }
+}

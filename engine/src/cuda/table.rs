@@ -1,0 +1,352 @@
+//! A table in device memory.
+//!
+//! Rows lie in segments, so that a table grows without moving. A new segment is filled with a
+//! mark, and a kernel that meets the mark computes the row's first value from its id: so a row
+//! needs no initialising, and no worker has to wait for another's new rows. The map from a growing
+//! table's ids to its rows stays on the host, where the workers' idle cores look ids up.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::{Pod, Zeroable};
+use oxteam_base::Result;
+use parking_lot::Mutex;
+
+use super::driver::Memory;
+use super::home::{Errands, Home};
+use super::staging::Packer;
+use super::{Lane, View, device_error};
+use crate::Optimizer;
+use crate::optimizer::DeviceRule;
+use crate::program::TableSpec;
+use crate::root::Initializer;
+use crate::table::{ABSENT, BULK, RowMap, WorkingSet};
+
+const SEGMENT_BYTES: usize = 16 << 20;
+const MAX_SEGMENTS: usize = 1 << 16;
+/// `UNWRITTEN` in table.cu: a NaN that no arithmetic on a GPU produces.
+const UNWRITTEN: u32 = u32::MAX;
+
+/// `Rows` in table.cu: a batch's distinct rows, wherever they are.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Rows {
+    segments: u64,
+    /// For each distinct id: its row in the table, and the id.
+    pub rows: u64,
+    pub ids: u64,
+    /// If not 0, copies of the rows, and the table itself is elsewhere.
+    pub pulled: u64,
+    key: u64,
+    pub count: u32,
+    pub dim: u32,
+    stride: u32,
+    segment_shift: u32,
+    unit: f32,
+    first_state: [f32; 2],
+    growing: u32,
+}
+
+/// Where a batch's distinct ids were packed, as offsets.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Located {
+    pub count: usize,
+    rows: u64,
+    ids: u64,
+    /// For an update of every row: `row << 32 | position`, ascending.
+    by_row: u64,
+}
+
+pub(crate) struct DeviceTable {
+    segments: Mutex<Vec<Memory>>,
+    /// The rows that are known to have a segment.
+    room: AtomicU64,
+    /// The segments' addresses, for kernels.
+    directory: Memory,
+    home: Arc<Home>,
+    name: String,
+    fixed_rows: Option<u64>,
+    map: RowMap,
+    template: Rows,
+}
+
+impl DeviceTable {
+    pub fn new(
+        home: &Arc<Home>,
+        spec: &TableSpec,
+        seed: u64,
+        initial_state: &[f32],
+    ) -> Result<Self> {
+        let (dim, fixed_rows) = (spec.desc.dim, spec.desc.rows);
+        let stride = dim * (1 + initial_state.len());
+        let directory = Memory::new(&home.gpu.context, 8 * MAX_SEGMENTS)?;
+        let (key, unit) = Initializer::new(seed, &spec.desc.name, spec.init_range).constants();
+        let template = Rows {
+            segments: directory.address(),
+            key,
+            dim: dim as u32,
+            stride: stride as u32,
+            segment_shift: (SEGMENT_BYTES / (4 * stride)).ilog2(),
+            unit,
+            first_state: [0, 1].map(|array| initial_state.get(array).copied().unwrap_or(0.0)),
+            growing: fixed_rows.is_none().into(),
+            ..Rows::default()
+        };
+        let (segments, name) = (Mutex::default(), spec.desc.name.clone());
+        let table = Self {
+            segments,
+            room: AtomicU64::new(0),
+            directory,
+            home: Arc::clone(home),
+            name,
+            fixed_rows,
+            map: RowMap::default(),
+            template,
+        };
+        table.make_room(fixed_rows.unwrap_or(0))?;
+        Ok(table)
+    }
+
+    fn dim(&self) -> usize {
+        self.template.dim as usize
+    }
+
+    /// Returns once so many rows exist for any kernel that is queued later.
+    fn make_room(&self, rows: u64) -> Result<()> {
+        let (each, mut segments) = (1u64 << self.template.segment_shift, self.segments.lock());
+        let mut grow = || {
+            if rows >= ABSENT.into() || rows.div_ceil(each) > MAX_SEGMENTS as u64 {
+                return Err(device_error(format!(
+                    "{rows} rows are too many for a GPU; give the table device = \"cpu\""
+                )));
+            }
+            while (segments.len() as u64) * each < rows {
+                let left = self.fixed_rows.map_or(each, |rows| rows - segments.len() as u64 * each);
+                let floats = each.min(left) as usize * self.template.stride as usize;
+                let (segment, errands) =
+                    (Memory::new(&self.home.gpu.context, 4 * floats)?, self.home.errands());
+                let stream = &errands.visitor.lane.stream;
+                stream.fill(segment.address(), floats, UNWRITTEN)?;
+                stream.write(
+                    self.directory.address() + 8 * segments.len() as u64,
+                    &[segment.address()],
+                )?;
+                segments.push(segment);
+            }
+            self.room.fetch_max(rows, Ordering::Release);
+            Ok(())
+        };
+        grow().map_err(|error| {
+            error.context(format!(
+                "table `{}`, of {:.2} GB",
+                self.name,
+                4e-9 * rows as f64 * f64::from(self.template.stride)
+            ))
+        })
+    }
+
+    /// A bound on what `locate` packs.
+    pub(super) fn packed_bytes(ids: usize) -> usize {
+        20 * ids + 3 * Packer::ALIGN
+    }
+
+    /// Finds the rows of the working set's ids, and packs what kernels need to reach them.
+    pub(super) fn locate(
+        &self,
+        set: &mut WorkingSet,
+        grow: bool,
+        lazy: bool,
+        packer: &mut Packer<'_>,
+    ) -> Result<Located> {
+        let count = set.distinct.ids().len();
+        let ids = packer.push(set.distinct.ids());
+        let ((rows_at, rows), (by_row_at, by_row)) =
+            (packer.take::<u32>(count), packer.take::<u64>(if lazy { 0 } else { count }));
+        match self.fixed_rows {
+            Some(limit) => rows
+                .iter_mut()
+                .zip(set.distinct.ids())
+                .for_each(|(row, id)| *row = if *id < limit { *id as u32 } else { ABSENT }),
+            None => {
+                self.map
+                    .locate(set, grow, rows)
+                    .map_err(|error| error.context(format!("table `{}`", self.name)))?;
+                // Even without growing: another worker may have added a row and not yet its segment.
+                self.make_room(self.map.len())?;
+            }
+        }
+        by_row
+            .iter_mut()
+            .zip(rows.iter().zip(0..))
+            .for_each(|(entry, (row, position))| *entry = (u64::from(*row) << 32) | position);
+        by_row.sort_unstable();
+        Ok(Located { count, rows: rows_at, ids, by_row: by_row_at })
+    }
+
+    /// For kernels on the home GPU, where the packed bytes are at `base`.
+    pub(super) fn rows(&self, located: &Located, base: u64) -> Rows {
+        Rows {
+            rows: base + located.rows,
+            ids: base + located.ids,
+            count: located.count as u32,
+            ..self.template
+        }
+    }
+
+    /// Queues a copy of the rows to `out`, during a turn.
+    pub(super) fn queue_read(
+        &self,
+        lane: &Lane,
+        located: &Located,
+        base: u64,
+        out: u64,
+    ) -> Result<()> {
+        let len = View::new(out, located.count, self.dim())?.len;
+        lane.run("table_read", len, &[&len, &self.rows(located, base), &out])
+    }
+
+    /// Queues an update from one gradient per distinct id, during a writing turn.
+    pub(super) fn queue_update(
+        &self,
+        lane: &Lane,
+        update: &Update<'_>,
+        located: &Located,
+        base: u64,
+        gradients: u64,
+    ) -> Result<()> {
+        let (rows, Update { rule, lazy, loss }) = (self.rows(located, base), update);
+        if *lazy {
+            let len = located.count * self.dim();
+            return lane.run("table_update", len, &[&len, &rows, *rule, &gradients, loss]);
+        }
+        // Rows that have no segment yet have never been updated, and so would not change.
+        let all = self.room.load(Ordering::Acquire) as usize * self.dim();
+        lane.run(
+            "table_update_all",
+            all,
+            &[&all, &rows, *rule, &(base + located.by_row), &gradients, loss],
+        )
+    }
+
+    pub fn ids(&self) -> Vec<u64> {
+        self.fixed_rows.map_or_else(|| self.map.ids(), |rows| (0..rows).collect())
+    }
+
+    /// Uploads some ids and a list of floats for each, and runs `work` on the located ids, their
+    /// base address and the floats' address.
+    fn errand(
+        &self,
+        set: &mut WorkingSet,
+        grow: bool,
+        lazy: bool,
+        floats: &[f32],
+        work: impl FnOnce(&Errands, &Located, u64, u64) -> Result<()>,
+    ) -> Result<()> {
+        let count = set.distinct.ids().len();
+        let mut words = vec![
+            0u64;
+            (Self::packed_bytes(count) + 4 * count * self.dim() + Packer::ALIGN)
+                .div_ceil(8)
+        ];
+        let mut packer = Packer::new(bytemuck::cast_slice_mut(&mut words));
+        let located = self.locate(set, grow, lazy, &mut packer)?;
+        let floats = packer.push(floats);
+        let (used, errands) = (packer.used(), &mut *self.home.errands());
+        errands.buffer.reserve(8 * words.len(), &errands.visitor.lane.stream)?;
+        let base = errands.buffer.address();
+        errands.visitor.lane.stream.write(base, &words[..used.div_ceil(8)])?;
+        work(errands, &located, base, base + floats)?;
+        errands.visitor.lane.stream.synchronize()
+    }
+
+    pub fn get_rows(&self, ids: &[u64]) -> Result<Vec<f32>> {
+        let (mut set, mut values) =
+            (WorkingSet::new(self.dim(), 0), Vec::with_capacity(ids.len() * self.dim()));
+        for ids in ids.chunks(BULK) {
+            set.gather_ids(ids);
+            let mut rows = vec![0.0; set.distinct.ids().len() * self.dim()];
+            self.errand(
+                &mut set,
+                false,
+                true,
+                &[],
+                |Errands { visitor, .. }, located, base, out| {
+                    self.home.turn(visitor, false, || {
+                        self.queue_read(&visitor.lane, located, base, out)
+                    })?;
+                    visitor.lane.read(&mut rows, out)
+                },
+            )?;
+            *set.rows.floats_mut() = rows;
+            set.append_rows_to(&mut values);
+        }
+        Ok(values)
+    }
+
+    pub fn set_rows(&self, ids: &[u64], values: &[f32]) -> Result<()> {
+        let mut set = WorkingSet::new(self.dim(), 0);
+        for (ids, values) in ids.chunks(BULK).zip(values.chunks(BULK * self.dim())) {
+            set.gather_ids(ids);
+            set.replace_rows(values);
+            let rows = std::mem::take(set.rows.floats_mut());
+            self.errand(
+                &mut set,
+                true,
+                true,
+                &rows,
+                |Errands { visitor, .. }, located, base, from| {
+                    self.home.turn(visitor, true, || {
+                        visitor.lane.run(
+                            "table_write",
+                            rows.len(),
+                            &[&rows.len(), &self.rows(located, base), &from],
+                        )
+                    })
+                },
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Updates the working set's rows from gradients on the host, and waits.
+    pub fn apply(
+        &self,
+        optimizer: &Optimizer,
+        step: u64,
+        set: &mut WorkingSet,
+        gradients: &[f32],
+    ) -> Result<()> {
+        let update = Update { rule: &optimizer.device_rule(step), lazy: optimizer.lazy, loss: 0 };
+        self.errand(
+            set,
+            true,
+            optimizer.lazy,
+            gradients,
+            |Errands { visitor, .. }, located, base, gradients| {
+                self.home.turn(visitor, true, || {
+                    self.queue_update(&visitor.lane, &update, located, base, gradients)
+                })
+            },
+        )
+    }
+}
+
+/// One update's settings.
+pub(super) struct Update<'a> {
+    pub rule: &'a DeviceRule,
+    pub lazy: bool,
+    /// The address of a double, or 0. If that is not finite, the update is left out.
+    pub loss: u64,
+}
+
+impl Rows {
+    /// The working set's rows have been copied to this address.
+    pub fn use_copies(&mut self, address: u64, set: &WorkingSet) {
+        *self = Self {
+            pulled: address,
+            count: set.distinct.ids().len() as u32,
+            dim: set.rows.width() as u32,
+            ..Self::default()
+        };
+    }
+}

@@ -1,0 +1,33 @@
+//! Where workers compute: the value of `trainer.device`.
+
+use oxteam_base::{Error, Result};
+
+/// The CPU, or a list of GPUs.
+#[derive(Clone, Debug, Default)]
+pub struct Devices {
+    /// `None` for the CPU; empty for all GPUs.
+    pub(crate) gpus: Option<Vec<usize>>,
+    pub(crate) tf32: bool,
+}
+
+impl Devices {
+    /// Reads `cpu`, `cuda` or `cuda:0,2`. With `tf32`, GPUs may multiply matrices in TensorFloat-32.
+    pub fn parse(text: &str, tf32: bool) -> Result<Self> {
+        let numbers = |list: &str| {
+            list.split(',').map(|number| number.trim().parse().ok()).collect::<Option<Vec<usize>>>()
+        };
+        let gpus = match (text, text.strip_prefix("cuda:").and_then(numbers)) {
+            ("cpu", _) => None,
+            ("cuda", _) => Some(Vec::new()),
+            (_, Some(list)) if (1..list.len()).all(|at| !list[..at].contains(&list[at])) => {
+                Some(list)
+            }
+            _ => {
+                return Err(Error::config(format!(
+                    "`{text}` is no device; write cpu, cuda for all GPUs, or cuda:0,2 with each GPU once"
+                )));
+            }
+        };
+        Ok(Self { gpus, tf32 })
+    }
+}

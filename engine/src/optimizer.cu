@@ -1,0 +1,59 @@
+// The update rules of optimizer.rs.
+
+// In the order of `OptimizerType`.
+enum OptimizerType : u32 { SGD, MOMENTUM, ADAGRAD, ADAM, FTRL };
+
+// `DeviceRule` in optimizer.rs.
+struct Rule {
+    u32 type, states;
+    float rate, momentum, epsilon, beta, l1, l2;
+    float keep1, take1, unbias1, keep2, take2, unbias2;
+};
+
+// A batch whose loss is not finite must not reach the weights.
+__device__ inline bool diverged(const double* loss) { return loss && !isfinite(*loss); }
+
+// Updates a weight `w` and its states `a` and `b` from the gradient `g`.
+__device__ inline void apply_rule(const Rule& rule, float& w, float& a, float& b, float g) {
+    switch (rule.type) {
+        case SGD:
+            w -= rule.rate * g;
+            break;
+        case MOMENTUM:
+            a = rule.momentum * a + g;
+            w -= rule.rate * a;
+            break;
+        case ADAGRAD:
+            a += g * g;
+            w -= rule.rate * g / (sqrtf(a) + rule.epsilon);
+            break;
+        case ADAM:
+            a = rule.keep1 * a + rule.take1 * g;
+            b = rule.keep2 * b + rule.take2 * g * g;
+            w -= rule.rate * rule.unbias1 * a / (sqrtf(b * rule.unbias2) + rule.epsilon);
+            break;
+        default: {
+            const float before = sqrtf(a);
+            a += g * g;
+            b = b + g - (sqrtf(a) - before) / rule.rate * w;
+            const float pulled = (copysignf(rule.l1, b) - b) / ((rule.beta + sqrtf(a)) / rule.rate + rule.l2);
+            if (a != 0.0f) w = fabsf(b) <= rule.l1 ? 0.0f : pulled;
+        }
+    }
+}
+
+// The same for a weight in memory, whose states follow it at distances of `apart`.
+__device__ inline void update_weight(const Rule& rule, float* weight, u64 apart, float g) {
+    float w = *weight;
+    float a = rule.states > 0 ? weight[apart] : 0.0f;
+    float b = rule.states > 1 ? weight[2 * apart] : 0.0f;
+    apply_rule(rule, w, a, b, g);
+    *weight = w;
+    if (rule.states > 0) weight[apart] = a;
+    if (rule.states > 1) weight[2 * apart] = b;
+}
+
+KERNEL dense_update(u32 count, Rule rule, float* weights, u64 apart, const float* gradients, const double* loss) {
+    ELEMENT(i, count);
+    if (!diverged(loss)) update_weight(rule, weights + i, apart, gradients[i]);
+}

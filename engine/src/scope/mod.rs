@@ -1,0 +1,246 @@
+//! A worker's scope, and the three phases of its step: pull, compute and apply.
+
+pub(crate) mod cpu;
+mod gradients;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxteam_base::{Batch, Error, Result, Tensor, names};
+
+use self::cpu::CpuScope;
+pub use self::gradients::Gradients;
+use crate::cuda::CudaScope;
+use crate::plan::Location;
+use crate::table::Distinct;
+use crate::{Plan, Role, RootScope, Stats, ValueId};
+
+/// Where a worker starts among stripes and chunks, so that workers do not queue up.
+pub(crate) fn first_turn(worker: usize) -> usize {
+    worker * 13
+}
+
+enum Backend {
+    Cpu(Box<CpuScope>),
+    Cuda(Box<CudaScope>),
+}
+
+/// Evaluates `$call` with `$scope` as whichever backend `$backend` is.
+macro_rules! either {
+    ($backend:expr, $scope:ident => $call:expr) => {
+        match $backend {
+            Backend::Cpu($scope) => $call,
+            Backend::Cuda($scope) => $call,
+        }
+    };
+}
+
+/// One worker's values, on its device: its last batch, activations and gradients. Its parent is
+/// the root scope.
+pub struct Scope {
+    backend: Backend,
+    root: Arc<RootScope>,
+    plan: Arc<Plan>,
+    /// The last update that `apply_mean` made, until the next pull; else it has no rows.
+    mean: Gradients,
+    distinct: Distinct,
+}
+
+impl Scope {
+    /// A copy of a slot, layer or gradient of the last batch, or else of a root scope's parameter.
+    ///
+    /// The gradient of a slot or layer is there only if `trainer.keep`, `trainer.fetch` or the
+    /// dump names it. On a GPU, this waits for the device.
+    pub fn get(&self, name: &str) -> Result<Tensor> {
+        let program = self.plan.program();
+        let Some(id) = program.find(name) else {
+            let known = names::suggest(name, program.value_ids().map(|id| program.name(id)));
+            return Err(Error::config(format!("no value is named `{name}`; {known}")));
+        };
+        let missing = match (program.role(id), program.role(program.primal(id))) {
+            (Role::Gradient(_), Role::Table(_)) => {
+                "covers only the batch's rows; read the gradient of the embedding layer"
+            }
+            (Role::Gradient(_), _) if !self.plan.training => {
+                "is not computed in a forward-only run"
+            }
+            _ if self.plan.readable[id.0].is_some() => return self.read(id).map(Cow::into_owned),
+            _ => "is not kept after a step; list it in trainer.keep",
+        };
+        Err(Error::config(format!("`{name}` {missing}")))
+    }
+
+    /// The parameters that all workers share.
+    pub fn root(&self) -> &RootScope {
+        &self.root
+    }
+
+    /// The number of rows in the last batch.
+    pub fn rows(&self) -> usize {
+        self.batch().rows()
+    }
+
+    /// The instance id of a row of the last batch; empty if there is none.
+    pub fn ins_id(&self, row: usize) -> &[u8] {
+        self.batch().ins_ids.get(row)
+    }
+}
+
+/// For the workers crate.
+///
+/// A scope that [`runs_ahead`](Self::runs_ahead) only queues its phases, and holds two batches:
+/// the current one, which every method is about, and the one before it.
+#[doc(hidden)]
+impl Scope {
+    pub fn new(root: &Arc<RootScope>, plan: &Arc<Plan>, worker: usize) -> Result<Self> {
+        let backend = match &root.gpus {
+            None => Backend::Cpu(Box::new(CpuScope::new(root, plan, worker))),
+            Some((gpus, dense)) => {
+                Backend::Cuda(Box::new(CudaScope::new(root, gpus, dense, plan, worker)?))
+            }
+        };
+        Ok(Self {
+            backend,
+            root: Arc::clone(root),
+            plan: Arc::clone(plan),
+            mean: Gradients::default(),
+            distinct: Distinct::default(),
+        })
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    pub fn runs_ahead(&self) -> bool {
+        matches!(self.backend, Backend::Cuda(_))
+    }
+
+    #[inline]
+    pub fn batch(&self) -> &Batch {
+        either!(&self.backend, scope => scope.batch())
+    }
+
+    /// Lets `read` fill the next batch, which becomes the current one if it returns true.
+    pub fn load(&mut self, read: impl FnOnce(&mut Batch) -> Result<bool>) -> Result<bool> {
+        let loaded = match &mut self.backend {
+            Backend::Cpu(scope) => read(scope.batch_mut())?,
+            Backend::Cuda(scope) => read(scope.next_batch_mut()?)?,
+        };
+        if loaded {
+            self.switch_batch();
+        }
+        Ok(loaded)
+    }
+
+    /// Swaps the current batch and the one before it.
+    pub fn switch_batch(&mut self) {
+        if let Backend::Cuda(scope) = &mut self.backend {
+            scope.switch_batch();
+        }
+    }
+
+    /// Copies what the batch needs from the root scope: dense weights and table rows.
+    pub fn pull(&mut self) -> Result<()> {
+        self.mean.rows = 0;
+        either!(&mut self.backend, scope => scope.pull())
+    }
+
+    /// Runs the plan on a batch that has rows, touching nothing shared. Each task's time is added
+    /// to `times`, if given.
+    pub fn compute(&mut self, times: Option<&mut [Duration]>) -> Result<()> {
+        either!(&mut self.backend, scope => scope.compute(times))
+    }
+
+    /// Counts the computed batch, in `stats` or on the device until [`collect`](Self::collect).
+    pub fn measure(&mut self, stats: &mut Stats) -> Result<()> {
+        match &mut self.backend {
+            Backend::Cpu(scope) => scope.measure(stats),
+            Backend::Cuda(scope) => scope.measure(stats)?,
+        }
+        Ok(())
+    }
+
+    /// Moves the statistics that are on the device into `stats`.
+    pub fn collect(&mut self, stats: &mut Stats) -> Result<()> {
+        self.on_device(|scope| scope.collect(stats))
+    }
+
+    /// The measured batch's mean loss, once the device has it.
+    pub fn loss(&mut self) -> Result<Option<f64>> {
+        match &mut self.backend {
+            _ if self.plan.program.loss.is_none() => Ok(None),
+            Backend::Cpu(scope) => Ok(scope.loss),
+            Backend::Cuda(scope) => scope.loss().map(Some),
+        }
+    }
+
+    /// Updates the root scope from the batch's gradients.
+    pub fn apply(&mut self) -> Result<()> {
+        match &mut self.backend {
+            Backend::Cpu(scope) => scope.apply()?,
+            Backend::Cuda(scope) => scope.apply(),
+        }
+        Ok(())
+    }
+
+    /// Waits until the measured batch has ended, its update included. Then [`value`](Self::value) works.
+    pub fn settle(&mut self) -> Result<()> {
+        self.on_device(CudaScope::settle)
+    }
+
+    /// Waits for what is queued, so that a phase can be timed.
+    pub fn wait(&mut self) -> Result<()> {
+        self.on_device(|scope| scope.wait())
+    }
+
+    /// A slot, or a value that the plan shows.
+    #[inline]
+    pub fn value(&self, id: ValueId) -> &Tensor {
+        either!(&self.backend, scope => scope.value(self.location(id)))
+    }
+
+    /// Any value that the plan keeps. Parameters come from the root scope.
+    pub fn read(&self, id: ValueId) -> Result<Cow<'_, Tensor>> {
+        let program = self.plan.program();
+        Ok(match (program.role(id), program.role(program.primal(id)), &self.backend) {
+            (Role::Param(_) | Role::Table(_), ..) => Cow::Owned(self.root.get(program.name(id))?),
+            (_, Role::Param(param), _) if self.mean.rows > 0 => Cow::Owned(Tensor::from_floats(
+                &program.params[param].1.shape,
+                self.mean.dense[param].clone(),
+            )),
+            (.., Backend::Cpu(scope)) => Cow::Borrowed(scope.value(self.location(id))),
+            (.., Backend::Cuda(scope)) => Cow::Owned(scope.read(self.location(id))?),
+        })
+    }
+
+    /// Copies the batch's gradients out, for an update that several batches make together.
+    pub fn export_gradients(&mut self, out: &mut Gradients) -> Result<()> {
+        out.reset(self.plan.program(), self.rows());
+        match &mut self.backend {
+            _ if out.rows == 0 => {}
+            Backend::Cpu(scope) => scope.export_gradients(out),
+            Backend::Cuda(scope) => scope.export_gradients(out)?,
+        }
+        Ok(())
+    }
+
+    /// Applies the row-weighted mean of `parts`, summed in their order, as one update. This scope's
+    /// gradients of parameters then read as that mean. Returns false if the parts have no rows.
+    pub fn apply_mean(&mut self, parts: &[&Gradients]) -> Result<bool> {
+        self.mean.set_mean(self.plan.program(), parts, &mut self.distinct);
+        if self.mean.rows > 0 {
+            either!(&mut self.backend, scope => scope.apply_gradients(&mut self.mean))?;
+        }
+        Ok(self.mean.rows > 0)
+    }
+
+    fn location(&self, id: ValueId) -> Location {
+        self.plan.readable[id.0].expect("the plan was told to keep it")
+    }
+
+    fn on_device(&mut self, work: impl FnOnce(&mut CudaScope) -> Result<()>) -> Result<()> {
+        if let Backend::Cuda(scope) = &mut self.backend { work(scope) } else { Ok(()) }
+    }
+}

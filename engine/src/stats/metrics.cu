@@ -1,0 +1,51 @@
+// The loss and the metrics of one batch, written to a scope's journals.
+
+// In the order of `MetricOp`.
+enum MetricOp : u32 { AUC, LOG_LOSS, ACCURACY, TOTAL, AVERAGE };
+
+// As in auc.rs.
+#define IGNORED_ENTRY 0xFFFFFFFFFFFFFFFFull
+#define NAN_ENTRY 0xFFFFFFFFFFFFFFFEull
+
+// The same entries as `auc::entry`.
+KERNEL metric_auc(u32 rows, const float* scores, u32 width, const float* labels, u64* entries) {
+    ELEMENT(row, rows);
+    const float score = scores[row * width + width - 1], label = labels[row];
+    const auto bits = [](float x) { return (long long)__float_as_uint(x); };
+    const long long key = score < 0.0f    ? -bits(-score)
+                          : score < 0.5f  ? bits(fabsf(score))
+                          : score <= 1.0f ? 2 * bits(0.5f) - bits(1.0f - score)
+                                          : 2 * bits(0.5f) + bits(score) - bits(1.0f);
+    const u64 entry = (u64)(key + (1ll << 31)) << 1 | (label > 0.0f);
+    entries[row] = score != score ? NAN_ENTRY : label >= 0.0f ? entry : IGNORED_ENTRY;
+}
+
+// Written with comparisons, which unlike fmin and fmax let a NaN through.
+__device__ inline double surprise(double p) { return -log(p < 1e-7 ? 1e-7 : p > 1.0 ? 1.0 : p); }
+
+__device__ inline double metric_term(u32 op, const float* values, u32 width, const float* labels, u32 at) {
+    if (op == TOTAL || op == AVERAGE) return values[at];
+    const float* p = values + at * width;
+    const float label = labels[at];
+    if (op == LOG_LOSS) {
+        if (width == 1) return label * surprise(p[0]) + (1.0 - label) * surprise(1.0 - p[0]);
+        return label >= 0.0f && label < width ? surprise(p[(u32)label]) : __uint_as_float(0x7FC00000u);
+    }
+    if (width == 1) return (p[0] > 0.5f) == (label > 0.5f);
+    u32 best = 0;
+    for (u32 column = 1; column < width; ++column) best = p[column] > p[best] ? column : best;
+    return (float)best == label;
+}
+
+// One block sums a batch's terms in a fixed order, into `entry` and, if given, `copy`.
+KERNEL metric_sum(u32 terms, u32 op, const float* values, u32 width, const float* labels, double* entry, double* copy) {
+    __shared__ double partial[BLOCK];
+    double sum = 0.0;
+    for (u32 at = threadIdx.x; at < terms; at += BLOCK) sum += metric_term(op, values, width, labels, at);
+    partial[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    for (u32 other = 1; other < BLOCK; ++other) sum += partial[other];
+    *entry = sum;
+    if (copy) *copy = sum;
+}

@@ -1,0 +1,55 @@
+//! The map from ids to rows of a growing table whose rows are on a GPU.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxteam_base::{Error, ErrorKind, Result};
+
+use super::WorkingSet;
+use super::index::Index;
+use super::stripes::{STRIPES, Stripes};
+
+pub(crate) struct RowMap {
+    stripes: Stripes<Index>,
+    len: AtomicU64,
+}
+
+impl Default for RowMap {
+    fn default() -> Self {
+        Self {
+            stripes: Stripes::new((0..STRIPES).map(|_| Index::default())),
+            len: AtomicU64::new(0),
+        }
+    }
+}
+
+impl RowMap {
+    /// At least as many as any row that `locate` has given to this thread.
+    pub fn len(&self) -> u64 {
+        self.len.load(Ordering::Relaxed)
+    }
+
+    /// Writes the row of each distinct id of `set`. With `grow`, unseen ids get the next rows.
+    pub fn locate(&self, set: &mut WorkingSet, grow: bool, rows: &mut [u32]) -> Result<()> {
+        set.sort_by_hash();
+        let WorkingSet { distinct, refs, stripe_ends, .. } = set;
+        self.stripes.visit(stripe_ends, 0, false, |index, range| {
+            if grow && !index.reserve(range.len()) {
+                return Err(Error::new(ErrorKind::Io, "out of host memory for its ids"));
+            }
+            index.find_rows(distinct.ids(), &mut refs[range], grow, |_| {
+                self.len.fetch_add(1, Ordering::Relaxed) as u32
+            });
+            Ok(())
+        })?;
+        refs.iter().for_each(|at| rows[at.position as usize] = at.row);
+        Ok(())
+    }
+
+    /// Ascending.
+    pub fn ids(&self) -> Vec<u64> {
+        let mut ids = Vec::new();
+        self.stripes.each().for_each(|index| ids.extend(index.ids()));
+        ids.sort_unstable();
+        ids
+    }
+}

@@ -1,0 +1,52 @@
+//! Lock stripes, which a worker visits one at a time.
+
+use std::ops::Range;
+
+use oxteam_base::Result;
+use parking_lot::{Mutex, MutexGuard};
+
+pub(super) const STRIPES: usize = 32;
+
+/// Keeps neighbouring locks off each other's cache lines.
+#[repr(align(128))]
+struct Locked<T>(Mutex<T>);
+
+pub(super) struct Stripes<T>(Vec<Locked<T>>);
+
+impl<T> Stripes<T> {
+    pub fn new(stripes: impl IntoIterator<Item = T>) -> Self {
+        Self(stripes.into_iter().map(|stripe| Locked(Mutex::new(stripe))).collect())
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = MutexGuard<'_, T>> {
+        self.0.iter().map(|stripe| stripe.0.lock())
+    }
+
+    /// Locks each stripe that has rows in the set (or `all`) once, putting busy ones off.
+    pub fn visit(
+        &self,
+        ends: &[u32; STRIPES],
+        turn: usize,
+        all: bool,
+        mut each: impl FnMut(&mut T, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        let range = |stripe: usize| {
+            stripe.checked_sub(1).map_or(0, |before| ends[before] as usize)..ends[stripe] as usize
+        };
+        let mut done = [false; STRIPES];
+        for patient in [false, true] {
+            for stripe in (0..STRIPES).map(|offset| (turn + offset) % STRIPES) {
+                if done[stripe] || (range(stripe).is_empty() && !all) {
+                    continue;
+                }
+                let lock = &self.0[stripe].0;
+                if let Some(mut locked) = if patient { Some(lock.lock()) } else { lock.try_lock() }
+                {
+                    each(&mut locked, range(stripe))?;
+                    done[stripe] = true;
+                }
+            }
+        }
+        Ok(())
+    }
+}

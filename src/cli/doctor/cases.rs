@@ -1,0 +1,203 @@
+//! Small models that together use every op, pooling, optimizer, metric and kind of table.
+
+use oxteam::*;
+
+/// The ids of the generated rows are below this.
+const IDS: u64 = 40;
+const CLASSES: usize = 5;
+
+pub fn slots() -> [SlotDesc; 9] {
+    [
+        SlotDesc::label("click"),
+        SlotDesc::id("class").width(1),
+        SlotDesc::float("x").width(7),
+        SlotDesc::float("image").shape([2, 7, 5]),
+        SlotDesc::float("run").width(Width::Any),
+        SlotDesc::id("one"),
+        SlotDesc::id("some"),
+        SlotDesc::id("three").width(3),
+        SlotDesc::category("city"),
+    ]
+}
+
+/// A row of [`slots`], with empty runs, repeated ids, and one id in nearly every row.
+pub fn row(rng: &mut fastrand::Rng) -> Row {
+    let mut floats = |count: usize| (0..count).map(|_| 2.0 * rng.f32() - 1.0).collect::<Vec<_>>();
+    let (x, image, run) = (floats(7), floats(70), floats(4));
+    let (one, some) =
+        (rng.u64(..IDS), (0..rng.usize(..5)).map(|_| rng.u64(..IDS)).collect::<Vec<_>>());
+    let click = (one % 2 == 0) == (rng.f32() < 0.95);
+    let row = Row::new()
+        .floats([f32::from(click)])
+        .ids([rng.u64(..CLASSES as u64)])
+        .floats(x)
+        .floats(image);
+    let row = row.floats(run.into_iter().take(rng.usize(..5))).ids([one]).ids(some).ids([
+        0,
+        0,
+        rng.u64(..IDS),
+    ]);
+    row.texts([format!("city {}", rng.u8(..9))])
+}
+
+pub struct Case {
+    pub name: String,
+    pub model: ModelDesc,
+    pub optimizer: OptimizerDesc,
+}
+
+fn layer<const N: usize>(name: &str, op: &str, inputs: [&str; N]) -> LayerDesc {
+    LayerDesc::new(name, op, inputs)
+}
+
+/// Puts a click head with every metric on layers that end in `y`.
+fn case(
+    name: impl Into<String>,
+    table: Option<TableDesc>,
+    layers: impl IntoIterator<Item = LayerDesc>,
+) -> Case {
+    let head = [
+        layer("logit", "linear", ["y"]).with("units", 1),
+        layer("pred", "sigmoid", ["logit"]),
+        layer("loss", "sigmoid_cross_entropy", ["logit", "click"]),
+    ];
+    let metrics = [
+        MetricDesc::new("auc", MetricOp::Auc, ["pred", "click"]),
+        MetricDesc::new("log_loss", MetricOp::LogLoss, ["pred", "click"]),
+        MetricDesc::new("accuracy", MetricOp::Accuracy, ["pred", "click"]),
+        MetricDesc::new("sum", MetricOp::Sum, ["run"]),
+        MetricDesc::new("mean", MetricOp::Mean, ["y"]),
+    ];
+    let model =
+        ModelDesc::new(layers.into_iter().chain(head)).tables(table).metrics(metrics).loss("loss");
+    Case { name: name.into(), model, optimizer: OptimizerDesc::new(OptimizerType::Sgd, 0.2) }
+}
+
+fn embedding<const N: usize>(name: &str, inputs: [&str; N], pool: &str) -> LayerDesc {
+    layer(name, "embedding", inputs).with("table", "table").with("pool", pool)
+}
+
+/// The model of the short training run.
+pub fn learner() -> Case {
+    let hidden = layer("y", "linear", ["vectors"]).with("units", 16).with("activation", "relu");
+    let case = case(
+        "training",
+        Some(TableDesc::new("table", 8)),
+        [embedding("vectors", ["one", "city"], "sum"), hidden],
+    );
+    Case { optimizer: OptimizerDesc::new(OptimizerType::Adagrad, 0.05), ..case }
+}
+
+fn dense_ops() -> Vec<Case> {
+    let elementwise = [
+        layer("a", "linear", ["x"]).with("units", 7).with("activation", "tanh"),
+        layer("b", "relu", ["x"]),
+        layer("c", "scale", ["a"]).with("scale", -1.5).with("bias", 0.25),
+        layer("d", "mul", ["a", "x"]),
+        layer("e", "row_sum", ["d"]),
+        layer("f", "mul", ["e", "c"]),
+        layer("g", "add", ["b", "c", "f", "a"]),
+        layer("h", "slice", ["g"]).with("start", 2).with("end", 5),
+        layer("i", "tanh", ["h"]),
+        layer("y", "concat", ["i", "class", "e"]),
+    ];
+    let losses = [
+        layer("a", "linear", ["x"]).with("units", CLASSES).with("bias", false),
+        layer("b", "softmax", ["a"]),
+        layer("c", "softmax_cross_entropy", ["a", "class"]),
+        layer("d", "mse", ["a", "b"]),
+        layer("e", "sigmoid_cross_entropy", ["a", "b"]),
+        layer("y", "concat", ["b", "c", "d", "e"]),
+    ];
+    let mut losses = case("softmax and the losses", None, losses);
+    losses.model.metrics.extend(
+        [MetricOp::LogLoss, MetricOp::Accuracy]
+            .map(|op| MetricDesc::new(format!("{op:?}"), op, ["b", "class"])),
+    );
+    let images = [[3, 1, 0, 2, 2], [3, 2, 1, 2, 1], [2, 1, 1, 2, 3]].map(
+        |[kernel, stride, padding, size, step]| {
+            let conv = layer("a", "conv2d", ["image"])
+                .with("filters", 3)
+                .with("kernel", kernel)
+                .with("stride", stride)
+                .with("padding", padding);
+            case(
+                format!("conv2d of stride {stride} and padding {padding}"),
+                None,
+                [conv, layer("y", "max_pool2d", ["a"]).with("size", size).with("stride", step)],
+            )
+        },
+    );
+    [case("elementwise ops", None, elementwise), losses].into_iter().chain(images).collect()
+}
+
+pub fn all() -> Vec<Case> {
+    let mut cases = dense_ops();
+    let growing = |dim: usize| TableDesc::new("table", dim).init_range(0.5);
+    let tables = |dim: usize| {
+        [
+            ("fixed", growing(dim).rows(IDS)),
+            ("growing", growing(dim)),
+            ("host", growing(dim).device("cpu")),
+        ]
+    };
+    for (pool, (kind, table)) in ["sum", "mean", "sqrt", "max", "first", "last"]
+        .into_iter()
+        .zip(tables(3).into_iter().cycle())
+    {
+        let layers = [
+            embedding("a", ["some", "one", "three", "city"], pool).with("activation", "tanh"),
+            embedding("b", ["some"], "none"),
+            layer("c", "pool", ["b"]).with("pool", pool),
+            layer("d", "pool", ["run"]).with("pool", pool),
+            embedding("e", ["three"], "none"),
+            layer("y", "concat", ["a", "c", "d", "e"]),
+        ];
+        cases.push(case(format!("{pool} pooling from a {kind} table"), Some(table), layers));
+    }
+    use OptimizerType::*;
+    let optimizers = [
+        (Momentum, true),
+        (Adagrad, true),
+        (Adam, true),
+        (Ftrl, true),
+        (Adam, false),
+        (Momentum, false),
+        (Adam, false),
+    ];
+    for ((rule, lazy), (kind, table)) in optimizers.into_iter().zip(tables(5).into_iter().cycle()) {
+        // A large epsilon keeps the rounding of a gradient near zero from deciding a whole step.
+        let optimizer = OptimizerDesc::new(rule, 0.05)
+            .lazy(lazy)
+            .epsilon(1e-3)
+            .initial_accumulator(0.1)
+            .l1(1e-3)
+            .l2(0.1)
+            .beta(0.5);
+        cases.push(Case {
+            optimizer,
+            ..case(
+                format!("{rule:?} (lazy {lazy}) on a {kind} table"),
+                Some(table),
+                [embedding("y", ["one", "some"], "sum")],
+            )
+        });
+    }
+    cases
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn the_cases_use_every_op() {
+        let cases = super::all();
+        let used: BTreeSet<&str> = cases
+            .iter()
+            .flat_map(|case| &case.model.layers)
+            .map(|layer| layer.op.as_str())
+            .collect();
+        assert_eq!(used, oxteam_engine::builtin_ops().names().collect());
+    }
+}

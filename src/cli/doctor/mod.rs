@@ -1,0 +1,78 @@
+//! `oxteam doctor`: what this machine offers, and whether it works.
+
+mod cases;
+mod trials;
+
+use oxteam::{Error, ErrorKind, Result};
+
+use crate::console;
+
+#[derive(clap::Args)]
+pub struct DoctorArgs {
+    /// Fail if there is no GPU
+    #[arg(long)]
+    require_gpu: bool,
+}
+
+/// Prints findings as they come, and counts the faults.
+#[derive(Default)]
+struct Findings {
+    faults: usize,
+}
+
+impl Findings {
+    fn note(&mut self, subject: &str, finding: Result<String>) -> Result<()> {
+        self.faults += usize::from(finding.is_err());
+        console::print(&format!(
+            "{subject:9} {}",
+            finding.unwrap_or_else(|error| format!("FAILED: {error}"))
+        ))
+    }
+}
+
+pub fn run(args: &DoctorArgs) -> Result<()> {
+    let mut findings = Findings::default();
+    findings.note("oxteam", Ok(env!("CARGO_PKG_VERSION").to_owned()))?;
+    findings.note("CPU", Ok(describe_cpu()))?;
+    findings.note("", trials::train("cpu"))?;
+
+    let cuda = oxteam_engine::probe_cuda();
+    if cuda.gpus.is_none() && !args.require_gpu {
+        findings
+            .note("CUDA", Ok("no NVIDIA driver was found, so only the CPU can train".to_owned()))?;
+    } else {
+        let usable = cuda.libraries.iter().all(|(_, found)| found.is_ok());
+        cuda.libraries.into_iter().try_for_each(|(name, found)| findings.note(name, found))?;
+        match cuda.gpus {
+            Some(Ok(gpus)) => examine_gpus(&mut findings, gpus, usable)?,
+            Some(Err(error)) => findings.note("GPUs", Err(error))?,
+            None => {}
+        }
+    }
+    match findings.faults {
+        0 => console::print("everything that was found works"),
+        faults => Err(Error::new(ErrorKind::Device, format!("{faults} check(s) failed"))),
+    }
+}
+
+fn examine_gpus(findings: &mut Findings, gpus: Vec<String>, usable: bool) -> Result<()> {
+    let several = gpus.len() > 1;
+    for (ordinal, description) in gpus.into_iter().enumerate() {
+        findings.note(&format!("GPU {ordinal}"), Ok(description))?;
+        if usable {
+            let device = format!("cuda:{ordinal}");
+            findings.note("", trials::compare_with_cpu(&device))?;
+            findings.note("", trials::train(&device))?;
+        }
+    }
+    if usable && several { findings.note("all GPUs", trials::train("cuda")) } else { Ok(()) }
+}
+
+fn describe_cpu() -> String {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    format!(
+        "{}, {cores} core(s) available, kernels use {}",
+        std::env::consts::ARCH,
+        oxteam_engine::vector_instructions()
+    )
+}

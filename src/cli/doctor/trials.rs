@@ -1,0 +1,104 @@
+//! The runs that `oxteam doctor` makes, on rows that it generates.
+
+use oxteam::*;
+
+use super::cases::{self, Case};
+
+/// Six whole batches, of which the last four replay a graph, and a short one.
+const BATCH_SIZE: usize = 37;
+const ROWS: usize = 6 * BATCH_SIZE + 11;
+
+fn builder(
+    case: &Case,
+    options: TrainerOptions,
+    dataset: impl Fn(DatasetDesc) -> DatasetDesc,
+    rows: usize,
+) -> Builder {
+    let desc = TrainerDesc::new(dataset(DatasetDesc::new(cases::slots()))).trainer(options);
+    let mut rng = fastrand::Rng::with_seed(1);
+    MultiTrainer::builder(desc.model(case.model.clone()).optimizer(case.optimizer.clone()))
+        .rows((0..rows).map(|_| cases::row(&mut rng)))
+}
+
+/// Trains a case, and returns by name its metrics, its weights, and each layer's and gradient's
+/// values on the last batch.
+fn outcome(case: &Case, device: &str) -> Result<Vec<(String, Vec<f32>)>> {
+    let read = |name: &&str| {
+        case.model.layers.iter().any(|layer| layer.inputs.iter().any(|input| input == name))
+    };
+    let layers = || case.model.layers.iter().map(|layer| layer.name.as_str());
+    let gradients: Vec<String> = ["x", "image", "run"]
+        .into_iter()
+        .chain(layers())
+        .filter(read)
+        .map(|name| format!("{name}@GRAD"))
+        .collect();
+    let options = TrainerOptions::default().device(device).keep(&gradients);
+    let mut trainer =
+        builder(case, options, |dataset| dataset.batch_size(BATCH_SIZE).readers(1), ROWS)
+            .build()?;
+    let metrics = trainer.train()?.train;
+
+    let statistics = metrics.loss.map(|loss| ("the loss", loss)).into_iter().chain(metrics.iter());
+    let mut values: Vec<_> =
+        statistics.map(|(name, value)| (name.to_owned(), vec![value as f32])).collect();
+    let scope = trainer.worker_scope(0)?;
+    for name in layers().chain(gradients.iter().map(String::as_str)).chain(scope.root().names()) {
+        values.push((name.to_owned(), scope.get(name)?.floats().to_vec()));
+    }
+    Ok(values)
+}
+
+/// Runs every case on `device` and on the CPU.
+pub fn compare_with_cpu(device: &str) -> Result<String> {
+    let (cases, mut compared) = (cases::all(), 0);
+    for case in &cases {
+        for ((name, found), (_, expected)) in
+            outcome(case, device)?.into_iter().zip(outcome(case, "cpu")?)
+        {
+            // Rounding can swap two near scores, which moves AUC by one pair.
+            let slack = if name == "auc" { 1e-3 } else { 1e-5 };
+            // Written so that a NaN fails.
+            let close = |(found, expected): &(&f32, &f32)| {
+                (*found - *expected).abs() <= slack + 1e-4 * expected.abs()
+            };
+            let difference = found.iter().zip(&expected).find(|pair| !close(pair));
+            if difference.is_some() || found.len() != expected.len() {
+                let shown = difference.map_or("another size".to_owned(), |(found, expected)| {
+                    format!("{found} where the CPU has {expected}")
+                });
+                return Err(Error::new(
+                    ErrorKind::Device,
+                    format!("{}: `{name}` has {shown}", case.name),
+                ));
+            }
+            compared += found.len();
+        }
+    }
+    Ok(format!(
+        "every op, gradient, optimizer and metric equals the CPU's ({} models, {compared} values)",
+        cases.len()
+    ))
+}
+
+/// A short Hogwild run, which must learn what its rows hold.
+pub fn train(device: &str) -> Result<String> {
+    const WORKERS: usize = 8;
+    let options = TrainerOptions::default().device(device).epochs(2);
+    let report = builder(
+        &cases::learner(),
+        options,
+        |dataset| dataset.batch_size(64).readers(WORKERS),
+        8000,
+    )
+    .build()?
+    .train()?;
+    let auc = report.train.get("auc").unwrap_or(f64::NAN);
+    let summary =
+        format!("{WORKERS} workers trained on {} rows, to an AUC of {auc:.3}", report.rows_used);
+    if auc > 0.9 {
+        Ok(summary)
+    } else {
+        Err(Error::new(ErrorKind::Device, format!("{summary}, where 0.95 is due")))
+    }
+}

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Test the CUDA code without a GPU: compile the kernels with NVIDIA's NVRTC, then run the whole
+# end-to-end suite on the stand-in driver. Needs g++ and pip. Arguments go to the test binaries.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+root=$PWD
+work=$root/target/cuda-standin
+
+# NVRTC, and the runtime's wheel for its cuda.h.
+if [[ ! -e $work/wheels/nvidia/cu13/include/cuda.h ]]; then
+  python3 -m pip install --quiet --disable-pip-version-check --no-deps --upgrade \
+    --target "$work/wheels" 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cuda-runtime==13.0.*'
+fi
+
+mkdir -p "$work/lib"
+mapfile -t sources < <(printf '%s\n' engine/src/cuda/common.cu engine/src/optimizer.cu &&
+  find engine/src -name '*.cu' ! -name common.cu ! -name optimizer.cu | sort)
+printf '#include "%s"\n' "${sources[@]}" > "$work/sources.inc"
+sed -n 's/^KERNEL \([a-z0-9_]*\)(.*/LISTED(\1)/p' "${sources[@]}" > "$work/kernels.inc"
+g++ -std=c++20 -O2 -g -Wall -Werror -shared -fPIC -fno-strict-aliasing -U_FORTIFY_SOURCE -Wl,-Bsymbolic,-z,nodelete \
+  -I "$root" -I "$work" -isystem "$work/wheels/nvidia/cu13/include" \
+  -o "$work/lib/libcuda.so" tests/cuda/standin/standin.cpp
+ln -sf libcuda.so "$work/lib/libcublas.so"
+
+# oxteam finds NVRTC as it would a user's wheel.
+export PYTHONPATH=$work/wheels LD_LIBRARY_PATH=$work/lib OXTEAM_CACHE_DIR=$work/cache
+cargo test --locked --package oxteam-engine --lib -- --ignored "$@"
+OXTEAM_TEST_DEVICE=cuda cargo test --locked --test e2e -- --include-ignored "$@"
