@@ -29,7 +29,11 @@ pub struct Builder {
 impl Builder {
     pub(crate) fn new(desc: TrainerDesc) -> Self {
         Self {
-            eval_source: desc.eval.as_ref().map(|_| Source::Files),
+            eval_source: desc
+                .eval
+                .as_ref()
+                .filter(|eval| !eval.files.is_empty())
+                .map(|_| Source::Files),
             desc,
             source: Source::Files,
             ops: builtin_ops(),

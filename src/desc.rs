@@ -205,7 +205,7 @@ impl TrainerOptions {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EvalDesc {
-    /// Files, folders and glob patterns.
+    /// Files, folders and glob patterns. None turns evaluation off.
     pub files: Vec<PathBuf>,
 }
 

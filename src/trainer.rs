@@ -147,7 +147,7 @@ impl MultiTrainer {
     }
 
     pub(crate) fn load_weights(&mut self, path: &Path) -> Result<()> {
-        let missing = model::load(path, &self.root)?;
+        let missing = model::load(path, &self.desc, &self.root)?;
         self.weights =
             if missing.is_empty() { Weights::Trained } else { Weights::Partial(missing) };
         Ok(())

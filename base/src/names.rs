@@ -77,7 +77,7 @@ pub fn suggest<S: AsRef<str>>(wrong: &str, valid: impl IntoIterator<Item = S>) -
     } else if scored.len() <= SHOWN {
         format!("choose from {}", list(SHOWN, ", "))
     } else {
-        format!("the nearest are {}", list(SHOWN, ", "))
+        format!("the nearest of {} are {}", scored.len(), list(5, ", "))
     }
 }
 

@@ -7,9 +7,9 @@ use oxteam_base::stream::Input;
 use oxteam_base::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::Schema;
 use crate::format::csv::{self, Layout};
 use crate::number::WINDOW;
+use crate::{Format, Schema};
 
 /// A file's blocks start small, so that work starts at once and tiny files stay cheap.
 const FIRST_BLOCK: usize = 32 << 10;
@@ -109,9 +109,7 @@ impl<'a> Splitter<'a> {
         let bytes = &buffers.bytes[..filled];
         let used = self.find_rows(bytes, &mut buffers.rows)?;
         if self.ended && used < filled {
-            return Err(Error::data(
-                "a quote is never closed (if quotes are plain text here, set dataset.quotes = false)",
-            ));
+            return Err(Error::data(csv::UNCLOSED_QUOTE));
         }
         if filled - used > MAX_ROW {
             return Err(Error::data(format!(
@@ -157,8 +155,9 @@ impl<'a> Splitter<'a> {
     /// Lists the complete rows, less blank ones and the header. Returns where they end.
     fn find_rows(&mut self, bytes: &[u8], rows: &mut Vec<Span>) -> Result<usize> {
         let separator = self.schema.separator();
-        let quoting =
-            separator.filter(|_| self.schema.desc.quotes && memchr::memchr(b'"', bytes).is_some());
+        // In TSV a quote is often plain text, and two such quotes must not join the rows between them.
+        let spans_lines = self.schema.desc.quotes && self.schema.desc.format == Format::Csv;
+        let quoting = separator.filter(|_| spans_lines && memchr::memchr(b'"', bytes).is_some());
         let mut start = if self.line == 1 { skip_byte_order_mark(bytes)? } else { 0 };
         loop {
             let rest = &bytes[start..];

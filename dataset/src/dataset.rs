@@ -59,12 +59,25 @@ impl Dataset {
         (self.source, self.files, self.loaded) = (source, Arc::default(), None);
     }
 
-    /// Fixes the file list for the coming passes. Error keys are relative to the section.
-    pub fn resolve_files(&mut self) -> Result<()> {
+    /// Fixes the file list for so many passes. Error keys are relative to the section.
+    pub fn resolve_files(&mut self, passes: usize) -> Result<()> {
         if matches!(self.source, Source::Files) && self.loaded.is_none() {
             self.files = files::resolve(&self.schema.desc.files)?.into();
         }
-        Ok(())
+        match self
+            .files
+            .iter()
+            .find(|file| passes > 1 && !self.schema.desc.in_memory && !file.is_file())
+        {
+            Some(pipe) => {
+                let problem = format!(
+                    "{} can be read only once, and the run has {passes} epochs; set dataset.in_memory = true",
+                    pipe.display()
+                );
+                Err(Error::config(problem).at("files"))
+            }
+            None => Ok(()),
+        }
     }
 
     /// The list that [`resolve_files`](Self::resolve_files) made.

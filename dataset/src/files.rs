@@ -1,5 +1,6 @@
 //! From file names, folders and glob patterns to a file list.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -16,6 +17,13 @@ pub(crate) fn resolve(entries: &[PathBuf]) -> Result<Vec<PathBuf>> {
     for (index, entry) in entries.iter().enumerate() {
         files.extend(expand(entry).map_err(|error| error.at(format!("files[{index}]")))?);
     }
+    let mut seen = HashSet::new();
+    if let Some(twice) = files.iter().find(|file| !seen.insert(*file)) {
+        tracing::warn!(
+            "{} is listed more than once, and so is read more than once",
+            twice.display()
+        );
+    }
     Ok(files)
 }
 
@@ -24,17 +32,19 @@ fn expand(entry: &Path) -> Result<Vec<PathBuf>> {
     let literal = entry.ancestors().find(|path| path.exists()).unwrap_or(Path::new(""));
     let rest = entry.strip_prefix(literal).unwrap_or(entry);
     let mut files = Vec::new();
-    if rest.as_os_str().is_empty() {
+    if entry.as_os_str().is_empty() {
+        return Err(Error::config("is empty; name a file, a folder or a glob pattern"));
+    } else if rest.as_os_str().is_empty() {
         collect(entry, &mut files)?;
     } else if rest.to_string_lossy().contains(['*', '?', '[']) {
         let pattern = Path::new(&glob::Pattern::escape(&literal.to_string_lossy())).join(rest);
         let matches = glob::glob(&pattern.to_string_lossy()).map_err(|error| {
             Error::config(format!("{} is not a glob pattern: {}", entry.display(), error.msg))
         })?;
-        let wants_hidden = is_hidden(entry);
+        let has_hidden = |path: &Path| path.iter().any(|name| is_hidden(Path::new(name)));
         for found in matches {
             let found = found.map_err(std::io::Error::from).cannot("list", entry)?;
-            if wants_hidden || !is_hidden(&found) {
+            if has_hidden(rest) || !has_hidden(found.strip_prefix(literal).unwrap_or(&found)) {
                 collect(&found, &mut files)?;
             }
         }
@@ -81,7 +91,8 @@ mod tests {
         let temp = tempfile::tempdir().unwrap();
         let root = temp.path().join("odd [name]");
         fs::create_dir_all(root.join("day2")).unwrap();
-        for name in ["b", "a", "_SUCCESS", ".a.crc", "day2/c"] {
+        fs::create_dir_all(root.join("_temporary")).unwrap();
+        for name in ["b", "a", "_SUCCESS", ".a.crc", "day2/c", "_temporary/c"] {
             fs::write(root.join(name), "").unwrap();
         }
         let names = |entries: &[&str]| {
@@ -91,7 +102,7 @@ mod tests {
         };
         assert_eq!(names(&[""]).unwrap(), ["a", "b", "day2/c"]);
         assert_eq!(names(&["**/*"]).unwrap(), ["a", "b", "day2/c"]);
-        assert_eq!(names(&["day*/c", "?", "_SUCCESS"]).unwrap(), ["day2/c", "a", "b", "_SUCCESS"]);
+        assert_eq!(names(&["*/c", "?", "_SUCCESS"]).unwrap(), ["day2/c", "a", "b", "_SUCCESS"]);
         assert_eq!(names(&["a", "z*"]).unwrap_err().key(), Some("files[1]"));
         assert!(names(&["missing"]).unwrap_err().to_string().contains("No such file"));
         assert!(names(&[]).unwrap_err().to_string().contains("empty"));

@@ -161,7 +161,7 @@ impl Dump {
     pub fn finish(self) -> Result<()> {
         let states = self.end_segment()?;
         self.shared.parts.iter().try_for_each(|part| part.lock().output.sync())?;
-        self.folder.write_marker(states)
+        self.folder.mark_complete(states)
     }
 }
 

@@ -17,6 +17,16 @@ pub struct Ranks {
     pub size: usize,
 }
 
+/// The only rank takes over any dump in its folder; one of several, only its own.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Found {
+    OurMarker,
+    OtherMarker,
+    OurPart,
+    /// Named like a dump with another `filename`, and also like other programs' data.
+    UnknownPart,
+}
+
 impl Ranks {
     /// The files of this rank. Error keys are relative to the section.
     pub(crate) fn part_names(self, desc: &DumpDesc) -> Result<Vec<String>> {
@@ -35,19 +45,32 @@ impl Ranks {
         format!("_SUCCESS-{:03}", self.rank)
     }
 
-    /// Whether a new run replaces the file of this name. The only rank replaces any dump; one of
-    /// several replaces only its own.
-    pub(crate) fn replaces(self, desc: &DumpDesc, name: &str) -> bool {
+    /// While a run appends, this says what the files held before it.
+    pub(crate) fn undo_name(self) -> String {
+        format!("_APPENDING-{:03}", self.rank)
+    }
+
+    /// Whose a file in the folder is, going by its name.
+    pub(crate) fn classify(self, desc: &DumpDesc, name: &str) -> Option<Found> {
         let is_number = |text: &str, digits: usize| {
             text.len() >= digits && text.bytes().all(|byte| byte.is_ascii_digit())
         };
-        if let Some(rank) = name.strip_prefix("_SUCCESS-") {
-            return is_number(rank, 3) && (self.size == 1 || name == self.marker_name());
+        if let Some(rank) = name
+            .strip_prefix("_SUCCESS-")
+            .or(name.strip_prefix("_APPENDING-"))
+            .filter(|rank| is_number(rank, 3))
+        {
+            let ours = self.size == 1 || rank.parse() == Ok(self.rank);
+            return Some(if ours { Found::OurMarker } else { Found::OtherMarker });
         }
-        let parts = name.strip_prefix("part-").and_then(|rest| rest.rsplit_once('-'));
-        parts.is_some_and(|(stem, writer)| {
-            writer.len() == 5 && is_number(writer, 5) && (self.size == 1 || stem == self.stem(desc))
-        })
+        let (stem, writer) = name.strip_prefix("part-")?.rsplit_once('-')?;
+        match self.size {
+            _ if writer.len() != 5 || !is_number(writer, 5) => None,
+            _ if stem == self.stem(desc) => Some(Found::OurPart),
+            1 if is_number(stem, 3) => Some(Found::OurPart),
+            1 => Some(Found::UnknownPart),
+            _ => None,
+        }
     }
 
     fn stem(self, desc: &DumpDesc) -> String {

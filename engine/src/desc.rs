@@ -1,6 +1,6 @@
 //! The `[model]` section.
 
-use oxteam_base::setters;
+use oxteam_base::{names, setters};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// The network, as named layers over the dataset's slots: the `[model]` section.
@@ -130,7 +130,15 @@ impl<'de> Deserialize<'de> for LayerDesc {
                         _ => _ = keys.insert(key, map.next_value()?),
                     }
                 }
-                let missing = de::Error::missing_field;
+                let missing = |wanted: &'static str| match keys
+                    .keys()
+                    .find(|key| names::is_near(key, wanted))
+                {
+                    Some(key) => {
+                        de::Error::custom(format!("unknown key `{key}`; did you mean `{wanted}`?"))
+                    }
+                    None => de::Error::missing_field(wanted),
+                };
                 Ok(LayerDesc {
                     name: name.ok_or_else(|| missing("name"))?,
                     op: op.ok_or_else(|| missing("op"))?,

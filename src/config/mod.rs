@@ -71,8 +71,8 @@ fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
     for (section, key) in PATH_KEYS {
         match table.get_mut(section).and_then(|section| section.get_mut(key)) {
             Some(Value::Array(paths)) => paths.iter_mut().try_for_each(rebase),
-            Some(path) => rebase(path),
-            None => Ok::<_, Error>(()),
+            Some(path) if key != "files" => rebase(path),
+            _ => Ok::<_, Error>(()),
         }?;
     }
     Ok(())

@@ -27,8 +27,8 @@ impl Override {
             .filter(Value::is_str)
             .unwrap_or_else(|| Value::String(value.to_owned()));
         // What looks like a list with its quotes lost to the shell is never one odd file name.
-        let as_list =
-            (!value.trim_start().starts_with('[')).then(|| Value::Array(vec![as_string.clone()]));
+        let as_list = (!value.trim_start().starts_with(['[', '{']))
+            .then(|| Value::Array(vec![as_string.clone()]));
         let readings = as_list.into_iter().chain([as_string]).chain(as_toml).collect();
         Ok(Self { text: text.to_owned(), key: key.trim().to_owned(), readings, first_error: None })
     }

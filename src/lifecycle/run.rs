@@ -162,7 +162,7 @@ pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
     trainer
         .eval
         .iter_mut()
-        .try_for_each(|eval| eval.resolve_files())
+        .try_for_each(|eval| eval.resolve_files(1))
         .map_err(|error| trainer.desc.annotate(error.at("eval")))?;
     let cancel = trainer.cancel.current();
     let metrics = catch_panic(|| run_eval(trainer, 0, &cancel));

@@ -9,7 +9,7 @@ use oxteam_workers::{DumpTap, FetchTap, keepable};
 
 use super::Mode;
 use crate::trainer::Weights;
-use crate::{Error, MultiTrainer, Result, model};
+use crate::{DumpDesc, Error, MultiTrainer, Result, model};
 
 pub(super) struct Setup {
     pub plan: Arc<Plan>,
@@ -52,11 +52,11 @@ pub(super) fn prepare(trainer: &mut MultiTrainer, mode: Mode) -> Result<Setup> {
         .iter()
         .try_for_each(|path| model::check_replaceable(path))
         .map_err(|error| error.at("trainer.output"))?;
-    trainer.dataset.resolve_files().map_err(|error| error.at("dataset"))?;
+    trainer.dataset.resolve_files(setup.epochs).map_err(|error| error.at("dataset"))?;
     trainer
         .eval
         .iter_mut()
-        .try_for_each(|eval| eval.resolve_files())
+        .try_for_each(|eval| eval.resolve_files(setup.epochs))
         .map_err(|error| error.at("eval"))?;
     if !training {
         find_weights(trainer)?;
@@ -126,6 +126,24 @@ fn prepare_dump(trainer: &MultiTrainer, training: bool) -> Result<Option<(DumpTa
         "dump.path",
         "this version dumps to local folders only",
     )?;
+    let model = desc
+        .trainer
+        .model_path()
+        .filter(|_| training)
+        .and_then(|model| std::path::absolute(model).ok());
+    let inside = path
+        .as_ref()
+        .and_then(|path| std::path::absolute(path).ok())
+        .zip(model)
+        .is_some_and(|(path, model)| path.starts_with(model));
+    require(
+        !inside,
+        "dump.path",
+        "is inside the model's folder, which saving replaces; choose another",
+    )?;
+    if dump.sample.is_none() && dump.interval != DumpDesc::default().interval {
+        tracing::warn!("dump.interval has no effect without dump.sample, so every row is dumped");
+    }
     if path.is_none() {
         tracing::warn!(
             "nothing is dumped, because neither dump.path nor trainer.output names a folder"

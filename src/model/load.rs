@@ -10,12 +10,12 @@ use safetensors::Dtype;
 
 use super::tensor_file::TensorFile;
 use super::{DESCRIPTION, FORMAT_VERSION, Layout, PIECE, WEIGHTS, keys_name, values_name};
-use crate::{Error, Result, RootScope};
+use crate::{Error, LayerDesc, Result, RootScope, SlotDesc, SlotType, TrainerDesc};
 
 /// Sets the parameters that `path` has, and returns the names of those that it lacks.
-pub(crate) fn load(path: &Path, root: &RootScope) -> Result<Vec<String>> {
+pub(crate) fn load(path: &Path, desc: &TrainerDesc, root: &RootScope) -> Result<Vec<String>> {
     let (main, shards) = match path.is_dir() {
-        true => (path.join(WEIGHTS), read_layout(path)?.shards),
+        true => (path.join(WEIGHTS), read_layout(path, desc)?.shards),
         false => (path.to_owned(), Vec::new()),
     };
     let main = TensorFile::open(&main)?;
@@ -72,7 +72,7 @@ pub(crate) fn load(path: &Path, root: &RootScope) -> Result<Vec<String>> {
     Ok(missing)
 }
 
-fn read_layout(folder: &Path) -> Result<Layout> {
+fn read_layout(folder: &Path, desc: &TrainerDesc) -> Result<Layout> {
     let path = folder.join(DESCRIPTION);
     if !path.exists() {
         let inner = folder.join("model");
@@ -94,10 +94,44 @@ fn read_layout(folder: &Path) -> Result<Layout> {
             Some(version) if version > FORMAT_VERSION.into() => Err(Error::data(format!(
                 "it has format version {version}, and this oxteam reads up to {FORMAT_VERSION}; upgrade oxteam"
             ))),
-            _ => from_table(table).map_err(|error| Error::data(error.to_string())),
+            _ => {
+                warn_of_changes(&table, desc, folder);
+                from_table(table).map_err(|error| Error::data(error.to_string()))
+            }
         }
     };
     read().cannot("read", &path)
+}
+
+/// Weights load by name and shape, so they would also load under another namespace, scale or
+/// activation, and then score nonsense.
+fn warn_of_changes(saved: &toml::Table, desc: &TrainerDesc, folder: &Path) {
+    let entries =
+        |section: &str, key: &str| saved.get(section).and_then(|section| section.get(key)).cloned();
+    let slots: Vec<SlotDesc> =
+        entries("dataset", "slots").and_then(|slots| slots.try_into().ok()).unwrap_or_default();
+    let layers: Vec<LayerDesc> =
+        entries("model", "layers").and_then(|layers| layers.try_into().ok()).unwrap_or_default();
+    let encodes_alike = |new: &SlotDesc, old: &SlotDesc| {
+        (new.kind, new.scale, &new.namespace) == (old.kind, old.scale, &old.namespace)
+    };
+    let new_slots = desc.dataset.slots.iter().filter(|new| new.kind != SlotType::Skip);
+    let changed_slots = new_slots
+        .filter(|new| slots.iter().any(|old| old.name == new.name && !encodes_alike(new, old)));
+    let new_layers = desc.model.iter().flat_map(|model| &model.layers);
+    let changed_layers =
+        new_layers.filter(|new| layers.iter().any(|old| old.name == new.name && old != *new));
+    let changed: Vec<&str> = changed_slots
+        .map(|slot| slot.name.as_str())
+        .chain(changed_layers.map(|layer| layer.name.as_str()))
+        .collect();
+    if !changed.is_empty() {
+        tracing::warn!(
+            "{} was trained with another definition of {}; see its {DESCRIPTION}",
+            folder.display(),
+            changed.join(", ")
+        );
+    }
 }
 
 /// Loads what `file` has of one parameter, and returns its rows there.

@@ -21,15 +21,33 @@ const SHARD_BYTES: usize = 1 << 30;
 
 /// Fails if saving to `folder` would destroy something other than a model.
 pub(crate) fn check_replaceable(folder: &Path) -> Result<()> {
-    let is_empty = fs::read_dir(folder).is_ok_and(|mut entries| entries.next().is_none());
-    let is_model = folder.join(DESCRIPTION).exists() && folder.join(WEIGHTS).exists();
-    if folder.exists() && !is_empty && !is_model {
-        return Err(Error::config(format!(
-            "{} exists and is not a saved model; move it away, or save elsewhere",
+    let refuse = |problem: String| {
+        Err(Error::config(format!(
+            "{} {problem}; move it away, or save elsewhere",
             folder.display()
-        )));
+        )))
+    };
+    if !folder.exists() {
+        return Ok(());
     }
-    Ok(())
+    let Ok(entries) = fs::read_dir(folder) else {
+        return refuse("exists and is not a saved model".to_owned());
+    };
+    let is_ours = |name: &str| {
+        [DESCRIPTION, WEIGHTS].contains(&name)
+            || (name.starts_with("shard-") && name.ends_with(".safetensors"))
+    };
+    match entries
+        .flatten()
+        .map(|entry| entry.file_name())
+        .find(|name| !name.to_str().is_some_and(is_ours))
+    {
+        Some(name) => refuse(format!(
+            "holds {}, which is no part of a saved model and would be lost",
+            name.display()
+        )),
+        None => Ok(()),
+    }
 }
 
 pub(crate) fn save(folder: &Path, desc: &TrainerDesc, root: &RootScope) -> Result<()> {
@@ -44,6 +62,8 @@ pub(super) fn save_in_shards(
     shard_bytes: usize,
 ) -> Result<()> {
     check_replaceable(folder)?;
+    // A link to a folder stays one.
+    let folder = &folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
     let (draft, old) = (sibling(folder, "new")?, sibling(folder, "old")?);
     remove(&draft)?;
     fs::create_dir_all(&draft).cannot("create", &draft)?;

@@ -25,6 +25,11 @@ fn a_mistake_is_shown_on_its_line() {
             &["run.toml:10:", "only a slot of type \"float\""],
         ),
         ("type = \"label\"", "type = \"id\"", &["run.toml:23:", "width = 1"]),
+        (
+            "inputs = [\"features\"]",
+            "input = [\"features\"]",
+            &["run.toml:20:", "did you mean `inputs`?"],
+        ),
         ("units = 8", "unit = 8", &["run.toml:20:", "did you mean `units`?"]),
         ("units = 8", "units = 4000000000000", &["run.toml:20:", "from 1"]),
         ("activation =", "activaton =", &["run.toml:20:", "did you mean `activation`?"]),

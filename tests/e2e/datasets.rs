@@ -82,6 +82,27 @@ fn csv_mistakes_name_their_line_and_cause() {
 }
 
 #[test]
+fn stray_quotes_in_tsv_never_join_rows() {
+    let folder = echo(r#"{ name = "c", type = "category" }"#, r#""c""#, "c\n\"Heat\nb\nTV 40\"\n");
+    folder.infer(&["dataset.format=tsv"]).fails(1, &["data:2", "dataset.quotes = false"]);
+    assert_eq!(
+        folder.infer(&["dataset.format=tsv", "dataset.quotes=false"]).report()["rows_used"],
+        3
+    );
+}
+
+#[test]
+fn a_pipe_serves_several_epochs_only_from_memory() {
+    let folder = Folder::with_rows(10);
+    let pipe = [r#"dataset.files=["/dev/null", "data.txt"]"#, "trainer.epochs=2"];
+    folder.train(&pipe).fails(2, &["/dev/null can be read only once", "in_memory"]);
+    assert_eq!(
+        folder.train(&[&pipe[..], &["dataset.in_memory=true"]].concat()).report()["rows_used"],
+        20
+    );
+}
+
+#[test]
 fn random_quoted_cells_survive_block_boundaries() {
     let mut rng = fastrand::Rng::with_seed(11);
     let cell = |_| {

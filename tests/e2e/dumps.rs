@@ -196,6 +196,38 @@ fn a_new_run_clears_the_old_dump_and_nothing_else() {
 }
 
 #[test]
+fn a_failed_append_is_undone_by_the_next() {
+    for converter in [&[][..], &["dump.converter=cat"]] {
+        let folder = Folder::with_rows(100);
+        let append = |more: &[&str]| {
+            folder.train(&[&["dump.append=true", "dataset.readers=1"], converter, more].concat())
+        };
+        append(&["dump.file_num=2"]).report();
+        folder.write("data.txt", lines(100..20_000) + "nonsense\n");
+        append(&["dump.file_num=3"]).fails(1, &["data.txt:19901"]);
+        assert!(!folder.is_dump_complete() && folder.dump().len() > 100);
+        folder.write("data.txt", lines(100..200));
+        append(&[]).report();
+        assert_eq!(folder.dumped_ins_ids(), ins_ids(0..200));
+        assert_eq!(folder.list("dump")[..2], ["_SUCCESS-000", "part-000-00000"]);
+    }
+}
+
+#[test]
+fn files_of_other_ranks_and_other_programs_are_never_replaced() {
+    let folder = Folder::with_rows(10);
+    let rank = |rank: &str| folder.train(&["trainer.mpi_size=2", "dump.filename=x", rank]);
+    rank("trainer.mpi_rank=0").report();
+    rank("trainer.mpi_rank=1").fails(2, &["part-x-00000 belongs to another rank"]);
+    // Its marker says that this one is a dump.
+    folder.train(&[]).report();
+    assert_eq!(folder.list("dump"), ["_SUCCESS-000", "part-000-00000"]);
+    folder.write("dump/part-r-00000", "a MapReduce job's");
+    folder.train(&[]).fails(2, &["part-r-00000 would be mistaken"]);
+    assert_eq!(folder.list("dump"), ["_SUCCESS-000", "part-000-00000", "part-r-00000"]);
+}
+
+#[test]
 fn a_dump_never_replaces_its_own_input() {
     let folder = Folder::with_rows(0);
     folder.write("dump/part-000-00007", lines(0..10));

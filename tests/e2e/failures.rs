@@ -77,6 +77,7 @@ fn a_signal_stops_the_run_and_its_converter() {
         let running = folder.start("train", "run.toml", &[STUCK, "trainer.output=out"]);
         wait_until("the converter to start", || folder.path("pid").exists());
         folder.train(&[]).fails(2, &["another run is writing"]);
+        folder.train(&["dump.filename=other"]).fails(2, &["another run is writing"]);
         assert!(
             Command::new("kill")
                 .args([signal, &running.child.id().to_string()])

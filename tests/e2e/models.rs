@@ -106,9 +106,33 @@ fn saving_replaces_a_model_and_nothing_else() {
     }
     assert_eq!(folder.list("out"), ["model"]);
     folder.write("work/model/thesis.tex", "mine");
+    folder.train(&["trainer.output=work"]).fails(2, &["work/model holds thesis.tex"]);
     folder
-        .train(&["trainer.output=work"])
-        .fails(2, &["work/model exists and is not a saved model"]);
+        .train(&["trainer.output=out", "dump.path=out/model/dump"])
+        .fails(2, &["inside the model's folder"]);
+    std::fs::create_dir(folder.path("linked")).unwrap();
+    std::os::unix::fs::symlink("../out/model", folder.path("linked/model")).unwrap();
+    folder.train(&["trainer.output=linked"]).report();
+    assert!(folder.path("linked/model").is_symlink());
+}
+
+#[test]
+fn a_changed_slot_or_layer_is_pointed_out() {
+    let folder = Folder::with_rows(10);
+    folder.train(&["trainer.output=out"]).report();
+    assert!(
+        !folder
+            .infer(&["trainer.output=out", "eval.files=[]"])
+            .stderr
+            .contains("another definition")
+    );
+    let outcome = folder.infer(&[
+        "trainer.output=out",
+        "dataset.slots.dense.scale=2",
+        "model.layers.hidden.activation=tanh",
+    ]);
+    outcome.report();
+    assert_says(&outcome.stderr, &["another definition of dense, hidden"]);
 }
 
 #[test]

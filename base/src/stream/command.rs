@@ -80,7 +80,10 @@ impl ShellCommand {
             return Err(self.error(&format!("failed with {status}")));
         }
         if self.stderr.is_some() {
-            tracing::warn!("{} left processes in the background; they were stopped", self.label);
+            tracing::warn!(
+                "{} left processes in the background; those still in its process group were stopped",
+                self.label
+            );
         }
         if !self.stderr_tail.is_empty() {
             let said = String::from_utf8_lossy(&self.stderr_tail);

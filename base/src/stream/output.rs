@@ -39,7 +39,7 @@ impl Output {
         // A file system without locks answers with another error, and is written unguarded.
         if regular && matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
             return Err(Error::config(format!(
-                "another run is writing {}; give each run its own dump.path or dump.filename",
+                "another run is writing {}; give each run its own dump.path",
                 path.display()
             )));
         }

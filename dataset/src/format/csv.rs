@@ -8,6 +8,9 @@ use crate::Schema;
 use crate::field::{Complaint, Field, Kind, end_row, quote};
 use crate::number::{leading_float, leading_id};
 
+pub(crate) const UNCLOSED_QUOTE: &str =
+    "a quote is never closed (if quotes are plain text here, set dataset.quotes = false)";
+
 /// Which cells of a file's rows the slots take.
 pub(crate) struct Layout {
     /// Each field's first cell.
@@ -60,6 +63,10 @@ impl Layout {
 
         let start = |(field, found): (&Field, Option<usize>)| match found {
             _ if field.kind == Kind::Skip => Ok(0),
+            Some(start) if start < prefix_cells(schema) => Err(Error::data(format!(
+                "column `{}` is a slot, but the ins_id, content and logkey are the first columns",
+                field.heading
+            ))),
             Some(start) if start + cells_of(field) <= names.len() => Ok(start),
             Some(_) => Err(Error::data(format!(
                 "slot `{}` takes {} columns, and the header ends before them",
@@ -167,9 +174,7 @@ impl Cells {
         while at <= bytes.len() {
             let start = skip_padding(at);
             if schema.desc.quotes && bytes.get(start) == Some(&b'"') {
-                let end = start
-                    + 1
-                    + closing_quote(&bytes[start + 1..]).ok_or("a quote is never closed")?;
+                let end = start + 1 + closing_quote(&bytes[start + 1..]).ok_or(UNCLOSED_QUOTE)?;
                 self.push_quoted(bytes, start + 1..end);
                 at = skip_padding(end + 1);
                 if bytes.get(at).is_some_and(|byte| *byte != separator) {
