@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+
 from report import auc
 from workloads import DENSE, SLOTS, VOCAB
 
