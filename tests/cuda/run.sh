@@ -21,8 +21,11 @@ g++ -std=c++20 -O2 -g -Wall -Werror -shared -fPIC -fno-strict-aliasing -U_FORTIF
   -I "$root" -I "$work" -isystem "$work/wheels/nvidia/cu13/include" \
   -o "$work/lib/libcuda.so" tests/cuda/standin/standin.cpp
 ln -sf libcuda.so "$work/lib/libcublas.so"
+g++ -std=c++20 -Wall -Werror -isystem "$work/wheels/nvidia/cu13/include" \
+  -o "$work/selftest" tests/cuda/standin/selftest.cpp -L "$work/lib" -lcuda
 
 # oxteam finds NVRTC as it would a user's wheel.
 export PYTHONPATH=$work/wheels LD_LIBRARY_PATH=$work/lib OXTEAM_CACHE_DIR=$work/cache
+"$work/selftest"
 cargo test --locked --package oxteam-engine --lib -- --ignored "$@"
 OXTEAM_TEST_DEVICE=cuda cargo test --locked --test e2e -- --include-ignored "$@"
