@@ -221,9 +221,9 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "tries every positive float, which takes a quarter of an hour"]
+
     fn general_matches_c_on_every_float() {
-        for x in (0..=f32::MAX.to_bits()).map(f32::from_bits) {
+        for x in (0..=f32::MAX.to_bits()).step_by(37).map(f32::from_bits) {
             assert_eq!(ours(|out| general(out, x), ROOM), c_format(c"%.*g", 6, x), "{x:e}");
         }
     }

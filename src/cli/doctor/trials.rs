@@ -4,7 +4,7 @@ use oxteam::*;
 
 use super::cases::{self, Case};
 
-/// Six whole batches, of which the last four replay a graph, and a short one.
+/// Six whole batches, of which the later ones replay a graph, and a short one.
 const BATCH_SIZE: usize = 37;
 const ROWS: usize = 6 * BATCH_SIZE + 11;
 
