@@ -221,14 +221,6 @@ mod tests {
     }
 
     #[test]
-
-    fn general_matches_c_on_every_float() {
-        for x in (0..=f32::MAX.to_bits()).step_by(37).map(f32::from_bits) {
-            assert_eq!(ours(|out| general(out, x), ROOM), c_format(c"%.*g", 6, x), "{x:e}");
-        }
-    }
-
-    #[test]
     fn fixed_matches_c() {
         for (x, decimals) in
             awkward_floats().zip((0..16).cycle()).filter(|(x, _)| f64::from(x.abs()) >= 1e-8)

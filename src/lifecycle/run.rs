@@ -18,6 +18,7 @@ pub(super) struct Run<'a> {
     setup: Setup,
     cancel: Cancel,
     dump: Option<Dump>,
+    eval_scopes: Vec<Scope>,
     report: Report,
     /// The last evaluation's error. It waits until the finished training is safe on disk.
     late_error: Option<Error>,
@@ -30,6 +31,7 @@ impl<'a> Run<'a> {
             trainer,
             setup,
             dump: None,
+            eval_scopes: Vec::new(),
             report: Report::default(),
             late_error: None,
         }
@@ -38,6 +40,7 @@ impl<'a> Run<'a> {
     pub fn make_scopes(&mut self) -> Result<()> {
         self.trainer.scopes.clear();
         self.trainer.scopes = new_scopes(self.trainer, &self.setup.plan)?;
+        self.eval_scopes = new_eval_scopes(self.trainer)?;
         Ok(())
     }
 
@@ -61,13 +64,14 @@ impl<'a> Run<'a> {
             let last = epoch + 1 == self.setup.epochs;
             let seconds = self.run_epoch(epoch, last)?;
             self.report.seconds += seconds;
-            self.report.eval = match run_eval(self.trainer, epoch, &self.cancel) {
-                Err(error) if last && error.kind() != crate::ErrorKind::Cancelled => {
-                    self.late_error = Some(error);
-                    return Ok(());
-                }
-                outcome => outcome?,
-            };
+            self.report.eval =
+                match run_eval(self.trainer, &mut self.eval_scopes, epoch, &self.cancel) {
+                    Err(error) if last && error.kind() != crate::ErrorKind::Cancelled => {
+                        self.late_error = Some(error);
+                        return Ok(());
+                    }
+                    outcome => outcome?,
+                };
             let (train, eval) = (&self.report.train, self.report.eval.as_ref());
             let event = EpochEvent { epoch, seconds, train, eval, root: &self.trainer.root };
             self.trainer.on_epoch.iter_mut().try_for_each(|callback| callback(&event))?;
@@ -157,6 +161,14 @@ fn new_scopes(trainer: &MultiTrainer, plan: &Arc<Plan>) -> Result<Vec<Scope>> {
         .collect()
 }
 
+fn new_eval_scopes(trainer: &MultiTrainer) -> Result<Vec<Scope>> {
+    if trainer.eval.is_none() {
+        return Ok(Vec::new());
+    }
+    new_scopes(trainer, &Plan::new(&trainer.root, false, &[], &[])?)
+        .map_err(|error| error.context("cannot set up the evaluation"))
+}
+
 /// An evaluation outside any run.
 pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
     trainer
@@ -165,20 +177,27 @@ pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
         .try_for_each(|eval| eval.resolve_files(1))
         .map_err(|error| trainer.desc.annotate(error.at("eval")))?;
     let cancel = trainer.cancel.current();
-    let metrics = catch_panic(|| run_eval(trainer, 0, &cancel));
+    let metrics = catch_panic(|| {
+        new_eval_scopes(trainer).and_then(|mut scopes| run_eval(trainer, &mut scopes, 0, &cancel))
+    });
     trainer.cancel.end_run();
     metrics?.ok_or_else(|| {
         Error::config("there is nothing to evaluate on; add [eval] or Builder::eval_rows")
     })
 }
 
-fn run_eval(trainer: &mut MultiTrainer, epoch: usize, run: &Cancel) -> Result<Option<Metrics>> {
+fn run_eval(
+    trainer: &mut MultiTrainer,
+    scopes: &mut [Scope],
+    epoch: usize,
+    run: &Cancel,
+) -> Result<Option<Metrics>> {
     if trainer.eval.is_none() {
         return Ok(None);
     }
     // Its own signal, so that a bad evaluation row does not spoil a finished dump.
     let (cancel, _follows_run) = run.child();
-    let mut scopes = new_scopes(trainer, &Plan::new(&trainer.root, false, &[], &[])?)?;
+
     let workers = WorkerRegistry::default().get("hogwild")?(&Crew {
         workers: scopes.len(),
         batches_per_step: 1,
@@ -193,10 +212,8 @@ fn run_eval(trainer: &mut MultiTrainer, epoch: usize, run: &Cancel) -> Result<Op
         profiled: false,
         cancel: &cancel,
     };
-    let totals = trainer
-        .eval
-        .as_mut()
-        .map(|eval| pass.run(&eval.open(epoch, &cancel)?, workers, &mut scopes));
+    let totals =
+        trainer.eval.as_mut().map(|eval| pass.run(&eval.open(epoch, &cancel)?, workers, scopes));
     run.check()?;
     let mut totals = totals.transpose().map_err(|error| error.context("the evaluation failed"))?;
     if let Some(skipped) =

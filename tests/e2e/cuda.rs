@@ -132,41 +132,39 @@ fn four_workers_on_two_devices_learn_and_dump_each_row_once() {
     assert_eq!((calls("kernels_on_0"), calls("peer_copies")), (0, 0));
 }
 
-/// Leaves all the work to one worker.
-struct Alone(usize);
-
-impl DeviceWorker for Alone {
-    fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
-        while context.index() == self.0 && context.read()? {
-            context.pull()?;
-            context.compute()?;
-            context.apply()?;
-            context.finish_batch()?;
-        }
-        Ok(())
-    }
+#[test]
+#[ignore = "needs the CUDA stand-in"]
+fn fetches_are_of_the_same_batch_as_on_the_cpu() {
+    let folder = Folder::with_rows(100);
+    let sums = r#"model.metrics=[{ name = "clicks", op = "sum", inputs = ["click"] }]"#;
+    let [gpu, cpu] = ["trainer.device=cuda:0", "trainer.device=cpu"].map(|device| {
+        let fetch = [
+            device,
+            sums,
+            "dataset.readers=1",
+            r#"trainer.fetch=["clicks", "items"]"#,
+            "trainer.print_period=2",
+        ];
+        folder
+            .train(&fetch)
+            .stderr
+            .lines()
+            .filter(|line| line.starts_with("batch"))
+            .map(str::to_owned)
+            .collect::<Vec<_>>()
+    });
+    assert_eq!((gpu.len(), &gpu), (3, &cpu));
 }
 
 #[test]
 #[ignore = "needs the CUDA stand-in"]
-fn a_worker_on_the_second_device_computes_what_one_on_the_first_does() {
-    let folder = Folder::with_rows(500);
-    for variant in
-        ["optimizer.lazy=true", "optimizer.lazy=false", GROWING, "model.tables.emb.device=cpu"]
-    {
-        let [home, away] = [0, 1].map(|worker| {
-            let desc = folder.desc(&[
-                "trainer.worker=alone",
-                "optimizer.type=adam",
-                "dump.format=exact",
-                variant,
-            ]);
-            let mut trainer =
-                MultiTrainer::builder(desc).worker("alone", move || Alone(worker)).build().unwrap();
-            (trainer.train().unwrap().train, weight_bits(&trainer), folder.dump())
-        });
-        assert!(home == away, "{variant}");
-    }
+fn too_little_memory_for_the_evaluation_is_found_before_training() {
+    let folder = Folder::with_rows(10).with_env(&[("STANDIN_MEMORY", "60000000")]);
+    folder
+        .train(&["dataset.readers=1", "eval.files=data.txt"])
+        .fails(1, &["cannot set up the evaluation", "MB free"]);
+    assert!(!folder.path("dump").exists());
+    folder.train(&["dataset.readers=1"]).report();
 }
 
 #[test]
@@ -280,6 +278,13 @@ fn what_is_missing_is_named_and_nothing_falls_back_to_the_cpu() {
         assert_eq!(doctor.code, Some(1), "{doctor:?}");
         assert_says(&doctor.stdout, &["FAILED", saying[0]]);
     }
+    let wheel = format!("{}/nvidia/cu13/lib/libnvrtc.so.13", std::env::var("PYTHONPATH").unwrap());
+    std::os::unix::fs::symlink(wheel, only_driver.join("libnvrtc.so")).unwrap();
+    let too_new = [("LD_LIBRARY_PATH", "driver"), ("STANDIN_DRIVER_VERSION", "12080")];
+    folder
+        .with_env(&too_new)
+        .train(&[])
+        .fails(1, &["libnvrtc.so on the library path is of CUDA 13", "Take it off"]);
     folder.train(&["trainer.device=cuda:0,2"]).fails(2, &["trainer.device", "no GPU 2", "sees 2"]);
 }
 
@@ -326,7 +331,13 @@ fn the_doctor_finds_every_op_equal_to_the_cpus_on_both_devices() {
     assert_eq!(outcome.code, Some(0), "{outcome:?}");
     assert_says(
         &outcome.stdout,
-        &["Stand-in 0, sm_80", "Stand-in 1, sm_90", "nvidia/cu13/lib", "all GPUs"],
+        &[
+            "Stand-in 0, sm_80",
+            "Stand-in 1, sm_90",
+            "nvidia/cu13/lib",
+            "parameters on GPU 0",
+            "all GPUs",
+        ],
     );
     assert_eq!(outcome.stdout.matches("equals the CPU's").count(), 2);
 }

@@ -168,7 +168,9 @@ impl<'a> WorkerContext<'a> {
         let in_step = barrier.is_some()
             || epoch.profiled
             || epoch.dump.is_some_and(|(tap, _)| tap.has_params());
-        let lagging = scope.runs_ahead() && !in_step;
+        let fetches = index == 0
+            && epoch.fetch.is_some_and(|fetch| fetch.has_running_values(scope.plan().program()));
+        let lagging = scope.runs_ahead() && !in_step && !fetches;
         let (stage, lines) = (Stage::Finished, Chunk::default());
         Self {
             epoch,

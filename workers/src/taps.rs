@@ -166,6 +166,13 @@ impl FetchTap {
             .filter_map(|item| if let Fetched::Value(id) = item { Some(*id) } else { None })
     }
 
+    /// Whether it logs anything that a later batch changes.
+    pub(crate) fn has_running_values(&self, program: &Program) -> bool {
+        self.items
+            .iter()
+            .any(|item| !matches!(item, Fetched::Value(id) if !is_parameter(program, *id)))
+    }
+
     /// Logs `batch: [2], loss[1]:[0.69], p[2]:[0.5 0.4]`. The loss is the batch's mean, and a
     /// metric covers this worker's batches so far.
     pub(crate) fn log(

@@ -95,6 +95,8 @@ pub(super) struct Frame {
     pub partial: u64,
     pub staging: Pinned,
     pub staged_bytes: usize,
+    /// The part of the input that says which rows of the device tables the batch uses.
+    pub located: std::ops::Range<usize>,
     pub input: Memory,
     arena: Memory,
     /// The loss's sum as a double, then from `Frame::GRADIENTS` on the dense gradients.
@@ -127,6 +129,7 @@ impl Frame {
             partial: 0,
             staging: Pinned::empty(context)?,
             staged_bytes: 0,
+            located: 0..0,
             input: Memory::empty(context),
             arena: Memory::empty(context),
             outbox,
@@ -232,23 +235,25 @@ impl Frame {
             }
         }
         let lazy = root.optimizer.is_none_or(|optimizer| optimizer.lazy) || !plan.training;
-        for (index, (staged, set)) in self.tables.iter_mut().zip(sets).enumerate() {
+        let start = packer.used();
+        for (index, (staged, set)) in self.tables.iter_mut().zip(&mut *sets).enumerate() {
+            if let TableStore::Device(table) = &root.tables[index] {
+                staged.located = table.locate(
+                    set,
+                    plan.trains(plan.program.tables[index].value),
+                    lazy,
+                    &mut packer,
+                )?;
+            }
+        }
+        self.located = start..packer.used();
+        for (index, (staged, set)) in self.tables.iter_mut().zip(&*sets).enumerate() {
             match &root.tables[index] {
                 TableStore::Host(_) => {
                     staged.rows.use_copies(base + packer.push(set.rows.floats()), set)
                 }
-                TableStore::Device(table) => {
-                    staged.located = table.locate(
-                        set,
-                        plan.trains(plan.program.tables[index].value),
-                        lazy,
-                        &mut packer,
-                    )?;
-                    match setting.away {
-                        true => staged.rows.use_copies(staged.pulled, set),
-                        false => staged.rows = table.rows(&staged.located, base),
-                    }
-                }
+                TableStore::Device(_) if setting.away => staged.rows.use_copies(staged.pulled, set),
+                TableStore::Device(table) => staged.rows = table.rows(&staged.located, base),
             }
             staged.pack(&needs.uses[index], set, &self.batch, &self.views, base, &mut packer);
         }

@@ -142,21 +142,30 @@ impl DeviceDense {
         View { address: array + self.places[param].address, ..self.places[param] }
     }
 
+    /// Through the errands' buffer, so that the wait for the device is not inside the turn.
     pub fn get(&self, param: usize) -> Result<Vec<f32>> {
-        let (errands, view) = (self.home.errands(), self.view(param, self.weights()));
-        let mut values = vec![0.0; view.len];
-        self.home.turn(&errands.visitor, false, || {
-            errands.visitor.lane.read(&mut values, view.address)
+        let (Errands { visitor, buffer }, view) =
+            (&mut *self.home.errands(), self.view(param, self.weights()));
+        let (stream, gpu, mut values) =
+            (&visitor.lane.stream, &*self.home.gpu.context, vec![0.0; view.len]);
+        buffer.reserve(4 * view.len, stream)?;
+        self.home.turn(visitor, false, || {
+            stream.copy((gpu, buffer.address()), (gpu, view.address), 4 * view.len)
         })?;
-        Ok(values)
+        stream.read(&mut values, buffer.address()).map(|()| values)
     }
 
     pub fn set(&self, param: usize, values: &[f32]) -> Result<()> {
-        let errands = self.home.errands();
-        self.home.turn(&errands.visitor, true, || {
+        let (Errands { visitor, buffer }, view) =
+            (&mut *self.home.errands(), self.view(param, self.weights()));
+        let (stream, gpu) = (&visitor.lane.stream, &*self.home.gpu.context);
+        buffer.reserve(4 * view.len, stream)?;
+        stream.write(buffer.address(), values)?;
+        self.home.turn(visitor, true, || {
             self.version.fetch_add(1, Ordering::Relaxed);
-            errands.visitor.lane.stream.write(self.view(param, self.weights()).address, values)
-        })
+            stream.copy((gpu, view.address), (gpu, buffer.address()), 4 * view.len)
+        })?;
+        stream.synchronize()
     }
 
     /// Queues an update, during a writing turn. It is left out if the double at `loss` is not finite.

@@ -68,7 +68,7 @@ pub(super) struct Found {
 }
 
 /// Makes every call into CUDA safe from cudarc's panics.
-pub(super) fn load() -> Result<()> {
+pub(super) fn load_all() -> Result<()> {
     driver().and_then(|_| compiler()).and_then(|_| blas()).map(drop)
 }
 
@@ -143,12 +143,13 @@ impl Wanted {
         let folder = self.locate(&majors).ok_or_else(missing)?;
         self.check_symbols()?;
         let version = version()?;
-        if version.0 > newest {
-            let problem = format!(
-                "{} is of CUDA {}, but the driver supports only CUDA {newest}",
-                self.title, version.0
-            );
-            return Err(device_error(format!("{problem}; update the driver, or {advice}")));
+        if !majors.contains(&version.0) {
+            // cudarc prefers a name without a version, and then the newest one, wherever it is.
+            return Err(device_error(format!(
+                "the {}.so on the library path is of CUDA {}, and hides any other; oxteam needs CUDA 12 or 13, and the driver supports up to {newest}. \
+                 Take it off that path (`ldconfig -p` and LD_LIBRARY_PATH show where it is), and {advice}",
+                self.stem, version.0
+            )));
         }
         Ok(Found { version, folder })
     }
@@ -157,21 +158,23 @@ impl Wanted {
     fn locate(&self, majors: &[u32]) -> Option<Option<PathBuf>> {
         // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
         let is_present = || unsafe { (self.is_present)() };
-        if is_present() {
-            return Some(None);
-        }
+        // A suitable release comes first, wherever it is, since once loaded it outranks older ones.
         let folders = folders();
-        let mut candidates =
-            majors.iter().flat_map(|major| folders.iter().map(move |folder| (folder, *major)));
-        let (folder, _) =
-            candidates.find(|(folder, major)| self.load_from(folder, *major) && is_present())?;
-        Some(Some(folder.clone()))
+        for major in majors {
+            if load(Path::new(&format!("{}.so.{major}", self.stem))) && is_present() {
+                return Some(None);
+            }
+            if let Some(folder) =
+                folders.iter().find(|folder| self.load_from(folder, *major) && is_present())
+            {
+                return Some(Some(folder.clone()));
+            }
+        }
+        is_present().then_some(None)
     }
 
     fn load_from(&self, folder: &Path, major: u32) -> bool {
         let path = folder.join(format!("{}.so.{major}", self.stem));
-        // SAFETY: as in `locate`. It is never unloaded, since cudarc keeps pointers into it.
-        let load = |path: &Path| unsafe { Library::new(path) }.map(std::mem::forget).is_ok();
         if !path.exists() {
             return false;
         }
@@ -196,6 +199,12 @@ impl Wanted {
             None => Ok(()),
         }
     }
+}
+
+fn load(library: &Path) -> bool {
+    // SAFETY: it is one of NVIDIA's, whose initialisers have no preconditions. It is never
+    // unloaded, since cudarc keeps pointers into it.
+    unsafe { Library::new(library) }.map(std::mem::forget).is_ok()
 }
 
 /// The toolkit's usual folders, then those of NVIDIA's wheels in each Python that is in sight.

@@ -46,7 +46,7 @@ impl Gpus {
     /// `None` for the CPU.
     pub fn open(devices: &Devices) -> Result<Option<Self>> {
         let Some(listed) = &devices.gpus else { return Ok(None) };
-        let count = libraries::load().and_then(|()| driver::device_count())?;
+        let count = libraries::load_all().and_then(|()| driver::device_count())?;
         let ordinals = if listed.is_empty() { (0..count).collect() } else { listed.clone() };
         if let Some(missing) = ordinals.iter().find(|ordinal| **ordinal >= count) {
             let problem = format!(
@@ -64,6 +64,11 @@ impl Gpus {
             Ok(Arc::new(Gpu { module, context }))
         };
         let all: Vec<_> = ordinals.into_iter().map(open).collect::<Result<_>>()?;
+        for away in &all[1..] {
+            away.context
+                .connect(&all[0].context)
+                .and_then(|()| all[0].context.connect(&away.context))?;
+        }
         Ok(Some(Self { home: Arc::new(Home::new(&all[0])?), all, tf32: devices.tf32 }))
     }
 

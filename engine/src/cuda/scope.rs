@@ -26,8 +26,8 @@ use crate::{Gradients, Plan, RootScope, Stats};
 /// How a scope on another GPU reaches the parameters: a stream and a mailbox on the home GPU.
 struct Link {
     visitor: Visitor,
-    /// A copy of the frame's input, of its outbox, and each table's rows or gradients.
-    input: Memory,
+    /// Copies of the frame's `located` part and of its outbox, and each table's rows or gradients.
+    located: Memory,
     outbox: Memory,
     tables: Vec<Memory>,
     /// For handing work over to the link's stream, and back.
@@ -77,7 +77,7 @@ impl CudaScope {
             let tables = program.tables.iter().map(|_| empty()).collect();
             Ok(Link {
                 visitor: Visitor::new(&home.gpu)?,
-                input: empty(),
+                located: empty(),
                 outbox: empty(),
                 tables,
                 sent,
@@ -163,27 +163,23 @@ impl CudaScope {
                 .turn(visitor, false, || refresh_weights(stream).and_then(|()| gather(frame)));
         };
 
-        // From another GPU, only the dense weights and the batch's distinct rows travel.
+        // From another GPU, only the dense weights and the batch's distinct ids and rows travel.
         let remote = &link.visitor.lane.stream;
         let rows_bytes =
             |index: usize| 4 * frame.tables[index].located.count * program.tables[index].desc.dim;
-        let input_bytes = if device_tables(root).next().is_some() { frame.staged_bytes } else { 0 };
-        link.input.reserve(input_bytes, remote)?;
+        link.located.reserve(frame.located.len(), remote)?;
         device_tables(root)
             .try_for_each(|(index, _)| link.tables[index].reserve(rows_bytes(index), remote))?;
         link.visit(stream, |link, remote| {
-            remote.copy(
-                (there, link.input.address()),
-                (here, frame.input.address()),
-                input_bytes,
-            )?;
+            let located = frame.input.address() + frame.located.start as u64;
+            remote.copy((there, link.located.address()), (here, located), frame.located.len())?;
             self.home.turn(&link.visitor, false, || {
                 refresh_weights(remote)?;
                 device_tables(root).try_for_each(|(index, table)| {
                     table.queue_read(
                         &link.visitor.lane,
                         &frame.tables[index].located,
-                        link.input.address(),
+                        link.base(frame),
                         link.tables[index].address(),
                     )
                 })
@@ -367,7 +363,7 @@ impl CudaScope {
                     4 * gradients.len,
                 )?;
             }
-            update(&link.visitor, link.input.address(), link.outbox.address(), &|index| {
+            update(&link.visitor, link.base(frame), link.outbox.address(), &|index| {
                 link.tables[index].address()
             })
         })
@@ -500,6 +496,11 @@ impl CudaScope {
 }
 
 impl Link {
+    /// Where the frame's input would start, for offsets into its `located` part.
+    fn base(&self, frame: &Frame) -> u64 {
+        self.located.address().saturating_sub(frame.located.start as u64)
+    }
+
     /// Lets `queue` queue work on the home GPU, between this scope's earlier and later work.
     fn visit<T>(
         &self,

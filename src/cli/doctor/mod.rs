@@ -61,7 +61,14 @@ fn examine_gpus(findings: &mut Findings, gpus: Vec<String>, usable: bool) -> Res
         findings.note(&format!("GPU {ordinal}"), Ok(description))?;
         if usable {
             let device = format!("cuda:{ordinal}");
-            findings.note("", trials::compare_with_cpu(&device))?;
+            findings.note("", trials::compare_with_cpu(&device, 0))?;
+            if ordinal > 0 {
+                let away = trials::compare_with_cpu(&format!("cuda:0,{ordinal}"), 1);
+                findings.note(
+                    "",
+                    away.map(|_| "and so it does with the parameters on GPU 0".to_owned()),
+                )?;
+            }
             findings.note("", trials::train(&device))?;
         }
     }

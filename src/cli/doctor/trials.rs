@@ -20,9 +20,24 @@ fn builder(
         .rows((0..rows).map(|_| cases::row(&mut rng)))
 }
 
-/// Trains a case, and returns by name its metrics, its weights, and each layer's and gradient's
-/// values on the last batch.
-fn outcome(case: &Case, device: &str) -> Result<Vec<(String, Vec<f32>)>> {
+/// Leaves all the work to one worker, which makes its device's results repeatable.
+struct Alone(usize);
+
+impl DeviceWorker for Alone {
+    fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
+        while context.index() == self.0 && context.read()? {
+            context.pull()?;
+            context.compute()?;
+            context.apply()?;
+            context.finish_batch()?;
+        }
+        Ok(())
+    }
+}
+
+/// Trains a case on one worker, and returns by name its metrics, its weights, and each layer's
+/// and gradient's values on the last batch.
+fn outcome(case: &Case, device: &str, worker: usize) -> Result<Vec<(String, Vec<f32>)>> {
     let read = |name: &&str| {
         case.model.layers.iter().any(|layer| layer.inputs.iter().any(|input| input == name))
     };
@@ -33,28 +48,29 @@ fn outcome(case: &Case, device: &str) -> Result<Vec<(String, Vec<f32>)>> {
         .filter(read)
         .map(|name| format!("{name}@GRAD"))
         .collect();
-    let options = TrainerOptions::default().device(device).keep(&gradients);
+    let options = TrainerOptions::default().device(device).worker("alone").keep(&gradients);
     let mut trainer =
-        builder(case, options, |dataset| dataset.batch_size(BATCH_SIZE).readers(1), ROWS)
+        builder(case, options, |dataset| dataset.batch_size(BATCH_SIZE).readers(worker + 1), ROWS)
+            .worker("alone", move || Alone(worker))
             .build()?;
     let metrics = trainer.train()?.train;
 
     let statistics = metrics.loss.map(|loss| ("the loss", loss)).into_iter().chain(metrics.iter());
     let mut values: Vec<_> =
         statistics.map(|(name, value)| (name.to_owned(), vec![value as f32])).collect();
-    let scope = trainer.worker_scope(0)?;
+    let scope = trainer.worker_scope(worker)?;
     for name in layers().chain(gradients.iter().map(String::as_str)).chain(scope.root().names()) {
         values.push((name.to_owned(), scope.get(name)?.floats().to_vec()));
     }
     Ok(values)
 }
 
-/// Runs every case on `device` and on the CPU.
-pub fn compare_with_cpu(device: &str) -> Result<String> {
+/// Runs every case on one worker of `device`, and on the CPU.
+pub fn compare_with_cpu(device: &str, worker: usize) -> Result<String> {
     let (cases, mut compared) = (cases::all(), 0);
     for case in &cases {
         for ((name, found), (_, expected)) in
-            outcome(case, device)?.into_iter().zip(outcome(case, "cpu")?)
+            outcome(case, device, worker)?.into_iter().zip(outcome(case, "cpu", 0)?)
         {
             // Rounding can swap two near scores, which moves AUC by one pair.
             let slack = if name == "auc" { 1e-3 } else { 1e-5 };
@@ -84,7 +100,7 @@ pub fn compare_with_cpu(device: &str) -> Result<String> {
 /// A short Hogwild run, which must learn what its rows hold.
 pub fn train(device: &str) -> Result<String> {
     const WORKERS: usize = 8;
-    let options = TrainerOptions::default().device(device).epochs(2);
+    let options = TrainerOptions::default().device(device).tf32(true).epochs(2);
     let report = builder(
         &cases::learner(),
         options,

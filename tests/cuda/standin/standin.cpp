@@ -115,6 +115,13 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
     return Machine::stack.pop_back(), CUDA_SUCCESS;
 }
 
+// The two devices are not wired to each other, so that a kernel's use of the other's memory is an error.
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+    LOCKED;
+    require((Context*)peer != machine.current() && flags == 0, "a context is made its own peer");
+    return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+}
+
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
     LOCKED;
     return *total = device_bytes(), *free = *total - machine.current()->bytes, CUDA_SUCCESS;

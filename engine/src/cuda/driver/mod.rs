@@ -23,6 +23,7 @@ pub(super) use self::stream::{Event, Graph, Stream};
 use super::device_error;
 
 pub(super) const SYMBOLS: &[&str] = &[
+    "cuCtxEnablePeerAccess",
     "cuCtxPopCurrent_v2",
     "cuCtxPushCurrent_v2",
     "cuDeviceGet",
@@ -170,6 +171,13 @@ impl Context {
         let result = work();
         // SAFETY: it pops what was just pushed, and writes one handle.
         check(unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) }, "use the GPU").map(|()| result)
+    }
+
+    /// Lets copies to and from `peer` go directly, where the two GPUs are wired for that.
+    pub fn connect(&self, peer: &Self) -> Result<()> {
+        // It fails if they are not, or are connected already. Copies work in any case.
+        // SAFETY: both contexts are retained.
+        self.enter(|| unsafe { sys::cuCtxEnablePeerAccess(peer.raw.0, 0) }).map(drop)
     }
 
     pub fn blame(&self, error: Error) -> Error {
