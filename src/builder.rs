@@ -2,15 +2,19 @@
 
 use std::sync::Arc;
 
+use oxteam_base::catch_panic;
 use oxteam_base::config::require;
-use oxteam_dataset::{Dataset, Schema, Source};
+use oxteam_dataset::{Schema, Source};
 use oxteam_engine::{Devices, OpRegistry, Optimizer, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, WorkerRegistry};
 
+use crate::datasets::Datasets;
+use crate::footprint::Footprint;
+use crate::lifecycle::Mode;
 use crate::trainer::{EpochCallback, Weights};
 use crate::{
-    BatchEvent, CancelHandle, DeviceWorker, EpochEvent, LayerSetup, MultiTrainer, Op, Reader,
-    Result, RootScope, Row, TrainerDesc, ValueType,
+    BatchEvent, CancelHandle, CheckReport, DeviceWorker, EpochEvent, LayerSetup, MultiTrainer, Op,
+    Reader, Result, RootScope, Row, TrainerDesc, ValueType, check,
 };
 
 /// Adds to a [`TrainerDesc`] what TOML cannot hold. [`MultiTrainer::builder`] makes one.
@@ -29,11 +33,7 @@ pub struct Builder {
 impl Builder {
     pub(crate) fn new(desc: TrainerDesc) -> Self {
         Self {
-            eval_source: desc
-                .eval
-                .as_ref()
-                .filter(|eval| !eval.files.is_empty())
-                .map(|_| Source::Files),
+            eval_source: None,
             desc,
             source: Source::Files,
             ops: builtin_ops(),
@@ -116,43 +116,58 @@ impl Builder {
         self.assemble().map_err(|error| desc.annotate(error))
     }
 
-    fn assemble(self) -> Result<MultiTrainer> {
-        let Self { desc, source, eval_source, ops, workers, on_batch, on_epoch, cancel } = self;
+    /// Checks the description and reads all its rows, as `oxteam check` does. It fails where a run
+    /// would, but allocates no parameter, opens no GPU and writes nothing.
+    pub fn check(mut self) -> Result<CheckReport> {
+        let (blueprint, cancel) = (self.blueprint(), self.cancel.current());
+        let report = blueprint
+            .and_then(|blueprint| catch_panic(|| check::run(&self.desc, blueprint, &cancel)));
+        report.map_err(|error| self.desc.annotate(error))
+    }
+
+    fn blueprint(&mut self) -> Result<Blueprint> {
+        let Self { desc, source, eval_source, ops, workers, .. } = self;
         desc.trainer.check().map_err(|error| error.at("trainer"))?;
         workers.get(desc.trainer.worker_name()).map_err(|error| error.at("trainer.worker"))?;
         let devices = Devices::parse(&desc.trainer.device, desc.trainer.tf32)
             .map_err(|error| error.at("trainer.device"))?;
         let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
         let model = desc.model.clone().unwrap_or_default();
-        let program = Arc::new(
-            Program::new(&model, schema.slots(), &ops).map_err(|error| error.at("model"))?,
-        );
+        let program =
+            Program::new(&model, schema.slots(), ops).map_err(|error| error.at("model"))?;
         let optimizer = desc
             .optimizer
             .as_ref()
             .map(Optimizer::new)
             .transpose()
             .map_err(|error| error.at("optimizer"))?;
-
+        let mut datasets = Datasets::new(
+            desc,
+            schema.with_rules(program.rules()),
+            std::mem::take(source),
+            eval_source.take(),
+        )?;
         let measures = program.loss().is_some() || program.metric_names().next().is_some();
         require(
-            measures || eval_source.is_none(),
+            measures || datasets.eval(Mode::Train).is_none(),
             "eval",
             "there is nothing to evaluate; give the model a loss or metrics",
         )?;
-        let eval = eval_source.map(|source| {
-            let mut eval = Dataset::new(schema.clone(), Source::Files, program.rules().to_vec());
-            eval.set_source(source, desc.eval.clone().unwrap_or_default().files);
-            eval
-        });
+        let blueprint = Blueprint { program: Arc::new(program), optimizer, devices, datasets };
+        blueprint.footprint(desc).check()?;
+        Ok(blueprint)
+    }
+
+    fn assemble(mut self) -> Result<MultiTrainer> {
+        let Blueprint { program, optimizer, devices, datasets } = self.blueprint()?;
+        let Self { desc, workers, on_batch, on_epoch, cancel, .. } = self;
         let mut trainer = MultiTrainer {
             root: Arc::new(RootScope::new(&program, optimizer, desc.trainer.seed, &devices)?),
-            dataset: Dataset::new(schema, source, program.rules().to_vec()),
             weights: Weights::Fresh,
             scopes: Vec::new(),
             desc,
             program,
-            eval,
+            datasets,
             workers,
             on_batch,
             on_epoch,
@@ -162,5 +177,20 @@ impl Builder {
             trainer.load_weights(&path).map_err(|error| error.at("trainer.init_from"))?;
         }
         Ok(trainer)
+    }
+}
+
+/// A checked description, of which nothing is allocated or opened yet.
+pub(crate) struct Blueprint {
+    pub program: Arc<Program>,
+    optimizer: Option<Optimizer>,
+    devices: Devices,
+    pub datasets: Datasets,
+}
+
+impl Blueprint {
+    pub fn footprint<'a>(&'a self, desc: &'a TrainerDesc) -> Footprint<'a> {
+        let workers = self.datasets.main.schema().readers();
+        Footprint::new(desc, &self.program, self.optimizer, workers, self.devices.are_gpus())
     }
 }

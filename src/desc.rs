@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use oxteam_base::config::require;
 use oxteam_base::setters;
+use oxteam_base::stream::scheme_of;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{self, ConfigText};
-use crate::{DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result};
+use crate::{DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result, StorageDesc};
 
 /// The variables in which Open MPI, MPICH and `srun` give the number of ranks.
 const LAUNCHER_SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
@@ -31,6 +32,9 @@ pub struct TrainerDesc {
     pub optimizer: Option<OptimizerDesc>,
     /// What to write while the run goes.
     pub dump: Option<DumpDesc>,
+    /// How files on other systems are reached.
+    #[serde(default)]
+    pub storage: StorageDesc,
     #[serde(skip)]
     pub(crate) text: Option<Arc<ConfigText>>,
 }
@@ -70,6 +74,7 @@ impl TrainerDesc {
         some model: ModelDesc,
         some optimizer: OptimizerDesc,
         some dump: DumpDesc,
+        value storage: StorageDesc,
     }
 
     /// Adds the config's own line to an error about one of its keys.
@@ -94,7 +99,7 @@ pub struct TrainerOptions {
     pub tf32: bool,
     /// Passes over the data in one training run.
     pub epochs: usize,
-    /// Decides the first weights and random dump samples.
+    /// Decides the first weights, shuffles and random dump samples.
     pub seed: u64,
     /// The run's folder. Nothing is saved without one.
     pub output: Option<PathBuf>,
@@ -184,6 +189,9 @@ impl TrainerOptions {
             "output",
             "is empty; name a folder",
         )?;
+        for (key, path) in [("output", &self.output), ("init_from", &self.init_from)] {
+            require(path.as_deref().and_then(scheme_of).is_none(), key, "must be on this machine")?;
+        }
         let oxteam_dump::Ranks { rank, size } = self.ranks();
         require(size > 0, "mpi_size", "must be 1 or more")?;
         require(
@@ -202,16 +210,20 @@ impl TrainerOptions {
 
 /// The `[eval]` section. Its files are laid out as the dataset's are.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EvalDesc {
-    /// Files, folders and glob patterns. None turns evaluation off.
+    /// Files, folders and glob patterns.
     pub files: Vec<PathBuf>,
+    /// Without files: the share of the dataset's rows that training leaves out, and evaluates on.
+    pub holdout: Option<f64>,
 }
 
 impl EvalDesc {
     /// An evaluation on these files.
     pub fn new(files: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
-        Self { files: files.into_iter().map(Into::into).collect() }
+        Self { files: files.into_iter().map(Into::into).collect(), holdout: None }
     }
+
+    setters! { some holdout: f64 }
 }

@@ -39,8 +39,11 @@
 
 mod builder;
 mod cancel_handle;
+mod check;
 mod config;
+mod datasets;
 mod desc;
+mod footprint;
 pub mod lifecycle;
 mod model;
 mod report;
@@ -48,12 +51,18 @@ mod trainer;
 
 pub use builder::Builder;
 pub use cancel_handle::CancelHandle;
+pub use check::CheckReport;
 pub use desc::{EvalDesc, TrainerDesc, TrainerOptions};
+pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
-    DatasetDesc, Format, OnBadRow, Reader, Row, SlotDesc, SlotType, Width, category_id,
+    DatasetDesc, Format, OnBadRow, Reader, Row, Shuffle, SlotDesc, SlotType, TextColumn, Width,
+    category_id,
 };
-pub use oxteam_dump::{DumpDesc, DumpEpochs, DumpFormat, DumpSample};
+pub use oxteam_dump::{
+    DumpDesc, DumpDifference, DumpEpochs, DumpField, DumpFormat, DumpLine, DumpReader, DumpSample,
+    assert_dump_matches, diff_dumps,
+};
 pub use oxteam_engine::{
     Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc, OptimizerType,
     RootScope, Scope, Step, TableDesc,

@@ -1,5 +1,6 @@
 //! What a run tells its caller.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -70,10 +71,13 @@ impl Serialize for Metrics {
 pub struct Report {
     /// Rows read over all epochs: always those used plus those skipped.
     pub rows_read: u64,
-    /// Rows that went through the model.
+    /// Rows that went through the model, on their own or merged into another.
     pub rows_used: u64,
     /// Bad rows.
     pub rows_skipped: u64,
+    /// The bad rows, by what was wrong with them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub skipped_by_reason: BTreeMap<String, u64>,
     /// Lines that this run dumped.
     pub dump_lines: u64,
     /// From the first read to the last dump byte, without set-up, evaluation and saving.
@@ -87,6 +91,9 @@ pub struct Report {
     /// The folder of the dump.
     #[serde(skip)]
     pub dump_path: Option<PathBuf>,
+    /// The file that bad rows went to.
+    #[serde(skip)]
+    pub rejects_path: Option<PathBuf>,
     /// The folder of the saved model.
     #[serde(skip)]
     pub model_path: Option<PathBuf>,

@@ -3,10 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use oxteam_dataset::{Dataset, Source};
+use oxteam_base::{Cancel, catch_panic};
+use oxteam_dataset::Source;
 use oxteam_engine::Program;
 use oxteam_workers::{BatchCallback, WorkerRegistry};
 
+use crate::datasets::Datasets;
 use crate::lifecycle::{self, Initialized, Mode};
 use crate::{
     Builder, CancelHandle, DumpDesc, EpochEvent, Error, Metrics, Reader, Report, Result, RootScope,
@@ -33,8 +35,7 @@ pub struct MultiTrainer {
     pub(crate) program: Arc<Program>,
     pub(crate) root: Arc<RootScope>,
     pub(crate) weights: Weights,
-    pub(crate) dataset: Dataset,
-    pub(crate) eval: Option<Dataset>,
+    pub(crate) datasets: Datasets,
     /// The workers' scopes of the last run.
     pub(crate) scopes: Vec<Scope>,
     pub(crate) workers: WorkerRegistry,
@@ -112,8 +113,7 @@ impl MultiTrainer {
 
     /// Sets the number of readers, and so of workers, for later runs.
     pub fn set_readers(&mut self, readers: usize) -> Result<()> {
-        let mut datasets = [&mut self.dataset].into_iter().chain(&mut self.eval);
-        datasets.try_for_each(|dataset| dataset.set_readers(readers))?;
+        self.datasets.change(|dataset| dataset.readers = Some(readers))?;
         self.desc.dataset.readers = Some(readers);
         Ok(())
     }
@@ -133,14 +133,65 @@ impl MultiTrainer {
         self.set_source(Source::Reader(Box::new(reader)), Vec::new());
     }
 
+    /// Parses the dataset into memory now, instead of at the start of the next run, and returns
+    /// its good rows. It needs `dataset.in_memory`.
+    pub fn load_into_memory(&mut self) -> Result<u64> {
+        self.between_runs(Datasets::load)
+    }
+
+    /// Starts to load these files in the background, for a later pass. Runs go on with
+    /// the present rows until [`wait_preload_done`](Self::wait_preload_done).
+    pub fn preload_into_memory(
+        &mut self,
+        files: impl IntoIterator<Item = impl Into<PathBuf>>,
+    ) -> Result<()> {
+        self.datasets.start_preload(files.into_iter().map(Into::into).collect())
+    }
+
+    /// Waits for the preload, makes its rows the dataset, and returns the good ones. If it has
+    /// failed, the dataset stays as it was.
+    pub fn wait_preload_done(&mut self) -> Result<u64> {
+        let rows = self.between_runs(Datasets::finish_preload)?;
+        self.desc.dataset.files = self.datasets.main.schema().desc().files.clone();
+        self.desc.text = None;
+        Ok(rows)
+    }
+
+    /// Frees the rows in memory. A later run loads them again.
+    pub fn release_memory(&mut self) {
+        self.datasets.release();
+    }
+
+    /// Sets `dataset.slots_shuffle` for later runs and evaluations, which keep the rows in memory.
+    /// Each call starts from the true rows, and an empty list restores them.
+    pub fn slots_shuffle(
+        &mut self,
+        slots: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        let slots: Vec<String> = slots.into_iter().map(Into::into).collect();
+        self.datasets.change(|dataset| dataset.slots_shuffle = slots.clone())?;
+        self.desc.dataset.slots_shuffle = slots;
+        Ok(())
+    }
+
     /// Sets what later runs dump; `None` turns dumping off.
     pub fn set_dump(&mut self, dump: impl Into<Option<DumpDesc>>) {
         self.desc.dump = dump.into();
         self.desc.text = None;
     }
 
+    /// Work on the rows that the cancel handle can stop, as it stops a run.
+    fn between_runs<T>(
+        &mut self,
+        work: impl FnOnce(&mut Datasets, &Cancel) -> Result<T>,
+    ) -> Result<T> {
+        let outcome = catch_panic(|| work(&mut self.datasets, &self.cancel.current()));
+        self.cancel.end_run();
+        outcome.map_err(|error| self.desc.annotate(error))
+    }
+
     fn set_source(&mut self, source: Source, files: Vec<PathBuf>) {
-        self.dataset.set_source(source, files.clone());
+        self.datasets.main = self.datasets.main.with_source(source, files.clone());
         self.desc.dataset.files = files;
         // The config's lines no longer say what the run does.
         self.desc.text = None;

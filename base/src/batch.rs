@@ -11,6 +11,17 @@ pub struct Slot {
     pub value_type: ValueType,
     /// The ids are hashes of text, which a fixed table takes modulo its rows.
     pub hashed: bool,
+    /// The next slot holds a weight for each of its ids.
+    pub weighted: bool,
+    /// It holds each row's weight in the loss.
+    pub is_row_weight: bool,
+}
+
+impl Slot {
+    /// A slot whose values are taken as they are.
+    pub fn new(name: String, value_type: ValueType) -> Self {
+        Self { name, value_type, hashed: false, weighted: false, is_row_weight: false }
+    }
 }
 
 /// What a model demands of a slot's values. A row that breaks a rule is a bad row.
@@ -20,6 +31,8 @@ pub enum Rule {
     Finite,
     /// From 0 to 1.
     Probability,
+    /// Finite, and 0 or more.
+    Weight,
     /// A whole number below this many classes.
     Class(u64),
     /// A row of the named fixed table, which has this many.
@@ -31,7 +44,7 @@ pub enum Rule {
 pub struct Origin {
     /// The position in the dataset's file list.
     pub file: u32,
-    /// The line on which the row starts, from 1.
+    /// The line on which the row starts, or its place in a file that has no lines, from 1.
     pub line: u64,
     /// The position in the epoch's canonical order, from 0; skipped rows count.
     pub number: u64,
@@ -87,8 +100,6 @@ pub struct Batch {
     pub contents: Texts,
     /// Each row's file, line and number.
     pub origins: Vec<Origin>,
-    /// The bad rows that were left out of this batch.
-    pub skipped: usize,
     /// The share of the epoch's input that ends with this batch, where that is known.
     pub progress: Option<f64>,
 }
@@ -112,7 +123,7 @@ impl Batch {
         self.ins_ids.truncate(0);
         self.contents.truncate(0);
         self.origins.clear();
-        (self.number, self.skipped, self.progress) = (number, 0, None);
+        (self.number, self.progress) = (number, None);
     }
 
     /// Removes the rows for which `keep` is false.

@@ -95,6 +95,13 @@ impl Error {
         self
     }
 
+    /// For an error that is reported where there is no config.
+    #[doc(hidden)]
+    pub fn without_key(mut self) -> Self {
+        self.0.key = None;
+        self
+    }
+
     /// Says where the error happened, in front of the message.
     #[doc(hidden)]
     pub fn context(mut self, place: impl fmt::Display) -> Self {

@@ -226,12 +226,15 @@ impl Tensor {
     pub fn retain(&mut self, keep: &[bool]) {
         let old = self.clone();
         self.truncate(0);
-        for row in (0..keep.len()).filter(|row| keep[*row]) {
-            match self.dtype {
-                Dtype::F32 => self.floats.extend(&old.floats[old.row_range(row)]),
-                Dtype::U64 => self.ids.extend(&old.ids[old.row_range(row)]),
-            }
-            self.end_row();
+        (0..keep.len()).filter(|row| keep[*row]).for_each(|row| self.push_row_of(&old, row));
+    }
+
+    /// Appends a row of a tensor of the same type.
+    pub fn push_row_of(&mut self, other: &Self, row: usize) {
+        match self.dtype {
+            Dtype::F32 => self.floats.extend(&other.floats[other.row_range(row)]),
+            Dtype::U64 => self.ids.extend(&other.ids[other.row_range(row)]),
         }
+        self.end_row();
     }
 }

@@ -1,13 +1,15 @@
 //! What makes a parsed row bad, and what becomes of bad rows.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use oxteam_base::{Batch, Dtype, Error, Origin, Result, Rule, Tensor};
+use oxteam_base::{Batch, Cancel, Dtype, Error, Origin, Result, Rule, Tensor};
+use parking_lot::Mutex;
 
-use crate::field::Complaint;
-use crate::{OnBadRow, Schema};
+use crate::complaint::Complaint;
+use crate::files::DataFile;
+use crate::{OnBadRow, Rejects, Schema, rejects};
 
 /// How many skipped rows of a pass are logged one by one.
 const LOGGED: usize = 10;
@@ -15,64 +17,102 @@ const LOGGED: usize = 10;
 /// One pass's judge of rows.
 pub(crate) struct BadRows<'a> {
     schema: &'a Schema,
-    files: Arc<[PathBuf]>,
-    rules: &'a [(usize, Rule)],
+    files: Arc<[DataFile]>,
+    /// An earlier pass has logged and written these rows, so this one only counts them.
+    known: bool,
+    rejects: Option<&'a Rejects>,
     logged: AtomicUsize,
+    by_reason: Mutex<BTreeMap<String, u64>>,
+    pub cancel: Cancel,
 }
 
 impl<'a> BadRows<'a> {
-    pub fn new(schema: &'a Schema, files: Arc<[PathBuf]>, rules: &'a [(usize, Rule)]) -> Self {
-        Self { schema, files, rules, logged: AtomicUsize::new(0) }
+    pub fn new(
+        schema: &'a Schema,
+        files: Arc<[DataFile]>,
+        rejects: Option<&'a Rejects>,
+        known: bool,
+        cancel: &Cancel,
+    ) -> Self {
+        let (logged, by_reason) = Default::default();
+        Self { schema, files, known, rejects, logged, by_reason, cancel: cancel.clone() }
     }
 
     /// Rejects, in order, the rows that have a complaint or break one of the model's rules.
     /// The rules are tried on whole columns first, and on single rows only after a breach.
-    pub fn sift(&self, batch: &mut Batch, complaints: &[Option<Complaint>]) -> Result<()> {
+    pub fn sift(
+        &self,
+        batch: &mut Batch,
+        complaints: &[Option<Complaint>],
+        text_of_row: impl Fn(usize) -> Vec<u8>,
+    ) -> Result<()> {
         let column = |slot: &usize| &batch.columns[*slot];
-        let broken: Vec<_> = self
-            .rules
-            .iter()
+        let rules = self.schema.rules.iter();
+        let broken: Vec<_> = rules
             .filter(|(slot, rule)| !keeps(rule, column(slot).floats(), column(slot).ids()))
             .collect();
         if broken.is_empty() && complaints.iter().all(Option::is_none) {
             return Ok(());
         }
-        let mut keep = Vec::new();
+        let (mut keep, mut lines) = (Vec::new(), Vec::new());
         for (row, complaint) in complaints.iter().enumerate() {
             let describe_breach = |(slot, rule): &&(usize, Rule)| {
-                let (name, found) =
-                    (&self.schema.slots()[*slot].name, breach(rule, column(slot), row)?);
-                Some(format!("slot `{name}`: expected {}, found {found}", describe(rule)).into())
+                let found = breach(rule, column(slot), row)?;
+                let (name, (expected, hint)) = (&self.schema.slots()[*slot].name, describe(rule));
+                let hint = if found == "NaN" { "a `default` would stand in for it" } else { hint };
+                Some(
+                    Complaint::new(format!("slot `{name}`: expected {expected}"), found).hint(hint),
+                )
             };
             let complaint = complaint.clone().or_else(|| broken.iter().find_map(describe_breach));
-            complaint
-                .iter()
-                .try_for_each(|complaint| self.reject(batch.origins[row], complaint))?;
+            if let Some(complaint) = &complaint {
+                self.reject(batch.origins[row], complaint, || text_of_row(row), &mut lines)?;
+            }
             keep.push(complaint.is_none());
         }
         batch.retain(&keep);
-        batch.skipped = keep.len() - batch.rows();
-        Ok(())
+        self.rejects
+            .filter(|_| !self.known)
+            .map_or(Ok(()), |file| file.append(&lines, &self.cancel))
     }
 
     /// A row's file and line, or its position if it has no file.
     pub fn locate(&self, origin: Origin) -> String {
         match self.files.get(origin.file as usize) {
-            Some(file) => format!("{}:{}", file.display(), origin.line),
+            Some(file) => file.locate(origin.line, self.schema.desc.format),
             None => format!("row {}", origin.line),
         }
     }
 
+    pub fn skipped_by_reason(&self) -> BTreeMap<String, u64> {
+        self.by_reason.lock().clone()
+    }
+
     #[cold]
-    fn reject(&self, origin: Origin, complaint: &str) -> Result<()> {
+    fn reject(
+        &self,
+        origin: Origin,
+        complaint: &Complaint,
+        text: impl FnOnce() -> Vec<u8>,
+        lines: &mut Vec<u8>,
+    ) -> Result<()> {
         if self.schema.desc.on_bad_row == OnBadRow::Fail {
             let advice = "fix the row, or set dataset.on_bad_row = \"skip\"";
             return Err(Error::data(format!("{}: {complaint}; {advice}", self.locate(origin))));
         }
+        *self.by_reason.lock().entry(complaint.reason().to_owned()).or_default() += 1;
+        if self.known {
+            return Ok(());
+        }
         match self.logged.fetch_add(1, Ordering::Relaxed) {
             ..LOGGED => tracing::warn!("skipped {}: {complaint}", self.locate(origin)),
-            LOGGED => tracing::warn!("further bad rows are only counted"),
+            LOGGED => tracing::warn!("further bad rows are not logged"),
             _ => {}
+        }
+        if self.rejects.is_some() {
+            let file = self.files.get(origin.file as usize).map(DataFile::to_string);
+            let cells = [file.unwrap_or_default(), origin.line.to_string(), complaint.to_string()];
+            rejects::push_line(lines, cells.each_ref().map(String::as_str), &text());
         }
         Ok(())
     }
@@ -85,6 +125,7 @@ fn keeps(rule: &Rule, floats: &[f32], ids: &[u64]) -> bool {
     }
     match *rule {
         Rule::Finite => all(floats, f32::is_finite),
+        Rule::Weight => all(floats, |x| (0.0..=f32::MAX).contains(&x)),
         Rule::Probability => all(floats, |x| (0.0..=1.0).contains(&x)) && all(ids, |id| id <= 1),
         Rule::Class(limit) | Rule::TableRow(_, limit) => {
             all(floats, |x| x >= 0.0 && x < limit as f32 && x.fract() == 0.0)
@@ -103,15 +144,16 @@ fn breach(rule: &Rule, column: &Tensor, row: usize) -> Option<String> {
     }
 }
 
-fn describe(rule: &Rule) -> String {
+/// What a rule expects, and a hint.
+fn describe(rule: &Rule) -> (String, &'static str) {
     match rule {
-        Rule::Finite => "a finite number".to_owned(),
-        Rule::Probability => "a label from 0 to 1".to_owned(),
-        Rule::Class(classes) => format!("a class from 0 to {}", classes - 1),
-        Rule::TableRow(table, rows) => {
-            format!(
-                "an id below {rows}, the rows of table `{table}` (a table without `rows` takes any id)"
-            )
-        }
+        Rule::Finite => ("a finite number".to_owned(), ""),
+        Rule::Weight => ("a finite weight, 0 or more".to_owned(), ""),
+        Rule::Probability => ("a label from 0 to 1".to_owned(), ""),
+        Rule::Class(classes) => (format!("a class from 0 to {}", classes - 1), ""),
+        Rule::TableRow(table, rows) => (
+            format!("an id below {rows}, the rows of table `{table}`"),
+            "a table without `rows` takes any id",
+        ),
     }
 }

@@ -1,18 +1,22 @@
-//! A dataset, its passes, and the readers of a pass.
+//! A dataset: its source, its files and its rows in memory, from pass to pass.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Once};
 
-use oxteam_base::{Batch, Cancel, Error, Origin, Result, Rule, run_scoped};
+use oxteam_base::config::require;
+use oxteam_base::stream::StorageDesc;
+use oxteam_base::{Cancel, Result};
 use parking_lot::Mutex;
 
 use crate::bad_rows::BadRows;
-use crate::cursor::{Cursor, RawBatch};
-use crate::field::Complaint;
-use crate::format::Parser;
-use crate::memory::{Loaded, Store};
-use crate::{Reader, Row, Schema, files, rows};
+use crate::files::{self, DataFile};
+use crate::memory::{Loaded, Order};
+use crate::pass::Feed;
+use crate::permutation::{Permutation, derive_key};
+use crate::rows::Supply;
+use crate::streaming::{Cursor, Reading};
+use crate::{DatasetDesc, Part, Pass, Reader, Rejects, Row, Schema, Shuffle, Tally};
 
 /// Where a dataset's rows come from.
 #[derive(Default)]
@@ -26,20 +30,57 @@ pub enum Source {
     Reader(Box<dyn Reader>),
 }
 
-/// Rows that can be read any number of times, always as the same numbered batches.
+/// What a dataset takes from the rest of a run's description.
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// Decides the shuffles.
+    pub seed: u64,
+    /// How remote files are reached.
+    pub storage: StorageDesc,
+    /// Where skipped rows go.
+    pub rejects: Option<Arc<Rejects>>,
+}
+
+/// Rows that can be read any number of times, as numbered batches that no thread count changes.
 pub struct Dataset {
     schema: Arc<Schema>,
     source: Source,
-    /// The slot that each of the model's rules applies to.
-    rules: Vec<(usize, Rule)>,
-    files: Arc<[PathBuf]>,
+    settings: Settings,
+    files: Arc<[DataFile]>,
+    part: Part,
+    /// Each file is read more than once.
+    again: bool,
     loaded: Option<Loaded>,
+    /// Each has a shuffle of its own.
+    pub(crate) passes: u64,
+    bad_rows_known: AtomicBool,
+    titles_told: Arc<Once>,
 }
 
 impl Dataset {
     /// Nothing is opened yet.
-    pub fn new(schema: Schema, source: Source, rules: Vec<(usize, Rule)>) -> Self {
-        Self { schema: Arc::new(schema), source, rules, files: Arc::default(), loaded: None }
+    pub fn new(schema: Schema, source: Source, settings: Settings) -> Self {
+        Self {
+            schema: Arc::new(schema),
+            source,
+            settings,
+            files: Arc::default(),
+            part: Part::All,
+            again: false,
+            loaded: None,
+            passes: 0,
+            bad_rows_known: AtomicBool::new(false),
+            titles_told: Arc::new(Once::new()),
+        }
+    }
+
+    /// A dataset that is laid out alike, and has other rows. `files` counts only for
+    /// [`Source::Files`].
+    #[must_use]
+    pub fn with_source(&self, source: Source, files: Vec<PathBuf>) -> Self {
+        let mut schema = Schema::clone(&self.schema);
+        schema.desc.files = files;
+        Self { passes: self.passes, ..Self::new(schema, source, self.settings.clone()) }
     }
 
     /// The layout of its rows.
@@ -47,211 +88,141 @@ impl Dataset {
         &self.schema
     }
 
-    /// Changes the number of readers, keeping any rows in memory.
-    pub fn set_readers(&mut self, readers: usize) -> Result<()> {
-        self.schema = Arc::new(Schema::new(&self.schema.desc.clone().readers(readers))?);
+    /// Changes keys that say how rows are dealt, and keeps any rows in memory. Error keys are
+    /// relative to the section.
+    pub fn change(&mut self, change: impl FnOnce(&mut DatasetDesc)) -> Result<()> {
+        let mut desc = self.schema.desc.clone();
+        change(&mut desc);
+        self.schema = Arc::new(Schema::new(&desc)?.with_rules(&self.schema.rules));
         Ok(())
     }
 
-    /// Takes other rows from now on. `files` counts only for [`Source::Files`].
-    pub fn set_source(&mut self, source: Source, files: Vec<PathBuf>) {
-        Arc::make_mut(&mut self.schema).desc.files = files;
-        (self.source, self.files, self.loaded) = (source, Arc::default(), None);
-    }
-
-    /// Fixes the file list for so many passes. Error keys are relative to the section.
-    pub fn resolve_files(&mut self, passes: usize) -> Result<()> {
-        if matches!(self.source, Source::Files) && self.loaded.is_none() {
-            self.files = files::resolve(&self.schema.desc.files)?.into();
+    /// Fixes the file list, and the part of it that so many passes will read. Rows in memory stay
+    /// if they are that part. Error keys are relative to the section.
+    pub fn prepare(&mut self, part: Part, passes: usize, cancel: &Cancel) -> Result<()> {
+        let from_files = matches!(self.source, Source::Files);
+        require(
+            from_files || part == Part::All,
+            "files",
+            "eval.holdout takes its rows from files; use Builder::eval_rows",
+        )?;
+        if from_files && self.loaded.is_none() {
+            let files = files::resolve(&self.schema.desc.files, &self.settings.storage, cancel)?;
+            let same =
+                files.iter().map(|file| &file.path).eq(self.files.iter().map(|file| &file.path));
+            *self.bad_rows_known.get_mut() &= same;
+            self.files = files.into();
         }
-        match self
-            .files
-            .iter()
-            .find(|file| passes > 1 && !self.schema.desc.in_memory && !file.is_file())
-        {
-            Some(pipe) => {
-                let problem = format!(
-                    "{} can be read only once, and the run has {passes} epochs; set dataset.in_memory = true",
-                    pipe.display()
-                );
-                Err(Error::config(problem).at("files"))
-            }
-            None => Ok(()),
+        self.take_part(part, passes);
+        let rejects = self.settings.rejects.as_ref();
+        rejects.map_or(Ok(()), |rejects| rejects.check(self.paths()))
+    }
+
+    /// Takes the rows that `training` leaves out.
+    pub fn hold_out_of(&mut self, training: &Self, share: f64) {
+        if !Arc::ptr_eq(&self.files, &training.files) {
+            self.files = Arc::clone(&training.files);
+            self.loaded = None;
+            *self.bad_rows_known.get_mut() &= training.bad_rows_known.load(Ordering::Relaxed);
         }
+        self.titles_told = Arc::clone(&training.titles_told);
+        self.take_part(Part::HeldOut(share), 1);
     }
 
-    /// The list that [`resolve_files`](Self::resolve_files) made.
-    pub fn files(&self) -> &[PathBuf] {
-        &self.files
+    fn take_part(&mut self, part: Part, passes: usize) {
+        if std::mem::replace(&mut self.part, part) != part {
+            self.loaded = None;
+        }
+        self.again = part != Part::All || (passes > 1 && !self.schema.desc.in_memory);
     }
 
-    /// Starts a pass, loading the rows first if they are to be in memory and are not yet.
+    /// The files that [`prepare`](Self::prepare) found.
+    pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
+        self.files.iter().map(|file| file.path.as_path())
+    }
+
+    /// Their bytes as they are stored, if all of them say.
+    pub fn stored_bytes(&self) -> Option<u64> {
+        self.files.iter().map(|file| file.size).sum()
+    }
+
+    /// Parses the rows into memory, unless they are there.
+    pub fn load(&mut self, epoch: usize, cancel: &Cancel) -> Result<&Tally> {
+        let desc = &self.schema.desc;
+        let by_row =
+            desc.shuffle != Shuffle::None || desc.merge_by_lineid || !desc.slots_shuffle.is_empty();
+        let loaded = match self.loaded.take_if(|loaded| loaded.by_row || !by_row) {
+            Some(loaded) => loaded,
+            None => Loaded::load(&self.start(epoch, None, Vec::new(), cancel)?, by_row)?,
+        };
+        Ok(&self.loaded.insert(loaded).tally)
+    }
+
+    /// From now on, skipped rows go to no file.
+    pub fn keep_no_rejects(&mut self) {
+        self.settings.rejects = None;
+    }
+
+    /// Frees the rows in memory.
+    pub fn release(&mut self) {
+        self.loaded = None;
+    }
+
+    /// Starts a pass, loading the rows first if they are to be in memory.
     pub fn open(&mut self, epoch: usize, cancel: &Cancel) -> Result<Pass<'_>> {
-        if self.schema.desc.in_memory && self.loaded.is_none() {
-            let mut stores: Vec<Store> =
-                (0..self.schema.readers()).map(|_| Store::default()).collect();
-            let pass = self.start(epoch, cancel)?;
-            let load = |store: &mut Store| {
-                let (mut reader, mut batch) = (pass.reader(), Batch::new(pass.schema.slots()));
-                while reader.read(&mut batch)? {
-                    store.push(&batch)?;
-                }
-                Ok(())
-            };
-            run_scoped(cancel, "loader", stores.iter_mut().map(|store| || load(store)))?;
-            drop(pass);
-            self.loaded = Some(Loaded::new(stores));
+        if self.schema.desc.in_memory {
+            self.load(epoch, cancel)?;
         }
-        self.start(epoch, cancel)
+        let shuffled = self.schema.desc.shuffle != Shuffle::None;
+        let shuffle = shuffled.then(|| derive_key(self.settings.seed, self.passes));
+        self.passes += 1;
+        self.start(epoch, shuffle, self.schema.shuffled_columns()?, cancel)
     }
 
-    fn start(&mut self, epoch: usize, cancel: &Cancel) -> Result<Pass<'_>> {
+    fn start(
+        &mut self,
+        epoch: usize,
+        shuffle: Option<u64>,
+        borrowed: Vec<usize>,
+        cancel: &Cancel,
+    ) -> Result<Pass<'_>> {
+        let Self { schema, settings, files, part, .. } = self;
+        let rejects = settings.rejects.as_deref();
+        rejects.map_or(Ok(()), Rejects::clear)?;
         let feed = match (&self.loaded, &mut self.source) {
-            (Some(loaded), _) => Feed::Loaded(loaded),
-            (None, Source::Files) => {
-                Feed::Files(Box::new(Cursor::open(&self.schema, &self.files, cancel)?))
+            (Some(loaded), _) => {
+                Feed::Loaded(loaded, Order::new(loaded, shuffle, borrowed, settings.seed))
             }
-            (None, Source::Rows(rows)) => Feed::Rows(rows),
+            (None, Source::Files) => {
+                let reading = Reading {
+                    schema: Arc::clone(schema),
+                    files: Arc::clone(files),
+                    storage: settings.storage.clone(),
+                    part: *part,
+                    again: self.again,
+                    titles_told: Arc::clone(&self.titles_told),
+                };
+                Feed::Files(Box::new(Cursor::open(reading, shuffle, cancel)?))
+            }
+            (None, Source::Rows(rows)) => {
+                Feed::Rows(rows, shuffle.map(|key| Permutation::new(rows.len(), key)))
+            }
             (None, Source::Reader(reader)) => {
                 reader.start(epoch)?;
-                Feed::Reader(Mutex::new(Some(reader.as_mut())))
+                // It may give other rows each time.
+                *self.bad_rows_known.get_mut() = false;
+                Feed::Reader(Mutex::new(Supply::new(reader.as_mut(), shuffle, schema)))
             }
         };
-        let bad_rows = BadRows::new(&self.schema, Arc::clone(&self.files), &self.rules);
+        let known = *self.bad_rows_known.get_mut();
         Ok(Pass {
-            schema: &self.schema,
+            schema,
             feed,
-            bad_rows,
+            part: *part,
+            bad_rows: BadRows::new(schema, Arc::clone(files), rejects, known, cancel),
+            bad_rows_known: &self.bad_rows_known,
             next_batch: AtomicU64::new(0),
             cancel: cancel.clone(),
         })
-    }
-}
-
-enum Feed<'a> {
-    Files(Box<Cursor>),
-    Loaded(&'a Loaded),
-    Rows(&'a [Row]),
-    /// `None` once the reader has ended, failed or panicked.
-    Reader(Mutex<Option<&'a mut dyn Reader>>),
-}
-
-/// One reading of a dataset, shared by its readers.
-pub struct Pass<'a> {
-    schema: &'a Schema,
-    feed: Feed<'a>,
-    bad_rows: BadRows<'a>,
-    next_batch: AtomicU64,
-    cancel: Cancel,
-}
-
-impl Pass<'_> {
-    /// A reader for one thread. Together, a pass's readers get each batch once.
-    pub fn reader(&self) -> BatchReader<'_> {
-        BatchReader { pass: self, scratch: Scratch::default() }
-    }
-
-    /// Fails a finished pass that had no rows, or skipped too many.
-    pub fn check_totals(&self, used: u64, skipped: u64) -> Result<()> {
-        let (read, limit) = (used + skipped, self.schema.desc.max_bad_share);
-        if read == 0 {
-            return Err(Error::data(
-                "the dataset has no rows; check its files, `header` and `pipe_command`",
-            ));
-        }
-        if used == 0 || skipped as f64 > limit * read as f64 {
-            let advice = if used == 0 {
-                "check dataset.slots"
-            } else {
-                "fix them, or raise dataset.max_bad_share"
-            };
-            return Err(Error::data(format!(
-                "{skipped} of {read} rows are bad, and the limit is a share of {limit}; {advice}"
-            )));
-        }
-        Ok(())
-    }
-}
-
-/// What a [`BatchReader`] needs of its pass, without the pass's own lifetime.
-trait Deal: Sync {
-    fn deal(&self, scratch: &mut Scratch, batch: &mut Batch) -> Result<bool>;
-    fn locate(&self, origin: Origin) -> String;
-}
-
-impl Deal for Pass<'_> {
-    fn deal(&self, scratch: &mut Scratch, batch: &mut Batch) -> Result<bool> {
-        self.cancel.check()?;
-        let Scratch { raw, parser, rows, complaints } = scratch;
-        let next_number = || self.next_batch.fetch_add(1, Ordering::Relaxed);
-        let batch_size = self.schema.desc.batch_size;
-        match &self.feed {
-            Feed::Loaded(loaded) => return Ok(loaded.get(next_number(), batch)),
-            Feed::Files(cursor) => {
-                if !cursor.next(raw)? {
-                    return Ok(false);
-                }
-                parser.parse(self.schema, raw, batch, complaints);
-                raw.pieces.clear();
-            }
-            Feed::Rows(all) => {
-                let (number, mut chunks) = (next_number(), all.chunks(batch_size));
-                let batches = chunks.len();
-                let Some(rows) = chunks.nth(number as usize) else { return Ok(false) };
-                rows::fill(self.schema, rows, number, batch, complaints);
-                batch.progress = Some((number + 1) as f64 / batches as f64);
-            }
-            Feed::Reader(shared) => {
-                rows.clear();
-                let mut shared = shared.lock();
-                let Some(reader) = shared.take() else { return Ok(false) };
-                while rows.len() < batch_size
-                    && let Some(row) = reader.next_row()?
-                {
-                    self.cancel.check()?;
-                    rows.push(row);
-                }
-                if rows.is_empty() {
-                    return Ok(false);
-                }
-                let number = next_number();
-                *shared = (rows.len() == batch_size).then_some(reader);
-                drop(shared);
-                rows::fill(self.schema, rows, number, batch, complaints);
-            }
-        }
-        self.bad_rows.sift(batch, complaints)?;
-        Ok(true)
-    }
-
-    fn locate(&self, origin: Origin) -> String {
-        self.bad_rows.locate(origin)
-    }
-}
-
-/// One thread's reader, which parses on that thread.
-pub struct BatchReader<'a> {
-    pass: &'a dyn Deal,
-    scratch: Scratch,
-}
-
-#[derive(Default)]
-struct Scratch {
-    raw: RawBatch,
-    parser: Parser,
-    rows: Vec<Row>,
-    complaints: Vec<Option<Complaint>>,
-}
-
-impl BatchReader<'_> {
-    /// Replaces `batch` with the next one, which is empty if all its rows were skipped.
-    /// At the end of the pass it returns false and leaves `batch` as it is.
-    pub fn read(&mut self, batch: &mut Batch) -> Result<bool> {
-        self.pass.deal(&mut self.scratch, batch)
-    }
-
-    /// A row's file and line, for messages.
-    pub fn locate(&self, origin: Origin) -> String {
-        self.pass.locate(origin)
     }
 }

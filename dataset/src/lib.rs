@@ -4,20 +4,36 @@
 #![forbid(unsafe_code)]
 
 mod bad_rows;
-mod blocks;
-mod cursor;
+mod complaint;
 mod dataset;
 mod desc;
 mod field;
 mod files;
 mod format;
+mod holdout;
 mod memory;
 mod number;
+mod pass;
+mod permutation;
+mod preload;
+mod rejects;
 mod rows;
 mod schema;
+mod spelling;
+mod streaming;
+mod survey;
+mod tally;
+mod transform;
+pub mod trial;
 
-pub use dataset::{BatchReader, Dataset, Pass, Source};
-pub use desc::{DatasetDesc, Format, OnBadRow, SlotDesc, SlotType, Width};
+pub use dataset::{Dataset, Settings, Source};
+pub use desc::{DatasetDesc, Format, OnBadRow, Shuffle, SlotDesc, SlotType, TextColumn, Width};
 pub use field::category_id;
+pub use holdout::Part;
+pub use pass::{BatchReader, Pass};
+pub use preload::Preload;
+pub use rejects::Rejects;
 pub use rows::{Reader, Row};
 pub use schema::Schema;
+pub use survey::{ColumnType, Hints, Survey, Task};
+pub use tally::Tally;

@@ -88,12 +88,6 @@ fn with_fraction(window: &[u8; WINDOW], whole: u64, at: usize) -> Option<(f32, u
     (value.to_bits() & 0x1FFF_FFFF != 0x1000_0000).then_some((value as f32, end))
 }
 
-/// A whole token as an id. As in C's `strtoull`, `-1` is 2^64 - 1.
-pub(crate) fn parse_id(text: &[u8]) -> Option<u64> {
-    let text = str::from_utf8(text).ok()?;
-    text.parse::<u64>().ok().or_else(|| text.parse::<i64>().ok().map(i64::cast_unsigned))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,13 +136,5 @@ mod tests {
         assert!(taken > 100_000, "the fast path took only {taken}");
         // Exactly between two floats, and so left to the general parser.
         assert_eq!(leading_float(&window("8388608.5", 0)), None);
-    }
-
-    #[test]
-    fn signed_ids_wrap_as_in_c() {
-        assert_eq!(parse_id(b"-1"), Some(u64::MAX));
-        assert_eq!(parse_id(b"+007"), Some(7));
-        assert_eq!(parse_id(b"1.53e+19"), None);
-        assert_eq!(parse_id(b""), None);
     }
 }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use oxteam_base::{Batch, Origin, Result};
+use oxteam_base::{Batch, Cancel, Origin, Result};
 
 use crate::Schema;
-
-use crate::field::{Complaint, Kind, binary_label, end_row};
+use crate::complaint::{Complaint, quote};
+use crate::field::{IfMissing, Kind, Value};
+use crate::permutation::{Permutation, derive_key};
 
 /// One row: a value list for each slot that is not skipped, in the order of the slots.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -73,55 +74,43 @@ impl Row {
         self
     }
 
-    fn append_to(&self, schema: &Schema, batch: &mut Batch) -> Result<(), Complaint> {
-        if self.slots.len() != batch.columns.len() {
-            return Err(format!(
-                "expected {} slots, found {}",
-                batch.columns.len(),
-                self.slots.len()
-            )
-            .into());
+    /// Appends it as row number `row`.
+    fn append_to(&self, schema: &Schema, batch: &mut Batch, row: usize) -> Result<(), Complaint> {
+        let fields = || schema.fields.iter().filter(|field| field.kind != Kind::Skip);
+        if self.slots.len() != fields().count() {
+            return Err(Complaint::new(
+                format!("expected {} slots", fields().count()),
+                self.slots.len(),
+            ));
         }
         for (text, wanted, column, key) in [
-            (&self.ins_id, schema.has_ins_id(), &mut batch.ins_ids, "ins_id"),
-            (&self.content, schema.desc.content, &mut batch.contents, "content"),
+            (&self.ins_id, schema.desc.has_ins_id(), &mut batch.ins_ids, "ins_id"),
+            (&self.content, schema.desc.has_content(), &mut batch.contents, "content"),
         ] {
             if wanted {
                 column.push(text);
             } else if !text.is_empty() {
-                return Err(format!("the row has its {key} set, but dataset.{key} is not").into());
+                return Err(Complaint::new(
+                    format!("expected no {key}, as dataset.{key} is not set"),
+                    quote(text),
+                ));
             }
         }
-        let fields = schema.fields.iter().filter(|field| field.kind != Kind::Skip);
-        for ((field, values), column) in fields.zip(&self.slots).zip(&mut batch.columns) {
-            let (Values::Floats(range) | Values::Ids(range) | Values::Texts(range)) = values;
-            let range = range.clone();
-            field.check_count(range.len())?;
-            match (values, &field.kind) {
-                (Values::Ids(_), Kind::Id) => column.ids_mut().extend(&self.ids[range]),
-                (Values::Floats(_), Kind::Float { scale }) => {
-                    column.floats_mut().extend(self.floats[range].iter().map(|x| x * scale));
+        let columns = &mut batch.columns[..];
+        for (field, values) in fields().zip(&self.slots) {
+            match values {
+                Values::Ids(range) if field.kind == Kind::Id => {
+                    self.ids[range.clone()].iter().try_for_each(|id| field.push(Some(Value::Id(*id)), 1.0, columns))
                 }
-                (Values::Floats(_), Kind::Label(_)) => {
-                    for x in &self.floats[range] {
-                        let wrong =
-                            || field.expected("a label (1, 0 or -1)", x.to_string().as_bytes());
-                        column.floats_mut().push(binary_label(*x).ok_or_else(wrong)?);
-                    }
-                }
-                (Values::Texts(_), _) => {
-                    self.texts[range].iter().try_for_each(|text| field.push(text, column))?
-                }
-                _ => {
-                    let advice = "use `floats` for a float or a label, `ids` for an id, and `texts` for a category";
-                    return Err(format!(
-                        "slot `{}` got values of another type; {advice}",
-                        field.name
-                    )
-                    .into());
-                }
-            }
-            end_row(column, schema.desc.drop_zeros);
+                Values::Floats(range) if field.kind.holds_numbers() => self.floats[range.clone()].iter().try_for_each(|x| {
+                    let missing = x.is_nan() && matches!(field.if_missing, IfMissing::Use(_));
+                    field.push((!missing).then(|| field.value_of(*x)).transpose()?, 1.0, columns)
+                }),
+                Values::Texts(range) => self.texts[range.clone()].iter().try_for_each(|text| field.push_text(text, columns)),
+                _ => Err(Complaint::new(field.expectation("values of its type"), "others")
+                    .hint("use `floats` for a float or a label, `ids` for an id, and `texts` for a category")),
+            }?;
+            field.end_row(columns, row)?;
         }
         Ok(())
     }
@@ -139,22 +128,71 @@ pub trait Reader: Send {
     fn next_row(&mut self) -> Result<Option<Row>>;
 }
 
+/// A reader's rows, each with its place among them, through any shuffle buffer.
+pub(crate) struct Supply<'a> {
+    /// `None` once it has ended, failed or panicked.
+    reader: Option<&'a mut dyn Reader>,
+    shuffle: Option<u64>,
+    /// The rows that it takes from the reader at a time.
+    capacity: usize,
+    /// The last is dealt first.
+    buffer: Vec<(u64, Row)>,
+    pub read: u64,
+}
+
+impl<'a> Supply<'a> {
+    pub fn new(reader: &'a mut dyn Reader, shuffle: Option<u64>, schema: &Schema) -> Self {
+        let rows = shuffle.map_or(1, |_| schema.desc.shuffle_buffer);
+        let capacity = rows.next_multiple_of(schema.desc.batch_size);
+        Self { reader: Some(reader), shuffle, capacity, buffer: Vec::new(), read: 0 }
+    }
+
+    /// Replaces `rows` with the next `count`, or what is left.
+    pub fn take(
+        &mut self,
+        count: usize,
+        rows: &mut Vec<(u64, Row)>,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        if self.buffer.is_empty()
+            && let Some(reader) = self.reader.take()
+        {
+            rows.clear();
+            while rows.len() < self.capacity
+                && let Some(row) = reader.next_row()?
+            {
+                cancel.check()?;
+                rows.push((self.read, row));
+                self.read += 1;
+            }
+            self.reader = (rows.len() == self.capacity).then_some(reader);
+            let order =
+                self.shuffle.map(|key| Permutation::new(rows.len(), derive_key(key, self.read)));
+            let places =
+                (0..rows.len()).rev().map(|place| order.map_or(place, |order| order.at(place)));
+            self.buffer.extend(places.map(|place| std::mem::take(&mut rows[place])));
+        }
+        rows.clear();
+        rows.extend(self.buffer.drain(self.buffer.len().saturating_sub(count)..).rev());
+        Ok(())
+    }
+}
+
 /// Makes `rows` the batch with the given number, with an entry of `complaints` for each.
-pub(crate) fn fill(
+pub(crate) fn fill<'a>(
     schema: &Schema,
-    rows: &[Row],
+    rows: impl Iterator<Item = (u64, &'a Row)>,
     number: u64,
     batch: &mut Batch,
     complaints: &mut Vec<Option<Complaint>>,
 ) {
     batch.reset(number);
     complaints.clear();
-    for (row, number) in rows.iter().zip(number * schema.desc.batch_size as u64..) {
-        complaints.push(
-            row.append_to(schema, batch)
-                .inspect_err(|_| schema.write_placeholder(batch, batch.rows()))
-                .err(),
-        );
-        batch.origins.push(Origin { file: 0, line: number + 1, number });
+    for ((place, row), number) in rows.zip(number * schema.desc.batch_size as u64..) {
+        let outcome = row.append_to(schema, batch, batch.rows());
+        complaints
+            .push(outcome.inspect_err(|_| schema.write_placeholder(batch, batch.rows())).err());
+        batch.origins.push(Origin { file: 0, line: place + 1, number });
     }
+    schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
 }

@@ -4,17 +4,16 @@
 //! in bytes, so a slow disk or converter slows the workers down instead of filling memory.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
-use oxteam_base::stream::{Output, TICK};
+use oxteam_base::stream::{Output, TICK, duration_of};
 use oxteam_base::{Cancel, Error, ErrorKind, Monitor, Result, Threads};
 use parking_lot::Mutex;
 
 use crate::folder::Folder;
-use crate::{Chunk, DumpDesc, PartState, Ranks};
+use crate::remote::RemoteFolder;
+use crate::{Chunk, Destination, DumpDesc, PartState};
 
 /// The memory of chunks that are sent and not yet written.
 const BYTES_IN_FLIGHT: usize = 16 << 20;
@@ -43,10 +42,15 @@ struct Shared {
     cancel: Cancel,
 }
 
+enum Sink {
+    Local(Folder),
+    Remote(RemoteFolder),
+}
+
 /// An open dump. It is complete only after [`finish`](Self::finish); dropping it earlier stops
 /// its threads and converters, and leaves no marker.
 pub struct Dump {
-    folder: Folder,
+    sink: Sink,
     shared: Arc<Shared>,
     /// Declared before the threads: closing the queues is what ends them.
     queues: Vec<Sender<(u64, Chunk)>>,
@@ -54,24 +58,35 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// Prepares the folder and starts the writers. `inputs` are files that must not be replaced.
-    /// With `resume`, the files are cut back to the end of that segment and continued.
+    /// Fails if [`open`](Self::open) would refuse the folder, which it leaves as it is.
+    pub fn check(desc: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
+        match RemoteFolder::of(desc, to, cancel)? {
+            Some(_) => Ok(()),
+            None => Folder::survey(desc, to, desc.append, cancel).map(drop),
+        }
+    }
+
+    /// Prepares the folder and starts the writers. With `resume`, the files are cut back to the
+    /// end of that segment and continued.
     pub fn open(
         desc: &DumpDesc,
-        path: &Path,
-        ranks: Ranks,
-        inputs: &[PathBuf],
+        to: &Destination<'_>,
         resume: Option<&[PartState]>,
         cancel: &Cancel,
     ) -> Result<Self> {
-        let (folder, mut parts) = Folder::prepare(desc, path, ranks, inputs, resume, cancel)?;
-        if let Some(line) = &desc.converter {
-            let timeout =
-                Duration::try_from_secs_f64(desc.converter_timeout).unwrap_or(Duration::MAX);
+        let (sink, mut parts) = match RemoteFolder::of(desc, to, cancel)? {
+            Some(folder) => {
+                folder.prepare(desc, to, resume).map(|parts| (Sink::Remote(folder), parts))
+            }
+            None => Folder::prepare(desc, to, resume, cancel)
+                .map(|(folder, parts)| (Sink::Local(folder), parts)),
+        }?;
+        for (output, _) in &mut parts {
+            if let Some(line) = &desc.converter {
+                output.convert_with(line, duration_of(desc.converter_timeout))?;
+            }
             // Even a file that gets no line goes through its converter, so that it is valid gzip, say.
-            parts.iter_mut().try_for_each(|(output, _)| {
-                output.convert_with(line, timeout).and_then(|()| output.begin_segment())
-            })?;
+            output.begin_segment()?;
         }
         let writers = parts.len();
         let flow = Flow {
@@ -90,7 +105,7 @@ impl Dump {
             ordered: desc.ordered,
             cancel: cancel.clone(),
         });
-        let mut dump = Self { folder, shared, queues: Vec::new(), threads: Threads::new(cancel) };
+        let mut dump = Self { sink, shared, queues: Vec::new(), threads: Threads::new(cancel) };
         for writer in 0..writers {
             let (sender, queue) = bounded(CHUNKS_PER_WRITER);
             let shared = Arc::clone(&dump.shared);
@@ -100,11 +115,6 @@ impl Dump {
             })?;
         }
         Ok(dump)
-    }
-
-    /// The folder.
-    pub fn path(&self) -> &Path {
-        self.folder.path()
     }
 
     /// Sends a batch's lines, waiting for room, and leaves `chunk` empty for the next batch.
@@ -154,14 +164,20 @@ impl Dump {
         }
         // A writer may have found its converter dead just before the locks were taken.
         self.shared.cancel.check()?;
-        Ok(self.folder.all_states(states))
+        Ok(match &self.sink {
+            Sink::Local(folder) => folder.all_states(states),
+            Sink::Remote(_) => states,
+        })
     }
 
     /// Ends the last segment, syncs the files and writes the marker.
     pub fn finish(self) -> Result<()> {
         let states = self.end_segment()?;
         self.shared.parts.iter().try_for_each(|part| part.lock().output.sync())?;
-        self.folder.mark_complete(states)
+        match &self.sink {
+            Sink::Local(folder) => folder.mark_complete(states),
+            Sink::Remote(folder) => folder.mark_complete(states),
+        }
     }
 }
 
@@ -220,9 +236,18 @@ impl Shared {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::LineFormat;
+    use crate::{LineFormat, Ranks};
 
-    const ALONE: Ranks = Ranks { rank: 0, size: 1 };
+    fn open(desc: &DumpDesc, path: &std::path::Path, resume: Option<&[PartState]>) -> Dump {
+        let (ranks, storage) = (Ranks { rank: 0, size: 1 }, &Default::default());
+        Dump::open(
+            desc,
+            &Destination { path, ranks, storage, inputs: &[] },
+            resume,
+            &Cancel::default(),
+        )
+        .unwrap()
+    }
 
     /// Sends one parameter line of `size` zeros as the given batch.
     fn send(dump: &Dump, batch: u64, size: usize) {
@@ -238,7 +263,7 @@ mod tests {
     fn a_resumed_dump_is_cut_back_to_its_segment_even_behind_gzip() {
         let folder = tempfile::tempdir().unwrap();
         let (desc, cancel) = (DumpDesc::new(["x"]).converter("gzip"), Cancel::default());
-        let dump = Dump::open(&desc, folder.path(), ALONE, &[], None, &cancel).unwrap();
+        let dump = open(&desc, folder.path(), None);
         send(&dump, 0, 1);
         let segment = dump.end_segment().unwrap();
         send(&dump, 1, 2);
@@ -246,13 +271,18 @@ mod tests {
         drop(dump);
         assert!(!folder.path().join("_SUCCESS-000").exists());
 
-        let dump = Dump::open(&desc, folder.path(), ALONE, &[], Some(&segment), &cancel).unwrap();
+        let dump = open(&desc, folder.path(), Some(&segment));
         send(&dump, 1, 3);
         assert_eq!(dump.end_segment().unwrap()[0].lines, 2);
         dump.finish().unwrap();
-        let mut input =
-            oxteam_base::stream::Input::open(&folder.path().join("part-000-00000"), None, &cancel)
-                .unwrap();
+        let mut input = oxteam_base::stream::Input::open(
+            &folder.path().join("part-000-00000"),
+            &Default::default(),
+            &cancel,
+        )
+        .unwrap()
+        .unpacked()
+        .unwrap();
         assert_eq!(std::io::read_to_string(&mut input).unwrap(), "(0,0,p)0\n(0,1,p)0,0,0\n");
     }
 
@@ -260,7 +290,7 @@ mod tests {
     fn an_ordered_dump_gets_through_when_later_batches_fill_the_channel() {
         let folder = tempfile::tempdir().unwrap();
         let desc = DumpDesc::new(["x"]).ordered(true).file_num(2);
-        let dump = Dump::open(&desc, folder.path(), ALONE, &[], None, &Cancel::default()).unwrap();
+        let dump = open(&desc, folder.path(), None);
         // Five of these fill the channel, and the earliest come last.
         let size = BYTES_IN_FLIGHT / 11;
         (3..8).rev().for_each(|batch| send(&dump, batch, size));

@@ -6,31 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use oxteam_base::stream::Output;
-use oxteam_base::{Cancel, Error, IoContext, Result, mix64};
-use serde::{Deserialize, Serialize};
+use oxteam_base::{Cancel, Error, IoContext, Result};
 
-use crate::parts::Found;
-use crate::{DumpDesc, Ranks};
-
-/// How much a part file holds at the end of a segment.
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
-pub struct PartState {
-    /// The file's name in the folder.
-    pub name: String,
-    /// Lines written, before any converter.
-    pub lines: u64,
-    /// The file's length.
-    pub bytes: u64,
-}
-
-/// The content of `_SUCCESS-<rank>`.
-#[derive(Deserialize, Serialize)]
-struct Marker {
-    run_id: String,
-    rank: usize,
-    ranks: usize,
-    files: Vec<PartState>,
-}
+use crate::takeover::{Takeover, overwrites_input};
+use crate::{Destination, DumpDesc, PartState, Ranks, marker};
 
 /// An open part file, and its state when the run began.
 pub(crate) type OpenPart = (Output, PartState);
@@ -47,18 +26,15 @@ impl Folder {
     /// Nothing is removed or cut until every check has passed.
     pub fn prepare(
         desc: &DumpDesc,
-        path: &Path,
-        ranks: Ranks,
-        inputs: &[PathBuf],
+        to: &Destination<'_>,
         resume: Option<&[PartState]>,
         cancel: &Cancel,
     ) -> Result<(Self, Vec<OpenPart>)> {
-        let names = ranks.part_names(desc).map_err(|error| error.at("dump"))?;
-        fs::create_dir_all(path).cannot("create the dump folder", path)?;
+        let (path, ranks) = (to.path, to.ranks);
         let keeps_files = desc.append || resume.is_some();
-        let mut folder = Self { path: path.to_owned(), ranks, inherited: Vec::new() };
-        let (markers, older) = folder.survey(desc, &names, keeps_files, cancel)?;
-        refuse_to_replace_inputs(path, &older, inputs)?;
+        let Takeover { own: names, markers, older } = Self::survey(desc, to, keeps_files, cancel)?;
+        fs::create_dir_all(path).cannot("create the dump folder", path)?;
+        let mut folder = Self::new(to);
 
         // An append that failed is undone, or its rows would be there twice after the next.
         let undo = if desc.append { folder.read_marker(&ranks.undo_name())? } else { None };
@@ -116,63 +92,43 @@ impl Folder {
         Ok((folder, parts))
     }
 
-    /// The markers and the part files that this run takes over. It refuses to take over a file that
-    /// a run is writing, that another rank has finished, or that may not be a dump at all.
-    fn survey(
-        &self,
-        desc: &DumpDesc,
-        own: &[String],
-        keeps_files: bool,
-        cancel: &Cancel,
-    ) -> Result<(Vec<String>, Vec<String>)> {
-        let mut found = Vec::new();
-        for entry in fs::read_dir(&self.path).cannot("list", &self.path)? {
-            let name =
-                entry.cannot("list", &self.path)?.file_name().into_string().unwrap_or_default();
-            found.extend(self.ranks.classify(desc, &name).map(|kind| (kind, name)));
-        }
-        let named = |kind: Found| {
-            found.iter().filter(move |(other, _)| *other == kind).map(|(_, name)| name.clone())
-        };
-        // A damaged marker vouches for nothing.
-        let listed_by = |kind: Found| -> Vec<String> {
-            named(kind)
-                .filter_map(|marker| self.read_marker(&marker).ok()?)
-                .flatten()
-                .map(|state| state.name)
-                .collect()
-        };
-        let parts: Vec<String> = named(Found::OurPart).chain(named(Found::UnknownPart)).collect();
-        for part in parts
-            .iter()
-            .map(|name| self.path.join(name))
-            .filter(|part| part.is_file() && !part.is_symlink())
-        {
-            Output::open(&part, cancel)?;
-        }
-        let refuse = |name: &str, why: &str| {
-            Err(Error::config(format!("{} {why}", self.path.join(name).display())).at("dump.path"))
-        };
-        if let Some(name) = listed_by(Found::OtherMarker).iter().find(|name| own.contains(name)) {
-            return refuse(
-                name,
-                "belongs to another rank; give each rank its own dump.filename, or none",
-            );
-        }
-        let ours = listed_by(Found::OurMarker);
-        if let Some(name) =
-            named(Found::UnknownPart).find(|name| !keeps_files && !ours.contains(name))
-        {
-            return refuse(
-                &name,
-                "would be mistaken for part of the new dump, and no marker says that oxteam wrote it; remove it, or dump elsewhere",
-            );
-        }
-        Ok((named(Found::OurMarker).collect(), parts))
+    fn new(to: &Destination<'_>) -> Self {
+        Self { path: to.path.to_owned(), ranks: to.ranks, inherited: Vec::new() }
     }
 
-    pub fn path(&self) -> &Path {
-        &self.path
+    /// What a run would take over, without changing anything. It may be no input, and no file
+    /// that another run is writing.
+    pub fn survey(
+        desc: &DumpDesc,
+        to: &Destination<'_>,
+        keeps_files: bool,
+        cancel: &Cancel,
+    ) -> Result<Takeover> {
+        let mut present = Vec::new();
+        let entries =
+            to.path.is_dir().then(|| fs::read_dir(to.path)).transpose().cannot("list", to.path)?;
+        for entry in entries.into_iter().flatten() {
+            present.extend(entry.cannot("list", to.path)?.file_name().into_string());
+        }
+        let folder = Self::new(to);
+        let takeover = Takeover::plan(desc, to, present, keeps_files, |name| {
+            folder.read_marker(name).ok()?
+        })?;
+        let older: Vec<PathBuf> = takeover.older.iter().map(|name| to.path.join(name)).collect();
+        let identity = |path: &Path| {
+            path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
+        };
+        let doomed: Vec<_> = older.iter().filter_map(|part| identity(part)).collect();
+        let is_doomed = |input: &&&Path| {
+            !doomed.is_empty() && identity(input).is_some_and(|file| doomed.contains(&file))
+        };
+        if let Some(input) = to.inputs.iter().find(is_doomed) {
+            return Err(overwrites_input(input));
+        }
+        for part in older.iter().filter(|part| part.is_file() && !part.is_symlink()) {
+            Output::open(part, cancel)?;
+        }
+        Ok(takeover)
     }
 
     /// The states of this run's files, with those that it inherited.
@@ -191,13 +147,10 @@ impl Folder {
     }
 
     fn write_marker(&self, name: String, files: Vec<PartState>) -> Result<()> {
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-        let run_id = format!("{:016x}", mix64(now ^ mix64(std::process::id().into())));
-        let marker = Marker { run_id, rank: self.ranks.rank, ranks: self.ranks.size, files };
         let (draft, path) = (self.path.join(format!(".{name}.tmp")), self.path.join(name));
         let write = || {
             let mut file = File::create(&draft)?;
-            file.write_all((serde_json::to_string_pretty(&marker)? + "\n").as_bytes())?;
+            file.write_all(&marker::to_bytes(self.ranks, files)?)?;
             file.sync_data()?;
             fs::rename(&draft, &path)
         };
@@ -208,15 +161,7 @@ impl Folder {
         let path = self.path.join(name);
         match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            read => {
-                let marker = serde_json::from_slice::<Marker>(&read.cannot("read", &path)?);
-                Ok(Some(
-                    marker
-                        .map_err(|error| Error::data(error.to_string()))
-                        .cannot("read", &path)?
-                        .files,
-                ))
-            }
+            read => marker::files_of(&read.cannot("read", &path)?).map(Some).cannot("read", &path),
         }
     }
 
@@ -242,24 +187,5 @@ impl Folder {
             return Err(Error::config(problem).at("dump.append"));
         }
         Ok(state)
-    }
-}
-
-fn refuse_to_replace_inputs(folder: &Path, older: &[String], inputs: &[PathBuf]) -> Result<()> {
-    let identity = |path: &Path| {
-        path.metadata().ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
-    };
-    let doomed: Vec<_> = older.iter().filter_map(|name| identity(&folder.join(name))).collect();
-    match inputs.iter().find(|input| {
-        !doomed.is_empty() && identity(input).is_some_and(|file| doomed.contains(&file))
-    }) {
-        Some(input) => {
-            let problem = format!(
-                "the dump would overwrite the input {}; choose another folder",
-                input.display()
-            );
-            Err(Error::config(problem).at("dump.path"))
-        }
-        None => Ok(()),
     }
 }

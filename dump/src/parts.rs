@@ -1,7 +1,10 @@
 //! Which files a rank writes: PaddlePaddle's names and its formula for their number.
 
+use std::path::Path;
+
 use oxteam_base::Result;
 use oxteam_base::config::require;
+use oxteam_base::stream::StorageDesc;
 
 use crate::DumpDesc;
 
@@ -15,6 +18,18 @@ pub struct Ranks {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
+}
+
+/// Where a dump goes.
+pub struct Destination<'a> {
+    /// The folder, here or on another system.
+    pub path: &'a Path,
+    /// Who writes there.
+    pub ranks: Ranks,
+    /// How another system is reached.
+    pub storage: &'a StorageDesc,
+    /// Files that must not be replaced.
+    pub inputs: &'a [&'a Path],
 }
 
 /// The only rank takes over any dump in its folder; one of several, only its own.

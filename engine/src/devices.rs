@@ -30,4 +30,9 @@ impl Devices {
         };
         Ok(Self { gpus, tf32 })
     }
+
+    /// Whether workers compute on GPUs.
+    pub fn are_gpus(&self) -> bool {
+        self.gpus.is_some()
+    }
 }

@@ -18,6 +18,7 @@ mod scope;
 mod simd;
 mod stats;
 mod table;
+mod weighting;
 
 pub use cuda::{CudaReport, probe_cuda};
 pub use desc::{LayerDesc, MetricDesc, MetricOp, ModelDesc, TableDesc};

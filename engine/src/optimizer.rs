@@ -176,7 +176,7 @@ impl Optimizer {
     }
 
     /// The first value of each state array.
-    pub(crate) fn initial_state(&self) -> Vec<f32> {
+    pub fn initial_state(&self) -> Vec<f32> {
         let accumulates = matches!(self.kind, OptimizerType::Adagrad | OptimizerType::Ftrl);
         [if accumulates { self.initial_accumulator } else { 0.0 }, 0.0][..self.states()].to_vec()
     }

@@ -10,7 +10,10 @@ use crate::layer::{MAX_FLOATS, init_range};
 use crate::ops::{Activation, Cast};
 use crate::root::Initializer;
 use crate::stats::MetricSpec;
-use crate::{Init, LayerDesc, LayerSetup, MetricDesc, ModelDesc, Op, OpRegistry, TableDesc};
+use crate::weighting::UNWEIGHTED_ROWS;
+use crate::{
+    Init, LayerDesc, LayerSetup, MetricDesc, ModelDesc, Op, OpRegistry, ParamKind, TableDesc,
+};
 
 /// A value's position in its program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -113,7 +116,10 @@ impl Program {
             program.add_table(table).map_err(|error| error.at(format!("tables[{index}]")))?;
         }
         for (index, layer) in model.layers.iter().enumerate() {
-            program.add_layer(layer, ops).map_err(|error| error.at(format!("layers[{index}]")))?;
+            let is_loss = model.loss.as_ref() == Some(&layer.name);
+            program
+                .add_layer(layer, is_loss, ops)
+                .map_err(|error| error.at(format!("layers[{index}]")))?;
         }
         for (index, metric) in model.metrics.iter().enumerate() {
             program.add_metric(metric).map_err(|error| error.at(format!("metrics[{index}]")))?;
@@ -174,6 +180,23 @@ impl Program {
         !self.params.is_empty() || !self.tables.is_empty()
     }
 
+    /// What kind of parameter a value is, if it is one.
+    pub fn param_kind(&self, id: ValueId) -> Option<ParamKind> {
+        match self.role(id) {
+            Role::Param(index) => Some(ParamKind::Dense(self.params[index].1.shape.clone())),
+            Role::Table(index) => Some(match self.tables[index].desc {
+                TableDesc { rows: Some(rows), dim, .. } => ParamKind::FixedTable { rows, dim },
+                TableDesc { dim, .. } => ParamKind::GrowingTable { dim },
+            }),
+            _ => None,
+        }
+    }
+
+    /// The slots that are looked up in a table.
+    pub fn slots_of(&self, table: ValueId) -> &[usize] {
+        if let Role::Table(index) = self.role(table) { &self.tables[index].slots } else { &[] }
+    }
+
     /// What the model demands of each slot that it reads.
     pub fn rules(&self) -> &[(usize, Rule)] {
         &self.rules
@@ -184,7 +207,8 @@ impl Program {
         self.values[id.0].gradient.is_some()
     }
 
-    pub(crate) fn value_type(&self, id: ValueId) -> &ValueType {
+    /// What one row of a value holds.
+    pub fn value_type(&self, id: ValueId) -> &ValueType {
         &self.values[id.0].value_type
     }
 
@@ -242,14 +266,30 @@ impl Program {
         Ok(())
     }
 
-    fn add_layer(&mut self, desc: &LayerDesc, ops: &OpRegistry) -> Result<()> {
+    fn add_layer(&mut self, desc: &LayerDesc, is_loss: bool, ops: &OpRegistry) -> Result<ValueId> {
         names::check(&desc.name).map_err(|error| error.at("name"))?;
-        let factory = ops.get(&desc.op).map_err(|error| error.at("op"))?;
-        let mut inputs = self.resolve(&desc.inputs, "inputs")?;
+        ops.get(&desc.op).map_err(|error| error.at("op"))?;
+        let inputs = self.resolve(&desc.inputs, "inputs")?;
         require(!inputs.is_empty(), "inputs", "a layer needs at least one input")?;
+        let Some(weight) = self.slots.iter().position(|slot| is_loss && slot.is_row_weight) else {
+            return self.add_op(desc, inputs, Role::Layer, ops);
+        };
+        let unweighted = LayerDesc { name: format!("{}@UNWEIGHTED", desc.name), ..desc.clone() };
+        let loss = self.add_op(&unweighted, inputs, Role::Internal, ops)?;
+        self.add_weighted_loss(&desc.name, loss, ValueId(weight))
+    }
+
+    /// Adds what `desc` makes of `inputs`, as a value of this role.
+    pub(crate) fn add_op(
+        &mut self,
+        desc: &LayerDesc,
+        mut inputs: Vec<ValueId>,
+        role: Role,
+        ops: &OpRegistry,
+    ) -> Result<ValueId> {
         let mut setup = LayerSetup::new(desc, self, &inputs);
         let activation: Option<Activation> = setup.optional("activation")?;
-        let (op, output) = factory(&mut setup)?;
+        let (op, output) = ops.get(&desc.op)?(&mut setup)?;
         let needs = setup.finish()?;
         let known_runs = output.runs_of().is_none_or(|slot| self.find(slot).is_some());
         if output.dtype() != Dtype::F32
@@ -261,6 +301,12 @@ impl Program {
             )));
         }
 
+        let is_a_part = desc.name.contains(UNWEIGHTED_ROWS);
+        if let Some(pooling) = op.pooling().filter(|_| needs.table.is_some() && !is_a_part)
+            && inputs.iter().any(|input| self.weights_of(*input).is_some())
+        {
+            return self.add_weighted_embedding(desc, &inputs, pooling, role);
+        }
         for (input, rule) in needs.rules {
             self.demand(inputs[input], rule);
         }
@@ -279,24 +325,16 @@ impl Program {
             inputs.push(id);
         }
         let name = desc.name.clone();
-        match activation {
-            None => self.add_node(&desc.op, op, inputs, (name, output, Role::Layer))?,
-            Some(activation) => {
-                let before = self.add_node(
-                    &desc.op,
-                    op,
-                    inputs,
-                    (format!("{name}@PRE"), output.clone(), Role::Internal),
-                )?;
-                self.add_node(
-                    activation.name(),
-                    Arc::new(activation),
-                    vec![before],
-                    (name, output, Role::Layer),
-                )?
-            }
+        let Some(activation) = activation else {
+            return self.add_node(&desc.op, op, inputs, (name, output, role));
         };
-        Ok(())
+        let before = self.add_node(
+            &desc.op,
+            op,
+            inputs,
+            (format!("{name}@PRE"), output.clone(), Role::Internal),
+        )?;
+        self.add_node(activation.name(), Arc::new(activation), vec![before], (name, output, role))
     }
 
     fn add_node(
@@ -376,7 +414,7 @@ impl Program {
         }
     }
 
-    fn demand(&mut self, input: ValueId, rule: Rule) {
+    pub(crate) fn demand(&mut self, input: ValueId, rule: Rule) {
         if let Role::Slot(slot) = self.role(input)
             && !self.rules.iter().any(|known| known.0 == slot && known.1 == rule)
         {

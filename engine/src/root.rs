@@ -179,23 +179,22 @@ impl RootScope {
     /// What a parameter is, and its size.
     #[doc(hidden)]
     pub fn kind(&self, name: &str) -> Result<ParamKind> {
-        Ok(match self.find(name)? {
-            Param::Dense(index) => ParamKind::Dense(self.program.params[index].1.shape.clone()),
-            Param::Table(index) => match self.program.tables[index].desc {
-                TableDesc { rows: Some(rows), dim, .. } => ParamKind::FixedTable { rows, dim },
-                TableDesc { dim, .. } => ParamKind::GrowingTable { dim },
-            },
-        })
+        let kind = self.program.find(name).and_then(|id| self.program.param_kind(id));
+        kind.ok_or_else(|| self.no_such(name))
+    }
+
+    fn no_such(&self, name: &str) -> Error {
+        Error::config(format!(
+            "no parameter is named `{name}`; {}",
+            names::suggest(name, self.names())
+        ))
     }
 
     fn find(&self, name: &str) -> Result<Param> {
         match self.program.find(name).map(|id| self.program.role(id)) {
             Some(Role::Param(index)) => Ok(Param::Dense(index)),
             Some(Role::Table(index)) => Ok(Param::Table(index)),
-            _ => Err(Error::config(format!(
-                "no parameter is named `{name}`; {}",
-                names::suggest(name, self.names())
-            ))),
+            _ => Err(self.no_such(name)),
         }
     }
 

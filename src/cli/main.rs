@@ -2,6 +2,8 @@
 
 mod console;
 mod doctor;
+mod dump;
+mod init;
 mod progress;
 mod run;
 mod synth;
@@ -20,6 +22,7 @@ use oxteam::lifecycle::Mode;
     version,
     after_help = "\
 Examples:
+  oxteam init clicks.csv --label clicked > ctr.toml && oxteam train ctr.toml
   oxteam synth demo && oxteam train demo/train.toml
   oxteam train demo/train.toml --set trainer.epochs=5 --set dataset.readers=4 --json
   oxteam infer demo/train.toml --set dataset.files=demo/test --set dump.path=scores
@@ -27,10 +30,17 @@ Examples:
 Exit codes: 0 done, 1 the run failed, 2 bad usage or config."
 )]
 enum Command {
+    /// Look at data files, and print a commented config that trains on them
+    Init(init::InitArgs),
     /// Train, evaluate and dump
     Train(run::RunArgs),
     /// Run forward only, with the weights of trainer.init_from or else OUTPUT/model
     Infer(run::RunArgs),
+    /// Check a config and read all its data; show shapes, placement and a memory estimate
+    Check(run::ConfigArgs),
+    /// Work with dump folders
+    #[command(subcommand)]
+    Dump(dump::DumpCommand),
     /// Write generated click data, and a config that trains on it
     Synth(synth::SynthArgs),
     /// Report the CPU, GPUs and CUDA libraries, and test every op on each GPU
@@ -41,10 +51,20 @@ fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Train(args) => run::run(&args, Mode::Train),
         Command::Infer(args) => run::run(&args, Mode::Infer),
+        Command::Init(args) => init::run(args),
+        Command::Check(args) => run::check(&args),
+        Command::Dump(command) => return finish(dump::run(&command)),
         Command::Synth(args) => synth::run(&args),
         Command::Doctor(args) => doctor::run(&args),
     };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    finish(outcome.map(|()| ExitCode::SUCCESS))
+}
+
+fn finish(outcome: oxteam::Result<ExitCode>) -> ExitCode {
+    let error = match outcome {
+        Ok(code) => return code,
+        Err(error) => error,
+    };
     // With stderr closed, the exit code is all that can be said.
     let _ = writeln!(std::io::stderr(), "error: {error}");
     ExitCode::from(if error.kind() == ErrorKind::Config { 2 } else { 1 })

@@ -1,4 +1,4 @@
-//! `oxteam train` and `oxteam infer`.
+//! `oxteam train`, `oxteam infer` and `oxteam check`.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use indicatif::HumanCount;
+use indicatif::{HumanCount, ProgressBar};
 use oxteam::lifecycle::Mode;
 use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -22,13 +22,25 @@ const PREVIEW_LINES: usize = 3;
 const PREVIEW_COLUMNS: usize = 96;
 
 #[derive(clap::Args)]
-pub struct RunArgs {
+pub struct ConfigArgs {
     /// A TOML file; the paths in it are relative to its folder
     config: PathBuf,
     /// Override a key, as in trainer.epochs=3 or model.layers.fc1.units=128; a VALUE that is not
     /// TOML is a string
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
     set: Vec<String>,
+}
+
+impl ConfigArgs {
+    pub fn read(&self) -> Result<TrainerDesc> {
+        TrainerDesc::from_file_with(&self.config, &self.set)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    config: ConfigArgs,
     /// Print the result as one line of JSON
     #[arg(long)]
     json: bool,
@@ -38,7 +50,7 @@ pub struct RunArgs {
 }
 
 pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
-    let mut desc = TrainerDesc::from_file_with(&args.config, &args.set)?;
+    let mut desc = args.config.read()?;
     if mode == Mode::Infer {
         // Its state would only take up memory.
         desc.optimizer = None;
@@ -73,6 +85,11 @@ pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
     }
 }
 
+pub fn check(args: &ConfigArgs) -> Result<()> {
+    console::init_logging(&ProgressBar::hidden(), false);
+    console::print(&MultiTrainer::builder(args.read()?).check()?.to_string())
+}
+
 /// Runs while a second thread shows progress and turns a signal into a cancellation, which is
 /// what stops the converters. A second signal exits at once.
 fn run_watched(trainer: &mut MultiTrainer, mode: Mode, progress: &Progress) -> Result<Report> {
@@ -101,13 +118,24 @@ fn run_watched(trainer: &mut MultiTrainer, mode: Mode, progress: &Progress) -> R
 fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
     let (used, skipped, rate) =
         (report.rows_used, report.rows_skipped, HumanCount(report.rows_per_s as u64));
-    let mut lines = vec![
-        format!(
-            "rows   {} read, {used} used, {skipped} skipped in {:.2} s ({rate} rows/s)",
-            report.rows_read, report.seconds
-        ),
-        format!("{}  {}", if mode == Mode::Train { "train" } else { "infer" }, report.train),
-    ];
+    let mut lines = vec![format!(
+        "rows   {} read, {used} used, {skipped} skipped in {:.2} s ({rate} rows/s)",
+        report.rows_read, report.seconds
+    )];
+    lines.extend(
+        report
+            .skipped_by_reason
+            .iter()
+            .map(|(reason, count)| format!("       {count} skipped: {reason}")),
+    );
+    lines.extend(
+        report.rejects_path.iter().map(|path| format!("       bad rows are in {}", path.display())),
+    );
+    lines.push(format!(
+        "{}  {}",
+        if mode == Mode::Train { "train" } else { "infer" },
+        report.train
+    ));
     lines.extend(report.eval.iter().map(|eval| format!("eval   {eval}")));
     lines.extend(report.model_path.iter().map(|path| format!("model  {}", path.display())));
     if let (Some(path), Some(dump)) = (&report.dump_path, &desc.dump) {

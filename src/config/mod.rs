@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use oxteam_base::IoContext;
 use oxteam_base::config::from_table;
+use oxteam_base::stream::{STDIN, scheme_of};
 use toml::{Table, Value};
 
 use self::overrides::Override;
@@ -15,8 +16,9 @@ pub(crate) use self::text::ConfigText;
 use crate::{Error, Result, TrainerDesc};
 
 /// The keys that hold a path or a list of them.
-const PATH_KEYS: [(&str, &str); 5] = [
+const PATH_KEYS: [(&str, &str); 6] = [
     ("dataset", "files"),
+    ("dataset", "rejects"),
     ("eval", "files"),
     ("trainer", "output"),
     ("trainer", "init_from"),
@@ -59,7 +61,8 @@ pub(crate) fn parse(path: &Path, text: &str, overrides: &[String]) -> Result<Tra
 fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
     let rebase = |value: &mut Value| {
         if let Value::String(path) = value
-            && !path.is_empty()
+            && !["", STDIN].contains(&path.as_str())
+            && scheme_of(Path::new(path)).is_none()
         {
             let joined = folder.join(&path).into_os_string().into_string();
             *path = joined.map_err(|_| {

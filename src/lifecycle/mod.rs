@@ -22,11 +22,13 @@
 //! # Ok(()) }
 //! ```
 
+mod outputs;
 mod run;
 mod setup;
 
 use oxteam_base::catch_panic;
 
+pub(crate) use self::outputs::Outputs;
 use self::run::Run;
 pub(crate) use self::run::evaluate;
 use crate::{MultiTrainer, Report, Result};
@@ -58,7 +60,10 @@ pub struct Ready<'a>(Run<'a>);
 pub struct Finished<'a>(Run<'a>);
 
 pub(crate) fn initialize(trainer: &mut MultiTrainer, mode: Mode) -> Result<Initialized<'_>> {
-    let setup = setup::prepare(trainer, mode).map_err(|error| trainer.desc.annotate(error))?;
+    let setup = setup::prepare(trainer, mode).map_err(|error| {
+        trainer.cancel.end_run();
+        trainer.desc.annotate(error)
+    })?;
     Ok(Initialized(Run::new(trainer, setup)))
 }
 

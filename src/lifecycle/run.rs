@@ -1,14 +1,15 @@
 //! A run in progress.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use oxteam_base::{Cancel, IoContext, catch_panic};
-use oxteam_dump::Dump;
+use oxteam_dataset::Tally;
+use oxteam_dump::{Destination, Dump};
 use oxteam_engine::Plan;
 use oxteam_workers::{Crew, Epoch, WorkerRegistry};
 
+use super::Mode;
 use super::setup::Setup;
 use crate::trainer::Weights;
 use crate::{DumpEpochs, EpochEvent, Error, Metrics, MultiTrainer, Report, Result, Scope};
@@ -19,6 +20,7 @@ pub(super) struct Run<'a> {
     cancel: Cancel,
     dump: Option<Dump>,
     eval_scopes: Vec<Scope>,
+    tally: Tally,
     report: Report,
     /// The last evaluation's error. It waits until the finished training is safe on disk.
     late_error: Option<Error>,
@@ -32,6 +34,7 @@ impl<'a> Run<'a> {
             setup,
             dump: None,
             eval_scopes: Vec::new(),
+            tally: Tally::default(),
             report: Report::default(),
             late_error: None,
         }
@@ -40,20 +43,22 @@ impl<'a> Run<'a> {
     pub fn make_scopes(&mut self) -> Result<()> {
         self.trainer.scopes.clear();
         self.trainer.scopes = new_scopes(self.trainer, &self.setup.plan)?;
-        self.eval_scopes = new_eval_scopes(self.trainer)?;
+        self.eval_scopes = new_eval_scopes(self.trainer, self.setup.mode)?;
         Ok(())
     }
 
     pub fn open_outputs(&mut self) -> Result<()> {
         self.cancel.check()?;
-        let MultiTrainer { desc, dataset, eval, .. } = &*self.trainer;
-        if let Some(output) = self.setup.model_path.as_ref().and_then(|path| path.parent()) {
+        let MultiTrainer { desc, datasets, .. } = &*self.trainer;
+        if let Some(output) = self.setup.outputs.model_path.as_ref().and_then(|path| path.parent())
+        {
             std::fs::create_dir_all(output).cannot("create the output folder", output)?;
         }
-        if let (Some(dump), Some((_, path))) = (&desc.dump, &self.setup.dump) {
-            let inputs: Vec<PathBuf> =
-                [dataset].into_iter().chain(eval).flat_map(|set| set.files()).cloned().collect();
-            let opened = Dump::open(dump, path, desc.trainer.ranks(), &inputs, None, &self.cancel);
+        if let (Some(dump), Some((_, path))) = (&desc.dump, &self.setup.outputs.dump) {
+            let (ranks, storage, inputs) =
+                (desc.trainer.ranks(), &desc.storage, &datasets.inputs());
+            let opened =
+                Dump::open(dump, &Destination { path, ranks, storage, inputs }, None, &self.cancel);
             self.dump = Some(opened.map_err(|error| desc.annotate(error))?);
         }
         Ok(())
@@ -82,11 +87,12 @@ impl<'a> Run<'a> {
 
     /// Returns the seconds from its first read to its last dump byte.
     fn run_epoch(&mut self, number: usize, last: bool) -> Result<f64> {
-        let Self { trainer, setup, cancel, dump, report, .. } = self;
+        let Self { trainer, setup, cancel, dump, tally, report, .. } = self;
         let options = &trainer.desc.trainer;
         let dumped =
             last || trainer.desc.dump.as_ref().is_some_and(|dump| dump.epochs == DumpEpochs::All);
-        let dump = setup.dump.as_ref().map(|(tap, _)| tap).zip(dump.as_ref()).filter(|_| dumped);
+        let dump =
+            setup.outputs.dump.as_ref().map(|(tap, _)| tap).zip(dump.as_ref()).filter(|_| dumped);
         let crew = Crew {
             workers: trainer.scopes.len(),
             batches_per_step: setup.batches_per_step,
@@ -96,7 +102,7 @@ impl<'a> Run<'a> {
         let epoch = Epoch {
             number,
             dump,
-            fetch: Some(&setup.fetch),
+            fetch: Some(&setup.outputs.fetch),
             on_batch: &trainer.on_batch,
             thread_barrier: options.thread_barrier,
             profiled: options.debug,
@@ -104,8 +110,11 @@ impl<'a> Run<'a> {
         };
 
         let started = Instant::now();
-        let mut totals =
-            epoch.run(&trainer.dataset.open(number, cancel)?, workers, &mut trainer.scopes)?;
+        let mut totals = epoch.run(
+            &trainer.datasets.main.open(number, cancel)?,
+            workers,
+            &mut trainer.scopes,
+        )?;
         if let Some((_, dump)) = dump {
             report.dump_lines = dump.end_epoch()?;
             if last {
@@ -117,8 +126,7 @@ impl<'a> Run<'a> {
         if setup.plan.is_training() {
             trainer.weights = Weights::Trained;
         }
-        report.rows_used += totals.rows_used;
-        report.rows_skipped += totals.rows_skipped;
+        tally.add(&totals.tally);
         report.train = Metrics::new(&mut totals, &trainer.program);
         match (&mut report.profile, totals.profile) {
             (Some(earlier), Some(profile)) => earlier.merge(&profile),
@@ -130,10 +138,20 @@ impl<'a> Run<'a> {
     pub fn finalize(&mut self) -> Result<Report> {
         self.cancel.check()?;
         let mut report = std::mem::take(&mut self.report);
-        report.rows_read = report.rows_used + report.rows_skipped;
+        let (tally, rejects) = (std::mem::take(&mut self.tally), &self.trainer.datasets.rejects);
+        (report.rows_read, report.rows_used, report.rows_skipped) =
+            (tally.read, tally.used, tally.skipped());
+        report.skipped_by_reason = tally.skipped_by_reason;
+        report.rejects_path =
+            rejects.as_ref().and_then(|rejects| Some(rejects.written()?.to_owned()));
+        if report.rows_skipped > 0 && rejects.is_none() {
+            tracing::warn!(
+                "the bad rows were not kept; to keep them, set dataset.rejects or trainer.output"
+            );
+        }
         report.rows_per_s = report.rows_used as f64 / report.seconds;
-        report.model_path = self.setup.model_path.clone();
-        report.dump_path = self.dump.as_ref().map(|dump| dump.path().to_owned());
+        report.model_path = self.setup.outputs.model_path.clone();
+        report.dump_path = self.setup.outputs.dump.as_ref().map(|(_, path)| path.clone());
         // Each is finished even if the other fails.
         let saved = report.model_path.as_ref().map_or(Ok(()), |path| self.trainer.save_model(path));
         let dumped = self.dump.take().map_or(Ok(()), Dump::finish);
@@ -156,13 +174,14 @@ impl Drop for Run<'_> {
 }
 
 fn new_scopes(trainer: &MultiTrainer, plan: &Arc<Plan>) -> Result<Vec<Scope>> {
-    (0..trainer.dataset.schema().readers())
+    (0..trainer.datasets.main.schema().readers())
         .map(|worker| Scope::new(&trainer.root, plan, worker))
         .collect()
 }
 
-fn new_eval_scopes(trainer: &MultiTrainer) -> Result<Vec<Scope>> {
-    if trainer.eval.is_none() {
+/// None if the run has no evaluation.
+fn new_eval_scopes(trainer: &mut MultiTrainer, mode: Mode) -> Result<Vec<Scope>> {
+    if trainer.datasets.eval(mode).is_none() {
         return Ok(Vec::new());
     }
     new_scopes(trainer, &Plan::new(&trainer.root, false, &[], &[])?)
@@ -171,14 +190,11 @@ fn new_eval_scopes(trainer: &MultiTrainer) -> Result<Vec<Scope>> {
 
 /// An evaluation outside any run.
 pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
-    trainer
-        .eval
-        .iter_mut()
-        .try_for_each(|eval| eval.resolve_files(1))
-        .map_err(|error| trainer.desc.annotate(error.at("eval")))?;
     let cancel = trainer.cancel.current();
     let metrics = catch_panic(|| {
-        new_eval_scopes(trainer).and_then(|mut scopes| run_eval(trainer, &mut scopes, 0, &cancel))
+        trainer.datasets.prepare_eval(1, &cancel).map_err(|error| trainer.desc.annotate(error))?;
+        new_eval_scopes(trainer, Mode::Train)
+            .and_then(|mut scopes| run_eval(trainer, &mut scopes, 0, &cancel))
     });
     trainer.cancel.end_run();
     metrics?.ok_or_else(|| {
@@ -192,9 +208,9 @@ fn run_eval(
     epoch: usize,
     run: &Cancel,
 ) -> Result<Option<Metrics>> {
-    if trainer.eval.is_none() {
+    let Some(eval) = trainer.datasets.eval(Mode::Train).filter(|_| !scopes.is_empty()) else {
         return Ok(None);
-    }
+    };
     // Its own signal, so that a bad evaluation row does not spoil a finished dump.
     let (cancel, _follows_run) = run.child();
 
@@ -212,14 +228,11 @@ fn run_eval(
         profiled: false,
         cancel: &cancel,
     };
-    let totals =
-        trainer.eval.as_mut().map(|eval| pass.run(&eval.open(epoch, &cancel)?, workers, scopes));
+    let totals = eval.open(epoch, &cancel).and_then(|rows| pass.run(&rows, workers, scopes));
     run.check()?;
-    let mut totals = totals.transpose().map_err(|error| error.context("the evaluation failed"))?;
-    if let Some(skipped) =
-        totals.as_ref().map(|totals| totals.rows_skipped).filter(|skipped| *skipped > 0)
-    {
-        tracing::warn!("the evaluation skipped {skipped} bad row(s)");
+    let mut totals = totals.map_err(|error| error.context("the evaluation failed"))?;
+    if let skipped @ 1.. = totals.tally.skipped() {
+        tracing::warn!("the evaluation skipped {skipped} bad row(s) of {}", totals.tally.read);
     }
-    Ok(totals.as_mut().map(|totals| Metrics::new(totals, &trainer.program)))
+    Ok(Some(Metrics::new(&mut totals, &trainer.program)))
 }

@@ -112,12 +112,9 @@ fn warn_of_changes(saved: &toml::Table, desc: &TrainerDesc, folder: &Path) {
         entries("dataset", "slots").and_then(|slots| slots.try_into().ok()).unwrap_or_default();
     let layers: Vec<LayerDesc> =
         entries("model", "layers").and_then(|layers| layers.try_into().ok()).unwrap_or_default();
-    let encodes_alike = |new: &SlotDesc, old: &SlotDesc| {
-        (new.kind, new.scale, &new.namespace) == (old.kind, old.scale, &old.namespace)
-    };
     let new_slots = desc.dataset.slots.iter().filter(|new| new.kind != SlotType::Skip);
     let changed_slots = new_slots
-        .filter(|new| slots.iter().any(|old| old.name == new.name && !encodes_alike(new, old)));
+        .filter(|new| slots.iter().any(|old| old.name == new.name && !new.encodes_like(old)));
     let new_layers = desc.model.iter().flat_map(|model| &model.layers);
     let changed_layers =
         new_layers.filter(|new| layers.iter().any(|old| old.name == new.name && old != *new));

@@ -131,8 +131,7 @@ fn write_files(
     tensor_file::write(&folder.join(WEIGHTS), entries)?;
 
     // How rows are laid out belongs to the model; where they were and who read them does not.
-    let mut dataset: DatasetDesc = desc.dataset.clone();
-    (dataset.files, dataset.readers, dataset.pipe_command) = (Vec::new(), None, None);
+    let dataset: DatasetDesc = desc.dataset.layout();
     let layout = Layout { format_version: FORMAT_VERSION, shards };
     let text = toml::to_string(&Description {
         layout,

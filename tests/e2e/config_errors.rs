@@ -22,7 +22,7 @@ fn a_mistake_is_shown_on_its_line() {
         (
             "type = \"id\"",
             "type = \"id\", scale = 2",
-            &["run.toml:10:", "only a slot of type \"float\""],
+            &["run.toml:10:", "only a `float` or `weight` slot"],
         ),
         ("type = \"label\"", "type = \"id\"", &["run.toml:23:", "width = 1"]),
         (

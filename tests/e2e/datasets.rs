@@ -2,21 +2,6 @@
 
 use crate::support::*;
 
-/// A run with no model that dumps its slots in input order.
-fn echo(slots: &str, fields: &str, data: impl AsRef<[u8]>) -> Folder {
-    let folder = Folder::new();
-    let dump =
-        format!("[dump]\nfields = [{fields}]\npath = \"dump\"\nordered = true\nformat = \"exact\"");
-    folder.write(
-        "run.toml",
-        format!(
-            "[dataset]\nfiles = [\"data\"]\nbatch_size = 3\nreaders = 2\nslots = [{slots}]\n{dump}"
-        ),
-    );
-    folder.write("data", data);
-    folder
-}
-
 #[test]
 fn multislot_takes_prefixes_skipped_slots_and_loose_spacing() {
     let slots = r#"{ name = "x", type = "skip" }, { name = "C1..C2", type = "id" }, { name = "w", type = "float", width = "any", scale = 2 }"#;
@@ -68,12 +53,15 @@ fn csv_mistakes_name_their_line_and_cause() {
             &["data:4", "expected 5 cells", "found 4"][..],
         ),
         ("y,x1,x2,city,n\n1,0,abc,c,1\n", &["data:2", "slot `x`", "a number", "\"abc\""]),
-        ("y,x1,x2,city,n\nyes,0,0,c,1\n", &["data:2", "slot `y`", "`positive`"]),
+        ("y,x1,x2,city,n\nmaybe,0,0,c,1\n", &["data:2", "slot `y`", "`positive`"]),
         ("y,x1,x2,city,n\n1,0,0,c,1.53e+19\n", &["data:2", "slot `n`", "an id"]),
         ("y,x1,x2,city,n\n1,0,0,\"c,1\n", &["data:2", "never closed"]),
         ("y,x,x,citty,n\n", &["data:1", "no column `city`", "did you mean `citty`"]),
-        ("y,x,x,city,n\r1,0,0,c,1\r", &["bare carriage return"]),
-        ("y;x;x;city;n\n", &["separated by ';'"]),
+        ("y,x,x,city,n\n7,1,0,0,c,1\n8,1,0,0,c,1\n", &["data:1", "the header is one column short"]),
+        ("y,x,x,city,n\n1,0,0,1.53E+19,1\n", &["data:2", "slot `city`", "rounded this id"]),
+        ("1,0,0,c,1\ny,x,x,city,n\n1,0,0,c,1\n", &["data:1", "looks like data"]),
+        ("y,x,x,city,n\n1,\"0,5\",0,c,1\n", &["data:2", "dataset.decimal_comma"]),
+        ("y,x,x,city,n\n,0,0,c,1\n", &["data:2", "slot `y`", "a missing one"]),
         ("1,0,0,c,1\n", &["dataset.header = false"]),
         ("y,x1,x2,city,n\n", &["no rows"]),
     ] {
@@ -88,17 +76,6 @@ fn stray_quotes_in_tsv_never_join_rows() {
     assert_eq!(
         folder.infer(&["dataset.format=tsv", "dataset.quotes=false"]).report()["rows_used"],
         3
-    );
-}
-
-#[test]
-fn a_pipe_serves_several_epochs_only_from_memory() {
-    let folder = Folder::with_rows(10);
-    let pipe = [r#"dataset.files=["/dev/null", "data.txt"]"#, "trainer.epochs=2"];
-    folder.train(&pipe).fails(2, &["/dev/null can be read only once", "in_memory"]);
-    assert_eq!(
-        folder.train(&[&pipe[..], &["dataset.in_memory=true"]].concat()).report()["rows_used"],
-        20
     );
 }
 
@@ -188,12 +165,12 @@ fn interleaving_takes_a_batch_from_each_file_in_turn() {
 
 const BAD_LINES: [(&str, &str); 11] = [
     ("1 x 1 0 2 0 0", "slot `items`: expected its count of values, found nothing"),
-    ("1 x 1 0 2 0 0 3 7", "the line ends before"),
-    ("1 x 1 0 2 0 0 4000000000 7", "the line ends before"),
+    ("1 x 1 0 2 0 0 3 7", "as many values as its count says, found the end of the line"),
+    ("1 x 1 0 2 0 0 4000000000 7", "at most 16777216 values"),
     ("1 x 1 0 2 0 0 2 abc 3", "found \"abc\""),
     ("1 x 1 0 2 0 0 1 7x", "found \"7x\""),
     ("1 x 1 0 3 0 0 0 1 7", "slot `dense`: expected 2 value(s)"),
-    ("1 x 1 0 2 0 0 1 7 1 8", "\"1 8\" follows the last slot"),
+    ("1 x 1 0 2 0 0 1 7 1 8", "nothing after the last slot, found \"1 8\""),
     ("1 x 1 2 2 0 0 1 7", "slot `click`: expected a label"),
     ("2 x 1 0 2 0 0 1 7", "`1 <ins_id>`"),
     ("1 x 1 0 2 nan 0 1 7", "slot `dense`: expected a finite number, found NaN"),

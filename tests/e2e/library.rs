@@ -109,7 +109,7 @@ fn rows_of_the_wrong_form_are_bad_rows() {
     for (bad, saying) in [
         (Row::new().floats([1.0]), "expected 3 slots, found 1"),
         (Row::new().floats([1.0]).floats([1.0]).ids([]), "expected 2 value(s)"),
-        (Row::new().floats([1.0]).ids([1, 2]).ids([]), "another type"),
+        (Row::new().floats([1.0]).ids([1, 2]).ids([]), "values of its type"),
         (Row::new().texts(["1"]).texts(["0.5", "x"]).ids([]), "a number"),
         (Row::new().floats([1.0]).floats([0.0, 0.0]).ids([50]), "an id below 50"),
         (row(1).content("c"), "dataset.content"),

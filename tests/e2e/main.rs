@@ -1,13 +1,21 @@
 //! End-to-end tests, through the binary and the public API, in temporary folders.
 
+mod accounting;
+mod check;
 mod config_errors;
 mod configs;
 mod cuda;
 mod datasets;
 mod dumps;
 mod failures;
+mod formats;
 mod goldens;
+mod init;
 mod library;
 mod models;
+mod regression;
+mod shuffling;
+mod storage;
 mod support;
+mod transforms;
 mod workers;

@@ -183,8 +183,16 @@ impl Folder {
 
     /// Starts the binary in this folder.
     pub fn spawn(&self, args: &[&str]) -> Running {
+        self.launch(Command::new(env!("CARGO_BIN_EXE_oxteam")), args)
+    }
+
+    /// Runs a shell script in this folder, in which `"$0"` is the binary.
+    pub fn shell(&self, script: &str) -> Outcome {
+        self.launch(Command::new("sh"), &["-c", script, env!("CARGO_BIN_EXE_oxteam")]).finish()
+    }
+
+    fn launch(&self, mut command: Command, args: &[&str]) -> Running {
         let (stdout, stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
-        let mut command = Command::new(env!("CARGO_BIN_EXE_oxteam"));
         command
             .current_dir(self.root.path())
             .args(args)
@@ -254,6 +262,13 @@ impl Outcome {
         serde_json::from_str(&self.stdout).unwrap()
     }
 
+    /// The stdout of a command that succeeded.
+    #[track_caller]
+    pub fn printed(&self) -> &str {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        &self.stdout
+    }
+
     #[track_caller]
     pub fn fails(&self, code: i32, saying: &[&str]) {
         assert_eq!((self.code, self.stdout.as_str()), (Some(code), ""), "{}", self.stderr);
@@ -280,4 +295,19 @@ pub fn weight_bits(trainer: &MultiTrainer) -> Vec<(String, Vec<u32>)> {
             )
         })
         .collect()
+}
+
+/// A run with no model that dumps its slots in input order.
+pub fn echo(slots: &str, fields: &str, data: impl AsRef<[u8]>) -> Folder {
+    let folder = Folder::new();
+    let dump =
+        format!("[dump]\nfields = [{fields}]\npath = \"dump\"\nordered = true\nformat = \"exact\"");
+    folder.write(
+        "run.toml",
+        format!(
+            "[dataset]\nfiles = [\"data\"]\nbatch_size = 3\nreaders = 2\nslots = [{slots}]\n{dump}"
+        ),
+    );
+    folder.write("data", data);
+    folder
 }

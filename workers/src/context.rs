@@ -245,7 +245,7 @@ impl<'a> WorkerContext<'a> {
         let (loss, rows, totals) = (self.checked_loss()?, self.scope.rows(), &mut *self.totals);
         self.stage = Stage::Finished;
         totals.rows_used += rows as u64;
-        totals.rows_skipped += self.scope.batch().skipped as u64;
+
         if rows == 0 {
             return Ok(());
         }

@@ -1,7 +1,7 @@
 //! One pass over a dataset: a thread per reader, and their merged statistics.
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result, run_scoped};
-use oxteam_dataset::Pass;
+use oxteam_dataset::{Pass, Tally};
 use oxteam_dump::Dump;
 use oxteam_engine::{Scope, Stats};
 
@@ -34,8 +34,8 @@ pub struct EpochTotals {
     pub stats: Stats,
     /// Rows that went through the model.
     pub rows_used: u64,
-    /// Bad rows.
-    pub rows_skipped: u64,
+    /// Where the pass's rows went, once all workers have ended.
+    pub tally: Tally,
     /// Where the time went, if that was asked for.
     pub profile: Option<Profile>,
     pub(crate) reached_end: bool,
@@ -69,8 +69,7 @@ impl Epoch<'_> {
         let merged = merged.ok_or_else(|| {
             Error::new(ErrorKind::Other, "every worker returned before the end of the data")
         })?;
-        pass.check_totals(merged.rows_used, merged.rows_skipped)?;
-        Ok(merged)
+        Ok(EpochTotals { tally: pass.finish(merged.rows_used)?, ..merged })
     }
 }
 
@@ -80,7 +79,7 @@ impl EpochTotals {
         Self {
             stats: Stats::new(scope.plan().program()),
             rows_used: 0,
-            rows_skipped: 0,
+            tally: Tally::default(),
             profile,
             reached_end: false,
         }
@@ -89,7 +88,7 @@ impl EpochTotals {
     fn merge(mut self, mut other: Self) -> Self {
         self.stats.merge(&mut other.stats);
         self.rows_used += other.rows_used;
-        self.rows_skipped += other.rows_skipped;
+
         self.reached_end |= other.reached_end;
         if let (Some(mine), Some(theirs)) = (&mut self.profile, &other.profile) {
             mine.merge(theirs);

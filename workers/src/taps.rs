@@ -6,7 +6,7 @@ use oxteam_base::config::require;
 use oxteam_base::{Dtype, Error, Result, Tensor, names};
 use oxteam_dataset::DatasetDesc;
 use oxteam_dump::{Chunk, DumpDesc, LineFormat};
-use oxteam_engine::{ParamKind, Program, Role, RootScope, Scope, Stats, ValueId};
+use oxteam_engine::{ParamKind, Program, Role, Scope, Stats, ValueId};
 
 /// The values of a fetched tensor that a log line shows.
 const FETCHED_VALUES: usize = 32;
@@ -77,7 +77,7 @@ impl DumpTap {
         desc: &DumpDesc,
         dataset: &DatasetDesc,
         program: &Program,
-        root: &RootScope,
+
         training: bool,
         seed: u64,
     ) -> Result<Self> {
@@ -86,23 +86,26 @@ impl DumpTap {
                 .then_some("is not a value of each row (list it in dump.params)");
             unreadable(program, id, training).or(whole)
         })?;
-        let params = resolve(program, &desc.params, "params", &|id| match root
-            .kind(program.name(id))
-        {
-            Ok(ParamKind::GrowingTable { .. }) => Some(
-                "is a growing table, whose rows have no fixed places (dump its embedding layer)",
-            ),
-            _ if !is_parameter(program, id) => {
-                Some("is a value of each row (list it in dump.fields)")
-            }
-            _ => unreadable(program, id, training),
-        })?;
+        let params = resolve(
+            program,
+            &desc.params,
+            "params",
+            &|id| match program.param_kind(id) {
+                Some(ParamKind::GrowingTable { .. }) => Some(
+                    "is a growing table, whose rows have no fixed places (dump its embedding layer)",
+                ),
+                _ if !is_parameter(program, id) => {
+                    Some("is a value of each row (list it in dump.fields)")
+                }
+                _ => unreadable(program, id, training),
+            },
+        )?;
         let names: Vec<&str> = fields.iter().map(|id| program.name(*id)).collect();
-        let has_ins_id = dataset.ins_id || dataset.logkey;
+        let has_ins_id = dataset.has_ins_id();
         let format = LineFormat::new(
             desc,
             &names,
-            has_ins_id || dataset.content || dataset.in_memory,
+            has_ins_id || dataset.has_content() || dataset.in_memory,
             has_ins_id,
             seed,
         )?;

@@ -2,6 +2,7 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -16,9 +17,21 @@ const STDERR_TAIL: usize = 2000;
 /// How long processes that a finished command left in the background may take to follow it.
 const STRAGGLER_GRACE: Duration = Duration::from_secs(3);
 
+/// A user's command line.
+#[derive(Clone)]
+pub(super) struct ShellLine {
+    /// What messages call it.
+    pub role: &'static str,
+    pub text: String,
+    /// How long it may neither read nor write, and the config key that says so.
+    pub timeout: Duration,
+    pub timeout_key: &'static str,
+}
+
 pub(super) struct ShellCommand {
     /// The role and the command line, for messages.
     label: String,
+    timeout: (Duration, &'static str),
     child: Child,
     group: Group,
     /// `None` once every process of the command has closed it.
@@ -27,20 +40,22 @@ pub(super) struct ShellCommand {
 }
 
 impl ShellCommand {
-    /// Starts `line`. Files reach it as descriptors, so no path is ever parsed by a shell.
-    pub fn start(role: &str, line: &str, stdin: Stdio, stdout: Stdio) -> Result<Self> {
-        let label = format!("{role} `{line}`");
+    /// Starts `line`. It gets `path` as `$1`, so no path is ever parsed by a shell.
+    pub fn start(line: &ShellLine, path: &Path, stdin: Stdio, stdout: Stdio) -> Result<Self> {
+        let label = format!("{} `{}`", line.role, line.text.replace('\n', " "));
         let spawn = || -> io::Result<(Group, Child, PipeReader)> {
             let (stderr, stderr_end) = io::pipe()?;
             rustix::io::ioctl_fionbio(&stderr, true)?;
             let (group, mut shell) = (Group::new()?, shell());
-            shell.arg("-c").arg(line).stdin(stdin).stdout(stdout).stderr(stderr_end);
+            shell.args(["-c", &line.text, "sh"]).arg(path);
+            shell.stdin(stdin).stdout(stdout).stderr(stderr_end);
             let child = shell.process_group(group.id().as_raw_pid()).spawn()?;
             Ok((group, child, stderr))
         };
         let (group, child, stderr) =
             spawn().map_err(|error| Error::from(error).context(format!("cannot start {label}")))?;
-        Ok(Self { label, child, group, stderr: Some(stderr), stderr_tail: Vec::new() })
+        let timeout = (line.timeout, line.timeout_key);
+        Ok(Self { label, timeout, child, group, stderr: Some(stderr), stderr_tail: Vec::new() })
     }
 
     /// Sleeps until one of `fds` is ready or a tick has passed, keeping stderr drained meanwhile.
@@ -90,6 +105,17 @@ impl ShellCommand {
             tracing::warn!("{} wrote to stderr: {}", self.label, said.trim());
         }
         Ok(())
+    }
+
+    /// Fails if the command has done nothing since `moved` for too long.
+    pub fn check_idle(&self, moved: Instant) -> Result<()> {
+        let (timeout, key) = self.timeout;
+        if moved.elapsed() < timeout {
+            return Ok(());
+        }
+        let seconds = timeout.as_secs_f64();
+        Err(self
+            .error(&format!("made no progress for {seconds} s (raise {key} if it is only slow)")))
     }
 
     /// An error that quotes the command and the end of its stderr.
@@ -203,10 +229,6 @@ impl Feed {
 
     pub fn unread(&self) -> io::Result<u64> {
         Ok(rustix::io::ioctl_fionread(&self.witness)?)
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.pipe.is_some()
     }
 
     pub fn close(&mut self) {

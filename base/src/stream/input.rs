@@ -1,56 +1,113 @@
-//! Reading a file: through gzip if it is compressed, and through a command if one is given.
+//! Reading a file: from disk, standard input or another system, unpacked, and through a command.
 
 use std::fs::File;
-use std::io::{self, BufReader, Cursor, PipeReader, Read};
-use std::os::unix::fs::OpenOptionsExt;
+use std::io::{self, Cursor, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use flate2::bufread::MultiGzDecoder;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 
-use super::command::{Feed, ShellCommand};
-use super::{TICK, is_transient, wait_for};
-use crate::{Cancel, Error, ErrorKind, IoContext, Result};
+use super::command::ShellLine;
+use super::piped::Piped;
+use super::{Remote, StorageDesc, Stream, TICK, decode, is_transient, wait_for};
+use crate::{Cancel, IoContext, Result};
 
-const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+/// The path that stands for standard input.
+pub const STDIN: &str = "-";
 
 /// The bytes of one input file. The end is reported only if all of it was read.
 pub struct Input {
-    stream: Box<dyn Read + Send>,
+    stream: Stream,
     position: Arc<AtomicU64>,
+    /// A file on disk whose bytes are the stream's.
+    plain: Option<File>,
 }
 
 impl Input {
-    /// Opens `path`. A `pipe_command` gets the file's inflated bytes on its standard input.
-    pub fn open(path: &Path, pipe_command: Option<&str>, cancel: &Cancel) -> Result<Self> {
-        let position = Arc::new(AtomicU64::new(0));
-        let open = || -> Result<Box<dyn Read + Send>> {
+    /// The bytes of `path` as they are stored.
+    pub fn open(path: &Path, storage: &StorageDesc, cancel: &Cancel) -> Result<Self> {
+        if let Some(remote) = Remote::of(path, storage) {
+            return Ok(Self::counted(remote.read(path, cancel)?, None));
+        }
+        let stdin = path == Path::new(STDIN);
+        let file = match stdin {
+            true => File::from(io::stdin().as_fd().try_clone_to_owned()?),
             // Non-blocking, or opening a named pipe would wait for its writer beyond any cancel.
-            let file = File::options()
+            false => File::options()
                 .read(true)
                 .custom_flags(OFlags::NONBLOCK.bits() as i32)
-                .open(path)?;
-            let may_block = !file.metadata()?.is_file();
-            let file = RawFile {
-                file,
-                may_block,
-                position: Arc::clone(&position),
-                cancel: cancel.clone(),
-            };
-            let stream = inflate_if_gzip(file)?;
-            match pipe_command {
-                Some(line) => Ok(Box::new(Piped::start(stream, line, cancel)?)),
-                None => Ok(stream),
-            }
+                .open(path)?,
         };
-        let stream = open().cannot("read", path)?;
-        Ok(Self { stream, position })
+        let may_block = !file.metadata()?.is_file();
+        let plain = (!may_block && !stdin).then(|| file.try_clone()).transpose()?;
+        Ok(Self::counted(RawFile { file, may_block, cancel: cancel.clone() }, plain))
     }
 
-    /// How many bytes of the file on disk have been taken.
+    /// All of a file that [`into_file`](Self::into_file) gave.
+    pub fn from_file(file: File) -> Self {
+        Self::counted(AtOffset(file, 0), None)
+    }
+
+    /// These bytes.
+    pub fn from_bytes(bytes: Vec<u8>) -> Self {
+        Self::counted(Cursor::new(bytes), None)
+    }
+
+    fn counted(stream: impl Read + Send + 'static, plain: Option<File>) -> Self {
+        let position = Arc::new(AtomicU64::new(0));
+        Self { stream: Box::new(Counted(stream, Arc::clone(&position))), position, plain }
+    }
+
+    /// Without any gzip or zstd.
+    pub fn unpacked(self) -> Result<Self> {
+        let (stream, was_packed) = decode::unpack(self.stream)?;
+        Ok(Self { stream, plain: self.plain.filter(|_| !was_packed), ..self })
+    }
+
+    /// What the shell command `text` makes of it, which gets `path` as `$1` and may be idle for
+    /// `timeout` at most.
+    pub fn piped(
+        self,
+        text: &str,
+        path: &Path,
+        timeout: Duration,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let (role, timeout_key) = ("pipe_command", "dataset.pipe_timeout");
+        let line = ShellLine { role, text: text.to_owned(), timeout, timeout_key };
+        let stream = Box::new(Piped::start(&line, path, Some(self.stream), cancel)?);
+        Ok(Self { stream, plain: None, ..self })
+    }
+
+    /// As UTF-8, if it is UTF-16.
+    pub fn text(self) -> Result<Self> {
+        Ok(Self { stream: decode::as_text(self.stream)?, plain: None, ..self })
+    }
+
+    /// Up to `count` first bytes, which will still be read.
+    pub fn peek(&mut self, count: usize) -> Result<Vec<u8>> {
+        Ok(decode::peek(&mut self.stream, count)?)
+    }
+
+    /// As a file that can be read in any order: a temporary copy, unless it is one already.
+    pub fn into_file(mut self) -> Result<File> {
+        if let Some(file) = self.plain {
+            return Ok(file);
+        }
+        let (folder, mut buffer) = (std::env::temp_dir(), vec![0; 256 << 10]);
+        let mut file = tempfile::tempfile().cannot("keep a copy in TMPDIR,", &folder)?;
+        while let count @ 1.. = self.stream.read(&mut buffer)? {
+            file.write_all(&buffer[..count]).cannot("keep a copy in TMPDIR,", &folder)?;
+        }
+        Ok(file)
+    }
+
+    /// How many of the stored bytes have been taken.
     pub fn position(&self) -> u64 {
         self.position.load(Ordering::Relaxed)
     }
@@ -62,10 +119,26 @@ impl Read for Input {
     }
 }
 
+struct Counted<R>(R, Arc<AtomicU64>);
+
+impl<R: Read> Read for Counted<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer).inspect(|count| _ = self.1.fetch_add(*count as u64, Ordering::Relaxed))
+    }
+}
+
+/// Keeps its own place, which clones of a file would share.
+struct AtOffset(File, u64);
+
+impl Read for AtOffset {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read_at(buffer, self.1).inspect(|count| self.1 += *count as u64)
+    }
+}
+
 struct RawFile {
     file: File,
     may_block: bool,
-    position: Arc<AtomicU64>,
     cancel: Cancel,
 }
 
@@ -78,111 +151,8 @@ impl Read for RawFile {
             }
             match self.file.read(buffer) {
                 Err(error) if is_transient(&error) => {}
-                read => {
-                    return read
-                        .inspect(|n| _ = self.position.fetch_add(*n as u64, Ordering::Relaxed));
-                }
+                read => return read,
             }
         }
-    }
-}
-
-fn inflate_if_gzip(mut file: RawFile) -> io::Result<Box<dyn Read + Send>> {
-    let mut magic = Vec::new();
-    file.by_ref().take(GZIP_MAGIC.len() as u64).read_to_end(&mut magic)?;
-    let compressed = magic == GZIP_MAGIC;
-    let whole = Cursor::new(magic).chain(file);
-    if compressed {
-        Ok(Box::new(Inflated(MultiGzDecoder::new(BufReader::with_capacity(128 << 10, whole)))))
-    } else {
-        Ok(Box::new(whole))
-    }
-}
-
-/// Gives gzip's errors a cause that a user can act on.
-struct Inflated<R>(R);
-
-impl<R: Read> Read for Inflated<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        use io::ErrorKind::{InvalidData, InvalidInput, UnexpectedEof};
-        self.0.read(buffer).map_err(|error| match error.kind() {
-            UnexpectedEof | InvalidInput | InvalidData => io::Error::other(Error::new(
-                ErrorKind::Data,
-                format!("the gzip data is truncated or damaged ({error}); copy the file again"),
-            )),
-            _ => error,
-        })
-    }
-}
-
-/// A command's output. Reading it also feeds the command, so no second thread is needed.
-struct Piped {
-    source: Box<dyn Read + Send>,
-    unsent: Cursor<Vec<u8>>,
-    stdin: Feed,
-    stdout: PipeReader,
-    command: ShellCommand,
-    cancel: Cancel,
-}
-
-impl Piped {
-    fn start(source: Box<dyn Read + Send>, line: &str, cancel: &Cancel) -> Result<Self> {
-        let (stdin, stdin_end) = Feed::new()?;
-        let (stdout, stdout_end) = io::pipe()?;
-        rustix::io::ioctl_fionbio(&stdout, true).map_err(io::Error::from)?;
-        let command = ShellCommand::start("pipe_command", line, stdin_end, stdout_end.into())?;
-        Ok(Self {
-            source,
-            unsent: Cursor::default(),
-            stdin,
-            stdout,
-            command,
-            cancel: cancel.clone(),
-        })
-    }
-
-    /// Passes on some of the file. Returns whether any moved.
-    fn feed(&mut self) -> Result<bool> {
-        if !self.stdin.is_open() {
-            return Ok(false);
-        }
-        if self.unsent.position() as usize == self.unsent.get_ref().len() {
-            self.unsent.set_position(0);
-            self.unsent.get_mut().clear();
-            if self.source.by_ref().take(64 << 10).read_to_end(self.unsent.get_mut())? == 0 {
-                self.stdin.close();
-                return Ok(true);
-            }
-        }
-        let sent =
-            self.stdin.try_write(&self.unsent.get_ref()[self.unsent.position() as usize..])?;
-        self.unsent.set_position(self.unsent.position() + sent as u64);
-        Ok(sent > 0)
-    }
-
-    fn next(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        loop {
-            self.cancel.check()?;
-            let fed = self.feed()?;
-            match self.stdout.read(buffer) {
-                Ok(0) => {
-                    self.stdin.close();
-                    return self.command.finish(&self.cancel, |_| Ok(())).map(|()| 0);
-                }
-                Ok(count) => return Ok(count),
-                Err(error) if !is_transient(&error) => return Err(error.into()),
-                Err(_) if fed => {}
-                Err(_) => {
-                    let output = PollFd::new(&self.stdout, PollFlags::IN);
-                    self.command.wait_for([Some(output), self.stdin.writable()])?;
-                }
-            }
-        }
-    }
-}
-
-impl Read for Piped {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.next(buffer).map_err(io::Error::other)
     }
 }

@@ -1,19 +1,30 @@
 //! Files and pipes as streams that notice cancellation and never hide a failure.
 
 mod command;
+mod decode;
 mod input;
 mod output;
+mod piped;
+mod storage;
 
 use std::io;
 use std::time::Duration;
 
 use rustix::event::{PollFd, Timespec, poll};
 
-pub use input::Input;
+pub use input::{Input, STDIN};
 pub use output::Output;
+pub use storage::{Remote, SchemeDesc, StorageDesc, scheme_of, split_remote};
+
+type Stream = Box<dyn io::Read + Send>;
 
 /// The longest that a blocked stream goes without looking at cancellation and at its command.
 pub const TICK: Duration = Duration::from_millis(50);
+
+/// A time-out in seconds; `inf` is one that never ends.
+pub fn duration_of(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
+}
 
 /// Sleeps until one of `fds` is ready, or for `limit`. Returns whether the first one is.
 fn wait_for(fds: &mut [PollFd<'_>], limit: Duration) -> io::Result<bool> {

@@ -1,4 +1,4 @@
-//! Writing a file, directly or through a converter command.
+//! Writing a file, here or on another system, directly or through a converter command.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 
-use super::command::{Feed, ShellCommand};
-use super::{TICK, is_transient, wait_for};
+use super::command::{Feed, ShellCommand, ShellLine};
+use super::{Remote, TICK, is_transient, wait_for};
 use crate::{Cancel, Error, IoContext, Result};
 
 /// A locked file that is written in segments, each through a fresh converter if there is one.
@@ -18,7 +18,10 @@ pub struct Output {
     path: PathBuf,
     file: File,
     regular: bool,
-    converter: Option<(String, Duration)>,
+    /// What the bytes go through: a converter, a remote system's client, or both.
+    converter: Option<ShellLine>,
+    /// For a remote file, whose length cannot be asked for, the bytes written.
+    sent: Option<u64>,
     running: Option<Converter>,
     cancel: Cancel,
 }
@@ -26,7 +29,6 @@ pub struct Output {
 struct Converter {
     command: ShellCommand,
     stdin: Feed,
-    timeout: Duration,
 }
 
 impl Output {
@@ -39,7 +41,7 @@ impl Output {
         // A file system without locks answers with another error, and is written unguarded.
         if regular && matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
             return Err(Error::config(format!(
-                "another run is writing {}; give each run its own dump.path",
+                "another run is writing {}; give each run its own folder",
                 path.display()
             )));
         }
@@ -48,9 +50,18 @@ impl Output {
             file,
             regular,
             converter: None,
+            sent: None,
             running: None,
             cancel: cancel.clone(),
         })
+    }
+
+    /// A new file on another system, which takes a single segment.
+    pub fn remote(path: &Path, remote: &Remote, cancel: &Cancel) -> Result<Self> {
+        let mut output = Self::open(Path::new("/dev/null"), cancel)?;
+        (output.path, output.converter, output.sent) =
+            (path.into(), Some(remote.writer()?), Some(0));
+        Ok(output)
     }
 
     /// Sends everything through the shell command `line`, which may be idle for `timeout` at most.
@@ -59,13 +70,19 @@ impl Output {
         rustix::io::ioctl_fionbio(&self.file, false)
             .map_err(io::Error::from)
             .cannot("write", &self.path)?;
-        self.converter = Some((line.to_owned(), timeout));
+        let text = match &self.converter {
+            // A shell without `pipefail` would hide the converter's failure, and so must refuse.
+            Some(client) => format!("set -o pipefail; ({line}\n) | ({}\n)", client.text),
+            None => line.to_owned(),
+        };
+        let (role, timeout_key) = ("converter", "dump.converter_timeout");
+        self.converter = Some(ShellLine { role, text, timeout, timeout_key });
         Ok(())
     }
 
-    /// The file's length in bytes.
+    /// The file's length in bytes; for a remote file, before any converter.
     pub fn length(&self) -> Result<u64> {
-        Ok(self.file.metadata().cannot("read", &self.path)?.len())
+        Ok(self.sent.unwrap_or(self.file.metadata().cannot("read", &self.path)?.len()))
     }
 
     /// Cuts the file back to `length` bytes.
@@ -79,12 +96,12 @@ impl Output {
 
     /// Starts the converter, unless there is none or it is running.
     pub fn begin_segment(&mut self) -> Result<()> {
-        if let (Some((line, timeout)), None) = (&self.converter, &self.running) {
+        if let (Some(line), None) = (&self.converter, &self.running) {
             let start = || -> Result<Converter> {
                 let (stdin, from) = Feed::new()?;
                 let command =
-                    ShellCommand::start("converter", line, from, self.file.try_clone()?.into())?;
-                Ok(Converter { command, stdin, timeout: *timeout })
+                    ShellCommand::start(line, &self.path, from, self.file.try_clone()?.into())?;
+                Ok(Converter { command, stdin })
             };
             self.running = Some(start().cannot("write", &self.path)?);
         }
@@ -94,6 +111,7 @@ impl Output {
     /// Writes all of `bytes`.
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.begin_segment()?;
+        self.sent = self.sent.map(|sent| sent + bytes.len() as u64);
         let written = match &mut self.running {
             Some(converter) => converter.write(bytes, &self.cancel),
             None => write_file(&self.file, bytes, &self.cancel),
@@ -161,7 +179,7 @@ impl Converter {
             }
             cancel.check()?;
             self.check(cancel)?;
-            check_idle(&self.command, moved, self.timeout)?;
+            self.command.check_idle(moved)?;
             self.command.wait_for([self.stdin.writable()])?;
         }
         Ok(())
@@ -183,7 +201,7 @@ impl Converter {
             if now != seen {
                 (seen, moved) = (now, Instant::now());
             }
-            check_idle(command, moved, self.timeout)
+            command.check_idle(moved)
         })?;
         if self.stdin.unread()? > 0 { Err(self.stopped_early()) } else { Ok(()) }
     }
@@ -191,14 +209,4 @@ impl Converter {
     fn stopped_early(&self) -> Error {
         self.command.error("exited before the end of its input, so rows would be lost")
     }
-}
-
-fn check_idle(command: &ShellCommand, moved: Instant, timeout: Duration) -> Result<()> {
-    if moved.elapsed() < timeout {
-        return Ok(());
-    }
-    let seconds = timeout.as_secs_f64();
-    Err(command.error(&format!(
-        "made no progress for {seconds} s (raise dump.converter_timeout if it is only slow)"
-    )))
 }

@@ -1,18 +1,27 @@
 //! From raw rows to a batch's columns.
 
 pub(crate) mod csv;
+mod headings;
+pub(crate) mod keyed;
 mod multislot;
+pub(crate) mod parquet;
 
 use oxteam_base::{Batch, Origin};
 
-use crate::Schema;
-use crate::cursor::RawBatch;
-use crate::field::Complaint;
+use crate::complaint::Complaint;
+use crate::streaming::RawBatch;
+use crate::streaming::block::RawRow;
+use crate::{Format, Schema};
+
+/// Rows are parsed slot by slot, so few at a time that their text stays in the first-level cache.
+const TILE: usize = 32;
 
 /// One reader's parsing scratch.
 #[derive(Default)]
 pub(crate) struct Parser {
     cells: csv::Cells,
+    numbers: keyed::Numbers,
+    text: Vec<u8>,
 }
 
 impl Parser {
@@ -28,36 +37,35 @@ impl Parser {
         batch.reset(raw.number);
         batch.progress = raw.progress;
         complaints.clear();
-        for (block, range) in &raw.pieces {
-            for rows in block.rows()[range.clone()].chunks(multislot::TILE) {
-                let first = batch.rows();
-                let numbers = raw.number * schema.desc.batch_size as u64 + first as u64..;
-                batch.origins.extend(rows.iter().zip(numbers).map(|(row, number)| Origin {
-                    file: block.file,
-                    line: row.line,
-                    number,
-                }));
-                complaints.resize_with(batch.rows(), || None);
-                let Some(layout) = &block.layout else {
-                    multislot::parse_tile(
-                        schema,
-                        block.bytes(),
-                        rows,
-                        batch,
-                        &mut complaints[first..],
-                    );
-                    continue;
-                };
-                for (row, span) in (first..).zip(rows) {
-                    let text = span.start as usize..span.end as usize;
-                    complaints[row] =
-                        csv::parse_row(schema, layout, block.bytes(), text, &mut self.cells, batch)
-                            .err();
-                    if complaints[row].is_some() {
-                        schema.write_placeholder(batch, row);
-                    }
+        let mut rows = raw.rows();
+        while let Some(row) = rows.next() {
+            let (mut tile, mut count) = ([row; TILE], 1);
+            for (place, row) in tile[1..].iter_mut().zip(&mut rows) {
+                (*place, count) = (row, count + 1);
+            }
+            let (tile, first) = (&tile[..count], batch.rows());
+            let numbers = raw.number * schema.desc.batch_size as u64 + first as u64..;
+            let origin = |(row, number): (&RawRow<'_>, u64)| Origin {
+                file: row.block.file,
+                line: row.span.line,
+                number,
+            };
+            batch.origins.extend(tile.iter().zip(numbers).map(origin));
+            complaints.resize_with(batch.rows(), || None);
+            let complaints = &mut complaints[first..];
+            match schema.desc.format {
+                Format::MultiSlot => multislot::parse_tile(schema, tile, batch, complaints),
+                Format::Csv | Format::Tsv => {
+                    csv::parse_tile(schema, tile, &mut self.cells, batch, complaints)
+                }
+                Format::Parquet => {
+                    parquet::parse_tile(schema, tile, &mut self.text, batch, complaints)
+                }
+                Format::SlotValue | Format::ValueSlot | Format::LibSvm | Format::LibFfm => {
+                    keyed::parse_tile(schema, tile, &mut self.numbers, batch, complaints)
                 }
             }
         }
+        schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
     }
 }

@@ -5,61 +5,53 @@
 
 use oxteam_base::{Batch, Tensor, Texts};
 
+use super::TILE;
 use crate::Schema;
-use crate::blocks::Span;
-use crate::field::{Complaint, Field, Kind, end_row, quote};
-use crate::number::{WINDOW, leading_float, leading_id, parse_id};
+use crate::complaint::{Complaint, quote};
+use crate::field::{Field, IfMissing, Kind};
+use crate::number::{WINDOW, leading_float, leading_id};
+use crate::spelling::parse_id;
+use crate::streaming::block::RawRow;
 
-/// Few enough rows for their text to stay in the first-level cache.
-pub(super) const TILE: usize = 32;
-
-/// Appends up to `TILE` rows to the batch's columns. A bad row gets placeholder values, and its
-/// first complaint goes into `complaints`.
+/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
+/// complaint goes into `complaints`.
 pub(super) fn parse_tile(
     schema: &Schema,
-    bytes: &[u8],
-    rows: &[Span],
+    rows: &[RawRow<'_>],
     batch: &mut Batch,
     complaints: &mut [Option<Complaint>],
 ) {
-    let desc = &schema.desc;
     let mut lines = [Line(&[]); TILE];
-    lines.iter_mut().zip(rows).for_each(|(line, row)| {
-        *line = Line(&bytes[row.start as usize..row.end as usize + WINDOW])
-    });
-    let mut tile =
-        Tile { lines: &mut lines[..rows.len()], complaints, drop_zeros: desc.drop_zeros };
-    if desc.ins_id {
-        tile.texts("ins_id", (!desc.logkey).then_some(&mut batch.ins_ids));
+    lines.iter_mut().zip(rows).for_each(|(line, row)| *line = Line(row.padded(WINDOW)));
+    let first_row = batch.rows() - rows.len();
+    let mut tile = Tile { lines: &mut lines[..rows.len()], complaints, first_row };
+    let [ins_id, content, logkey] = schema.desc.prefixes();
+    if ins_id {
+        tile.texts("ins_id", (!logkey).then_some(&mut batch.ins_ids));
     }
-    if desc.content {
+    if content {
         tile.texts("content", Some(&mut batch.contents));
     }
-    if desc.logkey {
+    if logkey {
         tile.texts("logkey", Some(&mut batch.ins_ids));
     }
+    let columns = &mut batch.columns[..];
     for field in &schema.fields {
+        for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
+            tile.lines.iter().for_each(|line| texts.push(line.values_as_text(field)));
+        }
         match field.kind {
-            Kind::Id => tile.numbers(field, &mut batch.columns[field.column], Ids),
-            Kind::Float { scale } => {
-                tile.numbers(field, &mut batch.columns[field.column], Floats { scale })
-            }
-            Kind::Skip => tile.each_row(0, |line| {
-                (0..line.count(field)?).try_for_each(|_| line.value(field).map(drop))
+            Kind::Id if !field.weighted => tile.numbers(field, columns, Ids),
+            Kind::Float => tile.numbers(field, columns, Floats),
+            _ => tile.fill(0, field, columns, |line, columns| {
+                field.push_text(line.value(field)?, columns)
             }),
-            _ => {
-                let column = &mut batch.columns[field.column];
-                tile.fill(0, field, column, |line, column| field.push(line.value(field)?, column));
-            }
         }
     }
     tile.each_row(0, |line| match line.rest().trim_ascii() {
         [] => Ok(()),
-        extra => Err(format!(
-            "{} follows the last slot; does dataset.slots list every slot?",
-            quote(extra)
-        )
-        .into()),
+        extra => Err(Complaint::new("expected nothing after the last slot", quote(extra))
+            .hint("does dataset.slots list every slot?")),
     });
 }
 
@@ -88,16 +80,14 @@ impl Numbers for Ids {
 }
 
 #[derive(Clone, Copy)]
-struct Floats {
-    scale: f32,
-}
+struct Floats;
 
 impl Numbers for Floats {
     type Value = f32;
 
     #[inline(always)]
     fn leading(self, window: &[u8; WINDOW]) -> Option<(f32, usize)> {
-        leading_float(window).map(|(value, length)| (value * self.scale, length))
+        leading_float(window)
     }
 
     #[inline(always)]
@@ -109,7 +99,8 @@ impl Numbers for Floats {
 struct Tile<'t, 'a> {
     lines: &'t mut [Line<'a>],
     complaints: &'t mut [Option<Complaint>],
-    drop_zeros: bool,
+    /// The place of its first row in the batch.
+    first_row: usize,
 }
 
 impl<'a> Tile<'_, 'a> {
@@ -141,10 +132,10 @@ impl<'a> Tile<'_, 'a> {
         &mut self,
         first: usize,
         field: &Field,
-        column: &mut Tensor,
-        value: impl Fn(&mut Line<'a>, &mut Tensor) -> Result<(), Complaint>,
+        columns: &mut [Tensor],
+        value: impl Fn(&mut Line<'a>, &mut [Tensor]) -> Result<(), Complaint>,
     ) {
-        let (drop_zeros, mut rows) = (self.drop_zeros, column.rows());
+        let mut row = self.first_row + first;
         self.each_row(
             first,
             #[inline(always)]
@@ -152,30 +143,31 @@ impl<'a> Tile<'_, 'a> {
                 let mut rest = *line;
                 let parsed = rest
                     .count(field)
-                    .and_then(|count| (0..count).try_for_each(|_| value(&mut rest, column)));
-                match parsed {
-                    Ok(()) => end_row(column, drop_zeros),
-                    Err(_) => column.write_placeholder(rows),
+                    .and_then(|count| (0..count).try_for_each(|_| value(&mut rest, columns)))
+                    .and_then(|()| field.end_row(columns, row));
+                if parsed.is_err() {
+                    field.write_placeholder(columns, row);
                 }
-                (*line, rows) = (rest, rows + 1);
+                (*line, row) = (rest, row + 1);
                 parsed
             },
         );
     }
 
     #[inline(never)]
-    fn numbers<N: Numbers>(&mut self, field: &Field, column: &mut Tensor, numbers: N) {
-        let regular = if self.drop_zeros && field.width.is_none() {
+    fn numbers<N: Numbers>(&mut self, field: &Field, columns: &mut [Tensor], numbers: N) {
+        let own = field.column;
+        let regular = if field.drop_zeros {
             0
         } else {
-            self.regular_numbers(field, column, numbers)
+            self.regular_numbers(field, &mut columns[own], numbers)
         };
-        self.fill(regular, field, column, |line, column| match line.take(numbers) {
+        self.fill(regular, field, columns, |line, columns| match line.take(numbers) {
             Some(value) => {
-                N::values(column).push(value);
+                N::values(&mut columns[own]).push(value);
                 Ok(())
             }
-            None => field.push(line.value(field)?, column),
+            None => field.push_text(line.value(field)?, columns),
         });
     }
 
@@ -278,19 +270,29 @@ impl<'a> Line<'a> {
                     .ok_or_else(|| field.expected("its count of values", token))?
             }
         };
-        field.check_count(count as usize).map(|()| count as usize)
+        if count > 0 || !matches!(field.if_missing, IfMissing::Use(_)) {
+            field.check_count(count)?;
+        }
+        Ok(count as usize)
     }
 
     #[inline(always)]
     fn value(&mut self, field: &Field) -> Result<&'a [u8], Complaint> {
         match self.token() {
-            [] => Err(format!(
-                "slot `{}`: the line ends before all the values that its count promises",
-                field.name
-            )
-            .into()),
+            [] => Err(Complaint::new(
+                field.expectation("as many values as its count says"),
+                "the end of the line",
+            )),
             token => Ok(token),
         }
+    }
+
+    /// The next slot's values as they are written, as far as it has any.
+    fn values_as_text(mut self, field: &Field) -> &'a [u8] {
+        let count = self.count(field).unwrap_or(0);
+        let values = self.rest();
+        let _ = (0..count).try_for_each(|_| self.value(field).map(drop));
+        values[..values.len() - self.rest().len()].trim_ascii()
     }
 
     /// A prefix: the count 1, one space, and any bytes up to the next space.
@@ -298,11 +300,10 @@ impl<'a> Line<'a> {
     fn text(&mut self, what: &str) -> Result<&'a [u8], Complaint> {
         let rest = self.rest();
         let Some(text) = rest.trim_ascii_start().strip_prefix(b"1 ") else {
-            return Err(format!(
-                "expected `1 <{what}>`, as dataset.{what} is set, found {}",
-                quote(rest)
-            )
-            .into());
+            return Err(Complaint::new(
+                format!("expected `1 <{what}>`, as dataset.{what} is set"),
+                quote(rest),
+            ));
         };
         let length = memchr::memchr(b' ', text).unwrap_or(text.len());
         *self = self.after(text.len() - length);

@@ -69,7 +69,7 @@ impl Input {
             Self::Ids(Some(width)) => ValueType::ids([*width]),
             Self::Ids(None) => ValueType::ids([1]).in_runs_of(name),
         };
-        Slot { name: name.to_owned(), value_type, hashed: false }
+        Slot::new(name.to_owned(), value_type)
     }
 
     fn draw(&self, rng: &mut Rng) -> Vec<f64> {

@@ -45,12 +45,8 @@ fn reference(kind: OptimizerType, [w, a, b]: State, g: f64, step: i32) -> State 
 
 fn check(kind: OptimizerType, lazy: bool, table: TableDesc) {
     let slots = [
-        Slot {
-            name: "ids".into(),
-            value_type: ValueType::ids([1]).in_runs_of("ids"),
-            hashed: false,
-        },
-        Slot { name: "x".into(), value_type: ValueType::floats([DIM]), hashed: false },
+        Slot::new("ids".into(), ValueType::ids([1]).in_runs_of("ids")),
+        Slot::new("x".into(), ValueType::floats([DIM])),
     ];
     // The gradient of `dense.w` is x, and that of a row is x times the count of its id.
     let model = ModelDesc::new([

@@ -1,124 +1,7 @@
-//! The `[dataset]` section.
-
-use std::path::PathBuf;
+//! The entries of `dataset.slots`.
 
 use oxteam_base::setters;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-
-/// Which rows to read, and how they are laid out: the `[dataset]` section.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct DatasetDesc {
-    /// Files, folders and glob patterns, in reading order.
-    pub files: Vec<PathBuf>,
-    /// How the files are written.
-    pub format: Format,
-    /// The columns.
-    pub slots: Vec<SlotDesc>,
-    /// Rows per batch.
-    pub batch_size: usize,
-    /// Readers, and so worker threads. By default, the cores available.
-    pub readers: Option<usize>,
-    /// Each row starts with an instance id.
-    pub ins_id: bool,
-    /// Next comes a content string, which only dumps use.
-    pub content: bool,
-    /// Next comes a log key, which replaces the instance id.
-    pub logkey: bool,
-    /// CSV and TSV: each file starts with the column names, which slots are matched to.
-    pub header: bool,
-    /// CSV and TSV: the character between cells, if not the format's own.
-    pub separator: Option<char>,
-    /// CSV and TSV: a cell may stand in double quotes.
-    pub quotes: bool,
-    /// Parse the input once, and keep it for all epochs and passes.
-    pub in_memory: bool,
-    /// Read this many files at a time, taking a batch's worth of rows from each in turn.
-    pub interleave: usize,
-    /// A shell command that each file goes through.
-    pub pipe_command: Option<String>,
-    /// Drop zeros from variable-length slots, as PaddlePaddle's in-memory dataset does.
-    pub drop_zeros: bool,
-    /// What a bad row does to the run.
-    pub on_bad_row: OnBadRow,
-    /// Skipping more than this share of an epoch's rows fails the run.
-    pub max_bad_share: f64,
-}
-
-impl Default for DatasetDesc {
-    fn default() -> Self {
-        Self {
-            files: Vec::new(),
-            format: Format::MultiSlot,
-            slots: Vec::new(),
-            batch_size: 256,
-            readers: None,
-            ins_id: false,
-            content: false,
-            logkey: false,
-            header: true,
-            separator: None,
-            quotes: true,
-            in_memory: false,
-            interleave: 1,
-            pipe_command: None,
-            drop_zeros: false,
-            on_bad_row: OnBadRow::Fail,
-            max_bad_share: 0.01,
-        }
-    }
-}
-
-impl DatasetDesc {
-    /// A dataset with these slots, and defaults otherwise.
-    pub fn new(slots: impl IntoIterator<Item = SlotDesc>) -> Self {
-        Self { slots: slots.into_iter().collect(), ..Self::default() }
-    }
-
-    setters! {
-        list files: PathBuf,
-        value format: Format,
-        value batch_size: usize,
-        some readers: usize,
-        value ins_id: bool,
-        value content: bool,
-        value logkey: bool,
-        value header: bool,
-        some separator: char,
-        value quotes: bool,
-        value in_memory: bool,
-        value interleave: usize,
-        some_into pipe_command: String,
-        value drop_zeros: bool,
-        value on_bad_row: OnBadRow,
-        value max_bad_share: f64,
-    }
-}
-
-/// How input files are written. Any of them may be gzipped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Format {
-    /// PaddlePaddle's text: for each slot, a count and that many values.
-    MultiSlot,
-    /// Comma-separated cells.
-    Csv,
-    /// Tab-separated cells.
-    Tsv,
-}
-
-/// What a bad row does to the run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum OnBadRow {
-    /// It ends the run, with its file and line.
-    Fail,
-    /// It is counted and left out of its batch.
-    Skip,
-}
 
 /// What a slot holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -133,6 +16,8 @@ pub enum SlotType {
     Float,
     /// A yes or a no, which becomes 1 or 0.
     Label,
+    /// The row's weight in the loss.
+    Weight,
     /// Stepped over.
     Skip,
 }
@@ -188,13 +73,27 @@ pub struct SlotDesc {
     /// What it holds (`type` in TOML).
     #[serde(rename = "type")]
     pub kind: SlotType,
-    /// Values per row. By default 1 for floats and labels, and any number for ids and categories.
+    /// Values per row. By default any number for ids and categories, and otherwise 1.
     pub width: Option<Width>,
     /// A fixed width given as dimensions, such as `[1, 28, 28]`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shape: Vec<usize>,
-    /// Floats are multiplied by this.
+    /// CSV, TSV and Parquet: the character between the values that one cell holds.
+    pub separator: Option<char>,
+    /// Each id comes with a weight, as in `7:0.5`. By default, only in libsvm and libffm.
+    pub weighted: Option<bool>,
+    /// What stands in for a missing value, spelt as in a file.
+    #[serde(default, deserialize_with = "spelling")]
+    pub default: Option<String>,
+    /// First, this is added to each number.
+    pub offset: Option<f32>,
+    /// Then it is multiplied by this.
     pub scale: Option<f32>,
+    /// Then `x` becomes `ln(1 + x)`, or `-ln(1 - x)` if it is negative.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub log1p: bool,
+    /// The slot reads numbers, and makes this many categories of each doubling.
+    pub log_buckets: Option<u32>,
     /// Categories of one namespace hash alike. By default, the slot's name.
     pub namespace: Option<String>,
     /// The texts that make a label 1.
@@ -203,7 +102,8 @@ pub struct SlotDesc {
     /// The texts that make a label 0. Without it, all that are not positive do.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub negative: Vec<String>,
-    /// The slot's name in a CSV header, if that differs.
+    /// The slot's name in the file, if that differs; in libsvm its indices, in libffm its field.
+    #[serde(default, deserialize_with = "spelling")]
     pub column: Option<String>,
 }
 
@@ -215,7 +115,13 @@ impl SlotDesc {
             kind,
             width: None,
             shape: Vec::new(),
+            separator: None,
+            weighted: None,
+            default: None,
+            offset: None,
             scale: None,
+            log1p: false,
+            log_buckets: None,
             namespace: None,
             positive: Vec::new(),
             negative: Vec::new(),
@@ -243,6 +149,11 @@ impl SlotDesc {
         Self::new(name, SlotType::Label)
     }
 
+    /// A slot of [`SlotType::Weight`].
+    pub fn weight(name: impl Into<String>) -> Self {
+        Self::new(name, SlotType::Weight)
+    }
+
     /// A slot of [`SlotType::Skip`].
     pub fn skip(name: impl Into<String>) -> Self {
         Self::new(name, SlotType::Skip)
@@ -251,10 +162,47 @@ impl SlotDesc {
     setters! {
         some_into width: Width,
         into shape: Vec<usize>,
+        some separator: char,
+        some weighted: bool,
+        some_into default: String,
+        some offset: f32,
         some scale: f32,
+        value log1p: bool,
+        some log_buckets: u32,
         some_into namespace: String,
         list positive: String,
         list negative: String,
         some_into column: String,
+    }
+
+    /// Whether both slots turn the same input into the same values.
+    #[doc(hidden)]
+    pub fn encodes_like(&self, other: &Self) -> bool {
+        let placed_alike = Self {
+            column: other.column.clone(),
+            separator: other.separator,
+            weighted: other.weighted.and(self.weighted.or(other.weighted)),
+            positive: other.positive.clone(),
+            negative: other.negative.clone(),
+            ..self.clone()
+        };
+        placed_alike == *other
+    }
+}
+
+/// Text, which may be written as a number.
+fn spelling<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Written {
+        Whole(i64),
+        Number(f64),
+        Text(String),
+    }
+    match Written::deserialize(deserializer) {
+        Ok(Written::Whole(whole)) => Ok(Some(whole.to_string())),
+        Ok(Written::Number(number)) => Ok(Some(number.to_string())),
+        Ok(Written::Text(text)) => Ok(Some(text)),
+        Err(_) => Err(de::Error::custom("expected a number, or text in quotes")),
     }
 }

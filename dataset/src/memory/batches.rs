@@ -1,76 +1,23 @@
-//! Parsed batches, packed for keeping.
-
-use std::ops::Range;
+//! Parsed batches, packed by column. They come back as they went in.
 
 use bytemuck::Pod;
-use oxteam_base::{Batch, Dtype, Origin, Pages, Result, Tensor, Texts};
+use oxteam_base::{Batch, Dtype, Origin, Result, Tensor, Texts};
 
-const FIRST_ARENA: usize = 256 << 10;
-const FULL_ARENA: usize = 16 << 20;
+use super::arenas::{Arenas, Place};
 
-/// The batches that one loading thread has parsed.
-#[derive(Default)]
-pub(crate) struct Store {
-    arenas: Vec<Pages>,
-    /// Words of the last arena that are taken.
-    used: usize,
-    entries: Vec<Entry>,
-}
-
-struct Entry {
-    number: u64,
-    arena: usize,
-    words: Range<usize>,
-}
-
-impl Store {
-    pub fn push(&mut self, batch: &Batch) -> Result<()> {
-        let most = 8 * most_words(batch);
-        if self.arenas.last().is_none_or(|arena| arena.len() - 8 * self.used < most) {
-            let size =
-                self.arenas.last().map_or(FIRST_ARENA, |arena| FULL_ARENA.min(4 * arena.len()));
-            self.arenas.push(Pages::new(size.max(4 * most))?);
-            self.used = 0;
-        }
-        let arena = self.arenas.len() - 1;
+pub(super) fn pack(batch: &Batch, arenas: &mut Arenas) -> Result<Place> {
+    arenas.write(8 * most_words(batch), |room| {
+        let whole_words = room.len() / 8 * 8;
         let mut packer =
-            Packer { words: bytemuck::cast_slice_mut(&mut self.arenas[arena]), at: self.used };
+            Packer { words: bytemuck::cast_slice_mut(&mut room[..whole_words]), at: 0 };
         packer.batch(batch);
-        self.entries.push(Entry { number: batch.number, arena, words: self.used..packer.at });
-        self.used = packer.at;
-        Ok(())
-    }
+        8 * packer.at
+    })
 }
 
-/// A whole dataset, by batch number.
-pub(crate) struct Loaded {
-    stores: Vec<Store>,
-    /// The store and the entry of each batch.
-    order: Vec<(usize, usize)>,
-}
-
-impl Loaded {
-    pub fn new(stores: Vec<Store>) -> Self {
-        let mut order = vec![(0, 0); stores.iter().map(|store| store.entries.len()).sum()];
-        for (index, store) in stores.iter().enumerate() {
-            for (place, entry) in store.entries.iter().enumerate() {
-                order[entry.number as usize] = (index, place);
-            }
-        }
-        Self { stores, order }
-    }
-
-    /// Unpacks a batch. Returns false past the last one.
-    pub fn get(&self, number: u64, batch: &mut Batch) -> bool {
-        let Some((store, entry)) = self.order.get(number as usize) else { return false };
-        let store = &self.stores[*store];
-        let entry = &store.entries[*entry];
-        let words: &[u64] = bytemuck::cast_slice(&store.arenas[entry.arena]);
-        batch.reset(number);
-        batch.progress = Some((number + 1) as f64 / self.order.len() as f64);
-        Unpacker(&words[entry.words.clone()]).batch(batch);
-        true
-    }
+/// Fills an empty batch from `bytes`, which start where `pack` wrote.
+pub(super) fn unpack(bytes: &[u8], batch: &mut Batch) {
+    Unpacker(bytemuck::cast_slice(&bytes[..bytes.len() / 8 * 8])).batch(batch);
 }
 
 /// A bound on a packed batch's size.
@@ -96,7 +43,6 @@ struct Packer<'a> {
 
 impl Packer<'_> {
     fn batch(&mut self, batch: &Batch) {
-        self.word(batch.skipped as u64);
         self.word(batch.origins.chunk_by(follows).count() as u64);
         for run in batch.origins.chunk_by(follows) {
             [run[0].file.into(), run[0].line, run[0].number, run.len() as u64]
@@ -148,7 +94,6 @@ struct Unpacker<'a>(&'a [u64]);
 
 impl<'a> Unpacker<'a> {
     fn batch(&mut self, batch: &mut Batch) {
-        batch.skipped = self.word() as usize;
         for _ in 0..self.word() {
             let (file, line, number) = (self.word() as u32, self.word(), self.word());
             batch.origins.extend((0..self.word()).map(|row| Origin {

@@ -1,0 +1,249 @@
+//! Files on other systems, reached through their own command-line clients.
+//!
+//! A path always reaches a client as the shell's `$1`, never as part of a command line.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::command::ShellLine;
+use super::duration_of;
+use super::piped::Piped;
+use crate::config::require;
+use crate::{Cancel, Error, IoContext, Result, setters};
+
+const HADOOP_SCHEMES: [&str; 2] = ["hdfs", "afs"];
+/// What Hadoop's client takes as a pattern.
+const HADOOP_WILDCARDS: [char; 7] = ['\\', '*', '?', '[', ']', '{', '}'];
+
+/// How paths such as `hdfs://...` and `s3://...` are reached: the `[storage]` section.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct StorageDesc {
+    /// The client for `hdfs:` and `afs:` paths, with any options of its own.
+    pub hadoop: String,
+    /// Seconds that a client may neither read nor write before the run fails.
+    pub timeout: f64,
+    /// The commands of other schemes, by name.
+    pub schemes: BTreeMap<String, SchemeDesc>,
+}
+
+impl Default for StorageDesc {
+    fn default() -> Self {
+        Self { hadoop: "hadoop fs".to_owned(), timeout: 600.0, schemes: BTreeMap::new() }
+    }
+}
+
+impl StorageDesc {
+    setters! { into hadoop: String, value timeout: f64 }
+
+    /// Gives the scheme `name`, such as `s3`, its commands.
+    #[must_use]
+    pub fn scheme(mut self, name: impl Into<String>, commands: SchemeDesc) -> Self {
+        self.schemes.insert(name.into(), commands);
+        self
+    }
+
+    /// Error keys are relative to the section.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
+        require(!self.hadoop.trim().is_empty(), "hadoop", "is empty; name the client")?;
+        require(self.timeout > 0.0, "timeout", "must be above 0; `inf` waits for ever")
+    }
+}
+
+/// The shell commands of one scheme. Each gets a path as `"$1"`.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct SchemeDesc {
+    /// Prints the file.
+    pub read: Option<String>,
+    /// Prints a line for each file in the folder or below it, in full or relative to the folder.
+    pub list: Option<String>,
+    /// Stores its standard input as the file.
+    pub write: Option<String>,
+    /// Removes the file.
+    pub remove: Option<String>,
+}
+
+impl SchemeDesc {
+    setters! {
+        some_into read: String,
+        some_into list: String,
+        some_into write: String,
+        some_into remove: String,
+    }
+}
+
+/// The scheme of a path on another system.
+pub fn scheme_of(path: &Path) -> Option<&str> {
+    let (scheme, rest) = path.to_str()?.split_once(':')?;
+    let well_formed = scheme.starts_with(|c: char| c.is_ascii_alphabetic())
+        && scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
+    (HADOOP_SCHEMES.contains(&scheme) || (well_formed && rest.starts_with("//"))).then_some(scheme)
+}
+
+/// A remote path as its scheme and host, and what follows them.
+pub fn split_remote(path: &str) -> (&str, &str) {
+    let after_scheme = path.find(':').map_or(0, |colon| colon + 1);
+    let end = match path[after_scheme..].strip_prefix("//") {
+        Some(rest) => path.len() - rest.len() + rest.find('/').unwrap_or(rest.len()),
+        None => after_scheme,
+    };
+    path.split_at(end)
+}
+
+/// The client of one scheme.
+#[derive(Clone)]
+pub struct Remote {
+    scheme: String,
+    commands: SchemeDesc,
+    /// Hadoop's client, if the commands are its.
+    hadoop: Option<String>,
+    timeout: f64,
+}
+
+impl Remote {
+    /// The client that serves `path`, or `None` for a local one.
+    pub fn of(path: &Path, storage: &StorageDesc) -> Option<Self> {
+        let scheme = scheme_of(path)?;
+        let own = storage.schemes.get(scheme).cloned();
+        let hadoop = (own.is_none() && HADOOP_SCHEMES.contains(&scheme))
+            .then(|| storage.hadoop.trim().to_owned());
+        let call =
+            |options: &str| hadoop.as_ref().map(|client| format!("{client} {options} \"$1\""));
+        let commands = own.unwrap_or_else(|| SchemeDesc {
+            read: call("-cat"),
+            list: call("-ls -R"),
+            write: call("-put -"),
+            remove: call("-rm"),
+        });
+        Some(Self { scheme: scheme.to_owned(), commands, hadoop, timeout: storage.timeout })
+    }
+
+    /// Whether [`list`](Self::list) works.
+    pub fn can_list(&self) -> bool {
+        self.commands.list.is_some()
+    }
+
+    /// Whether [`list`](Self::list) takes glob patterns.
+    pub fn expands_patterns(&self) -> bool {
+        self.hadoop.is_some()
+    }
+
+    /// Fails unless files can be read.
+    pub fn check_readable(&self) -> Result<()> {
+        self.line("read", &self.commands.read).map(drop)
+    }
+
+    /// Fails unless files can be written, and older ones found and removed.
+    pub fn check_writable(&self) -> Result<()> {
+        let SchemeDesc { read, list, write, remove } = &self.commands;
+        [("write", write), ("list", list), ("remove", remove), ("read", read)]
+            .into_iter()
+            .try_for_each(|(key, command)| self.line(key, command).map(drop))
+    }
+
+    /// The files at or below `path`, each with its size if the client gives that.
+    pub fn list(&self, path: &Path, cancel: &Cancel) -> Result<Vec<(PathBuf, Option<u64>)>> {
+        let line = self.line("list", &self.commands.list)?;
+        let printed = run(&line, path, cancel).cannot("list", path)?;
+        let base = path.to_string_lossy();
+        let in_full = |name: &str| match scheme_of(Path::new(name)) {
+            Some(_) => PathBuf::from(name),
+            None if name.starts_with('/') => format!("{}{name}", split_remote(&base).0).into(),
+            None => path.join(name.trim_start_matches("./")),
+        };
+        let files = printed.lines().filter_map(|line| match self.hadoop {
+            Some(_) => hadoop_file(line).map(|(name, size)| (in_full(name), Some(size))),
+            None => (!line.is_empty() && !line.ends_with('/')).then(|| (in_full(line), None)),
+        });
+        Ok(files.collect())
+    }
+
+    /// Makes a folder and its parents, on a system that has folders.
+    pub fn create_folder(&self, path: &Path, cancel: &Cancel) -> Result<()> {
+        let Some(client) = &self.hadoop else { return Ok(()) };
+        let line = self.line("write", &Some(format!("{client} -mkdir -p \"$1\"")))?;
+        run(&line, path, cancel).map(drop)
+    }
+
+    /// Removes a file.
+    pub fn remove(&self, path: &Path, cancel: &Cancel) -> Result<()> {
+        run(&self.line("remove", &self.commands.remove)?, &self.literal(path), cancel).map(drop)
+    }
+
+    pub(super) fn read(&self, path: &Path, cancel: &Cancel) -> Result<Piped> {
+        Piped::start(&self.line("read", &self.commands.read)?, &self.literal(path), None, cancel)
+    }
+
+    pub(super) fn writer(&self) -> Result<ShellLine> {
+        self.line("write", &self.commands.write)
+    }
+
+    /// `path` as the client must be given it to mean that one file.
+    fn literal(&self, path: &Path) -> PathBuf {
+        let Some(text) = path.to_str().filter(|_| self.hadoop.is_some()) else {
+            return path.into();
+        };
+        let (host, rest) = split_remote(text);
+        let escape = |c: char| HADOOP_WILDCARDS.contains(&c).then_some('\\').into_iter().chain([c]);
+        host.chars().chain(rest.chars().flat_map(escape)).collect::<String>().into()
+    }
+
+    fn line(&self, key: &str, command: &Option<String>) -> Result<ShellLine> {
+        let scheme = &self.scheme;
+        let text = command.clone().filter(|text| !text.trim().is_empty()).ok_or_else(|| {
+            Error::config(format!(
+                "no command can {key} {scheme}:// paths; set storage.schemes.{scheme}.{key} to one that takes the path as \"$1\""
+            ))
+        })?;
+        let timeout = duration_of(self.timeout);
+        Ok(ShellLine { role: "the client", text, timeout, timeout_key: "storage.timeout" })
+    }
+}
+
+/// What a command prints.
+fn run(line: &ShellLine, path: &Path, cancel: &Cancel) -> Result<String> {
+    let mut printed = Vec::new();
+    Piped::start(line, path, None, cancel)?.read_to_end(&mut printed)?;
+    Ok(String::from_utf8_lossy(&printed).into_owned())
+}
+
+/// The path and size in a line of `hadoop fs -ls`: permissions, replicas, user, group, size, date,
+/// time and path. Folders and other lines give `None`.
+fn hadoop_file(line: &str) -> Option<(&str, u64)> {
+    let (mut rest, mut size) = (line.strip_prefix('-')?, None);
+    for field in 0..7 {
+        let (text, after) = rest.split_once(' ')?;
+        size = if field == 4 { text.parse().ok() } else { size };
+        rest = after.trim_start_matches(' ');
+    }
+    Some((rest, size?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_urls_and_hadoop_paths_are_remote() {
+        let scheme = |path: &'static str| scheme_of(Path::new(path));
+        assert_eq!([scheme("hdfs:/a"), scheme("s3://b/c")], [Some("hdfs"), Some("s3")]);
+        assert_eq!([scheme("day:1/a"), scheme("./s3://b"), scheme("-")], [None; 3]);
+        assert_eq!(split_remote("afs://host:9/a/b"), ("afs://host:9", "/a/b"));
+        assert_eq!(split_remote("hdfs:/a"), ("hdfs:", "/a"));
+    }
+
+    #[test]
+    fn hadoop_listings_give_files_with_spaces_in_their_names() {
+        let file = "-rw-r--r--   3 etl users    1234 2024-01-31 12:00 hdfs://nn/a b/part 0";
+        assert_eq!(hadoop_file(file), Some(("hdfs://nn/a b/part 0", 1234)));
+        assert_eq!(hadoop_file("drwxr-xr-x   - etl users 0 2024-01-31 12:00 hdfs://nn/a"), None);
+        assert_eq!(hadoop_file("Found 2 items"), None);
+    }
+}

@@ -1,0 +1,282 @@
+//! The `[dataset]` section.
+
+mod slot;
+
+use std::path::PathBuf;
+
+use oxteam_base::setters;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+pub use self::slot::{SlotDesc, SlotType, Width};
+
+/// Which rows to read, and how they are laid out: the `[dataset]` section.
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DatasetDesc {
+    /// Files, folders and glob patterns, in reading order. `-` is standard input.
+    pub files: Vec<PathBuf>,
+    /// How the files are written.
+    pub format: Format,
+    /// The columns.
+    pub slots: Vec<SlotDesc>,
+    /// Rows per batch.
+    pub batch_size: usize,
+    /// Readers, and so worker threads. By default, the cores available.
+    pub readers: Option<usize>,
+    /// Where each row's instance id is.
+    pub ins_id: TextColumn,
+    /// Where each row's content is, which only dumps use.
+    pub content: TextColumn,
+    /// A log key comes before the slots, and replaces the instance id.
+    pub logkey: bool,
+    /// CSV and TSV: each file starts with the column names, which slots are matched to.
+    pub header: bool,
+    /// Lines at the top of each file that are no part of the data.
+    pub skip_lines: usize,
+    /// CSV and TSV: the character between cells. By default the format's own, or else the one
+    /// that fits the file.
+    pub separator: Option<char>,
+    /// CSV and TSV: a cell may stand in double quotes.
+    pub quotes: bool,
+    /// CSV and TSV: numbers are written `0,5`. By default they may be, between semicolons.
+    pub decimal_comma: Option<bool>,
+    /// Parse the input once, and keep it for all epochs and passes.
+    pub in_memory: bool,
+    /// Whether each epoch takes the rows in a new order, which the trainer's seed decides.
+    pub shuffle: Shuffle,
+    /// The rows that a streaming shuffle mixes at a time.
+    pub shuffle_buffer: usize,
+    /// In memory: rows with one instance id become one row.
+    pub merge_by_lineid: bool,
+    /// The rows that each instance id must then have; 0 for any number.
+    pub merge_size: usize,
+    /// In memory: each row gets these slots from another row, which shows what they are worth.
+    pub slots_shuffle: Vec<String>,
+    /// Read this many files at a time, taking a batch's worth of rows from each in turn.
+    pub interleave: usize,
+    /// A shell command that each file goes through.
+    pub pipe_command: Option<String>,
+    /// Seconds that the command may neither read nor write before the run fails.
+    pub pipe_timeout: f64,
+    /// Drop zeros from variable-length slots, as PaddlePaddle's in-memory dataset does.
+    pub drop_zeros: bool,
+    /// What a bad row does to the run.
+    pub on_bad_row: OnBadRow,
+    /// Skipping more than this share of an epoch's rows fails the run.
+    pub max_bad_share: f64,
+    /// The file that skipped rows go to. By default, `rejects.tsv` in the trainer's output folder.
+    pub rejects: Option<PathBuf>,
+}
+
+impl Default for DatasetDesc {
+    fn default() -> Self {
+        Self {
+            files: Vec::new(),
+            format: Format::MultiSlot,
+            slots: Vec::new(),
+            batch_size: 256,
+            readers: None,
+            ins_id: TextColumn::None,
+            content: TextColumn::None,
+            logkey: false,
+            header: true,
+            separator: None,
+            quotes: true,
+            skip_lines: 0,
+            decimal_comma: None,
+            in_memory: false,
+            shuffle: Shuffle::None,
+            shuffle_buffer: 100_000,
+            merge_by_lineid: false,
+            merge_size: 2,
+            slots_shuffle: Vec::new(),
+            pipe_timeout: 600.0,
+            rejects: None,
+            interleave: 1,
+            pipe_command: None,
+            drop_zeros: false,
+            on_bad_row: OnBadRow::Fail,
+            max_bad_share: 0.01,
+        }
+    }
+}
+
+impl DatasetDesc {
+    /// A dataset with these slots, and defaults otherwise.
+    pub fn new(slots: impl IntoIterator<Item = SlotDesc>) -> Self {
+        Self { slots: slots.into_iter().collect(), ..Self::default() }
+    }
+
+    setters! {
+        list files: PathBuf,
+        value format: Format,
+        value batch_size: usize,
+        some readers: usize,
+        into ins_id: TextColumn,
+        into content: TextColumn,
+        value logkey: bool,
+        value header: bool,
+        some separator: char,
+        value quotes: bool,
+        value skip_lines: usize,
+        some decimal_comma: bool,
+        value in_memory: bool,
+        value shuffle: Shuffle,
+        value shuffle_buffer: usize,
+        value merge_by_lineid: bool,
+        value merge_size: usize,
+        list slots_shuffle: String,
+        value interleave: usize,
+        some_into pipe_command: String,
+        value pipe_timeout: f64,
+        value drop_zeros: bool,
+        value on_bad_row: OnBadRow,
+        value max_bad_share: f64,
+        some_into rejects: PathBuf,
+    }
+
+    /// Whether rows carry an instance id.
+    #[doc(hidden)]
+    pub fn has_ins_id(&self) -> bool {
+        self.ins_id != TextColumn::None || self.logkey
+    }
+
+    /// Whether rows carry a content.
+    #[doc(hidden)]
+    pub fn has_content(&self) -> bool {
+        self.content != TextColumn::None
+    }
+
+    /// Whether an instance id, a content and a log key come before the slots.
+    pub(crate) fn prefixes(&self) -> [bool; 3] {
+        [self.ins_id == TextColumn::Prefix, self.content == TextColumn::Prefix, self.logkey]
+    }
+
+    /// Only what says how rows are laid out, and not where they are or how they are read.
+    #[doc(hidden)]
+    pub fn layout(&self) -> Self {
+        Self {
+            files: Vec::new(),
+            readers: None,
+            pipe_command: None,
+            rejects: None,
+            slots_shuffle: Vec::new(),
+            ..self.clone()
+        }
+    }
+}
+
+/// How input files are written. Any of them may be compressed with gzip or zstd.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Format {
+    /// PaddlePaddle's text: for each slot, a count and that many values.
+    MultiSlot,
+    /// Comma-separated cells.
+    Csv,
+    /// Tab-separated cells.
+    Tsv,
+    /// PaddleRec's tokens, such as `click:0 dense:0.5 dense:0.1 1:737395`.
+    #[serde(rename = "slot:value")]
+    SlotValue,
+    /// The same with the value first, such as `0:click 737395:1`.
+    #[serde(rename = "value:slot")]
+    ValueSlot,
+    /// A label, then `index:value` pairs.
+    LibSvm,
+    /// A label, then `field:index:value` triples.
+    LibFfm,
+    /// Apache Parquet.
+    Parquet,
+}
+
+impl Format {
+    /// The format's own character between cells, if it has cells.
+    pub(crate) fn separator(self) -> Option<u8> {
+        match self {
+            Self::Csv => Some(b','),
+            Self::Tsv => Some(b'\t'),
+            _ => None,
+        }
+    }
+
+    /// Whether slots are found by number, after a label.
+    pub(crate) fn is_numbered(self) -> bool {
+        matches!(self, Self::LibSvm | Self::LibFfm)
+    }
+}
+
+/// Where a row's instance id or content is. In TOML it is `false`, `true` or a name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TextColumn {
+    /// Rows have none.
+    None,
+    /// Before the slots, as in PaddlePaddle; or in the application's [`Row`](crate::Row).
+    Prefix,
+    /// In the slot of this name or, where columns have names, in any column.
+    Named(String),
+}
+
+impl From<bool> for TextColumn {
+    fn from(prefix: bool) -> Self {
+        if prefix { Self::Prefix } else { Self::None }
+    }
+}
+
+impl From<&str> for TextColumn {
+    fn from(name: &str) -> Self {
+        Self::Named(name.to_owned())
+    }
+}
+
+impl Serialize for TextColumn {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Named(name) => name.serialize(serializer),
+            other => (*other == Self::Prefix).serialize(serializer),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for TextColumn {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Written {
+            Switch(bool),
+            Name(String),
+        }
+        match Written::deserialize(deserializer) {
+            Ok(Written::Switch(prefix)) => Ok(prefix.into()),
+            Ok(Written::Name(name)) => Ok(Self::Named(name)),
+            Err(_) => Err(de::Error::custom("expected true, false or a column's name in quotes")),
+        }
+    }
+}
+
+/// In which order an epoch takes the rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Shuffle {
+    /// That of the files.
+    None,
+    /// A new one: of all rows in memory, or else of the files and within the shuffle buffer.
+    Local,
+    /// In a single process, the same as `Local`.
+    Global,
+}
+
+/// What a bad row does to the run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum OnBadRow {
+    /// It ends the run, with its file and line.
+    Fail,
+    /// It is counted and left out of its batch.
+    Skip,
+}

@@ -1,0 +1,166 @@
+//! The files of a dataset: finding them, and opening them.
+
+mod local;
+mod remote;
+
+use std::collections::HashSet;
+use std::fmt;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use oxteam_base::stream::{Input, Remote, STDIN, StorageDesc, duration_of};
+use oxteam_base::{Cancel, Error, Result};
+use parking_lot::Mutex;
+
+use crate::{DatasetDesc, Format};
+
+const WILDCARDS: [char; 3] = ['*', '?', '['];
+
+pub(crate) struct DataFile {
+    pub path: PathBuf,
+    /// In bytes as it is stored, where that is known.
+    pub size: Option<u64>,
+    /// It is standard input or a pipe, which gives its bytes only once.
+    pub is_stream: bool,
+    /// Of a stream that is needed again.
+    copy: Mutex<Option<File>>,
+}
+
+impl DataFile {
+    pub fn new(path: PathBuf, size: Option<u64>, is_stream: bool) -> Self {
+        Self { path, size, is_stream, copy: Mutex::default() }
+    }
+
+    fn local(path: PathBuf) -> Self {
+        let size = path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
+        Self::new(path, size, size.is_none())
+    }
+
+    /// Its bytes, unpacked and through any `pipe_command`. With `again`, a stream is first copied
+    /// to a temporary file, which later calls read.
+    pub fn open(
+        &self,
+        desc: &DatasetDesc,
+        storage: &StorageDesc,
+        again: bool,
+        cancel: &Cancel,
+    ) -> Result<Input> {
+        let mut copy = self.copy.lock();
+        if self.is_stream && again && copy.is_none() {
+            *copy = Some(Input::open(&self.path, storage, cancel)?.into_file()?);
+        }
+        let stored = match &*copy {
+            Some(copy) => Input::from_file(copy.try_clone()?),
+            None => Input::open(&self.path, storage, cancel)?,
+        };
+        match &desc.pipe_command {
+            Some(line) => {
+                stored.unpacked()?.piped(line, &self.path, duration_of(desc.pipe_timeout), cancel)
+            }
+            None => stored.unpacked(),
+        }
+    }
+
+    /// One of its lines or rows, for messages.
+    pub fn locate(&self, line: u64, format: Format) -> String {
+        if format == Format::Parquet {
+            format!("{self}, row {line}")
+        } else {
+            format!("{self}:{line}")
+        }
+    }
+}
+
+impl fmt::Display for DataFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.path == Path::new(STDIN) {
+            f.write_str("<stdin>")
+        } else {
+            self.path.display().fmt(f)
+        }
+    }
+}
+
+/// Expands each entry in turn; the files of one entry come in the byte order of their paths.
+/// Error keys are relative to the section.
+pub(crate) fn resolve(
+    entries: &[PathBuf],
+    storage: &StorageDesc,
+    cancel: &Cancel,
+) -> Result<Vec<DataFile>> {
+    if entries.is_empty() {
+        return Err(Error::config("the file list is empty; give files, folders or glob patterns")
+            .at("files"));
+    }
+    let mut files = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        files.extend(
+            expand(entry, storage, cancel).map_err(|error| error.at(format!("files[{index}]")))?,
+        );
+    }
+    let mut seen = HashSet::new();
+    let mut repeated = files.iter().filter(|file| !seen.insert(&file.path)).peekable();
+    if let Some(twice) = repeated.peek() {
+        tracing::warn!("{twice} is listed more than once, and so is read more than once");
+    }
+    if let Some(stream) = repeated.find(|file| file.is_stream) {
+        return Err(Error::config(format!("{stream} can be listed only once")).at("files"));
+    }
+    Ok(files)
+}
+
+fn expand(entry: &Path, storage: &StorageDesc, cancel: &Cancel) -> Result<Vec<DataFile>> {
+    let mut files = match Remote::of(entry, storage) {
+        Some(client) => remote::expand(entry, &client, storage, cancel)?,
+        None if entry == Path::new(STDIN) => vec![DataFile::new(entry.to_owned(), None, true)],
+        None => local::expand(entry)?.into_iter().map(DataFile::local).collect(),
+    };
+    if files.is_empty() {
+        return Err(Error::config(format!("no file matches {}", entry.display())));
+    }
+    files.sort_by(|a, b| a.path.as_os_str().cmp(b.path.as_os_str()));
+    // `**` matches a folder and also what is in it.
+    files.dedup_by(|a, b| a.path == b.path);
+    Ok(files)
+}
+
+/// Hadoop's rule, which covers `_SUCCESS`, `_temporary` and `.part-0.crc`.
+fn is_hidden(path: &Path) -> bool {
+    path.file_name()
+        .is_some_and(|name| matches!(name.as_encoded_bytes().first(), Some(b'.' | b'_')))
+}
+
+fn has_hidden_part(path: &Path) -> bool {
+    path.iter().any(|name| is_hidden(Path::new(name)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn folders_and_globs_expand_in_order_without_markers() {
+        let temp = tempfile::tempdir().unwrap();
+        let root = temp.path().join("odd [name]");
+        fs::create_dir_all(root.join("day2")).unwrap();
+        fs::create_dir_all(root.join("_temporary")).unwrap();
+        for name in ["b", "a", "_SUCCESS", ".a.crc", "day2/c", "_temporary/c"] {
+            fs::write(root.join(name), "").unwrap();
+        }
+        let names = |entries: &[&str]| {
+            let entries: Vec<_> = entries.iter().map(|entry| root.join(entry)).collect();
+            let files = resolve(&entries, &StorageDesc::default(), &Cancel::default())?;
+            let name =
+                |file: &DataFile| file.path.strip_prefix(&root).unwrap().display().to_string();
+            Ok::<_, Error>(files.iter().map(name).collect::<Vec<_>>())
+        };
+        assert_eq!(names(&[""]).unwrap(), ["a", "b", "day2/c"]);
+        assert_eq!(names(&["**/*"]).unwrap(), ["a", "b", "day2/c"]);
+        assert_eq!(names(&["*/c", "?", "_SUCCESS"]).unwrap(), ["day2/c", "a", "b", "_SUCCESS"]);
+        assert_eq!(names(&["a", "z*"]).unwrap_err().key(), Some("files[1]"));
+        assert!(names(&["missing"]).unwrap_err().to_string().contains("No such file"));
+        assert!(names(&[]).unwrap_err().to_string().contains("empty"));
+    }
+}

@@ -1,0 +1,57 @@
+//! From a file, folder or glob pattern on another system to files.
+
+use std::path::{Path, PathBuf};
+
+use oxteam_base::stream::{Input, Remote, StorageDesc, split_remote};
+use oxteam_base::{Cancel, Error, Result};
+
+use super::{DataFile, WILDCARDS, has_hidden_part};
+
+pub(super) fn expand(
+    entry: &Path,
+    client: &Remote,
+    storage: &StorageDesc,
+    cancel: &Cancel,
+) -> Result<Vec<DataFile>> {
+    client.check_readable()?;
+    let text = entry.to_string_lossy();
+    let (host, path) = split_remote(&text);
+    let wildcard = path.find(|c| WILDCARDS.contains(&c) || (c == '{' && client.expands_patterns()));
+    let itself = || vec![DataFile::new(entry.to_owned(), None, false)];
+    if !client.can_list() {
+        return Ok(itself());
+    }
+    // The folder above the first wildcard, and the pattern below it.
+    let cut = wildcard.map_or(path.len(), |at| path[..at].rfind('/').map_or(0, |slash| slash + 1));
+    let (folder, pattern) = path.split_at(cut);
+    let ours_to_match = wildcard.is_some() && !client.expands_patterns();
+    let listed: PathBuf =
+        if ours_to_match { format!("{host}{folder}").into() } else { entry.into() };
+    let found = match client.list(&listed, cancel) {
+        Ok(found) if !found.is_empty() || wildcard.is_some() || client.expands_patterns() => found,
+        // Some listing commands fail on a single file, or print nothing for it.
+        listing => {
+            let readable = wildcard.is_none()
+                && Input::open(entry, storage, cancel).and_then(|mut input| input.peek(1)).is_ok();
+            return if readable { Ok(itself()) } else { listing.map(|_| Vec::new()) };
+        }
+    };
+    let glob = ours_to_match.then(|| glob::Pattern::new(pattern.trim_end_matches('/'))).transpose();
+    let glob = glob
+        .map_err(|error| Error::config(format!("{text} is not a glob pattern: {}", error.msg)))?;
+    let options =
+        glob::MatchOptions { require_literal_separator: true, ..glob::MatchOptions::new() };
+    let is_wanted = |file: &Path| {
+        let file = file.to_string_lossy();
+        let path = split_remote(&file).1;
+        // A client may answer a relative path with absolute ones.
+        let below = path.split_once(folder.trim_end_matches('/')).map_or(path, |(_, below)| below);
+        let below = Path::new(below.trim_start_matches('/'));
+        let matches =
+            |glob: &glob::Pattern| below.ancestors().any(|it| glob.matches_path_with(it, options));
+        (has_hidden_part(Path::new(pattern)) || !has_hidden_part(below))
+            && glob.as_ref().is_none_or(matches)
+    };
+    let wanted = found.into_iter().filter(|(file, _)| is_wanted(file));
+    Ok(wanted.map(|(file, size)| DataFile::new(file, size, false)).collect())
+}

@@ -1,0 +1,172 @@
+//! Rows and cells, with RFC 4180 quoting.
+
+use std::ops::Range;
+
+use crate::complaint::{Complaint, quote};
+use crate::streaming::splitter::BYTE_ORDER_MARK;
+use crate::{DatasetDesc, Format};
+
+const PLAIN_QUOTES: &str = "if quotes are plain text here, set dataset.quotes = false";
+pub(crate) const UNCLOSED_QUOTE: &str =
+    "a quote is never closed (if quotes are plain text here, set dataset.quotes = false)";
+
+#[derive(Clone, Copy)]
+pub(crate) struct Dialect {
+    pub separator: u8,
+    pub quotes: bool,
+    /// In TSV a quote is often plain text, and two such quotes must not join the rows between them.
+    spans_lines: bool,
+}
+
+/// One of a file's first rows.
+pub(crate) struct HeadRow {
+    /// Its place in the text, with its line ending.
+    pub place: Range<usize>,
+    pub cells: Vec<Vec<u8>>,
+}
+
+impl Dialect {
+    /// Those that a file may be in, the likeliest first.
+    pub fn candidates(desc: &DatasetDesc) -> Vec<Self> {
+        let own = desc.format.separator().unwrap_or(b',');
+        let separators = match desc.separator {
+            Some(given) => vec![given as u8],
+            None => [own]
+                .into_iter()
+                .chain(b",;\t|".iter().copied().filter(|other| *other != own))
+                .collect(),
+        };
+        let spans_lines = desc.format == Format::Csv;
+        separators
+            .into_iter()
+            .map(|separator| Self { separator, quotes: desc.quotes, spans_lines })
+            .collect()
+    }
+
+    /// The first line feed that is not inside a quoted cell.
+    pub fn find_row_end(self, bytes: &[u8]) -> Option<usize> {
+        if !(self.quotes && self.spans_lines) {
+            return memchr::memchr(b'\n', bytes);
+        }
+        let mut at = 0;
+        loop {
+            at += memchr::memchr2(b'\n', b'"', &bytes[at..])?;
+            if bytes[at] == b'\n' {
+                return Some(at);
+            }
+            let before = bytes[..at].iter().rfind(|byte| !self.is_padding(**byte));
+            at += 1;
+            if before.is_none_or(|byte| *byte == self.separator) {
+                at += closing_quote(&bytes[at..])? + 1;
+            }
+        }
+    }
+
+    /// Appends each cell to `out`, without its padding and quotes, and calls `ended` after it.
+    pub fn unquote(
+        self,
+        mut row: &[u8],
+        out: &mut Vec<u8>,
+        mut ended: impl FnMut(&mut Vec<u8>),
+    ) -> Result<(), Complaint> {
+        loop {
+            row = self.trim_start(row);
+            let rest = match row {
+                [b'"', inside @ ..] if self.quotes => {
+                    let unclosed = || {
+                        Complaint::new("expected a closing quote", quote(row)).hint(PLAIN_QUOTES)
+                    };
+                    let length = closing_quote(inside).ok_or_else(unclosed)?;
+                    // Doubled quotes leave an empty piece between them.
+                    for (index, piece) in
+                        inside[..length].split(|byte| *byte == b'"').step_by(2).enumerate()
+                    {
+                        out.extend((index > 0).then_some(b'"'));
+                        out.extend_from_slice(piece);
+                    }
+                    self.trim_start(&inside[length + 1..])
+                }
+                _ => {
+                    let length = row.iter().take_while(|byte| **byte != self.separator).count();
+                    out.extend_from_slice(self.trim(&row[..length]));
+                    &row[length..]
+                }
+            };
+            ended(out);
+            match rest {
+                [] => return Ok(()),
+                [first, rest @ ..] if *first == self.separator => row = rest,
+                _ => {
+                    let reason = "expected a cell to end at its closing quote";
+                    return Err(Complaint::new(reason, quote(row)).hint(PLAIN_QUOTES));
+                }
+            }
+        }
+    }
+
+    /// The rows of whole lines that are not blank. One whose quotes are wrong is a single cell.
+    pub fn rows(self, text: &[u8]) -> impl Iterator<Item = HeadRow> {
+        let mut next = 0;
+        let rows = std::iter::from_fn(move || {
+            let rest = &text[next..];
+            let rest = rest.strip_prefix(BYTE_ORDER_MARK).unwrap_or(rest);
+            let length = self.find_row_end(rest)?;
+            let place = next..text.len() - rest.len() + length + 1;
+            let row = rest[..length].strip_suffix(b"\r").unwrap_or(&rest[..length]);
+            let mut cells = Vec::new();
+            if self.unquote(row, &mut Vec::new(), |cell| cells.push(std::mem::take(cell))).is_err()
+            {
+                cells = vec![row.to_vec()];
+            }
+            next = place.end;
+            Some(HeadRow { place, cells })
+        });
+        rows.filter(|row| row.filled() > 0)
+    }
+
+    #[inline]
+    pub fn trim(self, cell: &[u8]) -> &[u8] {
+        let cell = self.trim_start(cell);
+        &cell[..cell.len() - cell.iter().rev().take_while(|byte| self.is_padding(**byte)).count()]
+    }
+
+    #[inline]
+    fn trim_start(self, text: &[u8]) -> &[u8] {
+        &text[text.iter().take_while(|byte| self.is_padding(**byte)).count()..]
+    }
+
+    #[inline(always)]
+    fn is_padding(self, byte: u8) -> bool {
+        (byte == b' ' || byte == b'\t') && byte != self.separator
+    }
+}
+
+impl HeadRow {
+    /// The cells up to the last that is not empty.
+    pub fn filled(&self) -> usize {
+        self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.cells.iter().map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect()
+    }
+
+    /// Whether it is a spreadsheet's `sep=;` line.
+    pub fn is_separator_line(&self, text: &[u8]) -> bool {
+        let line = &text[self.place.clone()];
+        let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
+        line.starts_with(b"sep=") && line.trim_ascii_end().len() <= 5
+    }
+}
+
+/// The first quote that is not half of a doubled one.
+fn closing_quote(bytes: &[u8]) -> Option<usize> {
+    let mut at = 0;
+    loop {
+        at += memchr::memchr(b'"', &bytes[at..])?;
+        if bytes.get(at + 1) != Some(&b'"') {
+            return Some(at);
+        }
+        at += 2;
+    }
+}

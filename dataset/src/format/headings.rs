@@ -1,0 +1,92 @@
+//! Which of a file's named columns the slots take.
+
+use oxteam_base::names;
+
+use crate::Schema;
+use crate::field::{Field, Kind};
+
+/// Why a file's columns do not fit the slots.
+pub(super) struct Mismatch {
+    /// The slots whose names were there.
+    pub found: usize,
+    pub problem: String,
+}
+
+/// A file's column names.
+pub(super) struct Headings<'a> {
+    pub names: &'a [String],
+    /// What messages call them.
+    pub source: &'static str,
+    /// The first so many hold the ins_id, content and logkey.
+    pub prefixes: usize,
+    /// Whether a column holds all values of a row, and not one.
+    pub is_list: &'a dyn Fn(usize) -> bool,
+}
+
+impl Headings<'_> {
+    /// The first column of each field, which bears its name. Other columns are left out.
+    pub fn place(&self, schema: &Schema) -> Result<Vec<usize>, Mismatch> {
+        let found: Vec<_> = schema.fields.iter().map(|field| self.find(field)).collect();
+        let count = found.iter().filter(|found| !matches!(found, Ok(None))).count();
+        let mismatch = |problem| Mismatch { found: count, problem };
+        let found: Vec<Option<usize>> =
+            found.into_iter().collect::<Result<_, _>>().map_err(mismatch)?;
+        if let Some(starts) = self.in_order(schema, &found).filter(|_| count > 0) {
+            return Ok(starts);
+        }
+        let (source, names) = (self.source, self.names);
+        let start = |(field, found): (&Field, Option<usize>)| match found {
+            _ if !field.is_used() => Ok(0),
+            Some(start) if start < self.prefixes && field.kind != Kind::Skip => Err(format!(
+                "column `{}` is a slot, but with `true` the ins_id, content and logkey are the first columns; name theirs instead",
+                field.heading
+            )),
+            Some(start) if start + self.width(field, start) <= names.len() => Ok(start),
+            Some(_) => Err(format!(
+                "slot `{}` takes {} columns, and {source} ends before them",
+                field.name,
+                field.cells()
+            )),
+            None => Err(format!(
+                "{source} has no column `{}`; {}",
+                field.heading,
+                names::suggest(&field.heading, names)
+            )),
+        };
+        schema.fields.iter().zip(found).map(start).collect::<Result<_, _>>().map_err(mismatch)
+    }
+
+    /// The columns that a field takes, if it starts at `start`.
+    pub fn width(&self, field: &Field, start: usize) -> usize {
+        if start < self.names.len() && (self.is_list)(start) { 1 } else { field.cells() }
+    }
+
+    /// A wide slot has many headings, none of which need be its name, if all else lines up.
+    fn in_order(&self, schema: &Schema, found: &[Option<usize>]) -> Option<Vec<usize>> {
+        let (mut starts, mut next) = (Vec::new(), self.prefixes);
+        for (field, found) in schema.fields.iter().zip(found).take(schema.listed) {
+            let width = self.width(field, next);
+            found.map_or(width > 1 || !field.is_used(), |found| found == next).then_some(())?;
+            starts.push(next);
+            next += width;
+        }
+        starts.extend(found[schema.listed..].iter().map_while(|found| *found));
+        (next == self.names.len() && starts.len() == found.len()).then_some(starts)
+    }
+
+    /// The column with the field's heading, in any letter case if none has it exactly.
+    fn find(&self, field: &Field) -> Result<Option<usize>, String> {
+        if !field.is_used() {
+            return Ok(None);
+        }
+        let (exact, lower) = (self.names.contains(&field.heading), field.heading.to_lowercase());
+        let same = |name: &String| {
+            if exact { *name == field.heading } else { name.to_lowercase() == lower }
+        };
+        let (first, last) = (self.names.iter().position(same), self.names.iter().rposition(same));
+        if first != last && field.cells() == 1 {
+            return Err(format!("{} has several columns named `{}`", self.source, field.heading));
+        }
+        Ok(first)
+    }
+}

@@ -1,0 +1,188 @@
+//! Reading a Parquet file, a block of rows at a time.
+
+use std::fs::File;
+use std::ops::Range;
+
+use oxteam_base::stream::Input;
+use oxteam_base::{Error, ErrorKind, Result, catch_panic};
+use parquet::column::reader::ColumnReader;
+use parquet::errors::ParquetError;
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
+
+use super::{Column, Columns};
+use crate::Schema;
+use crate::format::headings::Headings;
+use crate::streaming::block::{Block, Buffers, Content, Pool, Span};
+
+/// A block is about this large once decoded, going by the block before it.
+const BLOCK_BYTES: usize = 1 << 20;
+const BLOCK_ROWS: Range<usize> = 16..8192;
+
+/// Whether a file starts as Parquet does. A page header or a footer follows the magic, not text.
+pub(crate) fn has_magic(start: &[u8]) -> bool {
+    matches!(start, [b'P', b'A', b'R', b'1', 0x15, ..])
+}
+
+pub(crate) struct ParquetFile {
+    reader: SerializedFileReader<File>,
+    /// The leaf columns of each field.
+    wanted: Vec<Range<usize>>,
+    next_group: usize,
+    /// The readers of the current row group, as `wanted` lists them, and its rows that are left.
+    group: Vec<Vec<(ColumnReader, ColumnDescPtr)>>,
+    rows_left: usize,
+    rows_done: u64,
+    block_rows: usize,
+    bytes_per_row: f64,
+}
+
+impl ParquetFile {
+    /// With no columns chosen yet.
+    pub fn new(mut input: Input) -> Result<Self> {
+        if input.peek(4)? != b"PAR1" {
+            return Err(Error::data(
+                "this is no Parquet file; check dataset.format and dataset.files",
+            ));
+        }
+        let file = input.into_file()?;
+        let length = file.metadata()?.len();
+        let reader = guarded(|| SerializedFileReader::new(file))?;
+        let bytes_per_row =
+            length as f64 / reader.metadata().file_metadata().num_rows().max(1) as f64;
+        let (wanted, group) = Default::default();
+        Ok(Self {
+            reader,
+            wanted,
+            next_group: 0,
+            group,
+            rows_left: 0,
+            rows_done: 0,
+            block_rows: BLOCK_ROWS.start,
+            bytes_per_row,
+        })
+    }
+
+    /// With the columns that the slots take.
+    pub fn open(schema: &Schema, input: Input) -> Result<Self> {
+        let file = Self::new(input)?;
+        let (names, is_list) = (file.names(), |leaf: usize| file.is_list(leaf));
+        let headings =
+            Headings { names: &names, source: "the file", prefixes: 0, is_list: &is_list };
+        let starts = headings.place(schema).map_err(|mismatch| Error::data(mismatch.problem))?;
+        let wanted = schema.fields.iter().zip(starts).map(|(field, start)| {
+            start..start + if field.is_used() { headings.width(field, start) } else { 0 }
+        });
+        let wanted = wanted.collect();
+        Ok(file.with_columns(wanted))
+    }
+
+    pub fn with_columns(self, wanted: Vec<Range<usize>>) -> Self {
+        Self { wanted, ..self }
+    }
+
+    /// The name of each leaf column: that of its top-level field, or within a struct its path.
+    pub fn names(&self) -> Vec<String> {
+        let leaves = self.leaves();
+        let root =
+            |leaf: usize| (leaf < leaves.num_columns()).then(|| leaves.get_column_root_idx(leaf));
+        let name = |(index, leaf): (usize, &ColumnDescPtr)| {
+            let alone =
+                [index.wrapping_sub(1), index + 1].iter().all(|other| root(*other) != root(index));
+            let (top, below) = leaf
+                .path()
+                .parts()
+                .split_first()
+                .map_or(("", &[][..]), |(top, below)| (top.as_str(), below));
+            // Writers wrap the items of a list, and the entries of a map, in groups with these names.
+            let wrappers =
+                ["list", "element", "item", "array", "bag", "array_element", "key_value"];
+            let named = below
+                .iter()
+                .map(String::as_str)
+                .filter(|part| !(leaf.max_rep_level() > 0 && wrappers.contains(part)));
+            let parts: Vec<&str> = [top]
+                .into_iter()
+                .chain(named.filter(|_| !alone || leaf.max_rep_level() == 0))
+                .collect();
+            parts.join(".")
+        };
+        leaves.columns().iter().enumerate().map(name).collect()
+    }
+
+    pub fn is_list(&self, leaf: usize) -> bool {
+        self.leaves().column(leaf).max_rep_level() > 0
+    }
+
+    /// The next rows, or `None` at the end.
+    pub fn next_block(&mut self, file: u32, pool: &Pool) -> Result<Option<Block>> {
+        let Some((columns, rows)) = guarded(|| self.decode())? else {
+            let promised = self.reader.metadata().file_metadata().num_rows();
+            let whole = self.rows_done.cast_signed() == promised;
+            return if whole {
+                Ok(None)
+            } else {
+                Err(damaged(format!("it has {} of its {promised} rows", self.rows_done)))
+            };
+        };
+        let size: usize = columns.0.iter().flatten().map(Column::size).sum();
+        self.block_rows =
+            (rows * BLOCK_BYTES / size.max(1)).clamp(BLOCK_ROWS.start, BLOCK_ROWS.end);
+        let spans = (0..rows as u32).zip(self.rows_done + 1..).map(|(start, line)| Span {
+            start,
+            end: start,
+            line,
+        });
+        let mut buffers: Buffers = pool.take();
+        buffers.rows.extend(spans);
+        self.rows_done += rows as u64;
+        let position = (self.rows_done as f64 * self.bytes_per_row) as u64;
+        Ok(Some(Block {
+            buffers,
+            content: Content::Columns(columns),
+            file,
+            size,
+            position,
+            pool: pool.clone(),
+        }))
+    }
+
+    fn decode(&mut self) -> parquet::errors::Result<Option<(Columns, usize)>> {
+        while self.rows_left == 0 {
+            if self.next_group == self.reader.num_row_groups() {
+                return Ok(None);
+            }
+            let group = self.reader.get_row_group(self.next_group)?;
+            let open =
+                |leaf: usize| Ok((group.get_column_reader(leaf)?, self.leaves().column(leaf)));
+            let readers = self.wanted.iter().map(|leaves| leaves.clone().map(open).collect());
+            self.group = readers.collect::<parquet::errors::Result<_>>()?;
+            self.rows_left = group.metadata().num_rows().try_into()?;
+            self.next_group += 1;
+        }
+        let rows = self.block_rows.min(self.rows_left);
+        self.rows_left -= rows;
+        let read =
+            |(reader, leaf): &mut (ColumnReader, ColumnDescPtr)| Column::read(reader, leaf, rows);
+        let columns = self.group.iter_mut().map(|readers| readers.iter_mut().map(read).collect());
+        Ok(Some((Columns(columns.collect::<parquet::errors::Result<_>>()?), rows)))
+    }
+
+    fn leaves(&self) -> &SchemaDescriptor {
+        self.reader.metadata().file_metadata().schema_descr()
+    }
+}
+
+/// The decoder panics on some damaged files.
+fn guarded<T>(decode: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
+    catch_panic(|| decode().map_err(damaged)).map_err(|error| match error.kind() {
+        ErrorKind::Panic => damaged("its pages cannot be decoded"),
+        _ => error,
+    })
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    Error::data(format!(
+        "the Parquet file is truncated, damaged or of a kind that is not supported ({cause}); copy or export it again"
+    ))
+}

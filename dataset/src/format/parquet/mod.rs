@@ -1,0 +1,134 @@
+//! Apache Parquet. The lane threads decode the columns that slots take, and workers convert them.
+
+mod column;
+mod file;
+
+use std::io::Write;
+
+use oxteam_base::{Batch, Tensor};
+
+pub(crate) use self::column::{Column, Scalar};
+pub(crate) use self::file::{ParquetFile, has_magic};
+use crate::Schema;
+use crate::complaint::Complaint;
+use crate::field::{Field, IfMissing, Kind, Value};
+use crate::streaming::block::{Content, RawRow};
+
+/// Some rows of one file: the columns that each field takes.
+pub(crate) struct Columns(pub Vec<Vec<Column>>);
+
+impl Columns {
+    /// A row's values, with tabs between fields.
+    pub fn to_text(&self, row: usize) -> Vec<u8> {
+        let mut text = Vec::new();
+        for (index, columns) in self.0.iter().filter(|columns| !columns.is_empty()).enumerate() {
+            text.extend((index > 0).then_some(b'\t'));
+            write_values(columns, row, &mut text);
+        }
+        text
+    }
+}
+
+/// With spaces between them.
+fn write_values(columns: &[Column], row: usize, text: &mut Vec<u8>) {
+    for (index, value) in columns.iter().flat_map(|column| column.row(row)).enumerate() {
+        text.extend((index > 0).then_some(b' '));
+        value.write(text);
+    }
+}
+
+impl Scalar<'_> {
+    /// As a text file would have it, so that both give the same model.
+    pub fn write(self, text: &mut Vec<u8>) {
+        // Writing to a vector cannot fail.
+        let _ = match self {
+            Self::Null => Ok(()),
+            Self::Text(bytes) => text.write_all(bytes),
+            Self::Signed(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
+            Self::Unsigned(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
+            // Beyond these a float has lost an id's last digits, which this spelling shows.
+            Self::Single(x) if x.is_finite() && x.abs() > 16_777_216.0 => {
+                write_exponent(text, &format!("{x:e}"))
+            }
+            Self::Double(x) if x.is_finite() && x.abs() > 9_007_199_254_740_992.0 => {
+                write_exponent(text, &format!("{x:e}"))
+            }
+            Self::Single(x) => write!(text, "{x}"),
+            Self::Double(x) => write!(text, "{x}"),
+        };
+    }
+}
+
+fn write_exponent(text: &mut Vec<u8>, number: &str) -> std::io::Result<()> {
+    text.write_all(number.replace('e', "e+").as_bytes())
+}
+
+/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
+/// complaint goes into `complaints`.
+pub(super) fn parse_tile(
+    schema: &Schema,
+    rows: &[RawRow<'_>],
+    text: &mut Vec<u8>,
+    batch: &mut Batch,
+    complaints: &mut [Option<Complaint>],
+) {
+    let first_row = batch.rows() - rows.len();
+    for (index, field) in schema.fields.iter().enumerate().filter(|(_, field)| field.is_used()) {
+        for ((raw, complaint), number) in rows.iter().zip(complaints.iter_mut()).zip(first_row..) {
+            let Content::Columns(all) = &raw.block.content else { continue };
+            let (own, row) = (&all.0[index][..], raw.span.start as usize);
+            for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
+                text.clear();
+                write_values(own, row, text);
+                texts.push(text);
+            }
+            if field.kind != Kind::Skip {
+                field.fill_row(&mut batch.columns, number, complaint, |columns| {
+                    own.iter().try_for_each(|column| {
+                        column.row(row).try_for_each(|value| push(field, value, text, columns))
+                    })
+                });
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn push(
+    field: &Field,
+    value: Scalar<'_>,
+    text: &mut Vec<u8>,
+    columns: &mut [Tensor],
+) -> Result<(), Complaint> {
+    let float = |x: f32| match field.read_number(x).filter(|_| !x.is_nan()) {
+        // Where a number has no place, NaN is how data frames say that a value is missing.
+        None if x.is_nan()
+            && (field.kind != Kind::Float || matches!(field.if_missing, IfMissing::Use(_))) =>
+        {
+            Some(None)
+        }
+        value => value.map(Some),
+    };
+    let direct = match (value, &field.kind) {
+        (Scalar::Null, _) if field.separator.is_some() => return Ok(()),
+        (Scalar::Null, _) => Some(None),
+        (Scalar::Text(cell), _) => return field.push_cell(cell, columns),
+        (Scalar::Signed(id), Kind::Id) => Some(Some(Value::Id(id.cast_unsigned()))),
+        (Scalar::Unsigned(id), Kind::Id) => Some(Some(Value::Id(id))),
+        (Scalar::Signed(whole), _) => float(whole as f32),
+        (Scalar::Unsigned(whole), _) => float(whole as f32),
+        (Scalar::Single(x), _) => float(x),
+        (Scalar::Double(x), _) => float(x as f32),
+    };
+    if let Some(value) = direct {
+        return field.push(value, 1.0, columns);
+    }
+    text.clear();
+    value.write(text);
+    match value {
+        Scalar::Single(x) if field.kind == Kind::Id && x.abs() > 16_777_216.0 => {
+            Err(field.expected("an id", text).hint(crate::spelling::ROUNDED_ID))
+        }
+        _ => field.push_text(text, columns),
+    }
+}

@@ -1,0 +1,130 @@
+//! A dataset in memory: by batch if it keeps its order, and otherwise by row.
+
+mod arenas;
+mod batches;
+mod merge;
+mod rows;
+
+use std::ops::Range;
+
+use oxteam_base::{Batch, Result, run_scoped};
+
+use self::arenas::{Arenas, Place};
+use self::rows::{Packed, Wanted};
+use crate::permutation::{Permutation, derive_key};
+use crate::{Pass, Schema, Tally};
+
+pub(crate) struct Loaded {
+    arenas: Arenas,
+    /// Of each batch or each row, in the order of the input.
+    places: Vec<Place>,
+    pub by_row: bool,
+    /// Its `used` counts the rows of the input, of which merging may have made fewer.
+    pub tally: Tally,
+    pub rows: u64,
+}
+
+/// What one loading thread has packed.
+#[derive(Default)]
+struct Share {
+    arenas: Arenas,
+    places: Vec<Place>,
+    /// Each batch's number, and its entries of `places`.
+    batches: Vec<(u64, Range<usize>)>,
+    rows: u64,
+}
+
+impl Share {
+    fn load(&mut self, pass: &Pass<'_>, by_row: bool) -> Result<()> {
+        let (mut reader, mut batch) = (pass.reader(), Batch::new(pass.schema.slots()));
+        while reader.read(&mut batch)? {
+            let start = self.places.len();
+            for row in 0..if by_row { batch.rows() } else { 1 } {
+                let arenas = &mut self.arenas;
+                self.places.push(if by_row {
+                    rows::pack(&batch, row, arenas)
+                } else {
+                    batches::pack(&batch, arenas)
+                }?);
+            }
+            self.batches.push((batch.number, start..self.places.len()));
+            self.rows += batch.rows() as u64;
+        }
+        Ok(())
+    }
+}
+
+impl Loaded {
+    /// Reads all of a pass, on as many threads as the dataset has readers.
+    pub fn load(pass: &Pass<'_>, by_row: bool) -> Result<Self> {
+        let mut shares: Vec<Share> = (0..pass.schema.readers()).map(|_| Share::default()).collect();
+        run_scoped(
+            &pass.cancel,
+            "loader",
+            shares.iter_mut().map(|share| || share.load(pass, by_row)),
+        )?;
+
+        let (mut arenas, mut batches) = (Arenas::default(), Vec::new());
+        for share in &mut shares {
+            let moved = arenas.absorb(std::mem::take(&mut share.arenas));
+            share.places.iter_mut().for_each(|place| *place = moved(*place));
+            batches.extend(
+                share.batches.iter().map(|(number, range)| (*number, &share.places[range.clone()])),
+            );
+        }
+        batches.sort_unstable_by_key(|(number, _)| *number);
+        let mut places = batches.into_iter().map(|(_, places)| places).collect::<Vec<_>>().concat();
+        let mut rows = shares.into_iter().map(|share| share.rows).sum();
+        let mut used = rows;
+        if pass.schema.desc.merge_by_lineid {
+            (arenas, places, used) = merge::merge(pass.schema, &arenas, &places, &pass.bad_rows)?;
+            rows = places.len() as u64;
+        }
+        Ok(Self { arenas, places, by_row, tally: pass.finish(used)?, rows })
+    }
+}
+
+/// The order of one pass over rows in memory.
+pub(crate) struct Order {
+    rows: Option<Permutation>,
+    /// Which row lends its slots to which, and those slots' columns.
+    lenders: Permutation,
+    borrowed: Vec<usize>,
+}
+
+impl Order {
+    pub fn new(loaded: &Loaded, shuffle: Option<u64>, borrowed: Vec<usize>, seed: u64) -> Self {
+        let permutation = |key| Permutation::new(loaded.places.len(), key);
+        Self {
+            rows: shuffle.map(permutation),
+            lenders: permutation(derive_key(!seed, 0)),
+            borrowed,
+        }
+    }
+
+    /// Unpacks a batch. Returns false past the last one.
+    pub fn get(&self, loaded: &Loaded, schema: &Schema, number: u64, batch: &mut Batch) -> bool {
+        let (desc, all) = (&schema.desc, loaded.places.len());
+        let size = if loaded.by_row { desc.batch_size } else { 1 };
+        let places = number as usize * size..all.min((number as usize + 1) * size);
+        if places.is_empty() {
+            return false;
+        }
+        batch.reset(number);
+        batch.progress = Some(places.end as f64 / all as f64);
+        let packed = |index: usize| loaded.arenas.get(loaded.places[index]);
+        if !loaded.by_row {
+            batches::unpack(packed(places.start), batch);
+            return true;
+        }
+        let texts = [desc.has_ins_id(), desc.has_content()];
+        let wanted = Wanted { texts, first_number: places.start as u64, borrowed: &self.borrowed };
+        let rows = places.map(|place| {
+            let row = self.rows.map_or(place, |order| order.at(place));
+            let lender = if self.borrowed.is_empty() { row } else { self.lenders.at(row) };
+            [row, lender].map(|row| Packed(packed(row)))
+        });
+        rows::unpack(rows, &wanted, batch);
+        true
+    }
+}

@@ -1,0 +1,140 @@
+//! Which keys of a dataset and of a slot go together, and their limits.
+
+use oxteam_base::config::require;
+use oxteam_base::stream::scheme_of;
+use oxteam_base::{Error, Result, ValueType};
+
+use crate::field::MAX_VALUES;
+use crate::{DatasetDesc, Format, SlotDesc, SlotType, TextColumn, Width};
+
+const MAX_BATCH_SIZE: usize = 1 << 24;
+const MAX_THREADS: usize = 4096;
+
+fn from_one_to(value: usize, key: &str, most: usize) -> Result<()> {
+    require((1..=most).contains(&value), key, format!("must be from 1 to {most}, not {value}"))
+}
+
+fn check_separator(separator: Option<char>) -> Result<()> {
+    let usable = |c: char| (c.is_ascii_punctuation() && c != '"') || " \t\x01\x02".contains(c);
+    require(
+        separator.is_none_or(usable),
+        "separator",
+        "must be an ASCII punctuation mark other than \", a space, a tab, \\u0001 or \\u0002",
+    )
+}
+
+pub(super) fn check_options(desc: &DatasetDesc) -> Result<()> {
+    from_one_to(desc.batch_size, "batch_size", MAX_BATCH_SIZE)?;
+    from_one_to(desc.readers.unwrap_or(1), "readers", MAX_THREADS)?;
+    from_one_to(desc.interleave, "interleave", 256)?;
+    from_one_to(desc.shuffle_buffer, "shuffle_buffer", 1 << 30)?;
+    require((0.0..=1.0).contains(&desc.max_bad_share), "max_bad_share", "must be from 0 to 1")?;
+    let command = desc.pipe_command.as_deref().is_none_or(|line| !line.trim().is_empty());
+    require(command, "pipe_command", "is empty; give a command or remove the key")?;
+    require(desc.pipe_timeout > 0.0, "pipe_timeout", "must be above 0; `inf` waits for ever")?;
+    let named = desc.rejects.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
+    require(named, "rejects", "is empty; name a file")?;
+    require(
+        desc.rejects.as_deref().and_then(scheme_of).is_none(),
+        "rejects",
+        "must be on this machine",
+    )?;
+
+    let has_cells = desc.format.separator().is_some();
+    for (given, key) in
+        [(desc.separator.is_some(), "separator"), (desc.decimal_comma.is_some(), "decimal_comma")]
+    {
+        require(has_cells || !given, key, "needs format = \"csv\" or \"tsv\"")?;
+    }
+    check_separator(desc.separator)?;
+    let has_lines = desc.format != Format::Parquet;
+    require(has_lines || desc.skip_lines == 0, "skip_lines", "a Parquet file has no lines")?;
+    for (given, key) in desc.prefixes().into_iter().zip(["ins_id", "content", "logkey"]) {
+        require(
+            !given || has_cells || desc.format == Format::MultiSlot,
+            key,
+            "nothing comes before the slots in this format; name a column, as in ins_id = \"id\"",
+        )?;
+    }
+    let one_id = !(desc.logkey && matches!(desc.ins_id, TextColumn::Named(_)));
+    require(one_id, "logkey", "would replace the column that dataset.ins_id names; remove one")?;
+
+    for (given, key) in [
+        (desc.merge_by_lineid, "merge_by_lineid"),
+        (!desc.slots_shuffle.is_empty(), "slots_shuffle"),
+    ] {
+        require(
+            desc.in_memory || !given,
+            key,
+            "needs all rows at once; set dataset.in_memory = true",
+        )?;
+    }
+    let can_merge = !desc.merge_by_lineid || desc.has_ins_id();
+    require(can_merge, "merge_by_lineid", "the rows have no ins_id; set dataset.ins_id")
+}
+
+/// The shape of one row, or `None` for a variable-length slot. Also checks the slot's options.
+pub(super) fn shape_of(slot: &SlotDesc, desc: &DatasetDesc) -> Result<Option<Vec<usize>>> {
+    let (shape, key) = match (slot.width, slot.kind) {
+        _ if !slot.shape.is_empty() => (Some(slot.shape.clone()), "shape"),
+        (Some(Width::Fixed(count)), _) => (Some(vec![count]), "width"),
+        (None, SlotType::Float | SlotType::Label | SlotType::Weight) => (Some(vec![1]), "width"),
+        (Some(Width::Any) | None, _) => (None, "width"),
+    };
+    let width = shape.clone().map(|shape| ValueType::floats(shape).width());
+    let allowed = width.is_none_or(|width| (1..=MAX_VALUES).contains(&width));
+    require(allowed, key, format!("a slot holds from 1 to {MAX_VALUES} values"))?;
+    let agree = slot.width.is_none_or(|given| given == width.map_or(Width::Any, Width::Fixed));
+    require(agree, "width", "differs from the values of `shape`; remove one of them")?;
+    let single = slot.kind != SlotType::Weight || width == Some(1);
+    require(single, key, "a row has one weight")?;
+    check_slot_keys(slot, width, desc)?;
+    Ok(shape)
+}
+
+fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, desc: &DatasetDesc) -> Result<()> {
+    let is = |kind: SlotType| slot.kind == kind;
+    let buckets = slot.log_buckets.is_some();
+    let takes_weights = (is(SlotType::Id) || is(SlotType::Category)) && !buckets && width.is_none();
+    let floats = is(SlotType::Float)
+        || is(SlotType::Weight)
+        || (takes_weights && slot.weighted.unwrap_or(desc.format.is_numbered()));
+    let numbers = "a `float` or `weight` slot, a `weighted` one, or one with `log_buckets`";
+    let tabular = desc.format.separator().is_some() || desc.format == Format::Parquet;
+    for (given, key, allowed, who) in [
+        (slot.offset.is_some(), "offset", floats || buckets, numbers),
+        (slot.scale.is_some(), "scale", floats || buckets, numbers),
+        (slot.log1p, "log1p", floats, "a `float` or `weight` slot, or a `weighted` one,"),
+        (buckets, "log_buckets", is(SlotType::Category), "a slot of type \"category\""),
+        (
+            slot.namespace.is_some(),
+            "namespace",
+            is(SlotType::Category),
+            "a slot of type \"category\"",
+        ),
+        (!slot.positive.is_empty(), "positive", is(SlotType::Label), "a slot of type \"label\""),
+        (!slot.negative.is_empty(), "negative", is(SlotType::Label), "a slot of type \"label\""),
+        (
+            slot.weighted == Some(true),
+            "weighted",
+            takes_weights,
+            "a slot of any number of ids or categories",
+        ),
+        (slot.default.is_some(), "default", !is(SlotType::Skip), "a slot that is not skipped"),
+        (slot.separator.is_some(), "separator", tabular, "a slot of CSV, TSV or Parquet"),
+    ] {
+        require(allowed || !given, key, format!("only {who} takes this key"))?;
+    }
+    check_separator(slot.separator)?;
+    require(slot.offset.is_none_or(f32::is_finite), "offset", "must be a finite number")?;
+    require(slot.scale.is_none_or(f32::is_finite), "scale", "must be a finite number")?;
+    from_one_to(slot.log_buckets.unwrap_or(1) as usize, "log_buckets", 1024)?;
+    let paired = slot.negative.is_empty() || !slot.positive.is_empty();
+    require(paired, "negative", "needs `positive` too")?;
+    match slot.positive.iter().find(|text| slot.negative.contains(text)) {
+        Some(both) => {
+            Err(Error::config(format!("{both:?} is also listed as positive")).at("negative"))
+        }
+        None => Ok(()),
+    }
+}

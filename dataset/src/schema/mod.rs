@@ -1,0 +1,215 @@
+//! A dataset's description, checked and resolved.
+
+mod checks;
+mod numbering;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Once};
+
+use oxteam_base::config::require;
+use oxteam_base::{Batch, Error, Result, Rule, Slot, ValueType, names};
+
+pub(crate) use self::numbering::{COMMENT, Numbering, QUERY};
+use crate::field::{Field, IfMissing, Kind};
+use crate::{DatasetDesc, Format, SlotDesc, SlotType, TextColumn};
+
+const MAX_BATCH_VALUES: usize = 1 << 30;
+
+/// The layout of a dataset's rows.
+#[derive(Clone, Debug)]
+pub struct Schema {
+    pub(crate) desc: DatasetDesc,
+    /// Every column of the input, skipped ones included.
+    pub(crate) fields: Vec<Field>,
+    /// The fields that `dataset.slots` lists. Any others only give the instance id or content.
+    pub(crate) listed: usize,
+    /// The field of each name in a file.
+    pub(crate) by_heading: HashMap<Vec<u8>, usize>,
+    pub(crate) numbering: Numbering,
+    /// What the model demands of each slot that it reads.
+    pub(crate) rules: Vec<(usize, Rule)>,
+    /// Completed once a name or number that no slot takes has been mentioned.
+    pub(crate) strangers_told: Arc<Once>,
+    slots: Vec<Slot>,
+}
+
+impl Schema {
+    /// Checks `desc`. Error keys are relative to the section.
+    pub fn new(desc: &DatasetDesc) -> Result<Self> {
+        checks::check_options(desc)?;
+        let mut schema = Self {
+            desc: desc.clone(),
+            fields: Vec::new(),
+            listed: 0,
+            by_heading: HashMap::new(),
+            numbering: Numbering::new(desc.format),
+            rules: Vec::new(),
+            strangers_told: Arc::new(Once::new()),
+            slots: Vec::new(),
+        };
+        let mut taken = HashSet::new();
+        for (index, slot) in desc.slots.iter().enumerate() {
+            schema.add(slot, &mut taken).map_err(|error| error.at(format!("slots[{index}]")))?;
+        }
+        require(
+            !schema.slots.is_empty(),
+            "slots",
+            "list the columns of the input, with at least one that is not skipped",
+        )?;
+        let widths = schema.slots.iter().map(|slot| slot.value_type.width());
+        let values = widths.sum::<usize>().saturating_mul(desc.batch_size);
+        require(
+            values <= MAX_BATCH_VALUES,
+            "batch_size",
+            format!("a batch would hold {values} values, and the limit is {MAX_BATCH_VALUES}"),
+        )?;
+
+        schema.listed = schema.fields.len();
+        if let Some(field) = schema.text_field(&desc.ins_id).map_err(|error| error.at("ins_id"))? {
+            field.is_ins_id = true;
+        }
+        if let Some(field) =
+            schema.text_field(&desc.content).map_err(|error| error.at("content"))?
+        {
+            field.is_content = true;
+        }
+        for (index, field) in schema.fields.iter().enumerate() {
+            let shared = schema.by_heading.insert(field.heading.clone().into(), index).is_some();
+            require(
+                !(shared && matches!(desc.format, Format::SlotValue | Format::ValueSlot)),
+                "slots",
+                format!("in this format two slots cannot both read `{}`", field.heading),
+            )?;
+        }
+        schema.shuffled_columns()?;
+        Ok(schema)
+    }
+
+    /// Takes the model's demands. A label or a class is then never made up when it is missing.
+    #[must_use]
+    pub fn with_rules(mut self, rules: &[(usize, Rule)]) -> Self {
+        let is_label = |field: &Field| {
+            let demands_label = |rule: &Rule| matches!(rule, Rule::Probability | Rule::Class(_));
+            rules.iter().any(|(slot, rule)| *slot == field.column && demands_label(rule))
+        };
+        for field in &mut self.fields {
+            if matches!(field.if_missing, IfMissing::Assume(..)) && is_label(field) {
+                field.if_missing = IfMissing::Refuse;
+            }
+        }
+        Self { rules: rules.to_vec(), ..self }
+    }
+
+    /// What it was made from.
+    pub fn desc(&self) -> &DatasetDesc {
+        &self.desc
+    }
+
+    /// The slots that a batch has a column for.
+    pub fn slots(&self) -> &[Slot] {
+        &self.slots
+    }
+
+    /// The number of readers, and so of workers.
+    pub fn readers(&self) -> usize {
+        self.desc
+            .readers
+            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    /// Stands in for a bad row until it is removed, so that the columns stay aligned.
+    pub(crate) fn write_placeholder(&self, batch: &mut Batch, row: usize) {
+        batch.columns.iter_mut().for_each(|column| column.write_placeholder(row));
+        let present = [self.desc.has_ins_id(), self.desc.has_content()];
+        for (texts, present) in [&mut batch.ins_ids, &mut batch.contents].into_iter().zip(present) {
+            if present {
+                texts.truncate(row);
+                texts.push(b"");
+            }
+        }
+    }
+
+    /// The batch columns of `slots_shuffle`. Error keys are relative to the section.
+    pub(crate) fn shuffled_columns(&self) -> Result<Vec<usize>> {
+        let used = || self.fields.iter().filter(|field| field.kind != Kind::Skip);
+        let fields = names::resolve(&self.desc.slots_shuffle, "slots_shuffle", |name| {
+            used().find(|field| field.name == name).ok_or_else(|| {
+                let nearest = names::suggest(name, used().map(|field| &field.name));
+                Error::config(format!("no slot is named `{name}`; {nearest}"))
+            })
+        })?;
+        let own = |field: &Field| field.column..=field.column + usize::from(field.weighted);
+        let mut columns: Vec<usize> = fields.into_iter().flat_map(own).collect();
+        columns.sort_unstable();
+        columns.dedup();
+        Ok(columns)
+    }
+
+    fn add(&mut self, slot: &SlotDesc, taken: &mut HashSet<String>) -> Result<()> {
+        let shape = checks::shape_of(slot, &self.desc)?;
+        let expanded = names::expand(&slot.name).map_err(|error| error.at("name"))?;
+        let one_column =
+            slot.column.is_none() || expanded.len() == 1 || self.desc.format.is_numbered();
+        require(one_column, "column", "a range of slots cannot share one column")?;
+        for (place, name) in expanded.into_iter().enumerate() {
+            let width = shape.as_ref().map(|shape| shape.iter().product());
+            let mut field = Field::new(slot, &name, width, self.slots.len(), &self.desc)?;
+            if self.desc.format.is_numbered() {
+                let given = slot.column.as_deref().filter(|_| place == 0);
+                self.numbering.assign(&mut field, self.fields.len(), given)?;
+            }
+            if field.kind != Kind::Skip {
+                names::check(&name).map_err(|error| error.at("name"))?;
+                require(
+                    taken.insert(name.clone()),
+                    "name",
+                    format!("two slots are named `{name}`"),
+                )?;
+                let alone = slot.kind != SlotType::Weight
+                    || !self.slots.iter().any(|slot| slot.is_row_weight);
+                require(alone, "type", "only one slot can hold the row's weight")?;
+                self.offer(slot.kind, &field, shape.clone());
+            }
+            self.fields.push(field);
+        }
+        Ok(())
+    }
+
+    fn offer(&mut self, kind: SlotType, field: &Field, shape: Option<Vec<usize>>) {
+        let of_shape = |shape: Vec<usize>| match kind {
+            SlotType::Id | SlotType::Category => ValueType::ids(shape),
+            _ => ValueType::floats(shape),
+        };
+        let value_type = shape.map_or_else(|| of_shape(vec![1]).in_runs_of(&field.name), of_shape);
+        let weights = Slot::new(format!("{}.weights", field.name), value_type.with_shape([1]));
+        self.slots.push(Slot {
+            hashed: kind == SlotType::Category,
+            weighted: field.weighted,
+            is_row_weight: kind == SlotType::Weight,
+            ..Slot::new(field.name.clone(), value_type)
+        });
+        self.slots.extend(field.weighted.then_some(weights));
+    }
+
+    /// The field that an instance id or a content is read from. One is added for a column that no
+    /// slot names.
+    fn text_field(&mut self, column: &TextColumn) -> Result<Option<&mut Field>> {
+        let TextColumn::Named(name) = column else { return Ok(None) };
+        let find = |same: fn(&Field) -> &String| self.fields.iter().position(|f| same(f) == name);
+        if let Some(found) = find(|field| &field.name).or_else(|| find(|field| &field.heading)) {
+            return Ok(Some(&mut self.fields[found]));
+        }
+        let has_names = match self.desc.format {
+            Format::MultiSlot => false,
+            Format::Csv | Format::Tsv => self.desc.header,
+            Format::LibSvm | Format::LibFfm => [COMMENT, QUERY].contains(&name.as_str()),
+            _ => true,
+        };
+        if !has_names {
+            let nearest = names::suggest(name, self.fields.iter().map(|field| &field.name));
+            return Err(Error::config(format!("no slot is named `{name}`; {nearest}")));
+        }
+        self.fields.push(Field::new(&SlotDesc::skip(name), name, None, 0, &self.desc)?);
+        Ok(self.fields.last_mut())
+    }
+}

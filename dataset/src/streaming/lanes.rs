@@ -1,0 +1,214 @@
+//! Threads that read, inflate and find row ends ahead of the workers, and the order in which
+//! their rows are taken.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Once};
+
+use crossbeam_channel::{Receiver, bounded};
+use oxteam_base::stream::{Input, StorageDesc};
+use oxteam_base::{Cancel, Error, ErrorKind, Result, Threads};
+
+use super::block::{Block, Pool};
+use super::splitter::{Splitter, Text};
+use crate::files::DataFile;
+use crate::format::parquet::ParquetFile;
+use crate::{Format, Part, Schema};
+
+const BLOCKS_AHEAD: usize = 8;
+/// Keeps a batch's offsets within 32 bits.
+const MAX_BATCH_BYTES: usize = 1 << 31;
+
+/// Consecutive rows of a block.
+pub(super) type Run = (Arc<Block>, Range<usize>);
+
+/// What a pass reads, and how.
+pub(crate) struct Reading {
+    pub schema: Arc<Schema>,
+    pub files: Arc<[DataFile]>,
+    pub storage: StorageDesc,
+    pub part: Part,
+    /// The files will be read again.
+    pub again: bool,
+    /// Completed once title lines have been mentioned.
+    pub titles_told: Arc<Once>,
+}
+
+impl Reading {
+    /// Hands each block of file number `index` to `take`, until that returns false.
+    pub fn read_file(
+        &self,
+        index: usize,
+        input: Input,
+        pool: &Pool,
+        mut take: impl FnMut(Block) -> Result<bool>,
+    ) -> Result<()> {
+        let (schema, file) = (&*self.schema, &self.files[index]);
+        let cannot_read = |error: Error| error.context(format!("cannot read {file}"));
+        if schema.desc.format == Format::Parquet {
+            let mut source = ParquetFile::open(schema, input).map_err(cannot_read)?;
+            while let Some(block) = source.next_block(index as u32, pool).map_err(cannot_read)?
+                && take(block)?
+            {}
+            return Ok(());
+        }
+        let at_line = |error: Error, line: u64| match error.kind() {
+            ErrorKind::Data => error.context(format!("{file}:{line}")),
+            _ => cannot_read(error),
+        };
+        let text = Text::new(input).map_err(cannot_read)?;
+        let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
+        if let titles @ 1.. = splitter.skip_head().map_err(|error| at_line(error, splitter.line))? {
+            self.titles_told.call_once(|| {
+                tracing::warn!("{file} has {titles} line(s) above its header, which are left out")
+            });
+        }
+        while let Some(block) =
+            splitter.next_block().map_err(|error| at_line(error, splitter.line))?
+            && take(block)?
+        {}
+        Ok(())
+    }
+}
+
+/// A block and the stored bytes that it stands for, or `None` at the end of a file.
+type Message = Result<Option<(Block, u64)>>;
+
+/// Every n-th file of the list, read by one thread.
+struct Lane {
+    blocks: Receiver<Message>,
+    files_left: usize,
+    /// The block being dealt, its next row, and the stored bytes of each row.
+    current: Option<(Arc<Block>, usize, f64)>,
+}
+
+/// The rows of the files, before any shuffle buffer.
+pub(super) struct Lanes {
+    lanes: Vec<Lane>,
+    turn: usize,
+    batch_size: usize,
+    /// Lanes take turns after each batch, not only after each file.
+    interleaved: bool,
+    /// Stored bytes that have been dealt.
+    pub disk_bytes: f64,
+    /// Rows that the threads have found.
+    pub found: Arc<AtomicU64>,
+    stop: Cancel,
+}
+
+impl Lanes {
+    /// `order` lists the files' numbers.
+    pub fn start(
+        reading: Reading,
+        order: &[usize],
+        threads: &mut Threads,
+        stop: &Cancel,
+    ) -> Result<Self> {
+        let (reading, pool) = (Arc::new(reading), Pool::default());
+        let desc = &reading.schema.desc;
+        let mut this = Self {
+            lanes: Vec::new(),
+            turn: 0,
+            batch_size: desc.batch_size,
+            interleaved: desc.interleave > 1,
+            disk_bytes: 0.0,
+            found: Arc::default(),
+            stop: stop.clone(),
+        };
+        // Even without interleaving there are two lanes, so that the next file is read ahead.
+        let lanes = desc.interleave.max(2).min(order.len());
+        for lane in 0..lanes {
+            let (sender, blocks) = bounded(BLOCKS_AHEAD);
+            let mine: Vec<usize> = order[lane..].iter().step_by(lanes).copied().collect();
+            this.lanes.push(Lane { blocks, files_left: mine.len(), current: None });
+            let (reading, pool, found, stop) =
+                (Arc::clone(&reading), pool.clone(), Arc::clone(&this.found), stop.clone());
+            threads.spawn(format!("read-ahead-{lane}"), move || {
+                for file in mine {
+                    let send = |block: Block, bytes: u64| {
+                        found.fetch_add(block.rows().len() as u64, Ordering::Relaxed);
+                        stop.send(&sender, Ok(Some((block, bytes))))
+                    };
+                    let outcome = read_part(&reading, file, &pool, &stop, send);
+                    // An error keeps its place, so that which is reported does not depend on timing.
+                    let failed = outcome.is_err();
+                    if !stop.send(&sender, outcome.map(|()| None))? || failed {
+                        break;
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        Ok(this)
+    }
+
+    /// Appends a batch's worth of rows, or what is left. Returns their number and their bytes.
+    pub fn deal(&mut self, runs: &mut Vec<Run>) -> Result<(usize, usize)> {
+        let (mut dealt, mut bytes) = (0, 0);
+        while dealt < self.batch_size && !self.lanes.is_empty() {
+            self.turn %= self.lanes.len();
+            let lane = &mut self.lanes[self.turn];
+            if let Some((block, from, disk_bytes)) = lane.current.take() {
+                let rows = block.rows().len();
+                let to = rows.min(from + self.batch_size - dealt);
+                dealt += to - from;
+                bytes += block.size * (to - from) / rows;
+                self.disk_bytes += disk_bytes * (to - from) as f64;
+                lane.current = (to < rows).then(|| (Arc::clone(&block), to, disk_bytes));
+                match runs.last_mut() {
+                    Some((last, range)) if Arc::ptr_eq(last, &block) => range.end = to,
+                    _ => runs.push((block, from..to)),
+                }
+                if bytes > MAX_BATCH_BYTES {
+                    return Err(Error::data(
+                        "one batch holds more than 2 GiB of text; lower dataset.batch_size",
+                    ));
+                }
+            } else if let Some((block, disk_bytes)) = receive(lane, &self.stop)? {
+                match block.rows().len() {
+                    0 => self.disk_bytes += disk_bytes as f64,
+                    rows => {
+                        lane.current = Some((Arc::new(block), 0, disk_bytes as f64 / rows as f64))
+                    }
+                }
+            } else if lane.files_left == 1 {
+                self.lanes.remove(self.turn);
+            } else {
+                lane.files_left -= 1;
+                self.turn += usize::from(!self.interleaved);
+            }
+        }
+        self.turn += usize::from(self.interleaved);
+        Ok((dealt, bytes))
+    }
+}
+
+fn receive(lane: &Lane, stop: &Cancel) -> Message {
+    stop.recv(&lane.blocks)?.unwrap_or_else(|| {
+        // A lane hangs up early only while it dies, and its cause is about to arrive.
+        let _ = stop.closed().recv();
+        stop.check().map(|()| None)
+    })
+}
+
+/// Sends the rows of one file that belong to the dataset's part.
+fn read_part(
+    reading: &Reading,
+    index: usize,
+    pool: &Pool,
+    stop: &Cancel,
+    send: impl Fn(Block, u64) -> Result<bool>,
+) -> Result<()> {
+    let file = &reading.files[index];
+    let input = file.open(&reading.schema.desc, &reading.storage, reading.again, stop);
+    let input = input.map_err(|error| error.context(format!("cannot read {file}")))?;
+    let (mut numbers, mut position) = (0.., 0);
+    reading.read_file(index, input, pool, |mut block| {
+        if reading.part != Part::All {
+            let in_part = |row: u64| reading.part.has(index as u32, row);
+            block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
+        }
+        let bytes = block.position - std::mem::replace(&mut position, block.position);
+        send(block, bytes)
+    })
+}

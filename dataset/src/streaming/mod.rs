@@ -1,0 +1,132 @@
+//! The shared cursor that deals a file list out as numbered raw batches.
+//!
+//! Its lock covers only the dealing of row ranges; parsing happens on the worker that takes them.
+
+pub(crate) mod block;
+mod lanes;
+pub(crate) mod splitter;
+mod window;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use oxteam_base::{Cancel, Error, ErrorKind, Result, Subscription, Threads};
+use parking_lot::Mutex;
+
+use self::block::{Block, RawRow};
+pub(crate) use self::lanes::Reading;
+use self::lanes::{Lanes, Run};
+use self::window::{ShuffleBuffer, Window};
+use crate::permutation::{Permutation, derive_key};
+
+/// A batch's rows, not yet parsed.
+#[derive(Default)]
+pub(crate) struct RawBatch {
+    pub number: u64,
+    runs: Vec<Run>,
+    /// Instead of runs, places in a shuffled window.
+    shuffled: Option<(Arc<Window>, Range<usize>)>,
+    pub progress: Option<f64>,
+}
+
+impl RawBatch {
+    /// All of one block.
+    pub fn of(block: Block) -> Self {
+        let rows = 0..block.rows().len();
+        Self { runs: vec![(Arc::new(block), rows)], ..Self::default() }
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = RawRow<'_>> {
+        let in_order = self.runs.iter().flat_map(|(block, range)| {
+            block.rows()[range.clone()].iter().map(|span| RawRow { block, span })
+        });
+        let shuffled = self.shuffled.iter();
+        in_order.chain(
+            shuffled.flat_map(|(window, places)| places.clone().map(|place| window.row(place))),
+        )
+    }
+
+    /// Lets go of the blocks.
+    pub fn clear(&mut self) {
+        self.runs.clear();
+        self.shuffled = None;
+    }
+}
+
+struct Position {
+    lanes: Lanes,
+    buffer: Option<ShuffleBuffer>,
+    next_batch: u64,
+}
+
+pub(crate) struct Cursor {
+    position: Mutex<Position>,
+    total_bytes: Option<u64>,
+    /// Fires with the run's cancel, and also when the cursor is dropped.
+    stop: Cancel,
+    _follows_run: Subscription,
+    _threads: Threads,
+}
+
+impl Cursor {
+    /// With a `shuffle` key, the files and the rows of the shuffle buffer come in its order.
+    pub fn open(reading: Reading, shuffle: Option<u64>, cancel: &Cancel) -> Result<Self> {
+        let (stop, follows_run) = cancel.child();
+        let (files, desc) = (reading.files.len(), &reading.schema.desc);
+        let permutation = shuffle.map(|key| Permutation::new(files, derive_key(key, 1)));
+        let order: Vec<usize> =
+            (0..files).map(|place| permutation.map_or(place, |order| order.at(place))).collect();
+        let buffer =
+            shuffle.map(|key| ShuffleBuffer::new(key, desc.shuffle_buffer, desc.batch_size));
+        let total_bytes: Option<u64> = reading.files.iter().map(|file| file.size).sum();
+        let mut threads = Threads::new(&stop);
+        let lanes = Lanes::start(reading, &order, &mut threads, &stop)
+            .inspect_err(|error| stop.fail(error.clone()))?;
+        Ok(Self {
+            position: Mutex::new(Position { lanes, buffer, next_batch: 0 }),
+            total_bytes: total_bytes.filter(|total| *total > 0),
+            stop,
+            _follows_run: follows_run,
+            _threads: threads,
+        })
+    }
+
+    /// Takes the next batch's rows. Returns false at the end of the list.
+    pub fn next(&self, raw: &mut RawBatch) -> Result<bool> {
+        raw.clear();
+        let mut position = self.position.lock();
+        // A failure is sticky, so that no other reader mistakes it for the end of a file.
+        self.stop.check()?;
+        let Position { lanes, buffer, next_batch } = &mut *position;
+        let disk_bytes = match buffer {
+            None => {
+                lanes.deal(&mut raw.runs).map(|(rows, _)| (rows > 0).then_some(lanes.disk_bytes))
+            }
+            Some(buffer) => buffer.next(lanes).map(|next| {
+                let (window, places, disk_bytes) = next?;
+                raw.shuffled = Some((window, places));
+                Some(disk_bytes)
+            }),
+        };
+        let Some(disk_bytes) = disk_bytes.inspect_err(|error| self.stop.fail(error.clone()))?
+        else {
+            return Ok(false);
+        };
+        raw.progress = self.total_bytes.map(|total| (disk_bytes / total as f64).min(1.0));
+        raw.number = *next_batch;
+        *next_batch += 1;
+        Ok(true)
+    }
+
+    /// The rows found in the files so far.
+    pub fn rows_found(&self) -> u64 {
+        self.position.lock().lanes.found.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        self.stop.fail(Error::new(ErrorKind::Cancelled, "the pass has ended"));
+    }
+}

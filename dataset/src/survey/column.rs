@@ -1,0 +1,376 @@
+//! Which slot suits a column.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use oxteam_base::{Error, Result};
+
+use super::sample::ColumnSample;
+use super::unnamed;
+use crate::complaint::quote;
+use crate::spelling::{
+    ROUNDED_ID, is_integer, is_missing, is_rounded_id, list_items, parse_float,
+    without_zero_fraction,
+};
+use crate::transform::Transform;
+use crate::{Format, SlotDesc, SlotType};
+
+const BUCKETS_PER_DOUBLING: u32 = 2;
+/// With fewer rows, values that all differ say little.
+const ROWS_TO_SEE_AN_ID: usize = 20;
+
+/// What a column can be taken as.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ColumnType {
+    /// Texts or codes, in no order.
+    Category,
+    /// Numbers that span many sizes, which go into log buckets.
+    Count,
+    /// Numbers.
+    Float,
+    /// The row's weight in the loss.
+    Weight,
+    /// Nothing to learn from.
+    Skip,
+}
+
+pub(super) struct Typing {
+    pub slot: SlotDesc,
+    pub note: String,
+    pub is_row_id: bool,
+}
+
+impl Typing {
+    pub fn new(slot: SlotDesc, note: impl Into<String>) -> Self {
+        Self { slot, note: note.into(), is_row_id: false }
+    }
+
+    fn left_out(note: &str) -> Self {
+        Self::new(unnamed(SlotType::Skip), note)
+    }
+}
+
+/// A column's values, with the cells that hold lists taken apart.
+struct Values<'a> {
+    heading: &'a str,
+    separator: Option<u8>,
+    /// Those that are not missing, each with its row.
+    texts: Vec<(usize, &'a [u8])>,
+    /// Those of them that are finite numbers.
+    numbers: Vec<(usize, f64)>,
+    different: usize,
+    rows: usize,
+    /// The number of values in each row that has any, if that is always the same.
+    width: Option<usize>,
+}
+
+/// `targets` are the rows' labels.
+pub(super) fn describe(
+    column: &ColumnSample,
+    given: Option<ColumnType>,
+    format: Format,
+    targets: &[Option<f32>],
+) -> Result<Typing> {
+    if given == Some(ColumnType::Skip) {
+        return Ok(Typing::left_out("left out, as asked"));
+    } else if column.heading.is_empty() {
+        return Ok(Typing::left_out("it has no name, as a column of row numbers often has not"));
+    }
+    let values = Values::new(column, format);
+    if let Some(weights) =
+        values.weights().filter(|_| given.is_none_or(|given| given == ColumnType::Category))
+    {
+        return Ok(values.weighted_ids(&weights, format));
+    }
+    let whole = values
+        .texts
+        .iter()
+        .all(|(_, text)| is_integer(without_zero_fraction(text)) || is_rounded_id(text));
+    let rounded = values.texts.iter().find(|(_, text)| is_rounded_id(text));
+    if let (Some((row, text)), true, None | Some(ColumnType::Category)) = (rounded, whole, given) {
+        let heading = &column.heading;
+        return Err(Error::data(format!(
+            "column `{heading}` has {} in row {}: {ROUNDED_ID} (or say --type {heading}=skip, or =float if it is no id)",
+            quote(text),
+            row + 1
+        )));
+    }
+    // A few stray texts among numbers are bad rows.
+    let numeric =
+        !values.numbers.is_empty() && 1000 * values.numbers.len() >= 995 * values.texts.len();
+    let whole = whole || (numeric && values.numbers.iter().all(|(_, x)| x.fract() == 0.0));
+    let kind = match given {
+        Some(given) => given,
+        None if format.is_numbered() => ColumnType::Float,
+        None if (whole || !numeric) && values.is_row_id(numeric) => {
+            return Ok(Typing {
+                is_row_id: true,
+                ..Typing::left_out("a row id, which is different in every row")
+            });
+        }
+        None if !numeric => ColumnType::Category,
+        None if !whole => ColumnType::Float,
+        None if values.width != Some(1) || format == Format::MultiSlot => ColumnType::Category,
+        None => values.count_or_code(targets),
+    };
+    let mut typing = match kind {
+        ColumnType::Count => {
+            let slot = unnamed(SlotType::Category).log_buckets(BUCKETS_PER_DOUBLING);
+            Typing::new(slot, format!("counts {}", values.range()))
+        }
+        ColumnType::Float => values.floats(format.is_numbered()),
+        ColumnType::Weight => Typing::new(
+            unnamed(SlotType::Weight).default("1"),
+            format!("weights {}", values.range()),
+        ),
+        _ if values.texts.is_empty() => Typing::new(unnamed(SlotType::Category), "empty so far"),
+        _ => {
+            let what = if values.width == Some(1) { "" } else { "lists of " };
+            let note = format!(
+                "{what}{} different {}",
+                values.different,
+                if numeric { "code(s)" } else { "text(s)" }
+            );
+            Typing::new(unnamed(SlotType::Category), note)
+        }
+    };
+    typing.slot.separator = values.separator.map(char::from);
+    Ok(typing)
+}
+
+impl<'a> Values<'a> {
+    fn new(column: &'a ColumnSample, format: Format) -> Self {
+        let has_cells = format.separator().is_some() || format == Format::Parquet;
+        let separator = has_cells.then(|| list_separator(column)).flatten();
+        let (mut texts, mut widths) = (Vec::new(), HashSet::new());
+        for (row, cells) in column.rows().enumerate() {
+            let items: Vec<&[u8]> = match separator {
+                Some(separator) => cells.flat_map(|cell| list_items(cell, separator)).collect(),
+                None => cells.collect(),
+            };
+            widths.extend((!items.is_empty()).then_some(items.len()));
+            let is_there = |text: &&[u8]| !is_missing(text) && !text.eq_ignore_ascii_case(b"nan");
+            texts.extend(items.into_iter().filter(is_there).map(|text| (row, text)));
+        }
+        let number =
+            |text: &[u8]| fast_float2::parse(text).ok().filter(|x: &f64| (*x as f32).is_finite());
+        Self {
+            heading: &column.heading,
+            separator,
+            numbers: texts.iter().filter_map(|(row, text)| Some((*row, number(text)?))).collect(),
+            different: texts.iter().map(|(_, text)| text).collect::<HashSet<_>>().len(),
+            rows: column.rows().len(),
+            width: if widths.len() > 1 {
+                None
+            } else {
+                Some(widths.into_iter().next().unwrap_or(1))
+            },
+            texts,
+        }
+    }
+
+    fn is_named_like_an_id(&self) -> bool {
+        let last_word =
+            self.heading.rsplit(|c: char| !c.is_alphanumeric()).next().unwrap_or_default();
+        ["id", "key", "code", "uid", "uuid", "index"]
+            .iter()
+            .any(|word| last_word.eq_ignore_ascii_case(word))
+            || self.heading.ends_with("Id")
+            || self.heading.ends_with("ID")
+    }
+
+    fn is_row_id(&self, numeric: bool) -> bool {
+        let sorted = self.numbers.is_sorted_by(|a, b| a.1 < b.1);
+        let huge = self.numbers.iter().any(|(_, x)| x.abs() > 1e12);
+        // A sample of measurements may have no two alike either.
+        let surely = !numeric || sorted || huge || self.is_named_like_an_id() || self.rows >= 5000;
+        let unique = match self.heading.eq_ignore_ascii_case("id") {
+            true => 100 * self.different >= 95 * self.rows,
+            false => self.different == self.rows && self.rows >= ROWS_TO_SEE_AN_ID,
+        };
+        self.width == Some(1) && unique && surely
+    }
+
+    /// Goes by the shape of the numbers, unless the labels clearly side with the other reading.
+    fn count_or_code(&self, targets: &[Option<f32>]) -> ColumnType {
+        let mut counts: BTreeMap<i64, usize> = BTreeMap::new();
+        self.numbers.iter().for_each(|(_, x)| *counts.entry(*x as i64).or_default() += 1);
+        let sorted = self.sorted();
+        let (least, median, most) = (sorted[0], sorted[sorted.len() / 2], sorted[sorted.len() - 1]);
+        if self.is_named_like_an_id()
+            || most > 1e12
+            || (counts.len() <= 8 && self.texts.len() == self.rows)
+        {
+            return ColumnType::Category;
+        }
+        // A count's neighbours come about as often as it does. A code's do not.
+        let near = |x: i64| {
+            counts
+                .range(x.saturating_sub(1)..=x.saturating_add(1))
+                .map(|(_, count)| *count)
+                .sum::<usize>()
+        };
+        let mode = counts.values().max().copied().unwrap_or(0);
+        let is_spike =
+            |(x, count): &(&i64, &usize)| **count < mode && **count > 4 * (near(**x) - **count + 1);
+        let spikes: usize = counts.iter().filter(is_spike).map(|(_, count)| count).sum();
+        let skewed = 4.0 * (median - least) < most - least;
+        let seldom = 20 * counts.len() > sorted.len();
+        // Measurements crowd around a middle, where ids that were handed out lie evenly.
+        let crowded =
+            3.0 * (sorted[sorted.len() * 3 / 4] - sorted[sorted.len() / 4]) < most - least;
+        let looks_like = match () {
+            () if 5 * spikes > sorted.len() - mode => ColumnType::Category,
+            () if skewed && least <= median / 4.0 + 1.0 => ColumnType::Count,
+            () if seldom && crowded => ColumnType::Float,
+            () => ColumnType::Category,
+        };
+        let transform = Transform::of(&unnamed(SlotType::Category));
+        let exact = self.evidence(targets, |x| x as i64);
+        let bucketed =
+            self.evidence(targets, |x| transform.log_bucket(x as f32, BUCKETS_PER_DOUBLING));
+        match looks_like {
+            ColumnType::Count | ColumnType::Float if exact > 1.25 * bucketed + 10.0 => {
+                ColumnType::Category
+            }
+            ColumnType::Category if seldom && bucketed > 1.25 * exact + 10.0 => {
+                if skewed {
+                    ColumnType::Count
+                } else {
+                    ColumnType::Float
+                }
+            }
+            _ => looks_like,
+        }
+    }
+
+    /// How much better than by their mean the labels are predicted by those of the other rows with
+    /// the same `key`: about the log-likelihood that is gained, under the best of a few shrinkages.
+    fn evidence(&self, targets: &[Option<f32>], key: impl Fn(f64) -> i64) -> f64 {
+        let rows: Vec<(i64, f64)> = self
+            .numbers
+            .iter()
+            .filter_map(|(row, x)| Some((key(*x), targets[*row]?.into())))
+            .collect();
+        let mean = rows.iter().map(|(_, y)| y).sum::<f64>() / rows.len() as f64;
+        let mut groups: HashMap<i64, (f64, f64)> = HashMap::new();
+        for (key, y) in &rows {
+            let (others, sum) = groups.entry(*key).or_insert((-1.0, 0.0));
+            (*others, *sum) = (*others + 1.0, *sum + y - mean);
+        }
+        let rows: Vec<(f64, (f64, f64))> =
+            rows.iter().map(|(key, y)| (y - mean, groups[key])).collect();
+        let error = |shrinkage: f64| -> f64 {
+            rows.iter()
+                .map(|(y, (others, sum))| (y - (sum - y) / (others + shrinkage)).powi(2))
+                .sum()
+        };
+        let least = [3.0, 15.0, 75.0].map(error).into_iter().fold(f64::INFINITY, f64::min);
+        (0.5 * rows.len() as f64 * (1.0 - least / error(f64::INFINITY))).max(0.0)
+    }
+
+    /// Brought to about the size of 1. With `absent_is_zero`, a row without a value has 0.
+    fn floats(&self, absent_is_zero: bool) -> Typing {
+        let Some(width) = self.width else {
+            return Typing::left_out(
+                "it holds lists of numbers of different lengths, which need a `pool` layer",
+            );
+        };
+        let mut numbers = self.sorted();
+        if absent_is_zero {
+            numbers.resize(self.rows.max(numbers.len()), 0.0);
+        }
+        let (mean, spread) = mean_and_spread(&numbers);
+        let mut slot = unnamed(SlotType::Float);
+        slot.width = (width > 1).then_some(width.into());
+        let has_tail = numbers.iter().any(|x| (*x as f32 - mean).abs() > 10.0 * spread);
+        let middle = if has_tail {
+            let mut sizes: Vec<f64> =
+                numbers.iter().map(|x| x.abs()).filter(|size| *size > 0.0).collect();
+            sizes.sort_by(f64::total_cmp);
+            (slot.scale, slot.log1p) = (Some(rounded(1.0 / sizes[sizes.len() / 2])), true);
+            0.0
+        } else {
+            (slot.offset, slot.scale) =
+                ((mean != 0.0).then_some(-mean), Some(rounded(1.0 / f64::from(spread))));
+            mean
+        };
+        slot.scale = slot.scale.filter(|scale| scale.is_finite() && *scale != 1.0);
+        slot.default = (!absent_is_zero).then(|| middle.to_string());
+        Typing::new(slot, format!("numbers {}", self.range()))
+    }
+
+    /// The weights, if every value is a whole number, a colon and a weight.
+    fn weights(&self) -> Option<Vec<f32>> {
+        let weight = |text: &[u8]| {
+            let colon = memchr::memrchr(b':', text)?;
+            parse_float(&text[colon + 1..]).filter(|_| is_integer(&text[..colon]))
+        };
+        let weights: Vec<f32> = self.texts.iter().filter_map(|(_, text)| weight(text)).collect();
+        // A time of day looks like one pair.
+        let is_time = self.width == Some(1)
+            && self
+                .texts
+                .iter()
+                .all(|(_, text)| matches!(text, [.., b':', b'0'..=b'5', b'0'..=b'9']));
+        (100 * weights.len() > 99 * self.texts.len() && !is_time).then_some(weights)
+    }
+
+    fn weighted_ids(&self, weights: &[f32], format: Format) -> Typing {
+        let mut slot =
+            unnamed(if format == Format::LibSvm { SlotType::Id } else { SlotType::Category });
+        let all_ones = format.is_numbered() && weights.iter().all(|weight| *weight == 1.0);
+        slot.weighted = (all_ones || !format.is_numbered()).then_some(!all_ones);
+        slot.log1p = weights.iter().any(|weight| weight.abs() > 10.0);
+        slot.separator = self.separator.map(char::from);
+        let (each, kind) = (
+            self.texts.len() as f64 / self.rows as f64,
+            if all_ones { "whose values are all 1" } else { "with weights" },
+        );
+        Typing::new(slot, format!("{each:.1} id(s) a row, {kind}"))
+    }
+
+    fn sorted(&self) -> Vec<f64> {
+        let mut numbers: Vec<f64> = self.numbers.iter().map(|(_, x)| *x).collect();
+        numbers.sort_by(f64::total_cmp);
+        numbers
+    }
+
+    fn range(&self) -> String {
+        match &self.sorted()[..] {
+            [least, .., most] => format!("from {} to {}", *least as f32, *most as f32),
+            _ => "of unknown size".to_owned(),
+        }
+    }
+}
+
+/// The character between the values of the column's cells, if they hold lists.
+fn list_separator(column: &ColumnSample) -> Option<u8> {
+    let cells: Vec<&[u8]> =
+        column.rows().flatten().filter(|cell| !is_missing(cell)).take(2000).collect();
+    let is_number =
+        |item: &[u8]| item.split(|byte| *byte == b':').all(|part| parse_float(part).is_some());
+    let is_bracketed = |cell: &&[u8]| matches!(cell, [b'[', .., b']']);
+    b"|,; ".iter().copied().find(|separator| {
+        let several =
+            cells.iter().filter(|cell| list_items(cell, *separator).nth(1).is_some()).count();
+        let all_numbers = || cells.iter().all(|cell| list_items(cell, *separator).all(is_number));
+        20 * several > cells.len()
+            && (*separator == b'|' || cells.iter().all(is_bracketed) || all_numbers())
+    })
+}
+
+/// Rounded to what a config can show. The spread is never 0.
+pub(super) fn mean_and_spread(numbers: &[f64]) -> (f32, f32) {
+    let count = numbers.len().max(1) as f64;
+    let mean = numbers.iter().sum::<f64>() / count;
+    let spread = (numbers.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / count).sqrt();
+    let spread = if spread as f32 >= f32::MIN_POSITIVE { spread } else { 1.0 };
+    // The mean matters down to a hundredth of the spread.
+    let decimals = 2 - spread.log10().floor() as i32;
+    let mean = format!("{}e{}", (mean * 10f64.powi(decimals)).round(), -decimals);
+    (mean.parse().unwrap_or(0.0) + 0.0, rounded(spread))
+}
+
+fn rounded(x: f64) -> f32 {
+    format!("{x:.2e}").parse().unwrap_or(1.0)
+}

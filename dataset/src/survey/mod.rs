@@ -1,0 +1,232 @@
+//! Working out a dataset's description from its files.
+
+mod column;
+mod label;
+mod sample;
+mod sniff;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::{Arc, Once};
+
+use oxteam_base::stream::StorageDesc;
+use oxteam_base::{Batch, Cancel, Error, Result, names};
+
+pub use self::column::ColumnType;
+use self::column::Typing;
+pub use self::label::Task;
+use self::sample::{ColumnSample, Sample};
+use crate::files::{self, DataFile};
+use crate::format::Parser;
+use crate::spelling::ROUNDED_ID;
+use crate::streaming::{Cursor, RawBatch, Reading};
+use crate::{DatasetDesc, Format, OnBadRow, Part, Schema, SlotDesc, SlotType, TextColumn};
+
+/// What the user has said of the columns, each of which goes by its name or its number from 1.
+#[derive(Default)]
+pub struct Hints {
+    /// The column to predict. libsvm and libffm need none.
+    pub label: Option<String>,
+    /// The label's texts that mean 1.
+    pub positive: Vec<String>,
+    /// Columns whose type is not to be guessed.
+    pub types: Vec<(String, ColumnType)>,
+}
+
+/// A description that reads the files.
+pub struct Survey {
+    /// Without its files.
+    pub desc: DatasetDesc,
+    /// For each slot, what its column was seen to hold.
+    pub notes: Vec<String>,
+    /// The label's place among the slots.
+    pub label: usize,
+    /// What kind of label it is.
+    pub task: Task,
+    /// The rows that were looked at.
+    pub sampled: usize,
+    /// About the rows of all files, and their bytes once unpacked, where their sizes are known.
+    pub estimate: Option<(f64, f64)>,
+    /// The files, if they are packed or remote, and so slow to read.
+    pub slow_files: usize,
+}
+
+impl Survey {
+    /// Reads the first rows of some of the files.
+    pub fn take(
+        entries: &[PathBuf],
+        hints: &Hints,
+        storage: &StorageDesc,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let files: Arc<[DataFile]> =
+            files::resolve(entries, storage, cancel).map_err(Error::without_key)?.into();
+        let reading = |desc: &DatasetDesc| -> Result<Reading> {
+            let (schema, files) = (Arc::new(Schema::new(desc)?), Arc::clone(&files));
+            let titles_told = Arc::new(Once::new());
+            titles_told.call_once(|| ());
+            Ok(Reading {
+                schema,
+                files,
+                storage: storage.clone(),
+                part: Part::All,
+                again: true,
+                titles_told,
+            })
+        };
+        let outline = sniff::outline(&files, hints.label.as_deref(), storage, cancel)?;
+        let sample = Sample::take(&reading(&outline.desc)?, &outline.headings, cancel)?;
+        let mut survey = Self::describe(outline.desc, &sample, hints)?;
+        survey.try_out(reading(&survey.desc)?, cancel)?;
+        Ok(survey)
+    }
+
+    fn describe(mut desc: DatasetDesc, sample: &Sample, hints: &Hints) -> Result<Self> {
+        let (format, columns) = (desc.format, &sample.columns[..]);
+        let label = match (&hints.label, format.is_numbered()) {
+            (Some(given), true) if given.parse::<usize>().is_ok_and(|number| number != 1) => {
+                return Err(Error::config("--label: in libsvm and libffm the label is column 1"));
+            }
+            (_, true) => 0,
+            (Some(given), _) => {
+                find(columns, given, format).map_err(|error| error.context("--label"))?
+            }
+            (None, _) => {
+                let some = names::suggest("label", columns.iter().map(|column| &column.heading));
+                return Err(Error::config(format!(
+                    "say which column to predict with --label NAME or --label NUMBER; {some}"
+                )));
+            }
+        };
+        let mut given = vec![None; columns.len()];
+        for (column, kind) in &hints.types {
+            given[find(columns, column, format).map_err(|error| error.context("--type"))?] =
+                Some(*kind);
+        }
+        let (label_typing, task, targets) = label::describe(&columns[label], &hints.positive)?;
+        let mut label_typing = Some(label_typing);
+
+        let by_name =
+            !matches!(format, Format::MultiSlot) && (desc.header || format.separator().is_none());
+        let (mut notes, mut taken) = (Vec::new(), HashSet::new());
+        desc.slots.clear();
+        for (index, column) in columns.iter().enumerate() {
+            let Typing { mut slot, note, is_row_id } =
+                match label_typing.take_if(|_| index == label) {
+                    Some(typing) => typing,
+                    None => column::describe(column, given[index], format, &targets)?,
+                };
+            slot.name = slot_name(
+                if index == label && !by_name { "label" } else { &column.heading },
+                &mut taken,
+            );
+            if by_name && slot.name != column.heading && !format.is_numbered() {
+                slot.column = Some(column.heading.clone());
+            }
+            slot.column = slot.column.take().or(column.number.map(|number| number.to_string()));
+            if slot.kind == SlotType::Skip && given[index].is_none() {
+                let shown = if column.heading.is_empty() {
+                    (index + 1).to_string()
+                } else {
+                    format!("`{}`", column.heading)
+                };
+                tracing::info!("column {shown} is left out: {note}");
+            }
+            if is_row_id && desc.ins_id == TextColumn::None && !column.heading.is_empty() {
+                desc.ins_id = TextColumn::Named(slot.name.clone());
+            }
+            desc.slots.push(slot);
+            notes.push(note);
+        }
+        if desc
+            .slots
+            .iter()
+            .filter(|slot| !matches!(slot.kind, SlotType::Skip | SlotType::Weight))
+            .count()
+            < 2
+        {
+            return Err(Error::data("no column is left to learn from, apart from the label"));
+        }
+        let Sample { seen: sampled, estimate, slow_files, .. } = *sample;
+        Ok(Self { desc, notes, label, task, sampled, estimate, slow_files })
+    }
+
+    /// Parses as many rows as were sampled. A few bad ones are then skipped, and more are an error.
+    fn try_out(&mut self, reading: Reading, cancel: &Cancel) -> Result<()> {
+        let (schema, files) = (Arc::clone(&reading.schema), Arc::clone(&reading.files));
+        schema.strangers_told.call_once(|| ());
+        let (cursor, mut batch) =
+            (Cursor::open(reading, None, cancel)?, Batch::new(schema.slots()));
+        let (mut raw, mut parser, mut complaints) =
+            (RawBatch::default(), Parser::default(), Vec::new());
+        let (mut read, mut bad, mut first) = (0, 0, None);
+        while read < self.sampled && cursor.next(&mut raw)? {
+            parser.parse(&schema, &raw, &mut batch, &mut complaints);
+            read += batch.rows();
+            for (origin, complaint) in batch.origins.iter().zip(&complaints) {
+                let Some(complaint) = complaint else { continue };
+                let problem = format!(
+                    "{}: {complaint}",
+                    files[origin.file as usize].locate(origin.line, schema.desc.format)
+                );
+                if problem.contains(ROUNDED_ID) {
+                    return Err(Error::data(problem));
+                }
+                bad += 1;
+                first.get_or_insert(problem);
+            }
+        }
+        let Some(first) = first else { return Ok(()) };
+        if bad as f64 > self.desc.max_bad_share * read as f64 {
+            return Err(Error::data(format!(
+                "{first}; {bad} of the first {read} rows are bad, so fix the file first"
+            )));
+        }
+        tracing::warn!(
+            "{bad} of the first {read} rows are bad, and the config skips and counts such rows; {first}"
+        );
+        self.desc.on_bad_row = OnBadRow::Skip;
+        Ok(())
+    }
+}
+
+/// The column that a name or a number from 1 stands for. Only where tokens carry names can a
+/// number be a name first.
+fn find(columns: &[ColumnSample], given: &str, format: Format) -> Result<usize> {
+    let named = |same: fn(&str, &str) -> bool| {
+        columns.iter().position(|column| same(&column.heading, given.trim()))
+    };
+    let by_name =
+        named(|a, b| a == b).or_else(|| named(|a, b| a.to_lowercase() == b.to_lowercase()));
+    let by_number = given
+        .parse::<usize>()
+        .ok()
+        .filter(|number| (1..=columns.len()).contains(number))
+        .map(|number| number - 1);
+    let names_first = matches!(format, Format::SlotValue | Format::ValueSlot);
+    (if names_first { by_name.or(by_number) } else { by_number.or(by_name) }).ok_or_else(|| {
+        let nearest = names::suggest(given, columns.iter().map(|column| &column.heading));
+        Error::config(format!(
+            "there is no column `{given}`; give a number from 1 to {}, or a name: {nearest}",
+            columns.len()
+        ))
+    })
+}
+
+/// A heading as a name that no other slot has.
+fn slot_name(heading: &str, taken: &mut HashSet<String>) -> String {
+    let mut name: String =
+        heading.replace("..", "_").replace(|c: char| names::check(&c.to_string()).is_err(), "_");
+    if name.is_empty() {
+        name = "unnamed".to_owned();
+    }
+    while !taken.insert(name.clone()) {
+        name.push('_');
+    }
+    name
+}
+
+/// A slot whose name is still to be set.
+fn unnamed(kind: SlotType) -> SlotDesc {
+    SlotDesc::new("", kind)
+}

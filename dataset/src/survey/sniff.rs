@@ -1,0 +1,289 @@
+//! A file's format, separator and header, judged by its first lines.
+
+use std::collections::{HashMap, HashSet};
+
+use oxteam_base::stream::StorageDesc;
+use oxteam_base::{Cancel, Error, Result};
+
+use crate::files::DataFile;
+use crate::format::csv::dialect::{Dialect, HeadRow};
+use crate::format::csv::layout::{HEAD_ROWS, Margins};
+use crate::format::parquet::{self, ParquetFile};
+use crate::spelling::{has_decimal_comma, is_integer, is_missing, parse_float};
+use crate::streaming::splitter::{BYTE_ORDER_MARK, Text};
+use crate::{DatasetDesc, Format, SlotDesc};
+
+const LINES: usize = 200;
+/// Where two fit equally well, the earlier is the likelier.
+const SEPARATORS: [char; 6] = ['\t', ';', ',', '|', '\x01', ' '];
+
+/// Enough of a description to find the rows and their cells.
+pub(super) struct Outline {
+    /// It has a slot for each heading that is not empty, and at least one.
+    pub desc: DatasetDesc,
+    /// Empty if only the rows tell which columns there are.
+    pub headings: Vec<String>,
+}
+
+impl Outline {
+    fn new(desc: DatasetDesc, headings: Vec<String>) -> Self {
+        let slot = |(index, heading): (usize, &String)| match heading.is_empty() {
+            true => SlotDesc::skip("unnamed"),
+            false => SlotDesc::category(format!("c{index}")).column(heading),
+        };
+        let slots = headings
+            .iter()
+            .enumerate()
+            .map(slot)
+            .chain(headings.is_empty().then(|| SlotDesc::label("label")));
+        Self { desc: DatasetDesc { slots: slots.collect(), ..desc }, headings }
+    }
+}
+
+/// Goes by the first file that is not empty.
+pub(super) fn outline(
+    files: &[DataFile],
+    label: Option<&str>,
+    storage: &StorageDesc,
+    cancel: &Cancel,
+) -> Result<Outline> {
+    for file in files {
+        let look = || {
+            let mut input = file.open(&DatasetDesc::default(), storage, true, cancel)?;
+            if parquet::has_magic(&input.peek(8)?) {
+                let desc = DatasetDesc::default().format(Format::Parquet);
+                return Ok(Some(Outline::new(desc, ParquetFile::new(input)?.names())));
+            }
+            let mut text = Text::new(input)?;
+            let head = text.head()?;
+            let head = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head);
+            (!head.trim_ascii().is_empty()).then(|| of_text(head, label)).transpose()
+        };
+        if let Some(outline) = look().map_err(|error| error.context(file))? {
+            return Ok(outline);
+        }
+    }
+    Err(Error::data("the files are empty"))
+}
+
+fn of_text(head: &[u8], label: Option<&str>) -> Result<Outline> {
+    let lines = head.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
+    let lines: Vec<&[u8]> =
+        lines.filter(|line| !line.is_empty() && line[0] != b'#').take(LINES).collect();
+    match token_format(&lines, label) {
+        Some(format) => Ok(Outline::new(DatasetDesc::default().format(format), Vec::new())),
+        None => table(head, label),
+    }
+}
+
+pub(super) fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
+}
+
+/// The values of each slot of a MultiSlot line.
+pub(super) fn counted_slots(line: &[u8]) -> Option<Vec<Vec<&[u8]>>> {
+    let (mut words, mut slots) = (words(line), Vec::new());
+    while let Some(count) = words.next() {
+        let count: usize = str::from_utf8(count).ok()?.parse().ok()?;
+        slots.push(words.by_ref().take(count).collect::<Vec<_>>());
+        (slots.last()?.len() == count).then_some(())?;
+    }
+    Some(slots)
+}
+
+/// The most frequent item, and how often it comes. Of equals, the greatest.
+pub(super) fn commonest(items: impl Iterator<Item = usize>) -> (usize, usize) {
+    let mut counts = HashMap::new();
+    items.for_each(|item| *counts.entry(item).or_insert(0) += 1);
+    counts.into_iter().max_by_key(|(item, count)| (*count, *item)).unwrap_or_default()
+}
+
+fn token_format(lines: &[&[u8]], label: Option<&str>) -> Option<Format> {
+    let is_most = |count: usize| count > 0 && 10 * count >= 9 * lines.len();
+    let most =
+        |holds: &dyn Fn(&[u8]) -> bool| is_most(lines.iter().filter(|line| holds(line)).count());
+    let numbered = |parts: usize| {
+        let is_pair = |word: &[u8]| {
+            let pieces: Vec<&[u8]> = word.split(|byte| *byte == b':').collect();
+            word.starts_with(b"qid:")
+                || (pieces.len() == parts
+                    && is_integer(pieces[0])
+                    && parse_float(pieces[parts - 1]).is_some())
+        };
+        let fits = |line: &[u8]| {
+            words(line).next().is_some_and(|label| !label.contains(&b':'))
+                && words(line).skip(1).take_while(|word| word[0] != b'#').all(is_pair)
+        };
+        most(&fits)
+            && lines.iter().any(|line| fits(line) && words(line).nth(1).is_some_and(is_pair))
+    };
+    if numbered(2) {
+        return Some(Format::LibSvm);
+    } else if numbered(3) {
+        return Some(Format::LibFfm);
+    } else if most(&|line| words(line).count() > 1 && words(line).all(|word| word.contains(&b':')))
+    {
+        let side = |pick: fn(&[u8]) -> Option<&[u8]>| -> HashSet<&[u8]> {
+            lines.iter().flat_map(|line| words(line)).filter_map(pick).collect()
+        };
+        let (first, last) = (
+            side(|word| word.split(|byte| *byte == b':').next()),
+            side(|word| word.rsplit(|byte| *byte == b':').next()),
+        );
+        // Names are few, and the label's is among them.
+        let rank = |names: &HashSet<&[u8]>| {
+            (label.is_some_and(|label| !names.contains(label.as_bytes())), names.len())
+        };
+        return Some(if rank(&first) <= rank(&last) {
+            Format::SlotValue
+        } else {
+            Format::ValueSlot
+        });
+    }
+    let (slots, lines) =
+        commonest(lines.iter().filter_map(|line| Some(counted_slots(line)?.len())));
+    (slots > 1 && is_most(lines)).then_some(Format::MultiSlot)
+}
+
+/// The first rows, cut at one separator.
+struct Cut {
+    desc: DatasetDesc,
+    dialect: Dialect,
+    rows: Vec<HeadRow>,
+    width: usize,
+    /// The rows that have that many cells.
+    regular: usize,
+}
+
+impl Cut {
+    fn new(head: &[u8], separator: char) -> Self {
+        let format = if separator == '\t' { Format::Tsv } else { Format::Csv };
+        let mut desc = DatasetDesc::default().format(format).separator(separator);
+        // A quote that is never closed, or closed within a cell, is plain text.
+        let rows = |desc: &DatasetDesc| {
+            Dialect::candidates(desc)[0].rows(head).take(LINES).collect::<Vec<_>>()
+        };
+        let whole = |rows: &[HeadRow]| {
+            rows.iter().filter(|row| row.cells.len() == 1 && row.cells[0].contains(&b'"')).count()
+        };
+        let (quoted, plain) = (rows(&desc), rows(&desc.clone().quotes(false)));
+        desc.quotes = format == Format::Csv || whole(&quoted) <= whole(&plain);
+        let dialect = Dialect::candidates(&desc)[0];
+        let mut rows = if desc.quotes { quoted } else { plain };
+        rows.retain(|row| !row.is_separator_line(head));
+        let wide = || rows.iter().filter(|row| row.filled() > 1);
+        let (mut width, mut regular) = commonest(wide().map(|row| row.cells.len()));
+        let filled = commonest(wide().map(HeadRow::filled));
+        // Trailing tabs may come and go.
+        if separator == '\t' && filled.1 > regular {
+            (width, regular) = filled;
+        }
+        desc.separator = desc.separator.filter(|_| format.separator() != Some(separator as u8));
+        Self { desc, dialect, rows, width, regular }
+    }
+
+    /// Semicolons between a few values of one cell are not what separates the cells.
+    fn splits_lists(&self) -> bool {
+        let commas =
+            self.rows.iter().flat_map(|row| &row.cells).filter(|cell| !has_decimal_comma(cell));
+        let commas: usize = commas.map(|cell| memchr::memchr_iter(b',', cell).count()).sum();
+        self.dialect.separator == b';' && commas >= self.rows.len() * self.width
+    }
+}
+
+fn table(head: &[u8], label: Option<&str>) -> Result<Outline> {
+    let cuts = SEPARATORS.iter().rev().map(|separator| Cut::new(head, *separator));
+    // Spaces are in most text, and separate cells only if nothing else does.
+    let rank = |cut: &Cut| {
+        (
+            cut.dialect.separator != b' ' && 2 * cut.regular > cut.rows.len(),
+            cut.regular,
+            !cut.splits_lists(),
+        )
+    };
+    let Some(Cut { mut desc, dialect, rows, width, .. }) =
+        cuts.max_by_key(rank).filter(|cut| cut.regular > 0)
+    else {
+        return Err(Error::data(
+            "the format is not recognised: the lines have no comma, tab, semicolon or bar between cells, and are not MultiSlot, slot:value, libsvm or libffm",
+        ));
+    };
+    let is_number =
+        |cell: &[u8]| parse_float(cell).is_some_and(f32::is_finite) || has_decimal_comma(cell);
+    let is_title = |row: &&HeadRow| {
+        let first = row.cells.iter().find(|cell| !cell.is_empty());
+        (row.filled() == 1 || row.filled() <= 3.min(width / 2))
+            && !first.is_some_and(|cell| is_number(cell))
+    };
+    let names_label = |row: &HeadRow| {
+        let label = label.filter(|label| label.parse::<usize>().is_err()).map(str::to_lowercase);
+        row.filled() > 1
+            && label
+                .is_some_and(|label| row.names().iter().any(|name| name.to_lowercase() == label))
+    };
+    let by_label = rows.iter().take(HEAD_ROWS).position(names_label);
+    let titles = by_label.unwrap_or(rows.iter().take_while(is_title).count()).min(rows.len() - 1);
+    let (first, below) = (&rows[titles], &rows[titles + 1..]);
+
+    // A header has a word above a column of numbers, or above one whose few texts come often.
+    let stands_out = |(index, cell): (usize, &Vec<u8>)| {
+        let column = || {
+            below
+                .iter()
+                .filter_map(move |row| row.cells.get(index))
+                .filter(|cell| !is_missing(cell))
+        };
+        let (count, distinct) = (column().count(), column().collect::<HashSet<_>>());
+        let is_label = label.and_then(|label| label.parse().ok()) == Some(index + 1);
+        count > 0
+            && !is_number(cell)
+            && !is_missing(cell)
+            && !distinct.contains(cell)
+            && (column().all(|cell| is_number(cell)) || (is_label && 4 * distinct.len() <= count))
+    };
+    let has_numbers = first.cells.iter().filter(|cell| is_number(cell)).count();
+    let outstanding = first.cells.iter().enumerate().filter(|cell| stands_out(*cell)).count();
+    // A data frame without names numbers its columns.
+    let counts_columns = first.filled() > 3
+        && first
+            .names()
+            .iter()
+            .filter(|name| !name.is_empty())
+            .zip(0..)
+            .all(|(name, n)| *name == n.to_string());
+    let is_header = by_label.is_some() || counts_columns || 2 * outstanding > has_numbers;
+
+    let lines_before = |at: usize| memchr::memchr_iter(b'\n', &head[..at]).count();
+    let mut headings = first.names();
+    if is_header {
+        Margins::below(first, below, dialect).map_err(|(_, error)| error)?;
+        headings.truncate(first.filled());
+        let mut seen = HashSet::new();
+        // Columns that share a name can be told apart only by their places.
+        if !headings.iter().all(|name| name.is_empty() || seen.insert(name)) {
+            (desc.header, desc.skip_lines) = (false, lines_before(first.place.end));
+        } else if titles > 0 {
+            tracing::info!("{titles} line(s) above the header are left out");
+        }
+    } else {
+        let width = rows[titles..]
+            .iter()
+            .filter(|row| row.cells.len() == width)
+            .map(HeadRow::filled)
+            .max()
+            .unwrap_or(width);
+        let trailing = rows
+            .iter()
+            .map(|row| row.cells.len())
+            .skip(titles)
+            .min()
+            .filter(|cells| *cells > width + 1);
+        headings = (1..=trailing.unwrap_or(width)).map(|number| format!("c{number}")).collect();
+        desc.header = false;
+        if titles > 0 {
+            desc.skip_lines = lines_before(rows[titles - 1].place.end);
+            tracing::info!("{} line(s) above the first row are left out", desc.skip_lines);
+        }
+    }
+    Ok(Outline::new(desc, headings))
+}

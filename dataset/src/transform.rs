@@ -1,0 +1,54 @@
+//! What happens to a slot's numbers between the file and the model.
+
+use crate::SlotDesc;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Transform {
+    offset: f32,
+    scale: f32,
+    log1p: bool,
+}
+
+impl Transform {
+    pub fn of(slot: &SlotDesc) -> Self {
+        // Adding -0 changes no number, not even -0.
+        let (offset, scale) = (slot.offset.unwrap_or(-0.0), slot.scale.unwrap_or(1.0));
+        Self { offset, scale, log1p: slot.log1p }
+    }
+
+    pub fn apply(self, values: &mut [f32]) {
+        if (self.offset, self.scale) != (0.0, 1.0) {
+            values.iter_mut().for_each(|x| *x = (*x + self.offset) * self.scale);
+        }
+        if self.log1p {
+            values.iter_mut().for_each(|x| *x = x.abs().ln_1p().copysign(*x));
+        }
+    }
+
+    /// The bucket of `x`, when each doubling of 1 + |x| is cut into `per_doubling` equal parts.
+    /// It takes no logarithm, so that every machine draws the same borders.
+    #[inline]
+    pub fn log_bucket(self, x: f32, per_doubling: u32) -> i64 {
+        let x = (x + self.offset) * self.scale;
+        // The exponent and then the mantissa, which together rise as log2 does.
+        let bits = (1.0 + f64::from(x.abs())).to_bits() - 1f64.to_bits();
+        let bucket = ((u128::from(bits) * u128::from(per_doubling)) >> 52) as i64;
+        if x < 0.0 { -1 - bucket } else { bucket }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The table of docs/data.md.
+    #[test]
+    fn buckets_widen_with_the_count() {
+        let bucket = |x| Transform::of(&SlotDesc::category("n")).log_bucket(x, 2);
+        assert_eq!(
+            [0., 1., 2., 3., 4., 5., 6., 7., 1000.].map(bucket),
+            [0, 2, 3, 4, 4, 5, 5, 6, 19]
+        );
+        assert_eq!([-0.0, -0.1, -1.0].map(bucket), [0, -1, -3]);
+    }
+}

@@ -1,0 +1,75 @@
+//! Parsing bytes on the caller's thread, for property tests and fuzz targets.
+
+use std::sync::{Arc, Once};
+
+use oxteam_base::stream::{Input, StorageDesc};
+use oxteam_base::{Batch, Result};
+
+use crate::files::DataFile;
+use crate::format::Parser;
+use crate::streaming::block::Pool;
+use crate::streaming::{RawBatch, Reading};
+use crate::{DatasetDesc, Format, Part, Schema, SlotDesc, Width};
+
+/// A description with a slot of each kind, as far as the format allows: `y`, `x` of width 2, `n`,
+/// `tags`, `w` with weights, and the ins_id `key`.
+pub fn every_kind_of_slot(format: Format) -> DatasetDesc {
+    let listed =
+        |slot: SlotDesc| if format.separator().is_some() { slot.separator('|') } else { slot };
+    let mut slots = vec![
+        SlotDesc::label("y"),
+        SlotDesc::float("x").width(2).default("0"),
+        SlotDesc::category("n").log_buckets(2),
+        listed(SlotDesc::category("tags").weighted(false)),
+        listed(SlotDesc::id("w").weighted(true).width(Width::Any)),
+    ];
+    if format == Format::LibSvm {
+        slots[3].column = Some("10..19".to_owned());
+    }
+    slots.push(SlotDesc {
+        column: format.is_numbered().then(|| "comment".to_owned()),
+        ..SlotDesc::skip("key")
+    });
+    DatasetDesc::new(slots).format(format).ins_id("key")
+}
+
+/// The good rows of a file, a batch for each block, and the number of bad ones.
+///
+/// # Panics
+///
+/// If a column has more or fewer rows than its batch.
+pub fn parse(desc: &DatasetDesc, bytes: &[u8]) -> Result<(Vec<Batch>, usize)> {
+    let reading = Reading {
+        schema: Arc::new(Schema::new(desc)?),
+        files: Arc::new([DataFile::new("bytes".into(), None, false)]),
+        storage: StorageDesc::default(),
+        part: Part::All,
+        again: false,
+        titles_told: Arc::new(Once::new()),
+    };
+    let (mut batches, mut bad, mut complaints) = (Vec::new(), 0, Vec::new());
+    reading.read_file(
+        0,
+        Input::from_bytes(bytes.to_vec()).unpacked()?,
+        &Pool::default(),
+        |block| {
+            let mut batch = Batch::new(reading.schema.slots());
+            Parser::default().parse(
+                &reading.schema,
+                &RawBatch::of(block),
+                &mut batch,
+                &mut complaints,
+            );
+            let rows = batch.columns.iter().map(|column| column.rows());
+            let mut rows = rows
+                .chain([complaints.len()])
+                .chain(desc.has_ins_id().then_some(batch.ins_ids.ends.len()));
+            assert!(rows.all(|rows| rows == batch.rows()), "the columns are out of step");
+            batch.retain(&complaints.iter().map(Option::is_none).collect::<Vec<_>>());
+            bad += complaints.len() - batch.rows();
+            batches.push(batch);
+            Ok(true)
+        },
+    )?;
+    Ok((batches, bad))
+}

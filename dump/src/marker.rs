@@ -1,0 +1,40 @@
+//! The content of `_SUCCESS-<rank>`, which says that a dump is complete.
+
+use std::io;
+
+use oxteam_base::{Error, Result, mix64};
+use serde::{Deserialize, Serialize};
+
+use crate::Ranks;
+
+/// How much a part file holds at the end of a segment.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
+pub struct PartState {
+    /// The file's name in the folder.
+    pub name: String,
+    /// Lines written, before any converter.
+    pub lines: u64,
+    /// The file's length; on another system, before any converter.
+    pub bytes: u64,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Marker {
+    run_id: String,
+    rank: usize,
+    ranks: usize,
+    files: Vec<PartState>,
+}
+
+pub(crate) fn to_bytes(ranks: Ranks, files: Vec<PartState>) -> io::Result<Vec<u8>> {
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+    let run_id = format!("{:016x}", mix64(now ^ mix64(std::process::id().into())));
+    let marker = Marker { run_id, rank: ranks.rank, ranks: ranks.size, files };
+    Ok((serde_json::to_string_pretty(&marker)? + "\n").into_bytes())
+}
+
+pub(crate) fn files_of(bytes: &[u8]) -> Result<Vec<PartState>> {
+    let marker: Marker =
+        serde_json::from_slice(bytes).map_err(|error| Error::data(error.to_string()))?;
+    Ok(marker.files)
+}

@@ -1,0 +1,58 @@
+//! The assertion of a dump-file regression test.
+
+use std::fs;
+use std::path::Path;
+
+use oxteam_base::{Error, IoContext, Result};
+
+use crate::read::part_files;
+use crate::{DumpReader, diff_dumps};
+
+const BLESS: &str = "OXTEAM_BLESS";
+
+/// Panics unless the dump holds the lines of `baseline`, in any order, with values that differ by
+/// `tolerance` at most. The message names the first ins_id, field and value that differ.
+///
+/// With `OXTEAM_BLESS=1` in the environment, the dump's part files replace those in the folder
+/// `baseline` instead.
+#[track_caller]
+pub fn assert_dump_matches(dump: impl AsRef<Path>, baseline: impl AsRef<Path>, tolerance: f64) {
+    let (dump, baseline) = (dump.as_ref(), baseline.as_ref());
+    let blessing = std::env::var_os(BLESS).is_some_and(|value| value == "1");
+    let compare = || {
+        if blessing {
+            bless(dump, baseline)?;
+        }
+        diff_dumps(dump, baseline, tolerance)
+    };
+    let advice = format!("If the dump is right, make it the baseline: run the test with {BLESS}=1");
+    match compare() {
+        Ok(None) => {}
+        Ok(Some(difference)) => {
+            panic!("the dump differs from its baseline: {difference}\n{advice}")
+        }
+        Err(error) if !blessing && !baseline.exists() => panic!("{error}\n{advice}"),
+        Err(error) => panic!("{error}"),
+    }
+}
+
+fn bless(dump: &Path, baseline: &Path) -> Result<()> {
+    let mut reader = DumpReader::open(dump)?;
+    let files = reader.files.clone();
+    reader.try_for_each(|line| line.map(drop))?;
+    fs::create_dir_all(baseline).cannot("create the baseline folder", baseline)?;
+    let folder = baseline.canonicalize().cannot("read", baseline)?;
+    if files.iter().any(|file| file.canonicalize().is_ok_and(|file| file.starts_with(&folder))) {
+        return Err(Error::config(format!(
+            "the dump is inside its baseline {}",
+            baseline.display()
+        )));
+    }
+    part_files(baseline)?.iter().try_for_each(|old| fs::remove_file(old).cannot("remove", old))?;
+    for file in files {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let copy = baseline.join(format!("part-{}", name.trim_start_matches("part-")));
+        fs::copy(&file, &copy).cannot("write", &copy)?;
+    }
+    Ok(())
+}

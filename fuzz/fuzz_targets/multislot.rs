@@ -1,0 +1,11 @@
+//! MultiSlot text, and the gzip, zstd and UTF-16 around any text.
+
+#![no_main]
+
+use oxteam_dataset::{Format, trial};
+
+libfuzzer_sys::fuzz_target!(|input: (bool, bool, &[u8])| {
+    let (content, drop_zeros, bytes) = input;
+    let desc = trial::every_kind_of_slot(Format::MultiSlot).content(content).drop_zeros(drop_zeros);
+    let _ = trial::parse(&desc, bytes);
+});

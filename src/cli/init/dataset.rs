@@ -1,0 +1,89 @@
+//! The `[dataset]` section that `init` prints.
+
+use oxteam::{OnBadRow, SlotDesc, TextColumn, Width};
+use oxteam_dataset::Survey;
+
+use super::{list, quoted};
+
+/// Up to this much text is shuffled whole, in memory.
+const IN_MEMORY_BYTES: f64 = 500e6;
+const INTERLEAVED_FILES: usize = 4;
+
+pub(super) fn section(survey: &Survey, files: &[String], batch_size: usize) -> String {
+    let desc = &survey.desc;
+    let format =
+        toml::Value::try_from(desc.format).map(|format| format.to_string()).unwrap_or_default();
+    let has_cells = ["\"csv\"", "\"tsv\""].contains(&format.as_str());
+    let fits_in_memory = survey.estimate.is_some_and(|(_, bytes)| bytes < IN_MEMORY_BYTES);
+    let when = |holds: bool, line: &str| holds.then(|| line.to_owned());
+    let keys = [
+        Some(format!("files = {}", list(files))),
+        Some(format!("format = {format}")),
+        desc.separator.map(|separator| format!("separator = {}", quoted(&separator.to_string()))),
+        when(has_cells, &format!("header = {}", desc.header)),
+        when(!desc.quotes, "quotes = false  # they are plain text here"),
+        when(
+            desc.skip_lines > 0,
+            &format!("skip_lines = {}  # at the top of each file", desc.skip_lines),
+        ),
+        match &desc.ins_id {
+            TextColumn::Named(name) => {
+                Some(format!("ins_id = {}  # names each row in a dump", quoted(name)))
+            }
+            _ => None,
+        },
+        Some(format!("batch_size = {batch_size}")),
+        Some("shuffle = \"local\"".to_owned()),
+        when(
+            fits_in_memory,
+            "in_memory = true  # so that all rows are shuffled; turn it off for large data",
+        ),
+        when(
+            survey.slow_files >= INTERLEAVED_FILES,
+            &format!(
+                "interleave = {INTERLEAVED_FILES}  # files that are unpacked or fetched at once"
+            ),
+        ),
+        when(
+            desc.on_bad_row == OnBadRow::Skip,
+            "on_bad_row = \"skip\"  # a few rows are bad; they go to out/rejects.tsv",
+        ),
+    ];
+    let keys: String = keys.into_iter().flatten().map(|key| key + "\n").collect();
+    let slots: String = desc
+        .slots
+        .iter()
+        .zip(&survey.notes)
+        .map(|(slot, note)| format!("  {},  # {note}\n", inline(slot)))
+        .collect();
+    format!("[dataset]\n{keys}slots = [\n{slots}]\n")
+}
+
+fn inline(slot: &SlotDesc) -> String {
+    let kind = toml::Value::try_from(slot.kind).ok().map(|kind| kind.to_string());
+    let number = |x: f32| format!("{x:?}");
+    let texts = |texts: &[String]| (!texts.is_empty()).then(|| list(texts));
+    let keys = [
+        ("name", Some(quoted(&slot.name))),
+        ("type", kind),
+        ("column", slot.column.as_deref().map(quoted)),
+        (
+            "width",
+            slot.width.and_then(|width| {
+                if let Width::Fixed(count) = width { Some(count.to_string()) } else { None }
+            }),
+        ),
+        ("separator", slot.separator.map(|separator| quoted(&separator.to_string()))),
+        ("weighted", slot.weighted.map(|weighted| weighted.to_string())),
+        ("log_buckets", slot.log_buckets.map(|count| count.to_string())),
+        ("default", slot.default.as_ref().and_then(|default| default.parse().ok()).map(number)),
+        ("offset", slot.offset.map(number)),
+        ("scale", slot.scale.map(number)),
+        ("log1p", slot.log1p.then(|| "true".to_owned())),
+        ("positive", texts(&slot.positive)),
+        ("negative", texts(&slot.negative)),
+    ];
+    let set: Vec<String> =
+        keys.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}", value?))).collect();
+    format!("{{ {} }}", set.join(", "))
+}

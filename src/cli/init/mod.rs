@@ -1,0 +1,113 @@
+//! `oxteam init`: a commented config for the files that it is shown.
+
+mod dataset;
+mod model;
+
+use std::path::{Path, PathBuf};
+
+use indicatif::ProgressBar;
+use oxteam::{Error, Result, StorageDesc, TrainerDesc};
+use oxteam_base::Cancel;
+use oxteam_base::stream::{STDIN, scheme_of};
+use oxteam_dataset::{ColumnType, Hints, Survey};
+
+use crate::console;
+
+const TYPES: [(&str, ColumnType); 5] = [
+    ("category", ColumnType::Category),
+    ("count", ColumnType::Count),
+    ("float", ColumnType::Float),
+    ("weight", ColumnType::Weight),
+    ("skip", ColumnType::Skip),
+];
+
+#[derive(clap::Args)]
+pub struct InitArgs {
+    /// Files, folders or glob patterns, all laid out alike
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The column to predict: its name, or its number from 1
+    #[arg(long, value_name = "COLUMN")]
+    label: Option<String>,
+    /// A text of the label that means 1; all others mean 0
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    positive: Vec<String>,
+    /// Take a column as a category, count, float or weight, or skip it
+    #[arg(long = "type", value_name = "COLUMN=TYPE", value_parser = column_type)]
+    types: Vec<(String, ColumnType)>,
+}
+
+fn column_type(text: &str) -> Result<(String, ColumnType), String> {
+    let known = |(column, name): (&str, &str)| {
+        Some((column.to_owned(), TYPES.iter().find(|known| known.0 == name)?.1))
+    };
+    text.rsplit_once('=').and_then(known).ok_or_else(|| {
+        format!("expected COLUMN=TYPE, with one of {}", TYPES.map(|known| known.0).join(", "))
+    })
+}
+
+pub fn run(args: InitArgs) -> Result<()> {
+    console::init_logging(&ProgressBar::hidden(), false);
+    let hints = Hints { label: args.label, positive: args.positive, types: args.types };
+    let survey = Survey::take(&args.files, &hints, &StorageDesc::default(), &Cancel::default())?;
+    let files: Vec<String> =
+        args.files.iter().map(|file| from_anywhere(file)).collect::<Result<_>>()?;
+    let rows = survey.estimate.map_or(survey.sampled as f64, |(rows, _)| rows);
+    let schedule = model::Schedule::new(rows);
+    let holdout = if rows < 1e5 {
+        0.2
+    } else if rows < 1e7 {
+        0.1
+    } else {
+        0.01
+    };
+    let config = format!(
+        "\
+# Written by `oxteam init` from {sampled} rows. `oxteam check` tries it on all of them, and
+# `oxteam train` trains. Relative paths start from this file's folder.
+
+[trainer]
+epochs = {epochs}
+output = \"out\"  # the model goes to out/model
+
+{dataset}
+[eval]
+holdout = {holdout}  # this share of the rows is scored, and never trained on; `files` replaces it
+
+{model}",
+        sampled = survey.sampled,
+        epochs = schedule.epochs,
+        dataset = dataset::section(&survey, &files, schedule.batch_size),
+        model = model::sections(&survey, &schedule),
+    );
+    TrainerDesc::from_toml(&config)
+        .map_err(|error| Error::other(format!("init has made an unusable config: {error}")))?;
+    console::print(config.trim_end())
+}
+
+/// The config may be saved in any folder.
+fn from_anywhere(file: &Path) -> Result<String> {
+    let stays = file == Path::new(STDIN) || scheme_of(file).is_some();
+    let path = if stays { file.to_owned() } else { std::path::absolute(file)? };
+    let not_text =
+        |_| Error::config(format!("a config cannot name {}, which is not UTF-8", file.display()));
+    path.into_os_string().into_string().map_err(not_text)
+}
+
+/// As a TOML string on one line.
+fn quoted(text: &str) -> String {
+    let escape = |c: char| match c {
+        '"' | '\\' => format!("\\{c}"),
+        '\t' => r"\t".to_owned(),
+        _ if c.is_control() => format!("\\u{:04x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}
+
+fn list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    format!(
+        "[{}]",
+        texts.into_iter().map(|text| quoted(text.as_ref())).collect::<Vec<_>>().join(", ")
+    )
+}

@@ -1,0 +1,157 @@
+//! The `[model]` and `[optimizer]` sections that `init` prints: a linear model, and beside it a
+//! small network that learns how the columns act together.
+
+use oxteam::SlotType;
+use oxteam_base::names;
+use oxteam_dataset::{Survey, Task};
+
+use super::{list, quoted};
+
+pub(super) struct Schedule {
+    pub batch_size: usize,
+    pub epochs: usize,
+}
+
+impl Schedule {
+    /// Few rows need small batches, and more than one epoch, to make enough updates.
+    pub fn new(rows: f64) -> Self {
+        let batch_size = ((rows / 1000.0) as usize).next_power_of_two().clamp(32, 512);
+        Self { batch_size, epochs: (8000.0 / rows).ceil().clamp(1.0, 10.0) as usize }
+    }
+}
+
+/// Layers as lines of TOML, under names that no slot has.
+struct Layers<'a> {
+    survey: &'a Survey,
+    lines: String,
+}
+
+impl Layers<'_> {
+    fn free_name(&self, wanted: &str) -> String {
+        let taken = |name: &str| {
+            self.survey
+                .desc
+                .slots
+                .iter()
+                .any(|slot| slot.name == name || slot.name.starts_with(&format!("{name}.")))
+        };
+        let mut name = wanted.to_owned();
+        while taken(&name) {
+            name.push('_');
+        }
+        name
+    }
+
+    fn add(&mut self, wanted: &str, op: &str, inputs: &[String], keys: &str) -> String {
+        let name = self.free_name(wanted);
+        self.lines += &format!(
+            "  {{ name = \"{name}\", op = \"{op}\", inputs = {}{keys} }},\n",
+            list(inputs)
+        );
+        name
+    }
+}
+
+pub(super) fn sections(survey: &Survey, schedule: &Schedule) -> String {
+    let slots = &survey.desc.slots;
+    let features = |kinds: &[SlotType]| {
+        let chosen = slots
+            .iter()
+            .enumerate()
+            .filter(|(index, slot)| *index != survey.label && kinds.contains(&slot.kind));
+        as_ranges(chosen.map(|(_, slot)| slot.name.as_str()))
+    };
+    let (sparse, dense) =
+        (features(&[SlotType::Id, SlotType::Category]), features(&[SlotType::Float]));
+    let label = slots[survey.label].name.clone();
+    let outputs = if let Task::Classes(classes) = survey.task { classes } else { 1 };
+
+    let mut layers = Layers { survey, lines: String::new() };
+    let (weights, vectors) = (layers.free_name("weights"), layers.free_name("vectors"));
+    let (mut tables, mut inputs, mut parts) = (Vec::new(), dense, Vec::new());
+    if !sparse.is_empty() {
+        tables.push(format!("{{ name = \"{vectors}\", dim = 8 }}"));
+        inputs.insert(
+            0,
+            layers.add("embedded", "embedding", &sparse, &format!(", table = \"{vectors}\"")),
+        );
+    }
+    if !sparse.is_empty() && outputs == 1 {
+        tables.push(format!("{{ name = \"{weights}\", dim = 1, init_range = 0.0 }}"));
+        let each =
+            layers.add("wide_terms", "embedding", &sparse, &format!(", table = \"{weights}\""));
+        parts.push(layers.add("wide", "row_sum", &[each], ""));
+    }
+    let features = layers.add("inputs", "concat", &inputs, "");
+    let hidden = layers.add("hidden", "linear", &[features], ", units = 64, activation = \"relu\"");
+    parts.push(layers.add("deep", "linear", &[hidden], &format!(", units = {outputs}")));
+    let sum = [layers.add("logit", "add", &parts, "")];
+    let (pred, loss_op, metric) = match survey.task {
+        Task::Binary => {
+            (layers.add("pred", "sigmoid", &sum, ""), "sigmoid_cross_entropy", Some("auc"))
+        }
+        Task::Classes(_) => {
+            (layers.add("pred", "softmax", &sum, ""), "softmax_cross_entropy", Some("accuracy"))
+        }
+        Task::Regression { mean, spread } => (
+            layers.add("pred", "scale", &sum, &format!(", scale = {spread:?}, bias = {mean:?}")),
+            "mse",
+            None,
+        ),
+    };
+    let judged = if metric.is_some() { sum[0].clone() } else { pred.clone() };
+    let loss = layers.add("loss", loss_op, &[judged, label.clone()], "");
+    let metrics = metric.map(|op| {
+        format!(
+            "metrics = [{{ name = \"{op}\", op = \"{op}\", inputs = {} }}]\n",
+            list([&pred, &label])
+        )
+    });
+    let tables = match tables.is_empty() {
+        true => String::new(),
+        false => format!(
+            "# Without `rows`, a table grows a row for each id that it meets.\ntables = [{}]\n",
+            tables.join(", ")
+        ),
+    };
+
+    // A mean over the batch shrinks each row's gradient by its size, and a squared error grows it.
+    let gradient =
+        if let Task::Regression { spread, .. } = survey.task { 4.0 * spread * spread } else { 1.0 };
+    let accumulator =
+        0.5 * (f64::from(gradient) / schedule.batch_size as f64).powi(2).clamp(1e-30, 1e30);
+    format!(
+        "\
+# A linear model (`wide`) plus a small network (`deep`).
+[model]
+loss = \"{loss}\"
+outputs = [{pred}]
+{tables}layers = [
+{layers}]
+{metrics}
+[optimizer]
+type = \"adagrad\"
+learning_rate = 0.05
+initial_accumulator = {accumulator:.1e}  # holds back ids that are seen only a few times
+
+# To write each row's prediction to out/dump:
+# [dump]
+# fields = [{pred}]
+",
+        pred = quoted(&pred),
+        layers = layers.lines,
+        metrics = metrics.unwrap_or_default(),
+    )
+}
+
+/// `c2`, `c3` and `c4` as `c2..c4`.
+fn as_ranges<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
+    let names: Vec<&str> = names.collect();
+    let range = |run: &[&str]| format!("{}..{}", run[0], run[run.len() - 1]);
+    let is_range = |run: &[&str]| names::expand(&range(run)).is_ok_and(|expanded| expanded == run);
+    let spell = |run: &[&str]| match run.len() > 2 && is_range(run) {
+        true => vec![range(run)],
+        false => run.iter().map(|name| (*name).to_owned()).collect(),
+    };
+    names.chunk_by(|a, b| is_range(&[a, b])).flat_map(spell).collect()
+}

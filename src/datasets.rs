@@ -1,0 +1,158 @@
+//! A trainer's rows: those that it trains on, those that it evaluates on, and the next pass's.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oxteam_base::Cancel;
+use oxteam_base::config::require;
+use oxteam_dataset::{Dataset, Part, Preload, Rejects, Schema, Settings, Source};
+
+use crate::lifecycle::Mode;
+use crate::{DatasetDesc, Error, OnBadRow, Result, Shuffle, TrainerDesc};
+
+pub(crate) struct Datasets {
+    pub main: Dataset,
+    eval: Option<Dataset>,
+    /// The share of the main files' rows that `eval` takes in training, if it has none of its own.
+    holdout: Option<f64>,
+    preload: Option<Preload>,
+    pub rejects: Option<Arc<Rejects>>,
+}
+
+impl Datasets {
+    /// `eval_source` is the application's own, which replaces `[eval]`.
+    pub fn new(
+        desc: &TrainerDesc,
+        schema: Schema,
+        source: Source,
+        eval_source: Option<Source>,
+    ) -> Result<Self> {
+        desc.storage.check().map_err(|error| error.at("storage"))?;
+        let section = desc.eval.clone().unwrap_or_default();
+        let share = section.holdout.unwrap_or(0.0);
+        require(
+            (0.0..1.0).contains(&share),
+            "eval.holdout",
+            "is a share of the rows, from 0 to below 1",
+        )?;
+        let own_rows = eval_source.or((!section.files.is_empty()).then_some(Source::Files));
+        let holdout = (share > 0.0 && own_rows.is_none()).then_some(share);
+        require(
+            holdout.is_none() || !desc.dataset.merge_by_lineid,
+            "eval.holdout",
+            "would part the rows that dataset.merge_by_lineid joins; give eval.files instead",
+        )?;
+
+        let skips = desc.dataset.on_bad_row == OnBadRow::Skip;
+        let rejects = rejects_path(desc).filter(|_| skips).map(|path| Arc::new(Rejects::new(path)));
+        let settings = Settings {
+            seed: desc.trainer.seed,
+            storage: desc.storage.clone(),
+            rejects: rejects.clone(),
+        };
+        let main = Dataset::new(schema, source, settings);
+        let mut eval = own_rows
+            .or(holdout.map(|_| Source::Files))
+            .map(|source| main.with_source(source, section.files));
+        eval.iter_mut().try_for_each(|eval| eval.change(|desc| desc.shuffle = Shuffle::None))?;
+        Ok(Self { main, eval, holdout, preload: None, rejects })
+    }
+
+    /// The rows that a run of this kind is evaluated on. A forward-only run holds none out.
+    pub fn eval(&mut self, mode: Mode) -> Option<&mut Dataset> {
+        self.eval.as_mut().filter(|_| mode == Mode::Train || self.holdout.is_none())
+    }
+
+    /// Lists the files of a run.
+    pub fn prepare(&mut self, mode: Mode, epochs: usize, cancel: &Cancel) -> Result<()> {
+        self.main.prepare(self.part(mode), epochs, cancel).map_err(|error| error.at("dataset"))?;
+        self.prepare_eval(epochs, cancel)
+    }
+
+    pub fn prepare_eval(&mut self, epochs: usize, cancel: &Cancel) -> Result<()> {
+        match (&mut self.eval, self.holdout) {
+            (None, _) => Ok(()),
+            (Some(_), Some(_)) if self.main.paths().len() == 0 => {
+                self.prepare(Mode::Train, epochs, cancel)
+            }
+            (Some(eval), Some(share)) => {
+                eval.hold_out_of(&self.main, share);
+                Ok(())
+            }
+            (Some(eval), None) => {
+                eval.prepare(Part::All, epochs, cancel).map_err(|error| error.at("eval"))
+            }
+        }
+    }
+
+    /// Every file that was listed.
+    pub fn inputs(&self) -> Vec<&Path> {
+        [&self.main].into_iter().chain(&self.eval).flat_map(Dataset::paths).collect()
+    }
+
+    /// Changes keys that say how rows are dealt.
+    pub fn change(&mut self, change: impl Fn(&mut DatasetDesc)) -> Result<()> {
+        self.all()
+            .try_for_each(|dataset| dataset.change(&change))
+            .map_err(|error| error.at("dataset"))
+    }
+
+    /// Returns the rows that were loaded.
+    pub fn load(&mut self, cancel: &Cancel) -> Result<u64> {
+        self.require_in_memory()?;
+        self.main
+            .prepare(self.part(Mode::Train), 1, cancel)
+            .map_err(|error| error.at("dataset"))?;
+        Ok(self.main.load(0, cancel)?.used)
+    }
+
+    pub fn start_preload(&mut self, files: Vec<PathBuf>) -> Result<()> {
+        self.require_in_memory()?;
+        if self.preload.is_some() {
+            return Err(Error::config("a preload is under way; call wait_preload_done first"));
+        }
+        let preload =
+            Preload::start(self.main.with_source(Source::Files, files), self.part(Mode::Train));
+        self.preload = Some(preload.map_err(|error| error.at("dataset"))?);
+        Ok(())
+    }
+
+    pub fn finish_preload(&mut self, cancel: &Cancel) -> Result<u64> {
+        let none = || Error::config("no preload is under way; call preload_into_memory first");
+        self.preload.take().ok_or_else(none)?.replace(&mut self.main, cancel)?;
+        self.load(cancel)
+    }
+
+    pub fn release(&mut self) {
+        self.all().for_each(Dataset::release);
+    }
+
+    pub fn keep_no_rejects(&mut self) {
+        self.all().for_each(Dataset::keep_no_rejects);
+    }
+
+    fn all(&mut self) -> impl Iterator<Item = &mut Dataset> {
+        [&mut self.main].into_iter().chain(&mut self.eval)
+    }
+
+    fn part(&self, mode: Mode) -> Part {
+        self.holdout.filter(|_| mode == Mode::Train).map_or(Part::All, Part::Training)
+    }
+
+    fn require_in_memory(&self) -> Result<()> {
+        require(
+            self.main.schema().desc().in_memory,
+            "dataset.in_memory",
+            "must be true for rows to be loaded",
+        )
+    }
+}
+
+/// Trainers that share an output folder have a file each.
+fn rejects_path(desc: &TrainerDesc) -> Option<PathBuf> {
+    let name = match desc.trainer.ranks() {
+        oxteam_dump::Ranks { size: 1, .. } => "rejects.tsv".to_owned(),
+        ranks => format!("rejects-{:03}.tsv", ranks.rank),
+    };
+    desc.dataset.rejects.clone().or_else(|| Some(desc.trainer.output.as_ref()?.join(name)))
+}

@@ -1,0 +1,107 @@
+//! What a run is asked to produce, checked against its program.
+
+use std::path::PathBuf;
+
+use oxteam_base::config::require;
+use oxteam_engine::{Program, ValueId};
+use oxteam_workers::{DumpTap, FetchTap, keepable};
+
+use super::Mode;
+use crate::{DumpDesc, Result, TrainerDesc, model};
+
+pub(crate) struct Outputs {
+    pub fetch: FetchTap,
+    /// Values that stay readable after a step.
+    pub keep: Vec<ValueId>,
+    pub dump: Option<(DumpTap, PathBuf)>,
+    /// Where the model will be saved.
+    pub model_path: Option<PathBuf>,
+}
+
+impl Outputs {
+    pub fn new(desc: &TrainerDesc, program: &Program, mode: Mode) -> Result<Self> {
+        let (options, training) = (&desc.trainer, mode == Mode::Train);
+        if training {
+            check_trainable(desc, program)?;
+        }
+        let fetch = FetchTap::new(&options.fetch, options.print_period, program, training)
+            .map_err(|error| error.at("trainer"))?;
+        let mut keep = keepable(program, &options.keep).map_err(|error| error.at("trainer"))?;
+        keep.extend(fetch.values());
+        let dump = prepare_dump(desc, program, training)?;
+        let model_path = options.model_path().filter(|_| training);
+        model_path
+            .iter()
+            .try_for_each(|path| model::check_replaceable(path))
+            .map_err(|error| error.at("trainer.output"))?;
+        Ok(Self { fetch, keep, dump, model_path })
+    }
+}
+
+fn check_trainable(desc: &TrainerDesc, program: &Program) -> Result<()> {
+    require(
+        desc.model.is_some(),
+        "model",
+        "training needs a [model]; `infer` can dump slots without one",
+    )?;
+    require(
+        program.loss().is_some(),
+        "model.loss",
+        "training needs the name of the layer to minimise",
+    )?;
+    require(
+        desc.optimizer.is_some(),
+        "optimizer",
+        "training needs an [optimizer] with a type and a learning_rate",
+    )?;
+    let parameters = program.value_ids().filter(|id| program.param_kind(*id).is_some());
+    let (trained, idle): (Vec<_>, Vec<_>) = parameters.partition(|id| program.is_trained(*id));
+    let idle: Vec<&str> = idle.into_iter().map(|id| program.name(id)).collect();
+    require(
+        !trained.is_empty(),
+        "model.loss",
+        "the loss depends on no table or layer with weights, so nothing would be trained",
+    )?;
+    if !idle.is_empty() {
+        tracing::warn!(
+            "the loss does not depend on {}, which will not be trained",
+            idle.join(", ")
+        );
+    }
+    Ok(())
+}
+
+fn prepare_dump(
+    desc: &TrainerDesc,
+    program: &Program,
+    training: bool,
+) -> Result<Option<(DumpTap, PathBuf)>> {
+    let Some(dump) = &desc.dump else { return Ok(None) };
+    let tap = DumpTap::new(dump, &desc.dataset, program, training, desc.trainer.seed);
+    let tap = tap.map_err(|error| error.at("dump"))?;
+    let path = dump.path.clone().or_else(|| Some(desc.trainer.output.as_ref()?.join("dump")));
+    let model = desc
+        .trainer
+        .model_path()
+        .filter(|_| training)
+        .and_then(|model| std::path::absolute(model).ok());
+    let inside = path
+        .as_ref()
+        .and_then(|path| std::path::absolute(path).ok())
+        .zip(model)
+        .is_some_and(|(path, model)| path.starts_with(model));
+    require(
+        !inside,
+        "dump.path",
+        "is inside the model's folder, which saving replaces; choose another",
+    )?;
+    if dump.sample.is_none() && dump.interval != DumpDesc::default().interval {
+        tracing::warn!("dump.interval has no effect without dump.sample, so every row is dumped");
+    }
+    if path.is_none() {
+        tracing::warn!(
+            "nothing is dumped, because neither dump.path nor trainer.output names a folder"
+        );
+    }
+    Ok(path.map(|path| (tap, path)))
+}

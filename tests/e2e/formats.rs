@@ -1,0 +1,289 @@
+//! Every format, and files as people save them.
+
+use std::sync::Arc;
+
+use oxteam::{MultiTrainer, category_id};
+use parquet::data_type::{ByteArray, ByteArrayType, DoubleType, Int64Type};
+use parquet::file::writer::SerializedFileWriter;
+
+use crate::support::*;
+
+/// The rows of [`line`]: the ins_id, the label, two floats and the items.
+fn cells(n: usize) -> (String, String, [String; 2], Vec<String>) {
+    let tokens: Vec<String> = line(n).split_whitespace().map(str::to_owned).collect();
+    (
+        tokens[1].clone(),
+        tokens[3].clone(),
+        [tokens[5].clone(), tokens[6].clone()],
+        tokens[8..].to_vec(),
+    )
+}
+
+fn parquet_file(rows: usize) -> Vec<u8> {
+    let schema = "message rows { required binary id (UTF8); required int64 click; repeated double dense; repeated int64 items; }";
+    let schema = Arc::new(parquet::schema::parser::parse_message_type(schema).unwrap());
+    let mut writer = SerializedFileWriter::new(Vec::new(), schema, Arc::default()).unwrap();
+    for rows in (0..rows).map(cells).collect::<Vec<_>>().chunks(700) {
+        let mut group = writer.next_row_group().unwrap();
+        macro_rules! column {
+            ($type:ty, $lists:expr, $repeated:expr) => {
+                let lists: Vec<Vec<_>> = rows.iter().map($lists).collect();
+                let starts: Vec<i16> = lists
+                    .iter()
+                    .flat_map(|list| (0..list.len()).map(|at| i16::from(at > 0)))
+                    .collect();
+                let (present, mut column) =
+                    (vec![1; starts.len()], group.next_column().unwrap().unwrap());
+                let levels = |levels| $repeated.then_some(levels);
+                column
+                    .typed::<$type>()
+                    .write_batch(&lists.concat(), levels(&present[..]), levels(&starts[..]))
+                    .unwrap();
+                column.close().unwrap();
+            };
+        }
+        column!(ByteArrayType, |row| vec![ByteArray::from(row.0.as_str())], false);
+        column!(Int64Type, |row| vec![row.1.parse::<i64>().unwrap()], false);
+        column!(DoubleType, |row| row.2.iter().map(|x| x.parse::<f64>().unwrap()).collect(), true);
+        column!(Int64Type, |row| row.3.iter().map(|id| id.parse::<i64>().unwrap()).collect(), true);
+        group.close().unwrap();
+    }
+    writer.into_inner().unwrap()
+}
+
+#[test]
+fn the_same_rows_in_each_format_give_the_same_model_and_dump() {
+    const ROWS: usize = 2500;
+    let text = |spell: &dyn Fn(String, String, [String; 2], Vec<String>) -> String| -> Vec<u8> {
+        (0..ROWS)
+            .map(cells)
+            .map(|(id, y, x, items)| spell(id, y, x, items) + "\n")
+            .collect::<String>()
+            .into()
+    };
+    let each = |items: &[String], before: &str, after: &str| {
+        items.iter().map(|item| format!(" {before}{item}{after}")).collect::<String>()
+    };
+    let csv = [
+        b"items,click,id,dense,dense\n".to_vec(),
+        text(&|id, y, [a, b], items| format!("{},{y},{id},{a},{b}", items.join("|"))),
+    ]
+    .concat();
+    let (by_name, listed) = ("dataset.ins_id=id", "dataset.slots.items.separator=|");
+    let files: [(&str, Vec<u8>, &[&str]); 10] = [
+        ("multislot", zstd::encode_all(lines(0..ROWS).as_bytes(), 1).unwrap(), &[]),
+        ("csv", csv.clone(), &[by_name, listed]),
+        ("csv", gzip(csv), &[by_name, listed]),
+        (
+            "tsv",
+            text(&|id, y, [a, b], items| format!("{id}\t{y}\t{a}\t{b}\t{}", items.join(","))),
+            &["dataset.header=false", "dataset.slots.items.separator=,"],
+        ),
+        (
+            "slot:value",
+            text(&|id, y, [a, b], items| {
+                format!("dense:{a} click:{y}{} id:{id} dense:{b}", each(&items, "items:", ""))
+            }),
+            &[by_name],
+        ),
+        (
+            "value:slot",
+            text(&|id, y, [a, b], items| {
+                format!("{id}:id {y}:click {a}:dense {b}:dense{}", each(&items, "", ":items"))
+            }),
+            &[by_name],
+        ),
+        (
+            "libsvm",
+            text(&|id, y, [a, b], items| {
+                format!("{y}{} 100:{a} 101:{b} # {id}", each(&items, "", ":1"))
+            }),
+            &[
+                "dataset.ins_id=comment",
+                "dataset.slots.dense.column=100",
+                "dataset.slots.items.weighted=false",
+            ],
+        ),
+        (
+            "libffm",
+            text(&|id, y, [a, b], items| {
+                format!("{y} 0:0:{a} 1:1:{b}{} # {id}", each(&items, "2:", ":1"))
+            }),
+            &["dataset.ins_id=comment"],
+        ),
+        ("parquet", parquet_file(ROWS), &[by_name]),
+        ("parquet", gzip(parquet_file(ROWS)), &[by_name]),
+    ];
+    let folder = Folder::with_rows(ROWS);
+    let run = |overrides: &[&str]| {
+        let common = [
+            "trainer.worker=sync",
+            "trainer.batches_per_step=2",
+            "dataset.batch_size=100",
+            "dataset.shuffle=local",
+            "dataset.shuffle_buffer=900",
+            "eval.holdout=0.1",
+            "dump.ordered=true",
+            "dump.format=exact",
+        ];
+        let mut trainer = MultiTrainer::new(folder.desc(&[&common, overrides].concat())).unwrap();
+        let eval = trainer.train().unwrap().eval;
+        (weight_bits(&trainer), folder.dump(), eval)
+    };
+    let expected = run(&[]);
+    for (format, bytes, overrides) in files {
+        folder.write("data.txt", bytes);
+        assert!(
+            run(&[&[format!("dataset.format={format}").as_str()], overrides].concat()) == expected,
+            "{format}"
+        );
+    }
+}
+
+const SLOTS: &str = r#"{ name = "y", type = "label" }, { name = "x", type = "float", default = 9 }, { name = "city", type = "category" }, { name = "n", type = "id" }"#;
+
+#[test]
+fn files_as_people_save_them_read_as_the_clean_one() {
+    let clean = "y,x,city,n\n1,0.5,Zürich,260\n0,,75,18446744073709551615\n";
+    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| {
+        text.encode_utf16().flat_map(unit).collect::<Vec<u8>>()
+    };
+    let (header, rows) = clean.split_once('\n').unwrap();
+    let each_line = |text: &str, before: &str, after: &str| {
+        text.lines().map(|line| format!("{before}{line}{after}\n")).collect::<String>()
+    };
+    let (first, second) = rows.split_once('\n').unwrap();
+    let saved: Vec<Vec<u8>> = vec![
+        format!("\u{feff}{clean}").into(),
+        utf16(
+            &format!("\u{feff}{}", clean.replace(',', "\t").replace('\n', "\r\n")),
+            u16::to_le_bytes,
+        ),
+        utf16(clean, u16::to_be_bytes),
+        clean.replace('\n', "\r\n").into(),
+        clean.replace('\n', "\r").into(),
+        format!("\n{}", clean.replace('\n', "\n \n,,,\n")).into(),
+        clean.trim_end().into(),
+        each_line(clean, "", "\t\t").into(),
+        format!("{header}\n{first}\t\t\n{second}").replace(',', "\t").into(),
+        each_line(clean, "", ",").into(),
+        format!("{header}\n{}", each_line(rows, "", ",")).into(),
+        each_line(clean, ",", "").into(),
+        format!("{header}\n{}", each_line(rows, ",", "")).into(),
+        format!(",{header}\n0,{first}\n1,{second}").into(),
+        clean.replace(',', ", ").into(),
+        clean.replace(',', ";").replace('.', ",").into(),
+        format!("sep=;\n{}", clean.replace(',', ";")).into(),
+        format!("Clicks, by city\nExported on 3 May,,,\n\n{clean}").into(),
+        format!("{header}\n{first}\n\u{feff}{}\n{second}", header.to_uppercase()).into(),
+        format!("Y,X,City,N\n{rows}").into(),
+        each_line(&clean.replace(',', "\",\""), "\"", "\"").into(),
+        clean.replace(",,", ",NA,").into(),
+        clean.replace(",,", ",?,").into(),
+        clean.replace("260", "260.0").replace("75", "75.0").into(),
+        clean.replace("\n1,", "\n+1,").replace("\n0,", "\n-1,").into(),
+        clean.replace("\n1,", "\nTRUE,").replace("\n0,", "\nfalse,").into(),
+    ];
+    let expected = [
+        format!("\ty:1:1\tx:1:0.5\tcity:1:{}\tn:1:260", category_id("city", "Zürich")),
+        format!("\ty:1:0\tx:1:9\tcity:1:{}\tn:1:{}", category_id("city", "75"), u64::MAX),
+    ];
+    for bytes in [clean.into()].into_iter().chain(saved) {
+        let folder = echo(SLOTS, r#""y", "x", "city", "n""#, &bytes);
+        assert_eq!(folder.infer(&["dataset.format=csv"]).report()["rows_read"], 2);
+        assert_eq!(folder.dump(), expected, "{:?}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn each_file_has_its_own_header_and_separator() {
+    let folder = echo(SLOTS, r#""x", "n""#, "y,x,city,n\n1,1,a,10\n");
+    folder.write("more", "N;City;X;Y\n20;b;2,5;0\n");
+    folder.infer(&["dataset.format=csv", r#"dataset.files=["data", "more"]"#]).report();
+    assert_eq!(folder.dump(), ["\tx:1:1\tn:1:10", "\tx:1:2.5\tn:1:20"]);
+}
+
+#[test]
+fn a_file_in_another_format_is_named_as_such() {
+    for (bytes, overrides, saying) in [
+        (parquet_file(1), &[][..], "set dataset.format = \"parquet\""),
+        (lines(0..1).into(), &["dataset.format=parquet"], "no Parquet file"),
+        (parquet_file(9)[..300].to_vec(), &["dataset.format=parquet"], "truncated"),
+        (parquet_file(1), &["dataset.format=parquet"], "the file has no column `y`"),
+        (b"\xfd7zXZ\0....".to_vec(), &[], "xz -d"),
+        (b"1:y 2:x\n".to_vec(), &["dataset.format=slot:value"], "\"value:slot\""),
+        (
+            b"y;x;city;n\n".to_vec(),
+            &["dataset.format=csv", "dataset.separator=,"],
+            "separated by ';'",
+        ),
+        (
+            b"y,x,city,n\n".to_vec(),
+            &["dataset.format=csv", "dataset.header=false"],
+            "dataset.header = true",
+        ),
+    ] {
+        echo(SLOTS, r#""y""#, bytes).infer(overrides).fails(1, &["data", saying]);
+    }
+}
+
+#[test]
+fn libsvm_has_zeros_where_it_says_nothing_and_weights_on_its_ids() {
+    let slots = r#"{ name = "y", type = "label" }, { name = "x", type = "float", width = 3 }, { name = "ids", type = "id" }"#;
+    let folder = echo(
+        slots,
+        r#""y", "x", "ids", "ids.weights""#,
+        "# header\n+1 qid:4 2:0.5 9:2 70:-1e-1\n-1",
+    );
+    folder.infer(&["dataset.format=libsvm", "dataset.ins_id=qid"]).report();
+    assert_eq!(
+        folder.dump(),
+        [
+            "4\t\ty:1:1\tx:3:0,0.5,0\tids:2:9,70\tids.weights:2:2,-0.1",
+            "\t\ty:1:0\tx:3:0,0,0\tids:0:\tids.weights:0:"
+        ]
+    );
+    for (bad, saying) in [
+        ("1 2:1 2:3", "each of its numbers once"),
+        ("1 7", "`index:value`, found \"7\""),
+        ("2:1", "a label"),
+    ] {
+        folder.write("data", bad);
+        folder.infer(&["dataset.format=libsvm"]).fails(1, &["data:1", saying]);
+    }
+}
+
+#[test]
+fn names_that_no_slot_takes_are_mentioned() {
+    let folder = echo(SLOTS, r#""n""#, "y:1 n:5 m:6 m:7\n");
+    let outcome = folder.infer(&["dataset.format=slot:value"]);
+    assert_eq!(
+        (
+            outcome.report()["rows_used"].as_u64(),
+            outcome.stderr.matches("\"m\", which no slot takes").count()
+        ),
+        (Some(1), 1)
+    );
+}
+
+#[test]
+fn parquet_gives_nulls_lists_structs_and_every_codec() {
+    let slots = r#"{ name = "u32", type = "id" }, { name = "negative", type = "float", default = 9 }, { name = "half", type = "float", width = "any" },
+        { name = "decimal", type = "float" }, { name = "whole", type = "id" }, { name = "day", type = "id" }, { name = "nested", type = "id" },
+        { name = "age", type = "id", column = "user.age" }, { name = "cell", type = "id", separator = "|" }"#;
+    let fields = r#""u32", "negative", "half", "decimal", "whole", "day", "nested", "age", "cell""#;
+    let folder =
+        echo(slots, fields, std::fs::read(repository("tests/fixtures/types.parquet")).unwrap());
+    folder
+        .infer(&["dataset.format=parquet", "dataset.ins_id=user.city", "dataset.content=decimal"])
+        .report();
+    let expected = [
+        "Paris -0.05 u32:1:4000000000 negative:1:-1 half:1:0.5 decimal:1:-0.05 whole:1:260 day:1:2 nested:3:1,2,3 age:1:30 cell:2:3,4",
+        " 260 u32:0: negative:1:2 half:1:-2 decimal:1:260 whole:0: day:0: nested:0: age:0: cell:0:",
+        "Rome  u32:1:1 negative:1:9 half:0: decimal:1:0 whole:1:7 day:1:0 nested:1:4 age:0: cell:0:",
+    ];
+    assert_eq!(folder.dump(), expected.map(|line| line.replace(' ', "\t")));
+    folder
+        .infer(&["dataset.format=parquet", "dataset.slots.whole.column=rounded"])
+        .fails(1, &["data, row 1", "1.53e+19", "rounded this id"]);
+}

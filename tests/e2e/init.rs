@@ -1,0 +1,221 @@
+//! `oxteam init`, on generated files that are shaped like well-known ones.
+
+use fastrand::Rng;
+use oxteam::*;
+
+use crate::support::*;
+
+fn init(data: impl AsRef<[u8]>, arguments: &[&str]) -> (Folder, Outcome) {
+    let folder = Folder::new();
+    folder.write("data", data);
+    let outcome = folder.spawn(&[&["init", "data"], arguments].concat()).finish();
+    (folder, outcome)
+}
+
+/// The config, and the evaluation of a run of it as it is, from another folder.
+fn trained(data: impl AsRef<[u8]>, arguments: &[&str]) -> (DatasetDesc, serde_json::Value) {
+    let (folder, outcome) = init(data, arguments);
+    let desc =
+        TrainerDesc::from_file(folder.write("elsewhere/run.toml", outcome.printed())).unwrap();
+    let report = folder.start("train", "elsewhere/run.toml", &[]).finish().report();
+    (desc.dataset, report["eval"].clone())
+}
+
+/// A letter for each slot: label, float, id, category, buckets, weight or skip.
+fn kinds(dataset: &DatasetDesc) -> String {
+    let letter = |slot: &SlotDesc| {
+        if slot.log_buckets.is_some() {
+            'b'
+        } else {
+            format!("{:?}", slot.kind).remove(0).to_ascii_lowercase()
+        }
+    };
+    dataset.slots.iter().map(letter).collect()
+}
+
+fn rows(count: usize, mut row: impl FnMut(&mut Rng, usize) -> String) -> String {
+    let mut rng = Rng::with_seed(count as u64);
+    (0..count).map(|n| row(&mut rng, n) + "\n").collect()
+}
+
+/// Below `limit`, and small far more often than large.
+fn skewed(rng: &mut Rng, limit: f64) -> u64 {
+    limit.powf(rng.f64()) as u64 - 1
+}
+
+fn assert_learnt(eval: &serde_json::Value) {
+    assert!(eval["auc"].as_f64().unwrap() > 0.85, "{eval}");
+}
+
+#[test]
+fn criteo_has_counts_with_gaps_and_hexadecimal_categories() {
+    let data = rows(3000, |rng, _| {
+        let counts: Vec<i64> = (0..13)
+            .map(|column| {
+                skewed(rng, 10f64.powi(2 + column % 4)) as i64 - i64::from(column == 1) * 2
+            })
+            .collect();
+        let hashes = (0..26).map(|column| {
+            format!(
+                "{:08x}",
+                (skewed(rng, 9.0 + 40.0 * f64::from(column)) + 1).wrapping_mul(0x9e37_79b9) as u32
+            )
+        });
+        let cells: Vec<String> = counts.iter().map(i64::to_string).chain(hashes).collect();
+        let gaps = cells
+            .into_iter()
+            .enumerate()
+            .map(|(at, cell)| if at > 0 && rng.usize(..5) == 0 { String::new() } else { cell });
+        format!("{}\t{}", u8::from(counts[0] > 20), gaps.collect::<Vec<_>>().join("\t"))
+    });
+    let (dataset, eval) = trained(gzip(data), &["--label", "1"]);
+    assert_eq!(
+        (dataset.format, dataset.header, kinds(&dataset)),
+        (Format::Tsv, false, format!("l{}{}", "b".repeat(13), "c".repeat(26)))
+    );
+    assert_learnt(&eval);
+}
+
+fn avazu() -> String {
+    let row = |rng: &mut Rng, n: usize| {
+        let code = (skewed(rng, 60.0) * 7919) % 24_000 + 375;
+        let (site, position, other) =
+            (skewed(rng, 300.0), rng.usize(..3), [-1, 100_084, 100_111][rng.usize(..3)]);
+        format!(
+            "{},{},{},{position},{:08x},{code},{other}",
+            rng.u64(..),
+            code % 2,
+            14_102_100 + n / 500,
+            site * 0x0123_4567
+        )
+    };
+    "id,click,hour,banner_pos,site_id,C14,C20\n".to_owned() + &rows(3000, row)
+}
+
+#[test]
+fn avazu_has_a_row_id_and_categories_that_look_like_numbers() {
+    assert_says(
+        &init(avazu(), &["--label", "click"]).1.stderr,
+        &["column `id` is left out: a row id"],
+    );
+    for label in ["CLICK", "2"] {
+        let (dataset, eval) = trained(avazu(), &["--label", label]);
+        assert_eq!(
+            (kinds(&dataset), &dataset.ins_id),
+            ("slccccc".to_owned(), &TextColumn::from("id"))
+        );
+        assert_learnt(&eval);
+    }
+}
+
+#[test]
+fn a_spreadsheets_export_has_titles_semicolons_lists_and_odd_names() {
+    let row = |rng: &mut Rng, n: usize| {
+        let (price, rating) = (
+            1000.0 * rng.f32(),
+            if n.is_multiple_of(9) { "NA".to_owned() } else { rng.f32().to_string() },
+        );
+        let bought = if price < 300.0 { "bought" } else { "left" };
+        format!("{n};{price};{rating};a|t{};{bought}\r", n % 7).replace('.', ",")
+    };
+    let data = "\u{feff}Sales;;;;\r\n\r\n;price (€);loss;tags;\"outcome, final\"\r\n".to_owned()
+        + &rows(2000, row);
+    for label in ["outcome, final", "5"] {
+        let (dataset, eval) = trained(&data, &["--label", label]);
+        assert_eq!((dataset.separator, kinds(&dataset)), (Some(';'), "sffcl".to_owned()));
+        assert_eq!(
+            (dataset.slots[3].separator, &dataset.slots[4].positive[..]),
+            (Some('|'), &["bought".to_owned()][..])
+        );
+        assert_learnt(&eval);
+    }
+    let (dataset, _) = trained(
+        &data,
+        &["--label", "5", "--positive", "left", "--type", "loss=weight", "--type", "4=skip"],
+    );
+    assert_eq!((kinds(&dataset), &dataset.slots[4].positive[0][..]), ("sfwsl".to_owned(), "left"));
+}
+
+#[test]
+fn formats_without_cells_are_recognised() {
+    type Spell = fn(u8, f32, u64) -> String;
+    let formats: [(Format, &str, &str, Spell); 6] = [
+        (Format::SlotValue, "click", "lfc", |y, x, id| {
+            format!("click:{y} dense:{x} dense:0.5 1:{id}")
+        }),
+        (Format::ValueSlot, "click", "lfc", |y, x, id| format!("{y}:click {x}:dense {id}:1 7:1")),
+        (Format::MultiSlot, "2", "slfc", |y, x, id| format!("1 r{x} 1 {y} 2 {x} 0.5 2 {id} 99")),
+        (Format::LibSvm, "1", "li", |y, x, id| {
+            format!("{} {id}:1 5000:{x}", ["-1", "+1"][usize::from(y)])
+        }),
+        (Format::LibSvm, "label", "lff", |y, x, _| {
+            format!("{y} 0:{x} 7:{}", 100.0 * (x + 2.0 * f32::from(y)))
+        }),
+        (Format::LibFfm, "1", "lcc", |y, x, id| format!("{y} 0:{id}:1 3:50:{x}")),
+    ];
+    for (format, label, expected, spell) in formats {
+        let data = rows(1000, |rng, n| {
+            spell(u8::from(n % 20 < 5), rng.f32() + n as f32 / 1e4, 1000 + 37 * (n as u64 % 20))
+        });
+        let (dataset, eval) = trained(data, &["--label", label]);
+        assert_eq!((dataset.format, kinds(&dataset).as_str()), (format, expected));
+        assert_learnt(&eval);
+    }
+    let (_, outcome) = init(
+        std::fs::read(repository("dataset/tests/every-kind.parquet")).unwrap(),
+        &["--label", "y"],
+    );
+    assert_eq!(TrainerDesc::from_toml(outcome.printed()).unwrap().dataset.format, Format::Parquet);
+}
+
+#[test]
+fn classes_and_numbers_can_be_labels_too() {
+    let data = rows(3000, |rng, n| {
+        format!("{},{},k{}", n % 3, 500.0 + 100.0 * (n % 3) as f32 + rng.f32(), n % 6)
+    });
+    assert!(trained(&data, &["--label", "1"]).1["accuracy"].as_f64().unwrap() > 0.95);
+    assert!(trained(&data, &["--label", "2"]).1["loss"].as_f64().unwrap() < 100.0);
+}
+
+#[test]
+fn a_few_bad_rows_are_skipped_and_said() {
+    let (folder, outcome) = init(avazu() + "1,2,3\n", &["--label", "click"]);
+    assert_says(&outcome.stderr, &["1 of the first 3001 rows are bad", "data:3002"]);
+    assert_eq!(
+        TrainerDesc::from_file(folder.write("run.toml", outcome.printed()))
+            .unwrap()
+            .dataset
+            .on_bad_row,
+        OnBadRow::Skip
+    );
+}
+
+#[test]
+fn what_is_ambiguous_or_unusable_is_refused_with_its_cause() {
+    let short = avazu().replacen("id,", "", 1);
+    for (data, label, code, saying) in [
+        (short.clone(), "click", 1, &["header is one column short"][..]),
+        (short, "2", 1, &["header is one column short"]),
+        (
+            avazu() + "1.53e+19,0,14102100,0,a,375,-1\n",
+            "click",
+            1,
+            &["column `id`", "1.53e+19", "rounded this id"],
+        ),
+        (avazu() + "1,0,14102100,0,1.53E+19,375,-1\n", "click", 1, &["site_id", "rounded this id"]),
+        (avazu(), "clicks", 2, &["no column `clicks`", "did you mean `click`"]),
+        (avazu(), "8", 2, &["from 1 to 7"]),
+        (avazu(), "site_id", 1, &["different text(s)", "--positive"]),
+        (
+            avazu() + &"1,2,3\n".repeat(99),
+            "click",
+            1,
+            &["data:3002", "99 of the first 3099 rows are bad"],
+        ),
+        ("a,b\n".to_owned(), "a", 1, &["no rows"]),
+        ("\n".to_owned(), "1", 1, &["empty"]),
+        ("word\nword\n".to_owned(), "1", 1, &["not recognised"]),
+    ] {
+        init(data, &["--label", label]).1.fails(code, saying);
+    }
+}
