@@ -233,7 +233,7 @@ impl Field {
     }
 
     /// Appends a value, or whatever stands in for a missing one.
-    #[inline]
+    #[inline(always)]
     pub fn push(
         &self,
         value: Option<Value>,
@@ -243,19 +243,8 @@ impl Field {
         let value = match (value, &self.if_missing) {
             (Some(value), _) | (None, &IfMissing::Use(value)) => value,
             (None, IfMissing::Omit) => return Ok(()),
-            (None, IfMissing::Assume(x, warned)) => {
-                warned.call_once(|| {
-                    tracing::warn!(
-                        "slot `{}` has missing values, which count as {x}; give it a `default` to choose",
-                        self.name
-                    )
-                });
-                Value::Float(*x)
-            }
-            (None, IfMissing::Refuse) => {
-                let complaint = Complaint::new(self.expectation("a value"), "a missing one");
-                return Err(complaint.hint("a `default` would stand in for it"));
-            }
+            (None, IfMissing::Assume(x, warned)) => self.assume(*x, warned),
+            (None, IfMissing::Refuse) => return Err(self.missing()),
         };
         match value {
             Value::Id(id) => columns[self.column].ids_mut().push(id),
@@ -265,6 +254,23 @@ impl Field {
             columns[self.column + 1].floats_mut().push(weight);
         }
         Ok(())
+    }
+
+    #[cold]
+    fn assume(&self, x: f32, warned: &Once) -> Value {
+        warned.call_once(|| {
+            tracing::warn!(
+                "slot `{}` has missing values, which count as {x}; give it a `default` to choose",
+                self.name
+            )
+        });
+        Value::Float(x)
+    }
+
+    #[cold]
+    fn missing(&self) -> Complaint {
+        Complaint::new(self.expectation("a value"), "a missing one")
+            .hint("a `default` would stand in for it")
     }
 
     /// Appends the value that `text` spells, with its weight if the slot has weights.
@@ -327,6 +333,45 @@ impl Field {
             self.write_placeholder(columns, row);
             complaint.get_or_insert(new);
         }
+    }
+
+    /// Appends as many of `rows` as `plain` gives all values of, which is one each in a slot of any
+    /// width. Returns how many those were.
+    #[inline(always)]
+    pub fn fill_plain<R, T: Copy + Default>(
+        &self,
+        column: &mut Tensor,
+        values: impl Fn(&mut Tensor) -> &mut Vec<T>,
+        rows: &[R],
+        plain: impl Fn(&R, usize) -> Option<T>,
+    ) -> usize {
+        let (values, width) = (values(column), self.width.unwrap_or(1));
+        let (start, mut done) = (values.len(), 0);
+        values.resize(start + rows.len() * width, T::default());
+        if width == 1 {
+            for (row, value) in rows.iter().zip(&mut values[start..]) {
+                let Some(read) = plain(row, 0) else { break };
+                (*value, done) = (read, done + 1);
+            }
+        } else {
+            'rows: for (row, values) in rows.iter().zip(values[start..].chunks_exact_mut(width)) {
+                for (place, value) in values.iter_mut().enumerate() {
+                    let Some(read) = plain(row, place) else { break 'rows };
+                    *value = read;
+                }
+                done += 1;
+            }
+        }
+        values.truncate(start + done * width);
+        if self.width.is_none() {
+            column.offsets_mut().extend(start as u32 + 1..(start + done) as u32 + 1);
+        }
+        done
+    }
+
+    /// Whether a row can be appended by [`fill_plain`](Self::fill_plain).
+    pub fn is_plain(&self) -> bool {
+        self.separator.is_none() && !self.weighted && !self.drop_zeros
     }
 
     /// Makes `row` a stand-in until the bad row is removed, so that the columns stay aligned.
@@ -422,8 +467,8 @@ pub(crate) fn plain_float(text: &[u8], length: usize) -> Option<f32> {
 pub(crate) fn plain_category(text: &[u8], seed: u64) -> Option<u64> {
     let plain = match *text {
         [] | [..=b' ', ..] | [.., ..=b' '] | [.., b'+', _, _] => false,
-        [.., before, last] => !((last == b'0') & ((before == b'0') | (before == b'.'))),
-        [_] => true,
+        [.., b'0' | b'.', b'0'] => !text.contains(&b'.'),
+        [_, ..] => true,
     };
     plain.then(|| xxh3_64_with_seed(text, seed))
 }

@@ -54,7 +54,10 @@ impl Parser {
             complaints.resize_with(batch.rows(), || None);
             let complaints = &mut complaints[first..];
             match schema.desc.format {
-                Format::MultiSlot => multislot::parse_tile(schema, tile, batch, complaints),
+                Format::MultiSlot => {
+                    warm(tile);
+                    multislot::parse_tile(schema, tile, batch, complaints)
+                }
                 Format::Csv | Format::Tsv => {
                     csv::parse_tile(schema, tile, &mut self.cells, batch, complaints)
                 }
@@ -68,4 +71,14 @@ impl Parser {
         }
         schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
     }
+}
+
+/// Touches the rows' cache lines in order. Those misses overlap, as a slot-by-slot parser's cannot.
+#[inline]
+fn warm(tile: &[RawRow<'_>]) {
+    const LINES: usize = 16;
+    let touch = |row: &RawRow<'_>| {
+        row.padded(63).as_chunks::<64>().0.iter().take(LINES).fold(0, |all, line| all | line[0])
+    };
+    std::hint::black_box(tile.iter().map(touch).fold(0, |all, byte| all | byte));
 }

@@ -162,6 +162,9 @@ impl<'a> Tile<'_, 'a> {
         } else {
             self.regular_numbers(field, &mut columns[own], numbers)
         };
+        if regular == self.lines.len() {
+            return;
+        }
         self.fill(regular, field, columns, |line, columns| match line.take(numbers) {
             Some(value) => {
                 N::values(&mut columns[own]).push(value);

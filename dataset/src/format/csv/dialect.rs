@@ -48,6 +48,14 @@ impl Dialect {
         if !(self.quotes && self.spans_lines) {
             return memchr::memchr(b'\n', bytes);
         }
+        // A last quote that follows plain text either closes a cell or is text itself.
+        let line = memchr::memchr(b'\n', bytes)?;
+        let before_last_quote =
+            memchr::memrchr(b'"', &bytes[..line]).map(|quote| bytes[..quote].last());
+        let is_text = |byte: u8| byte != b'"' && byte != self.separator && !self.is_padding(byte);
+        if before_last_quote.is_none_or(|byte| byte.is_some_and(|byte| is_text(*byte))) {
+            return Some(line);
+        }
         let mut at = 0;
         loop {
             at += memchr::memchr2(b'\n', b'"', &bytes[at..])?;

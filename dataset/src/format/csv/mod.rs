@@ -4,6 +4,7 @@ pub(crate) mod dialect;
 pub(crate) mod layout;
 
 use oxteam_base::{Batch, Tensor};
+use wide::u8x16;
 
 pub(crate) use self::dialect::UNCLOSED_QUOTE;
 pub(crate) use self::layout::Layout;
@@ -30,8 +31,17 @@ struct Row<'a> {
     text: &'a [u8],
     starts: &'a [u32],
     layout: &'a Layout,
-    /// Its cells may still have padding.
-    as_written: bool,
+    form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    /// As in the file, where cells may have padding.
+    Plain,
+    /// As in the file, where any quotes are the first and last bytes of a cell.
+    Quoted,
+    /// Only the cells' texts, in [`Cells::rewritten`].
+    Rewritten,
 }
 
 impl<'a> Row<'a> {
@@ -39,12 +49,20 @@ impl<'a> Row<'a> {
     #[inline(always)]
     fn open_ended(&self, cell: usize) -> (&'a [u8], usize) {
         let (start, next) = (self.starts[cell], self.starts[cell + 1]);
-        (&self.text[start as usize..], (next - start - 1) as usize)
+        let (text, length) = (&self.text[start as usize..], (next - start - 1) as usize);
+        if self.form == Form::Quoted {
+            // Marked as rare, so that it stays a branch and plain rows pay nothing for it.
+            std::hint::cold_path();
+            return text.strip_prefix(b"\"").map_or((text, length), |text| (text, length - 2));
+        }
+        (text, length)
     }
 
     fn cell(&self, cell: usize) -> &'a [u8] {
         let (text, length) = self.open_ended(cell);
-        if self.as_written { self.layout.dialect.trim(&text[..length]) } else { &text[..length] }
+        let is_exact = self.form == Form::Rewritten
+            || (self.form == Form::Quoted && self.text[self.starts[cell] as usize] == b'"');
+        if is_exact { &text[..length] } else { self.layout.dialect.trim(&text[..length]) }
     }
 
     /// Without its margins, if it has the right number of cells.
@@ -88,7 +106,7 @@ pub(super) fn parse_tile(
         let Content::Cells { layout, quotes } = &raw.block.content else { continue };
         let first = cells.starts.len();
         match cells.cut(*raw, layout, *quotes) {
-            Ok(as_written) => *cut = Some((first, cells.starts.len(), &**layout, as_written)),
+            Ok(form) => *cut = Some((first, cells.starts.len(), &**layout, form)),
             Err(new) => *complaint = Some(new),
         }
     }
@@ -97,10 +115,9 @@ pub(super) fn parse_tile(
     for (((raw, cut), row), complaint) in
         raw.iter().zip(cuts).zip(&mut rows).zip(complaints.iter_mut())
     {
-        let Some((first, end, layout, as_written)) = cut else { continue };
-        let text = if as_written { raw.padded(PADDING) } else { &cells.rewritten };
-        match (Row { text, starts: &cells.starts[first..end], layout, as_written })
-            .checked(schema, *raw)
+        let Some((first, end, layout, form)) = cut else { continue };
+        let text = if form == Form::Rewritten { &cells.rewritten } else { raw.padded(PADDING) };
+        match (Row { text, starts: &cells.starts[first..end], layout, form }).checked(schema, *raw)
         {
             Ok(checked) => *row = Some(checked),
             Err(new) => *complaint = Some(new),
@@ -128,9 +145,7 @@ pub(super) fn parse_tile(
             Slot { field, index, rows, first_row, columns: &mut batch.columns, complaints };
         match field.kind {
             Kind::Skip => {}
-            _ if field.separator.is_some() || field.weighted || field.drop_zeros => {
-                slot.fill(Tensor::ids_mut, |_, _| None)
-            }
+            _ if !field.is_plain() => (0..rows.len()).for_each(|place| slot.fill_unusual(place)),
             Kind::Id => slot.fill(Tensor::ids_mut, plain_id),
             Kind::Category { seed } => {
                 slot.fill(Tensor::ids_mut, |text, length| plain_category(&text[..length], seed))
@@ -138,7 +153,11 @@ pub(super) fn parse_tile(
             Kind::Buckets { .. } => {
                 slot.fill(Tensor::ids_mut, |text, length| field.read_plain(text, length)?.id())
             }
-            Kind::Float => slot.fill(Tensor::floats_mut, plain_float),
+            Kind::Float => slot.fill(
+                Tensor::floats_mut,
+                #[inline(always)]
+                |text, length| plain_float(text, length),
+            ),
             Kind::Label(_) => slot
                 .fill(Tensor::floats_mut, |text, length| field.read_plain(text, length)?.float()),
         }
@@ -158,30 +177,24 @@ struct Slot<'t, 'a> {
 impl Slot<'_, '_> {
     /// `plain` reads a cell's usual spelling. A row with any other goes the general way.
     #[inline(never)]
-    fn fill<T>(
+    fn fill<T: Copy + Default>(
         &mut self,
         values: impl Fn(&mut Tensor) -> &mut Vec<T>,
         plain: impl Fn(&[u8], usize) -> Option<T>,
     ) {
-        let (field, width) = (self.field, self.field.cells());
-        let mut done = 0;
+        let (field, index, mut done) = (self.field, self.index, 0);
         while done < self.rows.len() {
-            let column = &mut self.columns[field.column];
-            let values = values(column);
-            let (start, before) = (values.len(), done);
-            'rows: for row in self.rows[done..].iter().map_while(Option::as_ref) {
-                let first = row.layout.starts[self.index];
-                for cell in first..first + width {
-                    let (text, length) = row.open_ended(cell);
-                    let Some(value) = plain(text, length) else { break 'rows };
-                    values.push(value);
-                }
-                done += 1;
-            }
-            values.truncate(start + (done - before) * width);
-            if field.width.is_none() {
-                column.offsets_mut().extend(start as u32 + 1..(start + done - before) as u32 + 1);
-            }
+            done += field.fill_plain(
+                &mut self.columns[field.column],
+                &values,
+                &self.rows[done..],
+                #[inline(always)]
+                |row, place| {
+                    let row = row.as_ref()?;
+                    let (text, length) = row.open_ended(row.layout.starts[index] + place);
+                    plain(text, length)
+                },
+            );
             if done < self.rows.len() {
                 self.fill_unusual(done);
                 done += 1;
@@ -208,21 +221,31 @@ impl Cells {
         let Content::Cells { layout, quotes } = &raw.block.content else { return None };
         self.starts.clear();
         self.rewritten.clear();
-        let as_written = self.cut(raw, layout, *quotes).ok()?;
-        let text = if as_written { raw.padded(PADDING) } else { &self.rewritten };
-        let row =
-            Row { text, starts: &self.starts, layout, as_written }.checked(schema, raw).ok()?;
+        let form = self.cut(raw, layout, *quotes).ok()?;
+        let text = if form == Form::Rewritten { &self.rewritten } else { raw.padded(PADDING) };
+        let row = Row { text, starts: &self.starts, layout, form }.checked(schema, raw).ok()?;
         Some(layout.starts.iter().map(|cell| row.cell(*cell)).collect())
     }
 
-    /// Appends a row's starts. Returns whether they point into the row, and not into `rewritten`.
+    /// Appends a row's starts.
     #[inline]
-    fn cut(&mut self, row: RawRow<'_>, layout: &Layout, quotes: bool) -> Result<bool, Complaint> {
+    fn cut(&mut self, row: RawRow<'_>, layout: &Layout, quotes: bool) -> Result<Form, Complaint> {
         let (text, commas) = (row.padded(0), &layout.decimal_commas);
-        let has = |byte: u8| memchr::memchr(byte, text).is_some();
-        if !(quotes && has(b'"')) && (commas.is_empty() || !has(b',')) {
+        if commas.is_empty() || memchr::memchr(b',', text).is_none() {
+            let first = self.starts.len();
             find_starts(row.padded(PADDING), layout.dialect.separator, &mut self.starts);
-            return Ok(true);
+            let is_wrapped = |ends: &&[u32]| {
+                matches!(text[ends[0] as usize..ends[1] as usize - 1], [b'"', .., b'"'])
+            };
+            match if quotes { memchr::memchr_iter(b'"', text).count() } else { 0 } {
+                0 => return Ok(Form::Plain),
+                quotes
+                    if quotes == 2 * self.starts[first..].windows(2).filter(is_wrapped).count() =>
+                {
+                    return Ok(Form::Quoted);
+                }
+                _ => self.starts.truncate(first),
+            }
         }
         let mut start = self.rewritten.len();
         let mut commas = layout.margins.leading.then_some(&false).into_iter().chain(commas);
@@ -238,7 +261,7 @@ impl Cells {
             start = out.len();
             self.starts.push(start as u32);
         })?;
-        Ok(false)
+        Ok(Form::Rewritten)
     }
 }
 
@@ -246,24 +269,27 @@ impl Cells {
 /// processor a guess about each cell's length.
 #[inline]
 fn find_starts(padded: &[u8], separator: u8, starts: &mut Vec<u32>) {
-    const ONES: u64 = 0x0101_0101_0101_0101;
-    let length = padded.len() - PADDING;
+    let (length, separators) = (padded.len() - PADDING, u8x16::splat(separator));
     starts.push(0);
     for (at, chunk) in (0..length).step_by(64).zip(padded.as_chunks::<64>().0) {
-        let mut mask = 0;
-        for (index, word) in chunk.as_chunks().0.iter().enumerate() {
-            let differences = u64::from_le_bytes(*word) ^ (ONES * u64::from(separator));
-            // The top bit of each byte that is 0; the product then gathers those eight bits.
-            let zeros =
-                !(((differences & (ONES * 0x7f)) + ONES * 0x7f) | differences) & (ONES * 0x80);
-            mask |= (zeros.wrapping_mul(0x0002_0408_1020_4081) >> 56) << (8 * index);
-        }
+        let quarters = chunk
+            .as_chunks()
+            .0
+            .iter()
+            .rev()
+            .map(|bytes| u8x16::from_array(*bytes).simd_eq(separators).to_bitmask());
+        let mut mask = quarters.fold(0, |mask: u64, quarter| mask << 16 | u64::from(quarter));
         mask &= !u64::MAX.unbounded_shl((length - at) as u32);
-        starts.extend((0..mask.count_ones()).map(|_| {
-            let start = at as u32 + mask.trailing_zeros() + 1;
-            mask &= mask - 1;
-            start
-        }));
+        let end = starts.len() + mask.count_ones() as usize;
+        // Writing a few too many costs less than a branch on how many there are.
+        while starts.len() < end {
+            starts.extend_from_slice(&std::array::from_fn::<_, 12, _>(|_| {
+                let start = at as u32 + mask.trailing_zeros() + 1;
+                mask &= mask.wrapping_sub(1);
+                start
+            }));
+        }
+        starts.truncate(end);
     }
     starts.push(length as u32 + 1);
 }

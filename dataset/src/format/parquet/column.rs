@@ -91,17 +91,30 @@ impl Column {
     /// A row's one value or, with lists within lists flattened, all of them.
     #[inline(always)]
     pub fn row(&self, row: usize) -> impl Iterator<Item = Scalar<'_>> {
-        self.items(row).map(|item| {
-            let place = self.places.get(item).map_or(item, |place| *place as usize);
-            match &self.values {
-                Values::Signed(values) => values.get(place).copied().map(Scalar::Signed),
-                Values::Unsigned(values) => values.get(place).copied().map(Scalar::Unsigned),
-                Values::Single(values) => values.get(place).copied().map(Scalar::Single),
-                Values::Double(values) => values.get(place).copied().map(Scalar::Double),
-                Values::Text(values) => values.get(place).map(|text| Scalar::Text(text.data())),
-            }
-            .unwrap_or(Scalar::Null)
-        })
+        self.items(row).map(|item| self.item(item))
+    }
+
+    pub fn is_list(&self) -> bool {
+        !self.starts.is_empty()
+    }
+
+    /// A row's value; in a column of lists, null.
+    #[inline(always)]
+    pub fn single(&self, row: usize) -> Scalar<'_> {
+        if self.is_list() { Scalar::Null } else { self.item(row) }
+    }
+
+    #[inline(always)]
+    fn item(&self, item: usize) -> Scalar<'_> {
+        let place = self.places.get(item).map_or(item, |place| *place as usize);
+        match &self.values {
+            Values::Signed(values) => values.get(place).copied().map(Scalar::Signed),
+            Values::Unsigned(values) => values.get(place).copied().map(Scalar::Unsigned),
+            Values::Single(values) => values.get(place).copied().map(Scalar::Single),
+            Values::Double(values) => values.get(place).copied().map(Scalar::Double),
+            Values::Text(values) => values.get(place).map(|text| Scalar::Text(text.data())),
+        }
+        .unwrap_or(Scalar::Null)
     }
 
     /// About the bytes that it holds.

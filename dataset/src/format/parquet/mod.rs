@@ -6,12 +6,14 @@ mod file;
 use std::io::Write;
 
 use oxteam_base::{Batch, Tensor};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use self::column::{Column, Scalar};
 pub(crate) use self::file::{ParquetFile, has_magic};
+use super::TILE;
 use crate::Schema;
 use crate::complaint::Complaint;
-use crate::field::{Field, IfMissing, Kind, Value};
+use crate::field::{Field, IfMissing, Kind, Value, plain_category};
 use crate::streaming::block::{Content, RawRow};
 
 /// Some rows of one file: the columns that each field takes.
@@ -74,22 +76,69 @@ pub(super) fn parse_tile(
 ) {
     let first_row = batch.rows() - rows.len();
     for (index, field) in schema.fields.iter().enumerate().filter(|(_, field)| field.is_used()) {
-        for ((raw, complaint), number) in rows.iter().zip(complaints.iter_mut()).zip(first_row..) {
-            let Content::Columns(all) = &raw.block.content else { continue };
-            let (own, row) = (&all.0[index][..], raw.span.start as usize);
-            for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
-                text.clear();
-                write_values(own, row, text);
-                texts.push(text);
-            }
-            if field.kind != Kind::Skip {
-                field.fill_row(&mut batch.columns, number, complaint, |columns| {
-                    own.iter().try_for_each(|column| {
-                        column.row(row).try_for_each(|value| push(field, value, text, columns))
-                    })
-                });
+        let mut own = [(&[][..], 0); TILE];
+        for (own, raw) in own.iter_mut().zip(rows) {
+            if let Content::Columns(all) = &raw.block.content {
+                *own = (&all.0[index][..], raw.span.start as usize);
             }
         }
+        let own = &own[..rows.len()];
+        for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
+            for (columns, row) in own {
+                text.clear();
+                write_values(columns, *row, text);
+                texts.push(text);
+            }
+        }
+        let mut done = if field.kind == Kind::Skip { own.len() } else { 0 };
+        while done < own.len() {
+            done += fill_plain(field, &own[done..], &mut batch.columns[field.column]);
+            let Some((columns, row)) = own.get(done) else { break };
+            field.fill_row(&mut batch.columns, first_row + done, &mut complaints[done], |out| {
+                columns
+                    .iter()
+                    .flat_map(|column| column.row(*row))
+                    .try_for_each(|value| push(field, value, text, out))
+            });
+            done += 1;
+        }
+    }
+}
+
+/// Appends the leading rows whose columns each hold one value of the slot's own type.
+fn fill_plain(field: &Field, rows: &[(&[Column], usize)], column: &mut Tensor) -> usize {
+    match field.kind {
+        _ if !field.is_plain() || rows[0].0.iter().any(Column::is_list) => 0,
+        Kind::Id => field.fill_plain(column, Tensor::ids_mut, rows, |(columns, row), place| {
+            match columns.get(place)?.single(*row) {
+                Scalar::Signed(id) => Some(id.cast_unsigned()),
+                Scalar::Unsigned(id) => Some(id),
+                _ => None,
+            }
+        }),
+        Kind::Float => {
+            field.fill_plain(column, Tensor::floats_mut, rows, |(columns, row), place| {
+                let x = match columns.get(place)?.single(*row) {
+                    Scalar::Signed(whole) => whole as f32,
+                    Scalar::Single(x) => x,
+                    Scalar::Double(x) => x as f32,
+                    _ => return None,
+                };
+                (!x.is_nan()).then_some(x)
+            })
+        }
+        Kind::Category { seed } => {
+            field.fill_plain(column, Tensor::ids_mut, rows, |(columns, row), place| {
+                match columns.get(place)?.single(*row) {
+                    Scalar::Text(text) => plain_category(text, seed),
+                    Scalar::Signed(code) => {
+                        Some(xxh3_64_with_seed(itoa::Buffer::new().format(code).as_bytes(), seed))
+                    }
+                    _ => None,
+                }
+            })
+        }
+        _ => 0,
     }
 }
 
