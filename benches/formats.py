@@ -78,7 +78,9 @@ def convert(source: Path, target: Path) -> None:
     for part in sorted(source.iterdir()):
         text = part.read_bytes()
         rows = [Row.parse(line) for line in text.decode().splitlines()]
-        files = {k: "".join(f"{spell(r)}\n" for r in rows).encode() for k, spell in SPELLINGS.items()}
+        files = {
+            k: "".join(f"{spell(r)}\n" for r in rows).encode() for k, spell in SPELLINGS.items()
+        }
         files |= {"gzip": gzip.compress(text, 6), "zstd": pa.compress(text, "zstd", asbytes=True)}
         for name, content in {**files, "parquet": b""}.items():
             (target / name).mkdir(parents=True, exist_ok=True)

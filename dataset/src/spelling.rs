@@ -50,7 +50,10 @@ pub(crate) fn parse_id(text: &[u8]) -> Option<u64> {
         let text = str::from_utf8(text).ok()?;
         text.parse::<u64>().ok().or_else(|| text.parse::<i64>().ok().map(i64::cast_unsigned))
     };
-    plain(text).or_else(|| {
+    // `printf("%.1f")` of a float gives all its digits, and a shortest form ends in zeros.
+    let never_a_float =
+        |id: &u64| !id.is_multiple_of(100) && 64 - id.leading_zeros() - id.trailing_zeros() > 53;
+    plain(text).or_else(|| plain(without_zero_fraction(text)).filter(never_a_float)).or_else(|| {
         let number: f64 = fast_float2::parse(text).ok().filter(|_| !is_rounded_id(text))?;
         whole_number(number).map(i64::cast_unsigned)
     })
@@ -122,6 +125,8 @@ mod tests {
             ("18446744073709551615", Some(u64::MAX)),
             ("18446744073709551616", None),
             ("15300000000000000000.0", None),
+            ("9139164268605729792.0", None),
+            ("9139164268605729673.0", Some(9_139_164_268_605_729_673)),
             ("1.53e+19", None),
             ("1.23457E+11", None),
             ("2.5", None),

@@ -8,5 +8,8 @@ libfuzzer_sys::fuzz_target!(|input: ([bool; 5], &[u8])| {
     let ([tabs, header, quotes, content, given_header], bytes) = input;
     let desc = trial::every_kind_of_slot(if tabs { Format::Tsv } else { Format::Csv });
     let names: &[u8] = if given_header { b"c;y;x;x;n;tags;w;key\n" } else { b"" };
-    let _ = trial::parse(&desc.header(header).quotes(quotes).content(content), &[names, bytes].concat());
+    let _ = trial::parse(
+        &desc.header(header).quotes(quotes).content(content),
+        &[names, bytes].concat(),
+    );
 });

@@ -8,8 +8,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
     let hints = Hints { label: Some("1".to_owned()), ..Hints::default() };
-    match Survey::take(&[file.path().to_owned()], &hints, &Default::default(), &Default::default()) {
+    match Survey::take(&[file.path().to_owned()], &hints, &Default::default(), &Default::default())
+    {
         Ok(survey) => drop(Schema::new(&survey.desc).unwrap()),
-        Err(error) => assert!(error.key().is_none() && error.kind() != oxteam_base::ErrorKind::Panic, "{error}"),
+        Err(error) => assert!(
+            error.key().is_none() && error.kind() != oxteam_base::ErrorKind::Panic,
+            "{error}"
+        ),
     }
 });

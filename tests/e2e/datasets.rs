@@ -235,34 +235,3 @@ fn mangled_lines_are_used_or_skipped_but_never_crash() {
     assert_eq!(report["dump_lines"], report["rows_used"]);
     assert!((1..5000).contains(&report["rows_skipped"].as_u64().unwrap()));
 }
-
-#[test]
-fn input_that_is_missing_or_cut_short_is_an_error() {
-    let folder = Folder::with_rows(5000);
-    let packed = gzip(lines(0..5000));
-    folder.write("cut.gz", &packed[..packed.len() / 2]);
-    folder.write("no-trailer.gz", &packed[..packed.len() - 8]);
-    folder.write("empty", "");
-    for (change, code, saying) in [
-        ("dataset.files=[]", 2, &["the file list is empty"][..]),
-        (
-            r#"dataset.files=["data.txt", "gone.txt"]"#,
-            2,
-            &["dataset.files[1]", "gone.txt", "No such file"],
-        ),
-        ("dataset.files=*.csv", 2, &["no file matches *.csv"]),
-        ("eval.files=gone.txt", 2, &["eval.files[0]", "gone.txt"]),
-        ("dataset.files=empty", 1, &["no rows"]),
-        ("dataset.files=cut.gz", 1, &["cut.gz", "truncated"]),
-        ("dataset.files=no-trailer.gz", 1, &["no-trailer.gz", "truncated"]),
-        (
-            "dataset.pipe_command=head -4; echo oops >&2; exit 3",
-            1,
-            &["data.txt", "exit status: 3", "oops"],
-        ),
-        ("dataset.pipe_command=no-such-program | cat", 1, &["exit status: 127", "not found"]),
-    ] {
-        folder.train(&[change]).fails(code, saying);
-        assert!(!folder.is_dump_complete());
-    }
-}

@@ -178,6 +178,13 @@ fn classes_and_numbers_can_be_labels_too() {
 }
 
 #[test]
+fn decimal_commas_between_tabs_must_be_asked_for() {
+    let data =
+        rows(500, |rng, n| format!("{}\t{}", n % 2, rng.f32() + (n % 2) as f32).replace('.', ","));
+    assert_learnt(&trained(data, &["--label", "1", "--decimal-comma"]).1);
+}
+
+#[test]
 fn a_few_bad_rows_are_skipped_and_said() {
     let (folder, outcome) = init(avazu() + "1,2,3\n", &["--label", "click"]);
     assert_says(&outcome.stderr, &["1 of the first 3001 rows are bad", "data:3002"]);
@@ -211,6 +218,12 @@ fn what_is_ambiguous_or_unusable_is_refused_with_its_cause() {
             "click",
             1,
             &["data:3002", "99 of the first 3099 rows are bad"],
+        ),
+        (
+            "y,price\n1,\"1,200\"\n0,35\n".to_owned(),
+            "y",
+            1,
+            &["column `price`", "\"1,200\"", "--decimal-comma"],
         ),
         ("a,b\n".to_owned(), "a", 1, &["no rows"]),
         ("\n".to_owned(), "1", 1, &["empty"]),

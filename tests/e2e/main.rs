@@ -12,6 +12,7 @@ mod formats;
 mod goldens;
 mod init;
 mod library;
+mod mishaps;
 mod models;
 mod regression;
 mod shuffling;

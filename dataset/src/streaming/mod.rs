@@ -7,7 +7,6 @@ mod lanes;
 pub(crate) mod splitter;
 mod window;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -17,7 +16,7 @@ use parking_lot::Mutex;
 use self::block::{Block, RawRow};
 pub(crate) use self::lanes::Reading;
 use self::lanes::{Lanes, Run};
-use self::window::{ShuffleBuffer, Window};
+use self::window::{Places, ShuffleBuffer};
 use crate::permutation::{Permutation, derive_key};
 
 /// A batch's rows, not yet parsed.
@@ -26,7 +25,7 @@ pub(crate) struct RawBatch {
     pub number: u64,
     runs: Vec<Run>,
     /// Instead of runs, places in a shuffled window.
-    shuffled: Option<(Arc<Window>, Range<usize>)>,
+    shuffled: Option<Places>,
     pub progress: Option<f64>,
 }
 
@@ -104,8 +103,8 @@ impl Cursor {
                 lanes.deal(&mut raw.runs).map(|(rows, _)| (rows > 0).then_some(lanes.disk_bytes))
             }
             Some(buffer) => buffer.next(lanes).map(|next| {
-                let (window, places, disk_bytes) = next?;
-                raw.shuffled = Some((window, places));
+                let (places, disk_bytes) = next?;
+                raw.shuffled = Some(places);
                 Some(disk_bytes)
             }),
         };

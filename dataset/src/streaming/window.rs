@@ -32,12 +32,15 @@ impl Window {
     }
 }
 
+/// Places in a shuffled window.
+pub(super) type Places = (Arc<Window>, Range<usize>);
+
 pub(super) struct ShuffleBuffer {
     key: u64,
     capacity: usize,
     batch_size: usize,
     /// The window that is being dealt, and its places that are left.
-    current: Option<(Arc<Window>, Range<usize>)>,
+    current: Option<Places>,
     filling: Vec<Run>,
     /// The rows and the bytes of `filling`.
     filled: (usize, usize),
@@ -52,7 +55,7 @@ impl ShuffleBuffer {
     }
 
     /// The next batch's places in their window, and about how many stored bytes are then used up.
-    pub fn next(&mut self, lanes: &mut Lanes) -> Result<Option<(Arc<Window>, Range<usize>, f64)>> {
+    pub fn next(&mut self, lanes: &mut Lanes) -> Result<Option<(Places, f64)>> {
         if self.current.as_ref().is_none_or(|(_, left)| left.is_empty()) {
             self.current = None;
             while self.fill(lanes)? {}
@@ -74,8 +77,7 @@ impl ShuffleBuffer {
             left.start = places.end;
             let Range { start, end } = self.disk_bytes;
             (
-                Arc::clone(window),
-                places,
+                (Arc::clone(window), places),
                 start + (end - start) * left.start as f64 / left.end as f64,
             )
         }))

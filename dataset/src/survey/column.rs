@@ -75,6 +75,16 @@ pub(super) fn describe(
     } else if column.heading.is_empty() {
         return Ok(Typing::left_out("it has no name, as a column of row numbers often has not"));
     }
+    if let Some((row, text)) =
+        dressed_number(column).filter(|_| given != Some(ColumnType::Category))
+    {
+        let heading = &column.heading;
+        return Err(Error::data(format!(
+            "column `{heading}` has {} in row {}, which is no plain number; export numbers without units, brackets or thousands marks (or say --decimal-comma, --type {heading}=category or --type {heading}=skip)",
+            quote(text),
+            row + 1
+        )));
+    }
     let values = Values::new(column, format);
     if let Some(weights) =
         values.weights().filter(|_| given.is_none_or(|given| given == ColumnType::Category))
@@ -341,6 +351,34 @@ impl<'a> Values<'a> {
             _ => "of unknown size".to_owned(),
         }
     }
+}
+
+/// The first cell that is dressed up for people, as in `$1,200`, if the column is one of numbers
+/// that would otherwise pass for texts or lists.
+fn dressed_number(column: &ColumnSample) -> Option<(usize, &[u8])> {
+    let cells =
+        column.rows().enumerate().flat_map(|(row, cells)| cells.map(move |cell| (row, cell)));
+    let cells: Vec<(usize, &[u8])> = cells.filter(|(_, cell)| !is_missing(cell)).collect();
+    let is_dressed = |cell: &[u8]| {
+        let text = String::from_utf8_lossy(cell);
+        let bare = text.trim_matches(|c: char| "$€£¥%()−- \u{a0}".contains(c));
+        let groups: Vec<&str> = bare.split([',', '.', '\u{a0}', '\u{202f}']).collect();
+        // Only thousands come between the first group and the decimals.
+        let thousands = groups.len() < 3
+            || (groups[0].len() <= 3
+                && groups[1..groups.len() - 1].iter().all(|group| group.len() == 3));
+        thousands
+            && groups.iter().all(|group| !group.is_empty() && group.chars().all(char::is_numeric))
+    };
+    let odd = cells.iter().filter(|(_, cell)| parse_float(cell).is_none());
+    let has_commas = odd.clone().any(|(_, cell)| cell.contains(&b','));
+    // A few different texts make good categories, whatever they look like.
+    let matters =
+        || has_commas || cells.iter().map(|(_, cell)| cell).collect::<HashSet<_>>().len() > 20;
+    odd.clone()
+        .next()
+        .filter(|_| odd.clone().all(|(_, cell)| is_dressed(cell)) && matters())
+        .copied()
 }
 
 /// The character between the values of the column's cells, if they hold lists.

@@ -54,7 +54,9 @@ pub(super) fn describe(
     classes.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
     let present = texts.iter().flatten().count();
     // A few stray texts are bad rows, and make no class.
-    let nearly = |count: usize| count > 0 && 100 * count >= 99 * present;
+    let nearly = |count: usize| {
+        count > 0 && present - count <= (present / 100).max(usize::from(present >= 20))
+    };
     let read = |read: &dyn Fn(&[u8]) -> Option<f32>| -> Vec<Option<f32>> {
         texts.iter().map(|text| read((*text)?)).collect()
     };

@@ -29,6 +29,8 @@ pub struct Hints {
     pub label: Option<String>,
     /// The label's texts that mean 1.
     pub positive: Vec<String>,
+    /// Numbers are written `0,5`, whatever stands between the cells.
+    pub decimal_comma: bool,
     /// Columns whose type is not to be guessed.
     pub types: Vec<(String, ColumnType)>,
 }
@@ -74,7 +76,9 @@ impl Survey {
                 titles_told,
             })
         };
-        let outline = sniff::outline(&files, hints.label.as_deref(), storage, cancel)?;
+        let mut outline = sniff::outline(&files, hints.label.as_deref(), storage, cancel)?;
+        outline.desc.decimal_comma =
+            (hints.decimal_comma && outline.desc.format.separator().is_some()).then_some(true);
         let sample = Sample::take(&reading(&outline.desc)?, &outline.headings, cancel)?;
         let mut survey = Self::describe(outline.desc, &sample, hints)?;
         survey.try_out(reading(&survey.desc)?, cancel)?;

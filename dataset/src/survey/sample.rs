@@ -127,7 +127,10 @@ impl Sample {
                     }
                 }
                 (Content::Cells { .. }, _) => {
-                    let Some(cells) = cells.of_fields(schema, *row) else { continue };
+                    let filled = |cells: &Vec<&[u8]>| cells.iter().any(|cell| !cell.is_empty());
+                    let Some(cells) = cells.of_fields(schema, *row).filter(filled) else {
+                        continue;
+                    };
                     let named = self
                         .columns
                         .iter_mut()

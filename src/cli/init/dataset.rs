@@ -21,6 +21,7 @@ pub(super) fn section(survey: &Survey, files: &[String], batch_size: usize) -> S
         Some(format!("format = {format}")),
         desc.separator.map(|separator| format!("separator = {}", quoted(&separator.to_string()))),
         when(has_cells, &format!("header = {}", desc.header)),
+        when(desc.decimal_comma.is_some(), "decimal_comma = true"),
         when(!desc.quotes, "quotes = false  # they are plain text here"),
         when(
             desc.skip_lines > 0,

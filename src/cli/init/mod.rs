@@ -35,6 +35,9 @@ pub struct InitArgs {
     /// Take a column as a category, count, float or weight, or skip it
     #[arg(long = "type", value_name = "COLUMN=TYPE", value_parser = column_type)]
     types: Vec<(String, ColumnType)>,
+    /// Numbers are written 0,5; between semicolons they may be anyway
+    #[arg(long)]
+    decimal_comma: bool,
 }
 
 fn column_type(text: &str) -> Result<(String, ColumnType), String> {
@@ -48,10 +51,10 @@ fn column_type(text: &str) -> Result<(String, ColumnType), String> {
 
 pub fn run(args: InitArgs) -> Result<()> {
     console::init_logging(&ProgressBar::hidden(), false);
-    let hints = Hints { label: args.label, positive: args.positive, types: args.types };
-    let survey = Survey::take(&args.files, &hints, &StorageDesc::default(), &Cancel::default())?;
-    let files: Vec<String> =
-        args.files.iter().map(|file| from_anywhere(file)).collect::<Result<_>>()?;
+    let InitArgs { files, label, positive, types, decimal_comma } = args;
+    let hints = Hints { label, positive, decimal_comma, types };
+    let survey = Survey::take(&files, &hints, &StorageDesc::default(), &Cancel::default())?;
+    let files: Vec<String> = files.iter().map(|file| from_anywhere(file)).collect::<Result<_>>()?;
     let rows = survey.estimate.map_or(survey.sampled as f64, |(rows, _)| rows);
     let schedule = model::Schedule::new(rows);
     let holdout = if rows < 1e5 {

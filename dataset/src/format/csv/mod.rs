@@ -85,7 +85,10 @@ impl<'a> Row<'a> {
             return Ok(self);
         }
         let source = if schema.desc.header { "the header has" } else { "dataset.slots lists" };
-        let hint = separator_hint(schema, raw.padded(0)).unwrap_or_default();
+        let may_be_a_title =
+            !schema.desc.header && raw.span.line == 1 + schema.desc.skip_lines as u64;
+        let title_hint = may_be_a_title.then(|| "dataset.skip_lines leaves out a title".to_owned());
+        let hint = separator_hint(schema, raw.padded(0)).or(title_hint).unwrap_or_default();
         Err(Complaint::new(format!("expected {most} cells, as {source}"), count).hint(hint))
     }
 }
@@ -153,6 +156,7 @@ pub(super) fn parse_tile(
             Kind::Buckets { .. } => {
                 slot.fill(Tensor::ids_mut, |text, length| field.read_plain(text, length)?.id())
             }
+            #[expect(clippy::redundant_closure, reason = "only a closure can be forced inline")]
             Kind::Float => slot.fill(
                 Tensor::floats_mut,
                 #[inline(always)]
