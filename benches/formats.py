@@ -18,6 +18,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+
 from run import BINARY, ROOT
 
 DENSE, SPARSE = 13, 26
