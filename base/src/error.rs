@@ -22,6 +22,8 @@ pub enum ErrorKind {
     Command,
     /// A GPU, its driver or a CUDA library is missing, too small or has failed.
     Device,
+    /// Ranks disagree, one of them has stalled or failed, or MPI is missing.
+    Collective,
     /// Training diverged.
     Numeric,
     /// A thread panicked.

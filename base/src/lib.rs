@@ -5,6 +5,7 @@ mod batch;
 mod cancel;
 pub mod config;
 mod error;
+pub mod libraries;
 pub mod names;
 mod pages;
 pub mod stream;

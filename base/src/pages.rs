@@ -34,7 +34,7 @@ impl Pages {
     pub fn several(count: usize, len: usize) -> Result<Vec<Self>> {
         let refused = |error: std::io::Error| {
             Error::from(error)
-                .context(format!("cannot allocate {:.1} GB", count as f64 * len as f64 / 1e9))
+                .context(format!("cannot allocate {:.2} GB", count as f64 * len as f64 / 1e9))
         };
         let too_large = || refused(std::io::ErrorKind::OutOfMemory.into());
         let stride = len.max(1).checked_next_multiple_of(CACHE_LINE).ok_or_else(too_large)?;

@@ -83,6 +83,7 @@ pub(crate) struct Field {
     pub weighted: bool,
     pub separator: Option<u8>,
     pub if_missing: IfMissing,
+    missing: Vec<String>,
     pub transform: Transform,
     pub drop_zeros: bool,
     pub is_ins_id: bool,
@@ -131,6 +132,7 @@ impl Field {
             weighted,
             separator: slot.separator.map(|separator| separator as u8),
             if_missing,
+            missing: slot.missing.clone(),
             transform: Transform::of(slot),
             drop_zeros: desc.drop_zeros && width.is_none() && !weighted,
             is_ins_id: false,
@@ -176,6 +178,7 @@ impl Field {
     #[inline(always)]
     pub fn read_plain(&self, text: &[u8], length: usize) -> Option<Value> {
         match self.kind {
+            _ if !self.missing.is_empty() => None,
             Kind::Id => plain_id(text, length).map(Value::Id),
             Kind::Float => plain_float(text, length).map(Value::Float),
             Kind::Category { seed } => plain_category(&text[..length], seed).map(Value::Id),
@@ -188,7 +191,9 @@ impl Field {
     pub fn read(&self, text: &[u8]) -> Result<Option<Value>, Complaint> {
         let value = match &self.kind {
             Kind::Skip => return Ok(None),
-            _ if text.is_empty() => return Ok(None),
+            _ if text.is_empty() || self.missing.iter().any(|mark| mark.as_bytes() == text) => {
+                return Ok(None);
+            }
             Kind::Category { .. } if spelling::is_rounded_id(text) => None,
             Kind::Category { seed } => {
                 Some(Value::Id(xxh3_64_with_seed(spelling::without_zero_fraction(text), *seed)))
@@ -369,9 +374,14 @@ impl Field {
         done
     }
 
+    /// Whether any text, even a number, may mean a missing value.
+    pub fn has_own_marks(&self) -> bool {
+        !self.missing.is_empty()
+    }
+
     /// Whether a row can be appended by [`fill_plain`](Self::fill_plain).
     pub fn is_plain(&self) -> bool {
-        self.separator.is_none() && !self.weighted && !self.drop_zeros
+        self.separator.is_none() && !self.weighted && !self.drop_zeros && self.missing.is_empty()
     }
 
     /// Makes `row` a stand-in until the bad row is removed, so that the columns stay aligned.

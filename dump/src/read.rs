@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use oxteam_base::stream::{Input, StorageDesc};
 use oxteam_base::{Cancel, Error, IoContext, Result};
 
+use crate::marker;
+
 /// Far above a row's line, and enough for a parameter of a hundred million values.
 const MAX_LINE: u64 = 1 << 30;
 
@@ -44,6 +46,9 @@ impl DumpReader {
                 "{} is no dump, as it has no part-* file",
                 path.display()
             )));
+        }
+        if is_dir {
+            check_markers(path, &files)?;
         }
         Ok(Self { files, place: (0, 0), input: None })
     }
@@ -102,13 +107,43 @@ impl Iterator for DumpReader {
     }
 }
 
+/// Fails if a file that a marker lists is gone. One that was packed later has a longer name.
+fn check_markers(folder: &Path, files: &[PathBuf]) -> Result<()> {
+    for marker in starting_with(folder, "_SUCCESS-")? {
+        let listed =
+            marker::files_of(&std::fs::read(&marker).cannot("read", &marker)?).unwrap_or_default();
+        let is_there = |name: &str| {
+            files.iter().any(|file| {
+                file.file_name()
+                    .is_some_and(|found| found.as_encoded_bytes().starts_with(name.as_bytes()))
+            })
+        };
+        if let Some(lost) = listed.iter().find(|state| !is_there(&state.name)) {
+            return Err(Error::data(format!(
+                "{} lists {}, which is missing",
+                marker.display(),
+                lost.name
+            )));
+        }
+    }
+    Ok(())
+}
+
 /// In the order of their names.
 pub(crate) fn part_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    starting_with(folder, "part-")
+}
+
+fn starting_with(folder: &Path, start: &str) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in folder.read_dir().cannot("list", folder)? {
         let entry = entry.cannot("list", folder)?;
         files.extend(
-            entry.file_name().as_encoded_bytes().starts_with(b"part-").then(|| entry.path()),
+            entry
+                .file_name()
+                .as_encoded_bytes()
+                .starts_with(start.as_bytes())
+                .then(|| entry.path()),
         );
     }
     files.sort();
@@ -176,7 +211,9 @@ impl DumpLine {
             batch: None,
             fields,
         };
-        let first = if cells.get(1).is_some_and(|cell| cells[0].is_empty() && named(cell).is_some())
+        let first = if cells
+            .get(1)
+            .is_some_and(|cell| cells[0].is_empty() && DumpField::parse(cell).is_ok())
         {
             1
         } else {

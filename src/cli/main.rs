@@ -48,6 +48,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    hide_decoder_panics();
     let outcome = match Command::parse() {
         Command::Train(args) => run::run(&args, Mode::Train),
         Command::Infer(args) => run::run(&args, Mode::Infer),
@@ -68,4 +69,16 @@ fn finish(outcome: oxteam::Result<ExitCode>) -> ExitCode {
     // With stderr closed, the exit code is all that can be said.
     let _ = writeln!(std::io::stderr(), "error: {error}");
     ExitCode::from(if error.kind() == ErrorKind::Config { 2 } else { 1 })
+}
+
+/// The Parquet decoder panics on some damaged files, which the reader then reports as an error.
+fn hide_decoder_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let in_decoder =
+            |file: &str| ["/parquet-", "/bytes-"].iter().any(|name| file.contains(name));
+        if !panic.location().is_some_and(|location| in_decoder(location.file())) {
+            report(panic);
+        }
+    }));
 }

@@ -71,6 +71,9 @@ fn what_is_past_a_limit_is_refused_and_not_allocated() {
             format!("train run.toml --set dataset.files=- --set dataset.format={format}");
         capped(&folder, endless_line, &arguments).fails(1, &["<stdin>:1", "longer than 64 MiB"]);
     }
+    folder.write("cells", format!("id,click,a,b,items\n{}1\n", ",".repeat(30 << 20)));
+    capped(&folder, "", "train run.toml --set dataset.files=cells --set dataset.format=csv")
+        .fails(1, &["cells:2", "the limit of one row"]);
     folder.write("data.txt", "1 x 1 0 2 0 0 4000000000 7\n");
     capped(&folder, "", "train run.toml")
         .fails(1, &["data.txt:1", "at most 16777216 values", "4000000000"]);

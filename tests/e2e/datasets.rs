@@ -64,6 +64,11 @@ fn csv_mistakes_name_their_line_and_cause() {
         ("y,x,x,city,n\n,0,0,c,1\n", &["data:2", "slot `y`", "a missing one"]),
         ("1,0,0,c,1\n", &["dataset.header = false"]),
         ("y,x1,x2,city,n\n", &["no rows"]),
+        (
+            "y,x,x,city,n\n1,0,0,\"tv,1\n1,0,0,c,1\n1,0,0,5\",1\n",
+            &["data:2", "3 lines that look like rows"],
+        ),
+        ("y,x,x,city,n\n1,0,0,c,1\nn,x,x,city,y\n", &["data:3", "in another order"]),
     ] {
         echo(TABLE_SLOTS, TABLE_FIELDS, data).infer(&["dataset.format=csv"]).fails(1, saying);
     }

@@ -185,6 +185,66 @@ fn decimal_commas_between_tabs_must_be_asked_for() {
 }
 
 #[test]
+fn odd_marks_among_numbers_are_missing_and_an_index_is_no_feature() {
+    let row = |rng: &mut Rng, n: usize| {
+        let x = rng.f32();
+        let written = ["-", "inf"].get(n % 50).map_or(x.to_string(), |mark| (*mark).to_owned());
+        format!("{},{},{written}", n * 7 % 500, if x > 0.8 { "click" } else { "none" })
+    };
+    let (dataset, eval) =
+        trained("Unnamed: 0,y,x\n".to_owned() + &rows(3000, row), &["--label", "y"]);
+    assert_eq!(
+        (kinds(&dataset).as_str(), &dataset.slots[2].missing[..]),
+        ("slf", &["-".to_owned(), "inf".to_owned()][..])
+    );
+    assert_learnt(&eval);
+}
+
+#[test]
+fn rare_labels_and_those_at_the_end_of_a_sorted_file_are_seen() {
+    let config = |data: String, label: &str| {
+        TrainerDesc::from_toml(init(data, &["--label", label]).1.printed()).unwrap().dataset
+    };
+    let fraud = config(
+        rows(3000, |_, n| if n % 500 == 0 { "a,p,fraud" } else { "b,p,ok" }.to_owned()),
+        "3",
+    );
+    assert_eq!((fraud.header, &fraud.slots[2].positive[0][..]), (false, "fraud"));
+    let revenue = config(
+        rows(1000, |rng, n| format!("{},{}", if n % 150 == 0 { n + 7 } else { 0 }, rng.f32())),
+        "1",
+    );
+    assert_eq!((kinds(&revenue).as_str(), revenue.on_bad_row), ("ff", OnBadRow::Fail));
+    let sorted = config(
+        rows(300_000, |_, n| {
+            format!("{},k{}", if n < 290_000 { "no sale" } else { "sale" }, n % 9)
+        }),
+        "1",
+    );
+    assert_eq!(sorted.slots[0].positive, ["sale"]);
+}
+
+#[test]
+fn a_pipe_command_and_a_client_go_into_the_config() {
+    let folder = Folder::new();
+    folder.write("data", avazu().replace(',', "#"));
+    let sets = [
+        "--set",
+        "storage.schemes.s3.read=cat \"${1#s3://}\"",
+        "--set",
+        "dataset.pipe_command=tr '#' ,",
+    ];
+    folder.write(
+        "run.toml",
+        folder
+            .spawn(&[&["init", "s3://data", "--label", "click"][..], &sets].concat())
+            .finish()
+            .printed(),
+    );
+    assert_learnt(&folder.train(&[]).report()["eval"]);
+}
+
+#[test]
 fn a_few_bad_rows_are_skipped_and_said() {
     let (folder, outcome) = init(avazu() + "1,2,3\n", &["--label", "click"]);
     assert_says(&outcome.stderr, &["1 of the first 3001 rows are bad", "data:3002"]);
@@ -225,6 +285,8 @@ fn what_is_ambiguous_or_unusable_is_refused_with_its_cause() {
             1,
             &["column `price`", "\"1,200\"", "--decimal-comma"],
         ),
+        ("y;p\n1;1.200\n0;950\n".to_owned(), "y", 1, &["column `p`", "thousands or decimals"]),
+        ("{\"a\": 1, \"b\": 2}\n".to_owned(), "a", 1, &["JSON"]),
         ("a,b\n".to_owned(), "a", 1, &["no rows"]),
         ("\n".to_owned(), "1", 1, &["empty"]),
         ("word\nword\n".to_owned(), "1", 1, &["not recognised"]),

@@ -76,6 +76,7 @@ fn the_reader_takes_paddles_own_files() {
         ("a\tb", vec![1.0, 2.0, 3.0, 4.0])
     );
     assert!(early[1].batch() == Some(3) && early[1].fields()[0].floats()[1].is_nan());
+    assert_eq!(read(folder.write("part", "\t12:30:45\tv:1:1"))[0].content(), "12:30:45");
     let mut cut = DumpReader::open(folder.write("part", "i\t\tv:1:1\ni\t\tv:3:1,2")).unwrap();
     assert_says(
         &cut.nth(1).unwrap().unwrap_err().to_string(),
@@ -106,6 +107,12 @@ fn diff_ignores_order_and_files_and_names_the_first_difference() {
     assert_says(folder.spawn(&["dump", "diff", "a", "b"]).finish().printed(), &["match"]);
     folder.spawn(&["dump", "diff", "a", "gone"]).finish().fails(2, &["gone", "No such file"]);
     folder.spawn(&["dump", "diff", "a", "."]).finish().fails(2, &["no part-* file"]);
+
+    std::fs::remove_file(folder.path("b/part-000-00003")).unwrap();
+    folder
+        .spawn(&["dump", "diff", "b", "b"])
+        .finish()
+        .fails(1, &["part-000-00003, which is missing"]);
 
     let baseline =
         "k2\tc\tid:1:18446744073709551615\tp:2:0.5,nan\nk1\tc\tid:1:7\tp:2:0.25,0.75\n(0,4,w)1,2\n";

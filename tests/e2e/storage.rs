@@ -112,6 +112,11 @@ fn any_other_scheme_goes_through_its_own_commands() {
     assert_eq!(rows(&[read, "dataset.files=s3://b/in $(x)/part-0"]), 100);
     assert_eq!(rows(&[read, list, "dataset.files=s3://b/in $(x)/part-0"]), 100);
     assert_eq!(rows(&[read, list, "dataset.files=s3://b/in $(x)"]), 200);
+    let lenient = [&format!("{read} || true"), r#"storage.schemes.s3.list=basename "$1""#];
+    assert_eq!(rows(&[lenient[0], lenient[1], "dataset.files=s3://b/in $(x)/part-0"]), 100);
+    folder
+        .train(&[lenient[0], lenient[1], "dataset.files=s3://b/gone"])
+        .fails(2, &["no file matches"]);
     assert_eq!(rows(&[read, list, "dataset.files=s3://b/in*/day?"]), 100);
     folder.train(&[read, list, "dataset.files=s3://b/z*"]).fails(2, &["no file matches"]);
     folder.train(&[read, "dataset.files=s3://b/gone"]).fails(1, &["s3://b/gone", "No such file"]);

@@ -9,7 +9,8 @@ use crate::{Error, Result};
 
 const BUFFER: usize = 128 << 10;
 /// Packings that need a `pipe_command`: their first bytes, their name and that command.
-const FOREIGN: [(&[u8], &str, &str); 4] = [
+const FOREIGN: [(&[u8], &str, &str); 5] = [
+    (b"\x1f\x8b\x08", "gzip twice", "gzip -d"),
     (b"\xfd7zXZ\0", "xz", "xz -d"),
     (b"\x04\x22\x4d\x18", "LZ4", "lz4 -d"),
     (b"BZh91AY&SY", "bzip2", "bzip2 -d"),
@@ -64,7 +65,16 @@ impl<R: Read> Read for Unpacked<R> {
 
 /// The stream as UTF-8, if it is UTF-16. What is plainly no text is refused.
 pub(super) fn as_text(mut stream: Stream) -> Result<Stream> {
-    let first = peek(&mut stream, 10)?;
+    let first = peek(&mut stream, 263)?;
+    if first.get(257..262) == Some(b"ustar") && first[99] == 0 {
+        return Err(Error::data(
+            "this is a tar archive; unpack it, or set dataset.pipe_command = \"tar -xO\"",
+        ));
+    } else if first.starts_with(b"ARROW1\0") {
+        return Err(Error::data(
+            "this is an Arrow or Feather file, which oxteam does not read; save it as Parquet",
+        ));
+    }
     // bzip2's fourth byte is its block size.
     let is = |magic: &[u8]| {
         first.len() >= magic.len()

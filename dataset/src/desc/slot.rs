@@ -85,6 +85,9 @@ pub struct SlotDesc {
     /// What stands in for a missing value, spelt as in a file.
     #[serde(default, deserialize_with = "spelling")]
     pub default: Option<String>,
+    /// More texts that mean a missing value.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<String>,
     /// First, this is added to each number.
     pub offset: Option<f32>,
     /// Then it is multiplied by this.
@@ -118,6 +121,7 @@ impl SlotDesc {
             separator: None,
             weighted: None,
             default: None,
+            missing: Vec::new(),
             offset: None,
             scale: None,
             log1p: false,
@@ -165,6 +169,7 @@ impl SlotDesc {
         some separator: char,
         some weighted: bool,
         some_into default: String,
+        list missing: String,
         some offset: f32,
         some scale: f32,
         value log1p: bool,

@@ -27,15 +27,27 @@ pub(super) fn expand(
     let ours_to_match = wildcard.is_some() && !client.expands_patterns();
     let listed: PathBuf =
         if ours_to_match { format!("{host}{folder}").into() } else { entry.into() };
-    let found = match client.list(&listed, cancel) {
-        Ok(found) if !found.is_empty() || wildcard.is_some() || client.expands_patterns() => found,
-        // Some listing commands fail on a single file, or print nothing for it.
-        listing => {
-            let readable = wildcard.is_none()
-                && Input::open(entry, storage, cancel).and_then(|mut input| input.peek(1)).is_ok();
-            return if readable { Ok(itself()) } else { listing.map(|_| Vec::new()) };
-        }
+    // Some clients print nothing for a file that is missing, and succeed.
+    let has_bytes = |path: &Path| {
+        Input::open(path, storage, cancel)
+            .and_then(|mut input| input.peek(1))
+            .is_ok_and(|first| !first.is_empty())
     };
+    let listing = client.list(&listed, cancel);
+    if wildcard.is_none() && !client.expands_patterns() {
+        // For a single file, a listing command may fail, print nothing, or print just its name.
+        let is_no_folder = match listing.as_deref() {
+            Ok([(only, _)]) => {
+                entry.file_name().is_some_and(|name| *only == entry.join(name)) && !has_bytes(only)
+            }
+            Ok([_, _, ..]) => false,
+            _ => true,
+        };
+        if is_no_folder {
+            return if has_bytes(entry) { Ok(itself()) } else { listing.map(|_| Vec::new()) };
+        }
+    }
+    let found = listing?;
     let glob = ours_to_match.then(|| glob::Pattern::new(pattern.trim_end_matches('/'))).transpose();
     let glob = glob
         .map_err(|error| Error::config(format!("{text} is not a glob pattern: {}", error.msg)))?;

@@ -41,8 +41,10 @@ pub(super) fn parse_tile(
             tile.lines.iter().for_each(|line| texts.push(line.values_as_text(field)));
         }
         match field.kind {
-            Kind::Id if !field.weighted => tile.numbers(field, columns, Ids),
-            Kind::Float => tile.numbers(field, columns, Floats),
+            Kind::Id if !field.weighted && !field.has_own_marks() => {
+                tile.numbers(field, columns, Ids)
+            }
+            Kind::Float if !field.has_own_marks() => tile.numbers(field, columns, Floats),
             _ => tile.fill(0, field, columns, |line, columns| {
                 field.push_text(line.value(field)?, columns)
             }),

@@ -23,7 +23,11 @@ impl Arenas {
         if self.arenas.last().is_none_or(|arena| arena.len() - self.used < most) {
             let size =
                 self.arenas.last().map_or(FIRST_ARENA, |arena| FULL_ARENA.min(4 * arena.len()));
-            self.arenas.push(Pages::new(size.max(4 * most))?);
+            self.arenas.push(Pages::new(size.max(4 * most)).map_err(|error| {
+                error.context(
+                    "the rows do not fit in memory (set dataset.in_memory = false to stream them)",
+                )
+            })?);
             self.used = 0;
         }
         let (arena, start) = (self.arenas.len() - 1, self.used);

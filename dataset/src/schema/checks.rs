@@ -121,6 +121,12 @@ fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, desc: &DatasetDesc) ->
             "a slot of any number of ids or categories",
         ),
         (slot.default.is_some(), "default", !is(SlotType::Skip), "a slot that is not skipped"),
+        (
+            !slot.missing.is_empty(),
+            "missing",
+            !desc.format.is_numbered(),
+            "a slot of another format than libsvm and libffm",
+        ),
         (slot.separator.is_some(), "separator", tabular, "a slot of CSV, TSV or Parquet"),
     ] {
         require(allowed || !given, key, format!("only {who} takes this key"))?;

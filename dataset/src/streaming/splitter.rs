@@ -146,7 +146,7 @@ impl<'a> Splitter<'a> {
             filled = self.text.read_more(bytes, filled)?;
             let quotes = self.layout.as_ref().is_some_and(|layout| layout.dialect.quotes)
                 && memchr::memchr(b'"', &bytes[..filled]).is_some();
-            match self.find_rows(&bytes[..filled], quotes, &mut buffers.rows) {
+            match self.find_rows(&bytes[..filled], quotes, &mut buffers.rows)? {
                 0 if self.text.ended && filled > 0 => return Err(Error::data(UNCLOSED_QUOTE)),
                 0 if !self.text.ended => check_row_length(filled)?,
                 used => break (used, quotes),
@@ -161,7 +161,7 @@ impl<'a> Splitter<'a> {
     }
 
     /// Lists the complete rows, less lines that are no data. Returns where they end.
-    fn find_rows(&mut self, bytes: &[u8], quotes: bool, rows: &mut Vec<Span>) -> usize {
+    fn find_rows(&mut self, bytes: &[u8], quotes: bool, rows: &mut Vec<Span>) -> Result<usize> {
         let layout = self.layout.as_deref();
         let quoting = layout.map(|layout| layout.dialect).filter(|_| quotes);
         let has_comments = matches!(self.schema.desc.format, Format::LibSvm | Format::LibFfm);
@@ -175,12 +175,12 @@ impl<'a> Splitter<'a> {
                 Some(dialect) => dialect.find_row_end(rest),
                 None => memchr::memchr(b'\n', rest),
             };
-            let Some(length) = found else { return start };
+            let Some(length) = found else { return Ok(start) };
             start += mark;
             let row = &rest[..length];
             let row = row.strip_suffix(b"\r").unwrap_or(row);
             let is_data = match layout {
-                Some(layout) => layout.is_data(row),
+                Some(layout) => layout.is_data(row)?,
                 None => row
                     .trim_ascii_start()
                     .first()
@@ -193,7 +193,11 @@ impl<'a> Splitter<'a> {
                     line: self.line,
                 });
             }
-            self.line += 1 + quoting.map_or(0, |_| memchr::memchr_iter(b'\n', row).count() as u64);
+            let lines = 1 + quoting.map_or(0, |_| memchr::memchr_iter(b'\n', row).count());
+            layout
+                .filter(|_| lines > 1)
+                .map_or(Ok(()), |layout| layout.check_joined(row, lines, self.line))?;
+            self.line += lines as u64;
             start += length + 1;
         }
     }

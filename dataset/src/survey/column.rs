@@ -1,6 +1,6 @@
 //! Which slot suits a column.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use oxteam_base::{Error, Result};
 
@@ -63,29 +63,56 @@ struct Values<'a> {
     width: Option<usize>,
 }
 
-/// `targets` are the rows' labels.
+/// What the columns of a sample share.
+pub(super) struct Table<'a> {
+    pub format: Format,
+    pub between_semicolons: bool,
+    /// Each row's label and line.
+    pub targets: &'a [Option<f32>],
+    pub lines: &'a [u64],
+}
+
 pub(super) fn describe(
     column: &ColumnSample,
     given: Option<ColumnType>,
-    format: Format,
-    targets: &[Option<f32>],
+    table: &Table<'_>,
 ) -> Result<Typing> {
+    let Table { format, targets, lines, .. } = *table;
+    let is_index =
+        ["__index_level_", "Unnamed: "].iter().any(|start| column.heading.starts_with(start));
     if given == Some(ColumnType::Skip) {
         return Ok(Typing::left_out("left out, as asked"));
-    } else if column.heading.is_empty() {
-        return Ok(Typing::left_out("it has no name, as a column of row numbers often has not"));
+    } else if column.heading.is_empty() || (is_index && given.is_none()) {
+        return Ok(Typing::left_out("it has no name, like a data frame's row numbers"));
     }
     if let Some((row, text)) =
         dressed_number(column).filter(|_| given != Some(ColumnType::Category))
     {
         let heading = &column.heading;
         return Err(Error::data(format!(
-            "column `{heading}` has {} in row {}, which is no plain number; export numbers without units, brackets or thousands marks (or say --decimal-comma, --type {heading}=category or --type {heading}=skip)",
+            "column `{heading}` has {} on line {}, which is no plain number; export numbers without units, brackets or thousands marks (or say --decimal-comma, --type {heading}=category or --type {heading}=skip)",
             quote(text),
-            row + 1
+            lines[row]
         )));
     }
-    let values = Values::new(column, format);
+    let mut values = Values::new(column, format);
+    if let Some(row) =
+        values.may_have_thousands().filter(|_| table.between_semicolons && given.is_none())
+    {
+        let heading = &column.heading;
+        return Err(Error::data(format!(
+            "column `{heading}` has three digits after a mark on line {}, which may be thousands or decimals; export it without thousands marks, or say --type {heading}=float for decimals",
+            lines[row]
+        )));
+    }
+    let missing = if given == Some(ColumnType::Category) || format.is_numbered() {
+        Vec::new()
+    } else {
+        values.take_odd_marks()
+    };
+    if !missing.is_empty() {
+        tracing::info!("in column `{}`, {missing:?} count(s) as a missing number", column.heading);
+    }
     if let Some(weights) =
         values.weights().filter(|_| given.is_none_or(|given| given == ColumnType::Category))
     {
@@ -99,9 +126,9 @@ pub(super) fn describe(
     if let (Some((row, text)), true, None | Some(ColumnType::Category)) = (rounded, whole, given) {
         let heading = &column.heading;
         return Err(Error::data(format!(
-            "column `{heading}` has {} in row {}: {ROUNDED_ID} (or say --type {heading}=skip, or =float if it is no id)",
+            "column `{heading}` has {} on line {}: {ROUNDED_ID} (or say --type {heading}=skip, or =float if it is no id)",
             quote(text),
-            row + 1
+            lines[*row]
         )));
     }
     // A few stray texts among numbers are bad rows.
@@ -119,7 +146,11 @@ pub(super) fn describe(
         }
         None if !numeric => ColumnType::Category,
         None if !whole => ColumnType::Float,
-        None if values.width != Some(1) || format == Format::MultiSlot => ColumnType::Category,
+        None if values.width != Some(1)
+            || (format.separator().is_none() && format != Format::Parquet) =>
+        {
+            ColumnType::Category
+        }
         None => values.count_or_code(targets),
     };
     let mut typing = match kind {
@@ -143,7 +174,7 @@ pub(super) fn describe(
             Typing::new(unnamed(SlotType::Category), note)
         }
     };
-    typing.slot.separator = values.separator.map(char::from);
+    (typing.slot.separator, typing.slot.missing) = (values.separator.map(char::from), missing);
     Ok(typing)
 }
 
@@ -161,12 +192,10 @@ impl<'a> Values<'a> {
             let is_there = |text: &&[u8]| !is_missing(text) && !text.eq_ignore_ascii_case(b"nan");
             texts.extend(items.into_iter().filter(is_there).map(|text| (row, text)));
         }
-        let number =
-            |text: &[u8]| fast_float2::parse(text).ok().filter(|x: &f64| (*x as f32).is_finite());
         Self {
             heading: &column.heading,
             separator,
-            numbers: texts.iter().filter_map(|(row, text)| Some((*row, number(text)?))).collect(),
+            numbers: texts.iter().filter_map(|(row, text)| Some((*row, finite(text)?))).collect(),
             different: texts.iter().map(|(_, text)| text).collect::<HashSet<_>>().len(),
             rows: column.rows().len(),
             width: if widths.len() > 1 {
@@ -176,6 +205,35 @@ impl<'a> Values<'a> {
             },
             texts,
         }
+    }
+
+    /// Removes the few texts, such as `-` or `inf`, that stand among many different numbers.
+    fn take_odd_marks(&mut self) -> Vec<String> {
+        let odd: BTreeSet<&[u8]> = self
+            .texts
+            .iter()
+            .map(|(_, text)| *text)
+            .filter(|text| finite(text).is_none())
+            .collect();
+        if odd.len() > 3
+            || self.different - odd.len() <= 20
+            || odd.iter().any(|text| str::from_utf8(text).is_err())
+        {
+            return Vec::new();
+        }
+        self.texts.retain(|(_, text)| !odd.contains(text));
+        odd.into_iter().map(|text| String::from_utf8_lossy(text).into_owned()).collect()
+    }
+
+    /// The first row with a value like `1.200`, if all others are like that or like `950`.
+    fn may_have_thousands(&self) -> Option<usize> {
+        let is_short = |text: &[u8]| text.len() <= 3 && is_integer(text);
+        let is_marked = |text: &[u8]| matches!(text.split_last_chunk::<4>(), Some((whole @ [b'1'..=b'9', ..], [b'.', ..])) if is_short(whole));
+        let short = self.texts.iter().filter(|(_, text)| is_short(text)).count();
+        let mut marked = self.texts.iter().filter(|(_, text)| is_marked(text));
+        let fits =
+            20 * short > self.texts.len() && short + marked.clone().count() == self.texts.len();
+        marked.next().filter(|_| fits).map(|(row, _)| *row)
     }
 
     fn is_named_like_an_id(&self) -> bool {
@@ -191,8 +249,9 @@ impl<'a> Values<'a> {
     fn is_row_id(&self, numeric: bool) -> bool {
         let sorted = self.numbers.is_sorted_by(|a, b| a.1 < b.1);
         let huge = self.numbers.iter().any(|(_, x)| x.abs() > 1e12);
-        // A sample of measurements may have no two alike either.
-        let surely = !numeric || sorted || huge || self.is_named_like_an_id() || self.rows >= 5000;
+        // Measurements may have no two alike either, but do not fill their range.
+        let is_dense = matches!(self.sorted()[..], [least, .., most] if most - least < 20.0 * self.rows as f64);
+        let surely = !numeric || sorted || huge || is_dense || self.is_named_like_an_id();
         let unique = match self.heading.eq_ignore_ascii_case("id") {
             true => 100 * self.different >= 95 * self.rows,
             false => self.different == self.rows && self.rows >= ROWS_TO_SEE_AN_ID,
@@ -351,6 +410,10 @@ impl<'a> Values<'a> {
             _ => "of unknown size".to_owned(),
         }
     }
+}
+
+fn finite(text: &[u8]) -> Option<f64> {
+    fast_float2::parse(text).ok().filter(|x: &f64| (*x as f32).is_finite())
 }
 
 /// The first cell that is dressed up for people, as in `$1,200`, if the column is one of numbers

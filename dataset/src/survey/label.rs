@@ -39,8 +39,15 @@ pub(super) fn describe(
     if 2 * column.rows().filter(|values| values.len() > 1).count() > column.rows().len() {
         return refuse("has several values in a row; is it the right column?".to_owned());
     }
+    // `none` means a missing label only where it is rare.
+    let is_mark = |text: &[u8]| is_missing(text) && !text.is_empty();
+    let marks_are_labels =
+        20 * column.rows().flatten().filter(|text| is_mark(text)).count() > column.rows().len();
+    let is_label = |text: &&[u8]| {
+        !is_missing(text) || (marks_are_labels && text.eq_ignore_ascii_case(b"none"))
+    };
     let texts: Vec<Option<&[u8]>> =
-        column.rows().map(|mut values| values.next().filter(|text| !is_missing(text))).collect();
+        column.rows().map(|mut values| values.next().filter(is_label)).collect();
     // By the spelling that the label's reader goes by: how often, and as first written.
     let mut classes: BTreeMap<Vec<u8>, (usize, String)> = BTreeMap::new();
     let key = |text: &[u8]| label_core(text).to_ascii_lowercase();
@@ -53,16 +60,16 @@ pub(super) fn describe(
     let mut classes: Vec<(usize, String)> = classes.into_values().collect();
     classes.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
     let present = texts.iter().flatten().count();
-    // A few stray texts are bad rows, and make no class.
-    let nearly = |count: usize| {
-        count > 0 && present - count <= (present / 100).max(usize::from(present >= 20))
-    };
     let read = |read: &dyn Fn(&[u8]) -> Option<f32>| -> Vec<Option<f32>> {
         texts.iter().map(|text| read((*text)?)).collect()
     };
     let known = |labels: &[Option<f32>]| labels.iter().flatten().count();
     let (answers, numbers) =
         (read(&parse_label), read(&|text| parse_float(text).filter(|x| x.is_finite())));
+    // A few stray texts are bad rows, and make no class. Of numbers, only a lone one is stray: a total.
+    let strays = if known(&numbers) == present { 0 } else { present / 100 };
+    let nearly =
+        |count: usize| count > 0 && present - count <= strays.max(usize::from(present >= 20));
     let has = |x: f32| numbers.contains(&Some(x));
 
     let mut slot = unnamed(SlotType::Label);
@@ -71,6 +78,11 @@ pub(super) fn describe(
         _ if !positive.is_empty() => {
             let keys: Vec<_> = positive.iter().map(|text| key(text.as_bytes())).collect();
             slot.positive = positive.to_vec();
+            if marks_are_labels {
+                let others =
+                    classes.iter().filter(|(_, text)| !keys.contains(&key(text.as_bytes())));
+                slot.negative = others.map(|(_, text)| text.clone()).collect();
+            }
             let labels = read(&|text| Some(keys.contains(&key(text)).into()));
             if !labels.contains(&Some(1.0)) {
                 tracing::warn!(

@@ -13,7 +13,7 @@ use oxteam_base::stream::StorageDesc;
 use oxteam_base::{Batch, Cancel, Error, Result, names};
 
 pub use self::column::ColumnType;
-use self::column::Typing;
+use self::column::{Table, Typing};
 pub use self::label::Task;
 use self::sample::{ColumnSample, Sample};
 use crate::files::{self, DataFile};
@@ -31,6 +31,8 @@ pub struct Hints {
     pub positive: Vec<String>,
     /// Numbers are written `0,5`, whatever stands between the cells.
     pub decimal_comma: bool,
+    /// A shell command that each file goes through.
+    pub pipe_command: Option<String>,
     /// Columns whose type is not to be guessed.
     pub types: Vec<(String, ColumnType)>,
 }
@@ -76,9 +78,12 @@ impl Survey {
                 titles_told,
             })
         };
-        let mut outline = sniff::outline(&files, hints.label.as_deref(), storage, cancel)?;
+        let piped =
+            DatasetDesc { pipe_command: hints.pipe_command.clone(), ..DatasetDesc::default() };
+        let mut outline = sniff::outline(&files, &piped, hints.label.as_deref(), storage, cancel)?;
         outline.desc.decimal_comma =
             (hints.decimal_comma && outline.desc.format.separator().is_some()).then_some(true);
+        outline.desc.pipe_command = piped.pipe_command;
         let sample = Sample::take(&reading(&outline.desc)?, &outline.headings, cancel)?;
         let mut survey = Self::describe(outline.desc, &sample, hints)?;
         survey.try_out(reading(&survey.desc)?, cancel)?;
@@ -109,6 +114,12 @@ impl Survey {
         }
         let (label_typing, task, targets) = label::describe(&columns[label], &hints.positive)?;
         let mut label_typing = Some(label_typing);
+        let table = Table {
+            format,
+            between_semicolons: desc.separator == Some(';'),
+            targets: &targets,
+            lines: &sample.lines,
+        };
 
         let by_name =
             !matches!(format, Format::MultiSlot) && (desc.header || format.separator().is_none());
@@ -118,7 +129,7 @@ impl Survey {
             let Typing { mut slot, note, is_row_id } =
                 match label_typing.take_if(|_| index == label) {
                     Some(typing) => typing,
-                    None => column::describe(column, given[index], format, &targets)?,
+                    None => column::describe(column, given[index], &table)?,
                 };
             slot.name = slot_name(
                 if index == label && !by_name { "label" } else { &column.heading },
@@ -189,7 +200,8 @@ impl Survey {
         tracing::warn!(
             "{bad} of the first {read} rows are bad, and the config skips and counts such rows; {first}"
         );
-        self.desc.on_bad_row = OnBadRow::Skip;
+        // A small hold-out may get more than its share of them.
+        (self.desc.on_bad_row, self.desc.max_bad_share) = (OnBadRow::Skip, 0.1);
         Ok(())
     }
 }

@@ -13,6 +13,8 @@ use crate::streaming::block::{Block, Content, Pool, RawRow};
 
 const MAX_ROWS: usize = 100_000;
 const MAX_BYTES: usize = 32 << 20;
+/// The sample is spread over this much, as a file may be sorted.
+const MAX_READ: usize = 512 << 20;
 const MAX_FILES: usize = 16;
 const MAX_COLUMNS: usize = 10_000;
 /// libsvm with up to so many indices, and more than ones as values, is a table of numbers.
@@ -57,6 +59,8 @@ pub(super) struct Sample {
     /// The rows that were looked at, and those of them that fit the others.
     pub seen: usize,
     rows: usize,
+    /// The line of each of those.
+    pub lines: Vec<u64>,
     pub estimate: Option<(f64, f64)>,
     pub slow_files: usize,
     by_heading: HashMap<Vec<u8>, usize>,
@@ -70,12 +74,28 @@ impl Sample {
         for (turn, index) in (0..chosen).map(|turn| (turn + 1, turn * files.len() / chosen)) {
             let input = files[index].open(&reading.schema.desc, &reading.storage, true, cancel);
             let (input, mut position) = (input.map_err(|error| error.context(&files[index]))?, 0);
+            let (mut kept, mut stride, mut seen) = (Vec::<Block>::new(), 1, 0usize);
             reading.read_file(index, input, &Pool::default(), |block| {
                 (rows, bytes, position) =
                     (rows + block.rows().len(), bytes + block.size, block.position);
-                blocks.push(block);
-                Ok(rows < MAX_ROWS * turn / chosen && bytes < MAX_BYTES * turn / chosen)
+                // Every `stride`-th block stays, and so does the latest.
+                if !seen.wrapping_sub(1).is_multiple_of(stride) {
+                    kept.pop();
+                }
+                let total =
+                    |size: fn(&Block) -> usize| chosen * kept.iter().map(size).sum::<usize>();
+                if kept.len() > 1
+                    && (total(|block| block.rows().len()) > MAX_ROWS
+                        || total(|block| block.size) > MAX_BYTES)
+                {
+                    kept = std::mem::take(&mut kept).into_iter().step_by(2).collect();
+                    stride *= 2;
+                }
+                kept.push(block);
+                seen += 1;
+                Ok(bytes < MAX_READ / chosen * turn)
             })?;
+            blocks.extend(kept);
             stored += position;
         }
         let all_stored: Option<u64> = files.iter().map(|file| file.size).sum();
@@ -84,7 +104,8 @@ impl Sample {
             bytes as f64 > 1.2 * stored as f64 || files.iter().any(|file| file.size.is_none());
         let mut sample = Self {
             columns: headings.iter().map(|heading| ColumnSample::new(heading)).collect(),
-            seen: rows,
+            seen: blocks.iter().map(|block| block.rows().len()).sum(),
+            lines: Vec::new(),
             rows: 0,
             estimate: factor.map(|factor| (factor * rows as f64, factor * bytes as f64)),
             slow_files: if is_slow { files.len() } else { 0 },
@@ -156,6 +177,7 @@ impl Sample {
                 _ => self.add_named(row.padded(0), format),
             }
             self.rows += 1;
+            self.lines.push(row.span.line);
             if self.columns.len() > MAX_COLUMNS {
                 return;
             }

@@ -43,13 +43,14 @@ impl Outline {
 /// Goes by the first file that is not empty.
 pub(super) fn outline(
     files: &[DataFile],
+    given: &DatasetDesc,
     label: Option<&str>,
     storage: &StorageDesc,
     cancel: &Cancel,
 ) -> Result<Outline> {
     for file in files {
         let look = || {
-            let mut input = file.open(&DatasetDesc::default(), storage, true, cancel)?;
+            let mut input = file.open(given, storage, true, cancel)?;
             if parquet::has_magic(&input.peek(8)?) {
                 let desc = DatasetDesc::default().format(Format::Parquet);
                 return Ok(Some(Outline::new(desc, ParquetFile::new(input)?.names())));
@@ -70,6 +71,11 @@ fn of_text(head: &[u8], label: Option<&str>) -> Result<Outline> {
     let lines = head.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
     let lines: Vec<&[u8]> =
         lines.filter(|line| !line.is_empty() && line[0] != b'#').take(LINES).collect();
+    if lines.first().is_some_and(|line| line.starts_with(b"{\"") || line.starts_with(b"[{")) {
+        return Err(Error::data(
+            "this is JSON, which oxteam does not read; export it as CSV or Parquet",
+        ));
+    }
     match token_format(&lines, label) {
         Some(format) => Ok(Outline::new(DatasetDesc::default().format(format), Vec::new())),
         None => table(head, label),
@@ -225,24 +231,25 @@ fn table(head: &[u8], label: Option<&str>) -> Result<Outline> {
     let titles = by_label.unwrap_or(rows.iter().take_while(is_title).count()).min(rows.len() - 1);
     let (first, below) = (&rows[titles], &rows[titles + 1..]);
 
-    // A header has a word above a column of numbers, or above one whose few texts come often.
-    let stands_out = |(index, cell): (usize, &Vec<u8>)| {
-        let column = || {
-            below
-                .iter()
-                .filter_map(move |row| row.cells.get(index))
-                .filter(|cell| !is_missing(cell))
-        };
-        let (count, distinct) = (column().count(), column().collect::<HashSet<_>>());
-        let is_label = label.and_then(|label| label.parse().ok()) == Some(index + 1);
-        count > 0
-            && !is_number(cell)
-            && !is_missing(cell)
-            && !distinct.contains(cell)
-            && (column().all(|cell| is_number(cell)) || (is_label && 4 * distinct.len() <= count))
+    // A header has a word above a column of numbers. Where all is text, none of its words comes
+    // again below, though the labels do.
+    let column = |index: usize| {
+        below.iter().filter_map(move |row| row.cells.get(index)).filter(|cell| !is_missing(cell))
     };
-    let has_numbers = first.cells.iter().filter(|cell| is_number(cell)).count();
-    let outstanding = first.cells.iter().enumerate().filter(|cell| stands_out(*cell)).count();
+    let cells = || first.cells.iter().enumerate().filter(|(_, cell)| !is_missing(cell));
+    let has_numbers = cells().filter(|(_, cell)| is_number(cell)).count();
+    let above_numbers = |(index, cell): &(usize, &Vec<u8>)| {
+        !is_number(cell) && column(*index).count() > 0 && column(*index).all(|cell| is_number(cell))
+    };
+    let labels = label
+        .and_then(|label| label.parse::<usize>().ok()?.checked_sub(1))
+        .into_iter()
+        .flat_map(column);
+    let all_new =
+        has_numbers == 0 && cells().all(|(index, cell)| column(index).all(|other| other != cell));
+    let stands_out = 2 * cells().filter(above_numbers).count() > has_numbers
+        || (all_new
+            && (1..=labels.clone().count() / 4).contains(&labels.collect::<HashSet<_>>().len()));
     // A data frame without names numbers its columns.
     let counts_columns = first.filled() > 3
         && first
@@ -251,7 +258,13 @@ fn table(head: &[u8], label: Option<&str>) -> Result<Outline> {
             .filter(|name| !name.is_empty())
             .zip(0..)
             .all(|(name, n)| *name == n.to_string());
-    let is_header = by_label.is_some() || counts_columns || 2 * outstanding > has_numbers;
+    let is_header = by_label.is_some() || counts_columns || stands_out;
+    if is_header && by_label.is_none() {
+        tracing::info!(
+            "the first row, which starts with {:?}, is taken as the header",
+            first.names()[0]
+        );
+    }
 
     let lines_before = |at: usize| memchr::memchr_iter(b'\n', &head[..at]).count();
     let mut headings = first.names();

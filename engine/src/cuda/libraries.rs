@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 use cudarc::{cublas, driver, nvrtc};
 use libloading::Library;
 use oxteam_base::Result;
+use oxteam_base::libraries::{matching, nvidia_folders};
 
 use super::device_error;
 
@@ -159,7 +160,7 @@ impl Wanted {
         // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
         let is_present = || unsafe { (self.is_present)() };
         // A suitable release comes first, wherever it is, since once loaded it outranks older ones.
-        let folders = folders();
+        let folders = nvidia_folders();
         for major in majors {
             if load(Path::new(&format!("{}.so.{major}", self.stem))) && is_present() {
                 return Some(None);
@@ -205,31 +206,4 @@ fn load(library: &Path) -> bool {
     // SAFETY: it is one of NVIDIA's, whose initialisers have no preconditions. It is never
     // unloaded, since cudarc keeps pointers into it.
     unsafe { Library::new(library) }.map(std::mem::forget).is_ok()
-}
-
-/// The toolkit's usual folders, then those of NVIDIA's wheels in each Python that is in sight.
-fn folders() -> Vec<PathBuf> {
-    let variable = |name: &str| {
-        std::env::var_os(name).map_or_else(Vec::new, |list| std::env::split_paths(&list).collect())
-    };
-    let mut toolkits =
-        [variable("CUDA_HOME"), variable("CUDA_PATH"), variable("CONDA_PREFIX")].concat();
-    toolkits.extend(matching(Path::new("/usr/local"), "cuda*"));
-    toolkits.extend(["/opt/cuda", "/usr/local/nvidia", "/usr/lib/wsl"].map(PathBuf::from));
-
-    let mut prefixes = [variable("VIRTUAL_ENV"), variable("CONDA_PREFIX")].concat();
-    prefixes.extend(variable("PATH").iter().filter_map(|bin| bin.parent().map(Path::to_owned)));
-    prefixes.extend(variable("HOME").iter().map(|home| home.join(".local")));
-    let mut sites = variable("PYTHONPATH");
-    sites.extend(prefixes.iter().flat_map(|prefix| matching(prefix, "lib/python3*/*-packages")));
-
-    let toolkits = toolkits.iter().flat_map(|root| ["lib64", "lib"].map(|lib| root.join(lib)));
-    let wheels = sites.iter().flat_map(|site| matching(site, "nvidia/*/lib"));
-    // A relative entry would load code from wherever the run happens to start.
-    toolkits.chain(wheels).filter(|folder| folder.is_absolute()).collect()
-}
-
-fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
-    let pattern = format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy()));
-    glob::glob(&pattern).into_iter().flatten().flatten().collect()
 }

@@ -18,6 +18,7 @@ pub(super) fn section(survey: &Survey, files: &[String], batch_size: usize) -> S
     let when = |holds: bool, line: &str| holds.then(|| line.to_owned());
     let keys = [
         Some(format!("files = {}", list(files))),
+        desc.pipe_command.as_ref().map(|line| format!("pipe_command = {}", quoted(line))),
         Some(format!("format = {format}")),
         desc.separator.map(|separator| format!("separator = {}", quoted(&separator.to_string()))),
         when(has_cells, &format!("header = {}", desc.header)),
@@ -47,7 +48,7 @@ pub(super) fn section(survey: &Survey, files: &[String], batch_size: usize) -> S
         ),
         when(
             desc.on_bad_row == OnBadRow::Skip,
-            "on_bad_row = \"skip\"  # a few rows are bad; they go to out/rejects.tsv",
+            "on_bad_row = \"skip\"  # a few rows are bad; they go to out/rejects.tsv\nmax_bad_share = 0.1",
         ),
     ];
     let keys: String = keys.into_iter().flatten().map(|key| key + "\n").collect();
@@ -78,6 +79,7 @@ fn inline(slot: &SlotDesc) -> String {
         ("weighted", slot.weighted.map(|weighted| weighted.to_string())),
         ("log_buckets", slot.log_buckets.map(|count| count.to_string())),
         ("default", slot.default.as_ref().and_then(|default| default.parse().ok()).map(number)),
+        ("missing", texts(&slot.missing)),
         ("offset", slot.offset.map(number)),
         ("scale", slot.scale.map(number)),
         ("log1p", slot.log1p.then(|| "true".to_owned())),

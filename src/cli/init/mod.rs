@@ -3,6 +3,7 @@
 mod dataset;
 mod model;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use indicatif::ProgressBar;
@@ -38,6 +39,9 @@ pub struct InitArgs {
     /// Numbers are written 0,5; between semicolons they may be anyway
     #[arg(long)]
     decimal_comma: bool,
+    /// Set dataset.pipe_command or a key of [storage], if the files cannot be read without
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    set: Vec<String>,
 }
 
 fn column_type(text: &str) -> Result<(String, ColumnType), String> {
@@ -51,9 +55,21 @@ fn column_type(text: &str) -> Result<(String, ColumnType), String> {
 
 pub fn run(args: InitArgs) -> Result<()> {
     console::init_logging(&ProgressBar::hidden(), false);
-    let InitArgs { files, label, positive, types, decimal_comma } = args;
-    let hints = Hints { label, positive, decimal_comma, types };
-    let survey = Survey::take(&files, &hints, &StorageDesc::default(), &Cancel::default())?;
+    let InitArgs { files, label, positive, types, decimal_comma, set } = args;
+    if let Some(other) = set
+        .iter()
+        .find(|key| !key.starts_with("storage.") && !key.starts_with("dataset.pipe_command="))
+    {
+        return Err(Error::config(format!(
+            "--set {other}: init takes only dataset.pipe_command and keys of [storage]"
+        )));
+    }
+    let TrainerDesc { dataset, storage, .. } =
+        TrainerDesc::from_file_with("/dev/null", ["dataset={}".to_owned()].into_iter().chain(set))?;
+    let hints = Hints { label, positive, decimal_comma, pipe_command: dataset.pipe_command, types };
+    let survey = Survey::take(&files, &hints, &storage, &Cancel::default())?;
+    let storage = Some(storage).filter(|storage| *storage != StorageDesc::default());
+    let storage = toml::to_string(&BTreeMap::from([("storage", storage)])).map_err(Error::other)?;
     let files: Vec<String> = files.iter().map(|file| from_anywhere(file)).collect::<Result<_>>()?;
     let rows = survey.estimate.map_or(survey.sampled as f64, |(rows, _)| rows);
     let schedule = model::Schedule::new(rows);
@@ -77,7 +93,8 @@ output = \"out\"  # the model goes to out/model
 [eval]
 holdout = {holdout}  # this share of the rows is scored, and never trained on; `files` replaces it
 
-{model}",
+{model}
+{storage}",
         sampled = survey.sampled,
         epochs = schedule.epochs,
         dataset = dataset::section(&survey, &files, schedule.batch_size),

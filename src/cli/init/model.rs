@@ -16,7 +16,7 @@ impl Schedule {
     /// Few rows need small batches, and more than one epoch, to make enough updates.
     pub fn new(rows: f64) -> Self {
         let batch_size = ((rows / 1000.0) as usize).next_power_of_two().clamp(32, 512);
-        Self { batch_size, epochs: (8000.0 / rows).ceil().clamp(1.0, 10.0) as usize }
+        Self { batch_size, epochs: (2000.0 / rows).ceil().clamp(1.0, 10.0) as usize }
     }
 }
 

@@ -6,6 +6,10 @@ use crate::complaint::{Complaint, quote};
 use crate::streaming::splitter::BYTE_ORDER_MARK;
 use crate::{DatasetDesc, Format};
 
+/// In one row, with any empty ones.
+const MAX_CELLS: usize = 1 << 18;
+/// No name, and no value that a layout is judged by, is longer.
+const HEAD_CELL: usize = 500;
 const PLAIN_QUOTES: &str = "if quotes are plain text here, set dataset.quotes = false";
 pub(crate) const UNCLOSED_QUOTE: &str =
     "a quote is never closed (if quotes are plain text here, set dataset.quotes = false)";
@@ -70,6 +74,22 @@ impl Dialect {
         }
     }
 
+    /// Refuses a row whose cells would take far more memory than its text.
+    #[inline]
+    pub fn check_cells(self, row: &[u8]) -> Result<(), Complaint> {
+        match if row.len() < MAX_CELLS {
+            0
+        } else {
+            memchr::memchr_iter(self.separator, row).count()
+        } {
+            ..MAX_CELLS => Ok(()),
+            found => Err(Complaint::new(
+                format!("expected fewer than {MAX_CELLS} separators, the limit of one row"),
+                found,
+            )),
+        }
+    }
+
     /// Appends each cell to `out`, without its padding and quotes, and calls `ended` after it.
     pub fn unquote(
         self,
@@ -106,7 +126,13 @@ impl Dialect {
                 [first, rest @ ..] if *first == self.separator => row = rest,
                 _ => {
                     let reason = "expected a cell to end at its closing quote";
-                    return Err(Complaint::new(reason, quote(row)).hint(PLAIN_QUOTES));
+                    let spark = "a quote within a cell is written \"\", and not \\\"; Spark does so with the option escape='\"'";
+                    let hint = if memchr::memmem::find(row, b"\\\"").is_some() {
+                        spark
+                    } else {
+                        PLAIN_QUOTES
+                    };
+                    return Err(Complaint::new(reason, quote(row)).hint(hint));
                 }
             }
         }
@@ -122,9 +148,13 @@ impl Dialect {
             let place = next..text.len() - rest.len() + length + 1;
             let row = rest[..length].strip_suffix(b"\r").unwrap_or(&rest[..length]);
             let mut cells = Vec::new();
-            if self.unquote(row, &mut Vec::new(), |cell| cells.push(std::mem::take(cell))).is_err()
+            let keep = |cell: &mut Vec<u8>| cells.push(cell.drain(..).take(HEAD_CELL).collect());
+            if self
+                .check_cells(row)
+                .and_then(|()| self.unquote(row, &mut Vec::new(), keep))
+                .is_err()
             {
-                cells = vec![row.to_vec()];
+                cells = vec![row[..row.len().min(HEAD_CELL)].to_vec()];
             }
             next = place.end;
             Some(HeadRow { place, cells })

@@ -1,6 +1,8 @@
 //! How one file's cells are laid out, judged by its first rows.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
+use std::sync::Once;
 
 use oxteam_base::Error;
 
@@ -24,6 +26,7 @@ pub(crate) struct Layout {
     header: Option<Vec<u8>>,
     /// A row with no value at all would be bad, and so counts as a blank line.
     needs_a_value: bool,
+    joining_told: Once,
 }
 
 /// How many cells a row has, and the empty ones that it may have around them.
@@ -195,18 +198,62 @@ impl Layout {
         }
         let needs_a_value =
             schema.fields.iter().any(|field| matches!(field.if_missing, IfMissing::Refuse));
-        Self { dialect, starts, margins, decimal_commas, header, needs_a_value }
+        Self {
+            dialect,
+            starts,
+            margins,
+            decimal_commas,
+            header,
+            needs_a_value,
+            joining_told: Once::new(),
+        }
     }
 
     /// Whether a line is neither blank nor the header again.
     #[inline]
-    pub fn is_data(&self, row: &[u8]) -> bool {
+    pub fn is_data(&self, row: &[u8]) -> Result<bool, Error> {
         let separator = self.dialect.separator;
         if row.iter().all(|byte| *byte == separator || byte.is_ascii_whitespace()) {
             let cells = 1 + memchr::memchr_iter(separator, row).count();
-            return !self.needs_a_value && cells > 1 && self.margins.cells.contains(&cells);
+            return Ok(!self.needs_a_value && cells > 1 && self.margins.cells.contains(&cells));
         }
-        self.header.as_ref().is_none_or(|header| !header.eq_ignore_ascii_case(row.trim_ascii_end()))
+        let row = row.trim_ascii_end();
+        let Some(header) = self.header.as_ref().filter(|header| header.len() == row.len()) else {
+            return Ok(true);
+        };
+        let sum = |text: &[u8]| text.iter().map(|byte| u64::from(byte | 0x20)).sum::<u64>();
+        let names = |text: &[u8]| {
+            text.split(|byte| *byte == separator)
+                .map(|name| name.trim_ascii().to_ascii_lowercase())
+                .collect::<BTreeSet<_>>()
+        };
+        match () {
+            () if header.eq_ignore_ascii_case(row) => Ok(false),
+            () if sum(header) != sum(row) || names(header) != names(row) => Ok(true),
+            () => Err(Error::data(
+                "the header comes again with its columns in another order; give the files one by one instead of joining them",
+            )),
+        }
+    }
+
+    /// Two stray quotes make one valid row of all the lines between them. Fails if that has plainly
+    /// happened to `row`, which has so many `lines`, and warns if it may have.
+    #[cold]
+    pub fn check_joined(&self, row: &[u8], lines: usize, first_line: u64) -> Result<(), Error> {
+        let cells = *self.margins.cells.end();
+        let is_row =
+            |line: &&[u8]| 1 + memchr::memchr_iter(self.dialect.separator, line).count() == cells;
+        if cells == 1 || 10 * row.split(|byte| *byte == b'\n').filter(is_row).count() < 9 * lines {
+            return Ok(());
+        }
+        let problem = format!(
+            "a quoted cell runs over {lines} lines that look like rows (if quotes are plain text here, set dataset.quotes = false)"
+        );
+        if lines > 2 && lines * cells >= 8 {
+            return Err(Error::data(problem));
+        }
+        self.joining_told.call_once(|| tracing::warn!("at line {first_line} of a file, {problem}"));
+        Ok(())
     }
 }
 

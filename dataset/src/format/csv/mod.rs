@@ -235,6 +235,7 @@ impl Cells {
     #[inline]
     fn cut(&mut self, row: RawRow<'_>, layout: &Layout, quotes: bool) -> Result<Form, Complaint> {
         let (text, commas) = (row.padded(0), &layout.decimal_commas);
+        layout.dialect.check_cells(text)?;
         if commas.is_empty() || memchr::memchr(b',', text).is_none() {
             let first = self.starts.len();
             find_starts(row.padded(PADDING), layout.dialect.separator, &mut self.starts);

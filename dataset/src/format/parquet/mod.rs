@@ -162,6 +162,7 @@ fn push(
         (Scalar::Null, _) if field.separator.is_some() => return Ok(()),
         (Scalar::Null, _) => Some(None),
         (Scalar::Text(cell), _) => return field.push_cell(cell, columns),
+        _ if field.has_own_marks() => None,
         (Scalar::Signed(id), Kind::Id) => Some(Some(Value::Id(id.cast_unsigned()))),
         (Scalar::Unsigned(id), Kind::Id) => Some(Some(Value::Id(id))),
         (Scalar::Signed(whole), _) => float(whole as f32),

@@ -1,0 +1,66 @@
+//! Shared buffers, which a transport may keep for as long as it needs them.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+trait Storage: Send + Sync {
+    fn bytes(&self) -> &[u8];
+}
+
+impl<T: Pod + Send + Sync> Storage for Vec<T> {
+    fn bytes(&self) -> &[u8] {
+        bytemuck::cast_slice(self)
+    }
+}
+
+/// Part of a buffer that nobody changes. It is aligned for the type that it was sent as.
+#[derive(Clone, Default)]
+pub struct Bytes {
+    storage: Option<Arc<dyn Storage>>,
+    range: Range<usize>,
+}
+
+impl<T: Pod + Send + Sync> From<Vec<T>> for Bytes {
+    fn from(values: Vec<T>) -> Self {
+        let range = 0..size_of_val(&values[..]);
+        Self { storage: (!values.is_empty()).then(|| Arc::new(values) as _), range }
+    }
+}
+
+impl Bytes {
+    /// A copy of the pieces, one after the other, aligned for any type.
+    pub fn concat<'a>(pieces: impl Iterator<Item = &'a [u8]> + Clone) -> Self {
+        let length: usize = pieces.clone().map(<[u8]>::len).sum();
+        let mut words = vec![0u64; length.div_ceil(8)];
+        let mut rest: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
+        for piece in pieces {
+            let place;
+            (place, rest) = rest.split_at_mut(piece.len());
+            place.copy_from_slice(piece);
+        }
+        Self::from(words).slice(0..length)
+    }
+
+    /// As the type that it was sent as.
+    pub fn view<T: Pod>(&self) -> &[T] {
+        if self.is_empty() { &[] } else { bytemuck::cast_slice(self) }
+    }
+
+    pub(crate) fn slice(&self, part: Range<usize>) -> Self {
+        assert!(part.start <= part.end && part.end <= self.len());
+        Self {
+            storage: self.storage.clone(),
+            range: self.range.start + part.start..self.range.start + part.end,
+        }
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.storage.as_ref().map_or(&[], |storage| &storage.bytes()[self.range.clone()])
+    }
+}

@@ -1,0 +1,45 @@
+//! A call that runs in the background.
+
+use std::thread::{self, JoinHandle};
+
+use oxteam_base::{Error, Result, catch_panic};
+
+use crate::{Group, failure};
+
+/// A call of a [`Group`] that is under way. It has the group's deadline, and dropping it waits
+/// for its end.
+#[must_use = "its result, or its error, comes from `wait`"]
+pub struct Task<T>(Option<JoinHandle<Result<T>>>);
+
+impl<T: Send + 'static> Task<T> {
+    pub(crate) fn start(
+        group: &Group,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<Self> {
+        let started =
+            thread::Builder::new().name("collective".to_owned()).spawn(|| catch_panic(work));
+        // The call has its place in the order, which the other ranks would wait at.
+        let started =
+            started.map_err(Error::from).inspect_err(|error| group.shared.endpoint.fail(error));
+        Ok(Self(Some(started?)))
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_completed(&self) -> bool {
+        self.0.as_ref().is_none_or(JoinHandle::is_finished)
+    }
+
+    /// Waits for the result.
+    pub fn wait(mut self) -> Result<T> {
+        self.0
+            .take()
+            .and_then(|thread| thread.join().ok())
+            .unwrap_or_else(|| Err(failure("a task was lost")))
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        let _ = self.0.take().map(JoinHandle::join);
+    }
+}
