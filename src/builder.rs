@@ -6,10 +6,12 @@ use oxteam_base::catch_panic;
 use oxteam_base::config::require;
 use oxteam_dataset::{Schema, Source};
 use oxteam_engine::{Devices, OpRegistry, Optimizer, Program, builtin_ops};
-use oxteam_workers::{BatchCallback, WorkerRegistry};
+use oxteam_workers::{BatchCallback, Transfers, WorkerRegistry};
 
+use crate::collective::Cluster;
 use crate::datasets::Datasets;
 use crate::footprint::Footprint;
+use crate::job::Job;
 use crate::lifecycle::Mode;
 use crate::trainer::{EpochCallback, Weights};
 use crate::{
@@ -28,6 +30,7 @@ pub struct Builder {
     on_batch: Vec<Box<BatchCallback>>,
     on_epoch: Vec<Box<EpochCallback>>,
     cancel: CancelHandle,
+    cluster: Option<Cluster>,
 }
 
 impl Builder {
@@ -41,6 +44,7 @@ impl Builder {
             on_batch: Vec::new(),
             on_epoch: Vec::new(),
             cancel: CancelHandle::default(),
+            cluster: None,
         }
     }
 
@@ -105,33 +109,51 @@ impl Builder {
         self
     }
 
+    /// Makes the trainer one rank of this cluster, instead of the launcher's. All its ranks must
+    /// then build a trainer, and call it alike.
+    pub fn cluster(self, cluster: &Cluster) -> Self {
+        Self { cluster: Some(cluster.clone()), ..self }
+    }
+
     /// The handle of the trainer to be, for callbacks that want to stop it.
     pub fn cancel_handle(&self) -> CancelHandle {
         self.cancel.clone()
     }
 
     /// Checks the description, builds the model, and gives the parameters their first values.
-    pub fn build(self) -> Result<MultiTrainer> {
+    /// Under a launcher it starts MPI, and waits for the other ranks.
+    pub fn build(mut self) -> Result<MultiTrainer> {
         let desc = self.desc.clone();
-        self.assemble().map_err(|error| desc.annotate(error))
+        let cluster = match self.cluster.take() {
+            Some(cluster) => cluster,
+            None if desc.trainer.mpi_size.is_some() => Cluster::threads(1).remove(0),
+            None => Cluster::launched()?,
+        };
+        self.assemble(&cluster)
+            .map_err(|error| desc.annotate(error))
+            .inspect_err(|error| cluster.fail(error))
     }
 
     /// Checks the description and reads all its rows, as `oxteam check` does. It fails where a run
-    /// would, but allocates no parameter, opens no GPU and writes nothing.
+    /// would, but allocates no parameter, opens no GPU, starts no MPI and writes nothing.
     pub fn check(mut self) -> Result<CheckReport> {
-        let (blueprint, cancel) = (self.blueprint(), self.cancel.current());
+        let (blueprint, cancel) = (self.blueprint(None), self.cancel.current());
         let report = blueprint
             .and_then(|blueprint| catch_panic(|| check::run(&self.desc, blueprint, &cancel)));
         report.map_err(|error| self.desc.annotate(error))
     }
 
-    fn blueprint(&mut self) -> Result<Blueprint> {
-        let Self { desc, source, eval_source, ops, workers, .. } = self;
+    /// Without a cluster, it is only checked.
+    fn blueprint(&mut self, cluster: Option<&Cluster>) -> Result<Blueprint> {
+        let Self { desc, source, eval_source, ops, workers, cancel, .. } = self;
         desc.trainer.check().map_err(|error| error.at("trainer"))?;
         workers.get(desc.trainer.worker_name()).map_err(|error| error.at("trainer.worker"))?;
-        let devices = Devices::parse(&desc.trainer.device, desc.trainer.tf32)
+        let mut devices = Devices::parse(&desc.trainer.device, desc.trainer.tf32)
             .map_err(|error| error.at("trainer.device"))?;
         let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
+        let handle = cancel.clone();
+        let transfers = Arc::new(Transfers::new(Arc::new(move || handle.current())));
+        ops.add_transfers(&(Arc::clone(&transfers) as _));
         let model = desc.model.clone().unwrap_or_default();
         let program =
             Program::new(&model, schema.slots(), ops).map_err(|error| error.at("model"))?;
@@ -141,25 +163,26 @@ impl Builder {
             .map(Optimizer::new)
             .transpose()
             .map_err(|error| error.at("optimizer"))?;
-        let mut datasets = Datasets::new(
-            desc,
-            schema.with_rules(program.rules()),
-            std::mem::take(source),
-            eval_source.take(),
-        )?;
+        let job = Job::join(desc, cluster, transfers, &cancel.current())?;
+        job.place(desc, &mut devices);
+        // The job may have chosen the number of readers.
+        let schema = Schema::new(&desc.dataset)?.with_rules(program.rules());
+        let mut datasets =
+            Datasets::new(desc, &job, schema, std::mem::take(source), eval_source.take())?;
         let measures = program.loss().is_some() || program.metric_names().next().is_some();
         require(
             measures || datasets.eval(Mode::Train).is_none(),
             "eval",
             "there is nothing to evaluate; give the model a loss or metrics",
         )?;
-        let blueprint = Blueprint { program: Arc::new(program), optimizer, devices, datasets };
+        let blueprint = Blueprint { program: Arc::new(program), optimizer, devices, datasets, job };
         blueprint.footprint(desc).check()?;
         Ok(blueprint)
     }
 
-    fn assemble(mut self) -> Result<MultiTrainer> {
-        let Blueprint { program, optimizer, devices, datasets } = self.blueprint()?;
+    fn assemble(mut self, cluster: &Cluster) -> Result<MultiTrainer> {
+        let Blueprint { program, optimizer, devices, datasets, job } =
+            self.blueprint(Some(cluster))?;
         let Self { desc, workers, on_batch, on_epoch, cancel, .. } = self;
         let mut trainer = MultiTrainer {
             root: Arc::new(RootScope::new(&program, optimizer, desc.trainer.seed, &devices)?),
@@ -168,6 +191,7 @@ impl Builder {
             desc,
             program,
             datasets,
+            job,
             workers,
             on_batch,
             on_epoch,
@@ -186,11 +210,12 @@ pub(crate) struct Blueprint {
     optimizer: Option<Optimizer>,
     devices: Devices,
     pub datasets: Datasets,
+    pub job: Job,
 }
 
 impl Blueprint {
     pub fn footprint<'a>(&'a self, desc: &'a TrainerDesc) -> Footprint<'a> {
         let workers = self.datasets.main.schema().readers();
-        Footprint::new(desc, &self.program, self.optimizer, workers, self.devices.are_gpus())
+        Footprint::new(desc, &self.program, self.optimizer, workers, &self.devices)
     }
 }

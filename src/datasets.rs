@@ -7,6 +7,7 @@ use oxteam_base::Cancel;
 use oxteam_base::config::require;
 use oxteam_dataset::{Dataset, Part, Preload, Rejects, Schema, Settings, Source};
 
+use crate::job::Job;
 use crate::lifecycle::Mode;
 use crate::{DatasetDesc, Error, OnBadRow, Result, Shuffle, TrainerDesc};
 
@@ -23,6 +24,7 @@ impl Datasets {
     /// `eval_source` is the application's own, which replaces `[eval]`.
     pub fn new(
         desc: &TrainerDesc,
+        job: &Job,
         schema: Schema,
         source: Source,
         eval_source: Option<Source>,
@@ -44,11 +46,14 @@ impl Datasets {
         )?;
 
         let skips = desc.dataset.on_bad_row == OnBadRow::Skip;
-        let rejects = rejects_path(desc).filter(|_| skips).map(|path| Arc::new(Rejects::new(path)));
+        let rejects = rejects_path(desc, job.ranks)
+            .filter(|_| skips)
+            .map(|path| Arc::new(Rejects::new(path)));
         let settings = Settings {
             seed: desc.trainer.seed,
             storage: desc.storage.clone(),
             rejects: rejects.clone(),
+            ranks: job.sharing_rows(desc),
         };
         let main = Dataset::new(schema, source, settings);
         let mut eval = own_rows
@@ -103,7 +108,7 @@ impl Datasets {
         self.main
             .prepare(self.part(Mode::Train), 1, cancel)
             .map_err(|error| error.at("dataset"))?;
-        Ok(self.main.load(0, cancel)?.used)
+        self.main.load(0, cancel)
     }
 
     pub fn start_preload(&mut self, files: Vec<PathBuf>) -> Result<()> {
@@ -149,10 +154,15 @@ impl Datasets {
 }
 
 /// Trainers that share an output folder have a file each.
-fn rejects_path(desc: &TrainerDesc) -> Option<PathBuf> {
-    let name = match desc.trainer.ranks() {
-        oxteam_dump::Ranks { size: 1, .. } => "rejects.tsv".to_owned(),
-        ranks => format!("rejects-{:03}.tsv", ranks.rank),
-    };
-    desc.dataset.rejects.clone().or_else(|| Some(desc.trainer.output.as_ref()?.join(name)))
+fn rejects_path(desc: &TrainerDesc, ranks: oxteam_dump::Ranks) -> Option<PathBuf> {
+    let given = desc.dataset.rejects.clone();
+    let is_shared = ranks.size > 1 && (given.is_none() || ranks.job.is_some());
+    let path = given.or_else(|| Some(desc.trainer.output.as_ref()?.join("rejects.tsv")))?;
+    if !is_shared || path.metadata().is_ok_and(|file| !file.is_file()) {
+        return Some(path);
+    }
+    let mut name = path.file_stem()?.to_owned();
+    name.push(format!("-{:03}", ranks.rank));
+    name.extend(path.extension().into_iter().flat_map(|extension| [".".as_ref(), extension]));
+    Some(path.with_file_name(name))
 }

@@ -11,9 +11,6 @@ use serde::{Deserialize, Serialize};
 use crate::config::{self, ConfigText};
 use crate::{DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result, StorageDesc};
 
-/// The variables in which Open MPI, MPICH and `srun` give the number of ranks.
-const LAUNCHER_SIZES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
-
 /// Everything about a run that a TOML config can say; each field is one section.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -91,12 +88,16 @@ impl TrainerDesc {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainerOptions {
-    /// `hogwild` (the default), `sync`, or a kind that the application has registered.
+    /// `hogwild`, `sync`, or a kind that the application has registered. By default `hogwild`, and
+    /// on several ranks `sync`.
     pub worker: Option<String>,
     /// Where workers compute: `cpu`, `cuda` for all GPUs, or a list such as `cuda:0,2`.
     pub device: String,
     /// Let GPUs multiply matrices in TensorFloat-32, which keeps 10 bits of each factor's mantissa.
     pub tf32: bool,
+    /// The `sync` worker sums the layers' gradients in GPU memory, and moves them with NCCL.
+    /// Without it they go through the host.
+    pub nccl: bool,
     /// Passes over the data in one training run.
     pub epochs: usize,
     /// Decides the first weights, shuffles and random dump samples.
@@ -117,11 +118,14 @@ pub struct TrainerOptions {
     pub keep: Vec<String>,
     /// Hogwild workers meet after each batch; one that runs out of data leaves the barrier.
     pub thread_barrier: bool,
-    /// The `sync` worker: consecutive batches that make one update. By default, one per worker.
+    /// The `sync` worker: consecutive batches that make one update. By default, one per worker
+    /// of each rank.
     pub batches_per_step: Option<usize>,
-    /// This trainer's number among those that share a dump folder (0).
+    /// Seconds that a rank waits for another before the job fails.
+    pub timeout: f64,
+    /// Set by hand: this trainer's number among separate ones that share a dump folder.
     pub mpi_rank: Option<usize>,
-    /// The number of trainers that share a dump folder (1).
+    /// Set by hand: the number of those trainers. A launcher is then ignored.
     pub mpi_size: Option<usize>,
 }
 
@@ -131,6 +135,8 @@ impl Default for TrainerOptions {
             worker: None,
             device: "cpu".to_owned(),
             tf32: false,
+            nccl: true,
+            timeout: 600.0,
             epochs: 1,
             seed: 0,
             output: None,
@@ -153,6 +159,8 @@ impl TrainerOptions {
         some_into worker: String,
         into device: String,
         value tf32: bool,
+        value nccl: bool,
+        value timeout: f64,
         value epochs: usize,
         value seed: u64,
         some_into output: PathBuf,
@@ -172,10 +180,6 @@ impl TrainerOptions {
         self.worker.as_deref().unwrap_or("hogwild")
     }
 
-    pub(crate) fn ranks(&self) -> oxteam_dump::Ranks {
-        oxteam_dump::Ranks { rank: self.mpi_rank.unwrap_or(0), size: self.mpi_size.unwrap_or(1) }
-    }
-
     pub(crate) fn model_path(&self) -> Option<PathBuf> {
         self.output.as_ref().map(|output| output.join("model"))
     }
@@ -192,19 +196,10 @@ impl TrainerOptions {
         for (key, path) in [("output", &self.output), ("init_from", &self.init_from)] {
             require(path.as_deref().and_then(scheme_of).is_none(), key, "must be on this machine")?;
         }
-        let oxteam_dump::Ranks { rank, size } = self.ranks();
+        require(self.timeout > 0.0, "timeout", "must be above 0; `inf` waits for ever")?;
+        let (rank, size) = (self.mpi_rank.unwrap_or(0), self.mpi_size.unwrap_or(1));
         require(size > 0, "mpi_size", "must be 1 or more")?;
-        require(
-            rank < size,
-            "mpi_rank",
-            format!("must be below trainer.mpi_size, which is {size}"),
-        )?;
-        let launched =
-            LAUNCHER_SIZES.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok());
-        let duplicated = launched.is_some_and(|ranks| ranks > 1) && self.mpi_size.is_none();
-        let problem = "a launcher started several ranks, but this version trains in one process, so each would repeat the whole run; \
-                       start one, or give each its own files, mpi_rank and mpi_size";
-        require(!duplicated, "mpi_size", problem)
+        require(rank < size, "mpi_rank", format!("must be below trainer.mpi_size, which is {size}"))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use oxteam_engine::{Optimizer, ParamKind, Program, Role, ValueId};
+use oxteam_engine::{Devices, Optimizer, ParamKind, Program, Role, ValueId};
 
 use crate::{Error, Result, TrainerDesc};
 
@@ -17,6 +17,8 @@ pub(crate) struct Footprint<'a> {
     copies: f64,
     pub workers: usize,
     pub on_gpus: bool,
+    /// The ranks that share the tables.
+    ranks: f64,
 }
 
 impl<'a> Footprint<'a> {
@@ -25,10 +27,17 @@ impl<'a> Footprint<'a> {
         program: &'a Program,
         optimizer: Option<Optimizer>,
         workers: usize,
-        on_gpus: bool,
+        devices: &Devices,
     ) -> Self {
         let copies = 1.0 + optimizer.map_or(0, |optimizer| optimizer.initial_state().len()) as f64;
-        Self { desc, program, copies, workers, on_gpus }
+        Self {
+            desc,
+            program,
+            copies,
+            workers,
+            on_gpus: devices.are_gpus(),
+            ranks: devices.shard.size as f64,
+        }
     }
 
     pub fn parameters(&self) -> impl Iterator<Item = (ValueId, ParamKind)> {
@@ -41,7 +50,9 @@ impl<'a> Footprint<'a> {
             ParamKind::Dense(ref shape) => {
                 4.0 * self.copies * shape.iter().product::<usize>() as f64
             }
-            ParamKind::FixedTable { rows, dim } => 4.0 * self.copies * rows as f64 * dim as f64,
+            ParamKind::FixedTable { rows, dim } => {
+                4.0 * self.copies * rows as f64 * dim as f64 / self.ranks
+            }
             ParamKind::GrowingTable { dim } => ids * (INDEX_BYTES + 4.0 * self.copies * dim as f64),
         }
     }
@@ -51,7 +62,7 @@ impl<'a> Footprint<'a> {
         !self.on_gpus
             || tables
                 .filter(|table| table.name == self.program.name(id))
-                .any(|table| table.device.is_some())
+                .any(|table| table.device.is_some() || self.ranks > 1.0)
     }
 
     /// What a worker holds of the layers' parameters: a copy and a gradient.

@@ -40,10 +40,12 @@
 mod builder;
 mod cancel_handle;
 mod check;
+pub mod collective;
 mod config;
 mod datasets;
 mod desc;
 mod footprint;
+mod job;
 pub mod lifecycle;
 mod model;
 mod report;
@@ -56,8 +58,8 @@ pub use desc::{EvalDesc, TrainerDesc, TrainerOptions};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
-    DatasetDesc, Format, OnBadRow, Reader, Row, Shuffle, SlotDesc, SlotType, TextColumn, Width,
-    category_id,
+    DatasetDesc, Format, OnBadRow, Reader, Row, Shard, Shuffle, SlotDesc, SlotType, TextColumn,
+    Width, category_id,
 };
 pub use oxteam_dump::{
     DumpDesc, DumpDifference, DumpEpochs, DumpField, DumpFormat, DumpLine, DumpReader, DumpSample,

@@ -9,6 +9,7 @@ use oxteam_engine::Program;
 use oxteam_workers::{BatchCallback, WorkerRegistry};
 
 use crate::datasets::Datasets;
+use crate::job::Job;
 use crate::lifecycle::{self, Initialized, Mode};
 use crate::{
     Builder, CancelHandle, DumpDesc, EpochEvent, Error, Metrics, Reader, Report, Result, RootScope,
@@ -30,12 +31,16 @@ pub(crate) enum Weights {
 ///
 /// The parameters and the optimizer's state last as long as the trainer, which can run any
 /// number of times, with other files, readers and dumps each time.
+///
+/// On several ranks, all must make the same calls to run, load rows and save. After one of them has
+/// failed, so does every later one.
 pub struct MultiTrainer {
     pub(crate) desc: TrainerDesc,
     pub(crate) program: Arc<Program>,
     pub(crate) root: Arc<RootScope>,
     pub(crate) weights: Weights,
     pub(crate) datasets: Datasets,
+    pub(crate) job: Job,
     /// The workers' scopes of the last run.
     pub(crate) scopes: Vec<Scope>,
     pub(crate) workers: WorkerRegistry,
@@ -77,12 +82,20 @@ impl MultiTrainer {
 
     /// Scores the evaluation rows with the weights as they are.
     pub fn evaluate(&mut self) -> Result<Metrics> {
-        lifecycle::evaluate(self)
+        let metrics = lifecycle::evaluate(self);
+        self.job.watch(metrics)
     }
 
     /// Writes the model to a folder that `trainer.init_from` can name, replacing an older one.
+    /// Of several ranks, the first writes, and the others give it their rows.
     pub fn save_model(&self, folder: impl AsRef<Path>) -> Result<()> {
-        model::save(folder.as_ref(), &self.desc, &self.root)
+        let group = self.job.team.group.until(&self.cancel.current());
+        self.job.watch(model::save(folder.as_ref(), &self.desc, &self.root, &group))
+    }
+
+    /// This trainer's rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.job.ranks.rank
     }
 
     /// The description, with any changes made through this trainer.
@@ -187,7 +200,7 @@ impl MultiTrainer {
     ) -> Result<T> {
         let outcome = catch_panic(|| work(&mut self.datasets, &self.cancel.current()));
         self.cancel.end_run();
-        outcome.map_err(|error| self.desc.annotate(error))
+        self.job.watch(outcome.map_err(|error| self.desc.annotate(error)))
     }
 
     fn set_source(&mut self, source: Source, files: Vec<PathBuf>) {

@@ -33,3 +33,11 @@ impl Launch {
         launches.next().filter(|launch| launch.size > 1)
     }
 }
+
+/// The cores that this process may run on, which a launcher narrows by pinning it.
+pub fn allowed_cores() -> Option<usize> {
+    #[cfg(target_os = "linux")]
+    return rustix::thread::sched_getaffinity(None).ok().map(|cores| cores.count() as usize);
+    #[cfg(not(target_os = "linux"))]
+    None
+}

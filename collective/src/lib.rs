@@ -23,7 +23,7 @@ pub use bytes::Bytes;
 pub use channel::{Channel, Sum, Traffic};
 pub use cluster::{Cluster, GroupOptions};
 pub use group::Group;
-pub use launcher::Launch;
+pub use launcher::{Launch, allowed_cores};
 pub use mpi::probe_mpi;
 pub use nccl::{GpuLinks, probe_nccl};
 pub use task::Task;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use oxteam_base::stream::TICK;
-use oxteam_base::{Cancel, Error, Result};
+use oxteam_base::{Cancel, Error, ErrorKind, Result};
 use parking_lot::{Condvar, Mutex};
 
 use crate::mpi::Mpi;
@@ -42,7 +42,9 @@ impl Mailbox {
         let mut arrived = self.arrived.lock();
         if key == FAILURE {
             let cause = String::from_utf8_lossy(&message.head);
-            self.failure.get_or_init(|| failure(format!("rank {from} failed: {cause}")));
+            let kind =
+                if message.body.is_empty() { ErrorKind::Collective } else { ErrorKind::Config };
+            self.failure.get_or_init(|| Error::new(kind, format!("rank {from} failed: {cause}")));
         } else {
             arrived.entry((from, key)).or_default().push_back(message);
         }
@@ -143,8 +145,9 @@ impl Endpoint {
         if self.size == 1 || self.mailbox.failure.set(cause.clone()).is_err() {
             return;
         }
-        let message =
-            Message { head: cause.to_string().into_bytes().into(), body: Bytes::default() };
+        // A body marks bad usage, so that the job's exit code does not depend on which rank ends first.
+        let body = vec![0u8; (cause.kind() == ErrorKind::Config).into()].into();
+        let message = Message { head: cause.to_string().into_bytes().into(), body };
         for to in 0..self.size {
             // A rank that cannot be told runs into its own deadline.
             let _ = self.post(to, FAILURE, message.clone());

@@ -12,11 +12,12 @@ use parking_lot::Mutex;
 use crate::bad_rows::BadRows;
 use crate::files::{self, DataFile};
 use crate::memory::{Loaded, Order};
-use crate::pass::Feed;
+use crate::pass::{self, Feed};
 use crate::permutation::{Permutation, derive_key};
 use crate::rows::Supply;
+use crate::sharing::Turns;
 use crate::streaming::{Cursor, Reading};
-use crate::{DatasetDesc, Part, Pass, Reader, Rejects, Row, Schema, Shuffle, Tally};
+use crate::{DatasetDesc, Part, Pass, Ranks, Reader, Rejects, Row, Schema, Shard, Shuffle};
 
 /// Where a dataset's rows come from.
 #[derive(Default)]
@@ -39,6 +40,8 @@ pub struct Settings {
     pub storage: StorageDesc,
     /// Where skipped rows go.
     pub rejects: Option<Arc<Rejects>>,
+    /// The ranks that share the rows, if there are several.
+    pub ranks: Option<Ranks>,
 }
 
 /// Rows that can be read any number of times, as numbered batches that no thread count changes.
@@ -48,6 +51,7 @@ pub struct Dataset {
     settings: Settings,
     files: Arc<[DataFile]>,
     part: Part,
+    shard: Shard,
     /// Each file is read more than once.
     again: bool,
     loaded: Option<Loaded>,
@@ -66,6 +70,7 @@ impl Dataset {
             settings,
             files: Arc::default(),
             part: Part::All,
+            shard: Shard::None,
             again: false,
             loaded: None,
             passes: 0,
@@ -113,6 +118,12 @@ impl Dataset {
             *self.bad_rows_known.get_mut() &= same;
             self.files = files.into();
         }
+        if let Some(ranks) = &self.settings.ranks {
+            self.shard = ranks.choose(self.schema.desc.shard, from_files.then_some(&self.files))?;
+            if from_files && self.shard != Shard::None {
+                ranks.compare(&self.files, cancel)?;
+            }
+        }
         self.take_part(part, passes);
         let rejects = self.settings.rejects.as_ref();
         rejects.map_or(Ok(()), |rejects| rejects.check(self.paths()))
@@ -125,7 +136,7 @@ impl Dataset {
             self.loaded = None;
             *self.bad_rows_known.get_mut() &= training.bad_rows_known.load(Ordering::Relaxed);
         }
-        self.titles_told = Arc::clone(&training.titles_told);
+        (self.shard, self.titles_told) = (training.shard, Arc::clone(&training.titles_told));
         self.take_part(Part::HeldOut(share), 1);
     }
 
@@ -146,16 +157,80 @@ impl Dataset {
         self.files.iter().map(|file| file.size).sum()
     }
 
-    /// Parses the rows into memory, unless they are there.
-    pub fn load(&mut self, epoch: usize, cancel: &Cancel) -> Result<&Tally> {
+    /// Parses the rows into memory, unless they are there. Returns the good ones, over all ranks.
+    pub fn load(&mut self, epoch: usize, cancel: &Cancel) -> Result<u64> {
+        self.load_own(epoch, cancel)?;
+        let Self { schema, settings, loaded: kept, .. } = self;
+        let Some(mut loaded) = kept.take() else { return Ok(0) };
+        let ranks = settings.ranks.as_ref();
+        let counts_here = !loaded.is_whole || ranks.is_none_or(|ranks| ranks.rank == 0);
+        if loaded.settled.is_none() {
+            if schema.desc.merge_by_lineid {
+                let known = *self.bad_rows_known.get_mut() || !counts_here;
+                loaded.merge(
+                    schema,
+                    ranks,
+                    &BadRows::new(
+                        schema,
+                        Arc::clone(&self.files),
+                        settings.rejects.as_deref(),
+                        known,
+                        cancel,
+                    ),
+                )?;
+            }
+            *self.bad_rows_known.get_mut() = true;
+            let own = loaded.own_tally(if counts_here { loaded.rows } else { 0 }, counts_here);
+            loaded.settled = Some(pass::account(own, schema, self.part, ranks, cancel)?.used);
+        }
+        Ok(kept.insert(loaded).settled.unwrap_or(0))
+    }
+
+    /// The part of loading that needs no other rank.
+    pub(crate) fn load_own(&mut self, epoch: usize, cancel: &Cancel) -> Result<()> {
         let desc = &self.schema.desc;
         let by_row =
             desc.shuffle != Shuffle::None || desc.merge_by_lineid || !desc.slots_shuffle.is_empty();
-        let loaded = match self.loaded.take_if(|loaded| loaded.by_row || !by_row) {
-            Some(loaded) => loaded,
-            None => Loaded::load(&self.start(epoch, None, Vec::new(), cancel)?, by_row)?,
+        if self.loaded.as_ref().is_some_and(|loaded| loaded.by_row || !by_row) {
+            return Ok(());
+        }
+        // To shuffle as one process would, a rank that takes every n-th batch needs all rows.
+        let is_whole = self.loaded.is_none()
+            && by_row
+            && self.shard == Shard::Batches
+            && desc.shuffle != Shuffle::Global;
+        let (settled, turns) = match &self.loaded {
+            Some(loaded) => (loaded.settled, Turns::ALL),
+            None => (None, if is_whole { Turns::ALL } else { self.turns() }),
         };
-        Ok(&self.loaded.insert(loaded).tally)
+        let silent = is_whole && !self.turns().is_first();
+        let loaded = Loaded::load(
+            &self.start(epoch, None, Vec::new(), (turns, silent), cancel)?,
+            by_row,
+            is_whole,
+        )?;
+        self.loaded.insert(loaded).settled = settled;
+        Ok(())
+    }
+
+    fn turns(&self) -> Turns {
+        self.settings
+            .ranks
+            .as_ref()
+            .filter(|_| self.shard == Shard::Batches)
+            .map_or(Turns::ALL, Turns::of)
+    }
+
+    /// The numbers of this rank's files. A global shuffle deals them anew.
+    fn own_files(&self, shuffle: Option<u64>) -> Vec<usize> {
+        let ranks = self.settings.ranks.as_ref().filter(|_| self.shard == Shard::Files);
+        let (first, step) = ranks.map_or((0, 1), |ranks| (ranks.rank, ranks.size));
+        let global = shuffle.filter(|_| step > 1 && self.schema.desc.shuffle == Shuffle::Global);
+        let order = global.map(|key| Permutation::new(self.files.len(), key));
+        (first..self.files.len())
+            .step_by(step)
+            .map(|place| order.map_or(place, |order| order.at(place)))
+            .collect()
     }
 
     /// From now on, skipped rows go to no file.
@@ -176,16 +251,30 @@ impl Dataset {
         let shuffled = self.schema.desc.shuffle != Shuffle::None;
         let shuffle = shuffled.then(|| derive_key(self.settings.seed, self.passes));
         self.passes += 1;
-        self.start(epoch, shuffle, self.schema.shuffled_columns()?, cancel)
+        let global = shuffle.filter(|_| self.schema.desc.shuffle == Shuffle::Global);
+        if let (Some(loaded), Some(ranks), Some(key)) =
+            (&mut self.loaded, &self.settings.ranks, global)
+        {
+            loaded.shuffle_over(&self.schema, ranks, key, cancel)?;
+        }
+        let turns = if self.loaded.as_ref().is_some_and(|loaded| !loaded.is_whole) {
+            Turns::ALL
+        } else {
+            self.turns()
+        };
+        self.start(epoch, shuffle, self.schema.shuffled_columns()?, (turns, false), cancel)
     }
 
+    /// With `silent`, another rank logs and writes the same bad rows.
     fn start(
         &mut self,
         epoch: usize,
         shuffle: Option<u64>,
         borrowed: Vec<usize>,
+        (turns, silent): (Turns, bool),
         cancel: &Cancel,
     ) -> Result<Pass<'_>> {
+        let order = self.own_files(shuffle);
         let Self { schema, settings, files, part, .. } = self;
         let rejects = settings.rejects.as_deref();
         rejects.map_or(Ok(()), Rejects::clear)?;
@@ -202,7 +291,7 @@ impl Dataset {
                     again: self.again,
                     titles_told: Arc::clone(&self.titles_told),
                 };
-                Feed::Files(Box::new(Cursor::open(reading, shuffle, cancel)?))
+                Feed::Files(Box::new(Cursor::open(reading, &order, shuffle, turns, cancel)?))
             }
             (None, Source::Rows(rows)) => {
                 Feed::Rows(rows, shuffle.map(|key| Permutation::new(rows.len(), key)))
@@ -214,8 +303,10 @@ impl Dataset {
                 Feed::Reader(Mutex::new(Supply::new(reader.as_mut(), shuffle, schema)))
             }
         };
-        let known = *self.bad_rows_known.get_mut();
+        let known = *self.bad_rows_known.get_mut() || silent;
         Ok(Pass {
+            ranks: settings.ranks.as_ref(),
+            turns,
             schema,
             feed,
             part: *part,

@@ -19,6 +19,7 @@ mod preload;
 mod rejects;
 mod rows;
 mod schema;
+mod sharing;
 mod spelling;
 mod streaming;
 mod survey;
@@ -27,7 +28,9 @@ mod transform;
 pub mod trial;
 
 pub use dataset::{Dataset, Settings, Source};
-pub use desc::{DatasetDesc, Format, OnBadRow, Shuffle, SlotDesc, SlotType, TextColumn, Width};
+pub use desc::{
+    DatasetDesc, Format, OnBadRow, Shard, Shuffle, SlotDesc, SlotType, TextColumn, Width,
+};
 pub use field::category_id;
 pub use holdout::Part;
 pub use pass::{BatchReader, Pass};
@@ -35,5 +38,6 @@ pub use preload::Preload;
 pub use rejects::Rejects;
 pub use rows::{Reader, Row};
 pub use schema::Schema;
+pub use sharing::{Exchange, Ranks};
 pub use survey::{ColumnType, Hints, Survey, Task};
 pub use tally::Tally;

@@ -19,7 +19,7 @@ impl Preload {
         dataset.prepare(part, 1, &stop)?;
         let (mut thread, cancel) = (Threads::new(&stop), stop.clone());
         thread.spawn("preload".to_owned(), move || {
-            let loaded = catch_panic(|| dataset.load(0, &cancel).map(drop));
+            let loaded = catch_panic(|| dataset.load_own(0, &cancel));
             // Nobody is waiting if the preload was dropped.
             let _ = done.send(loaded.map(|()| dataset));
             Ok(())
@@ -33,6 +33,7 @@ impl Preload {
         let mut next = cancel.recv(&self.outcome)?.ok_or_else(stopped)??;
         let now = &current.schema().desc;
         next.change(|desc| *desc = now.clone().files(desc.files.clone()))?;
+        next.load(0, cancel)?;
         next.passes = current.passes;
         *current = next;
         Ok(())

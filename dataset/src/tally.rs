@@ -35,7 +35,7 @@ impl Tally {
         let (read, used, skipped) = (self.read, self.used, self.skipped());
         if read != used + skipped {
             return Err(Error::data(format!(
-                "{read} rows were read, but {used} were used and {skipped} skipped; this is a bug in oxteam, or in a worker of your own"
+                "{read} rows were read, but {used} were used and {skipped} skipped; ranks that share batches must see the same rows, and a worker of your own must finish each batch"
             )));
         }
         let commonest = self.skipped_by_reason.iter().max_by_key(|(_, count)| **count);

@@ -66,6 +66,17 @@ impl Dump {
         }
     }
 
+    /// Removes the folder's whole older dump, whichever ranks wrote it.
+    pub fn clear(desc: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
+        // The number of files does not matter, and all ranks' together may be beyond one rank's limit.
+        let (desc, to) =
+            (&desc.clone().file_num(1), &Destination { ranks: crate::Ranks::ALONE, ..*to });
+        match RemoteFolder::of(desc, to, cancel)? {
+            Some(folder) => folder.clear(desc, to).map(drop),
+            None => Folder::clear(desc, to, cancel),
+        }
+    }
+
     /// Prepares the folder and starts the writers. With `resume`, the files are cut back to the
     /// end of that segment and continued.
     pub fn open(
@@ -239,7 +250,7 @@ mod tests {
     use crate::{LineFormat, Ranks};
 
     fn open(desc: &DumpDesc, path: &std::path::Path, resume: Option<&[PartState]>) -> Dump {
-        let (ranks, storage) = (Ranks { rank: 0, size: 1 }, &Default::default());
+        let (ranks, storage) = (Ranks::ALONE, &Default::default());
         Dump::open(
             desc,
             &Destination { path, ranks, storage, inputs: &[] },

@@ -96,6 +96,15 @@ impl Folder {
         Self { path: to.path.to_owned(), ranks: to.ranks, inherited: Vec::new() }
     }
 
+    pub fn clear(desc: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
+        let Takeover { markers, older, .. } = Self::survey(desc, to, false, cancel)?;
+        markers
+            .iter()
+            .chain(&older)
+            .map(|name| to.path.join(name))
+            .try_for_each(|file| fs::remove_file(&file).cannot("remove", &file))
+    }
+
     /// What a run would take over, without changing anything. It may be no input, and no file
     /// that another run is writing.
     pub fn survey(

@@ -21,7 +21,7 @@ pub use channel::Dump;
 pub use desc::{DumpDesc, DumpEpochs, DumpFormat, DumpSample};
 pub use diff::{DumpDifference, diff_dumps};
 pub use lines::{Chunk, LineFormat};
-pub use marker::PartState;
+pub use marker::{PartState, new_run_id};
 pub use parts::{Destination, Ranks};
 pub use read::{DumpField, DumpLine, DumpReader};
 pub use regression::assert_dump_matches;

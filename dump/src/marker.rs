@@ -26,9 +26,14 @@ struct Marker {
     files: Vec<PartState>,
 }
 
-pub(crate) fn to_bytes(ranks: Ranks, files: Vec<PartState>) -> io::Result<Vec<u8>> {
+/// An id that no other run has.
+pub fn new_run_id() -> u64 {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-    let run_id = format!("{:016x}", mix64(now ^ mix64(std::process::id().into())));
+    mix64(now ^ mix64(std::process::id().into()))
+}
+
+pub(crate) fn to_bytes(ranks: Ranks, files: Vec<PartState>) -> io::Result<Vec<u8>> {
+    let run_id = format!("{:016x}", ranks.job.unwrap_or_else(new_run_id));
     let marker = Marker { run_id, rank: ranks.rank, ranks: ranks.size, files };
     Ok((serde_json::to_string_pretty(&marker)? + "\n").into_bytes())
 }

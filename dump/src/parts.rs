@@ -18,6 +18,8 @@ pub struct Ranks {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
+    /// The id that the ranks of one job share. Trainers that were numbered by hand have none.
+    pub job: Option<u64>,
 }
 
 /// Where a dump goes.
@@ -43,6 +45,9 @@ pub(crate) enum Found {
 }
 
 impl Ranks {
+    /// A trainer that has the folder to itself.
+    pub const ALONE: Self = Self { rank: 0, size: 1, job: None };
+
     /// The files of this rank. Error keys are relative to the section.
     pub(crate) fn part_names(self, desc: &DumpDesc) -> Result<Vec<String>> {
         let writers =
@@ -79,16 +84,26 @@ impl Ranks {
             return Some(if ours { Found::OurMarker } else { Found::OtherMarker });
         }
         let (stem, writer) = name.strip_prefix("part-")?.rsplit_once('-')?;
+        let rank_in = |stem| {
+            desc.filename
+                .as_deref()
+                .and_then(|name| str::strip_prefix(stem, name)?.strip_prefix('-'))
+                .unwrap_or(stem)
+        };
         match self.size {
             _ if writer.len() != 5 || !is_number(writer, 5) => None,
             _ if stem == self.stem(desc) => Some(Found::OurPart),
-            1 if is_number(stem, 3) => Some(Found::OurPart),
+            1 if is_number(rank_in(stem), 3) => Some(Found::OurPart),
             1 => Some(Found::UnknownPart),
             _ => None,
         }
     }
 
     fn stem(self, desc: &DumpDesc) -> String {
-        desc.filename.clone().unwrap_or_else(|| format!("{:03}", self.rank))
+        match &desc.filename {
+            Some(name) if self.job.is_some() => format!("{name}-{:03}", self.rank),
+            Some(name) => name.clone(),
+            None => format!("{:03}", self.rank),
+        }
     }
 }

@@ -44,6 +44,18 @@ impl RemoteFolder {
             "dump.path",
             "a dump on another system cannot be cut back, and so cannot be resumed",
         )?;
+        let open = |name: String| {
+            Ok((
+                Output::remote(&path.join(&name), client, cancel)?,
+                PartState { name, lines: 0, bytes: 0 },
+            ))
+        };
+        self.clear(desc, to)?.into_iter().map(open).collect()
+    }
+
+    /// Removes what the run takes over, and returns the names of its own files.
+    pub fn clear(&self, desc: &DumpDesc, to: &Destination<'_>) -> Result<Vec<String>> {
+        let Self { path, client, cancel, .. } = self;
         client.create_folder(path, cancel).cannot("create the dump folder", path)?;
         let present =
             client.list(path, cancel)?.iter().filter_map(|(file, _)| self.name_of(file)).collect();
@@ -64,13 +76,7 @@ impl RemoteFolder {
         for file in markers.iter().chain(&older).map(|name| path.join(name)) {
             client.remove(&file, cancel).cannot("remove", &file)?;
         }
-        let open = |name: String| {
-            Ok((
-                Output::remote(&path.join(&name), client, cancel)?,
-                PartState { name, lines: 0, bytes: 0 },
-            ))
-        };
-        own.into_iter().map(open).collect()
+        Ok(own)
     }
 
     pub fn mark_complete(&self, files: Vec<PartState>) -> Result<()> {

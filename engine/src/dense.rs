@@ -81,17 +81,22 @@ impl Dense {
             let index = (turn + offset) % self.chunks.len();
             let chunk = &self.chunks[index];
             let mut store = chunk.store.lock();
-            let gradient = &gradient[chunk.range.clone()];
-            optimizer.update(
-                step,
-                bytemuck::cast_slice_mut(&mut store),
-                gradient.len(),
-                &[RowRef::default()],
-                gradient,
-            );
-            chunk.version.fetch_add(1, Ordering::Release);
+            chunk.update(optimizer, step, &mut store, &gradient[chunk.range.clone()]);
             chunk.copy_out(&store, index, replica);
         }
+    }
+
+    pub fn chunks(&self) -> usize {
+        self.chunks.len()
+    }
+
+    pub fn chunk_range(&self, index: usize) -> Range<usize> {
+        self.chunks[index].range.clone()
+    }
+
+    pub fn apply_chunk(&self, optimizer: &Optimizer, step: u64, index: usize, gradient: &[f32]) {
+        let chunk = &self.chunks[index];
+        chunk.update(optimizer, step, &mut chunk.store.lock(), gradient);
     }
 
     /// Replaces the weights, and leaves the optimizer's state.
@@ -106,6 +111,17 @@ impl Dense {
 }
 
 impl Chunk {
+    fn update(&self, optimizer: &Optimizer, step: u64, store: &mut Pages, gradient: &[f32]) {
+        optimizer.update(
+            step,
+            bytemuck::cast_slice_mut(store),
+            gradient.len(),
+            &[RowRef::default()],
+            gradient,
+        );
+        self.version.fetch_add(1, Ordering::Release);
+    }
+
     fn copy_out(&self, store: &Pages, index: usize, replica: &mut Replica) {
         let weights = &bytemuck::cast_slice(store)[..self.range.len()];
         replica.tensor.floats_mut()[self.range.clone()].copy_from_slice(weights);

@@ -2,12 +2,20 @@
 
 use oxteam_base::{Error, Result};
 
+use crate::Shard;
+
 /// The CPU, or a list of GPUs.
 #[derive(Clone, Debug, Default)]
 pub struct Devices {
     /// `None` for the CPU; empty for all GPUs.
     pub(crate) gpus: Option<Vec<usize>>,
     pub(crate) tf32: bool,
+    /// A step's gradients of the layers stay on the GPUs, and are summed there.
+    pub sums_on_gpus: bool,
+    /// This rank's place among those that share the tables.
+    pub shard: Shard,
+    /// Its place among those on this machine, which share the listed GPUs.
+    pub neighbours: Shard,
 }
 
 impl Devices {
@@ -28,7 +36,7 @@ impl Devices {
                 )));
             }
         };
-        Ok(Self { gpus, tf32 })
+        Ok(Self { gpus, tf32, ..Self::default() })
     }
 
     /// Whether workers compute on GPUs.

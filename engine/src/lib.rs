@@ -2,6 +2,7 @@
 //! and statistics. Applications depend on `oxteam`, never on this crate.
 
 mod autodiff;
+mod buckets;
 mod cuda;
 mod dense;
 mod desc;
@@ -15,9 +16,11 @@ mod plan;
 mod program;
 mod root;
 mod scope;
+mod shard;
 mod simd;
 mod stats;
 mod table;
+mod update;
 mod weighting;
 
 pub use cuda::{CudaReport, probe_cuda};
@@ -25,11 +28,13 @@ pub use desc::{LayerDesc, MetricDesc, MetricOp, ModelDesc, TableDesc};
 pub use devices::Devices;
 pub use layer::{Init, LayerSetup};
 pub use op::{Op, OpRegistry, Step};
-pub use ops::builtin_ops;
+pub use ops::{PeerLink, Peers, builtin_ops};
 pub use optimizer::{Optimizer, OptimizerDesc, OptimizerType};
 pub use plan::Plan;
 pub use program::{Program, Role, ValueId};
 pub use root::{ParamKind, RootScope};
-pub use scope::{Gradients, Scope};
+pub use scope::{Gradients, OnBucket, Scope};
+pub use shard::Shard;
 pub use simd::vector_instructions;
 pub use stats::Stats;
+pub use update::{GpuRoutes, Update};

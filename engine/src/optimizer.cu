@@ -57,3 +57,9 @@ KERNEL dense_update(u32 count, Rule rule, float* weights, u64 apart, const float
     ELEMENT(i, count);
     if (!diverged(loss)) update_weight(rule, weights + i, apart, gradients[i]);
 }
+
+// One batch's share of the mean gradient of a step.
+KERNEL add_weighted(u32 count, float* sum, const float* gradients, float weight) {
+    ELEMENT(i, count);
+    sum[i] += weight * gradients[i];
+}

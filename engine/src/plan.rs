@@ -5,6 +5,7 @@ use std::sync::Arc;
 use oxteam_base::{Error, Result, ValueType};
 
 use crate::RootScope;
+use crate::buckets::Bucket;
 use crate::op::Access;
 use crate::program::{Node, Program, Role, ValueId};
 
@@ -64,6 +65,7 @@ pub struct Plan {
     pub(crate) readable: Vec<Option<Location>>,
     /// The values that the host reads after every step.
     pub(crate) shown: Vec<ValueId>,
+    pub(crate) buckets: Vec<Bucket>,
 }
 
 impl Plan {
@@ -137,6 +139,7 @@ impl Plan {
             buffers: Vec::new(),
             readable: Vec::new(),
             shown: shown.to_vec(),
+            buckets: Vec::new(),
         };
         let mut locations: Vec<Option<Location>> =
             program.value_ids().map(|id| fixed_location(program, id)).collect();
@@ -177,6 +180,7 @@ impl Plan {
             .zip(kept)
             .map(|(location, kept)| location.filter(|_| kept))
             .collect();
+        plan.buckets = plan.find_buckets();
         plan
     }
 

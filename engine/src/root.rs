@@ -1,7 +1,7 @@
 //! The root scope: the parameters that all workers share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use oxteam_base::{Error, Result, Tensor, mix64, names};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -10,7 +10,7 @@ use crate::cuda::{DeviceDense, DeviceTable, Gpus};
 use crate::dense::Dense;
 use crate::program::TableSpec;
 use crate::table::Table;
-use crate::{Devices, Optimizer, Program, Role, TableDesc};
+use crate::{Devices, Optimizer, Program, Role, Shard, TableDesc};
 
 /// What kind of parameter a name stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub enum ParamKind {
 /// The parameters that all workers share: layers' weights and biases, and tables.
 ///
 /// It can be read while workers train. A value is then consistent only chunk by chunk.
+///
+/// On several ranks, each has all of the layers' parameters and its own share of each table's rows.
 pub struct RootScope {
     pub(crate) program: Arc<Program>,
     pub(crate) optimizer: Option<Optimizer>,
@@ -42,6 +44,7 @@ pub struct RootScope {
     pub(crate) tables: Vec<TableStore>,
     /// The workers' GPUs, and the layers' parameters on the first of them.
     pub(crate) gpus: Option<(Gpus, Arc<DeviceDense>)>,
+    pub(crate) shard: Shard,
     /// Updates applied so far.
     pub(crate) steps: AtomicU64,
 }
@@ -52,8 +55,14 @@ pub(crate) enum TableStore {
 }
 
 impl TableStore {
-    fn new(spec: &TableSpec, gpus: Option<&Gpus>, seed: u64, state: &[f32]) -> Result<Self> {
-        if let (Some(gpus), None) = (gpus, &spec.desc.device) {
+    fn new(
+        spec: &TableSpec,
+        gpus: Option<&Gpus>,
+        shard: Shard,
+        seed: u64,
+        state: &[f32],
+    ) -> Result<Self> {
+        if let (Some(gpus), None, 1) = (gpus, &spec.desc.device, shard.size) {
             return DeviceTable::new(&gpus.home, spec, seed, state).map(Self::Device);
         }
         let place = || {
@@ -62,7 +71,7 @@ impl TableStore {
                 spec.desc.name
             )
         };
-        Table::new(spec, seed, state).map(Self::Host).map_err(|error| error.context(place()))
+        Table::new(spec, shard, seed, state).map(Self::Host).map_err(|error| error.context(place()))
     }
 
     pub fn on_host(&self) -> Option<&Table> {
@@ -85,8 +94,10 @@ impl RootScope {
             Dense::new(spec, seed, &state)
                 .map_err(|error| error.context(format!("parameter `{}`", spec.name)))
         });
-        let tables =
-            program.tables.iter().map(|spec| TableStore::new(spec, gpus.as_ref(), seed, &state));
+        let tables = program
+            .tables
+            .iter()
+            .map(|spec| TableStore::new(spec, gpus.as_ref(), devices.shard, seed, &state));
         let (dense, tables) = (dense.collect::<Result<_>>()?, tables.collect::<Result<_>>()?);
         let with_dense = |gpus: Gpus| {
             DeviceDense::new(&gpus.home, program, seed, &state).map(|dense| (gpus, Arc::new(dense)))
@@ -98,14 +109,37 @@ impl RootScope {
             dense,
             tables,
             gpus,
+            shard: devices.shard,
             steps: AtomicU64::new(0),
         })
     }
 
-    /// The number of GPUs that workers are spread over; 0 on the CPU.
+    /// The numbers of the GPUs that workers are spread over; none on the CPU.
     #[doc(hidden)]
-    pub fn gpu_count(&self) -> usize {
-        self.gpus.as_ref().map_or(0, |(gpus, _)| gpus.count())
+    pub fn gpus(&self) -> &[usize] {
+        self.gpus.as_ref().map_or(&[], |(gpus, _)| &gpus.ordinals)
+    }
+
+    /// Whether a step's gradients of the layers are summed in GPU memory.
+    #[doc(hidden)]
+    pub fn sums_on_gpus(&self) -> bool {
+        self.gpus.as_ref().is_some_and(|(gpus, _)| gpus.sums_gradients)
+    }
+
+    /// A hash of the layers' parameters and of the number of updates, which replicas must share.
+    #[doc(hidden)]
+    pub fn fingerprint(&self) -> Result<u64> {
+        self.program.params.iter().try_fold(
+            self.steps.load(Ordering::Relaxed),
+            |hash, (_, spec)| {
+                Ok(xxh3_64_with_seed(bytemuck::cast_slice(self.get(&spec.name)?.floats()), hash))
+            },
+        )
+    }
+
+    /// The rank that holds a table's row for this id.
+    pub fn owner(&self, table: &str, id: u64) -> Result<usize> {
+        Ok(self.shard.owner(id, self.table(table)?.1.rows.is_some()))
     }
 
     /// The names of the tables, then of the layers' parameters.
@@ -114,7 +148,7 @@ impl RootScope {
         tables.chain(self.program.params.iter().map(|(_, spec)| spec.name.as_str()))
     }
 
-    /// A copy of a parameter. The rows of a growing table come in the order of its [`ids`](Self::ids).
+    /// A copy of a parameter. The rows of a table come in the order of its [`ids`](Self::ids).
     pub fn get(&self, name: &str) -> Result<Tensor> {
         match (self.find(name)?, &self.gpus) {
             (Param::Dense(index), None) => Ok(self.dense[index].replica().tensor),
@@ -125,7 +159,7 @@ impl RootScope {
         }
     }
 
-    /// The ids that a table has rows for, ascending.
+    /// The ids that a table has rows for on this rank, ascending.
     pub fn ids(&self, table: &str) -> Result<Vec<u64>> {
         Ok(match self.table(table)?.0 {
             TableStore::Host(table) => table.ids(),
@@ -133,9 +167,16 @@ impl RootScope {
         })
     }
 
-    /// A copy of a table's rows for these ids. An id without a row gives zeros.
+    /// A copy of a table's rows for these ids. An id without a row gives zeros, and one of
+    /// another [`owner`](Self::owner) an error.
     pub fn rows(&self, table: &str, ids: &[u64]) -> Result<Tensor> {
         let (store, desc) = self.table(table)?;
+        if let Some(id) = ids.iter().find(|id| !self.holds(desc, **id)) {
+            return Err(Error::config(format!(
+                "id {id} of table `{table}` is on rank {}",
+                self.owner(table, *id)?
+            )));
+        }
         let values = match store {
             TableStore::Host(table) => table.get_rows(ids)?,
             TableStore::Device(table) => table.get_rows(ids)?,
@@ -147,7 +188,7 @@ impl RootScope {
     pub fn set(&self, name: &str, values: &[f32]) -> Result<()> {
         let Param::Dense(index) = self.find(name)? else {
             return match self.table(name)?.1.rows {
-                Some(_) => self.set_rows(name, &self.ids(name)?, values),
+                Some(rows) => self.set_rows(name, &(0..rows).collect::<Vec<_>>(), values),
                 None => Err(Error::config(format!("`{name}` is a growing table; use set_rows"))),
             };
         };
@@ -159,7 +200,8 @@ impl RootScope {
         Ok(())
     }
 
-    /// Replaces a table's rows for these ids, adding those that a growing table lacks.
+    /// Replaces a table's rows for these ids, adding those that a growing table lacks. Other
+    /// ranks' ids are passed over, so that all ranks can be given the same rows.
     pub fn set_rows(&self, table: &str, ids: &[u64], values: &[f32]) -> Result<()> {
         let (store, desc) = self.table(table)?;
         check_values(table, values, ids.len() * desc.dim)?;
@@ -171,6 +213,13 @@ impl RootScope {
             )));
         }
         match store {
+            TableStore::Host(table) if self.shard.size > 1 => {
+                let own = || {
+                    ids.iter().zip(values.chunks(desc.dim)).filter(|(id, _)| self.holds(desc, **id))
+                };
+                let ids: Vec<u64> = own().map(|(id, _)| *id).collect();
+                table.set_rows(&ids, &own().flat_map(|(_, row)| row).copied().collect::<Vec<_>>())
+            }
             TableStore::Host(table) => table.set_rows(ids, values),
             TableStore::Device(table) => table.set_rows(ids, values),
         }
@@ -181,6 +230,10 @@ impl RootScope {
     pub fn kind(&self, name: &str) -> Result<ParamKind> {
         let kind = self.program.find(name).and_then(|id| self.program.param_kind(id));
         kind.ok_or_else(|| self.no_such(name))
+    }
+
+    fn holds(&self, table: &TableDesc, id: u64) -> bool {
+        self.shard.size == 1 || self.shard.owner(id, table.rows.is_some()) == self.shard.rank
     }
 
     fn no_such(&self, name: &str) -> Error {

@@ -44,7 +44,7 @@ pub(crate) fn run(
     })?;
     datasets.prepare(mode, 1, cancel)?;
     if let (Some(dump), Some((_, path))) = (&desc.dump, &outputs.dump) {
-        let (ranks, storage, inputs) = (desc.trainer.ranks(), &desc.storage, &datasets.inputs());
+        let (ranks, storage, inputs) = (blueprint.job.ranks, &desc.storage, &datasets.inputs());
         Dump::check(dump, &Destination { path, ranks, storage, inputs }, cancel)?;
     }
     datasets.keep_no_rejects();

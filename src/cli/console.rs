@@ -16,12 +16,13 @@ pub fn print(text: &str) -> Result<()> {
         .map_err(|error| Error::from(error).context("cannot write to stdout"))
 }
 
-pub fn init_logging(bar: &ProgressBar, quiet: bool) {
+/// A `later_rank` than the first logs only warnings and fetches, under its number.
+pub fn init_logging(bar: &ProgressBar, quiet: bool, later_rank: Option<usize>) {
     let bar = bar.clone();
     tracing_subscriber::fmt()
         .with_max_level(if quiet { Level::WARN } else { Level::INFO })
         .log_internal_errors(false)
-        .event_format(PlainLine)
+        .event_format(PlainLine(later_rank))
         .with_writer(move || AboveBar(bar.clone()))
         .init();
 }
@@ -38,7 +39,7 @@ impl Write for AboveBar {
     }
 }
 
-struct PlainLine;
+struct PlainLine(Option<usize>);
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static>
     FormatEvent<S, N> for PlainLine
@@ -49,7 +50,13 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'stat
         mut writer: Writer<'_>,
         event: &Event<'_>,
     ) -> fmt::Result {
-        if *event.metadata().level() == Level::WARN {
+        let is_warning = *event.metadata().level() == Level::WARN;
+        match self.0 {
+            Some(_) if !is_warning && event.metadata().target() != "oxteam::fetch" => return Ok(()),
+            Some(rank) => write!(writer, "rank {rank}: ")?,
+            None => {}
+        }
+        if is_warning {
             writer.write_str("warning: ")?;
         }
         context.format_fields(writer.by_ref(), event)?;

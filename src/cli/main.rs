@@ -67,7 +67,7 @@ fn finish(outcome: oxteam::Result<ExitCode>) -> ExitCode {
         Err(error) => error,
     };
     // With stderr closed, the exit code is all that can be said.
-    let _ = writeln!(std::io::stderr(), "error: {error}");
+    let _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
     ExitCode::from(if error.kind() == ErrorKind::Config { 2 } else { 1 })
 }
 

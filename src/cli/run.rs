@@ -9,6 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar};
+use oxteam::collective::Cluster;
 use oxteam::lifecycle::Mode;
 use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -50,16 +51,40 @@ pub struct RunArgs {
 }
 
 pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
-    let mut desc = args.config.read()?;
+    let desc = args.config.read();
+    // MPI starts even if the config is wrong, since the other ranks are waiting for that.
+    let numbered_by_hand = desc.as_ref().is_ok_and(|desc| desc.trainer.mpi_size.is_some());
+    let cluster = (!numbered_by_hand)
+        .then(Cluster::launched)
+        .transpose()?
+        .filter(|cluster| cluster.size() > 1);
+    let rank = cluster.as_ref().map(Cluster::rank);
+    run_rank(args, mode, desc, rank).map_err(|error| match &cluster {
+        Some(cluster) => {
+            cluster.fail(&error);
+            Error::new(error.kind(), format!("rank {}: {error}", cluster.rank()))
+        }
+        None => error,
+    })
+}
+
+/// Of several ranks, only the first shows progress and the result.
+fn run_rank(
+    args: &RunArgs,
+    mode: Mode,
+    desc: Result<TrainerDesc>,
+    rank: Option<usize>,
+) -> Result<()> {
+    let (mut desc, later_rank) = (desc?, rank.filter(|rank| *rank > 0));
     if mode == Mode::Infer {
         // Its state would only take up memory.
         desc.optimizer = None;
     }
     let progress = Arc::new(Progress::new(
         if mode == Mode::Train { desc.trainer.epochs } else { 1 },
-        args.quiet,
+        args.quiet || rank.is_some(),
     ));
-    console::init_logging(&progress.bar, args.quiet);
+    console::init_logging(&progress.bar, args.quiet, later_rank);
     let (batches, epochs) = (Arc::clone(&progress), Arc::clone(&progress));
     let mut trainer = MultiTrainer::builder(desc)
         .on_batch(move |event| {
@@ -75,6 +100,9 @@ pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
     let outcome = run_watched(&mut trainer, mode, &progress);
     progress.bar.finish_and_clear();
     let report = outcome?;
+    if later_rank.is_some() {
+        return Ok(());
+    }
     if let Some(profile) = &report.profile {
         writeln!(std::io::stderr(), "{profile}")?;
     }
@@ -86,7 +114,7 @@ pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
 }
 
 pub fn check(args: &ConfigArgs) -> Result<()> {
-    console::init_logging(&ProgressBar::hidden(), false);
+    console::init_logging(&ProgressBar::hidden(), false, None);
     console::print(&MultiTrainer::builder(args.read()?).check()?.to_string())
 }
 

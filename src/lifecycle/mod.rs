@@ -1,7 +1,8 @@
 //! The steps of a run, as types that admit only the right order.
 //!
 //! [`MultiTrainer::train`] and [`MultiTrainer::infer`] take them all. Dropping a step ends the
-//! run: its threads and converters stop, and its dump is not marked as complete.
+//! run: its threads and converters stop, its dump is not marked as complete, and the runs of
+//! any other ranks fail.
 //!
 //! ```
 //! # use oxteam::{*, lifecycle::Mode};
@@ -25,8 +26,6 @@
 mod outputs;
 mod run;
 mod setup;
-
-use oxteam_base::catch_panic;
 
 pub(crate) use self::outputs::Outputs;
 use self::run::Run;
@@ -63,14 +62,15 @@ pub(crate) fn initialize(trainer: &mut MultiTrainer, mode: Mode) -> Result<Initi
     let setup = setup::prepare(trainer, mode).map_err(|error| {
         trainer.cancel.end_run();
         trainer.desc.annotate(error)
-    })?;
+    });
+    let setup = trainer.job.watch(setup)?;
     Ok(Initialized(Run::new(trainer, setup)))
 }
 
 impl<'a> Initialized<'a> {
     /// Gives each worker a child of the root scope.
     pub fn init_trainer_env(mut self) -> Result<TrainerEnv<'a>> {
-        self.0.make_scopes()?;
+        self.0.step(Run::make_scopes)?;
         Ok(TrainerEnv(self.0))
     }
 }
@@ -78,7 +78,7 @@ impl<'a> Initialized<'a> {
 impl<'a> TrainerEnv<'a> {
     /// Clears the dump folder, and starts the writer threads and their converters.
     pub fn init_other_env(mut self) -> Result<Ready<'a>> {
-        self.0.open_outputs()?;
+        self.0.step(Run::open_outputs)?;
         Ok(Ready(self.0))
     }
 }
@@ -86,7 +86,7 @@ impl<'a> TrainerEnv<'a> {
 impl<'a> Ready<'a> {
     /// Runs the epochs, with one thread per worker.
     pub fn run(mut self) -> Result<Finished<'a>> {
-        catch_panic(|| self.0.run_epochs())?;
+        self.0.step(Run::run_epochs)?;
         Ok(Finished(self.0))
     }
 }
@@ -94,6 +94,6 @@ impl<'a> Ready<'a> {
 impl Finished<'_> {
     /// Saves the model and marks the dump as complete.
     pub fn finalize(mut self) -> Result<Report> {
-        self.0.finalize()
+        self.0.step(Run::finalize)
     }
 }

@@ -24,6 +24,8 @@ pub(super) struct Run<'a> {
     report: Report,
     /// The last evaluation's error. It waits until the finished training is safe on disk.
     late_error: Option<Error>,
+    saved: bool,
+    finished: bool,
 }
 
 impl<'a> Run<'a> {
@@ -37,7 +39,15 @@ impl<'a> Run<'a> {
             tally: Tally::default(),
             report: Report::default(),
             late_error: None,
+            saved: false,
+            finished: false,
         }
+    }
+
+    /// Takes one of the steps, and tells any other ranks if it fails.
+    pub fn step<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outcome = catch_panic(|| step(self));
+        self.trainer.job.watch(outcome)
     }
 
     pub fn make_scopes(&mut self) -> Result<()> {
@@ -49,16 +59,21 @@ impl<'a> Run<'a> {
 
     pub fn open_outputs(&mut self) -> Result<()> {
         self.cancel.check()?;
-        let MultiTrainer { desc, datasets, .. } = &*self.trainer;
+        let MultiTrainer { desc, datasets, job, .. } = &*self.trainer;
         if let Some(output) = self.setup.outputs.model_path.as_ref().and_then(|path| path.parent())
         {
             std::fs::create_dir_all(output).cannot("create the output folder", output)?;
         }
         if let (Some(dump), Some((_, path))) = (&desc.dump, &self.setup.outputs.dump) {
-            let (ranks, storage, inputs) =
-                (desc.trainer.ranks(), &desc.storage, &datasets.inputs());
-            let opened =
-                Dump::open(dump, &Destination { path, ranks, storage, inputs }, None, &self.cancel);
+            let to = Destination {
+                path,
+                ranks: job.ranks,
+                storage: &desc.storage,
+                inputs: &datasets.inputs(),
+            };
+            let opened = job
+                .clear_dump(dump, &to, &self.cancel)
+                .and_then(|()| Dump::open(dump, &to, None, &self.cancel));
             self.dump = Some(opened.map_err(|error| desc.annotate(error))?);
         }
         Ok(())
@@ -69,6 +84,10 @@ impl<'a> Run<'a> {
             let last = epoch + 1 == self.setup.epochs;
             let seconds = self.run_epoch(epoch, last)?;
             self.report.seconds += seconds;
+            // An evaluation that fails on one rank leaves them no way to gather the tables.
+            if last && self.trainer.job.team.has_peers() {
+                self.save()?;
+            }
             self.report.eval =
                 match run_eval(self.trainer, &mut self.eval_scopes, epoch, &self.cancel) {
                     Err(error) if last && error.kind() != crate::ErrorKind::Cancelled => {
@@ -96,9 +115,16 @@ impl<'a> Run<'a> {
         let crew = Crew {
             workers: trainer.scopes.len(),
             batches_per_step: setup.batches_per_step,
+            batch_size: trainer.desc.dataset.batch_size,
+            training: setup.plan.is_training(),
+            team: &trainer.job.team,
             cancel,
         };
-        let workers = trainer.workers.get(options.worker_name())?(&crew);
+        let workers = trainer.workers.get(if crew.team.has_peers() {
+            "sync"
+        } else {
+            options.worker_name()
+        })?(&crew);
         let epoch = Epoch {
             number,
             dump,
@@ -106,6 +132,7 @@ impl<'a> Run<'a> {
             on_batch: &trainer.on_batch,
             thread_barrier: options.thread_barrier,
             profiled: options.debug,
+            team: crew.team,
             cancel,
         };
 
@@ -115,6 +142,7 @@ impl<'a> Run<'a> {
             workers,
             &mut trainer.scopes,
         )?;
+        trainer.job.transfers.drain()?;
         if let Some((_, dump)) = dump {
             report.dump_lines = dump.end_epoch()?;
             if last {
@@ -125,6 +153,11 @@ impl<'a> Run<'a> {
 
         if setup.plan.is_training() {
             trainer.weights = Weights::Trained;
+            trainer.job.team.check_replicas(
+                &trainer.root,
+                &format!("after epoch {}", number + 1),
+                cancel,
+            )?;
         }
         tally.add(&totals.tally);
         report.train = Metrics::new(&mut totals, &trainer.program);
@@ -149,11 +182,11 @@ impl<'a> Run<'a> {
                 "the bad rows were not kept; to keep them, set dataset.rejects or trainer.output"
             );
         }
-        report.rows_per_s = report.rows_used as f64 / report.seconds;
+
         report.model_path = self.setup.outputs.model_path.clone();
         report.dump_path = self.setup.outputs.dump.as_ref().map(|(_, path)| path.clone());
         // Each is finished even if the other fails.
-        let saved = report.model_path.as_ref().map_or(Ok(()), |path| self.trainer.save_model(path));
+        let saved = self.save();
         let dumped = self.dump.take().map_or(Ok(()), Dump::finish);
         saved.and(dumped)?;
         match (self.late_error.take(), &report.model_path) {
@@ -161,14 +194,44 @@ impl<'a> Run<'a> {
                 Err(error.context(format!("the model is saved in {}", path.display())))
             }
             (Some(error), None) => Err(error),
-            (None, _) => Ok(report),
+            (None, _) => self.total(report),
         }
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let path = self
+            .setup
+            .outputs
+            .model_path
+            .as_ref()
+            .filter(|_| !std::mem::replace(&mut self.saved, true));
+        path.map_or(Ok(()), |path| self.trainer.save_model(path))
+    }
+
+    /// Adds what only each rank knows. So no rank ends before all have finished their dumps.
+    fn total(&mut self, mut report: Report) -> Result<Report> {
+        let all = self.trainer.job.team.share(
+            "the end of the run",
+            vec![report.dump_lines, report.seconds.to_bits()],
+            &self.cancel,
+        )?;
+        report.dump_lines = all.iter().map(|own| own.view::<u64>()[0]).sum();
+        report.seconds = all.iter().map(|own| f64::from_bits(own.view()[1])).fold(0.0, f64::max);
+        report.rows_per_s = report.rows_used as f64 / report.seconds;
+        self.finished = true;
+        Ok(report)
     }
 }
 
 impl Drop for Run<'_> {
     /// Runs before the dump is dropped, and so wakes any writer that the dump would wait for.
     fn drop(&mut self) {
+        if !self.finished {
+            self.trainer.job.fail(&Error::new(
+                crate::ErrorKind::Cancelled,
+                "its run was dropped before the end",
+            ));
+        }
         self.trainer.cancel.end_run();
     }
 }
@@ -214,11 +277,16 @@ fn run_eval(
     // Its own signal, so that a bad evaluation row does not spoil a finished dump.
     let (cancel, _follows_run) = run.child();
 
-    let workers = WorkerRegistry::default().get("hogwild")?(&Crew {
+    let (team, batch_size) = (&trainer.job.team, trainer.desc.dataset.batch_size);
+    let crew = Crew {
         workers: scopes.len(),
         batches_per_step: 1,
+        batch_size,
+        training: false,
+        team,
         cancel: &cancel,
-    });
+    };
+    let workers = WorkerRegistry::default().get("sync")?(&crew);
     let pass = Epoch {
         number: epoch,
         dump: None,
@@ -226,9 +294,11 @@ fn run_eval(
         on_batch: &[],
         thread_barrier: false,
         profiled: false,
+        team,
         cancel: &cancel,
     };
     let totals = eval.open(epoch, &cancel).and_then(|rows| pass.run(&rows, workers, scopes));
+    let totals = totals.and_then(|totals| trainer.job.transfers.drain().map(|()| totals));
     run.check()?;
     let mut totals = totals.map_err(|error| error.context("the evaluation failed"))?;
     if let skipped @ 1.. = totals.tally.skipped() {

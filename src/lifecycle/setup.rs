@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use oxteam_base::Cancel;
 use oxteam_engine::Plan;
 
 use super::{Mode, Outputs};
@@ -18,7 +19,24 @@ pub(super) struct Setup {
 
 pub(super) fn prepare(trainer: &mut MultiTrainer, mode: Mode) -> Result<Setup> {
     let training = mode == Mode::Train;
-    let outputs = Outputs::new(&trainer.desc, &trainer.program, mode)?;
+    let mut outputs = Outputs::new(&trainer.desc, &trainer.program, mode)?;
+    let cancel = trainer.cancel.current();
+    if trainer.job.team.has_peers() {
+        trainer.job.check_run(&trainer.desc, mode, &cancel)?;
+        let mut taps = outputs.dump.iter_mut();
+        taps.try_for_each(|(tap, _)| {
+            tap.share_with_ranks(&trainer.program, trainer.job.ranks.rank)
+        })
+        .map_err(|error| error.at("dump"))?;
+    }
+    if training {
+        let advice = "set trainer.nccl = false to sum gradients through the host instead";
+        trainer
+            .job
+            .team
+            .connect_gpus(&trainer.root)
+            .map_err(|error| Error::new(error.kind(), format!("{error}; or {advice}")))?;
+    }
     if let (Weights::Partial(missing), true) = (&trainer.weights, training) {
         tracing::warn!(
             "trainer.init_from has no values for {}, which start afresh",
@@ -26,7 +44,7 @@ pub(super) fn prepare(trainer: &mut MultiTrainer, mode: Mode) -> Result<Setup> {
         );
     }
     let shown = outputs.dump.as_ref().map_or(&[][..], |(tap, _)| tap.fields());
-    let (workers, gpus) = (trainer.datasets.main.schema().readers(), trainer.root.gpu_count());
+    let (workers, gpus) = (trainer.datasets.main.schema().readers(), trainer.root.gpus().len());
     if workers < gpus {
         tracing::warn!("{} of {gpus} GPUs will idle; raise dataset.readers", gpus - workers);
     }
@@ -34,18 +52,23 @@ pub(super) fn prepare(trainer: &mut MultiTrainer, mode: Mode) -> Result<Setup> {
         mode,
         plan: Plan::new(&trainer.root, training, &outputs.keep, shown)?,
         epochs: if training { trainer.desc.trainer.epochs } else { 1 },
-        batches_per_step: batches_per_step(trainer, training),
+        batches_per_step: batches_per_step(trainer, training, &cancel)?,
         outputs,
     };
-    trainer.datasets.prepare(mode, setup.epochs, &trainer.cancel.current())?;
+    trainer.datasets.prepare(mode, setup.epochs, &cancel)?;
     if !training {
         find_weights(trainer)?;
     }
+    trainer.job.team.check_replicas(&trainer.root, "at the start", &cancel)?;
     Ok(setup)
 }
 
-fn batches_per_step(trainer: &MultiTrainer, training: bool) -> usize {
-    let (options, workers) = (&trainer.desc.trainer, trainer.datasets.main.schema().readers());
+fn batches_per_step(trainer: &MultiTrainer, training: bool, cancel: &Cancel) -> Result<usize> {
+    let (options, readers) = (&trainer.desc.trainer, trainer.datasets.main.schema().readers());
+    let all = trainer.job.team.share("the counting of workers", vec![readers as u64], cancel)?;
+    // Every rank takes as many batches of a step as the one with the most workers.
+    let workers =
+        all.len() * all.iter().map(|readers| readers.view::<u64>()[0] as usize).max().unwrap_or(1);
     let batches = options.batches_per_step.unwrap_or(workers);
     if training && options.worker_name() == "sync" {
         tracing::info!("each step takes {batches} batch(es)");
@@ -61,7 +84,7 @@ fn batches_per_step(trainer: &MultiTrainer, training: bool) -> usize {
             options.worker_name()
         );
     }
-    batches
+    Ok(batches)
 }
 
 /// A forward-only run on random weights would look like a result, so it must be asked for.

@@ -202,6 +202,7 @@ fn mismatch(name: &str, file: &Path, found: &[usize], wanted: &str) -> Error {
 
 #[cfg(test)]
 mod tests {
+    use super::super::gather::Tables;
     use super::super::save::save_in_shards;
     use crate::*;
 
@@ -218,7 +219,10 @@ mod tests {
             .unwrap();
         let temp = tempfile::tempdir().unwrap();
         let folder = temp.path().join("model");
-        save_in_shards(&folder, &desc, &saved.root, 120).unwrap();
+        Tables::gather(&saved.root, &saved.job.team.group, |tables| {
+            save_in_shards(&folder, &desc, tables, 120)
+        })
+        .unwrap();
         assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 2 + 3 + 3);
 
         let desc = desc.trainer(TrainerOptions::default().seed(9).init_from(&folder));

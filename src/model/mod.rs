@@ -1,5 +1,6 @@
 //! The model folder: a readable description, and weights in safetensors files.
 
+mod gather;
 mod load;
 mod save;
 mod tensor_file;

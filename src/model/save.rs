@@ -10,10 +10,12 @@ use oxteam_base::IoContext;
 use oxteam_engine::ParamKind;
 use safetensors::Dtype;
 
+use super::gather::Tables;
 use super::tensor_file::{self, Entry};
 use super::{
     DESCRIPTION, Description, FORMAT_VERSION, Layout, PIECE, Shard, WEIGHTS, keys_name, values_name,
 };
+use crate::collective::Group;
 use crate::{DatasetDesc, Error, ErrorKind, Result, RootScope, Tensor, TrainerDesc};
 
 /// A table with more bytes of weights than this goes into files of its own, of this size.
@@ -50,15 +52,20 @@ pub(crate) fn check_replaceable(folder: &Path) -> Result<()> {
     }
 }
 
-pub(crate) fn save(folder: &Path, desc: &TrainerDesc, root: &RootScope) -> Result<()> {
-    save_in_shards(folder, desc, root, SHARD_BYTES)
+pub(crate) fn save(
+    folder: &Path,
+    desc: &TrainerDesc,
+    root: &RootScope,
+    group: &Group,
+) -> Result<()> {
+    Tables::gather(root, group, |tables| save_in_shards(folder, desc, tables, SHARD_BYTES))
 }
 
 /// The model is written beside the folder and then takes its place, so a failure leaves the old one.
 pub(super) fn save_in_shards(
     folder: &Path,
     desc: &TrainerDesc,
-    root: &RootScope,
+    tables: &Tables<'_>,
     shard_bytes: usize,
 ) -> Result<()> {
     check_replaceable(folder)?;
@@ -67,7 +74,7 @@ pub(super) fn save_in_shards(
     let (draft, old) = (sibling(folder, "new")?, sibling(folder, "old")?);
     remove(&draft)?;
     fs::create_dir_all(&draft).cannot("create", &draft)?;
-    if let Err(error) = write_files(&draft, desc, root, shard_bytes) {
+    if let Err(error) = write_files(&draft, desc, tables, shard_bytes) {
         // The first error is the one to report.
         let _ = remove(&draft);
         return Err(error.context(format!("cannot save the model to {}", folder.display())));
@@ -94,10 +101,10 @@ fn remove(folder: &Path) -> Result<()> {
 fn write_files(
     folder: &Path,
     desc: &TrainerDesc,
-    root: &RootScope,
+    tables: &Tables<'_>,
     shard_bytes: usize,
 ) -> Result<()> {
-    let (mut entries, mut shards) = (Vec::new(), Vec::new());
+    let (root, mut entries, mut shards) = (tables.root, Vec::new(), Vec::new());
     for name in root.names() {
         let (keys, rows, dim) = match root.kind(name)? {
             ParamKind::Dense(shape) => {
@@ -109,11 +116,11 @@ fn write_files(
             }
             ParamKind::FixedTable { rows, dim } => (None, rows as usize, dim),
             ParamKind::GrowingTable { dim } => {
-                let keys: Rc<[u64]> = root.ids(name)?.into();
+                let keys: Rc<[u64]> = tables.ids(name)?.into();
                 (Some(Rc::clone(&keys)), keys.len(), dim)
             }
         };
-        let table = SavedTable { root, name, keys, dim };
+        let table = SavedTable { tables, name, keys, dim };
         let rows_per_shard = (shard_bytes / (4 * dim)).max(1);
         if rows <= rows_per_shard {
             entries.extend(table.entries(0..rows));
@@ -147,7 +154,7 @@ fn write_files(
 
 #[derive(Clone)]
 struct SavedTable<'a> {
-    root: &'a RootScope,
+    tables: &'a Tables<'a>,
     name: &'a str,
     /// A growing table's ids, ascending.
     keys: Option<Rc<[u64]>>,
@@ -182,7 +189,7 @@ impl<'a> SavedTable<'a> {
         for piece in rows.clone().step_by(step).map(|first| first..rows.end.min(first + step)) {
             let ids: Vec<u64> =
                 piece.map(|row| self.keys.as_ref().map_or(row as u64, |keys| keys[row])).collect();
-            put(finite_bytes(self.name, &self.root.rows(self.name, &ids)?)?)?;
+            put(finite_bytes(self.name, &self.tables.rows(self.name, &ids)?)?)?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use oxteam_base::{Error, ErrorKind, Result};
 use oxteam_dataset::BatchReader;
 use oxteam_dump::Chunk;
-use oxteam_engine::{Gradients, Scope};
+use oxteam_engine::{Gradients, OnBucket, Scope, Update};
 
 use crate::barrier::Barrier;
 use crate::profile::Phase;
@@ -109,10 +109,16 @@ impl WorkerContext<'_> {
     /// Runs the forward and backward ops, and counts the batch in the statistics.
     /// A loss that is not finite is an error, and never reaches the weights.
     pub fn compute(&mut self) -> Result<()> {
+        self.compute_with(None)
+    }
+
+    fn compute_with(&mut self, on_bucket: Option<&mut OnBucket<'_>>) -> Result<()> {
         self.expect(&[Stage::Pulled], "compute")?;
         if self.scope.rows() > 0 {
             let times = self.totals.profile.as_mut().map(|profile| &mut profile.ops[..]);
-            self.scope.compute(times).map_err(|error| error.context(self.describe_batch(0)))?;
+            self.scope
+                .compute(times, on_bucket)
+                .map_err(|error| error.context(self.describe_batch(0)))?;
             self.timed_on_device(Phase::Metrics, |this| {
                 this.scope.measure(&mut this.totals.stats)
             })?;
@@ -199,13 +205,7 @@ impl<'a> WorkerContext<'a> {
 
     fn show_batch(&mut self) -> Result<()> {
         self.settle()?;
-        let mut lines = std::mem::take(&mut self.lines);
-        self.format_rows(&mut lines);
-        if self.index == 0 && self.scope.rows() > 0 {
-            self.format_params(&mut lines, self.finished)?;
-        }
-        self.send(self.batch_number(), &mut lines)?;
-        self.lines = lines;
+        self.dump_batch(self.index == 0 && self.scope.rows() > 0)?;
         self.announce_batch()
     }
 
@@ -215,13 +215,50 @@ impl<'a> WorkerContext<'a> {
         self.checked_loss().map(drop)
     }
 
-    pub(crate) fn export_gradients(&mut self, out: &mut Gradients) -> Result<()> {
-        self.timed(Phase::Apply, |this| this.scope.export_gradients(out))
+    pub(crate) fn scope_mut(&mut self) -> &mut Scope {
+        self.scope
     }
 
-    /// Returns false if the parts have no rows, and so make no update.
-    pub(crate) fn apply_mean(&mut self, parts: &[&Gradients]) -> Result<bool> {
-        self.timed(Phase::Apply, |this| this.scope.apply_mean(parts))
+    pub(crate) fn rank(&self) -> usize {
+        self.epoch.team.group.rank()
+    }
+
+    /// This rank's batches in the epoch, once `read` has returned false.
+    pub(crate) fn batches(&self) -> u64 {
+        self.reader.batches()
+    }
+
+    pub(crate) fn compute_in_buckets(&mut self, on_bucket: &mut OnBucket<'_>) -> Result<()> {
+        self.compute_with(Some(on_bucket))
+    }
+
+    pub(crate) fn export_gradients(&mut self, out: &mut Gradients, dense: bool) -> Result<()> {
+        self.applying(|scope| scope.export_gradients(out, dense))
+    }
+
+    /// Returns true to the one worker that ends the update.
+    pub(crate) fn help(&mut self, update: &Update) -> Result<bool> {
+        let routes = self.epoch.team.gpu_routes(self.epoch.cancel);
+        self.applying(|scope| scope.help(update, &routes))
+    }
+
+    pub(crate) fn dumps_params(&self) -> bool {
+        self.epoch.dump.is_some_and(|(tap, _)| tap.has_params())
+    }
+
+    pub(crate) fn dump_rows(&mut self) -> Result<()> {
+        self.dump_batch(false)
+    }
+
+    fn dump_batch(&mut self, with_params: bool) -> Result<()> {
+        let mut lines = std::mem::take(&mut self.lines);
+        self.format_rows(&mut lines);
+        if with_params {
+            self.format_params(&mut lines, self.finished)?;
+        }
+        self.send(self.batch_number(), &mut lines)?;
+        self.lines = lines;
+        Ok(())
     }
 
     pub(crate) fn format_rows(&mut self, lines: &mut Chunk) {
@@ -275,6 +312,22 @@ impl<'a> WorkerContext<'a> {
     /// Books the time of `wait` as waiting for other workers.
     pub(crate) fn wait<T>(&mut self, wait: impl FnOnce() -> T) -> T {
         self.timed(Phase::Wait, |_| wait())
+    }
+
+    pub(crate) fn wait_for_ranks<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        self.timed(Phase::WaitForRanks, |_| wait())
+    }
+
+    pub(crate) fn pulling<T>(&mut self, work: impl FnOnce(&mut Scope) -> T) -> T {
+        self.timed(Phase::Pull, |this| work(this.scope))
+    }
+
+    pub(crate) fn applying<T>(&mut self, work: impl FnOnce(&mut Scope) -> T) -> T {
+        self.timed(Phase::Apply, |this| work(this.scope))
+    }
+
+    pub(crate) fn count_traffic(&mut self, traffic: [[u64; 2]; 4]) {
+        self.totals.profile.iter_mut().for_each(|profile| profile.add_traffic(traffic));
     }
 
     /// In a profile, the phase's time then includes the work that it queues.

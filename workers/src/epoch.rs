@@ -6,7 +6,7 @@ use oxteam_dump::Dump;
 use oxteam_engine::{Scope, Stats};
 
 use crate::barrier::Barrier;
-use crate::{BatchCallback, DeviceWorker, DumpTap, FetchTap, Profile, WorkerContext};
+use crate::{BatchCallback, DeviceWorker, DumpTap, FetchTap, Profile, Team, WorkerContext};
 
 /// What the workers of one epoch share.
 pub struct Epoch<'a> {
@@ -22,11 +22,13 @@ pub struct Epoch<'a> {
     pub thread_barrier: bool,
     /// Time every part of a step.
     pub profiled: bool,
+    /// The ranks that share the epoch.
+    pub team: &'a Team,
     /// The run's stop signal.
     pub cancel: &'a Cancel,
 }
 
-/// What one worker, or all of them, did in an epoch.
+/// What one worker, or all of them on all ranks, did in an epoch.
 // Workers' totals lie side by side, and each is written on every batch.
 #[repr(align(128))]
 pub struct EpochTotals {
@@ -49,10 +51,11 @@ impl Epoch<'_> {
         workers: Vec<Box<dyn DeviceWorker>>,
         scopes: &mut [Scope],
     ) -> Result<EpochTotals> {
-        let barrier = self.thread_barrier.then(|| Barrier::new(workers.len(), self.cancel));
+        let barrier = (self.thread_barrier && !self.team.has_peers())
+            .then(|| Barrier::new(workers.len(), self.cancel));
         let mut totals: Vec<EpochTotals> =
             scopes.iter().map(|scope| EpochTotals::new(scope, self.profiled)).collect();
-        let crew = workers.into_iter().zip(scopes).zip(&mut totals).enumerate();
+        let crew = workers.into_iter().zip(&mut *scopes).zip(&mut totals).enumerate();
         let jobs = crew.map(|(index, ((mut worker, scope), totals))| {
             let barrier = barrier.as_ref();
             move || {
@@ -66,10 +69,17 @@ impl Epoch<'_> {
 
         let merged =
             totals.into_iter().reduce(EpochTotals::merge).filter(|merged| merged.reached_end);
-        let merged = merged.ok_or_else(|| {
+        let mut merged = merged.ok_or_else(|| {
             Error::new(ErrorKind::Other, "every worker returned before the end of the data")
         })?;
-        Ok(EpochTotals { tally: pass.finish(merged.rows_used)?, ..merged })
+        merged.tally = pass.finish(merged.rows_used)?;
+        self.team.merge(
+            &mut merged.stats,
+            &mut merged.rows_used,
+            scopes[0].plan().program(),
+            self.cancel,
+        )?;
+        Ok(merged)
     }
 }
 

@@ -1,5 +1,5 @@
-//! The `DeviceWorker` trait and its kinds, which wire the dataset, the engine and the dump
-//! together. Applications depend on `oxteam`, never on this crate.
+//! The `DeviceWorker` trait and its kinds, which wire the dataset, the engine, the dump and the
+//! process groups together. Applications depend on `oxteam`, never on this crate.
 
 #![forbid(unsafe_code)]
 
@@ -11,6 +11,8 @@ mod hogwild;
 mod profile;
 mod sync;
 mod taps;
+mod team;
+mod transfers;
 mod worker;
 
 pub use context::WorkerContext;
@@ -18,4 +20,6 @@ pub use epoch::{Epoch, EpochTotals};
 pub use event::{BatchCallback, BatchEvent};
 pub use profile::Profile;
 pub use taps::{DumpTap, FetchTap, keepable};
+pub use team::{RowExchange, Team};
+pub use transfers::Transfers;
 pub use worker::{Crew, DeviceWorker, WorkerRegistry};

@@ -15,9 +15,10 @@ pub(crate) enum Phase {
     Format,
     Send,
     Wait,
+    WaitForRanks,
 }
 
-const PHASES: [&str; 7] = [
+const PHASES: [&str; 8] = [
     "read and parse",
     "pull weights",
     "metrics",
@@ -25,7 +26,9 @@ const PHASES: [&str; 7] = [
     "dump: format",
     "dump: wait for writers",
     "wait for other workers",
+    "wait for other ranks",
 ];
+const TRAFFIC: [&str; 4] = ["ids", "table rows", "table gradients", "layer gradients"];
 /// The phases that come before the ops in a step.
 const BEFORE_OPS: usize = 2;
 
@@ -37,6 +40,8 @@ pub struct Profile {
     pub(crate) phases: [Duration; PHASES.len()],
     pub(crate) batches: u64,
     pub(crate) rows: u64,
+    /// The bytes and messages that went to other ranks, by kind.
+    pub(crate) traffic: [[u64; 2]; TRAFFIC.len()],
 }
 
 impl Profile {
@@ -49,6 +54,7 @@ impl Profile {
             phases: Default::default(),
             batches: 0,
             rows: 0,
+            traffic: Default::default(),
         }
     }
 
@@ -66,6 +72,15 @@ impl Profile {
         mine.zip(other.ops.iter().chain(&other.phases)).for_each(|(mine, theirs)| *mine += *theirs);
         self.batches += other.batches;
         self.rows += other.rows;
+        self.add_traffic(other.traffic);
+    }
+
+    pub(crate) fn add_traffic(&mut self, more: [[u64; 2]; TRAFFIC.len()]) {
+        self.traffic
+            .as_flattened_mut()
+            .iter_mut()
+            .zip(more.as_flattened())
+            .for_each(|(mine, theirs)| *mine += theirs);
     }
 }
 
@@ -85,6 +100,17 @@ impl fmt::Display for Profile {
         for (name, seconds) in parts.chain([("total", total)]) {
             let (each, share) = (1e6 * seconds / self.batches as f64, 100.0 * seconds / total);
             writeln!(f, "{name:width$}  {seconds:9.3}  {each:10.1}  {share:5.1}%")?;
+        }
+        for (name, [bytes, messages]) in
+            TRAFFIC.iter().zip(self.traffic).filter(|(_, [_, messages])| *messages > 0)
+        {
+            let batches = self.batches.max(1);
+            writeln!(
+                f,
+                "sent per batch: {} bytes of {name}, in {:.1} message(s)",
+                bytes / batches,
+                messages as f64 / batches as f64
+            )?;
         }
         write!(
             f,

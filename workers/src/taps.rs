@@ -112,6 +112,18 @@ impl DumpTap {
         Ok(Self { format, fields, params })
     }
 
+    /// Leaves the parameters to another rank's dump. A table, which no rank has whole, is refused.
+    pub fn share_with_ranks(&mut self, program: &Program, rank: usize) -> Result<()> {
+        let whole = self.params.iter().all(|id| !matches!(program.role(*id), Role::Table(_)));
+        require(
+            whole,
+            "params",
+            "a table is shared out among the ranks; dump its embedding layer instead",
+        )?;
+        self.params.retain(|_| rank == 0);
+        Ok(())
+    }
+
     /// The values that the plan must show.
     pub fn fields(&self) -> &[ValueId] {
         &self.fields

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use oxteam_base::{Cancel, Error, Result, names};
 
-use crate::WorkerContext;
 use crate::hogwild::Hogwild;
 use crate::sync::SyncWorker;
+use crate::{Team, WorkerContext};
 
 /// One thread's training loop. It decides when the phases of a step run; the context runs them.
 pub trait DeviceWorker: Send {
@@ -22,6 +22,12 @@ pub struct Crew<'a> {
     pub workers: usize,
     /// The batches whose mean gradient makes one update, for the kinds that combine them.
     pub batches_per_step: usize,
+    /// Rows per batch.
+    pub batch_size: usize,
+    /// Whether they compute gradients.
+    pub training: bool,
+    /// The ranks that they work with.
+    pub team: &'a Team,
     /// The run's stop signal.
     pub cancel: &'a Cancel,
 }

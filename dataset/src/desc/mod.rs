@@ -45,6 +45,9 @@ pub struct DatasetDesc {
     pub in_memory: bool,
     /// Whether each epoch takes the rows in a new order, which the trainer's seed decides.
     pub shuffle: Shuffle,
+    /// How several ranks share the rows. By default, by files if there are enough, and else by
+    /// batches; an application's rows are each rank's own.
+    pub shard: Option<Shard>,
     /// The rows that a streaming shuffle mixes at a time.
     pub shuffle_buffer: usize,
     /// In memory: rows with one instance id become one row.
@@ -87,6 +90,7 @@ impl Default for DatasetDesc {
             decimal_comma: None,
             in_memory: false,
             shuffle: Shuffle::None,
+            shard: None,
             shuffle_buffer: 100_000,
             merge_by_lineid: false,
             merge_size: 2,
@@ -123,6 +127,7 @@ impl DatasetDesc {
         some decimal_comma: bool,
         value in_memory: bool,
         value shuffle: Shuffle,
+        some shard: Shard,
         value shuffle_buffer: usize,
         value merge_by_lineid: bool,
         value merge_size: usize,
@@ -161,6 +166,7 @@ impl DatasetDesc {
             readers: None,
             pipe_command: None,
             rejects: None,
+            shard: None,
             slots_shuffle: Vec::new(),
             ..self.clone()
         }
@@ -266,8 +272,21 @@ pub enum Shuffle {
     None,
     /// A new one: of all rows in memory, or else of the files and within the shuffle buffer.
     Local,
-    /// In a single process, the same as `Local`.
+    /// As `Local`, after the ranks have exchanged their rows in memory, or else their files.
     Global,
+}
+
+/// How several ranks share a dataset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Shard {
+    /// They take the files in turn.
+    Files,
+    /// Each goes through all rows, and they take the batches in turn.
+    Batches,
+    /// Each has rows of its own, and takes all of them.
+    None,
 }
 
 /// What a bad row does to the run.

@@ -4,24 +4,31 @@ mod arenas;
 mod batches;
 mod merge;
 mod rows;
+mod spread;
 
 use std::ops::Range;
 
-use oxteam_base::{Batch, Result, run_scoped};
+use oxteam_base::{Batch, Cancel, Result, run_scoped};
+use xxhash_rust::xxh64::xxh64;
 
 use self::arenas::{Arenas, Place};
 use self::rows::{Packed, Wanted};
+use crate::bad_rows::BadRows;
 use crate::permutation::{Permutation, derive_key};
-use crate::{Pass, Schema, Tally};
+use crate::{Pass, Ranks, Schema, Tally};
 
 pub(crate) struct Loaded {
     arenas: Arenas,
     /// Of each batch or each row, in the order of the input.
     places: Vec<Place>,
     pub by_row: bool,
-    /// Its `used` counts the rows of the input, of which merging may have made fewer.
+    /// This rank holds all ranks' rows.
+    pub is_whole: bool,
+    /// What this rank has read and skipped. Its `used` counts only rows that merging has absorbed.
     pub tally: Tally,
     pub rows: u64,
+    /// The good rows over all ranks, once they are merged and their counts are checked.
+    pub settled: Option<u64>,
 }
 
 /// What one loading thread has packed.
@@ -56,7 +63,7 @@ impl Share {
 
 impl Loaded {
     /// Reads all of a pass, on as many threads as the dataset has readers.
-    pub fn load(pass: &Pass<'_>, by_row: bool) -> Result<Self> {
+    pub fn load(pass: &Pass<'_>, by_row: bool, is_whole: bool) -> Result<Self> {
         let mut shares: Vec<Share> = (0..pass.schema.readers()).map(|_| Share::default()).collect();
         run_scoped(
             &pass.cancel,
@@ -73,14 +80,56 @@ impl Loaded {
             );
         }
         batches.sort_unstable_by_key(|(number, _)| *number);
-        let mut places = batches.into_iter().map(|(_, places)| places).collect::<Vec<_>>().concat();
-        let mut rows = shares.into_iter().map(|share| share.rows).sum();
-        let mut used = rows;
-        if pass.schema.desc.merge_by_lineid {
-            (arenas, places, used) = merge::merge(pass.schema, &arenas, &places, &pass.bad_rows)?;
-            rows = places.len() as u64;
+        let places = batches.into_iter().map(|(_, places)| places).collect::<Vec<_>>().concat();
+        let rows = shares.iter().map(|share| share.rows).sum();
+        Ok(Self { arenas, places, by_row, is_whole, tally: pass.own_tally(0), rows, settled: None })
+    }
+
+    /// Merges rows by ins_id, after bringing those with one id to one rank.
+    pub fn merge(
+        &mut self,
+        schema: &Schema,
+        ranks: Option<&Ranks>,
+        bad_rows: &BadRows<'_>,
+    ) -> Result<()> {
+        if let Some(ranks) = ranks.filter(|_| !self.is_whole) {
+            let by_id = |_, row: Packed<'_>| (xxh64(row.ins_id(), 0) % ranks.size as u64) as usize;
+            self.spread(schema.slots().len(), ranks, &bad_rows.cancel, by_id)?;
         }
-        Ok(Self { arenas, places, by_row, tally: pass.finish(used)?, rows })
+        let members;
+        (self.arenas, self.places, members) =
+            merge::merge(schema, &self.arenas, &self.places, bad_rows)?;
+        self.rows = self.places.len() as u64;
+        self.tally.add(&Tally {
+            read: 0,
+            used: members - self.rows,
+            skipped_by_reason: bad_rows.skipped_by_reason(),
+        });
+        Ok(())
+    }
+
+    /// Deals the rows out to all ranks, evenly and at random.
+    pub fn shuffle_over(
+        &mut self,
+        schema: &Schema,
+        ranks: &Ranks,
+        key: u64,
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let order = Permutation::new(self.places.len(), derive_key(key, ranks.rank as u64));
+        self.spread(schema.slots().len(), ranks, cancel, |place, _| {
+            (order.at(place) + ranks.rank) % ranks.size
+        })
+    }
+
+    pub fn batches(&self, batch_size: usize) -> u64 {
+        self.places.len().div_ceil(if self.by_row { batch_size } else { 1 }) as u64
+    }
+
+    /// This rank's part of the tally, if its readers got so many rows.
+    pub fn own_tally(&self, rows: u64, counts_here: bool) -> Tally {
+        let own = if counts_here { self.tally.clone() } else { Tally::default() };
+        Tally { used: own.used + rows, ..own }
     }
 }
 

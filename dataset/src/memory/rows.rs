@@ -72,6 +72,17 @@ impl Packer<'_> {
 pub(super) struct Packed<'a>(pub &'a [u8]);
 
 impl<'a> Packed<'a> {
+    /// Its own bytes, if it has so many slots.
+    pub fn whole(mut self, columns: usize) -> &'a [u8] {
+        let start = self.0;
+        self.origin(0);
+        [1, 1]
+            .into_iter()
+            .chain(std::iter::repeat_n(4, columns))
+            .for_each(|size| _ = self.next(size));
+        &start[..start.len() - self.0.len()]
+    }
+
     pub fn ins_id(mut self) -> &'a [u8] {
         self.origin(0);
         self.next(1).0

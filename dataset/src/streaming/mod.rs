@@ -18,6 +18,7 @@ pub(crate) use self::lanes::Reading;
 use self::lanes::{Lanes, Run};
 use self::window::{Places, ShuffleBuffer};
 use crate::permutation::{Permutation, derive_key};
+use crate::sharing::Turns;
 
 /// A batch's rows, not yet parsed.
 #[derive(Default)]
@@ -62,6 +63,7 @@ struct Position {
 pub(crate) struct Cursor {
     position: Mutex<Position>,
     total_bytes: Option<u64>,
+    turns: Turns,
     /// Fires with the run's cancel, and also when the cursor is dropped.
     stop: Cancel,
     _follows_run: Subscription,
@@ -69,16 +71,23 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
-    /// With a `shuffle` key, the files and the rows of the shuffle buffer come in its order.
-    pub fn open(reading: Reading, shuffle: Option<u64>, cancel: &Cancel) -> Result<Self> {
-        let (stop, follows_run) = cancel.child();
-        let (files, desc) = (reading.files.len(), &reading.schema.desc);
-        let permutation = shuffle.map(|key| Permutation::new(files, derive_key(key, 1)));
-        let order: Vec<usize> =
-            (0..files).map(|place| permutation.map_or(place, |order| order.at(place))).collect();
+    /// Reads the files that `order` numbers. With a `shuffle` key, they and the rows of the shuffle
+    /// buffer come in its order.
+    pub fn open(
+        reading: Reading,
+        order: &[usize],
+        shuffle: Option<u64>,
+        turns: Turns,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let ((stop, follows_run), desc) = (cancel.child(), &reading.schema.desc);
+        let permutation = shuffle.map(|key| Permutation::new(order.len(), derive_key(key, 1)));
+        let order: Vec<usize> = (0..order.len())
+            .map(|place| order[permutation.map_or(place, |order| order.at(place))])
+            .collect();
         let buffer =
             shuffle.map(|key| ShuffleBuffer::new(key, desc.shuffle_buffer, desc.batch_size));
-        let total_bytes: Option<u64> = reading.files.iter().map(|file| file.size).sum();
+        let total_bytes: Option<u64> = order.iter().map(|file| reading.files[*file].size).sum();
         let mut threads = Threads::new(&stop);
         let lanes = Lanes::start(reading, &order, &mut threads, &stop)
             .inspect_err(|error| stop.fail(error.clone()))?;
@@ -86,18 +95,28 @@ impl Cursor {
             position: Mutex::new(Position { lanes, buffer, next_batch: 0 }),
             total_bytes: total_bytes.filter(|total| *total > 0),
             stop,
+            turns,
             _follows_run: follows_run,
             _threads: threads,
         })
     }
 
-    /// Takes the next batch's rows. Returns false at the end of the list.
+    /// Takes the rows of this rank's next batch. Returns false at the end of the list.
     pub fn next(&self, raw: &mut RawBatch) -> Result<bool> {
-        raw.clear();
         let mut position = self.position.lock();
+        while self.advance(&mut position, raw)? {
+            if self.turns.owns(raw.number) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn advance(&self, position: &mut Position, raw: &mut RawBatch) -> Result<bool> {
+        raw.clear();
         // A failure is sticky, so that no other reader mistakes it for the end of a file.
         self.stop.check()?;
-        let Position { lanes, buffer, next_batch } = &mut *position;
+        let Position { lanes, buffer, next_batch } = position;
         let disk_bytes = match buffer {
             None => {
                 lanes.deal(&mut raw.runs).map(|(rows, _)| (rows > 0).then_some(lanes.disk_bytes))
@@ -116,6 +135,11 @@ impl Cursor {
         raw.number = *next_batch;
         *next_batch += 1;
         Ok(true)
+    }
+
+    /// The batches so far, of any rank.
+    pub fn batches(&self) -> u64 {
+        self.position.lock().next_batch
     }
 
     /// The rows found in the files so far.

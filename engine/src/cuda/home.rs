@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::driver::{Event, Memory};
 use super::{Gpu, Lane, View};
 use crate::optimizer::DeviceRule;
-use crate::{Optimizer, Program};
+use crate::{GpuRoutes, Optimizer, Program};
 
 /// The last turns at the parameters, as events on their streams.
 #[derive(Default)]
@@ -86,6 +86,8 @@ impl Home {
 pub(crate) struct DeviceDense {
     /// The weights, then each array of optimizer state.
     store: Memory,
+    /// The last step's mean gradient, then room for those that come from other GPUs.
+    sum: Mutex<Memory>,
     home: Arc<Home>,
     /// Each parameter's place in an array of `len` floats.
     places: Vec<View>,
@@ -130,7 +132,16 @@ impl DeviceDense {
             stream.fill(store.address() + (4 * len * array) as u64, len, first.to_bits())?;
         }
         stream.write(store.address(), &weights)?;
-        Ok(Self { store, home: Arc::clone(home), places, len, trained, version: AtomicU64::new(1) })
+        let sum = Mutex::new(Memory::empty(&home.gpu.context));
+        Ok(Self {
+            store,
+            sum,
+            home: Arc::clone(home),
+            places,
+            len,
+            trained,
+            version: AtomicU64::new(1),
+        })
     }
 
     pub(super) fn weights(&self) -> u64 {
@@ -182,6 +193,54 @@ impl DeviceDense {
             self.trained,
             &[&self.trained, rule, &self.weights(), &self.len, &gradients, &loss],
         )
+    }
+
+    /// Updates from the weighted sum of gradients on GPUs, in their order and then over all ranks,
+    /// and waits. Each part is a GPU's place in the list, an address there, and a weight.
+    pub fn apply_parts(
+        &self,
+        optimizer: &Optimizer,
+        step: u64,
+        parts: &[(usize, u64, f32)],
+        routes: &dyn GpuRoutes,
+    ) -> Result<()> {
+        let (Errands { visitor, .. }, mut sum) = (&mut *self.home.errands(), self.sum.lock());
+        let (lane, bytes) = (&visitor.lane, 4 * self.trained);
+        sum.reserve(bytes * (1 + parts.iter().filter(|(gpu, ..)| *gpu > 0).count()), &lane.stream)?;
+        let (mut moves, mut at_home) = (Vec::new(), Vec::new());
+        for &(gpu, address, weight) in parts {
+            let landing = sum.address() + (bytes * (1 + moves.len())) as u64;
+            moves.extend((gpu > 0).then_some((gpu, address, landing)));
+            at_home.push((if gpu > 0 { landing } else { address }, weight));
+        }
+        if !moves.is_empty() {
+            routes.gather(&moves, self.trained)?;
+        }
+        let add = |(address, weight): &(u64, f32)| {
+            lane.run(
+                "add_weighted",
+                self.trained,
+                &[&self.trained, &sum.address(), address, weight],
+            )
+        };
+        let queued = lane
+            .stream
+            .fill(sum.address(), self.trained, 0)
+            .and_then(|()| at_home.iter().try_for_each(add));
+        queued.and(lane.stream.synchronize())?;
+        routes.sum_over_ranks(sum.address(), self.trained)?;
+        let queued = self.home.turn(visitor, true, || {
+            self.update(lane, &optimizer.device_rule(step), sum.address(), 0)
+        });
+        queued.and(lane.stream.synchronize())
+    }
+
+    /// A parameter's part of the gradient that `apply_parts` last updated with.
+    pub fn last_sum(&self, param: usize) -> Result<Vec<f32>> {
+        let (errands, sum) = (self.home.errands(), self.sum.lock());
+        let view = self.view(param, sum.address());
+        let mut values = vec![0.0; view.len];
+        errands.visitor.lane.read(&mut values, view.address).map(|()| values)
     }
 
     /// Updates from gradients on the host, one list per parameter, and waits.

@@ -22,6 +22,11 @@ pub trait CudaOp {
 
     /// Queues the computation of one input's gradient.
     fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()>;
+
+    /// Whether it does more than queue work, and so cannot be recorded.
+    fn needs_the_host(&self) -> bool {
+        false
+    }
 }
 
 /// A row-major value in device memory. As a kernel's argument it is its address.
@@ -174,6 +179,8 @@ pub struct Launch<'a> {
     pub(super) views: &'a Views,
     pub(super) inputs: &'a [Location],
     pub(super) backward: Option<(Location, Location)>,
+    /// The batch's number, for an op that needs the host.
+    pub(crate) batch: u64,
 }
 
 impl Launch<'_> {
@@ -199,6 +206,16 @@ impl Launch<'_> {
         let mut all: [&dyn Argument; 12] = [&threads; 12];
         all[1..=N].copy_from_slice(&arguments);
         self.lane.run(kernel, threads, &all[..=N])
+    }
+
+    /// Waits for the device.
+    pub(crate) fn read(&self, to: &mut [f32], from: View) -> Result<()> {
+        self.lane.read(to, from.address)
+    }
+
+    /// Waits for the device.
+    pub(crate) fn write(&self, to: View, from: &[f32]) -> Result<()> {
+        self.lane.stream.write(to.address, from)
     }
 
     pub(crate) fn fill(&self, to: View, value: f32) -> Result<()> {

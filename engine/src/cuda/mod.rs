@@ -23,7 +23,7 @@ pub use self::launch::{CudaOp, Launch, View};
 pub(crate) use self::launch::{Lane, Operand};
 pub(crate) use self::scope::CudaScope;
 pub(crate) use self::table::DeviceTable;
-use crate::Devices;
+use crate::{Devices, Shard};
 
 fn device_error(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Device, message)
@@ -38,6 +38,8 @@ pub(crate) struct Gpu {
 /// The GPUs of a trainer. The first one is the home of the parameters.
 pub(crate) struct Gpus {
     all: Vec<Arc<Gpu>>,
+    pub ordinals: Vec<usize>,
+    pub sums_gradients: bool,
     pub home: Arc<Home>,
     tf32: bool,
 }
@@ -47,7 +49,13 @@ impl Gpus {
     pub fn open(devices: &Devices) -> Result<Option<Self>> {
         let Some(listed) = &devices.gpus else { return Ok(None) };
         let count = libraries::load_all().and_then(|()| driver::device_count())?;
-        let ordinals = if listed.is_empty() { (0..count).collect() } else { listed.clone() };
+        let mut ordinals = if listed.is_empty() { (0..count).collect() } else { listed.clone() };
+        // With too few to share out, the launcher or the config has given each rank its own.
+        let Shard { rank, size } = devices.neighbours;
+        if ordinals.len() >= size {
+            ordinals =
+                ordinals[rank * ordinals.len() / size..(rank + 1) * ordinals.len() / size].to_vec();
+        }
         if let Some(missing) = ordinals.iter().find(|ordinal| **ordinal >= count) {
             let problem = format!(
                 "there is no GPU {missing}; this process sees {count}, numbered from 0 (`oxteam doctor` lists them)"
@@ -63,17 +71,14 @@ impl Gpus {
             )?;
             Ok(Arc::new(Gpu { module, context }))
         };
-        let all: Vec<_> = ordinals.into_iter().map(open).collect::<Result<_>>()?;
+        let all: Vec<_> = ordinals.iter().copied().map(open).collect::<Result<_>>()?;
         for away in &all[1..] {
             away.context
                 .connect(&all[0].context)
                 .and_then(|()| all[0].context.connect(&away.context))?;
         }
-        Ok(Some(Self { home: Arc::new(Home::new(&all[0])?), all, tf32: devices.tf32 }))
-    }
-
-    pub fn count(&self) -> usize {
-        self.all.len()
+        let (home, sums_gradients) = (Arc::new(Home::new(&all[0])?), devices.sums_on_gpus);
+        Ok(Some(Self { all, ordinals, sums_gradients, home, tf32: devices.tf32 }))
     }
 }
 

@@ -15,7 +15,7 @@ use super::frame::{Frame, Needs, Progress, Setting, copy_offsets};
 use super::home::Visitor;
 use super::launch::Workbench;
 use super::table::Update;
-use super::{DeviceDense, DeviceTable, Gpus, Home, Launch, View};
+use super::{CudaOp, DeviceDense, DeviceTable, Gpus, Home, Launch, View};
 use crate::op::Access;
 use crate::plan::{Location, Task};
 use crate::root::TableStore;
@@ -55,6 +55,8 @@ pub(crate) struct CudaScope {
     clocks: Vec<Event>,
     needs: Needs,
     turn: usize,
+    /// Its GPU's place in the list.
+    gpu: usize,
     home: Arc<Home>,
     dense: Arc<DeviceDense>,
     root: Arc<RootScope>,
@@ -103,6 +105,7 @@ impl CudaScope {
             clocks: Vec::new(),
             needs: Needs::new(plan),
             turn: crate::scope::first_turn(worker),
+            gpu: worker % gpus.all.len(),
             home: Arc::clone(home),
             dense: Arc::clone(dense),
             root: Arc::clone(root),
@@ -125,6 +128,10 @@ impl CudaScope {
         self.current = 1 - self.current;
     }
 
+    pub fn working_sets(&mut self) -> (&Batch, &mut [WorkingSet]) {
+        (&self.frames[self.current].batch, &mut self.sets)
+    }
+
     pub fn pull(&mut self) -> Result<()> {
         self.submit(1 - self.current)?;
         let Self { root, plan, dense, needs, sets, visitor, .. } = self;
@@ -132,7 +139,8 @@ impl CudaScope {
         if frame.batch.rows() == 0 {
             return Ok(());
         }
-        for ((table, spec), set) in root.tables.iter().zip(&program.tables).zip(&mut *sets) {
+        let whole = root.tables.iter().filter(|_| root.shard.size == 1);
+        for ((table, spec), set) in whole.zip(&program.tables).zip(&mut *sets) {
             set.gather(spec, &program.slots, &frame.batch);
             if let TableStore::Host(table) = table {
                 table.pull(set, plan.trains(spec.value), self.turn)?;
@@ -212,7 +220,12 @@ impl CudaScope {
         );
         let repeats = signature == previous;
         if frame.graph.as_ref().is_none_or(|(_, captured)| captured != signature) {
-            if !repeats || self.plan.tasks.iter().all(Task::looks_up) {
+            let needs_the_host =
+                |task: &Task| task.node.op.cuda().is_some_and(CudaOp::needs_the_host);
+            if !repeats
+                || self.plan.tasks.iter().all(Task::looks_up)
+                || self.plan.tasks.iter().any(needs_the_host)
+            {
                 return self.queue_tasks(false);
             }
             self.visitor.lane.stream.begin_capture()?;
@@ -255,6 +268,7 @@ impl CudaScope {
                 views: &frame.views,
                 inputs: &task.inputs,
                 backward: task.backward,
+                batch: frame.batch.number,
             };
             queue_task(task, step, frame.partial)
                 .map_err(|error| error.context(self.plan.describe(task)))?;
@@ -447,49 +461,51 @@ impl CudaScope {
         Ok(copy)
     }
 
-    /// Applies gradients that are on the host, and waits.
-    pub fn apply_gradients(&mut self, gradients: &mut Gradients) -> Result<()> {
-        let Some(optimizer) = &self.root.optimizer else { return Ok(()) };
-        let step = self.root.steps.fetch_add(1, Ordering::Relaxed) + 1;
-        let tables = self
-            .root
-            .tables
-            .iter()
-            .zip(&self.plan.program.tables)
-            .zip(&mut self.sets)
-            .zip(&mut gradients.tables);
-        for (((table, _), set), (ids, values)) in
-            tables.filter(|(((_, spec), _), _)| self.plan.trains(spec.value))
-        {
-            set.gather_ids(ids);
-            match table {
-                TableStore::Host(table) => table
-                    .pull(set, true, self.turn)
-                    .and_then(|()| table.apply(optimizer, step, set, values, self.turn))?,
-                TableStore::Device(table) => table.apply(optimizer, step, set, values)?,
-            }
+    pub fn read_bucket(&self, bucket: usize) -> Result<Vec<f32>> {
+        let mut floats = Vec::new();
+        for (_, buffer, _) in &self.plan.buckets[bucket].params {
+            floats.append(self.read(Location::Buffer(*buffer))?.floats_mut());
         }
-        self.dense.apply(optimizer, step, &gradients.dense)
+        Ok(floats)
     }
 
-    pub fn export_gradients(&mut self, out: &mut Gradients) -> Result<()> {
-        let plan = Arc::clone(&self.plan);
-        for ((id, _), to) in plan.program.params.iter().zip(&mut out.dense) {
-            let gradient = plan
-                .gradient_buffer(*id)
-                .map(|buffer| self.read(Location::Buffer(buffer)))
-                .transpose()?;
-            *to = std::mem::take(gradient.unwrap_or_default().floats_mut());
+    /// To the host, or to memory of their own on this GPU.
+    pub fn export_dense(&mut self, out: &mut Gradients) -> Result<()> {
+        if !self.root.sums_on_gpus() {
+            return out
+                .dense
+                .iter_mut()
+                .enumerate()
+                .try_for_each(|(bucket, to)| self.read_bucket(bucket).map(|floats| *to = floats));
         }
-        for (index, (ids, to)) in out
+        let (lane, bytes) = (&self.visitor.lane, 4 * self.dense.trained);
+        out.on_gpus.resize_with(out.on_gpus.len().max(self.gpu + 1), || None);
+        let to = match &mut out.on_gpus[self.gpu] {
+            Some(memory) => memory,
+            none => none.insert(lane.allocate(bytes)?),
+        };
+        let (context, from) =
+            (&*lane.gpu.context, self.frames[self.current].outbox.address() + Frame::GRADIENTS);
+        out.gpu = Some(self.gpu);
+        lane.stream
+            .copy((context, to.address()), (context, from), bytes)
+            .and(lane.stream.synchronize())
+    }
+
+    pub fn export_tables(&mut self, out: &mut Gradients) -> Result<()> {
+        let (plan, root) = (Arc::clone(&self.plan), Arc::clone(&self.root));
+        for (index, to) in out
             .tables
             .iter_mut()
             .enumerate()
             .filter(|(index, _)| plan.trains(plan.program.tables[*index].value))
         {
             self.download_table_gradients(self.current, index)?;
-            ids.extend(self.sets[index].distinct.ids());
-            to.extend(&self.host_gradients);
+            std::mem::swap(&mut to.values, &mut self.host_gradients);
+            match root.tables[index] {
+                TableStore::Host(_) => to.locate(&self.sets[index]),
+                TableStore::Device(_) => to.ids.extend(self.sets[index].distinct.ids()),
+            }
         }
         Ok(())
     }

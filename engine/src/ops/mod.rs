@@ -17,10 +17,12 @@ mod sigmoid_cross_entropy;
 mod slice;
 mod softmax;
 mod softmax_cross_entropy;
+mod transfer;
 
 pub(crate) use self::activation::Activation;
 pub(crate) use self::cast::Cast;
 pub use self::pool::Pooling;
+pub use self::transfer::{PeerLink, Peers};
 use crate::OpRegistry;
 
 /// The ops' own CUDA kernels. Those of `embedding` are the tables'.

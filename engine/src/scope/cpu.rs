@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use oxteam_base::{Batch, Error, ErrorKind, Result, Tensor};
 
+use super::OnBucket;
+use crate::buckets::Bucket;
 use crate::dense::Replica;
 use crate::op::{Access, Scratch};
 use crate::plan::{Extent, Location, Task};
@@ -23,6 +25,13 @@ pub(crate) struct Values {
 }
 
 impl Values {
+    fn append_bucket(&self, bucket: &Bucket, floats: &mut Vec<f32>) {
+        bucket
+            .params
+            .iter()
+            .for_each(|(_, buffer, _)| floats.extend_from_slice(self.buffers[*buffer].floats()));
+    }
+
     #[inline]
     pub fn at(&self, location: Location) -> &Tensor {
         match location {
@@ -83,11 +92,14 @@ impl CpuScope {
         self.values.at(location)
     }
 
+    pub fn working_sets(&mut self) -> (&Batch, &mut [WorkingSet]) {
+        (&self.values.batch, &mut self.values.tables)
+    }
+
     pub fn pull(&mut self) -> Result<()> {
         let program = self.plan.program();
-        for ((table, spec), set) in
-            tables(&self.root).zip(&program.tables).zip(&mut self.values.tables)
-        {
+        let whole = tables(&self.root).filter(|_| self.root.shard.size == 1);
+        for ((table, spec), set) in whole.zip(&program.tables).zip(&mut self.values.tables) {
             set.gather(spec, &program.slots, &self.values.batch);
             table.pull(set, self.plan.trains(spec.value), self.turn)?;
         }
@@ -99,8 +111,13 @@ impl CpuScope {
         Ok(())
     }
 
-    pub fn compute(&mut self, mut times: Option<&mut [Duration]>) -> Result<()> {
+    pub fn compute(
+        &mut self,
+        mut times: Option<&mut [Duration]>,
+        mut on_bucket: Option<&mut OnBucket<'_>>,
+    ) -> Result<()> {
         let Self { plan, values, scratch, partial, .. } = self;
+        let mut buckets = plan.buckets.iter().enumerate().peekable();
         for (index, task) in plan.tasks.iter().enumerate() {
             let started = times.is_some().then(Instant::now);
             let mut result = std::mem::take(&mut values.buffers[task.buffer]);
@@ -112,6 +129,14 @@ impl CpuScope {
             outcome.map_err(|error| error.context(plan.describe(task)))?;
             if let (Some(times), Some(started)) = (&mut times, started) {
                 times[index] += started.elapsed();
+            }
+            if let Some(ready) = &mut on_bucket
+                && let Some((number, bucket)) =
+                    buckets.next_if(|(_, bucket)| bucket.complete_after == index)
+            {
+                let mut floats = Vec::with_capacity(bucket.len);
+                values.append_bucket(bucket, &mut floats);
+                ready(number, floats)?;
             }
         }
         Ok(())
@@ -144,48 +169,21 @@ impl CpuScope {
         Ok(())
     }
 
-    pub fn export_gradients(&self, out: &mut Gradients) {
-        let Self { plan, values, .. } = self;
-        let gradient = |id| plan.gradient_buffer(id).map(|buffer| values.buffers[buffer].floats());
-        for ((id, _), to) in plan.program.params.iter().zip(&mut out.dense) {
-            to.extend(gradient(*id).unwrap_or_default());
-        }
-        for ((spec, set), (ids, to)) in
-            plan.program.tables.iter().zip(&values.tables).zip(&mut out.tables)
-        {
-            if let Some(gradient) = gradient(spec.value) {
-                ids.extend(set.distinct.ids());
-                to.extend(gradient);
-            }
-        }
-    }
-
-    /// Applies these gradients in place of the batch's own.
-    pub fn apply_gradients(&mut self, gradients: &mut Gradients) -> Result<()> {
-        for ((table, set), (ids, _)) in
-            tables(&self.root).zip(&mut self.values.tables).zip(&gradients.tables)
-        {
-            set.gather_ids(ids);
-            table.pull(set, true, self.turn)?;
-        }
-        self.swap_gradients(gradients);
-        let applied = self.apply();
-        self.swap_gradients(gradients);
-        applied
-    }
-
-    fn swap_gradients(&mut self, gradients: &mut Gradients) {
-        let program = self.plan.program();
-        let ids = program
-            .params
+    pub fn export_dense(&self, out: &mut Gradients) {
+        self.plan
+            .buckets
             .iter()
-            .map(|(id, _)| *id)
-            .chain(program.tables.iter().map(|table| table.value));
-        for (id, other) in ids.zip(
-            gradients.dense.iter_mut().chain(gradients.tables.iter_mut().map(|(_, values)| values)),
-        ) {
-            if let Some(buffer) = self.plan.gradient_buffer(id) {
-                std::mem::swap(self.values.buffers[buffer].floats_mut(), other);
+            .zip(&mut out.dense)
+            .for_each(|(bucket, to)| self.values.append_bucket(bucket, to));
+    }
+
+    pub fn export_tables(&mut self, out: &mut Gradients) {
+        let Self { plan, values, .. } = self;
+        for ((spec, set), to) in plan.program.tables.iter().zip(&values.tables).zip(&mut out.tables)
+        {
+            if let Some(buffer) = plan.gradient_buffer(spec.value) {
+                to.locate(set);
+                std::mem::swap(&mut to.values, values.buffers[buffer].floats_mut());
             }
         }
     }

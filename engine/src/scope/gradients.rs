@@ -1,61 +1,45 @@
 //! A batch's gradients apart from their scope, for updates that several batches make together.
 
-use crate::Program;
-use crate::simd::zip_row;
-use crate::table::Distinct;
+use crate::Plan;
+use crate::cuda::Memory;
+use crate::table::TableGradient;
 
-/// The gradients of all parameters over some rows. Those that are not trained have none.
+/// What some rows bring to an update: the gradients of their mean loss. Whatever is not trained, or
+/// goes to the update by another way, is empty.
 #[derive(Default)]
 pub struct Gradients {
-    pub(crate) rows: usize,
-    pub(crate) dense: Vec<Vec<f32>>,
-    /// Each table's distinct ids, and their gradients.
-    pub(crate) tables: Vec<(Vec<u64>, Vec<f32>)>,
+    /// The rows.
+    pub rows: usize,
+    /// The layers' parameters, by bucket.
+    pub dense: Vec<Vec<f32>>,
+    /// The GPU on which they are instead, and their memory on each GPU that has had them.
+    pub(crate) gpu: Option<usize>,
+    pub(crate) on_gpus: Vec<Option<Memory>>,
+    pub(crate) tables: Vec<TableGradient>,
 }
 
 impl Gradients {
-    /// Empties it for so many rows of `program`, keeping its memory.
-    pub(super) fn reset(&mut self, program: &Program, rows: usize) {
-        self.rows = rows;
-        self.dense.resize_with(program.params.len(), Vec::new);
+    /// Empties it for so many rows, keeping its memory.
+    pub fn reset(&mut self, plan: &Plan, rows: usize) {
+        (self.rows, self.gpu) = (rows, None);
+        self.dense.resize_with(plan.buckets.len(), Vec::new);
         self.dense.iter_mut().for_each(Vec::clear);
-        self.tables.resize_with(program.tables.len(), Default::default);
-        for (ids, values) in &mut self.tables {
-            ids.clear();
-            values.clear();
+        self.tables.resize_with(plan.program.tables.len(), Default::default);
+        self.tables.iter_mut().for_each(TableGradient::clear);
+    }
+
+    /// Takes the gradients of the rows that it was [served](crate::Scope::serve).
+    pub fn accept(&mut self, plan: &Plan, mut values: &[f32]) {
+        for (table, spec) in self.tables.iter_mut().zip(&plan.program.tables) {
+            let own;
+            (own, values) = values.split_at(table.len() * spec.desc.dim);
+            table.values.extend_from_slice(own);
         }
     }
 
-    /// Becomes the row-weighted mean of `parts`, summed in their order.
-    pub(super) fn set_mean(&mut self, program: &Program, parts: &[&Self], distinct: &mut Distinct) {
-        let total = parts.iter().map(|part| part.rows).sum();
-        self.reset(program, total);
-        let weighted = || {
-            parts
-                .iter()
-                .filter(|part| part.rows > 0)
-                .map(|part| (part, part.rows as f32 / total as f32))
-        };
-        for (param, sum) in self.dense.iter_mut().enumerate() {
-            for (part, weight) in weighted() {
-                sum.resize(part.dense[param].len(), 0.0);
-                zip_row(sum, &part.dense[param], |sum, g| sum + weight * g);
-            }
-        }
-        for (table, (ids, sum)) in self.tables.iter_mut().enumerate() {
-            let dim = program.tables[table].desc.dim;
-            distinct.reset(weighted().map(|(part, _)| part.tables[table].0.len()).sum());
-            weighted().for_each(|(part, _)| _ = distinct.add(part.tables[table].0.iter().copied()));
-            ids.extend(distinct.ids());
-            sum.resize(ids.len() * dim, 0.0);
-            let rows = weighted().flat_map(|(part, weight)| {
-                part.tables[table].1.chunks(dim).map(move |row| (row, weight))
-            });
-            for (position, (row, weight)) in distinct.positions().iter().zip(rows) {
-                zip_row(&mut sum[*position as usize * dim..][..dim], row, |sum, g| {
-                    sum + weight * g
-                });
-            }
-        }
+    /// Takes over the gradients that `other` has on a GPU.
+    pub fn take_from_gpu(&mut self, other: &mut Self) {
+        self.gpu = other.gpu.take();
+        std::mem::swap(&mut self.on_gpus, &mut other.on_gpus);
     }
 }

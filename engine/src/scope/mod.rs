@@ -13,8 +13,12 @@ use self::cpu::CpuScope;
 pub use self::gradients::Gradients;
 use crate::cuda::CudaScope;
 use crate::plan::Location;
-use crate::table::Distinct;
-use crate::{Plan, Role, RootScope, Stats, ValueId};
+use crate::shard::Routes;
+use crate::table::WorkingSet;
+use crate::{GpuRoutes, Plan, Role, RootScope, Stats, Update, ValueId, update};
+
+/// Gets a bucket's number and its gradients, as soon as they are complete.
+pub type OnBucket<'a> = dyn FnMut(usize, Vec<f32>) -> Result<()> + 'a;
 
 /// Where a worker starts among stripes and chunks, so that workers do not queue up.
 pub(crate) fn first_turn(worker: usize) -> usize {
@@ -42,9 +46,13 @@ pub struct Scope {
     backend: Backend,
     root: Arc<RootScope>,
     plan: Arc<Plan>,
-    /// The last update that `apply_mean` made, until the next pull; else it has no rows.
-    mean: Gradients,
-    distinct: Distinct,
+    /// The gradients of the layers' parameters in an update that is being shown, until the next pull.
+    means: Vec<Vec<f32>>,
+    scratch: update::Scratch,
+    routes: Routes,
+    turn: usize,
+    /// For other ranks' requests.
+    served: Vec<WorkingSet>,
 }
 
 impl Scope {
@@ -104,8 +112,11 @@ impl Scope {
             backend,
             root: Arc::clone(root),
             plan: Arc::clone(plan),
-            mean: Gradients::default(),
-            distinct: Distinct::default(),
+            means: Vec::new(),
+            scratch: update::Scratch::default(),
+            routes: Routes::default(),
+            turn: first_turn(worker),
+            served: WorkingSet::for_tables(plan.program()),
         })
     }
 
@@ -141,16 +152,30 @@ impl Scope {
         }
     }
 
-    /// Copies what the batch needs from the root scope: dense weights and table rows.
+    /// Copies what the batch needs from the root scope: dense weights, and the rows of tables
+    /// that are not sharded.
     pub fn pull(&mut self) -> Result<()> {
-        self.mean.rows = 0;
+        self.means.clear();
         either!(&mut self.backend, scope => scope.pull())
     }
 
     /// Runs the plan on a batch that has rows, touching nothing shared. Each task's time is added
     /// to `times`, if given.
-    pub fn compute(&mut self, times: Option<&mut [Duration]>) -> Result<()> {
-        either!(&mut self.backend, scope => scope.compute(times))
+    pub fn compute(
+        &mut self,
+        times: Option<&mut [Duration]>,
+        on_bucket: Option<&mut OnBucket<'_>>,
+    ) -> Result<()> {
+        match &mut self.backend {
+            Backend::Cpu(scope) => scope.compute(times, on_bucket),
+            Backend::Cuda(scope) => {
+                scope.compute(times)?;
+                on_bucket.map_or(Ok(()), |ready| {
+                    (0..self.plan.buckets.len())
+                        .try_for_each(|bucket| ready(bucket, scope.read_bucket(bucket)?))
+                })
+            }
+        }
     }
 
     /// Counts the computed batch, in `stats` or on the device until [`collect`](Self::collect).
@@ -206,34 +231,90 @@ impl Scope {
         let program = self.plan.program();
         Ok(match (program.role(id), program.role(program.primal(id)), &self.backend) {
             (Role::Param(_) | Role::Table(_), ..) => Cow::Owned(self.root.get(program.name(id))?),
-            (_, Role::Param(param), _) if self.mean.rows > 0 => Cow::Owned(Tensor::from_floats(
-                &program.params[param].1.shape,
-                self.mean.dense[param].clone(),
-            )),
+            (_, Role::Param(param), _) if !self.means.is_empty() => Cow::Owned(
+                Tensor::from_floats(&program.params[param].1.shape, self.means[param].clone()),
+            ),
             (.., Backend::Cpu(scope)) => Cow::Borrowed(scope.value(self.location(id))),
             (.., Backend::Cuda(scope)) => Cow::Owned(scope.read(self.location(id))?),
         })
     }
 
-    /// Copies the batch's gradients out, for an update that several batches make together.
-    pub fn export_gradients(&mut self, out: &mut Gradients) -> Result<()> {
-        out.reset(self.plan.program(), self.rows());
-        match &mut self.backend {
-            _ if out.rows == 0 => {}
-            Backend::Cpu(scope) => scope.export_gradients(out),
-            Backend::Cuda(scope) => scope.export_gradients(out)?,
+    /// Moves the batch's gradients out, for an update that several batches make together. Those
+    /// of the layers stay behind unless `dense`.
+    pub fn export_gradients(&mut self, out: &mut Gradients, dense: bool) -> Result<()> {
+        out.reset(&self.plan, self.rows());
+        if out.rows == 0 {
+            return Ok(());
         }
-        Ok(())
+        match &mut self.backend {
+            Backend::Cpu(scope) => {
+                dense.then(|| scope.export_dense(out));
+                scope.export_tables(out);
+                Ok(())
+            }
+            Backend::Cuda(scope) => dense
+                .then(|| scope.export_dense(out))
+                .unwrap_or(Ok(()))
+                .and_then(|()| scope.export_tables(out)),
+        }
     }
 
-    /// Applies the row-weighted mean of `parts`, summed in their order, as one update. This scope's
-    /// gradients of parameters then read as that mean. Returns false if the parts have no rows.
-    pub fn apply_mean(&mut self, parts: &[&Gradients]) -> Result<bool> {
-        self.mean.set_mean(self.plan.program(), parts, &mut self.distinct);
-        if self.mean.rows > 0 {
-            either!(&mut self.backend, scope => scope.apply_gradients(&mut self.mean))?;
+    /// The update by the mean over `rows` rows, of which `parts` hold all that concerns this rank.
+    pub fn start_update(&self, parts: Vec<Gradients>, rows: usize) -> Update {
+        Update::new(&self.root, &self.plan, parts, rows)
+    }
+
+    /// Does the update's jobs until none is left. Returns true to the one caller that ends it.
+    pub fn help(&mut self, update: &Update, routes: &dyn GpuRoutes) -> Result<bool> {
+        update.help(&mut self.scratch, routes)
+    }
+
+    /// Until the next pull, the gradients of the layers' parameters read as those of an update that has ended.
+    pub fn show(&mut self, update: &Update) -> Result<()> {
+        update.means().map(|means| self.means = means)
+    }
+
+    /// For sharded tables: appends what the batch asks of each rank to that rank's entry.
+    pub fn ask_for_rows(&mut self, requests: &mut [Vec<u64>]) {
+        let (program, (batch, sets)) =
+            (self.plan.program(), either!(&mut self.backend, scope => scope.working_sets()));
+        sets.iter_mut()
+            .zip(&program.tables)
+            .for_each(|(set, spec)| set.gather(spec, &program.slots, batch));
+        self.routes.ask(program, self.root.shard, sets, requests);
+    }
+
+    /// The rows that some rank's batch asks of this one. `part` is where their gradients will go.
+    pub fn serve(&mut self, request: &[u64], part: &mut Gradients) -> Result<Vec<f32>> {
+        let ((counts, mut ids), mut rows) = (request.split_at(self.served.len()), Vec::new());
+        for (index, (set, count)) in self.served.iter_mut().zip(counts).enumerate() {
+            let (own, trained);
+            ((own, ids), trained) = (
+                ids.split_at(*count as usize),
+                self.plan.trains(self.plan.program.tables[index].value),
+            );
+            set.assume_ids(own);
+            self.root.tables[index]
+                .on_host()
+                .map_or(Ok(()), |table| table.pull(set, trained, self.turn))?;
+            rows.extend_from_slice(set.rows.floats());
+            trained.then(|| part.tables[index].locate(set));
         }
-        Ok(self.mean.rows > 0)
+        Ok(rows)
+    }
+
+    /// Takes the rows that `owner` has served.
+    pub fn accept_rows(&mut self, owner: usize, rows: &[f32]) {
+        self.routes.accept(
+            owner,
+            rows,
+            either!(&mut self.backend, scope => scope.working_sets().1),
+        );
+    }
+
+    /// Of the batch's exported gradients, those of the rows that `owner` has served.
+    pub fn gradients_for(&self, owner: usize, gradients: &Gradients) -> Vec<f32> {
+        self.routes.gradients_for(owner, self.plan.program(), gradients)
     }
 
     fn location(&self, id: ValueId) -> Location {

@@ -5,6 +5,8 @@
 //! then scores lose just enough low bits to fit. That depends only on the set of scores, never on
 //! their order or on which worker saw them.
 
+use super::next;
+
 const MAX_BUCKETS: usize = 1 << 17;
 /// Scores are sorted into the buckets this many at a time.
 const PENDING: usize = 1 << 16;
@@ -79,6 +81,22 @@ impl Auc {
         self.absorb(
             other.buckets.iter().map(|bucket| Bucket { key: bucket.key >> lost, ..*bucket }),
         );
+    }
+
+    pub fn write(&mut self, words: &mut Vec<u64>) {
+        self.flush();
+        words.extend([self.shift.into(), self.saw_nan.into(), self.buckets.len() as u64]);
+        words.extend(
+            self.buckets.iter().flat_map(|bucket| [bucket.key, bucket.counts[0], bucket.counts[1]]),
+        );
+    }
+
+    pub fn read(words: &mut impl Iterator<Item = u64>) -> Self {
+        let (shift, saw_nan) = (next(words) as u32, next(words) != 0);
+        let buckets = (0..next(words))
+            .map(|_| Bucket { key: next(words), counts: [next(words), next(words)] })
+            .collect();
+        Self { buckets, shift, saw_nan, ..Self::default() }
     }
 
     /// NaN unless there are both classes.

@@ -1,5 +1,7 @@
 //! A sum of doubles with no rounding until it is read.
 
+use super::next;
+
 /// 32-bit digits from 2^-1074 to beyond the largest double.
 const DIGITS: usize = 68;
 
@@ -38,6 +40,17 @@ impl ExactSum {
     pub fn merge(&mut self, other: &Self) {
         self.digits.iter_mut().zip(other.digits).for_each(|(mine, theirs)| *mine += theirs);
         self.not_finite += other.not_finite;
+    }
+
+    pub fn write(&self, words: &mut Vec<u64>) {
+        words.extend(self.digits.iter().flat_map(|digit| [*digit as u64, (*digit >> 64) as u64]));
+        words.push(self.not_finite.to_bits());
+    }
+
+    pub fn read(words: &mut impl Iterator<Item = u64>) -> Self {
+        let digits =
+            std::array::from_fn(|_| i128::from(next(words)) | i128::from(next(words)) << 64);
+        Self { digits, not_finite: f64::from_bits(next(words)) }
     }
 
     /// The total, to within a unit in the last place.

@@ -73,6 +73,15 @@ impl Total {
         self.count += other.count;
     }
 
+    fn write(&self, words: &mut Vec<u64>) {
+        words.push(self.count);
+        self.sum.write(words);
+    }
+
+    fn read(words: &mut impl Iterator<Item = u64>) -> Self {
+        Self { count: next(words), sum: ExactSum::read(words) }
+    }
+
     fn mean(&self) -> f64 {
         self.sum.value() / self.count as f64
     }
@@ -141,6 +150,41 @@ impl Stats {
         }
     }
 
+    /// For another rank, which has the same program.
+    pub fn to_words(&mut self) -> Vec<u64> {
+        let mut words = Vec::new();
+        self.loss.write(&mut words);
+        for tally in &mut self.metrics {
+            tally.total.write(&mut words);
+            tally.auc.write(&mut words);
+        }
+        for (name, sum) in &self.accumulators {
+            words.push(name.len() as u64);
+            words.extend(name.bytes().map(u64::from));
+            sum.write(&mut words);
+        }
+        words
+    }
+
+    /// The opposite of [`to_words`](Self::to_words).
+    pub fn from_words(program: &Program, words: &[u64]) -> Self {
+        let mut words = words.iter().copied();
+        let loss = Total::read(&mut words);
+        let metrics = program
+            .metrics
+            .iter()
+            .map(|_| Tally { total: Total::read(&mut words), auc: Auc::read(&mut words) })
+            .collect();
+        let mut accumulators = BTreeMap::new();
+        while let Some(length) = words.next() {
+            let name: Vec<u8> =
+                words.by_ref().take(length as usize).map(|byte| byte as u8).collect();
+            accumulators
+                .insert(String::from_utf8_lossy(&name).into_owned(), ExactSum::read(&mut words));
+        }
+        Self { loss, metrics, accumulators }
+    }
+
     /// The mean loss per row, if there was a loss and a row.
     pub fn loss(&self) -> Option<f64> {
         (self.loss.count > 0).then(|| self.loss.mean())
@@ -164,6 +208,10 @@ impl Stats {
         values.extend(self.accumulators.iter().map(|(name, sum)| (name.clone(), sum.value())));
         values
     }
+}
+
+fn next(words: &mut impl Iterator<Item = u64>) -> u64 {
+    words.next().unwrap_or(0)
 }
 
 fn widen(tensor: &Tensor) -> impl Iterator<Item = f64> {

@@ -1,6 +1,7 @@
 //! Embedding tables, shared through lock stripes that a worker visits one at a time.
 
 mod index;
+mod merge;
 mod row_map;
 mod stripes;
 mod working_set;
@@ -8,14 +9,16 @@ mod working_set;
 use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, run_scoped};
 
 use self::index::Index;
+pub(crate) use self::merge::{Merger, TableGradient};
 pub(crate) use self::row_map::RowMap;
-use self::stripes::{STRIPES, Stripes};
+pub(crate) use self::stripes::STRIPES;
+use self::stripes::Stripes;
 pub(crate) use self::working_set::{Distinct, Lookup, WorkingSet};
-use crate::Optimizer;
 use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
 use crate::program::TableSpec;
 use crate::root::Initializer;
 use crate::simd::{prefetch, specialize_width, vectorized, zip_row};
+use crate::{Optimizer, Shard};
 
 /// The row of an id that a table does not hold.
 pub(crate) const ABSENT: u32 = u32::MAX;
@@ -24,7 +27,7 @@ pub(crate) const BULK: usize = 16_384;
 
 /// Rows, each its weights and then its optimizer state.
 enum Stripe {
-    /// Id `i` is row `i / STRIPES` of stripe `i % STRIPES`.
+    /// This rank's `i`-th id is row `i / STRIPES` of stripe `i % STRIPES`.
     Fixed(Pages),
     Growing(Index, Vec<f32>),
 }
@@ -43,6 +46,7 @@ pub(crate) struct Table {
     dim: usize,
     /// `None` for a growing table.
     rows: Option<u64>,
+    shard: Shard,
     initializer: Initializer,
     /// A new row: room for the weights, then the first optimizer state.
     template: Vec<f32>,
@@ -50,17 +54,17 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub fn new(spec: &TableSpec, seed: u64, initial_state: &[f32]) -> Result<Self> {
+    pub fn new(spec: &TableSpec, shard: Shard, seed: u64, initial_state: &[f32]) -> Result<Self> {
         let (dim, rows) = (spec.desc.dim, spec.desc.rows);
         let template: Vec<f32> =
             [0.0].iter().chain(initial_state).flat_map(|first| vec![*first; dim]).collect();
         let initializer = Initializer::new(seed, &spec.desc.name, spec.init_range);
         let stripes: Vec<Stripe> = match rows {
-            Some(rows) => fixed_stripes(rows, dim, &template, initializer)?,
+            Some(rows) => fixed_stripes(rows, shard, dim, &template, initializer)?,
             None => (0..STRIPES).map(|_| Stripe::Growing(Index::default(), Vec::new())).collect(),
         };
         let stripes = Stripes::new(stripes);
-        Ok(Self { name: spec.desc.name.clone(), dim, rows, initializer, template, stripes })
+        Ok(Self { name: spec.desc.name.clone(), dim, rows, shard, initializer, template, stripes })
     }
 
     /// Copies the working set's rows into it. With `grow`, unseen ids get rows; else zeros.
@@ -92,32 +96,45 @@ impl Table {
         turn: usize,
     ) -> Result<()> {
         let WorkingSet { refs, stripe_ends, every_row, .. } = set;
-        // Rows outside the batch, which only a dense update touches, share one gradient of zeros.
-        let (len, zeros) = (gradients.len(), (gradients.len() / self.dim) as u32);
+        let len = gradients.len();
         gradients.resize(len + self.dim, 0.0);
         let applied = self.stripes.visit(stripe_ends, turn, !optimizer.lazy, |stripe, range| {
-            let (mut refs, store) = (&refs[range], stripe.store());
-            if !optimizer.lazy {
-                every_row.clear();
-                every_row.extend(
-                    (0..(store.len() / self.template.len()) as u32)
-                        .map(|row| RowRef { row, position: zeros }),
-                );
-                refs.iter().for_each(|at| every_row[at.row as usize] = *at);
-                refs = every_row;
-            }
-            refs.iter()
-                .take(PREFETCH_DISTANCE)
-                .for_each(|at| prefetch(store, at.row as usize * self.template.len()));
-            optimizer.update(step, store, self.dim, refs, gradients);
+            self.update(optimizer, step, stripe.store(), &refs[range], gradients, every_row);
             Ok(())
         });
         gradients.truncate(len);
         applied
     }
 
+    /// `gradients` ends in a row of zeros, for the rows that only a dense update touches.
+    fn update(
+        &self,
+        optimizer: &Optimizer,
+        step: u64,
+        store: &mut [f32],
+        refs: &[RowRef],
+        gradients: &[f32],
+        every_row: &mut Vec<RowRef>,
+    ) {
+        if !optimizer.lazy {
+            let zeros = (gradients.len() / self.dim - 1) as u32;
+            every_row.clear();
+            every_row.extend(
+                (0..(store.len() / self.template.len()) as u32)
+                    .map(|row| RowRef { row, position: zeros }),
+            );
+            refs.iter().for_each(|at| every_row[at.row as usize] = *at);
+        }
+        let refs = if optimizer.lazy { refs } else { every_row };
+        refs.iter()
+            .take(PREFETCH_DISTANCE)
+            .for_each(|at| prefetch(store, at.row as usize * self.template.len()));
+        optimizer.update(step, store, self.dim, refs, gradients);
+    }
+
     pub fn ids(&self) -> Vec<u64> {
-        let mut ids: Vec<u64> = (0..self.rows.unwrap_or(0)).collect();
+        let mut ids: Vec<u64> =
+            (self.shard.rank as u64..self.rows.unwrap_or(0)).step_by(self.shard.size).collect();
         for stripe in self.stripes.each() {
             if let Stripe::Growing(index, _) = &*stripe {
                 ids.extend(index.ids());
@@ -158,14 +175,13 @@ impl Table {
     }
 
     fn assign_stripes(&self, set: &mut WorkingSet) {
-        match self.rows {
-            Some(rows) => set.sort_by_stripe(|id| {
-                (
-                    id as usize % STRIPES,
-                    if id < rows { (id / STRIPES as u64) as u32 } else { ABSENT },
-                )
-            }),
-            None => set.sort_by_hash(),
+        let Some(rows) = self.rows else { return set.sort_by_hash() };
+        let place = |id: u64, own: u64| {
+            (own as usize % STRIPES, if id < rows { (own / STRIPES as u64) as u32 } else { ABSENT })
+        };
+        match self.shard.size as u64 {
+            1 => set.sort_by_stripe(|id| place(id, id)),
+            ranks => set.sort_by_stripe(|id| place(id, id / ranks)),
         }
     }
 
@@ -199,11 +215,12 @@ impl Table {
 
 fn fixed_stripes(
     rows: u64,
+    shard: Shard,
     dim: usize,
     template: &[f32],
     initializer: Initializer,
 ) -> Result<Vec<Stripe>> {
-    let each = (rows as usize).div_ceil(STRIPES) * template.len();
+    let each = (rows as usize).div_ceil(STRIPES * shard.size) * template.len();
     let mut stripes = Pages::several(STRIPES, 4 * each)?;
     // A thread is worth starting for a quarter of a million floats.
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(1 + (each >> 13));
@@ -211,7 +228,8 @@ fn fixed_stripes(
     let fill = |first: usize, stripes: &mut [Pages]| {
         for (stripe, pages) in (first as u64..).zip(stripes) {
             let rows = bytemuck::cast_slice_mut::<u8, f32>(pages).chunks_exact_mut(template.len());
-            for (id, row) in (stripe..).step_by(STRIPES).zip(rows) {
+            let first_id = stripe * shard.size as u64 + shard.rank as u64;
+            for (id, row) in (first_id..).step_by(STRIPES * shard.size).zip(rows) {
                 row.copy_from_slice(template);
                 initializer.fill(id, 0, &mut row[..dim]);
             }

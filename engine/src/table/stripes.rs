@@ -5,7 +5,7 @@ use std::ops::Range;
 use oxteam_base::Result;
 use parking_lot::{Mutex, MutexGuard};
 
-pub(super) const STRIPES: usize = 32;
+pub(crate) const STRIPES: usize = 32;
 
 /// Keeps neighbouring locks off each other's cache lines.
 #[repr(align(128))]
@@ -16,6 +16,10 @@ pub(super) struct Stripes<T>(Vec<Locked<T>>);
 impl<T> Stripes<T> {
     pub fn new(stripes: impl IntoIterator<Item = T>) -> Self {
         Self(stripes.into_iter().map(|stripe| Locked(Mutex::new(stripe))).collect())
+    }
+
+    pub fn lock(&self, stripe: usize) -> MutexGuard<'_, T> {
+        self.0[stripe].0.lock()
     }
 
     pub fn each(&self) -> impl Iterator<Item = MutexGuard<'_, T>> {

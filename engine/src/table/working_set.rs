@@ -128,6 +128,15 @@ impl WorkingSet {
         }
     }
 
+    /// Takes ids that are known to be distinct.
+    pub fn assume_ids(&mut self, ids: &[u64]) {
+        let Distinct { ids: own, id_count, positions, added, .. } = &mut self.distinct;
+        own.clear();
+        own.extend_from_slice(ids);
+        positions.resize(ids.len(), 0);
+        (*id_count, *added) = (ids.len(), 0);
+    }
+
     pub fn gather_ids(&mut self, ids: &[u64]) {
         self.distinct.reset(ids.len());
         self.distinct.add(ids.iter().copied());

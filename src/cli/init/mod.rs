@@ -54,7 +54,7 @@ fn column_type(text: &str) -> Result<(String, ColumnType), String> {
 }
 
 pub fn run(args: InitArgs) -> Result<()> {
-    console::init_logging(&ProgressBar::hidden(), false);
+    console::init_logging(&ProgressBar::hidden(), false, None);
     let InitArgs { files, label, positive, types, decimal_comma, set } = args;
     if let Some(other) = set
         .iter()

@@ -16,6 +16,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 [[noreturn]] inline void violation(const std::string& what) {
@@ -62,6 +63,8 @@ struct Operation {
     bool crosses_devices = false;
     Stream* awaited = nullptr;
     uint64_t awaited_count = 0;
+    // Set for work that needs other ranks.
+    std::function<bool()> is_ready;
 };
 
 struct Stream {
@@ -71,6 +74,8 @@ struct Stream {
     Clock clock;
     std::vector<Operation>* capture = nullptr;
     bool destroyed = false;
+
+    bool can_run() const { return !pending.empty() && (!pending.front().is_ready || pending.front().is_ready()); }
 };
 
 struct Event {
@@ -87,10 +92,11 @@ struct Machine {
     static constexpr uint32_t POISON = 0xFFFBFFFB;
 
     std::mutex lock;
-    Context contexts[2];
+    Context contexts[4];
+    size_t communicators = 0;
     std::map<const char*, Allocation> allocations;
     std::map<std::string, uint64_t> counts;
-    // The device whose memory is accessible; the other's faults. Null for both.
+    // The device whose memory is accessible; the others' faults. Null for all.
     Context* exposed = nullptr;
     bool initialised = false;
 
@@ -101,7 +107,9 @@ struct Machine {
         const char* path = getenv("STANDIN_LOG");
         FILE* log = path ? fopen(path, "w") : nullptr;
         if (!log) return;
-        fprintf(log, "{\"leaked\": %zu", allocations.size() + contexts[0].references + contexts[1].references);
+        size_t leaked = allocations.size() + communicators;
+        for (const Context& context : contexts) leaked += context.references;
+        fprintf(log, "{\"leaked\": %zu", leaked);
         for (const auto& [name, count] : counts) fprintf(log, ", \"%s\": %llu", name.c_str(), (unsigned long long)count);
         fprintf(log, "}\n");
         fclose(log);
@@ -202,6 +210,7 @@ struct Machine {
 
     void run_until(Stream* stream, uint64_t count) {
         while (stream->done < count) {
+            require(stream->can_run(), "the host waits for NCCL with no deadline");
             const Operation operation = std::move(stream->pending.front());
             stream->pending.pop_front();
             if (operation.awaited) {
@@ -216,3 +225,5 @@ struct Machine {
 };
 
 inline Machine machine;
+
+#define LOCKED const std::lock_guard guard(machine.lock)

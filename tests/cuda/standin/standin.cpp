@@ -1,4 +1,4 @@
-// A stand-in for libcuda and libcublas that runs on the CPU as two devices. Test-only: it shows
+// A stand-in for libcuda and libcublas that runs on the CPU as up to four devices. Test-only: it shows
 // whether the host code and the kernels are right, and says nothing about speed.
 //
 // It is compiled against NVIDIA's cuda.h, so each function has the driver's own signature.
@@ -6,8 +6,6 @@
 #include <cuda.h>
 
 #include "kernels.h"
-
-#define LOCKED const std::lock_guard guard(machine.lock)
 
 namespace {
 
@@ -87,11 +85,11 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDeviceGetName(char* name, int room, CUdevice device) { return snprintf(name, room, "Stand-in %d", device), CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = device_bytes(), CUDA_SUCCESS; }
 
-// Device 0 is sm_80, and device 1 sm_90.
+// Device 0 is sm_80, and the others are sm_90.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
     const bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     require(major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, "an unknown attribute");
-    return *value = major ? 8 + device : 0, CUDA_SUCCESS;
+    return *value = major ? 8 + (device > 0) : 0, CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -115,7 +113,7 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
     return Machine::stack.pop_back(), CUDA_SUCCESS;
 }
 
-// The two devices are not wired to each other, so that a kernel's use of the other's memory is an error.
+// The devices are not wired to each other, so that a kernel's use of another's memory is an error.
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
     LOCKED;
     require((Context*)peer != machine.current() && flags == 0, "a context is made its own peer");
@@ -203,6 +201,13 @@ CUresult cuStreamSynchronize(CUstream handle) {
     return machine.run_until(stream, stream->queued), CUDA_SUCCESS;
 }
 
+CUresult cuStreamQuery(CUstream handle) {
+    LOCKED;
+    Stream* stream = uncaptured(handle);
+    while (stream->can_run()) machine.run_until(stream, stream->done + 1);
+    return stream->pending.empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
     LOCKED;
     ++machine.counts["allocations"];
@@ -287,7 +292,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
         }
     };
     machine.count(stream, "launches");
-    ++machine.counts[stream->context == machine.contexts ? "kernels_on_0" : "kernels_on_1"];
+    ++machine.counts["kernels_on_" + std::to_string(stream->context - machine.contexts)];
     return machine.queue(stream, operation), CUDA_SUCCESS;
 }
 

@@ -1,0 +1,229 @@
+//! One update from the gradients of several batches, in jobs that any worker can take.
+//!
+//! Each job sums its part of the gradients in the order of the batches, so the result does not
+//! depend on who does which.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use oxteam_base::Result;
+
+use crate::root::TableStore;
+use crate::simd::zip_row;
+use crate::table::{Merger, STRIPES, WorkingSet};
+use crate::{Gradients, Optimizer, Plan, RootScope};
+
+/// Stripes per job: enough work to be worth a turn at the shared counter.
+const STRIPES_PER_JOB: usize = 2;
+
+/// How gradients in GPU memory travel.
+pub trait GpuRoutes {
+    /// Copies so many floats to the first GPU for each of `moves`: another GPU's place in the list,
+    /// an address there, and an address on the first.
+    fn gather(&self, moves: &[(usize, u64, u64)], floats: usize) -> Result<()>;
+
+    /// Sums the floats at an address of the first GPU over all ranks.
+    fn sum_over_ranks(&self, address: u64, floats: usize) -> Result<()>;
+}
+
+enum Job {
+    /// A table on the host, from this stripe on.
+    Stripes {
+        table: usize,
+        first: usize,
+    },
+    DeviceTable(usize),
+    /// A lock's worth of a layer's parameter, whose gradient starts at `offset` of `bucket`.
+    Chunk {
+        param: usize,
+        chunk: usize,
+        bucket: usize,
+        offset: usize,
+    },
+    DeviceDense,
+}
+
+/// A worker's memory for jobs.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    merger: Merger,
+    mean: Vec<f32>,
+}
+
+/// An update that is under way.
+pub struct Update {
+    root: Arc<RootScope>,
+    plan: Arc<Plan>,
+    /// In the order of the sum.
+    pub parts: Vec<Gradients>,
+    rows: usize,
+    number: u64,
+    jobs: Vec<Job>,
+    taken: AtomicUsize,
+    done: AtomicUsize,
+}
+
+impl Update {
+    /// Each part weighs its rows over `rows`. With no rows there is nothing to do.
+    pub(crate) fn new(
+        root: &Arc<RootScope>,
+        plan: &Arc<Plan>,
+        parts: Vec<Gradients>,
+        rows: usize,
+    ) -> Self {
+        let mut jobs = Vec::new();
+        jobs.extend((root.gpus.is_some() && !plan.buckets.is_empty()).then_some(Job::DeviceDense));
+        let trained = root
+            .tables
+            .iter()
+            .enumerate()
+            .filter(|(table, _)| plan.trains(plan.program.tables[*table].value));
+        for (table, store) in trained {
+            match store {
+                TableStore::Host(_) => jobs.extend(
+                    (0..STRIPES)
+                        .step_by(STRIPES_PER_JOB)
+                        .map(|first| Job::Stripes { table, first }),
+                ),
+                TableStore::Device(_) => jobs.push(Job::DeviceTable(table)),
+            }
+        }
+        for (index, bucket) in plan.buckets.iter().enumerate().filter(|_| root.gpus.is_none()) {
+            for &(param, _, ref place) in &bucket.params {
+                jobs.extend((0..root.dense[param].chunks()).map(|chunk| Job::Chunk {
+                    param,
+                    chunk,
+                    bucket: index,
+                    offset: place.start,
+                }));
+            }
+        }
+        jobs.retain(|_| rows > 0);
+        let number = root.steps.fetch_add(u64::from(rows > 0), Ordering::Relaxed) + 1;
+        let (taken, done) = Default::default();
+        Self {
+            root: Arc::clone(root),
+            plan: Arc::clone(plan),
+            parts,
+            rows,
+            number,
+            jobs,
+            taken,
+            done,
+        }
+    }
+
+    /// Whether it changes anything.
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    /// Whether a job is still to be taken.
+    pub fn needs_help(&self) -> bool {
+        self.taken.load(Ordering::Relaxed) < self.jobs.len()
+    }
+
+    /// Does jobs until none is left. Returns true to the one caller that finishes the last.
+    pub(crate) fn help(&self, scratch: &mut Scratch, routes: &dyn GpuRoutes) -> Result<bool> {
+        let mut finished = false;
+        while let (Some(job), Some(optimizer)) =
+            (self.jobs.get(self.taken.fetch_add(1, Ordering::Relaxed)), &self.root.optimizer)
+        {
+            self.run(job, optimizer, scratch, routes)?;
+            finished = self.done.fetch_add(1, Ordering::AcqRel) + 1 == self.jobs.len();
+        }
+        Ok(finished)
+    }
+
+    fn weighted(&self) -> impl Iterator<Item = (&Gradients, f32)> + Clone {
+        self.parts
+            .iter()
+            .filter(|part| part.rows > 0)
+            .map(|part| (part, part.rows as f32 / self.rows as f32))
+    }
+
+    fn run(
+        &self,
+        job: &Job,
+        optimizer: &Optimizer,
+        scratch: &mut Scratch,
+        routes: &dyn GpuRoutes,
+    ) -> Result<()> {
+        let of_table =
+            |table: usize| self.weighted().map(move |(part, weight)| (&part.tables[table], weight));
+        match (job, &self.root.gpus) {
+            (&Job::Stripes { table, first }, _) => {
+                for (host, stripe) in self.root.tables[table]
+                    .on_host()
+                    .into_iter()
+                    .cycle()
+                    .zip(first..first + STRIPES_PER_JOB)
+                {
+                    host.apply_parts(
+                        optimizer,
+                        self.number,
+                        stripe,
+                        of_table(table),
+                        &mut scratch.merger,
+                    );
+                }
+            }
+            (&Job::DeviceTable(table), _) => {
+                let (TableStore::Device(device), dim) =
+                    (&self.root.tables[table], self.plan.program.tables[table].desc.dim)
+                else {
+                    return Ok(());
+                };
+                let (ids, sums) = scratch.merger.by_id(of_table(table), dim);
+                let mut set = WorkingSet::new(dim, 0);
+                set.gather_ids(ids);
+                device.apply(optimizer, self.number, &mut set, sums)?;
+            }
+            (&Job::Chunk { param, chunk, bucket, offset }, _) => {
+                let (dense, mean) = (&self.root.dense[param], &mut scratch.mean);
+                let range = dense.chunk_range(chunk);
+                self.mean_of(bucket, offset + range.start..offset + range.end, mean);
+                dense.apply_chunk(optimizer, self.number, chunk, mean);
+            }
+            (Job::DeviceDense, Some((gpus, dense))) if gpus.sums_gradients => {
+                let on_gpu = |(part, weight): (&Gradients, f32)| {
+                    Some((part.gpu?, part.on_gpus[part.gpu?].as_ref()?.address(), weight))
+                };
+                dense.apply_parts(
+                    optimizer,
+                    self.number,
+                    &self.weighted().filter_map(on_gpu).collect::<Vec<_>>(),
+                    routes,
+                )?;
+            }
+            (Job::DeviceDense, gpus) => gpus
+                .iter()
+                .try_for_each(|(_, dense)| dense.apply(optimizer, self.number, &self.means()?))?,
+        }
+        Ok(())
+    }
+
+    fn mean_of(&self, bucket: usize, range: std::ops::Range<usize>, mean: &mut Vec<f32>) {
+        mean.clear();
+        mean.resize(range.len(), 0.0);
+        for (part, weight) in self.weighted().filter(|(part, _)| !part.dense[bucket].is_empty()) {
+            zip_row(mean, &part.dense[bucket][range.clone()], |sum, g| sum + weight * g);
+        }
+    }
+
+    /// The gradient that each of the layers' parameters was updated with.
+    pub(crate) fn means(&self) -> Result<Vec<Vec<f32>>> {
+        let mut means = vec![Vec::new(); self.plan.program.params.len()];
+        for (index, bucket) in self.plan.buckets.iter().enumerate() {
+            for (param, _, place) in &bucket.params {
+                match &self.root.gpus {
+                    Some((gpus, dense)) if gpus.sums_gradients => {
+                        means[*param] = dense.last_sum(*param)?
+                    }
+                    _ => self.mean_of(index, place.clone(), &mut means[*param]),
+                }
+            }
+        }
+        Ok(means)
+    }
+}

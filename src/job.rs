@@ -1,0 +1,228 @@
+//! A trainer's place among the ranks of a job, and what they must agree on.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use oxteam_base::Cancel;
+use oxteam_base::config::require;
+use oxteam_base::stream::{duration_of, scheme_of};
+use oxteam_dump::{Destination, Dump, Ranks, new_run_id};
+use oxteam_engine::{Devices, Shard};
+use oxteam_workers::{RowExchange, Team, Transfers};
+
+use crate::collective::{Cluster, GroupOptions};
+use crate::lifecycle::Mode;
+use crate::{DumpDesc, Error, Result, TrainerDesc};
+
+/// Keys that describe a machine and not the run. Lists of files are compared once they are found.
+const OWN_KEYS: [&str; 8] = [
+    "trainer.device",
+    "trainer.timeout",
+    "dataset.readers",
+    "dataset.files",
+    "dataset.rejects",
+    "eval.files",
+    "dump.path",
+    "storage",
+];
+/// Beyond this, a short last step would keep the ranks busy with batches that do not exist.
+const MAX_BATCHES_PER_STEP: usize = 1 << 20;
+
+pub(crate) struct Job {
+    cluster: Cluster,
+    /// The ranks that train one model with this one. Those with `send` or `recv` layers each have their own.
+    pub team: Team,
+    /// How its files are named.
+    pub ranks: Ranks,
+    pub transfers: Arc<Transfers>,
+    /// Its place among the ranks on this machine.
+    neighbours: Shard,
+}
+
+impl Job {
+    /// Meets the other ranks, and fills in the defaults that depend on them. Without a cluster
+    /// nothing is connected.
+    pub fn join(
+        desc: &mut TrainerDesc,
+        cluster: Option<&Cluster>,
+        transfers: Arc<Transfers>,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let (alone, timeout) = (Cluster::threads(1).remove(0), duration_of(desc.trainer.timeout));
+        let mut team = Team::new(cluster.unwrap_or(&alone), timeout)?;
+        let (rank, size, neighbours) =
+            (team.group.rank(), team.group.size(), team.group.neighbours());
+        require(
+            size == 1 || desc.trainer.mpi_size.is_none(),
+            "trainer.mpi_size",
+            "cannot be set for a rank of a cluster",
+        )?;
+        let greetings = team.share(
+            "the start of the trainer",
+            vec![new_run_id(), (!transfers.is_empty()).into()],
+            cancel,
+        )?;
+        let ranks = match size {
+            1 => Ranks {
+                rank: desc.trainer.mpi_rank.unwrap_or(0),
+                size: desc.trainer.mpi_size.unwrap_or(1),
+                job: None,
+            },
+            _ => Ranks { rank, size, job: Some(greetings[0].view()[0]) },
+        };
+        if let Some(cluster) =
+            cluster.filter(|_| greetings.iter().any(|greeting| greeting.view::<u64>()[1] == 1))
+        {
+            if !cluster.is_initialized() {
+                cluster.init(GroupOptions::default().timeout(timeout))?;
+            }
+            transfers.connect(cluster).map_err(|error| error.at("model.layers"))?;
+            team = Team::new(&alone, timeout)?;
+        }
+        if size > 1 {
+            share_cores(desc, neighbours.1);
+        }
+        let neighbours = Shard { rank: neighbours.0, size: neighbours.1 };
+        let job =
+            Self { cluster: cluster.unwrap_or(&alone).clone(), team, ranks, transfers, neighbours };
+        if job.team.has_peers() {
+            desc.trainer.worker.get_or_insert_with(|| "sync".to_owned());
+            job.compare(desc, "", cancel)?;
+        }
+        Ok(job)
+    }
+
+    /// Tells the engine what this rank has of the tables and of the machine's GPUs.
+    pub fn place(&self, desc: &TrainerDesc, devices: &mut Devices) {
+        devices.shard = Shard { rank: self.team.group.rank(), size: self.team.group.size() };
+        devices.neighbours = self.neighbours;
+        devices.sums_on_gpus = desc.trainer.nccl && desc.trainer.worker_name() == "sync";
+    }
+
+    pub fn sharing_rows(&self, desc: &TrainerDesc) -> Option<oxteam_dataset::Ranks> {
+        let group = &self.team.group;
+        self.team.has_peers().then(|| oxteam_dataset::Ranks {
+            rank: group.rank(),
+            size: group.size(),
+            // By default a step has equally many batches for each rank.
+            period: desc.trainer.batches_per_step.unwrap_or(group.size()),
+            peers: Arc::new(RowExchange(group.clone())),
+        })
+    }
+
+    /// What a run on several ranks needs. The description may have changed since they met.
+    pub fn check_run(&self, desc: &TrainerDesc, mode: Mode, cancel: &Cancel) -> Result<()> {
+        let problem = match desc.trainer.worker_name() {
+            "sync" => "",
+            "hogwild" if mode == Mode::Infer => "",
+            "hogwild" => {
+                "Hogwild cannot train on several ranks: its workers update shared memory, which ranks do not have, so each would train a model of its own; use \"sync\""
+            }
+            _ => {
+                "a worker of the application's own cannot run on several ranks, as it would not fetch the other ranks' rows; use \"sync\""
+            }
+        };
+        require(problem.is_empty(), "trainer.worker", problem)?;
+        let fits =
+            desc.trainer.batches_per_step.is_none_or(|batches| batches <= MAX_BATCHES_PER_STEP);
+        require(
+            fits,
+            "trainer.batches_per_step",
+            format!("on several ranks it is at most {MAX_BATCHES_PER_STEP}"),
+        )?;
+        self.compare(desc, &format!(" to {mode:?}").to_lowercase(), cancel)
+    }
+
+    /// Fails on the first key whose value differs between rank 0 and another.
+    fn compare(&self, desc: &TrainerDesc, purpose: &str, cancel: &Cancel) -> Result<()> {
+        let mut keys = BTreeMap::new();
+        flatten(String::new(), serde_json::to_value(desc).map_err(Error::other)?, &mut keys);
+        keys.insert(
+            "trainer.device".to_owned(),
+            if desc.trainer.device == "cpu" { "the CPU" } else { "a GPU" }.to_owned(),
+        );
+        keys.insert("the version of oxteam".to_owned(), env!("CARGO_PKG_VERSION").to_owned());
+        let text = serde_json::to_vec(&keys).map_err(Error::other)?;
+        let all = self.team.share(&format!("the comparison of configs{purpose}"), text, cancel)?;
+        let Some(rank) = all.iter().position(|other| **other != *all[0]) else { return Ok(()) };
+        let [first, other] = [0, rank].map(|rank| {
+            serde_json::from_slice::<BTreeMap<String, String>>(&all[rank]).unwrap_or_default()
+        });
+        let key = first
+            .keys()
+            .chain(other.keys())
+            .find(|key| first.get(*key) != other.get(*key))
+            .cloned()
+            .unwrap_or_default();
+        let [first, other] = [first, other]
+            .map(|mut keys| keys.remove(&key).unwrap_or_else(|| "not set".to_owned()));
+        Err(Error::config(format!(
+            "the ranks' configs differ: it is {first} on rank 0, but {other} on rank {rank}"
+        ))
+        .at(key))
+    }
+
+    /// Removes an older dump, which may have had more ranks, before any rank starts its files.
+    pub fn clear_dump(&self, dump: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
+        if !self.team.has_peers() || dump.append {
+            return Ok(());
+        }
+        // A folder may be shared or be each machine's own. Rank 0 goes first, so that the others
+        // find a shared one empty.
+        let is_local = scheme_of(to.path).is_none();
+        for clears in
+            [self.ranks.rank == 0, self.ranks.rank > 0 && self.neighbours.rank == 0 && is_local]
+        {
+            if clears {
+                Dump::clear(dump, to, cancel)?;
+            }
+            self.team.share("the clearing of the dump folder", Vec::<u8>::new(), cancel)?;
+        }
+        Ok(())
+    }
+
+    pub fn fail(&self, cause: &Error) {
+        self.cluster.fail(cause);
+    }
+
+    /// Passes an outcome on, and tells the other ranks if it is a failure.
+    pub fn watch<T>(&self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| self.fail(error))
+    }
+}
+
+fn flatten(key: String, value: serde_json::Value, keys: &mut BTreeMap<String, String>) {
+    match value {
+        _ if OWN_KEYS.contains(&key.as_str()) => {}
+        serde_json::Value::Object(table) => {
+            let inner =
+                |name: &str| if key.is_empty() { name.to_owned() } else { format!("{key}.{name}") };
+            table.into_iter().for_each(|(name, value)| flatten(inner(&name), value, keys));
+        }
+        serde_json::Value::Array(list) => list
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, value)| flatten(format!("{key}[{index}]"), value, keys)),
+        serde_json::Value::Null => {}
+        value => _ = keys.insert(key, value.to_string()),
+    }
+}
+
+/// Ranks on one machine divide its cores, unless the launcher has done so.
+fn share_cores(desc: &mut TrainerDesc, neighbours: usize) {
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    let processors = std::fs::read_to_string("/proc/cpuinfo")
+        .map_or(0, |text| text.lines().filter(|line| line.starts_with("processor")).count());
+    let pinned_to = oxteam_collective::allowed_cores().filter(|cores| *cores < processors);
+    let own_share = if pinned_to.is_some_and(|cores| cores * neighbours <= processors) {
+        allowed
+    } else {
+        (allowed / neighbours).max(1)
+    };
+    let workers = *desc.dataset.readers.get_or_insert(own_share);
+    if let Some(cores) = pinned_to.filter(|cores| *cores < workers) {
+        tracing::warn!(
+            "this rank is pinned to {cores} core(s), and has {workers} workers; start mpirun with --bind-to none, or srun with --cpus-per-task={workers}"
+        );
+    }
+}
