@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,7 +47,9 @@ def data_of(work: Path, workload: str) -> Path:
     return work / ("data-small" if workload == "dnn-400" else "data")
 
 
-def run_oxteam(data: Path, workload: str, extra: dict[str, object] | None = None) -> Sample:
+def run_oxteam(
+    data: Path, workload: str, extra: dict[str, object] | None = None, launcher: Sequence[str] = ()
+) -> Sample:
     """One run of the release binary. Unlike the peers', its peak memory includes the scoring."""
     training = workload not in ("dump", "load")
     settings: dict[str, object] = {"dataset.files": [str(data / "train")], **(extra or {})}
@@ -63,7 +65,7 @@ def run_oxteam(data: Path, workload: str, extra: dict[str, object] | None = None
         command += [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
         # GNU time forks from a small process; a child of this one would inherit its peak.
         peak = Path(scratch) / "peak"
-        timed = ["/usr/bin/time", "--format=%M", f"--output={peak}", *command]
+        timed = ["/usr/bin/time", "--format=%M", f"--output={peak}", *launcher, *command]
         report = json.loads(subprocess.run(timed, check=True, stdout=subprocess.PIPE).stdout)
         peak_mb = int(peak.read_text()) * 1024 / 1e6
         written = sum(part.read_bytes().count(b"\n") for part in Path(scratch).glob("part-*"))

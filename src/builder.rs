@@ -127,7 +127,7 @@ impl Builder {
         let cluster = match self.cluster.take() {
             Some(cluster) => cluster,
             None if desc.trainer.mpi_size.is_some() => Cluster::threads(1).remove(0),
-            None => Cluster::launched()?,
+            None => Cluster::launched_within(desc.trainer.patience())?,
         };
         self.assemble(&cluster)
             .map_err(|error| desc.annotate(error))

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use oxteam_base::config::require;
 use oxteam_base::setters;
-use oxteam_base::stream::scheme_of;
+use oxteam_base::stream::{duration_of, scheme_of};
 use serde::{Deserialize, Serialize};
 
 use crate::config::{self, ConfigText};
@@ -178,6 +179,12 @@ impl TrainerOptions {
 
     pub(crate) fn worker_name(&self) -> &str {
         self.worker.as_deref().unwrap_or("hogwild")
+    }
+
+    /// `timeout`, or its default where it is no length of time.
+    #[doc(hidden)]
+    pub fn patience(&self) -> Duration {
+        duration_of(if self.timeout > 0.0 { self.timeout } else { Self::default().timeout })
     }
 
     pub(crate) fn model_path(&self) -> Option<PathBuf> {

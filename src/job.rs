@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oxteam_base::Cancel;
 use oxteam_base::config::require;
-use oxteam_base::stream::{duration_of, scheme_of};
+use oxteam_base::stream::scheme_of;
 use oxteam_dump::{Destination, Dump, Ranks, new_run_id};
 use oxteam_engine::{Devices, Shard};
 use oxteam_workers::{RowExchange, Team, Transfers};
@@ -48,7 +48,7 @@ impl Job {
         transfers: Arc<Transfers>,
         cancel: &Cancel,
     ) -> Result<Self> {
-        let (alone, timeout) = (Cluster::threads(1).remove(0), duration_of(desc.trainer.timeout));
+        let (alone, timeout) = (Cluster::threads(1).remove(0), desc.trainer.patience());
         let mut team = Team::new(cluster.unwrap_or(&alone), timeout)?;
         let (rank, size, neighbours) =
             (team.group.rank(), team.group.size(), team.group.neighbours());

@@ -71,10 +71,15 @@ impl Cluster {
     /// The first call starts MPI, which ends when the process exits. If that exit has a non-zero
     /// status, or follows a stall or another rank's failure, it aborts the whole job.
     pub fn launched() -> Result<Self> {
+        Self::launched_within(GroupOptions::default().timeout)
+    }
+
+    /// As [`launched`](Self::launched), which gives the other ranks ten minutes to start.
+    pub fn launched_within(timeout: Duration) -> Result<Self> {
         static LAUNCHED: OnceLock<Result<Cluster>> = OnceLock::new();
         let Some(launch) = Launch::detect() else { return Ok(Self::threads(1).remove(0)) };
         let start = || {
-            let mpi = Mpi::start(launch)?;
+            let mpi = Mpi::start(launch, timeout)?;
             let mailbox = Arc::clone(&mpi.mailbox);
             Ok(Self::new(Endpoint {
                 rank: mpi.rank,

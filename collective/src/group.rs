@@ -114,19 +114,8 @@ impl Group {
         let ready = nccl::check_gpu(gpu).and_then(|()| (rank == 0).then(UniqueId::new).transpose());
         let ids =
             open(1, ready.as_ref().err(), ready.iter().flatten().flat_map(|id| id.0).collect())?;
-        let nccl = GroupNccl::new(
-            gpu,
-            UniqueId::from_bytes(&ids[0].body)?,
-            (rank, members.len()),
-            options.timeout,
-        );
-        Ok(Self {
-            shared: Arc::new(shared(
-                neighbours,
-                Some(nccl.inspect_err(|error| endpoint.fail(error))?),
-            )),
-            cancel: None,
-        })
+        let nccl = GroupNccl::new(gpu, UniqueId::from_bytes(&ids[0].body)?, &host_only)?;
+        Ok(Self { shared: Arc::new(shared(neighbours, Some(nccl))), cancel: None })
     }
 
     /// 0 for the group of all ranks, and then 1, 2, ... in the order of their making.

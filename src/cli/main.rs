@@ -43,7 +43,8 @@ enum Command {
     Dump(dump::DumpCommand),
     /// Write generated click data, and a config that trains on it
     Synth(synth::SynthArgs),
-    /// Report the CPU, GPUs and CUDA libraries, and test every op on each GPU
+    /// Report the CPU, GPUs, CUDA libraries and MPI, and test every op on each GPU; under mpirun,
+    /// test that the ranks reach each other
     Doctor(doctor::DoctorArgs),
 }
 

@@ -53,9 +53,11 @@ pub struct RunArgs {
 pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
     let desc = args.config.read();
     // MPI starts even if the config is wrong, since the other ranks are waiting for that.
-    let numbered_by_hand = desc.as_ref().is_ok_and(|desc| desc.trainer.mpi_size.is_some());
-    let cluster = (!numbered_by_hand)
-        .then(Cluster::launched)
+    let options = desc.as_ref().map(|desc| desc.trainer.clone()).unwrap_or_default();
+    let cluster = options
+        .mpi_size
+        .is_none()
+        .then(|| Cluster::launched_within(options.patience()))
         .transpose()?
         .filter(|cluster| cluster.size() > 1);
     let rank = cluster.as_ref().map(Cluster::rank);

@@ -15,9 +15,9 @@ fetch() { python3 -m pip install --quiet --disable-pip-version-check --no-deps -
 
 rm -rf "$work/messages"
 mkdir -p "$work/lib" "$work/messages"
-# Of the runtime's headers, nccl.h needs only this type.
+# Of the runtime's headers, nccl.h needs only these types.
 for header in runtime fp16 bf16 fp8; do
-  echo 'typedef struct CUstream_st* cudaStream_t;' > "$work/cuda_$header.h"
+  printf '%s\n' '#include <cuda.h>' 'typedef CUstream cudaStream_t;' 'typedef CUevent cudaEvent_t;' > "$work/cuda_$header.h"
 done
 mapfile -t sources < <(printf '%s\n' engine/src/cuda/common.cu engine/src/optimizer.cu &&
   find engine/src -name '*.cu' ! -name common.cu ! -name optimizer.cu | sort)

@@ -1,5 +1,7 @@
 //! A scratch folder with a small run in it, and ways to look at the outcome.
 
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -11,6 +13,8 @@ use serde_json::Value;
 
 /// Only a hang takes this long; it turns one into a failure.
 const DEADLINE: Duration = Duration::from_secs(60);
+
+pub const OXTEAM: &str = env!("CARGO_BIN_EXE_oxteam");
 
 pub const CONFIG: &str = r#"
 [dataset]
@@ -183,15 +187,15 @@ impl Folder {
 
     /// Starts the binary in this folder.
     pub fn spawn(&self, args: &[&str]) -> Running {
-        self.launch(Command::new(env!("CARGO_BIN_EXE_oxteam")), args)
+        self.launch(Command::new(OXTEAM), args)
     }
 
     /// Runs a shell script in this folder, in which `"$0"` is the binary.
     pub fn shell(&self, script: &str) -> Outcome {
-        self.launch(Command::new("sh"), &["-c", script, env!("CARGO_BIN_EXE_oxteam")]).finish()
+        self.launch(Command::new("sh"), &["-c", script, OXTEAM]).finish()
     }
 
-    fn launch(&self, mut command: Command, args: &[&str]) -> Running {
+    pub fn launch(&self, mut command: Command, args: &[impl AsRef<OsStr>]) -> Running {
         let (stdout, stderr) = (tempfile::tempfile().unwrap(), tempfile::tempfile().unwrap());
         command
             .current_dir(self.root.path())
@@ -207,12 +211,7 @@ impl Folder {
     }
 
     pub fn start(&self, command: &str, config: &str, overrides: &[&str]) -> Running {
-        let device = format!("trainer.device={}", device());
-        let sets = [device.as_str()]
-            .into_iter()
-            .chain(overrides.iter().copied())
-            .flat_map(|change| ["--set", change]);
-        self.spawn(&[command, config, "--json"].into_iter().chain(sets).collect::<Vec<_>>())
+        self.launch(Command::new(OXTEAM), &run_arguments(command, config, overrides))
     }
 
     pub fn train(&self, overrides: &[&str]) -> Outcome {
@@ -222,6 +221,15 @@ impl Folder {
     pub fn infer(&self, overrides: &[&str]) -> Outcome {
         self.start("infer", "run.toml", overrides).finish()
     }
+}
+
+pub fn run_arguments(command: &str, config: &str, overrides: &[&str]) -> Vec<String> {
+    let device = format!("trainer.device={}", device());
+    let sets = [device.as_str()]
+        .into_iter()
+        .chain(overrides.iter().copied())
+        .flat_map(|change| ["--set", change]);
+    [command, config, "--json"].into_iter().chain(sets).map(str::to_owned).collect()
 }
 
 pub struct Running {
@@ -242,6 +250,11 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
+        // Only this signal lets a launcher end its ranks.
+        if let Ok(None) = self.child.try_wait() {
+            let _ = Command::new("kill").arg(self.child.id().to_string()).status();
+            std::thread::sleep(Duration::from_secs(2));
+        }
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }
 }
@@ -295,6 +308,33 @@ pub fn weight_bits(trainer: &MultiTrainer) -> Vec<(String, Vec<u32>)> {
             )
         })
         .collect()
+}
+
+/// The bytes of each tensor, by name.
+pub type Weights = BTreeMap<String, Vec<u8>>;
+
+pub fn saved_weights(model: &Path) -> Weights {
+    let bytes = fs::read(model.join("weights.safetensors")).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    tensors.iter().map(|(name, tensor)| (name.to_owned(), tensor.data().to_vec())).collect()
+}
+
+/// To 1e-5, with the same ids.
+#[track_caller]
+pub fn assert_weights_close(found: &Weights, expected: &Weights) {
+    assert!(found.keys().eq(expected.keys()));
+    for ((name, found), expected) in found.iter().zip(expected.values()) {
+        let floats = |bytes: &[u8]| -> Vec<f32> {
+            bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+        };
+        let close =
+            floats(found).into_iter().zip(floats(expected)).all(|(a, b)| (a - b).abs() < 1e-5);
+        assert!(
+            found == expected
+                || (close && found.len() == expected.len() && !name.ends_with(".keys")),
+            "{name}"
+        );
+    }
 }
 
 /// A run with no model that dumps its slots in input order.

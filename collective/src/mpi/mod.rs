@@ -44,14 +44,17 @@ pub(crate) struct Mpi {
 
 impl Mpi {
     /// Call it once.
-    pub fn start(launch: Launch) -> Result<&'static Self> {
+    pub fn start(launch: Launch, timeout: Duration) -> Result<&'static Self> {
         let (started, outcome) = mpsc::channel();
         let keeper = thread::Builder::new().name("mpi".to_owned()).spawn(move || {
             let mpi = Self::new(launch).map(|mpi| &*Box::leak(Box::new(mpi)));
             let _ = started.send(mpi.clone());
             mpi.into_iter().for_each(Self::keep);
         })?;
-        let mpi = outcome.recv().map_err(|_| failure("MPI did not start"))??;
+        let mpi = outcome.recv_timeout(timeout).map_err(|_| {
+            let (rank, seconds) = (launch.rank, timeout.as_secs_f64());
+            failure(format!("rank {rank} has waited {seconds} s for MPI to start; another rank has not started, or cannot be reached"))
+        })??;
         *KEEPER.lock() = Some(keeper);
         call_at_exit();
         Ok(mpi)

@@ -5,7 +5,7 @@
 use std::ffi::c_int;
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use oxteam_base::Result;
 
@@ -73,7 +73,7 @@ impl Communicator {
         Ok(this)
     }
 
-    /// Waits for the other ranks, without a deadline: call it right after hearing from them.
+    /// Waits for the other ranks, without a deadline.
     pub fn connect(&mut self, id: UniqueId, (rank, size): (usize, usize)) -> Result<()> {
         // SAFETY: it writes one handle. NCCL takes the GPU from the current context.
         self.enter(|this| {
@@ -199,8 +199,7 @@ impl Communicator {
                 }
                 this.nccl
                     .check(if state == IN_PROGRESS { 0 } else { state }, "reach another rank")?;
-                watch.check(started.elapsed())?;
-                std::thread::sleep((started.elapsed() / 50).min(Duration::from_millis(10)));
+                watch.pause(started)?;
             }
         });
         waited.inspect_err(|_| self.disconnect())

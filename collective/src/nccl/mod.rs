@@ -4,7 +4,7 @@ mod api;
 mod communicator;
 
 use std::ptr::null_mut;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use oxteam_base::{Cancel, Error, Result};
 use parking_lot::{Condvar, Mutex};
@@ -35,11 +35,14 @@ impl Group {
 }
 
 impl Watch<'_> {
-    fn check(&self, waited: Duration) -> Result<()> {
+    /// Sleeps for a moment, or fails if a wait that began at `started` must end.
+    fn pause(&self, started: Instant) -> Result<()> {
+        let waited = started.elapsed();
         self.cancel
             .map_or(Ok(()), Cancel::check)
             .and(self.endpoint.map_or(Ok(()), Endpoint::check))?;
         if waited < self.timeout {
+            std::thread::sleep((waited / 50).min(Duration::from_millis(10)));
             return Ok(());
         }
         let (rank, seconds) =
@@ -76,25 +79,18 @@ pub(crate) struct GroupNccl {
 }
 
 impl GroupNccl {
-    pub fn new(
-        gpu: usize,
-        id: UniqueId,
-        (rank, size): (usize, usize),
-        timeout: Duration,
-    ) -> Result<Self> {
+    /// `host_only` has the same members.
+    pub fn new(gpu: usize, id: UniqueId, host_only: &Group) -> Result<Self> {
         let link = || Link {
             gpu,
             communicator: Mutex::new(None),
             next_turn: Mutex::new(0),
             turn_ended: Condvar::new(),
         };
+        let (rank, size) = (host_only.rank(), host_only.size());
         let this = Self { all: link(), pairs: (0..size).map(|_| [link(), link()]).collect() };
-        this.all.open(
-            id,
-            (rank, size),
-            &Watch { timeout, cancel: None, endpoint: None, waiting_in: &String::new },
-        )?;
-        Ok(this)
+        let waiting_in = || format!("the making of {}", host_only.shared.name);
+        this.all.open(id, (rank, size), &host_only.watch(&waiting_in)).map(|()| this)
     }
 }
 
@@ -127,10 +123,21 @@ impl Link {
         self.communicator.lock().is_some()
     }
 
+    /// NCCL's call cannot be stopped. So it has a thread, which is left behind at the deadline.
     pub fn open(&self, id: UniqueId, place: (usize, usize), watch: &Watch<'_>) -> Result<()> {
-        let opened = Communicator::new(self.gpu)
-            .and_then(|new| self.communicator.lock().insert(new).connect(id, place));
-        opened.inspect_err(|error| watch.fail(error))
+        let (gpu, started) = (self.gpu, Instant::now());
+        let open = || {
+            let connect = move || {
+                Communicator::new(gpu).and_then(|mut new| new.connect(id, place).map(|()| new))
+            };
+            let thread = std::thread::Builder::new().name("nccl".to_owned()).spawn(connect)?;
+            while !thread.is_finished() {
+                watch.pause(started)?;
+            }
+            thread.join().unwrap_or_else(|_| Err(failure("NCCL did not connect")))
+        };
+        *self.communicator.lock() = Some(open().inspect_err(|error| watch.fail(error))?);
+        Ok(())
     }
 
     pub fn stage(

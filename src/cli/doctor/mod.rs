@@ -3,13 +3,14 @@
 mod cases;
 mod trials;
 
+use oxteam::collective::Cluster;
 use oxteam::{Error, ErrorKind, Result};
 
 use crate::console;
 
 #[derive(clap::Args)]
 pub struct DoctorArgs {
-    /// Fail if there is no GPU
+    /// Fail if there is no GPU. Under mpirun, also sum over NCCL, with a GPU for each rank
     #[arg(long)]
     require_gpu: bool,
 }
@@ -31,10 +32,20 @@ impl Findings {
 }
 
 pub fn run(args: &DoctorArgs) -> Result<()> {
-    let mut findings = Findings::default();
+    let (mut findings, cluster) = (Findings::default(), Cluster::launched()?);
+    if cluster.size() > 1 {
+        let finding = trials::exchange(&cluster, args.require_gpu)?;
+        return if cluster.rank() == 0 { findings.note("ranks", Ok(finding)) } else { Ok(()) };
+    }
     findings.note("oxteam", Ok(env!("CARGO_PKG_VERSION").to_owned()))?;
     findings.note("CPU", Ok(describe_cpu()))?;
     findings.note("", trials::train("cpu"))?;
+
+    // Only a job of several processes needs MPI, and only one of several GPUs needs NCCL.
+    let optional =
+        |found: Result<String>| Ok(found.unwrap_or_else(|error| format!("none: {error}")));
+    findings.note("MPI", optional(oxteam_collective::probe_mpi()))?;
+    findings.note("NCCL", optional(oxteam_collective::probe_nccl()))?;
 
     let cuda = oxteam_engine::probe_cuda();
     if cuda.gpus.is_none() && !args.require_gpu {

@@ -1,5 +1,8 @@
 //! The runs that `oxteam doctor` makes, on rows that it generates.
 
+use std::time::Duration;
+
+use oxteam::collective::*;
 use oxteam::*;
 
 use super::cases::{self, Case};
@@ -117,4 +120,25 @@ pub fn train(device: &str) -> Result<String> {
     } else {
         Err(Error::new(ErrorKind::Device, format!("{summary}, where 0.95 is due")))
     }
+}
+
+/// Sums an array over a launcher's ranks, in host memory and perhaps on their GPUs.
+pub fn exchange(cluster: &Cluster, on_gpus: bool) -> Result<String> {
+    const VALUES: usize = 1 << 20;
+    let (size, mut options) =
+        (cluster.size(), GroupOptions::default().timeout(Duration::from_secs(60)));
+    let expected = Array::from(vec![(size * (size - 1) / 2) as u64; VALUES]);
+    let routes = &["MPI", "NCCL"][..1 + usize::from(on_gpus)];
+    for route in routes {
+        let world = cluster.init(options.clone())?;
+        if world.all_reduce(&vec![cluster.rank() as u64; VALUES].into(), Reduce::Sum)? != expected {
+            return Err(Error::new(ErrorKind::Collective, format!("a sum over {route} is wrong")));
+        }
+        // A launcher may show each rank only its own GPU.
+        let gpus =
+            on_gpus.then(oxteam_engine::probe_cuda).and_then(|cuda| cuda.gpus).transpose()?;
+        options = options.gpu(world.neighbours().0 % gpus.map_or(1, |gpus| gpus.len().max(1)));
+        cluster.destroy_all();
+    }
+    Ok(format!("{size} ranks get the right sum over {}", routes.join(" and ")))
 }

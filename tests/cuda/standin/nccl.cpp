@@ -19,10 +19,13 @@ struct ncclComm {
     int rank, size;
     Context* context;
     // The messages so far, by kind of traffic, sender and receiver.
-    std::map<std::string, uint64_t> counts;
+    std::map<std::string, uint64_t> sent, received;
     bool aborted = false;
 
-    std::string next_path(const char* traffic, int from, int to) {
+    std::string path_to(const char* traffic, int peer) { return next_path(sent, traffic, rank, peer); }
+    std::string path_from(const char* traffic, int peer) { return next_path(received, traffic, peer, rank); }
+
+    std::string next_path(std::map<std::string, uint64_t>& counts, const char* traffic, int from, int to) const {
         require(0 <= std::min(from, to) && std::max(from, to) < size, "NCCL is given a peer that does not exist");
         const std::string route = std::string(traffic) + "-" + std::to_string(from) + "-" + std::to_string(to);
         const char* folder = getenv("STANDIN_NCCL_DIR");
@@ -113,7 +116,7 @@ struct Call {
     void send(const std::vector<int>& peers, const void* input, size_t bytes) const {
         if (bytes > 0) machine.check_range(input, bytes, comm->context);
         Operation operation{[=, this] {
-            for (const int peer : peers) publish(comm->next_path(traffic, comm->rank, peer), signature, input, bytes);
+            for (const int peer : peers) publish(comm->path_to(traffic, peer), signature, input, bytes);
         }};
         if (bytes > 0) operation.uses.push_back({input, false});
         machine.counts["nccl_bytes"] += bytes;
@@ -128,7 +131,7 @@ struct Call {
     void receive(const std::vector<int>& peers, void* output, size_t bytes, Combine combine) const {
         if (bytes > 0) machine.check_range(output, bytes, comm->context);
         std::vector<std::string> paths;
-        for (const int peer : peers) paths.push_back(comm->next_path(traffic, peer, comm->rank));
+        for (const int peer : peers) paths.push_back(comm->path_from(traffic, peer));
         Operation operation{[=, comm = comm, signature = signature] {
             if (comm->aborted) return;
             std::vector<Bytes> parts;
@@ -173,11 +176,11 @@ ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int r
     }
     const char device = comm->context - machine.contexts;
     const std::string signature = "a communicator of " + std::to_string(size);
-    for (int peer = 0; peer < size; ++peer) publish(comm->next_path("hello", rank, peer), signature, &device, 1);
+    for (int peer = 0; peer < size; ++peer) publish(comm->path_to("hello", peer), signature, &device, 1);
     std::string devices;
     for (int peer = 0; peer < size; ++peer) {
-        const std::string path = comm->next_path("hello", peer, rank);
-        while (!has_arrived(path)) usleep(200);
+        const std::string path = comm->path_from("hello", peer);
+        while (!has_arrived(path) || setting("STANDIN_NCCL_NEVER_CONNECTS", 0)) usleep(200);
         devices += collect(path, signature);
     }
     std::ranges::sort(devices);

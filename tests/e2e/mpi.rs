@@ -1,0 +1,195 @@
+//! Ranks as processes, under Open MPI and MPICH. Run them with `cargo test --test e2e -- --ignored mpi::`.
+
+use std::process::Command;
+
+use oxteam::collective::*;
+
+use crate::conformance::{SIZES, conform};
+use crate::launchers::*;
+use crate::support::*;
+
+fn conforms(launcher: Launcher) {
+    for size in SIZES {
+        launcher.run_test(size, &[], |cluster| conform(&cluster, GroupOptions::default()));
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn open_mpi_conforms() {
+    conforms(OPEN_MPI);
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn open_mpi_conforms_over_tcp() {
+    conforms(OPEN_MPI_OVER_TCP);
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn mpich_conforms() {
+    conforms(MPICH);
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_message_above_two_gib_arrives_whole() {
+    const WORDS: usize = (1 << 28) + 1001;
+    // Pages of zeros that the sender never writes take no memory.
+    let marked = || (0..WORDS).step_by(999_983).chain([WORDS - 1]);
+    for launcher in [OPEN_MPI, MPICH] {
+        launcher.run_test(2, &[], |cluster| {
+            let world = cluster.init(GroupOptions::default()).unwrap();
+            if world.rank() == 0 {
+                let mut words = vec![0u64; WORDS];
+                marked().for_each(|at| words[at] = at as u64 + 1);
+                return world.send(&words.into(), 1).unwrap();
+            }
+            let array = world.recv(ElementType::U64, Some(&[WORDS]), 0).unwrap();
+            let words = array.values::<u64>().unwrap();
+            assert!(marked().all(|at| words[at] == at as u64 + 1));
+            assert_eq!(words.iter().sum::<u64>(), marked().map(|at| at as u64 + 1).sum::<u64>());
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_launched_job_trains_the_model_of_one_process() {
+    let folder = Folder::with_rows(20 * 4 * 16 - 7);
+    let run = [
+        GROWING,
+        "trainer.output=out",
+        "trainer.batches_per_step=4",
+        "eval.holdout=0.1",
+        "dump.format=exact",
+    ];
+    let alone = folder.train(&[&run[..], &["trainer.worker=sync"]].concat()).report();
+    let (expected, rows) = (saved_weights(&folder.path("out/model")), folder.dumped_ins_ids());
+    let results = [OPEN_MPI, OPEN_MPI_OVER_TCP, MPICH].map(|launcher| {
+        let report = launcher.run(&folder, 3, "train", &run).report();
+        for count in ["rows_read", "rows_used", "dump_lines"] {
+            assert_eq!(report[count], alone[count]);
+        }
+        assert_eq!(folder.dumped_ins_ids(), rows);
+        let scored = launcher.run(&folder, 2, "infer", &run).report();
+        (saved_weights(&folder.path("out/model")), report["eval"].clone(), scored["train"].clone())
+    });
+    assert_weights_close(&results[0].0, &expected);
+    assert!(results[1] == results[0] && results[2] == results[0]);
+    assert_eq!(folder.infer(&run).report()["train"], results[0].2);
+}
+
+/// Starts a job that would run for hours, and signals one of its ranks.
+fn signalled(launcher: Launcher, signal: &str) -> Outcome {
+    let folder = Folder::with_rows(2000);
+    let script = r#"echo $$ > "pid-$OMPI_COMM_WORLD_RANK$PMI_RANK"; exec "$0" train run.toml --quiet --set trainer.timeout=3 --set trainer.epochs=100000000"#;
+    let job = launcher.start(&folder, 3, &["sh", "-c", script, OXTEAM]);
+    wait_until("training to start", || folder.path("dump/part-001-00000").exists());
+    let pid = |rank: usize| folder.read(&format!("pid-{rank}")).trim().to_owned();
+    assert!(Command::new("kill").args([signal, &pid(1)]).status().unwrap().success());
+    let outcome = job.finish();
+    let has_ended = |rank| {
+        std::fs::read_to_string(format!("/proc/{}/stat", pid(rank)))
+            .map_or(true, |stat| stat.contains(") Z"))
+    };
+    wait_until("all ranks to end", || (0..3).all(has_ended));
+    assert!(outcome.code != Some(0) && !folder.is_dump_complete(), "{outcome:?}");
+    outcome
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_killed_or_stopped_rank_ends_the_job() {
+    for launcher in [OPEN_MPI, OPEN_MPI_OVER_TCP, MPICH] {
+        let _ = signalled(launcher, "-KILL");
+        assert_says(&signalled(launcher, "-STOP").stderr, &["has waited 3 s for rank"]);
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_rank_that_never_starts_ends_the_job() {
+    let folder = Folder::with_rows(10);
+    let commands =
+        [OXTEAM, "train", "run.toml", "--set=trainer.timeout=1", ":", "-n", "1", "sleep", "100"];
+    for launcher in [OPEN_MPI, MPICH] {
+        let outcome = launcher.start(&folder, 1, &commands).finish();
+        assert!(outcome.code != Some(0), "{outcome:?}");
+        assert_says(&outcome.stderr, &["rank 0 has waited 1 s for MPI to start"]);
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn one_ranks_bad_row_or_config_ends_the_job() {
+    let folder = Folder::with_rows(0);
+    folder.write("data.txt", lines(0..500) + "1 r 1 x\n" + &lines(0..500));
+    for launcher in [OPEN_MPI, MPICH] {
+        launcher.run(&folder, 2, "train", &[]).fails(1, &["rank 1: ", "data.txt", "501", "click"]);
+        launcher
+            .run(&folder, 2, "train", &["trainer.worker=hogwild"])
+            .fails(2, &["Hogwild cannot train"]);
+        for (second, saying) in
+            [("trainer.seed=1", "0 on rank 0, but 1 on rank 1"), ("trainer.sed=1", "seed")]
+        {
+            let commands = [
+                OXTEAM, "train", "run.toml", ":", "-n", "1", OXTEAM, "train", "run.toml", "--set",
+                second,
+            ];
+            launcher.start(&folder, 1, &commands).finish().fails(2, &[saying]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn the_wrong_library_for_a_launcher_is_an_error() {
+    let folder = Folder::with_rows(100);
+    let with = |library| folder.with_env(&[("OXTEAM_MPI_LIBRARY", library)]);
+    OPEN_MPI
+        .run(&with("libmpich.so.12"), 2, "train", &[])
+        .fails(1, &["started 2 ranks", "MPICH", "sees 1"]);
+    MPICH.run(&with("nowhere.so"), 2, "train", &[]).fails(1, &["cannot load MPI (nowhere.so)"]);
+    // As srun starts ranks when it is not told to speak to MPI.
+    let srun = [("SLURM_STEP_NUM_TASKS", "4"), ("SLURM_PROCID", "1"), ("UCX_TLS", "self,sm")];
+    with("libmpich.so.12")
+        .with_env(&srun)
+        .train(&[])
+        .fails(1, &["srun started 4 ranks", "--mpi=pmix"]);
+    assert!(!folder.path("dump").exists());
+    assert_says(folder.spawn(&["doctor"]).finish().printed(), &["Open MPI v"]);
+    assert_says(
+        MPICH.start(&folder, 3, &[OXTEAM, "doctor"]).finish().printed(),
+        &["3 ranks get the right sum over MPI"],
+    );
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_rank_on_fewer_cores_than_workers_gets_a_warning() {
+    let folder = Folder::with_rows(100);
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let cores = status.split("Cpus_allowed_list:").nth(1).unwrap().trim_start();
+    let core = cores.split(|c: char| !c.is_ascii_digit()).next().unwrap();
+    for (readers, warnings) in [("dataset.readers=3", 2), ("dataset.readers=1", 0)] {
+        let pinned = [
+            "taskset",
+            "--cpu-list",
+            core,
+            OXTEAM,
+            "train",
+            "run.toml",
+            "--json",
+            "--set",
+            readers,
+        ];
+        let outcome = OPEN_MPI.start(&folder, 2, &pinned).finish();
+        outcome.report();
+        assert_eq!(
+            outcome.stderr.matches("pinned to 1 core(s), and has 3 workers").count(),
+            warnings
+        );
+    }
+}
