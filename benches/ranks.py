@@ -91,15 +91,15 @@ def print_model(data: Path, two_ranks_rate: float) -> None:
     print(f"\nBytes that each of two ranks sends per batch: {sent}")
     layers = sent.pop("layer gradients")
     tables, compute = 2 * sum(sent.values()), 2 * 512 / two_ranks_rate
-    print("\n| Ranks | Batches per rank and step | KB sent per step | Messages | Efficiency |")
+    print("\n| Ranks | Workers per rank | KB sent per step | Messages | Efficiency |")
     print("|--:|--:|--:|--:|--:|")
     for ranks in (8, 64, 512):
-        for batches in (1, 16):
-            size = (batches * tables + 2 * layers) * (ranks - 1) / ranks
-            messages = (3 * batches + 2) * (ranks - 1)
+        for workers in (1, 16):
+            size = (workers * tables + 2 * layers) * (ranks - 1) / ranks
+            messages = (3 * workers + 2) * (ranks - 1)
             network = size / BANDWIDTH + messages * PER_MESSAGE + 4 * LATENCY
             efficiency = compute / (compute + network)
-            print(f"| {ranks} | {batches} | {size / 1e3:,.0f} | {messages:,} | {efficiency:.0%} |")
+            print(f"| {ranks} | {workers} | {size / 1e3:,.0f} | {messages:,} | {efficiency:.0%} |")
 
 
 def main() -> None:

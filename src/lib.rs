@@ -76,4 +76,5 @@ pub use trainer::MultiTrainer;
 /// Compiles and runs the Rust examples of the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/collectives.md")]
 struct Manual;

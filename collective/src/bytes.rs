@@ -4,6 +4,7 @@ use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use parking_lot::Mutex;
 
 trait Storage: Send + Sync {
     fn bytes(&self) -> &[u8];
@@ -12,6 +13,54 @@ trait Storage: Send + Sync {
 impl<T: Pod + Send + Sync> Storage for Vec<T> {
     fn bytes(&self) -> &[u8] {
         bytemuck::cast_slice(self)
+    }
+}
+
+/// Large buffers, kept for later messages. The system takes several times longer to hand over
+/// fresh pages than a message takes to fill them.
+#[derive(Clone, Default)]
+pub(crate) struct Pool(Arc<Mutex<Vec<Vec<u64>>>>);
+
+struct Borrowed(Vec<u64>, Pool);
+
+impl Pool {
+    const SMALLEST_WORDS: usize = 8 << 10;
+    const MOST_WORDS: usize = 8 << 20;
+
+    /// An empty buffer with room for so many words, unless memory has run out.
+    pub fn take(&self, count: usize) -> Option<Vec<u64>> {
+        let mut words = Vec::new();
+        if !(Self::SMALLEST_WORDS..Self::MOST_WORDS).contains(&count) {
+            return words.try_reserve_exact(count).ok().map(|()| words);
+        }
+        let (room, mut kept) = (count.next_power_of_two(), self.0.lock());
+        match kept.iter().rposition(|words| words.capacity() == room) {
+            Some(index) => Some(kept.remove(index)),
+            None => words.try_reserve_exact(room).ok().map(|()| words),
+        }
+    }
+
+    /// The first `length` bytes of a buffer, which comes back when they are dropped.
+    pub fn lend(&self, words: Vec<u64>, length: usize) -> Bytes {
+        Bytes { storage: Some(Arc::new(Borrowed(words, self.clone()))), range: 0..length }
+    }
+}
+
+impl Storage for Borrowed {
+    fn bytes(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        if (Pool::SMALLEST_WORDS..=Pool::MOST_WORDS).contains(&self.0.capacity()) {
+            let mut kept = self.1.0.lock();
+            kept.push_mut(std::mem::take(&mut self.0)).clear();
+            while kept.iter().map(Vec::capacity).sum::<usize>() > Pool::MOST_WORDS {
+                kept.remove(0);
+            }
+        }
     }
 }
 

@@ -10,6 +10,7 @@ use std::ptr::slice_from_raw_parts_mut;
 use oxteam_base::Result;
 
 use super::api::{Api, Request};
+use crate::bytes::Pool;
 use crate::mailbox::{Key, Mailbox, Message};
 use crate::{Bytes, failure};
 
@@ -34,11 +35,17 @@ struct Landing {
 unsafe impl Send for Landing {}
 
 impl Landing {
-    fn start(api: &mut dyn Api, length: usize, from: Option<usize>, tag: c_int) -> Result<Self> {
-        let (mut words, count) = (Vec::<u64>::new(), length.div_ceil(8));
-        words
-            .try_reserve_exact(count)
-            .map_err(|_| failure(format!("out of memory for a message of {length} bytes")))?;
+    fn start(
+        api: &mut dyn Api,
+        pool: &Pool,
+        length: usize,
+        from: Option<usize>,
+        tag: c_int,
+    ) -> Result<Self> {
+        let count = length.div_ceil(8);
+        let mut words = pool
+            .take(count)
+            .ok_or_else(|| failure(format!("out of memory for a message of {length} bytes")))?;
         // A block may be short of its room. Pieces fill theirs, but for the last word.
         let spare =
             &mut words.spare_capacity_mut()[if from.is_some() { count - 1 } else { 0 }..count];
@@ -56,12 +63,12 @@ impl Landing {
         Ok(landing)
     }
 
-    fn into_bytes(self) -> Bytes {
+    fn into_bytes(self, pool: &Pool) -> Bytes {
         assert!(self.requests.is_empty());
         // SAFETY: the parts are a `Vec`'s, every receive has ended, and MPI or `start` wrote each word.
         let words =
             unsafe { Vec::from_raw_parts(self.words, self.length.div_ceil(8), self.capacity) };
-        Bytes::from(words).slice(0..self.length)
+        pool.lend(words, self.length)
     }
 }
 
@@ -90,6 +97,7 @@ struct Incoming {
 pub(super) struct Wire {
     pub api: Box<dyn Api>,
     rank: usize,
+    pool: Pool,
     block: Landing,
     /// In the order of their blocks.
     incoming: Vec<Incoming>,
@@ -98,8 +106,9 @@ pub(super) struct Wire {
 
 impl Wire {
     pub fn new(mut api: Box<dyn Api>, rank: usize) -> Result<Self> {
-        let block = Landing::start(api.as_mut(), 8 * BLOCK_WORDS, None, BLOCK_TAG)?;
-        Ok(Self { api, rank, block, incoming: Vec::new(), outgoing: Vec::new() })
+        let pool = Pool::default();
+        let block = Landing::start(api.as_mut(), &pool, 8 * BLOCK_WORDS, None, BLOCK_TAG)?;
+        Ok(Self { api, rank, pool, block, incoming: Vec::new(), outgoing: Vec::new() })
     }
 
     pub fn post(&mut self, to: usize, key: Key, Message { head, body }: Message) -> Result<()> {
@@ -137,11 +146,14 @@ impl Wire {
 
     /// Lets MPI work, and delivers the messages that are whole.
     pub fn poll(&mut self, mailbox: &Mailbox) -> Result<()> {
-        let api = self.api.as_mut();
+        let (api, pool) = (self.api.as_mut(), &self.pool);
         while have_ended(api, &mut self.block.requests)? {
-            let next = Landing::start(api, 8 * BLOCK_WORDS, None, BLOCK_TAG)?;
-            self.incoming
-                .push(Incoming::open(api, &std::mem::replace(&mut self.block, next).into_bytes())?);
+            let next = Landing::start(api, pool, 8 * BLOCK_WORDS, None, BLOCK_TAG)?;
+            self.incoming.push(Incoming::open(
+                api,
+                pool,
+                &std::mem::replace(&mut self.block, next).into_bytes(pool),
+            )?);
         }
         let mut index = 0;
         while index < self.incoming.len() {
@@ -158,7 +170,7 @@ impl Wire {
             let Incoming { from, key, parts } = self.incoming.remove(index);
             let [head, body] = parts.map(|part| match part {
                 Part::Here(bytes) => bytes,
-                Part::Coming(landing) => landing.into_bytes(),
+                Part::Coming(landing) => landing.into_bytes(pool),
             });
             mailbox.deliver(from, key, Message { head, body });
         }
@@ -186,12 +198,12 @@ impl Wire {
 }
 
 impl Incoming {
-    fn open(api: &mut dyn Api, block: &Bytes) -> Result<Self> {
+    fn open(api: &mut dyn Api, pool: &Pool, block: &Bytes) -> Result<Self> {
         let words: &[u64] = block.view();
         let (from, mut start) = (words[0] as usize, PREFIX_WORDS);
         let mut part = |length: usize| {
             if start + length.div_ceil(8) > BLOCK_WORDS {
-                return Landing::start(api, length, Some(from), PIECE_TAG).map(Part::Coming);
+                return Landing::start(api, pool, length, Some(from), PIECE_TAG).map(Part::Coming);
             }
             let bytes = block.slice(8 * start..8 * start + length);
             start += length.div_ceil(8);
