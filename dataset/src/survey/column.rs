@@ -158,6 +158,10 @@ pub(super) fn describe(
             let slot = unnamed(SlotType::Category).log_buckets(BUCKETS_PER_DOUBLING);
             Typing::new(slot, format!("counts {}", values.range()))
         }
+        // A wider slot would take the next numbers too.
+        ColumnType::Float if format.is_numbered() && values.width != Some(1) => {
+            Typing::left_out("a row has several values for it, and not all are ids with weights")
+        }
         ColumnType::Float => values.floats(format.is_numbered()),
         ColumnType::Weight => Typing::new(
             unnamed(SlotType::Weight).default("1"),
