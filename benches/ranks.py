@@ -15,7 +15,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from run import BINARY, ROOT, Sample, median, run_oxteam
+from run import BINARY, ROOT, Sample, build_bench, median, run_oxteam
 
 OPEN_MPI = (
     "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none"
@@ -65,9 +65,7 @@ def print_training(work: Path, rounds: int) -> float:
 
 
 def print_collectives() -> None:
-    build = output_of(["cargo", "bench", "--bench=collectives", "--no-run", "--message-format=json"])
-    targets = map(json.loads, build.stdout.splitlines())
-    binary = next(t["executable"] for t in targets if t.get("target", {}).get("kind") == ["bench"])
+    binary = build_bench("collectives")
     commands = {"Threads": [binary]} | {k: [*v, "2", binary] for k, v in LAUNCHERS.items()}
     rows: dict[tuple[str, int], list[str]] = defaultdict(list)
     for name, command in commands.items():
@@ -85,7 +83,13 @@ def print_collectives() -> None:
 def print_model(data: Path, two_ranks_rate: float) -> None:
     """Scales the bytes that one of two ranks sends, whose own half of the tables stays at home."""
     files = f"--set=dataset.files={data / 'train'}"
-    train = [str(BINARY), "train", "configs/bench-dnn-small.toml", files, "--set=trainer.debug=true"]
+    train = [
+        str(BINARY),
+        "train",
+        "configs/bench-dnn-small.toml",
+        files,
+        "--set=trainer.debug=true",
+    ]
     profile = output_of([*LAUNCHERS["Open MPI"], "2", *train, "--set=dataset.readers=1"]).stderr
     sent = {kind: int(size) for size, kind in re.findall(r"(\d+) bytes of ([a-z ]+),", profile)}
     print(f"\nBytes that each of two ranks sends per batch: {sent}")

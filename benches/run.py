@@ -43,6 +43,13 @@ def median(samples: list[Sample]) -> Sample:
     )
 
 
+def build_bench(name: str) -> str:
+    """The path of one of the Rust benchmarks."""
+    command = ["cargo", "bench", f"--bench={name}", "--no-run", "--quiet", "--message-format=json"]
+    targets = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
+    return next(t["executable"] for t in targets if t.get("target", {}).get("kind") == ["bench"])
+
+
 def data_of(work: Path, workload: str) -> Path:
     return work / ("data-small" if workload == "dnn-400" else "data")
 

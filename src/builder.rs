@@ -8,15 +8,17 @@ use oxteam_dataset::{Schema, Source};
 use oxteam_engine::{Devices, OpRegistry, Optimizer, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, Transfers, WorkerRegistry};
 
+use crate::checkpoint::Resumption;
 use crate::collective::Cluster;
 use crate::datasets::Datasets;
 use crate::footprint::Footprint;
 use crate::job::Job;
 use crate::lifecycle::Mode;
+use crate::output::Claim;
 use crate::trainer::{EpochCallback, Weights};
 use crate::{
     BatchEvent, CancelHandle, CheckReport, DeviceWorker, EpochEvent, LayerSetup, MultiTrainer, Op,
-    Reader, Result, RootScope, Row, TrainerDesc, ValueType, check,
+    Reader, Result, RootScope, Row, TrainerDesc, ValueType, check, model,
 };
 
 /// Adds to a [`TrainerDesc`] what TOML cannot hold. [`MultiTrainer::builder`] makes one.
@@ -80,7 +82,7 @@ impl Builder {
     }
 
     /// Registers a kind of worker that `trainer.worker` can name. `make` is called once per worker
-    /// and epoch.
+    /// and epoch, and again after each checkpoint.
     pub fn worker<W: DeviceWorker + 'static>(
         mut self,
         name: &str,
@@ -164,6 +166,13 @@ impl Builder {
             .transpose()
             .map_err(|error| error.at("optimizer"))?;
         let job = Job::join(desc, cluster, transfers, &cancel.current())?;
+        let (mut claim, mut resumption) = (Claim::default(), None);
+        if let (Some(_), true, Some(output), Some(shelf)) =
+            (cluster, desc.trainer.resume, desc.trainer.output.clone(), desc.trainer.shelf())
+        {
+            (job.team.group.rank() == 0).then(|| claim.lock(&output)).transpose()?;
+            resumption = Resumption::find(desc, &shelf, &job, &cancel.current())?;
+        }
         job.place(desc, &mut devices);
         // The job may have chosen the number of readers.
         let schema = Schema::new(&desc.dataset)?.with_rules(program.rules());
@@ -175,13 +184,21 @@ impl Builder {
             "eval",
             "there is nothing to evaluate; give the model a loss or metrics",
         )?;
-        let blueprint = Blueprint { program: Arc::new(program), optimizer, devices, datasets, job };
+        let blueprint = Blueprint {
+            program: Arc::new(program),
+            optimizer,
+            devices,
+            datasets,
+            job,
+            claim,
+            resumption,
+        };
         blueprint.footprint(desc).check()?;
         Ok(blueprint)
     }
 
     fn assemble(mut self, cluster: &Cluster) -> Result<MultiTrainer> {
-        let Blueprint { program, optimizer, devices, datasets, job } =
+        let Blueprint { program, optimizer, devices, datasets, job, claim, resumption } =
             self.blueprint(Some(cluster))?;
         let Self { desc, workers, on_batch, on_epoch, cancel, .. } = self;
         let mut trainer = MultiTrainer {
@@ -192,12 +209,21 @@ impl Builder {
             program,
             datasets,
             job,
+            claim,
+            resumption: None,
+            base: None,
             workers,
             on_batch,
             on_epoch,
             cancel,
         };
-        if let Some(path) = trainer.desc.trainer.init_from.clone() {
+        if let Some(resumption) = resumption {
+            let group = trainer.job.team.group.until(&trainer.cancel.current());
+            let restored = model::load(&resumption.checkpoint, &trainer.root, &group, None)?;
+            restored.require_all(&resumption.checkpoint)?;
+            trainer.adopt(restored);
+            trainer.resumption = Some(resumption);
+        } else if let Some(path) = trainer.desc.trainer.init_from.clone() {
             trainer.load_weights(&path).map_err(|error| error.at("trainer.init_from"))?;
         }
         Ok(trainer)
@@ -211,6 +237,8 @@ pub(crate) struct Blueprint {
     devices: Devices,
     pub datasets: Datasets,
     pub job: Job,
+    claim: Claim,
+    resumption: Option<Resumption>,
 }
 
 impl Blueprint {

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use oxteam_base::Cancel;
 use oxteam_base::config::require;
 use oxteam_dataset::{Dataset, Part, Preload, Rejects, Schema, Settings, Source};
+use oxteam_dump::Ranks;
 
+use crate::checkpoint::Progress;
 use crate::job::Job;
 use crate::lifecycle::Mode;
 use crate::{DatasetDesc, Error, OnBadRow, Result, Shuffle, TrainerDesc};
@@ -15,7 +17,7 @@ pub(crate) struct Datasets {
     pub main: Dataset,
     eval: Option<Dataset>,
     /// The share of the main files' rows that `eval` takes in training, if it has none of its own.
-    holdout: Option<f64>,
+    pub holdout: Option<f64>,
     preload: Option<Preload>,
     pub rejects: Option<Arc<Rejects>>,
 }
@@ -90,6 +92,60 @@ impl Datasets {
         }
     }
 
+    /// Goes on with the rows as a checkpoint has left them, once they are prepared.
+    pub fn resume(&mut self, progress: &Progress) {
+        self.main.restore(progress.shuffles);
+        if progress.epoch > 0 || progress.epoch_ended || self.main.schema().desc().in_memory {
+            self.main.assume_bad_rows_known();
+        }
+        self.eval
+            .iter_mut()
+            .filter(|_| progress.epoch > 0)
+            .for_each(Dataset::assume_bad_rows_known);
+    }
+
+    /// Cuts the files of bad rows back to a checkpoint's `lengths`. Without them, it removes those
+    /// that an earlier run with other ranks has left.
+    pub fn open_rejects(
+        &self,
+        desc: &TrainerDesc,
+        ranks: Ranks,
+        lengths: Option<&[(String, u64)]>,
+    ) -> Result<()> {
+        let Some(own) = &self.rejects else { return Ok(()) };
+        let length = |file: &Rejects| {
+            lengths
+                .into_iter()
+                .flatten()
+                .find(|(name, _)| *name == file.name())
+                .map_or(0, |(_, length)| *length)
+        };
+        lengths.map_or(Ok(()), |_| own.resume(length(own)))?;
+        if ranks.rank > 0 || desc.trainer.mpi_size.is_some() {
+            return Ok(());
+        }
+        let path_of =
+            |rank: usize, size: usize| rejects_path(desc, Ranks { rank, size, job: Some(0) });
+        let folder =
+            own.path().parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        for entry in folder.read_dir().into_iter().flatten().flatten() {
+            let path = own.path().with_file_name(entry.file_name());
+            let number = path
+                .file_stem()
+                .and_then(|stem| stem.to_str()?.rsplit_once('-')?.1.parse::<usize>().ok());
+            let is_stale = match number.filter(|rank| path_of(*rank, 2).as_ref() == Some(&path)) {
+                Some(rank) => rank >= ranks.size || ranks.size == 1,
+                None => ranks.size > 1 && path_of(0, 1).as_ref() == Some(&path),
+            };
+            if is_stale && !self.inputs().contains(&path.as_path()) {
+                let file = Rejects::new(path);
+                // One that holds no rejected rows is somebody else's, and stays.
+                let _ = file.resume(length(&file));
+            }
+        }
+        Ok(())
+    }
+
     /// Every file that was listed.
     pub fn inputs(&self) -> Vec<&Path> {
         [&self.main].into_iter().chain(&self.eval).flat_map(Dataset::paths).collect()
@@ -154,7 +210,7 @@ impl Datasets {
 }
 
 /// Trainers that share an output folder have a file each.
-fn rejects_path(desc: &TrainerDesc, ranks: oxteam_dump::Ranks) -> Option<PathBuf> {
+fn rejects_path(desc: &TrainerDesc, ranks: Ranks) -> Option<PathBuf> {
     let given = desc.dataset.rejects.clone();
     let is_shared = ranks.size > 1 && (given.is_none() || ranks.job.is_some());
     let path = given.or_else(|| Some(desc.trainer.output.as_ref()?.join("rejects.tsv")))?;

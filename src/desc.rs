@@ -6,11 +6,14 @@ use std::time::Duration;
 
 use oxteam_base::config::require;
 use oxteam_base::setters;
-use oxteam_base::stream::{duration_of, scheme_of};
+use oxteam_base::stream::{STDIN, duration_of, scheme_of};
 use serde::{Deserialize, Serialize};
 
+use crate::checkpoint::Shelf;
 use crate::config::{self, ConfigText};
-use crate::{DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result, StorageDesc};
+use crate::{
+    CheckpointDesc, DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result, StorageDesc,
+};
 
 /// Everything about a run that a TOML config can say; each field is one section.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -30,6 +33,8 @@ pub struct TrainerDesc {
     pub optimizer: Option<OptimizerDesc>,
     /// What to write while the run goes.
     pub dump: Option<DumpDesc>,
+    /// When training saves all that it needs to go on.
+    pub checkpoint: Option<CheckpointDesc>,
     /// How files on other systems are reached.
     #[serde(default)]
     pub storage: StorageDesc,
@@ -72,7 +77,26 @@ impl TrainerDesc {
         some model: ModelDesc,
         some optimizer: OptimizerDesc,
         some dump: DumpDesc,
+        some checkpoint: CheckpointDesc,
         value storage: StorageDesc,
+    }
+
+    /// As text can hold it: with paths that hold from anywhere, and a seed that fits.
+    pub(crate) fn recorded(&self) -> Self {
+        let mut desc = self.clone();
+        let Self { trainer, dataset, eval, dump, .. } = &mut desc;
+        trainer.seed &= i64::MAX as u64;
+        let files =
+            dataset.files.iter_mut().chain(eval.iter_mut().flat_map(|eval| &mut eval.files));
+        let others = [&mut dataset.rejects, &mut trainer.output, &mut trainer.init_from]
+            .into_iter()
+            .chain(dump.iter_mut().map(|dump| &mut dump.path));
+        for path in files.chain(others.flatten()) {
+            let is_local = *path != Path::new(STDIN) && scheme_of(path).is_none();
+            let whole = std::path::absolute(&path).ok().filter(|_| is_local);
+            *path = whole.as_ref().unwrap_or(path).to_string_lossy().into_owned().into();
+        }
+        desc
     }
 
     /// Adds the config's own line to an error about one of its keys.
@@ -105,7 +129,12 @@ pub struct TrainerOptions {
     pub seed: u64,
     /// The run's folder. Nothing is saved without one.
     pub output: Option<PathBuf>,
-    /// Start from this safetensors file or model folder.
+    /// Let training replace an earlier run's model and checkpoints in that folder.
+    pub overwrite: bool,
+    /// The first training run goes on from the folder's newest whole checkpoint, if there is one.
+    pub resume: bool,
+    /// Start from any weights that [`SavedModel::open`](crate::SavedModel::open) takes, and from
+    /// their optimizer state if they have one.
     pub init_from: Option<PathBuf>,
     /// Let a forward-only run use weights that were never trained or loaded.
     pub untrained: bool,
@@ -141,6 +170,8 @@ impl Default for TrainerOptions {
             epochs: 1,
             seed: 0,
             output: None,
+            overwrite: false,
+            resume: false,
             init_from: None,
             untrained: false,
             debug: false,
@@ -165,6 +196,8 @@ impl TrainerOptions {
         value epochs: usize,
         value seed: u64,
         some_into output: PathBuf,
+        value overwrite: bool,
+        value resume: bool,
         some_into init_from: PathBuf,
         value untrained: bool,
         value debug: bool,
@@ -191,6 +224,10 @@ impl TrainerOptions {
         self.output.as_ref().map(|output| output.join("model"))
     }
 
+    pub(crate) fn shelf(&self) -> Option<Shelf> {
+        self.output.as_ref().map(|output| Shelf(output.join("checkpoints")))
+    }
+
     /// Error keys are relative to the section.
     pub(crate) fn check(&self) -> Result<()> {
         require(self.epochs > 0, "epochs", "must be 1 or more")?;
@@ -203,6 +240,11 @@ impl TrainerOptions {
         for (key, path) in [("output", &self.output), ("init_from", &self.init_from)] {
             require(path.as_deref().and_then(scheme_of).is_none(), key, "must be on this machine")?;
         }
+        require(
+            !self.resume || self.output.is_some(),
+            "resume",
+            "there is no folder of checkpoints; set trainer.output",
+        )?;
         require(self.timeout > 0.0, "timeout", "must be above 0; `inf` waits for ever")?;
         let (rank, size) = (self.mpi_rank.unwrap_or(0), self.mpi_size.unwrap_or(1));
         require(size > 0, "mpi_size", "must be 1 or more")?;

@@ -1,16 +1,18 @@
 //! A trainer's place among the ranks of a job, and what they must agree on.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use oxteam_base::Cancel;
 use oxteam_base::config::require;
 use oxteam_base::stream::scheme_of;
-use oxteam_dump::{Destination, Dump, Ranks, new_run_id};
+use oxteam_dump::{Destination, Dump, PartState, Ranks, new_run_id};
 use oxteam_engine::{Devices, Shard};
 use oxteam_workers::{RowExchange, Team, Transfers};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::collective::{Cluster, GroupOptions};
+use crate::config::Keys;
 use crate::lifecycle::Mode;
 use crate::{DumpDesc, Error, Result, TrainerDesc};
 
@@ -62,7 +64,7 @@ impl Job {
             vec![new_run_id(), (!transfers.is_empty()).into()],
             cancel,
         )?;
-        let ranks = match size {
+        let mut ranks = match size {
             1 => Ranks {
                 rank: desc.trainer.mpi_rank.unwrap_or(0),
                 size: desc.trainer.mpi_size.unwrap_or(1),
@@ -77,7 +79,7 @@ impl Job {
                 cluster.init(GroupOptions::default().timeout(timeout))?;
             }
             transfers.connect(cluster).map_err(|error| error.at("model.layers"))?;
-            team = Team::new(&alone, timeout)?;
+            (team, ranks) = (Team::new(&alone, timeout)?, Ranks::ALONE);
         }
         if size > 1 {
             share_cores(desc, neighbours.1);
@@ -135,36 +137,54 @@ impl Job {
 
     /// Fails on the first key whose value differs between rank 0 and another.
     fn compare(&self, desc: &TrainerDesc, purpose: &str, cancel: &Cancel) -> Result<()> {
-        let mut keys = BTreeMap::new();
-        flatten(String::new(), serde_json::to_value(desc).map_err(Error::other)?, &mut keys);
-        keys.insert(
-            "trainer.device".to_owned(),
-            if desc.trainer.device == "cpu" { "the CPU" } else { "a GPU" }.to_owned(),
-        );
-        keys.insert("the version of oxteam".to_owned(), env!("CARGO_PKG_VERSION").to_owned());
-        let text = serde_json::to_vec(&keys).map_err(Error::other)?;
-        let all = self.team.share(&format!("the comparison of configs{purpose}"), text, cancel)?;
-        let Some(rank) = all.iter().position(|other| **other != *all[0]) else { return Ok(()) };
-        let [first, other] = [0, rank].map(|rank| {
-            serde_json::from_slice::<BTreeMap<String, String>>(&all[rank]).unwrap_or_default()
-        });
-        let key = first
-            .keys()
-            .chain(other.keys())
-            .find(|key| first.get(*key) != other.get(*key))
-            .cloned()
-            .unwrap_or_default();
-        let [first, other] = [first, other]
-            .map(|mut keys| keys.remove(&key).unwrap_or_else(|| "not set".to_owned()));
+        let mut keys = Keys::of(desc, &OWN_KEYS)?;
+        keys.retain(|key| !["trainer.output", "trainer.init_from"].contains(&key));
+        for (key, path) in [
+            ("trainer.output", &desc.trainer.output),
+            ("trainer.init_from", &desc.trainer.init_from),
+        ] {
+            keys.set(key, path.as_ref().map(|path| path.to_string_lossy()));
+        }
+        keys.set("trainer.device", if desc.trainer.device == "cpu" { "cpu" } else { "cuda" });
+        keys.set("the version of oxteam", env!("CARGO_PKG_VERSION"));
+        let all = self.gather(&format!("the comparison of configs{purpose}"), &keys, cancel)?;
+        let differs = |(rank, other)| Some((rank, all[0].differences(other).next()?));
+        let Some((rank, (key, first, other))) = all.iter().enumerate().find_map(differs) else {
+            return Ok(());
+        };
         Err(Error::config(format!(
             "the ranks' configs differ: it is {first} on rank 0, but {other} on rank {rank}"
         ))
         .at(key))
     }
 
+    /// Every rank's value.
+    pub fn gather<T: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        own: &T,
+        cancel: &Cancel,
+    ) -> Result<Vec<T>> {
+        let all = self.team.share(what, serde_json::to_vec(own).map_err(Error::other)?, cancel)?;
+        all.iter().map(|text| serde_json::from_slice(text).map_err(Error::other)).collect()
+    }
+
+    /// This rank's number in the cluster.
+    pub fn rank(&self) -> usize {
+        self.cluster.rank().max(self.ranks.rank)
+    }
+
     /// Removes an older dump, which may have had more ranks, before any rank starts its files.
-    pub fn clear_dump(&self, dump: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
-        if !self.team.has_peers() || dump.append {
+    /// A resumed run has some to `keep`.
+    pub fn clear_dump(
+        &self,
+        dump: &DumpDesc,
+        to: &Destination<'_>,
+        keep: &[PartState],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let clears_itself = !self.team.has_peers() && (keep.is_empty() || self.ranks.size > 1);
+        if clears_itself || dump.append {
             return Ok(());
         }
         // A folder may be shared or be each machine's own. Rank 0 goes first, so that the others
@@ -174,7 +194,7 @@ impl Job {
             [self.ranks.rank == 0, self.ranks.rank > 0 && self.neighbours.rank == 0 && is_local]
         {
             if clears {
-                Dump::clear(dump, to, cancel)?;
+                Dump::clear(dump, to, keep, cancel)?;
             }
             self.team.share("the clearing of the dump folder", Vec::<u8>::new(), cancel)?;
         }
@@ -188,23 +208,6 @@ impl Job {
     /// Passes an outcome on, and tells the other ranks if it is a failure.
     pub fn watch<T>(&self, outcome: Result<T>) -> Result<T> {
         outcome.inspect_err(|error| self.fail(error))
-    }
-}
-
-fn flatten(key: String, value: serde_json::Value, keys: &mut BTreeMap<String, String>) {
-    match value {
-        _ if OWN_KEYS.contains(&key.as_str()) => {}
-        serde_json::Value::Object(table) => {
-            let inner =
-                |name: &str| if key.is_empty() { name.to_owned() } else { format!("{key}.{name}") };
-            table.into_iter().for_each(|(name, value)| flatten(inner(&name), value, keys));
-        }
-        serde_json::Value::Array(list) => list
-            .into_iter()
-            .enumerate()
-            .for_each(|(index, value)| flatten(format!("{key}[{index}]"), value, keys)),
-        serde_json::Value::Null => {}
-        value => _ = keys.insert(key, value.to_string()),
     }
 }
 

@@ -40,6 +40,7 @@
 mod builder;
 mod cancel_handle;
 mod check;
+mod checkpoint;
 pub mod collective;
 mod config;
 mod datasets;
@@ -48,13 +49,17 @@ mod footprint;
 mod job;
 pub mod lifecycle;
 mod model;
+mod output;
+mod predictor;
 mod report;
 mod trainer;
 
 pub use builder::Builder;
 pub use cancel_handle::CancelHandle;
 pub use check::CheckReport;
+pub use checkpoint::CheckpointDesc;
 pub use desc::{EvalDesc, TrainerDesc, TrainerOptions};
+pub use model::{ExportFormat, SavedModel};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
@@ -70,6 +75,7 @@ pub use oxteam_engine::{
     RootScope, Scope, Step, TableDesc,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
+pub use predictor::{Predictor, PredictorBuilder};
 pub use report::{EpochEvent, Metrics, Report};
 pub use trainer::MultiTrainer;
 

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use oxteam_engine::Program;
-use oxteam_workers::EpochTotals;
+use oxteam_engine::{Program, Stats};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
 use crate::{Profile, RootScope};
@@ -22,12 +21,8 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub(crate) fn new(totals: &mut EpochTotals, program: &Program) -> Self {
-        Self {
-            rows: totals.rows_used,
-            loss: totals.stats.loss(),
-            values: totals.stats.named_values(program),
-        }
+    pub(crate) fn new(rows: u64, stats: &mut Stats, program: &Program) -> Self {
+        Self { rows, loss: stats.loss(), values: stats.named_values(program) }
     }
 
     /// A metric or accumulator. It is NaN where it is undefined, as AUC is on a single class.
@@ -65,7 +60,7 @@ impl Serialize for Metrics {
     }
 }
 
-/// The outcome of a run. It serialises to the line that `--json` prints.
+/// The outcome of a run, which after a resume includes what came before. It serialises to the line that `--json` prints.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 #[non_exhaustive]
 pub struct Report {
@@ -91,12 +86,15 @@ pub struct Report {
     /// The folder of the dump.
     #[serde(skip)]
     pub dump_path: Option<PathBuf>,
-    /// The file that bad rows went to.
+    /// The file that bad rows went to; of several ranks', the first.
     #[serde(skip)]
     pub rejects_path: Option<PathBuf>,
     /// The folder of the saved model.
     #[serde(skip)]
     pub model_path: Option<PathBuf>,
+    /// The folder of the run's newest checkpoint.
+    #[serde(skip)]
+    pub checkpoint_path: Option<PathBuf>,
     /// Where the time went, with `trainer.debug`.
     #[serde(skip)]
     pub profile: Option<Profile>,

@@ -4,16 +4,19 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use oxteam_base::{Cancel, catch_panic};
-use oxteam_dataset::Source;
-use oxteam_engine::Program;
+use oxteam_dataset::{Shuffles, Source};
+use oxteam_engine::{Plan, Program};
 use oxteam_workers::{BatchCallback, WorkerRegistry};
 
+use crate::checkpoint::Resumption;
 use crate::datasets::Datasets;
 use crate::job::Job;
 use crate::lifecycle::{self, Initialized, Mode};
+use crate::model::{Base, Inference, Restored, Saver};
+use crate::output::Claim;
 use crate::{
     Builder, CancelHandle, DumpDesc, EpochEvent, Error, Metrics, Reader, Report, Result, RootScope,
-    Row, Scope, TrainerDesc, model,
+    Row, SavedModel, Scope, TrainerDesc, model,
 };
 
 pub(crate) type EpochCallback = dyn FnMut(&EpochEvent<'_>) -> Result<()> + Send;
@@ -41,6 +44,11 @@ pub struct MultiTrainer {
     pub(crate) weights: Weights,
     pub(crate) datasets: Datasets,
     pub(crate) job: Job,
+    pub(crate) claim: Claim,
+    /// Until the first training run has taken it.
+    pub(crate) resumption: Option<Resumption>,
+    /// What a delta would be saved on.
+    pub(crate) base: Option<Base>,
     /// The workers' scopes of the last run.
     pub(crate) scopes: Vec<Scope>,
     pub(crate) workers: WorkerRegistry,
@@ -86,16 +94,53 @@ impl MultiTrainer {
         self.job.watch(metrics)
     }
 
-    /// Writes the model to a folder that `trainer.init_from` can name, replacing an older one.
-    /// Of several ranks, the first writes, and the others give it their rows.
-    pub fn save_model(&self, folder: impl AsRef<Path>) -> Result<()> {
+    /// Writes what `model.outputs` needs to a folder, replacing an older model. A
+    /// [`Predictor`](crate::Predictor) loads it, and `trainer.init_from` can name it.
+    pub fn save_inference_model(&self, folder: impl AsRef<Path>) -> Result<()> {
         let group = self.job.team.group.until(&self.cancel.current());
-        self.job.watch(model::save(folder.as_ref(), &self.desc, &self.root, &group))
+        let save =
+            |inference| Saver::new(&self.root, &group).save_model(folder.as_ref(), inference);
+        self.job.watch(Inference::of(&self.desc, &[]).and_then(save))
+    }
+
+    /// Writes a checkpoint of all parameters and the optimizer's state to a folder, replacing an
+    /// older one. `trainer.init_from` goes on from it.
+    pub fn save_persistables(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        self.save_checkpoint(folder.as_ref(), None)
+    }
+
+    /// As [`save_persistables`](Self::save_persistables), with only the table rows that have changed
+    /// since the last checkpoint was saved or loaded. It needs that one to stay where it is.
+    pub fn save_delta(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let none = || {
+            Error::config(
+                "a delta needs a base; call save_persistables first, or start from a checkpoint of the same model",
+            )
+        };
+        let base = self.base.clone().ok_or_else(none)?;
+        if folder.as_ref().exists() {
+            return Err(Error::config(format!(
+                "{} exists, and may be a base; give each delta a new folder",
+                folder.as_ref().display()
+            )));
+        }
+        self.save_checkpoint(folder.as_ref(), Some(&base))
+    }
+
+    fn save_checkpoint(&mut self, folder: &Path, base: Option<&Base>) -> Result<()> {
+        let (group, passes) = (
+            self.job.team.group.until(&self.cancel.current()),
+            self.datasets.main.shuffles().passes,
+        );
+        self.base = Some(self.job.watch(
+            Saver::new(&self.root, &group).save_checkpoint(folder, &self.desc, passes, None, base),
+        )?);
+        Ok(())
     }
 
     /// This trainer's rank, from 0.
     pub fn rank(&self) -> usize {
-        self.job.ranks.rank
+        self.job.rank()
     }
 
     /// The description, with any changes made through this trainer.
@@ -211,9 +256,31 @@ impl MultiTrainer {
     }
 
     pub(crate) fn load_weights(&mut self, path: &Path) -> Result<()> {
-        let missing = model::load(path, &self.desc, &self.root)?;
-        self.weights =
-            if missing.is_empty() { Weights::Trained } else { Weights::Partial(missing) };
+        let group = self.job.team.group.until(&self.cancel.current());
+        let saved = SavedModel::open_together(|| SavedModel::open(path), &group)??;
+        let restored = model::load(&saved, &self.root, &group, self.desc.optimizer.as_ref())?;
+        (group.rank() == 0).then(|| restored.report(&saved, &self.desc));
+        self.adopt(restored);
         Ok(())
+    }
+
+    pub(crate) fn adopt(&mut self, Restored { new, passes, base, .. }: Restored) {
+        self.weights = if new.is_empty() { Weights::Trained } else { Weights::Partial(new) };
+        self.base = base;
+        self.datasets.main.restore(Shuffles { passes, spreads: 0 });
+    }
+
+    pub(crate) fn new_scopes(&self, plan: &Arc<Plan>) -> Result<Vec<Scope>> {
+        (0..self.datasets.main.schema().readers())
+            .map(|worker| Scope::new(&self.root, plan, worker))
+            .collect()
+    }
+
+    pub(crate) fn end_run(&mut self) {
+        self.cancel.end_run();
+        // A checkpoint that is still to be resumed from must stay the newest.
+        if self.resumption.is_none() {
+            self.claim.unlock();
+        }
     }
 }

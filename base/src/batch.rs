@@ -15,12 +15,34 @@ pub struct Slot {
     pub weighted: bool,
     /// It holds each row's weight in the loss.
     pub is_row_weight: bool,
+    /// What the dataset has done to its floats.
+    pub transform: Transform,
+}
+
+/// How a file's number becomes a slot's, in this order.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Transform {
+    /// Takes the place of a NaN.
+    pub default: Option<f32>,
+    /// Is added.
+    pub offset: Option<f32>,
+    /// Multiplies.
+    pub scale: Option<f32>,
+    /// ln(1 + |x|), with the sign of x.
+    pub log1p: bool,
 }
 
 impl Slot {
     /// A slot whose values are taken as they are.
     pub fn new(name: String, value_type: ValueType) -> Self {
-        Self { name, value_type, hashed: false, weighted: false, is_row_weight: false }
+        Self {
+            name,
+            value_type,
+            hashed: false,
+            weighted: false,
+            is_row_weight: false,
+            transform: Transform::default(),
+        }
     }
 }
 

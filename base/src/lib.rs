@@ -12,7 +12,7 @@ pub mod stream;
 mod supervisor;
 mod tensor;
 
-pub use batch::{Batch, Origin, Rule, Slot, Texts};
+pub use batch::{Batch, Origin, Rule, Slot, Texts, Transform};
 pub use cancel::{Cancel, Monitor, Subscription};
 pub use error::{Error, ErrorKind, IoContext, Result};
 pub use pages::Pages;

@@ -46,25 +46,14 @@ impl<'a> BadRows<'a> {
         complaints: &[Option<Complaint>],
         text_of_row: impl Fn(usize) -> Vec<u8>,
     ) -> Result<()> {
-        let column = |slot: &usize| &batch.columns[*slot];
-        let rules = self.schema.rules.iter();
-        let broken: Vec<_> = rules
-            .filter(|(slot, rule)| !keeps(rule, column(slot).floats(), column(slot).ids()))
-            .collect();
+        let broken = broken_rules(self.schema, batch);
         if broken.is_empty() && complaints.iter().all(Option::is_none) {
             return Ok(());
         }
         let (mut keep, mut lines) = (Vec::new(), Vec::new());
         for (row, complaint) in complaints.iter().enumerate() {
-            let describe_breach = |(slot, rule): &&(usize, Rule)| {
-                let found = breach(rule, column(slot), row)?;
-                let (name, (expected, hint)) = (&self.schema.slots()[*slot].name, describe(rule));
-                let hint = if found == "NaN" { "a `default` would stand in for it" } else { hint };
-                Some(
-                    Complaint::new(format!("slot `{name}`: expected {expected}"), found).hint(hint),
-                )
-            };
-            let complaint = complaint.clone().or_else(|| broken.iter().find_map(describe_breach));
+            let complaint =
+                complaint.clone().or_else(|| describe_breach(self.schema, &broken, batch, row));
             if let Some(complaint) = &complaint {
                 self.reject(batch.origins[row], complaint, || text_of_row(row), &mut lines)?;
             }
@@ -82,6 +71,10 @@ impl<'a> BadRows<'a> {
             Some(file) => file.locate(origin.line, self.schema.desc.format),
             None => format!("row {}", origin.line),
         }
+    }
+
+    pub fn assume_skipped(&self, by_reason: &BTreeMap<String, u64>) {
+        self.by_reason.lock().clone_from(by_reason);
     }
 
     pub fn skipped_by_reason(&self) -> BTreeMap<String, u64> {
@@ -116,6 +109,27 @@ impl<'a> BadRows<'a> {
         }
         Ok(())
     }
+}
+
+/// The rules that some row of the batch breaks.
+pub(crate) fn broken_rules<'s>(schema: &'s Schema, batch: &Batch) -> Vec<&'s (usize, Rule)> {
+    let is_kept = |rule: &Rule, column: &Tensor| keeps(rule, column.floats(), column.ids());
+    schema.rules.iter().filter(|(slot, rule)| !is_kept(rule, &batch.columns[*slot])).collect()
+}
+
+/// The first of them that this row breaks.
+pub(crate) fn describe_breach(
+    schema: &Schema,
+    broken: &[&(usize, Rule)],
+    batch: &Batch,
+    row: usize,
+) -> Option<Complaint> {
+    broken.iter().find_map(|(slot, rule)| {
+        let found = breach(rule, &batch.columns[*slot], row)?;
+        let (name, (expected, hint)) = (&schema.slots()[*slot].name, describe(rule));
+        let hint = if found == "NaN" { "a `default` would stand in for it" } else { hint };
+        Some(Complaint::new(format!("slot `{name}`: expected {expected}"), found).hint(hint))
+    })
 }
 
 /// Folds without stopping early, so that the loops vectorise.

@@ -1,13 +1,14 @@
 //! A dataset: its source, its files and its rows in memory, from pass to pass.
 
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 
 use oxteam_base::config::require;
-use oxteam_base::stream::StorageDesc;
+use oxteam_base::stream::{STDIN, StorageDesc};
 use oxteam_base::{Cancel, Result};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::bad_rows::BadRows;
 use crate::files::{self, DataFile};
@@ -17,7 +18,9 @@ use crate::permutation::{Permutation, derive_key};
 use crate::rows::Supply;
 use crate::sharing::Turns;
 use crate::streaming::{Cursor, Reading};
-use crate::{DatasetDesc, Part, Pass, Ranks, Reader, Rejects, Row, Schema, Shard, Shuffle};
+use crate::{
+    DatasetDesc, Part, Pass, Ranks, Reader, Rejects, Row, Schema, Shard, Shuffle, Stamp, Stamper,
+};
 
 /// Where a dataset's rows come from.
 #[derive(Default)]
@@ -44,6 +47,15 @@ pub struct Settings {
     pub ranks: Option<Ranks>,
 }
 
+/// The shuffles so far.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Shuffles {
+    /// Each has a key of its own.
+    pub passes: u64,
+    /// Of the last passes, those that have moved the rows in memory between ranks.
+    pub spreads: u64,
+}
+
 /// Rows that can be read any number of times, as numbered batches that no thread count changes.
 pub struct Dataset {
     schema: Arc<Schema>,
@@ -57,6 +69,8 @@ pub struct Dataset {
     loaded: Option<Loaded>,
     /// Each has a shuffle of its own.
     pub(crate) passes: u64,
+    /// The global shuffles of an earlier run, which the next pass repeats first.
+    spreads_due: u64,
     bad_rows_known: AtomicBool,
     titles_told: Arc<Once>,
 }
@@ -74,6 +88,7 @@ impl Dataset {
             again: false,
             loaded: None,
             passes: 0,
+            spreads_due: 0,
             bad_rows_known: AtomicBool::new(false),
             titles_told: Arc::new(Once::new()),
         }
@@ -165,6 +180,9 @@ impl Dataset {
         let ranks = settings.ranks.as_ref();
         let counts_here = !loaded.is_whole || ranks.is_none_or(|ranks| ranks.rank == 0);
         if loaded.settled.is_none() {
+            ranks
+                .filter(|_| self.shard == Shard::Batches)
+                .map_or(Ok(()), |ranks| ranks.compare_orders(loaded.seen_hash, cancel))?;
             if schema.desc.merge_by_lineid {
                 let known = *self.bad_rows_known.get_mut() || !counts_here;
                 loaded.merge(
@@ -221,16 +239,63 @@ impl Dataset {
             .map_or(Turns::ALL, Turns::of)
     }
 
-    /// The numbers of this rank's files. A global shuffle deals them anew.
+    /// The numbers of this rank's files. A global shuffle deals them anew, unless one is a pipe.
     fn own_files(&self, shuffle: Option<u64>) -> Vec<usize> {
         let ranks = self.settings.ranks.as_ref().filter(|_| self.shard == Shard::Files);
-        let (first, step) = ranks.map_or((0, 1), |ranks| (ranks.rank, ranks.size));
-        let global = shuffle.filter(|_| step > 1 && self.schema.desc.shuffle == Shuffle::Global);
+        let (rank, size) = ranks.map_or((0, 1), |ranks| (ranks.rank, ranks.size));
+        let can_move = size > 1 && self.files.iter().all(|file| !file.is_stream);
+        let global = shuffle.filter(|_| can_move && self.schema.desc.shuffle == Shuffle::Global);
         let order = global.map(|key| Permutation::new(self.files.len(), key));
-        (first..self.files.len())
-            .step_by(step)
+        // A launcher gives its standard input to the first rank.
+        let owner = |place: usize| {
+            if self.files[place].path == Path::new(STDIN) { 0 } else { place % size }
+        };
+        (0..self.files.len())
+            .filter(|place| owner(*place) == rank)
             .map(|place| order.map_or(place, |order| order.at(place)))
             .collect()
+    }
+
+    /// How ranks share the rows, unless the batches are those of one process.
+    pub fn uneven_sharing(&self) -> Option<Shard> {
+        let spreads = self.schema.desc.in_memory && self.schema.desc.shuffle == Shuffle::Global;
+        self.settings
+            .ranks
+            .as_ref()
+            .map(|_| self.shard)
+            .filter(|shard| *shard != Shard::Batches || spreads)
+    }
+
+    /// What the next pass's order depends on.
+    pub fn shuffles(&self) -> Shuffles {
+        Shuffles {
+            passes: self.passes,
+            spreads: self.loaded.as_ref().map_or(0, |loaded| loaded.spreads).max(self.spreads_due),
+        }
+    }
+
+    /// Makes the next pass the one that followed these.
+    pub fn restore(&mut self, shuffles: Shuffles) {
+        (self.passes, self.spreads_due) = (shuffles.passes, shuffles.spreads);
+    }
+
+    /// An earlier run has logged and written the bad rows.
+    pub fn assume_bad_rows_known(&mut self) {
+        *self.bad_rows_known.get_mut() = true;
+    }
+
+    /// Of the files that [`prepare`](Self::prepare) found, or the application's rows. Of ranks
+    /// that share them, only the first has any.
+    pub fn stamper(&self) -> Stamper {
+        let is_first = self.settings.ranks.as_ref().is_none_or(|ranks| ranks.rank == 0);
+        let (files, rows) = match &self.source {
+            _ if !is_first && self.shard != Shard::None => (Arc::default(), None),
+            Source::Rows(rows) => (Arc::default(), Some(Stamp::of_rows(rows))),
+            _ => (Arc::clone(&self.files), None),
+        };
+        Box::new(move |cancel| {
+            rows.map_or_else(|| Stamp::of_files(&files, cancel), |rows| Ok(vec![rows]))
+        })
     }
 
     /// From now on, skipped rows go to no file.
@@ -250,13 +315,20 @@ impl Dataset {
         }
         let shuffled = self.schema.desc.shuffle != Shuffle::None;
         let shuffle = shuffled.then(|| derive_key(self.settings.seed, self.passes));
-        self.passes += 1;
-        let global = shuffle.filter(|_| self.schema.desc.shuffle == Shuffle::Global);
-        if let (Some(loaded), Some(ranks), Some(key)) =
-            (&mut self.loaded, &self.settings.ranks, global)
+        let spreads_due = std::mem::take(&mut self.spreads_due);
+        if let (Some(loaded), Some(ranks), Shuffle::Global) =
+            (&mut self.loaded, &self.settings.ranks, self.schema.desc.shuffle)
         {
-            loaded.shuffle_over(&self.schema, ranks, key, cancel)?;
+            for pass in self.passes.saturating_sub(spreads_due)..=self.passes {
+                loaded.shuffle_over(
+                    &self.schema,
+                    ranks,
+                    derive_key(self.settings.seed, pass),
+                    cancel,
+                )?;
+            }
         }
+        self.passes += 1;
         let turns = if self.loaded.as_ref().is_some_and(|loaded| !loaded.is_whole) {
             Turns::ALL
         } else {
@@ -291,7 +363,7 @@ impl Dataset {
                     again: self.again,
                     titles_told: Arc::clone(&self.titles_told),
                 };
-                Feed::Files(Box::new(Cursor::open(reading, &order, shuffle, turns, cancel)?))
+                Feed::Files(Box::new(Cursor::open(reading, &order, shuffle, cancel)?))
             }
             (None, Source::Rows(rows)) => {
                 Feed::Rows(rows, shuffle.map(|key| Permutation::new(rows.len(), key)))
@@ -312,7 +384,8 @@ impl Dataset {
             part: *part,
             bad_rows: BadRows::new(schema, Arc::clone(files), rejects, known, cancel),
             bad_rows_known: &self.bad_rows_known,
-            next_batch: AtomicU64::new(0),
+            dealt: Mutex::default(),
+            is_shared: self.shard == Shard::Batches,
             cancel: cancel.clone(),
         })
     }

@@ -88,6 +88,8 @@ pub(crate) struct Field {
     pub drop_zeros: bool,
     pub is_ins_id: bool,
     pub is_content: bool,
+    /// Only training reads it, so a file that is scored may lack it.
+    pub optional: bool,
     pub name: String,
     /// Its name in a file.
     pub heading: String,
@@ -137,6 +139,7 @@ impl Field {
             drop_zeros: desc.drop_zeros && width.is_none() && !weighted,
             is_ins_id: false,
             is_content: false,
+            optional: false,
             name: name.to_owned(),
             heading: slot.column.as_deref().unwrap_or(name).to_owned(),
             numbers: None,

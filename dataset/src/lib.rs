@@ -21,23 +21,25 @@ mod rows;
 mod schema;
 mod sharing;
 mod spelling;
+mod stamp;
 mod streaming;
 mod survey;
 mod tally;
 mod transform;
 pub mod trial;
 
-pub use dataset::{Dataset, Settings, Source};
+pub use dataset::{Dataset, Settings, Shuffles, Source};
 pub use desc::{
     DatasetDesc, Format, OnBadRow, Shard, Shuffle, SlotDesc, SlotType, TextColumn, Width,
 };
 pub use field::category_id;
 pub use holdout::Part;
-pub use pass::{BatchReader, Pass};
+pub use pass::{BatchReader, Bookmark, Pass};
 pub use preload::Preload;
 pub use rejects::Rejects;
 pub use rows::{Reader, Row};
 pub use schema::Schema;
 pub use sharing::{Exchange, Ranks};
+pub use stamp::{Stamp, Stamper};
 pub use survey::{ColumnType, Hints, Survey, Task};
 pub use tally::Tally;

@@ -1,9 +1,11 @@
 //! One reading of a dataset, and its readers.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use oxteam_base::{Batch, Cancel, Error, Origin, Result};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::bad_rows::BadRows;
 use crate::complaint::Complaint;
@@ -11,7 +13,7 @@ use crate::format::Parser;
 use crate::memory::{Loaded, Order};
 use crate::permutation::Permutation;
 use crate::rows::{self, Supply};
-use crate::sharing::Turns;
+use crate::sharing::{SAME_ORDER, Turns};
 use crate::streaming::{Cursor, RawBatch};
 use crate::{Part, Ranks, Row, Schema, Tally};
 
@@ -22,6 +24,26 @@ pub(crate) enum Feed<'a> {
     Reader(Mutex<Supply<'a>>),
 }
 
+/// How far a pass has come.
+#[derive(Default)]
+pub(crate) struct Dealt {
+    /// This rank's batches.
+    own: u64,
+    /// Of a stream that all ranks go through, every rank's.
+    seen: u64,
+    has_ended: bool,
+    /// Sums of a hash of each streamed batch's first row: over this rank's, and over all.
+    own_hash: u64,
+    seen_hash: u64,
+}
+
+/// What a pass has counted up to a pause, over all ranks.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Bookmark {
+    skipped_by_reason: BTreeMap<String, u64>,
+    hash: u64,
+}
+
 /// One reading of a dataset, shared by its readers.
 pub struct Pass<'a> {
     pub(crate) schema: &'a Schema,
@@ -29,10 +51,12 @@ pub struct Pass<'a> {
     pub(crate) part: Part,
     pub(crate) ranks: Option<&'a Ranks>,
     pub(crate) turns: Turns,
+    /// All ranks go through the same rows.
+    pub(crate) is_shared: bool,
     pub(crate) bad_rows: BadRows<'a>,
     /// Set once a pass has logged and written all bad rows.
     pub(crate) bad_rows_known: &'a AtomicBool,
-    pub(crate) next_batch: AtomicU64,
+    pub(crate) dealt: Mutex<Dealt>,
     pub(crate) cancel: Cancel,
 }
 
@@ -46,7 +70,95 @@ impl Pass<'_> {
     /// none, if too many were skipped, or if any is missing.
     pub fn finish(&self, rows: u64) -> Result<Tally> {
         self.bad_rows_known.store(true, Ordering::Relaxed);
+        self.compare_orders(self.seen_hash())?;
         account(self.own_tally(rows), self.schema, self.part, self.ranks, &self.cancel)
+    }
+
+    /// Whether this rank has no batch left.
+    pub fn has_ended(&self) -> bool {
+        self.dealt.lock().has_ended
+    }
+
+    /// For a pause, in which no batch is in progress.
+    pub fn bookmark(&self) -> Result<Bookmark> {
+        let own =
+            Tally { skipped_by_reason: self.bad_rows.skipped_by_reason(), ..Tally::default() };
+        let total = self.ranks.map(|ranks| ranks.total(&own, &self.cancel)).transpose()?;
+        Ok(Bookmark {
+            skipped_by_reason: total.unwrap_or(own).skipped_by_reason,
+            hash: self.total_hash()?,
+        })
+    }
+
+    /// Passes over this rank's first so many batches, without parsing them.
+    pub fn resume(&self, batches: u64, bookmark: &Bookmark) -> Result<()> {
+        let (mut dealt, mut scratch) = (self.dealt.lock(), Scratch::default());
+        while dealt.own < batches && self.claim(&mut dealt, &mut scratch)?.is_some() {}
+        drop(dealt);
+        if self.total_hash()? != bookmark.hash {
+            return Err(Error::config(format!(
+                "the data has changed: the rows up to the checkpoint are not the same; {SAME_ORDER}"
+            )));
+        }
+        if self.ranks.is_none_or(|ranks| ranks.rank == 0) {
+            self.bad_rows.assume_skipped(&bookmark.skipped_by_reason);
+        }
+        Ok(())
+    }
+
+    fn total_hash(&self) -> Result<u64> {
+        let own = self.dealt.lock().own_hash;
+        let all = self
+            .ranks
+            .map(|ranks| ranks.share("the hashing of rows", own, &self.cancel))
+            .transpose()?;
+        Ok(all.map_or(own, |all| all.into_iter().fold(0, u64::wrapping_add)))
+    }
+
+    pub(crate) fn seen_hash(&self) -> u64 {
+        self.dealt.lock().seen_hash
+    }
+
+    fn compare_orders(&self, seen_hash: u64) -> Result<()> {
+        let ranks = self.ranks.filter(|_| self.is_shared);
+        ranks.map_or(Ok(()), |ranks| ranks.compare_orders(seen_hash, &self.cancel))
+    }
+
+    /// Takes this rank's next batch, and returns its number among all ranks'. A streamed one's
+    /// rows are then in `scratch`.
+    fn claim(
+        &self,
+        dealt: &mut Dealt,
+        Scratch { raw, rows, .. }: &mut Scratch,
+    ) -> Result<Option<u64>> {
+        let batch_size = self.schema.desc.batch_size;
+        let among = |batches: u64, own: u64| self.turns.nth(own).filter(|number| *number < batches);
+        let number = loop {
+            self.cancel.check()?;
+            let first_row = match &self.feed {
+                Feed::Loaded(loaded, _) => break among(loaded.batches(batch_size), dealt.own),
+                Feed::Rows(all, _) => {
+                    break among(all.len().div_ceil(batch_size) as u64, dealt.own);
+                }
+                Feed::Files(cursor) => cursor
+                    .next(raw)?
+                    .then(|| raw.rows().next())
+                    .flatten()
+                    .map(|row| row.hash(dealt.seen)),
+                Feed::Reader(supply) => {
+                    supply.lock().take(batch_size, rows, &self.cancel)?;
+                    rows.first().map(|(_, row)| row.hash(dealt.seen))
+                }
+            };
+            let Some(hash) = first_row else { break None };
+            (dealt.seen, dealt.seen_hash) = (dealt.seen + 1, dealt.seen_hash.wrapping_add(hash));
+            if self.turns.owns(dealt.seen - 1) {
+                dealt.own_hash = dealt.own_hash.wrapping_add(hash);
+                break Some(dealt.seen - 1);
+            }
+        };
+        (dealt.own, dealt.has_ended) = (dealt.own + u64::from(number.is_some()), number.is_none());
+        Ok(number)
     }
 
     /// Of rows that all ranks go through, only the first counts them as read.
@@ -86,39 +198,40 @@ pub(crate) fn account(
 
 /// What a [`BatchReader`] needs of its pass, without the pass's own lifetime.
 trait Deal: Sync {
-    fn deal(&self, scratch: &mut Scratch, batch: &mut Batch) -> Result<bool>;
+    fn deal(
+        &self,
+        scratch: &mut Scratch,
+        batch: &mut Batch,
+        pauses: &dyn Fn(u64) -> bool,
+    ) -> Result<bool>;
     fn locate(&self, origin: Origin) -> String;
     fn batches(&self) -> u64;
 }
 
 impl Deal for Pass<'_> {
-    fn deal(&self, scratch: &mut Scratch, batch: &mut Batch) -> Result<bool> {
-        self.cancel.check()?;
-        let Scratch { raw, parser, rows, complaints } = scratch;
-        let next_number = || self.next_batch.fetch_add(1, Ordering::Relaxed);
-        let batch_size = self.schema.desc.batch_size;
+    fn deal(
+        &self,
+        scratch: &mut Scratch,
+        batch: &mut Batch,
+        pauses: &dyn Fn(u64) -> bool,
+    ) -> Result<bool> {
+        let mut dealt = self.dealt.lock();
+        let own = dealt.own;
+        let claimed = if pauses(own) { None } else { self.claim(&mut dealt, scratch)? };
+        drop(dealt);
+        let (Some(number), Scratch { raw, parser, rows, complaints }) = (claimed, scratch) else {
+            return Ok(false);
+        };
         match &self.feed {
             Feed::Loaded(loaded, order) => {
-                let found = self
-                    .turns
-                    .nth(next_number())
-                    .is_some_and(|number| order.get(loaded, self.schema, number, batch));
-                found.then(|| batch.number = self.turns.before(batch.number));
-                return Ok(found);
+                order.get(loaded, self.schema, number, batch);
+                batch.number = own;
+                return Ok(true);
             }
-            Feed::Files(cursor) => {
-                if !cursor.next(raw)? {
-                    return Ok(false);
-                }
-                parser.parse(self.schema, raw, batch, complaints);
-            }
+            Feed::Files(_) => parser.parse(self.schema, raw, batch, complaints),
             Feed::Rows(all, order) => {
-                let Some(number) = self.turns.nth(next_number()) else { return Ok(false) };
-                let places =
-                    number as usize * batch_size..all.len().min((number as usize + 1) * batch_size);
-                if places.is_empty() {
-                    return Ok(false);
-                }
+                let first = number as usize * self.schema.desc.batch_size;
+                let places = first..all.len().min(first + self.schema.desc.batch_size);
                 let progress = places.end as f64 / all.len() as f64;
                 let indices = places.map(|place| order.map_or(place, |order| order.at(place)));
                 rows::fill(
@@ -130,45 +243,24 @@ impl Deal for Pass<'_> {
                 );
                 batch.progress = Some(progress);
             }
-            Feed::Reader(supply) => {
-                let mut supply = supply.lock();
-                let number = loop {
-                    supply.take(batch_size, rows, &self.cancel)?;
-                    if rows.is_empty() {
-                        return Ok(false);
-                    }
-                    if let number = next_number()
-                        && self.turns.owns(number)
-                    {
-                        break number;
-                    }
-                };
-                drop(supply);
-                rows::fill(
-                    self.schema,
-                    rows.iter().map(|(place, row)| (*place, row)),
-                    number,
-                    batch,
-                    complaints,
-                );
-            }
+            Feed::Reader(_) => rows::fill(
+                self.schema,
+                rows.iter().map(|(place, row)| (*place, row)),
+                number,
+                batch,
+                complaints,
+            ),
         }
         let text_of_row =
             |row: usize| raw.rows().nth(row).map(|row| row.to_text()).unwrap_or_default();
         self.bad_rows.sift(batch, complaints, text_of_row)?;
         raw.clear();
-        batch.number = self.turns.before(batch.number);
+        batch.number = own;
         Ok(true)
     }
 
     fn batches(&self) -> u64 {
-        let batch_size = self.schema.desc.batch_size;
-        self.turns.before(match &self.feed {
-            Feed::Files(cursor) => cursor.batches(),
-            Feed::Loaded(loaded, _) => loaded.batches(batch_size),
-            Feed::Rows(all, _) => all.len().div_ceil(batch_size) as u64,
-            Feed::Reader(supply) => supply.lock().read.div_ceil(batch_size as u64),
-        })
+        self.dealt.lock().own
     }
 
     fn locate(&self, origin: Origin) -> String {
@@ -194,10 +286,16 @@ impl BatchReader<'_> {
     /// Replaces `batch` with the next one, which is empty if all its rows were skipped.
     /// At the end of the pass it returns false and leaves `batch` as it is.
     pub fn read(&mut self, batch: &mut Batch) -> Result<bool> {
-        self.pass.deal(&mut self.scratch, batch)
+        self.read_unless(batch, &|_| false)
     }
 
-    /// The batches that this rank's readers get in all. It is known once a read has returned false.
+    /// As `read`, but also returns false if the pass `pauses` before this rank's batch of that
+    /// number. No other reader takes a batch during that call.
+    pub fn read_unless(&mut self, batch: &mut Batch, pauses: &dyn Fn(u64) -> bool) -> Result<bool> {
+        self.pass.deal(&mut self.scratch, batch, pauses)
+    }
+
+    /// The batches that this rank's readers have taken.
     pub fn batches(&self) -> u64 {
         self.pass.batches()
     }

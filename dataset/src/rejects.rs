@@ -52,6 +52,45 @@ impl Rejects {
         }
     }
 
+    /// Where its rows go.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The file's name in its folder.
+    pub fn name(&self) -> String {
+        self.path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    /// Syncs the file, and returns its length.
+    pub fn sync(&self) -> Result<u64> {
+        let Some(file) = self.written().filter(|path| path.is_file()) else { return Ok(0) };
+        let sync = |file: File| file.sync_data().and_then(|()| file.metadata());
+        Ok(File::open(file).and_then(sync).cannot("write", file)?.len())
+    }
+
+    /// Goes on with an earlier run's file, which is cut back to `length` or, at 0, removed.
+    pub fn resume(&self, length: u64) -> Result<()> {
+        match self.path.metadata().ok().filter(|file| file.is_file()) {
+            Some(file) if length > 0 && file.len() >= length => {
+                File::options()
+                    .write(true)
+                    .open(&self.path)
+                    .and_then(|file| file.set_len(length))
+                    .cannot("cut", &self.path)?;
+                *self.cleared.lock() = true;
+                self.written.store(true, Ordering::Relaxed);
+                return Ok(());
+            }
+            _ if length > 0 => tracing::warn!(
+                "{} has lost the bad rows before the checkpoint",
+                self.path.display()
+            ),
+            _ => {}
+        }
+        self.check([].into_iter()).and_then(|()| self.clear())
+    }
+
     /// Removes an earlier run's file, once.
     pub(crate) fn clear(&self) -> Result<()> {
         let mut cleared = self.cleared.lock();

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use oxteam_base::{Batch, Cancel, Origin, Result};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::Schema;
 use crate::complaint::{Complaint, quote};
@@ -72,6 +73,19 @@ impl Row {
     pub fn texts(mut self, values: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> Self {
         self.slots.push(Values::Texts(append(&mut self.texts, values.into_iter().map(Into::into))));
         self
+    }
+
+    pub(crate) fn hash(&self, seed: u64) -> u64 {
+        let parts = [
+            &self.ins_id,
+            &self.content,
+            bytemuck::cast_slice(&self.floats),
+            bytemuck::cast_slice(&self.ids),
+        ];
+        parts
+            .into_iter()
+            .chain(self.texts.iter().map(Vec::as_slice))
+            .fold(seed, |hash, part| xxh3_64_with_seed(part, hash))
     }
 
     /// Appends it as row number `row`.

@@ -8,6 +8,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::files::DataFile;
 use crate::{Shard, Tally};
 
+pub(crate) const SAME_ORDER: &str =
+    "a pipe_command or a reader must give the same rows in the same order each time";
+
 /// The other ranks.
 pub trait Exchange: Send + Sync {
     /// Gives each rank its entry of `parts`, and returns what each has given. `what` names the call.
@@ -30,27 +33,43 @@ pub struct Ranks {
 impl Ranks {
     /// Ranks that have no turn in a step could never train on files of their own.
     pub(crate) fn choose(&self, asked: Option<Shard>, files: Option<&[DataFile]>) -> Result<Shard> {
-        let plenty = |files: &[DataFile]| {
-            (files.len() >= self.size && self.period >= self.size)
-                || files.iter().any(|file| file.is_stream)
-        };
-        let problem = match (asked, files) {
-            (Some(Shard::Files), None) => "these rows come from no files".to_owned(),
-            (None, Some(files)) if !plenty(files) => return Ok(Shard::Batches),
-            (Some(Shard::Batches), _) => return Ok(Shard::Batches),
-            _ if self.period < self.size => format!(
-                "must be \"batches\", as trainer.batches_per_step is below the {} ranks",
+        let has_stream = files.is_some_and(|files| files.iter().any(|file| file.is_stream));
+        let has_turns = self.period >= self.size;
+        let shard = asked.unwrap_or(match files {
+            Some(files) if has_stream || (files.len() >= self.size && has_turns) => Shard::Files,
+            Some(_) => Shard::Batches,
+            None => Shard::None,
+        });
+        let problem = match shard {
+            Shard::Files if files.is_none() => "these rows come from no files".to_owned(),
+            Shard::Batches if has_stream => {
+                "standard input and pipes reach only one rank; use \"files\"".to_owned()
+            }
+            Shard::Files | Shard::None if !has_turns => format!(
+                "each of the {} ranks has rows of its own, and so needs a batch in every step; raise trainer.batches_per_step, or shard files by \"batches\"",
                 self.size
             ),
-            (asked, files) => {
-                return Ok(asked.unwrap_or(if files.is_some() {
-                    Shard::Files
-                } else {
-                    Shard::None
-                }));
-            }
+            _ => return Ok(shard),
         };
         Err(Error::config(problem).at("shard"))
+    }
+
+    /// Fails unless all ranks have seen the rows in one order.
+    pub(crate) fn compare_orders(&self, seen_hash: u64, cancel: &Cancel) -> Result<()> {
+        let all = self.share("the comparison of rows", seen_hash, cancel)?;
+        let Some(rank) = all.iter().position(|hash| *hash != all[0]) else { return Ok(()) };
+        Err(Error::data(format!(
+            "ranks 0 and {rank} share the batches, but have not read the same rows; {SAME_ORDER}, or dataset.shard must be \"files\""
+        )))
+    }
+
+    /// Every rank's number.
+    pub(crate) fn share(&self, what: &str, number: u64, cancel: &Cancel) -> Result<Vec<u64>> {
+        Ok(self
+            .to_all(what, number.to_string(), cancel)?
+            .iter()
+            .map(|text| text.parse().unwrap_or(0))
+            .collect())
     }
 
     /// Fails unless all ranks have found the same files, going by their names and sizes.
@@ -128,7 +147,7 @@ impl Turns {
     }
 
     /// How many of the batches below `batch` it owns.
-    pub fn before(self, batch: u64) -> u64 {
+    fn before(self, batch: u64) -> u64 {
         let within = |batches: u64| batches.saturating_sub(self.rank).div_ceil(self.size);
         batch / self.period * within(self.period) + within(batch % self.period)
     }

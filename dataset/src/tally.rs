@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use oxteam_base::{Error, Result};
 
 /// The rows of one pass, or of several.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct Tally {
     /// Counted where row ends are found, and so apart from the other counts.
     pub read: u64,

@@ -16,6 +16,12 @@ impl Transform {
         Self { offset, scale, log1p: slot.log1p }
     }
 
+    pub fn describe(self) -> oxteam_base::Transform {
+        let (offset, scale) =
+            (Some(self.offset).filter(|x| *x != 0.0), Some(self.scale).filter(|x| *x != 1.0));
+        oxteam_base::Transform { default: None, offset, scale, log1p: self.log1p }
+    }
+
     pub fn apply(self, values: &mut [f32]) {
         if (self.offset, self.scale) != (0.0, 1.0) {
             values.iter_mut().for_each(|x| *x = (*x + self.offset) * self.scale);

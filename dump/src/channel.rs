@@ -27,7 +27,6 @@ struct Flow {
     expected: Vec<u64>,
     /// Chunks that writers hold back until an earlier one arrives.
     held_bytes: usize,
-    lines: u64,
 }
 
 struct Part {
@@ -47,10 +46,17 @@ enum Sink {
     Remote(RemoteFolder),
 }
 
+impl Sink {
+    fn all_states(&self, own: Vec<PartState>) -> Vec<PartState> {
+        if let Self::Local(folder) = self { folder.all_states(own) } else { own }
+    }
+}
+
 /// An open dump. It is complete only after [`finish`](Self::finish); dropping it earlier stops
 /// its threads and converters, and leaves no marker.
 pub struct Dump {
     sink: Sink,
+    first_states: Vec<PartState>,
     shared: Arc<Shared>,
     /// Declared before the threads: closing the queues is what ends them.
     queues: Vec<Sender<(u64, Chunk)>>,
@@ -66,14 +72,19 @@ impl Dump {
         }
     }
 
-    /// Removes the folder's whole older dump, whichever ranks wrote it.
-    pub fn clear(desc: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
+    /// Removes the folder's older dump, whichever ranks wrote it, but for the files to `keep`.
+    pub fn clear(
+        desc: &DumpDesc,
+        to: &Destination<'_>,
+        keep: &[PartState],
+        cancel: &Cancel,
+    ) -> Result<()> {
         // The number of files does not matter, and all ranks' together may be beyond one rank's limit.
         let (desc, to) =
             (&desc.clone().file_num(1), &Destination { ranks: crate::Ranks::ALONE, ..*to });
         match RemoteFolder::of(desc, to, cancel)? {
             Some(folder) => folder.clear(desc, to).map(drop),
-            None => Folder::clear(desc, to, cancel),
+            None => Folder::clear(desc, to, keep, cancel),
         }
     }
 
@@ -99,13 +110,13 @@ impl Dump {
             // Even a file that gets no line goes through its converter, so that it is valid gzip, say.
             output.begin_segment()?;
         }
-        let writers = parts.len();
+        let (writers, first_states) =
+            (parts.len(), sink.all_states(parts.iter().map(|(_, state)| state.clone()).collect()));
         let flow = Flow {
             bytes: 0,
             spare: Vec::new(),
             expected: (0..writers as u64).collect(),
             held_bytes: 0,
-            lines: 0,
         };
         let shared = Arc::new(Shared {
             flow: Monitor::new(flow, cancel),
@@ -116,7 +127,8 @@ impl Dump {
             ordered: desc.ordered,
             cancel: cancel.clone(),
         });
-        let mut dump = Self { sink, shared, queues: Vec::new(), threads: Threads::new(cancel) };
+        let mut dump =
+            Self { sink, first_states, shared, queues: Vec::new(), threads: Threads::new(cancel) };
         for writer in 0..writers {
             let (sender, queue) = bounded(CHUNKS_PER_WRITER);
             let shared = Arc::clone(&dump.shared);
@@ -150,15 +162,28 @@ impl Dump {
         cancel.send(&self.queues[writer], (batch, full)).map(drop)
     }
 
+    /// For an epoch that is resumed at this batch.
+    pub fn start_at(&self, batch: u64) {
+        let writers = self.queues.len() as u64;
+        self.shared.flow.update(|flow| {
+            (batch..batch + writers)
+                .for_each(|next| flow.expected[(next % writers) as usize] = next)
+        });
+    }
+
+    /// The files as they were opened.
+    pub fn first_states(&self) -> &[PartState] {
+        &self.first_states
+    }
+
     /// Waits until every line is with its file or converter, and starts the batch numbers again.
-    /// Returns the lines that this run has written.
-    pub fn end_epoch(&self) -> Result<u64> {
+    pub fn end_epoch(&self) -> Result<()> {
         let mut flow = self.shared.flow.wait_until(|flow| flow.bytes == flow.held_bytes)?;
         if flow.held_bytes > 0 {
             return Err(Error::new(ErrorKind::Other, "a batch never reached the ordered dump"));
         }
         flow.expected.iter_mut().zip(0..).for_each(|(expected, writer)| *expected = writer);
-        Ok(flow.lines)
+        Ok(())
     }
 
     /// Drains the channel and lets the converters finish, so that each file is whole and could be
@@ -175,20 +200,23 @@ impl Dump {
         }
         // A writer may have found its converter dead just before the locks were taken.
         self.shared.cancel.check()?;
-        Ok(match &self.sink {
-            Sink::Local(folder) => folder.all_states(states),
-            Sink::Remote(_) => states,
-        })
+        Ok(self.sink.all_states(states))
     }
 
-    /// Ends the last segment, syncs the files and writes the marker.
-    pub fn finish(self) -> Result<()> {
+    /// Ends a segment, and waits until the files are on the disk.
+    pub fn sync(&self) -> Result<Vec<PartState>> {
         let states = self.end_segment()?;
-        self.shared.parts.iter().try_for_each(|part| part.lock().output.sync())?;
+        self.shared.parts.iter().try_for_each(|part| part.lock().output.sync()).map(|()| states)
+    }
+
+    /// Ends the last segment, syncs the files and writes the marker, whose list it returns.
+    pub fn finish(self) -> Result<Vec<PartState>> {
+        let states = self.sync()?;
         match &self.sink {
-            Sink::Local(folder) => folder.mark_complete(states),
-            Sink::Remote(folder) => folder.mark_complete(states),
-        }
+            Sink::Local(folder) => folder.mark_complete(states.clone()),
+            Sink::Remote(folder) => folder.mark_complete(states.clone()),
+        }?;
+        Ok(states)
     }
 }
 
@@ -235,7 +263,6 @@ impl Shared {
         drop(part);
         Ok(self.flow.update(|flow| {
             flow.bytes -= chunk.footprint();
-            flow.lines += chunk.lines;
             chunk.clear();
             flow.spare.push(chunk);
             flow.expected[writer] += self.parts.len() as u64;
@@ -311,7 +338,7 @@ mod tests {
                 scope.spawn(move || send(dump, batch, size));
             }
         });
-        assert_eq!(dump.end_epoch().unwrap(), 8);
+        dump.end_epoch().unwrap();
         dump.finish().unwrap();
         for (writer, expected) in ["0246", "1357"].into_iter().enumerate() {
             let text =

@@ -55,19 +55,21 @@ impl Folder {
                 {
                     state
                 }
-                _ if resume.is_some() => {
-                    let file = path.join(empty.name);
-                    return Err(Error::data(format!(
-                        "{} has lost lines that were dumped before; start afresh",
-                        file.display()
-                    )));
-                }
+                _ if resume.is_some() => return Err(has_lost_lines(&path.join(empty.name))),
                 _ if length == 0 => empty,
                 _ => folder.count_unmarked(desc, PartState { bytes: length, ..empty })?,
             };
             parts.push((output, state));
         }
-        folder.inherited.retain(|state| older.contains(&state.name));
+        if resume.is_none() {
+            folder.inherited.retain(|state| older.contains(&state.name));
+        }
+        let is_short = |state: &&PartState| {
+            path.join(&state.name).metadata().map_or(0, |file| file.len()) < state.bytes
+        };
+        if let Some(state) = folder.inherited.iter().filter(|_| resume.is_some()).find(is_short) {
+            return Err(has_lost_lines(&path.join(&state.name)));
+        }
 
         // Markers go first, so that no kill can leave one beside changed files.
         let undoable = desc.append && resume.is_none();
@@ -96,11 +98,16 @@ impl Folder {
         Self { path: to.path.to_owned(), ranks: to.ranks, inherited: Vec::new() }
     }
 
-    pub fn clear(desc: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
-        let Takeover { markers, older, .. } = Self::survey(desc, to, false, cancel)?;
+    pub fn clear(
+        desc: &DumpDesc,
+        to: &Destination<'_>,
+        keep: &[PartState],
+        cancel: &Cancel,
+    ) -> Result<()> {
+        let Takeover { markers, older, .. } = Self::survey(desc, to, !keep.is_empty(), cancel)?;
         markers
             .iter()
-            .chain(&older)
+            .chain(older.iter().filter(|name| keep.iter().all(|state| state.name != **name)))
             .map(|name| to.path.join(name))
             .try_for_each(|file| fs::remove_file(&file).cannot("remove", &file))
     }
@@ -197,4 +204,11 @@ impl Folder {
         }
         Ok(state)
     }
+}
+
+fn has_lost_lines(file: &Path) -> Error {
+    Error::data(format!(
+        "{} has lost lines that were dumped before the checkpoint; restore it, or start afresh",
+        file.display()
+    ))
 }

@@ -17,7 +17,8 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    pub(crate) fn bytes(&self) -> &[u8] {
+    /// Its text.
+    pub fn bytes(&self) -> &[u8] {
         &self.buffer[..self.len]
     }
 
@@ -26,8 +27,19 @@ impl Chunk {
         size_of::<Self>() + self.buffer.len()
     }
 
-    pub(crate) fn clear(&mut self) {
+    /// Empties it, and keeps its memory.
+    pub fn clear(&mut self) {
         (self.len, self.lines) = (0, 0);
+    }
+
+    /// Adds a line of cells between tabs: any `name`, and floats that read back to the same bits.
+    pub fn push_cells<'a>(&mut self, name: Option<&[u8]>, floats: impl Iterator<Item = &'a [f32]>) {
+        name.into_iter().for_each(|name| self.push_escaped(name));
+        for (index, values) in floats.filter(|values| !values.is_empty()).enumerate() {
+            self.push(if index > 0 || name.is_some() { b"\t" } else { b"" });
+            self.push_each(values, b'\t', ROOM, number::shortest);
+        }
+        self.end_line();
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use oxteam_base::Result;
 use oxteam_base::config::require;
 use oxteam_base::stream::StorageDesc;
 
-use crate::DumpDesc;
+use crate::{DumpDesc, PartState};
 
 /// Each file has a thread, and perhaps a converter.
 const MAX_WRITERS: usize = 1024;
@@ -47,6 +47,25 @@ pub(crate) enum Found {
 impl Ranks {
     /// A trainer that has the folder to itself.
     pub const ALONE: Self = Self { rank: 0, size: 1, job: None };
+
+    /// This rank's share of the files that another number of ranks has written. The first takes
+    /// care of those that none goes on with.
+    pub fn take_over(self, desc: &DumpDesc, all: &[PartState]) -> Result<Vec<PartState>> {
+        let state = |name: String| {
+            all.iter().find(|state| state.name == name).cloned().unwrap_or(PartState {
+                name,
+                lines: 0,
+                bytes: 0,
+            })
+        };
+        let mut own: Vec<PartState> = self.part_names(desc)?.into_iter().map(state).collect();
+        if self.rank == 0 {
+            let names = (0..self.size).map(|rank| Self { rank, ..self }.part_names(desc));
+            let names = names.collect::<Result<Vec<_>>>()?.concat();
+            own.extend(all.iter().filter(|state| !names.contains(&state.name)).cloned());
+        }
+        Ok(own)
+    }
 
     /// The files of this rank. Error keys are relative to the section.
     pub(crate) fn part_names(self, desc: &DumpDesc) -> Result<Vec<String>> {

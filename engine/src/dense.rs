@@ -99,13 +99,23 @@ impl Dense {
         chunk.update(optimizer, step, &mut chunk.store.lock(), gradient);
     }
 
-    /// Replaces the weights, and leaves the optimizer's state.
-    pub fn set(&self, weights: &[f32]) {
-        for chunk in &self.chunks {
-            let mut store = chunk.store.lock();
-            bytemuck::cast_slice_mut(&mut store)[..chunk.range.len()]
-                .copy_from_slice(&weights[chunk.range.clone()]);
-            chunk.version.fetch_add(1, Ordering::Release);
+    /// The weights, which are array 0, or an array of the optimizer's state.
+    pub fn get(&self, array: usize) -> Vec<f32> {
+        let mut values = Vec::with_capacity(self.shape.iter().product());
+        for Chunk { range, store, .. } in &self.chunks {
+            values.extend_from_slice(
+                &bytemuck::cast_slice(&store.lock())[array * range.len()..][..range.len()],
+            );
+        }
+        values
+    }
+
+    pub fn set(&self, array: usize, values: &[f32]) {
+        for Chunk { range, store, version } in &self.chunks {
+            let mut store = store.lock();
+            bytemuck::cast_slice_mut(&mut store)[array * range.len()..][..range.len()]
+                .copy_from_slice(&values[range.clone()]);
+            version.fetch_add(1, Ordering::Release);
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The `[model]` section.
 
-use oxteam_base::{names, setters};
+use std::collections::HashSet;
+
+use oxteam_base::{Result, names, setters};
 use serde::{Deserialize, Deserializer, Serialize, de};
 
 /// The network, as named layers over the dataset's slots: the `[model]` section.
@@ -32,6 +34,40 @@ impl ModelDesc {
         list tables: TableDesc,
         list layers: LayerDesc,
         list metrics: MetricDesc,
+    }
+
+    /// Only what these outputs need, with no loss or metrics, and the names of all that it reads.
+    #[doc(hidden)]
+    pub fn pruned(&self, outputs: &[String]) -> Result<(Self, HashSet<String>)> {
+        let expand =
+            |given: &[String]| names::resolve(given, "outputs", |name| Ok(name.to_owned()));
+        let (mut used, mut layers): (HashSet<String>, _) =
+            (expand(outputs)?.into_iter().collect(), Vec::new());
+        for layer in self.layers.iter().rev() {
+            if used.contains(&layer.name) {
+                used.extend(expand(&layer.inputs)?);
+                layers.insert(0, layer.clone());
+            }
+        }
+        // The weights of a slot's ids come with it.
+        used.extend(
+            used.iter()
+                .filter_map(|name| name.strip_suffix(".weights"))
+                .map(str::to_owned)
+                .collect::<Vec<_>>(),
+        );
+        let is_read = |table: &&TableDesc| {
+            layers.iter().any(|layer| {
+                layer.keys.get("table").and_then(toml::Value::as_str) == Some(&table.name)
+            })
+        };
+        let tables = self
+            .tables
+            .iter()
+            .filter(is_read)
+            .map(|table| TableDesc { device: None, ..table.clone() })
+            .collect();
+        Ok((Self { outputs: outputs.to_vec(), tables, layers, ..Self::default() }, used))
     }
 }
 

@@ -8,6 +8,7 @@ use oxteam_base::{Error, Result, Tensor, ValueType, names};
 use crate::LayerSetup;
 use crate::cuda::CudaOp;
 use crate::matmul::Multiplier;
+use crate::onnx::{Graph, Operand};
 use crate::ops::Pooling;
 use crate::plan::Location;
 use crate::scope::cpu::Values;
@@ -33,6 +34,12 @@ pub trait Op: Send + Sync + 'static {
     /// Its kernels for a GPU. A run there refuses an op without them.
     #[doc(hidden)]
     fn cuda(&self) -> Option<&dyn CudaOp> {
+        None
+    }
+
+    /// Adds its forward pass to an ONNX graph, and returns the result's name. An export refuses an op without.
+    #[doc(hidden)]
+    fn onnx(&self, _graph: &mut Graph, _inputs: &[Operand]) -> Option<String> {
         None
     }
 

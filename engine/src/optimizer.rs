@@ -167,12 +167,19 @@ impl Optimizer {
         Ok(optimizer)
     }
 
-    fn states(&self) -> usize {
+    /// The arrays of state that each parameter has, as checkpoints name them.
+    pub fn state_names(&self) -> &'static [&'static str] {
         match self.kind {
-            OptimizerType::Sgd => 0,
-            OptimizerType::Momentum | OptimizerType::Adagrad => 1,
-            OptimizerType::Adam | OptimizerType::Ftrl => 2,
+            OptimizerType::Sgd => &[],
+            OptimizerType::Momentum => &["velocity"],
+            OptimizerType::Adagrad => &["accumulator"],
+            OptimizerType::Adam => &["moment1", "moment2"],
+            OptimizerType::Ftrl => &["ftrl_n", "ftrl_z"],
         }
+    }
+
+    fn states(&self) -> usize {
+        self.state_names().len()
     }
 
     /// The first value of each state array.

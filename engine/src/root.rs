@@ -74,6 +74,13 @@ impl TableStore {
         Table::new(spec, shard, seed, state).map(Self::Host).map_err(|error| error.context(place()))
     }
 
+    pub fn ids(&self, changed: bool) -> Vec<u64> {
+        match self {
+            Self::Host(table) => table.ids(changed),
+            Self::Device(table) => table.ids(changed),
+        }
+    }
+
     pub fn on_host(&self) -> Option<&Table> {
         if let Self::Host(table) = self { Some(table) } else { None }
     }
@@ -139,7 +146,14 @@ impl RootScope {
 
     /// The rank that holds a table's row for this id.
     pub fn owner(&self, table: &str, id: u64) -> Result<usize> {
-        Ok(self.shard.owner(id, self.table(table)?.1.rows.is_some()))
+        Ok(self.owners(table)?(id))
+    }
+
+    /// The same, for many ids.
+    #[doc(hidden)]
+    pub fn owners(&self, table: &str) -> Result<impl Fn(u64) -> usize + use<>> {
+        let (shard, fixed) = (self.shard, self.table(table)?.1.rows.is_some());
+        Ok(move |id| shard.owner(id, fixed))
     }
 
     /// The names of the tables, then of the layers' parameters.
@@ -150,37 +164,31 @@ impl RootScope {
 
     /// A copy of a parameter. The rows of a table come in the order of its [`ids`](Self::ids).
     pub fn get(&self, name: &str) -> Result<Tensor> {
-        match (self.find(name)?, &self.gpus) {
-            (Param::Dense(index), None) => Ok(self.dense[index].replica().tensor),
-            (Param::Dense(index), Some((_, dense))) => {
-                Ok(Tensor::from_floats(&self.program.params[index].1.shape, dense.get(index)?))
+        match self.find(name)? {
+            Param::Dense(index) => {
+                Ok(Tensor::from_floats(&self.program.params[index].1.shape, self.array(name, 0)?))
             }
-            (Param::Table(_), _) => self.rows(name, &self.ids(name)?),
+            Param::Table(_) => self.rows(name, &self.ids(name)?),
         }
     }
 
     /// The ids that a table has rows for on this rank, ascending.
     pub fn ids(&self, table: &str) -> Result<Vec<u64>> {
-        Ok(match self.table(table)?.0 {
-            TableStore::Host(table) => table.ids(),
-            TableStore::Device(table) => table.ids(),
-        })
+        Ok(self.table(table)?.0.ids(false))
     }
 
     /// A copy of a table's rows for these ids. An id without a row gives zeros, and one of
     /// another [`owner`](Self::owner) an error.
     pub fn rows(&self, table: &str, ids: &[u64]) -> Result<Tensor> {
-        let (store, desc) = self.table(table)?;
+        let desc = self.table(table)?.1;
         if let Some(id) = ids.iter().find(|id| !self.holds(desc, **id)) {
             return Err(Error::config(format!(
                 "id {id} of table `{table}` is on rank {}",
                 self.owner(table, *id)?
             )));
         }
-        let values = match store {
-            TableStore::Host(table) => table.get_rows(ids)?,
-            TableStore::Device(table) => table.get_rows(ids)?,
-        };
+        let mut values = vec![0.0; ids.len() * desc.dim];
+        self.read_rows(table, ids, &mut [&mut values])?;
         Ok(Tensor::from_floats(&[ids.len(), desc.dim], values))
     }
 
@@ -193,17 +201,13 @@ impl RootScope {
             };
         };
         check_values(name, values, self.program.params[index].1.shape.iter().product())?;
-        match &self.gpus {
-            Some((_, dense)) => dense.set(index, values)?,
-            None => self.dense[index].set(values),
-        }
-        Ok(())
+        self.set_array(name, 0, values)
     }
 
     /// Replaces a table's rows for these ids, adding those that a growing table lacks. Other
     /// ranks' ids are passed over, so that all ranks can be given the same rows.
     pub fn set_rows(&self, table: &str, ids: &[u64], values: &[f32]) -> Result<()> {
-        let (store, desc) = self.table(table)?;
+        let desc = self.table(table)?.1;
         check_values(table, values, ids.len() * desc.dim)?;
         if let Some(rows) = desc.rows
             && let Some(id) = ids.iter().find(|id| **id >= rows)
@@ -212,17 +216,14 @@ impl RootScope {
                 "table `{table}` has {rows} rows, and so no id {id}"
             )));
         }
-        match store {
-            TableStore::Host(table) if self.shard.size > 1 => {
-                let own = || {
-                    ids.iter().zip(values.chunks(desc.dim)).filter(|(id, _)| self.holds(desc, **id))
-                };
-                let ids: Vec<u64> = own().map(|(id, _)| *id).collect();
-                table.set_rows(&ids, &own().flat_map(|(_, row)| row).copied().collect::<Vec<_>>())
-            }
-            TableStore::Host(table) => table.set_rows(ids, values),
-            TableStore::Device(table) => table.set_rows(ids, values),
-        }
+        let own =
+            || ids.iter().zip(values.chunks(desc.dim)).filter(|(id, _)| self.holds(desc, **id));
+        let ids: Vec<u64> = own().map(|(id, _)| *id).collect();
+        self.write_rows(
+            table,
+            &ids,
+            &[&own().flat_map(|(_, row)| row).copied().collect::<Vec<_>>()],
+        )
     }
 
     /// What a parameter is, and its size.
@@ -251,7 +252,14 @@ impl RootScope {
         }
     }
 
-    fn table(&self, name: &str) -> Result<(&TableStore, &TableDesc)> {
+    pub(crate) fn layer_param(&self, name: &str) -> Result<usize> {
+        match self.find(name)? {
+            Param::Dense(index) => Ok(index),
+            Param::Table(_) => Err(Error::config(format!("`{name}` is a table"))),
+        }
+    }
+
+    pub(crate) fn table(&self, name: &str) -> Result<(&TableStore, &TableDesc)> {
         match self.find(name)? {
             Param::Table(index) => Ok((&self.tables[index], &self.program.tables[index].desc)),
             Param::Dense(_) => {

@@ -6,6 +6,7 @@ mod dump;
 mod init;
 mod progress;
 mod run;
+mod saved;
 mod synth;
 
 use std::io::Write;
@@ -13,7 +14,6 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use oxteam::ErrorKind;
-use oxteam::lifecycle::Mode;
 
 /// Trains click-through-rate and recommender models from files, and dumps any per-row value.
 #[derive(Parser)]
@@ -24,7 +24,8 @@ use oxteam::lifecycle::Mode;
 Examples:
   oxteam init clicks.csv --label clicked > ctr.toml && oxteam train ctr.toml
   oxteam synth demo && oxteam train demo/train.toml
-  oxteam train demo/train.toml --set trainer.epochs=5 --set dataset.readers=4 --json
+  oxteam train demo/train.toml --set trainer.epochs=5 --set checkpoint.every_seconds=60 --resume
+  oxteam predict demo/out/model demo/test
   oxteam infer demo/train.toml --set dataset.files=demo/test --set dump.path=scores
 
 Exit codes: 0 done, 1 the run failed, 2 bad usage or config."
@@ -33,11 +34,17 @@ enum Command {
     /// Look at data files, and print a commented config that trains on them
     Init(init::InitArgs),
     /// Train, evaluate and dump
-    Train(run::RunArgs),
+    Train(run::TrainArgs),
     /// Run forward only, with the weights of trainer.init_from or else OUTPUT/model
     Infer(run::RunArgs),
     /// Check a config and read all its data; show shapes, placement and a memory estimate
     Check(run::ConfigArgs),
+    /// Score files with a saved model: one line for each row, in order
+    Predict(saved::PredictArgs),
+    /// Show what a model or checkpoint holds, or the rows of some ids
+    Inspect(saved::InspectArgs),
+    /// Write a model or checkpoint as ONNX, PaddlePaddle's parameters or TSV
+    Export(saved::ExportArgs),
     /// Work with dump folders
     #[command(subcommand)]
     Dump(dump::DumpCommand),
@@ -51,8 +58,11 @@ enum Command {
 fn main() -> ExitCode {
     hide_decoder_panics();
     let outcome = match Command::parse() {
-        Command::Train(args) => run::run(&args, Mode::Train),
-        Command::Infer(args) => run::run(&args, Mode::Infer),
+        Command::Train(args) => run::train(&args),
+        Command::Infer(args) => run::infer(&args),
+        Command::Predict(args) => saved::predict(args),
+        Command::Inspect(args) => saved::inspect(&args),
+        Command::Export(args) => saved::export(args),
         Command::Init(args) => init::run(args),
         Command::Check(args) => run::check(&args),
         Command::Dump(command) => return finish(dump::run(&command)),

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use indicatif::{HumanCount, ProgressBar};
-use oxteam::collective::Cluster;
+use oxteam::collective::{Cluster, GroupOptions};
 use oxteam::lifecycle::Mode;
 use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
 use signal_hook::consts::{SIGINT, SIGTERM};
@@ -50,8 +50,37 @@ pub struct RunArgs {
     quiet: bool,
 }
 
-pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
-    let desc = args.config.read();
+#[derive(clap::Args)]
+pub struct TrainArgs {
+    #[command(flatten)]
+    run: RunArgs,
+    /// Go on from the newest checkpoint in trainer.output, or start afresh if there is none
+    #[arg(long)]
+    resume: bool,
+    /// Replace an earlier run's model and checkpoints in trainer.output
+    #[arg(long)]
+    overwrite: bool,
+}
+
+pub fn train(args: &TrainArgs) -> Result<()> {
+    let with_flags = |mut desc: TrainerDesc| {
+        desc.trainer.resume |= args.resume;
+        desc.trainer.overwrite |= args.overwrite;
+        desc
+    };
+    run(&args.run, Mode::Train, args.run.config.read().map(with_flags))
+}
+
+pub fn infer(args: &RunArgs) -> Result<()> {
+    let forward_only = |mut desc: TrainerDesc| {
+        // The optimizer's state would only take up memory.
+        (desc.optimizer, desc.trainer.resume) = (None, false);
+        desc
+    };
+    run(args, Mode::Infer, args.config.read().map(forward_only))
+}
+
+fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
     // MPI starts even if the config is wrong, since the other ranks are waiting for that.
     let options = desc.as_ref().map(|desc| desc.trainer.clone()).unwrap_or_default();
     let cluster = options
@@ -60,28 +89,30 @@ pub fn run(args: &RunArgs, mode: Mode) -> Result<()> {
         .then(|| Cluster::launched_within(options.patience()))
         .transpose()?
         .filter(|cluster| cluster.size() > 1);
-    let rank = cluster.as_ref().map(Cluster::rank);
-    run_rank(args, mode, desc, rank).map_err(|error| match &cluster {
-        Some(cluster) => {
-            cluster.fail(&error);
-            Error::new(error.kind(), format!("rank {}: {error}", cluster.rank()))
-        }
-        None => error,
+    let Some(cluster) = cluster else { return run_rank(args, mode, desc?, None) };
+    // Ranks with programs of their own end at different times, and MPI's own end has no deadline.
+    let meet = || {
+        cluster
+            .private_group(
+                "the end of the job",
+                &GroupOptions::default().timeout(options.patience()),
+            )
+            .map(drop)
+    };
+    let outcome = desc
+        .and_then(|desc| run_rank(args, mode, desc, Some(cluster.rank())))
+        .and_then(|()| meet());
+    outcome.map_err(|error| {
+        cluster.fail(&error);
+        Error::new(error.kind(), format!("rank {}: {error}", cluster.rank()))
     })
 }
 
-/// Of several ranks, only the first shows progress and the result.
-fn run_rank(
-    args: &RunArgs,
-    mode: Mode,
-    desc: Result<TrainerDesc>,
-    rank: Option<usize>,
-) -> Result<()> {
-    let (mut desc, later_rank) = (desc?, rank.filter(|rank| *rank > 0));
-    if mode == Mode::Infer {
-        // Its state would only take up memory.
-        desc.optimizer = None;
-    }
+/// Of several ranks with one model, only the first shows progress and the result.
+fn run_rank(args: &RunArgs, mode: Mode, desc: TrainerDesc, rank: Option<usize>) -> Result<()> {
+    let mut layers = desc.model.iter().flat_map(|model| &model.layers);
+    let has_own_model = layers.any(|layer| ["send", "recv"].contains(&layer.op.as_str()));
+    let later_rank = rank.filter(|rank| *rank > 0 && !has_own_model);
     let progress = Arc::new(Progress::new(
         if mode == Mode::Train { desc.trainer.epochs } else { 1 },
         args.quiet || rank.is_some(),
@@ -120,8 +151,8 @@ pub fn check(args: &ConfigArgs) -> Result<()> {
     console::print(&MultiTrainer::builder(args.read()?).check()?.to_string())
 }
 
-/// Runs while a second thread shows progress and turns a signal into a cancellation, which is
-/// what stops the converters. A second signal exits at once.
+/// Runs while a second thread shows progress and turns a signal into a stop, after a checkpoint
+/// where there can be one. A second signal exits at once.
 fn run_watched(trainer: &mut MultiTrainer, mode: Mode, progress: &Progress) -> Result<Report> {
     let signalled = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -132,9 +163,13 @@ fn run_watched(trainer: &mut MultiTrainer, mode: Mode, progress: &Progress) -> R
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
         std::thread::Builder::new().name("progress".to_owned()).spawn_scoped(scope, move || {
+            let mut stopping = false;
             while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-                if signalled.load(Ordering::Relaxed) {
-                    cancel.cancel();
+                if signalled.load(Ordering::Relaxed)
+                    && !std::mem::replace(&mut stopping, true)
+                    && cancel.stop()
+                {
+                    tracing::warn!("stopping after a checkpoint; a second signal exits at once");
                 }
                 progress.tick();
             }
@@ -168,6 +203,7 @@ fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
     ));
     lines.extend(report.eval.iter().map(|eval| format!("eval   {eval}")));
     lines.extend(report.model_path.iter().map(|path| format!("model  {}", path.display())));
+    lines.extend(report.checkpoint_path.iter().map(|path| format!("state  {}", path.display())));
     if let (Some(path), Some(dump)) = (&report.dump_path, &desc.dump) {
         lines.push(format!("dump   {} lines in {}", report.dump_lines, path.display()));
         if dump.converter.is_none() && !dump.append && desc.trainer.mpi_size.is_none() {

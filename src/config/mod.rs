@@ -1,5 +1,6 @@
 //! From a TOML file and `--set` overrides to a `TrainerDesc`.
 
+mod keys;
 mod overrides;
 mod text;
 
@@ -11,6 +12,7 @@ use oxteam_base::config::from_table;
 use oxteam_base::stream::{STDIN, scheme_of};
 use toml::{Table, Value};
 
+pub(crate) use self::keys::Keys;
 use self::overrides::Override;
 pub(crate) use self::text::ConfigText;
 use crate::{Error, Result, TrainerDesc};

@@ -23,13 +23,15 @@
 //! # Ok(()) }
 //! ```
 
+mod epochs;
+mod evaluation;
 mod outputs;
 mod run;
 mod setup;
 
+pub(crate) use self::evaluation::evaluate;
 pub(crate) use self::outputs::Outputs;
 use self::run::Run;
-pub(crate) use self::run::evaluate;
 use crate::{MultiTrainer, Report, Result};
 
 /// What a run does with the model.
@@ -60,7 +62,7 @@ pub struct Finished<'a>(Run<'a>);
 
 pub(crate) fn initialize(trainer: &mut MultiTrainer, mode: Mode) -> Result<Initialized<'_>> {
     let setup = setup::prepare(trainer, mode).map_err(|error| {
-        trainer.cancel.end_run();
+        trainer.end_run();
         trainer.desc.annotate(error)
     });
     let setup = trainer.job.watch(setup)?;
@@ -76,7 +78,7 @@ impl<'a> Initialized<'a> {
 }
 
 impl<'a> TrainerEnv<'a> {
-    /// Clears the dump folder, and starts the writer threads and their converters.
+    /// Takes the output folder, clears or cuts back the dump, and starts the writer threads and their converters.
     pub fn init_other_env(mut self) -> Result<Ready<'a>> {
         self.0.step(Run::open_outputs)?;
         Ok(Ready(self.0))

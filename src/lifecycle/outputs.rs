@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use oxteam_base::config::require;
+use oxteam_base::stream::scheme_of;
 use oxteam_engine::{Program, ValueId};
 use oxteam_workers::{DumpTap, FetchTap, keepable};
 
 use super::Mode;
-use crate::{DumpDesc, Result, TrainerDesc, model};
+use crate::{CheckpointDesc, DumpDesc, Result, TrainerDesc, model};
 
 pub(crate) struct Outputs {
     pub fetch: FetchTap,
@@ -16,6 +17,8 @@ pub(crate) struct Outputs {
     pub dump: Option<(DumpTap, PathBuf)>,
     /// Where the model will be saved.
     pub model_path: Option<PathBuf>,
+    /// Why the run could not go on from a checkpoint.
+    pub obstacle_to_checkpoints: Option<&'static str>,
 }
 
 impl Outputs {
@@ -32,9 +35,34 @@ impl Outputs {
         let model_path = options.model_path().filter(|_| training);
         model_path
             .iter()
-            .try_for_each(|path| model::check_replaceable(path))
+            .try_for_each(|path| model::check_replaceable(path, model::Kind::Model))
             .map_err(|error| error.at("trainer.output"))?;
-        Ok(Self { fetch, keep, dump, model_path })
+        let mut layers = desc.model.iter().flat_map(|model| &model.layers);
+        let obstacle_to_checkpoints = match &dump {
+            _ if options.output.is_none() => {
+                Some("there is no folder for them; set trainer.output")
+            }
+            Some((_, path)) if scheme_of(path).is_some() => Some(
+                "a dump on another system cannot be cut back to one; dump to this machine, and copy the files afterwards",
+            ),
+            _ if layers.any(|layer| ["send", "recv"].contains(&layer.op.as_str())) => Some(
+                "the other side of a `send` or `recv` layer would not go back to the same batch",
+            ),
+            _ => None,
+        };
+        desc.checkpoint
+            .iter()
+            .try_for_each(CheckpointDesc::check)
+            .map_err(|error| error.at("checkpoint"))?;
+        if let (Some(obstacle), true) = (obstacle_to_checkpoints, training) {
+            let key = if desc.checkpoint.is_some() { "checkpoint" } else { "trainer.resume" };
+            require(
+                desc.checkpoint.is_none() && !options.resume,
+                key,
+                format!("this run cannot have checkpoints: {obstacle}"),
+            )?;
+        }
+        Ok(Self { fetch, keep, dump, model_path, obstacle_to_checkpoints })
     }
 }
 

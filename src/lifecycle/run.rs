@@ -1,45 +1,45 @@
-//! A run in progress.
+//! A run in progress: its set-up, its files and its end.
 
-use std::sync::Arc;
-use std::time::Instant;
+use oxteam_base::{Cancel, catch_panic};
+use oxteam_dump::{Destination, Dump, PartState};
 
-use oxteam_base::{Cancel, IoContext, catch_panic};
-use oxteam_dataset::Tally;
-use oxteam_dump::{Destination, Dump};
-use oxteam_engine::Plan;
-use oxteam_workers::{Crew, Epoch, WorkerRegistry};
-
-use super::Mode;
 use super::setup::Setup;
-use crate::trainer::Weights;
-use crate::{DumpEpochs, EpochEvent, Error, Metrics, MultiTrainer, Report, Result, Scope};
+use super::{Mode, evaluation};
+use crate::checkpoint::{Keeper, Progress, Resumption, Shelf};
+use crate::{DumpDesc, DumpEpochs, Error, ErrorKind, MultiTrainer, Report, Result, Scope};
 
 pub(super) struct Run<'a> {
-    trainer: &'a mut MultiTrainer,
-    setup: Setup,
-    cancel: Cancel,
-    dump: Option<Dump>,
-    eval_scopes: Vec<Scope>,
-    tally: Tally,
-    report: Report,
+    pub trainer: &'a mut MultiTrainer,
+    pub setup: Setup,
+    pub cancel: Cancel,
+    pub dump: Option<Dump>,
+    pub eval_scopes: Vec<Scope>,
+    pub progress: Progress,
+    /// Of a run that can take checkpoints.
+    pub keeper: Option<Keeper>,
+    pub report: Report,
     /// The last evaluation's error. It waits until the finished training is safe on disk.
-    late_error: Option<Error>,
-    saved: bool,
+    pub late_error: Option<Error>,
+    outputs_finished: bool,
     finished: bool,
 }
 
 impl<'a> Run<'a> {
-    pub fn new(trainer: &'a mut MultiTrainer, setup: Setup) -> Self {
+    pub fn new(
+        trainer: &'a mut MultiTrainer,
+        (setup, progress, keeper): (Setup, Progress, Option<Keeper>),
+    ) -> Self {
         Self {
             cancel: trainer.cancel.current(),
             trainer,
             setup,
             dump: None,
             eval_scopes: Vec::new(),
-            tally: Tally::default(),
+            progress,
+            keeper,
             report: Report::default(),
             late_error: None,
-            saved: false,
+            outputs_finished: false,
             finished: false,
         }
     }
@@ -52,18 +52,33 @@ impl<'a> Run<'a> {
 
     pub fn make_scopes(&mut self) -> Result<()> {
         self.trainer.scopes.clear();
-        self.trainer.scopes = new_scopes(self.trainer, &self.setup.plan)?;
-        self.eval_scopes = new_eval_scopes(self.trainer, self.setup.mode)?;
+        self.trainer.scopes = self.trainer.new_scopes(&self.setup.plan)?;
+        self.eval_scopes = evaluation::new_scopes(self.trainer, self.setup.mode)?;
         Ok(())
     }
 
     pub fn open_outputs(&mut self) -> Result<()> {
         self.cancel.check()?;
-        let MultiTrainer { desc, datasets, job, .. } = &*self.trainer;
-        if let Some(output) = self.setup.outputs.model_path.as_ref().and_then(|path| path.parent())
-        {
-            std::fs::create_dir_all(output).cannot("create the output folder", output)?;
+        let MultiTrainer { desc, datasets, job, claim, resumption, .. } = &mut *self.trainer;
+        let (training, cancel, progress) =
+            (self.setup.mode == Mode::Train, &self.cancel, &mut self.progress);
+        let resumption = resumption.take_if(|_| training);
+        if training && job.team.group.rank() == 0 {
+            claim
+                .take(&desc.trainer, resumption.is_some())
+                .map_err(|error| desc.annotate(error))?;
+            // The files are about to be cut back beyond them.
+            resumption
+                .iter()
+                .flat_map(|resumption| &resumption.damaged)
+                .try_for_each(|path| Shelf::set_aside(path))?;
         }
+        job.team.share("the claiming of the output folder", Vec::<u8>::new(), cancel)?;
+        datasets.open_rejects(
+            desc,
+            job.ranks,
+            resumption.as_ref().map(|_| &progress.rejects[..]),
+        )?;
         if let (Some(dump), Some((_, path))) = (&desc.dump, &self.setup.outputs.dump) {
             let to = Destination {
                 path,
@@ -71,238 +86,111 @@ impl<'a> Run<'a> {
                 storage: &desc.storage,
                 inputs: &datasets.inputs(),
             };
-            let opened = job
-                .clear_dump(dump, &to, &self.cancel)
-                .and_then(|()| Dump::open(dump, &to, None, &self.cancel));
-            self.dump = Some(opened.map_err(|error| desc.annotate(error))?);
-        }
-        Ok(())
-    }
-
-    pub fn run_epochs(&mut self) -> Result<()> {
-        for epoch in 0..self.setup.epochs {
-            let last = epoch + 1 == self.setup.epochs;
-            let seconds = self.run_epoch(epoch, last)?;
-            self.report.seconds += seconds;
-            // An evaluation that fails on one rank leaves them no way to gather the tables.
-            if last && self.trainer.job.team.has_peers() {
-                self.save()?;
-            }
-            self.report.eval =
-                match run_eval(self.trainer, &mut self.eval_scopes, epoch, &self.cancel) {
-                    Err(error) if last && error.kind() != crate::ErrorKind::Cancelled => {
-                        self.late_error = Some(error);
-                        return Ok(());
+            let kept = resumption
+                .as_ref()
+                .and_then(|resumption| kept_of_dump(resumption, dump, self.setup.epochs));
+            let open = || {
+                let own = match kept {
+                    Some(all) if all.len() == job.team.group.size() => {
+                        Some(all[job.team.group.rank()].clone())
                     }
-                    outcome => outcome?,
+                    all => all.map(|all| job.ranks.take_over(dump, &all.concat())).transpose()?,
                 };
-            let (train, eval) = (&self.report.train, self.report.eval.as_ref());
-            let event = EpochEvent { epoch, seconds, train, eval, root: &self.trainer.root };
-            self.trainer.on_epoch.iter_mut().try_for_each(|callback| callback(&event))?;
-            self.cancel.check()?;
+                job.clear_dump(dump, &to, &kept.unwrap_or_default().concat(), cancel)?;
+                Dump::open(dump, &to, own.as_deref(), cancel)
+            };
+            let opened = self.dump.insert(open().map_err(|error| desc.annotate(error))?);
+            if kept.is_none() {
+                progress.first_dump =
+                    job.gather("the opening of the dump", &opened.first_states().to_vec(), cancel)?;
+            }
         }
+        self.keeper.iter_mut().for_each(Keeper::restart_periods);
         Ok(())
     }
 
-    /// Returns the seconds from its first read to its last dump byte.
-    fn run_epoch(&mut self, number: usize, last: bool) -> Result<f64> {
-        let Self { trainer, setup, cancel, dump, tally, report, .. } = self;
-        let options = &trainer.desc.trainer;
-        let dumped =
-            last || trainer.desc.dump.as_ref().is_some_and(|dump| dump.epochs == DumpEpochs::All);
-        let dump =
-            setup.outputs.dump.as_ref().map(|(tap, _)| tap).zip(dump.as_ref()).filter(|_| dumped);
-        let crew = Crew {
-            workers: trainer.scopes.len(),
-            batches_per_step: setup.batches_per_step,
-            batch_size: trainer.desc.dataset.batch_size,
-            training: setup.plan.is_training(),
-            team: &trainer.job.team,
-            cancel,
-        };
-        let workers = trainer.workers.get(if crew.team.has_peers() {
-            "sync"
-        } else {
-            options.worker_name()
-        })?(&crew);
-        let epoch = Epoch {
-            number,
-            dump,
-            fetch: Some(&setup.outputs.fetch),
-            on_batch: &trainer.on_batch,
-            thread_barrier: options.thread_barrier,
-            profiled: options.debug,
-            team: crew.team,
-            cancel,
-        };
-
-        let started = Instant::now();
-        let mut totals = epoch.run(
-            &trainer.datasets.main.open(number, cancel)?,
-            workers,
-            &mut trainer.scopes,
-        )?;
-        trainer.job.transfers.drain()?;
-        if let Some((_, dump)) = dump {
-            report.dump_lines = dump.end_epoch()?;
-            if last {
-                dump.end_segment()?;
-            }
+    /// Saves the model and completes the dump, each even if the other fails, and totals what only
+    /// each rank knows. So no rank goes on before all have finished their dumps.
+    pub fn finish_outputs(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.outputs_finished, true) {
+            return Ok(());
         }
-        let seconds = started.elapsed().as_secs_f64();
-
-        if setup.plan.is_training() {
-            trainer.weights = Weights::Trained;
-            trainer.job.team.check_replicas(
-                &trainer.root,
-                &format!("after epoch {}", number + 1),
-                cancel,
-            )?;
-        }
-        tally.add(&totals.tally);
-        report.train = Metrics::new(&mut totals, &trainer.program);
-        match (&mut report.profile, totals.profile) {
-            (Some(earlier), Some(profile)) => earlier.merge(&profile),
-            (none, profile) => *none = profile,
-        }
-        Ok(seconds)
+        let saved = self
+            .setup
+            .outputs
+            .model_path
+            .iter()
+            .try_for_each(|path| self.trainer.save_inference_model(path));
+        let dumped = self.dump.take().map_or(Ok(Vec::new()), Dump::finish);
+        let lines = |files: &[PartState]| files.iter().map(|file| file.lines).sum::<u64>();
+        let own = (lines(&saved.and(dumped)?), self.progress.seconds);
+        let all = self.trainer.job.gather("the end of the run", &own, &self.cancel)?;
+        self.report.dump_lines = all.iter().map(|(lines, _)| lines).sum::<u64>()
+            - lines(&self.progress.first_dump.concat());
+        self.report.seconds = all.iter().map(|(_, seconds)| *seconds).fold(0.0, f64::max);
+        Ok(())
     }
 
     pub fn finalize(&mut self) -> Result<Report> {
         self.cancel.check()?;
-        let mut report = std::mem::take(&mut self.report);
-        let (tally, rejects) = (std::mem::take(&mut self.tally), &self.trainer.datasets.rejects);
+        self.finish_outputs()?;
+        let (mut report, tally) =
+            (std::mem::take(&mut self.report), std::mem::take(&mut self.progress.tally));
+        report.model_path = self.setup.outputs.model_path.clone();
+        if let Some(error) = self.late_error.take() {
+            let saved_in = report.model_path.filter(|_| error.kind() != ErrorKind::Collective);
+            return Err(saved_in.iter().fold(error, |error, path| {
+                error.context(format!("the model is saved in {}", path.display()))
+            }));
+        }
         (report.rows_read, report.rows_used, report.rows_skipped) =
             (tally.read, tally.used, tally.skipped());
-        report.skipped_by_reason = tally.skipped_by_reason;
-        report.rejects_path =
-            rejects.as_ref().and_then(|rejects| Some(rejects.written()?.to_owned()));
+        (report.skipped_by_reason, report.rows_per_s) =
+            (tally.skipped_by_reason, tally.used as f64 / report.seconds);
+        report.dump_path = self.setup.outputs.dump.as_ref().map(|(_, path)| path.clone());
+        report.checkpoint_path = self.keeper.take().and_then(|keeper| keeper.newest);
+
+        let rejects = self.trainer.datasets.rejects.as_deref();
         if report.rows_skipped > 0 && rejects.is_none() {
             tracing::warn!(
                 "the bad rows were not kept; to keep them, set dataset.rejects or trainer.output"
             );
         }
-
-        report.model_path = self.setup.outputs.model_path.clone();
-        report.dump_path = self.setup.outputs.dump.as_ref().map(|(_, path)| path.clone());
-        // Each is finished even if the other fails.
-        let saved = self.save();
-        let dumped = self.dump.take().map_or(Ok(()), Dump::finish);
-        saved.and(dumped)?;
-        match (self.late_error.take(), &report.model_path) {
-            (Some(error), Some(path)) => {
-                Err(error.context(format!("the model is saved in {}", path.display())))
-            }
-            (Some(error), None) => Err(error),
-            (None, _) => self.total(report),
-        }
-    }
-
-    fn save(&mut self) -> Result<()> {
-        let path = self
-            .setup
-            .outputs
-            .model_path
-            .as_ref()
-            .filter(|_| !std::mem::replace(&mut self.saved, true));
-        path.map_or(Ok(()), |path| self.trainer.save_model(path))
-    }
-
-    /// Adds what only each rank knows. So no rank ends before all have finished their dumps.
-    fn total(&mut self, mut report: Report) -> Result<Report> {
-        let all = self.trainer.job.team.share(
-            "the end of the run",
-            vec![report.dump_lines, report.seconds.to_bits()],
-            &self.cancel,
-        )?;
-        report.dump_lines = all.iter().map(|own| own.view::<u64>()[0]).sum();
-        report.seconds = all.iter().map(|own| f64::from_bits(own.view()[1])).fold(0.0, f64::max);
-        report.rows_per_s = report.rows_used as f64 / report.seconds;
+        let own = rejects.and_then(|rejects| rejects.written().map(|_| rejects.name()));
+        let first = self
+            .trainer
+            .job
+            .gather("the naming of rejects", &own, &self.cancel)?
+            .into_iter()
+            .flatten()
+            .next();
+        report.rejects_path = rejects.zip(first).map(|(own, name)| own.path().with_file_name(name));
         self.finished = true;
         Ok(report)
     }
+}
+
+/// Each rank's files as a resumed run goes on with them, unless it starts the dump afresh.
+fn kept_of_dump<'r>(
+    resumption: &'r Resumption,
+    dump: &DumpDesc,
+    epochs: usize,
+) -> Option<&'r [Vec<PartState>]> {
+    let Progress { dump: now, first_dump, .. } = &resumption.progress;
+    let has_another_last =
+        dump.epochs == DumpEpochs::Last && epochs != resumption.before.trainer.epochs;
+    let kept = if has_another_last { Some(first_dump).filter(|_| dump.append) } else { Some(now) };
+    kept.filter(|kept| !kept.is_empty()).map(Vec::as_slice)
 }
 
 impl Drop for Run<'_> {
     /// Runs before the dump is dropped, and so wakes any writer that the dump would wait for.
     fn drop(&mut self) {
         if !self.finished {
-            self.trainer.job.fail(&Error::new(
-                crate::ErrorKind::Cancelled,
-                "its run was dropped before the end",
-            ));
+            self.trainer
+                .job
+                .fail(&Error::new(ErrorKind::Cancelled, "its run was dropped before the end"));
         }
-        self.trainer.cancel.end_run();
+        self.trainer.end_run();
     }
-}
-
-fn new_scopes(trainer: &MultiTrainer, plan: &Arc<Plan>) -> Result<Vec<Scope>> {
-    (0..trainer.datasets.main.schema().readers())
-        .map(|worker| Scope::new(&trainer.root, plan, worker))
-        .collect()
-}
-
-/// None if the run has no evaluation.
-fn new_eval_scopes(trainer: &mut MultiTrainer, mode: Mode) -> Result<Vec<Scope>> {
-    if trainer.datasets.eval(mode).is_none() {
-        return Ok(Vec::new());
-    }
-    new_scopes(trainer, &Plan::new(&trainer.root, false, &[], &[])?)
-        .map_err(|error| error.context("cannot set up the evaluation"))
-}
-
-/// An evaluation outside any run.
-pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
-    let cancel = trainer.cancel.current();
-    let metrics = catch_panic(|| {
-        trainer.datasets.prepare_eval(1, &cancel).map_err(|error| trainer.desc.annotate(error))?;
-        new_eval_scopes(trainer, Mode::Train)
-            .and_then(|mut scopes| run_eval(trainer, &mut scopes, 0, &cancel))
-    });
-    trainer.cancel.end_run();
-    metrics?.ok_or_else(|| {
-        Error::config("there is nothing to evaluate on; add [eval] or Builder::eval_rows")
-    })
-}
-
-fn run_eval(
-    trainer: &mut MultiTrainer,
-    scopes: &mut [Scope],
-    epoch: usize,
-    run: &Cancel,
-) -> Result<Option<Metrics>> {
-    let Some(eval) = trainer.datasets.eval(Mode::Train).filter(|_| !scopes.is_empty()) else {
-        return Ok(None);
-    };
-    // Its own signal, so that a bad evaluation row does not spoil a finished dump.
-    let (cancel, _follows_run) = run.child();
-
-    let (team, batch_size) = (&trainer.job.team, trainer.desc.dataset.batch_size);
-    let crew = Crew {
-        workers: scopes.len(),
-        batches_per_step: 1,
-        batch_size,
-        training: false,
-        team,
-        cancel: &cancel,
-    };
-    let workers = WorkerRegistry::default().get("sync")?(&crew);
-    let pass = Epoch {
-        number: epoch,
-        dump: None,
-        fetch: None,
-        on_batch: &[],
-        thread_barrier: false,
-        profiled: false,
-        team,
-        cancel: &cancel,
-    };
-    let totals = eval.open(epoch, &cancel).and_then(|rows| pass.run(&rows, workers, scopes));
-    let totals = totals.and_then(|totals| trainer.job.transfers.drain().map(|()| totals));
-    run.check()?;
-    let mut totals = totals.map_err(|error| error.context("the evaluation failed"))?;
-    if let skipped @ 1.. = totals.tally.skipped() {
-        tracing::warn!("the evaluation skipped {skipped} bad row(s) of {}", totals.tally.read);
-    }
-    Ok(Some(Metrics::new(&mut totals, &trainer.program)))
 }

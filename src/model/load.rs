@@ -1,196 +1,340 @@
-//! Reading weights from a model folder or a safetensors file.
+//! Giving a root scope the weights, and any optimizer state, that were saved.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use oxteam_base::IoContext;
-use oxteam_base::config::from_table;
 use oxteam_engine::ParamKind;
-use safetensors::Dtype;
 
-use super::tensor_file::TensorFile;
-use super::{DESCRIPTION, FORMAT_VERSION, Layout, PIECE, WEIGHTS, keys_name, values_name};
-use crate::{Error, LayerDesc, Result, RootScope, SlotDesc, SlotType, TrainerDesc};
+use super::exchange::Tables;
+use super::saved::{About, Link};
+use super::tensor_file::{FLOATS, IDS, Stored, Tensors};
+use super::*;
+use crate::collective::Group;
+use crate::{Error, OptimizerDesc, Result, RootScope, SlotType, TrainerDesc};
 
-/// Sets the parameters that `path` has, and returns the names of those that it lacks.
-pub(crate) fn load(path: &Path, desc: &TrainerDesc, root: &RootScope) -> Result<Vec<String>> {
-    let (main, shards) = match path.is_dir() {
-        true => (path.join(WEIGHTS), read_layout(path, desc)?.shards),
-        false => (path.to_owned(), Vec::new()),
+/// What a load has done, by parameter.
+#[derive(Default)]
+pub(crate) struct Restored {
+    pub loaded: Vec<String>,
+    /// Those that the files lack.
+    pub new: Vec<String>,
+    /// Those that the model lacks.
+    ignored: Vec<String>,
+    /// The updates so far, if the optimizer goes on from them.
+    step: Option<u64>,
+    /// The files have state, which is not that of the optimizer.
+    other_state: bool,
+    /// Of a checkpoint.
+    pub passes: u64,
+    /// The checkpoint, if the parameters are now just as it has them.
+    pub base: Option<Base>,
+}
+
+/// `saved` has been verified. Ranks read the shards in turn, and pass each row on to its owner.
+pub(crate) fn load(
+    saved: &SavedModel,
+    root: &RootScope,
+    group: &Group,
+    optimizer: Option<&OptimizerDesc>,
+) -> Result<Restored> {
+    let is_paddles = matches!(saved.about, About::Paddle);
+    let paddles = is_paddles
+        .then(|| paddle::Renamed::new(&saved.links[0].main, root, optimizer))
+        .transpose()?;
+    let (saved_state, updates) = match (saved.state(), &paddles) {
+        (Some(state), _) => (state.optimizer_state.clone(), Some(state.updates)),
+        (_, Some(paddles)) => (paddles.state.clone(), paddles.updates),
+        _ => (Vec::new(), None),
     };
-    let main = TensorFile::open(&main)?;
-    let mut unused: BTreeSet<String> =
-        main.names().into_iter().chain(shards.iter().map(|shard| shard.table.clone())).collect();
-    let mut missing = Vec::new();
+    let fits = saved_state == root.state_names();
+    let loader = Loader {
+        tables: Tables { root, group, keys: Vec::new() },
+        state: if fits { root.state_names() } else { &[] },
+    };
+    let main = paddles.as_ref().map_or(&saved.links[0].main, |paddles| &paddles.tensors);
+
+    let mut restored = Restored::default();
     for name in root.names() {
-        let kind = root.kind(name)?;
-        let mut loaded = load_part(&main, root, name, &kind, 0)?;
-        for shard in shards.iter().filter(|shard| shard.table == name) {
-            let file = TensorFile::open(&path.join(&shard.file))?;
-            let in_sequence = shard.first_row == loaded.unwrap_or(0);
-            let rows =
-                load_part(&file, root, name, &kind, shard.first_row)?.filter(|_| in_sequence);
+        let list = if loader.load(name, &saved.links[0], main, false)? {
+            &mut restored.loaded
+        } else {
+            &mut restored.new
+        };
+        list.push(name.to_owned());
+    }
+    for delta in &saved.links[1..] {
+        restored
+            .loaded
+            .iter()
+            .try_for_each(|name| loader.load(name, delta, &delta.main, true).map(drop))?;
+    }
+    let tensors =
+        main.by_name.keys().filter(|name| !name.contains('@') && !name.ends_with(".keys"));
+    let names = tensors.map(|name| {
+        name.strip_suffix(".values")
+            .filter(|table| main.by_name.contains_key(&keys_name(table)))
+            .unwrap_or(name)
+    });
+    let names: BTreeSet<&str> =
+        names.chain(saved.links[0].shards.iter().map(|shard| shard.table.as_str())).collect();
+    restored.ignored = names
+        .into_iter()
+        .filter(|name| root.names().all(|own| own != *name))
+        .map(str::to_owned)
+        .collect();
+    if restored.loaded.is_empty() && !restored.new.is_empty() {
+        let (has, wanted) = (restored.ignored.join(", "), restored.new.join(", "));
+        return Err(Error::config(format!(
+            "{} has none of the model's parameters ({wanted}); it has {has}",
+            saved.path.display()
+        )));
+    }
+    (restored.step, restored.other_state) =
+        (updates.filter(|_| fits), !fits && !saved_state.is_empty());
+    restored.step.inspect(|step| root.set_updates(*step));
+    if let Some(state) = saved.state() {
+        let (folder, depth) = (saved.path.canonicalize()?, saved.links.len() - 1);
+        let is_exact = fits && restored.new.is_empty() && restored.ignored.is_empty();
+        (restored.passes, restored.base) =
+            (state.passes, is_exact.then_some(Base { folder, id: state.id, depth }));
+        root.forget_changes();
+    }
+    Ok(restored)
+}
+
+impl Restored {
+    pub fn require_all(&self, saved: &SavedModel) -> Result<()> {
+        match &self.new[..] {
+            [] => Ok(()),
+            new => Err(Error::data(format!("{} lacks {}", saved.path.display(), new.join(", ")))),
+        }
+    }
+
+    /// Logs what a run of `desc` starts from.
+    pub fn report(&self, saved: &SavedModel, desc: &TrainerDesc) {
+        let path = saved.path.display();
+        let state = match (self.step, &desc.optimizer) {
+            (_, None) => String::new(),
+            (Some(step), _) => format!(", and the optimizer at step {step}"),
+            (None, _) => "; the optimizer starts afresh".to_owned(),
+        };
+        tracing::info!("restored {} from {path}{state}", self.loaded.join(", "));
+        if self.other_state && desc.optimizer.is_some() {
+            tracing::warn!("{path} has the state of another optimizer, which is ignored");
+        }
+        if !self.ignored.is_empty() {
+            tracing::warn!(
+                "{path} also has {}, which the model does not use",
+                self.ignored.join(", ")
+            );
+        }
+        warn_of_changes(saved, desc);
+    }
+}
+
+/// Weights load by name and shape, so they would also load under another namespace, scale or
+/// activation, and then score nonsense.
+fn warn_of_changes(saved: &SavedModel, desc: &TrainerDesc) {
+    let (dataset, model) = match &saved.about {
+        About::Model(inference) => (&inference.dataset, Some(&inference.model)),
+        About::Checkpoint(checkpoint) => (&checkpoint.1.dataset, checkpoint.1.model.as_ref()),
+        _ => return,
+    };
+    let [old_slots, new_slots] = [dataset, &desc.dataset]
+        .map(|dataset| dataset.slots.iter().filter(|slot| slot.kind != SlotType::Skip));
+    let slots = new_slots
+        .filter(|new| old_slots.clone().any(|old| old.name == new.name && !new.encodes_like(old)));
+    let [old_layers, new_layers] =
+        [model, desc.model.as_ref()].map(|model| model.into_iter().flat_map(|model| &model.layers));
+    let layers =
+        new_layers.filter(|new| old_layers.clone().any(|old| old.name == new.name && old != *new));
+    let changed: Vec<&str> = slots
+        .map(|slot| slot.name.as_str())
+        .chain(layers.map(|layer| layer.name.as_str()))
+        .collect();
+    if !changed.is_empty() {
+        tracing::warn!(
+            "{} was trained with another definition of {}",
+            saved.path.display(),
+            changed.join(", ")
+        );
+    }
+}
+
+struct Loader<'a> {
+    tables: Tables<'a>,
+    state: &'a [&'a str],
+}
+
+/// The tensors with some of a table's rows.
+struct Rows<'a> {
+    keys: Option<&'a Stored>,
+    arrays: Vec<&'a Stored>,
+    count: usize,
+}
+
+impl Loader<'_> {
+    /// Returns whether the link has the parameter.
+    fn load(&self, name: &str, link: &Link, main: &Tensors, is_delta: bool) -> Result<bool> {
+        let (root, shards) = (
+            self.tables.root,
+            link.shards.iter().filter(|shard| shard.table == name).collect::<Vec<_>>(),
+        );
+        let (limit, dim) = match root.kind(name)? {
+            ParamKind::Dense(shape) => return self.load_layer(name, &shape, main),
+            ParamKind::FixedTable { rows, dim } => (Some(rows), dim),
+            ParamKind::GrowingTable { dim } => (None, dim),
+        };
+        let (keyed, wanted) = (
+            limit.is_none() || is_delta,
+            format!("[{}, {dim}]", limit.map_or("any".to_owned(), |rows| rows.to_string())),
+        );
+        let whole = self.find_rows(main, name, keyed, dim, &wanted)?;
+        let mut count = whole.as_ref().map(|rows| rows.count as u64);
+        for shard in &shards {
+            if shard.first_row != count.unwrap_or(0) {
+                return Err(Error::data(format!(
+                    "{} lacks rows of `{name}` before {}",
+                    link.folder.display(),
+                    shard.file
+                )));
+            }
+            count = Some(shard.first_row.saturating_add(shard.rows));
+        }
+        let Some(count) = count else { return Ok(false) };
+        if !keyed && limit != Some(count) {
+            return Err(mismatch(name, &link.folder, &[count as usize, dim], &wanted));
+        }
+        if !is_delta {
+            root.expect_rows(name, count.min(1 << 40) as usize)?;
+        }
+        whole.iter().try_for_each(|rows| {
+            rows.each_piece(name, 0, limit, |ids, arrays| self.tables.write_own(name, ids, arrays))
+        })?;
+        self.tables.share_out(shards.len(), |index| {
+            let (shard, file) =
+                (shards[index], Tensors::open(&link.folder.join(&shards[index].file))?);
+            let rows = self
+                .find_rows(&file, name, keyed, dim, &wanted)?
+                .filter(|rows| rows.count as u64 == shard.rows);
             let rows = rows.ok_or_else(|| {
                 Error::data(format!(
                     "{} does not hold the next rows of `{name}`",
                     file.path.display()
                 ))
             })?;
-            loaded = Some(shard.first_row + rows);
-        }
-        match (loaded, kind) {
-            (None, _) => missing.push(name.to_owned()),
-            (Some(found), ParamKind::FixedTable { rows, dim }) if found != rows => {
-                return Err(mismatch(
-                    name,
-                    path,
-                    &[found as usize, dim],
-                    &format!("[{rows}, {dim}]"),
-                ));
+            rows.each_piece(name, shard.first_row, limit, |ids, arrays| {
+                self.tables.write(name, ids, arrays)
+            })
+        })?;
+        Ok(true)
+    }
+
+    fn load_layer(&self, name: &str, shape: &[usize], file: &Tensors) -> Result<bool> {
+        let arrays = self.find_arrays(file, name)?;
+        for (array, stored) in arrays.iter().enumerate() {
+            if stored.shape != shape {
+                return Err(mismatch(name, &stored.path, &stored.shape, &format!("{shape:?}")));
             }
-            _ => unused.retain(|tensor| {
-                ![name.to_owned(), keys_name(name), values_name(name)].contains(tensor)
-            }),
+            let values = stored.read_all()?;
+            check_finite(name, &stored.path, if array == 0 { &values } else { &[] })?;
+            self.tables.root.set_array(name, array, &values)?;
         }
+        Ok(!arrays.is_empty())
     }
 
-    let unused: Vec<String> = unused.into_iter().collect();
-    if missing.len() == root.names().count() {
-        let (has, wanted) = (unused.join(", "), missing.join(", "));
-        return Err(Error::config(format!(
-            "{} has none of the model's parameters ({wanted}); it has {has}",
-            path.display()
-        )));
-    }
-    if !unused.is_empty() {
-        tracing::warn!(
-            "{} also has {}, which the model does not use",
-            path.display(),
-            unused.join(", ")
-        );
-    }
-    Ok(missing)
-}
-
-fn read_layout(folder: &Path, desc: &TrainerDesc) -> Result<Layout> {
-    let path = folder.join(DESCRIPTION);
-    if !path.exists() {
-        let inner = folder.join("model");
-        let advice = if inner.is_dir() {
-            format!("; did you mean {}?", inner.display())
+    /// The weights, if they are there, and their state, if all of it is.
+    fn find_arrays<'t>(&self, file: &'t Tensors, weights: &str) -> Result<Vec<&'t Stored>> {
+        let found =
+            array_names(weights, self.state).into_iter().map(|name| file.get(&name, FLOATS));
+        let found: Vec<Option<&Stored>> = found.collect::<Result<_>>()?;
+        let count = if found
+            .iter()
+            .all(|array| array.map(|array| &array.shape) == found[0].map(|array| &array.shape))
+        {
+            found.len()
         } else {
-            String::new()
+            1
         };
-        return Err(Error::config(format!(
-            "{} is not a saved model, as it has no {DESCRIPTION}{advice}",
-            folder.display()
-        )));
+        Ok(found.into_iter().take(count).flatten().collect())
     }
-    let read = || {
-        let table: toml::Table = std::fs::read_to_string(&path)?
-            .parse()
-            .map_err(|error| Error::data(format!("{error}")))?;
-        match table.get("format_version").and_then(toml::Value::as_integer) {
-            Some(version) if version > FORMAT_VERSION.into() => Err(Error::data(format!(
-                "it has format version {version}, and this oxteam reads up to {FORMAT_VERSION}; upgrade oxteam"
-            ))),
-            _ => {
-                warn_of_changes(&table, desc, folder);
-                from_table(table).map_err(|error| Error::data(error.to_string()))
-            }
-        }
-    };
-    read().cannot("read", &path)
-}
 
-/// Weights load by name and shape, so they would also load under another namespace, scale or
-/// activation, and then score nonsense.
-fn warn_of_changes(saved: &toml::Table, desc: &TrainerDesc, folder: &Path) {
-    let entries =
-        |section: &str, key: &str| saved.get(section).and_then(|section| section.get(key)).cloned();
-    let slots: Vec<SlotDesc> =
-        entries("dataset", "slots").and_then(|slots| slots.try_into().ok()).unwrap_or_default();
-    let layers: Vec<LayerDesc> =
-        entries("model", "layers").and_then(|layers| layers.try_into().ok()).unwrap_or_default();
-    let new_slots = desc.dataset.slots.iter().filter(|new| new.kind != SlotType::Skip);
-    let changed_slots = new_slots
-        .filter(|new| slots.iter().any(|old| old.name == new.name && !new.encodes_like(old)));
-    let new_layers = desc.model.iter().flat_map(|model| &model.layers);
-    let changed_layers =
-        new_layers.filter(|new| layers.iter().any(|old| old.name == new.name && old != *new));
-    let changed: Vec<&str> = changed_slots
-        .map(|slot| slot.name.as_str())
-        .chain(changed_layers.map(|layer| layer.name.as_str()))
-        .collect();
-    if !changed.is_empty() {
-        tracing::warn!(
-            "{} was trained with another definition of {}; see its {DESCRIPTION}",
-            folder.display(),
-            changed.join(", ")
-        );
-    }
-}
-
-/// Loads what `file` has of one parameter, and returns its rows there.
-fn load_part(
-    file: &TensorFile,
-    root: &RootScope,
-    name: &str,
-    kind: &ParamKind,
-    first_row: u64,
-) -> Result<Option<u64>> {
-    let (keys, values) = (keys_name(name), values_name(name));
-    let (plain, keyed) = (file.shape(name, &[Dtype::F32])?, file.shape(&values, &[Dtype::F32])?);
-    let (dim, limit, tensor, shape) = match (kind, plain, keyed) {
-        (_, None, None) => return Ok(None),
-        (ParamKind::Dense(wanted), Some(shape), _) => {
-            if shape != wanted {
-                return Err(mismatch(name, &file.path, shape, &format!("{wanted:?}")));
+    fn find_rows<'t>(
+        &self,
+        file: &'t Tensors,
+        table: &str,
+        keyed: bool,
+        dim: usize,
+        wanted: &str,
+    ) -> Result<Option<Rows<'t>>> {
+        let (keys, values) = (keys_name(table), values_name(table));
+        let (weights, other_kind) =
+            if keyed { (values.as_str(), table) } else { (table, values.as_str()) };
+        let arrays = self.find_arrays(file, weights)?;
+        let count = match arrays.first().map(|array| &array.shape[..]) {
+            None if file.by_name.contains_key(other_kind) => {
+                let problem = "a table with `rows` and one without do not load from each other";
+                return Err(Error::config(format!(
+                    "`{table}` is of another kind in {}: {problem}",
+                    file.path.display()
+                )));
             }
-            root.set(name, &file.read(name, 0..shape.iter().product())?)?;
-            return Ok(Some(shape[0] as u64));
-        }
-        (ParamKind::FixedTable { rows, dim }, Some(shape), _) => (*dim, Some(*rows), name, shape),
-        (ParamKind::GrowingTable { dim }, _, Some(shape)) => (*dim, None, values.as_str(), shape),
-        _ => {
-            let problem = "a table with `rows` and one without do not load from each other";
-            return Err(Error::config(format!(
-                "`{name}` is of another kind in {}: {problem}",
+            None => return Ok(None),
+            Some(&[count, found]) if found == dim => count,
+            Some(shape) => return Err(mismatch(weights, &file.path, shape, wanted)),
+        };
+        let found = file.get(&keys, IDS)?.filter(|keys| keyed && keys.shape == [count]);
+        if keyed && found.is_none() {
+            return Err(Error::data(format!(
+                "{} needs a tensor `{keys}` with an id for each row of `{values}`",
                 file.path.display()
             )));
         }
-    };
-    let rows = match *shape {
-        [rows, found]
-            if found == dim
-                && limit.is_none_or(|limit| first_row.saturating_add(rows as u64) <= limit) =>
+        Ok(Some(Rows { keys: found, arrays, count }))
+    }
+}
+
+impl Rows<'_> {
+    /// A fixed table has a `limit` on its ids.
+    fn each_piece(
+        &self,
+        table: &str,
+        first_row: u64,
+        limit: Option<u64>,
+        put: impl Fn(&[u64], &[Vec<f32>]) -> Result<()>,
+    ) -> Result<()> {
+        let (Stored { path, shape, .. }, mut ids, mut arrays) =
+            (self.arrays[0], Vec::new(), vec![Vec::new(); self.arrays.len()]);
+        let (dim, step) = (shape[1], PIECE.div_ceil(shape[1]));
+        for piece in (0..self.count).step_by(step).map(|first| first..self.count.min(first + step))
         {
-            rows
+            match self.keys {
+                Some(keys) => keys.read_into(piece.clone(), &mut ids)?,
+                None => ids = piece.clone().map(|row| first_row + row as u64).collect(),
+            }
+            if let Some(id) = limit.and_then(|limit| ids.iter().find(|id| **id >= limit)) {
+                return Err(Error::config(format!(
+                    "`{table}` has no row {id}, which {} holds",
+                    path.display()
+                )));
+            }
+            let floats = piece.start * dim..piece.end * dim;
+            self.arrays
+                .iter()
+                .zip(&mut arrays)
+                .try_for_each(|(stored, values)| stored.read_into(floats.clone(), values))?;
+            check_finite(table, path, &arrays[0])?;
+            put(&ids, &arrays)?;
         }
-        _ => {
-            return Err(mismatch(
-                tensor,
-                &file.path,
-                shape,
-                &format!("[{}, {dim}]", limit.map_or("any".to_owned(), |rows| rows.to_string())),
-            ));
-        }
-    };
-    if limit.is_none() && file.shape(&keys, &[Dtype::U64, Dtype::I64])? != Some(&[rows]) {
-        return Err(Error::data(format!(
-            "{} needs a tensor `{keys}` with an id for each row of `{values}`",
-            file.path.display()
-        )));
+        Ok(())
     }
-    let step = PIECE.div_ceil(dim);
-    for piece in (0..rows).step_by(step).map(|first| first..rows.min(first + step)) {
-        let ids = match limit {
-            Some(_) => piece.clone().map(|row| first_row + row as u64).collect(),
-            None => file.read(&keys, piece.clone())?,
-        };
-        root.set_rows(name, &ids, &file.read(tensor, piece.start * dim..piece.end * dim)?)?;
+}
+
+fn check_finite(name: &str, file: &Path, weights: &[f32]) -> Result<()> {
+    match all_finite(weights) {
+        true => Ok(()),
+        false => Err(Error::data(format!("`{name}` is not finite in {}", file.display()))),
     }
-    Ok(Some(rows as u64))
 }
 
 fn mismatch(name: &str, file: &Path, found: &[usize], wanted: &str) -> Error {
@@ -198,40 +342,4 @@ fn mismatch(name: &str, file: &Path, found: &[usize], wanted: &str) -> Error {
         "`{name}` has shape {found:?} in {}, but {wanted} in the model",
         file.display()
     ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::gather::Tables;
-    use super::super::save::save_in_shards;
-    use crate::*;
-
-    #[test]
-    fn large_tables_go_through_shards_unchanged() {
-        let model = ModelDesc::default()
-            .tables([TableDesc::new("fixed", 3).rows(25), TableDesc::new("growing", 2)]);
-        let desc = TrainerDesc::new(DatasetDesc::new([SlotDesc::id("item")])).model(model);
-        let saved = MultiTrainer::new(desc.clone()).unwrap();
-        let ids: Vec<u64> = (0..40).map(|n| u64::MAX - 977 * n).collect();
-        saved
-            .root
-            .set_rows("growing", &ids, &(0..80).map(|n| n as f32).collect::<Vec<_>>())
-            .unwrap();
-        let temp = tempfile::tempdir().unwrap();
-        let folder = temp.path().join("model");
-        Tables::gather(&saved.root, &saved.job.team.group, |tables| {
-            save_in_shards(&folder, &desc, tables, 120)
-        })
-        .unwrap();
-        assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 2 + 3 + 3);
-
-        let desc = desc.trainer(TrainerOptions::default().seed(9).init_from(&folder));
-        let loaded = MultiTrainer::new(desc.clone()).unwrap();
-        for table in ["fixed", "growing"] {
-            assert_eq!(loaded.root.ids(table).unwrap(), saved.root.ids(table).unwrap());
-            assert_eq!(loaded.root.get(table).unwrap(), saved.root.get(table).unwrap());
-        }
-        std::fs::remove_file(folder.join("shard-00004.safetensors")).unwrap();
-        assert!(MultiTrainer::new(desc).err().unwrap().to_string().contains("shard-00004"));
-    }
 }

@@ -1,46 +1,90 @@
-//! The model folder: a readable description, and weights in safetensors files.
+//! Weights on disk: inference models, checkpoints, and other systems' files.
 
-mod gather;
+mod exchange;
+mod export;
+mod folder;
+mod inference;
+mod inspect;
 mod load;
+mod paddle;
 mod save;
+mod saved;
 mod tensor_file;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::load::load;
-pub(crate) use self::save::{check_replaceable, save};
-use crate::{DatasetDesc, ModelDesc};
+pub use self::export::ExportFormat;
+pub(crate) use self::folder::{Kind, check_replaceable, remove};
+pub(crate) use self::inference::Inference;
+pub(crate) use self::load::{Restored, load};
+pub(crate) use self::save::{Base, Saver};
+pub use self::saved::SavedModel;
+use self::tensor_file::FileRecord;
+use crate::checkpoint::Progress;
 
-const DESCRIPTION: &str = "model.toml";
-const WEIGHTS: &str = "weights.safetensors";
 const FORMAT_VERSION: u32 = 1;
+const WEIGHTS: &str = "weights.safetensors";
+/// Of a model.
+const DESCRIPTION: &str = "model.toml";
+/// Of a checkpoint.
+const MANIFEST: &str = "manifest.json";
+const STATE: &str = "state.json";
+const CONFIG: &str = "config.toml";
+const METRICS: &str = "metrics.safetensors";
+/// The one tensor of that file.
+const METRIC_WORDS: &str = "words";
 /// Tables move to and from files in pieces of about this many floats, never whole.
-const PIECE: usize = 1 << 20;
+const PIECE: usize = 1 << 18;
 
-/// The part of `model.toml` that says where the weights are.
+/// A checkpoint's `manifest.json`, and the start of a model's `model.toml`.
 #[derive(Deserialize, Serialize)]
-struct Layout {
+struct Manifest {
     format_version: u32,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    shards: Vec<Shard>,
-}
-
-/// A file with part of one large table, whose tensors are named as in `weights.safetensors`.
-#[derive(Deserialize, Serialize)]
-struct Shard {
-    table: String,
-    file: String,
-    /// The position of the shard's first row among the table's, ascending by id.
-    first_row: u64,
+    #[serde(default)]
+    files: Vec<FileRecord>,
 }
 
 /// All of `model.toml`.
-#[derive(Serialize)]
+#[derive(Deserialize, Serialize)]
 struct Description {
     #[serde(flatten)]
-    layout: Layout,
-    dataset: DatasetDesc,
-    model: ModelDesc,
+    manifest: Manifest,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    shards: Vec<Shard>,
+    #[serde(flatten)]
+    inference: Inference,
+}
+
+/// A checkpoint's `state.json`.
+#[derive(Deserialize, Serialize)]
+struct State {
+    /// No other checkpoint has it.
+    id: u64,
+    updates: u64,
+    /// TOML cannot hold every seed.
+    seed: u64,
+    /// The passes over the data so far, which key the shuffles.
+    passes: u64,
+    optimizer_state: Vec<String>,
+    shards: Vec<Shard>,
+    /// Of a delta: the checkpoint that has the other rows, relative to this one, and its id.
+    base: Option<(PathBuf, u64)>,
+    /// Of one that a run has taken.
+    progress: Option<Progress>,
+}
+
+/// A file with part of one large table, whose tensors are named as in `weights.safetensors`.
+#[derive(Clone, Deserialize, Serialize)]
+struct Shard {
+    table: String,
+    file: String,
+    /// The position of its first row among the table's saved ones, ascending by id.
+    first_row: u64,
+    rows: u64,
 }
 
 fn keys_name(table: &str) -> String {
@@ -49,4 +93,19 @@ fn keys_name(table: &str) -> String {
 
 fn values_name(table: &str) -> String {
     format!("{table}.values")
+}
+
+/// The tensor of some weights, and then those of their optimizer state.
+fn array_names(weights: &str, state: &[impl AsRef<str>]) -> Vec<String> {
+    let state = state.iter().map(|array| format!("{weights}@{}", array.as_ref()));
+    [weights.to_owned()].into_iter().chain(state).collect()
+}
+
+/// The threads that read or write one file each.
+fn file_threads(files: usize) -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from).min(8).min(files)
+}
+
+fn all_finite(values: &[f32]) -> bool {
+    values.iter().fold(true, |all, value| all & value.is_finite())
 }

@@ -1,207 +1,342 @@
-//! Writing a model folder.
+//! Writing a model or a checkpoint. The files are the same on any number of ranks.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
-use std::rc::Rc;
+use std::ops::{Range, RangeInclusive};
+use std::path::{Component, Path, PathBuf};
 
 use oxteam_base::IoContext;
+use oxteam_collective::Bytes;
+use oxteam_dump::new_run_id;
 use oxteam_engine::ParamKind;
+use parking_lot::Mutex;
 use safetensors::Dtype;
 
-use super::gather::Tables;
-use super::tensor_file::{self, Entry};
-use super::{
-    DESCRIPTION, Description, FORMAT_VERSION, Layout, PIECE, Shard, WEIGHTS, keys_name, values_name,
-};
+use super::exchange::Tables;
+use super::folder::publish;
+use super::tensor_file::TensorWriter;
+use super::*;
 use crate::collective::Group;
-use crate::{DatasetDesc, Error, ErrorKind, Result, RootScope, Tensor, TrainerDesc};
+use crate::{Error, ErrorKind, Result, RootScope, TrainerDesc};
 
-/// A table with more bytes of weights than this goes into files of its own, of this size.
-const SHARD_BYTES: usize = 1 << 30;
+/// A table that takes more than this goes into files of its own, of this size.
+const SHARD_BYTES: usize = 256 << 20;
 
-/// Fails if saving to `folder` would destroy something other than a model.
-pub(crate) fn check_replaceable(folder: &Path) -> Result<()> {
-    let refuse = |problem: String| {
-        Err(Error::config(format!(
-            "{} {problem}; move it away, or save elsewhere",
-            folder.display()
-        )))
-    };
-    if !folder.exists() {
-        return Ok(());
+/// A checkpoint that has every row as it was when changes were last forgotten.
+#[derive(Clone)]
+pub(crate) struct Base {
+    /// Without links.
+    pub folder: PathBuf,
+    pub id: u64,
+    /// The deltas in its chain, itself included.
+    pub depth: usize,
+}
+
+/// One rank's part in a save, during which no worker runs.
+pub(crate) struct Saver<'a> {
+    pub(super) root: &'a RootScope,
+    pub(super) group: &'a Group,
+    pub(super) shard_bytes: usize,
+}
+
+/// What goes into the files of weights.
+struct Contents<'a> {
+    names: Vec<&'a str>,
+    state: &'a [&'a str],
+    only_changed: bool,
+}
+
+/// Some of a table's saved rows.
+struct Part<'a> {
+    table: &'a str,
+    rows: Range<usize>,
+    /// Their ids, unless those are their numbers.
+    keys: Option<RangeInclusive<u64>>,
+}
+
+impl<'a> Saver<'a> {
+    pub fn new(root: &'a RootScope, group: &'a Group) -> Self {
+        Self { root, group, shard_bytes: SHARD_BYTES }
     }
-    let Ok(entries) = fs::read_dir(folder) else {
-        return refuse("exists and is not a saved model".to_owned());
-    };
-    let is_ours = |name: &str| {
-        [DESCRIPTION, WEIGHTS].contains(&name)
-            || (name.starts_with("shard-") && name.ends_with(".safetensors"))
-    };
-    match entries
-        .flatten()
-        .map(|entry| entry.file_name())
-        .find(|name| !name.to_str().is_some_and(is_ours))
-    {
-        Some(name) => refuse(format!(
-            "holds {}, which is no part of a saved model and would be lost",
-            name.display()
-        )),
-        None => Ok(()),
+
+    pub fn save_model(&self, folder: &Path, inference: Inference) -> Result<()> {
+        let names = self.root.names().filter(|name| inference.uses(name)).collect();
+        self.save(folder, Kind::Model, |draft| {
+            let (shards, files) =
+                self.write_weights(draft, &Contents { names, state: &[], only_changed: false })?;
+            let description = Description {
+                manifest: Manifest { format_version: FORMAT_VERSION, files },
+                shards,
+                inference,
+            };
+            let text = toml::to_string(&description).map_err(Error::other)?;
+            (self.group.rank() == 0)
+                .then(|| FileRecord::write(&draft.join(DESCRIPTION), text.as_bytes()))
+                .transpose()
+                .map(drop)
+        })
     }
-}
 
-pub(crate) fn save(
-    folder: &Path,
-    desc: &TrainerDesc,
-    root: &RootScope,
-    group: &Group,
-) -> Result<()> {
-    Tables::gather(root, group, |tables| save_in_shards(folder, desc, tables, SHARD_BYTES))
-}
-
-/// The model is written beside the folder and then takes its place, so a failure leaves the old one.
-pub(super) fn save_in_shards(
-    folder: &Path,
-    desc: &TrainerDesc,
-    tables: &Tables<'_>,
-    shard_bytes: usize,
-) -> Result<()> {
-    check_replaceable(folder)?;
-    // A link to a folder stays one.
-    let folder = &folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
-    let (draft, old) = (sibling(folder, "new")?, sibling(folder, "old")?);
-    remove(&draft)?;
-    fs::create_dir_all(&draft).cannot("create", &draft)?;
-    if let Err(error) = write_files(&draft, desc, tables, shard_bytes) {
-        // The first error is the one to report.
-        let _ = remove(&draft);
-        return Err(error.context(format!("cannot save the model to {}", folder.display())));
+    /// With a `base`, tables have only their changed rows. Returns the base for the next.
+    pub fn save_checkpoint(
+        &self,
+        folder: &Path,
+        desc: &TrainerDesc,
+        passes: u64,
+        progress: Option<&Progress>,
+        base: Option<&Base>,
+    ) -> Result<Base> {
+        let id =
+            self.group.exchange("the naming of a checkpoint", |_| vec![new_run_id()].into())?[0]
+                .view()[0];
+        let contents = Contents {
+            names: self.root.names().collect(),
+            state: self.root.state_names(),
+            only_changed: base.is_some(),
+        };
+        self.save(folder, Kind::Checkpoint, |draft| {
+            let (shards, mut files) = self.write_weights(draft, &contents)?;
+            if self.group.rank() > 0 {
+                return Ok(());
+            }
+            let own_place = draft.canonicalize().cannot("write", draft)?;
+            let state = State {
+                id,
+                updates: self.root.updates(),
+                seed: desc.trainer.seed,
+                passes,
+                optimizer_state: contents.state.iter().map(ToString::to_string).collect(),
+                shards,
+                base: base.map(|base| (relative(&own_place, &base.folder), base.id)),
+                progress: progress.cloned(),
+            };
+            let words = progress.map_or(&[][..], |progress| &progress.so_far.stats);
+            let mut metrics = TensorWriter::create(
+                &draft.join(METRICS),
+                vec![(METRIC_WORDS.to_owned(), Dtype::U64, vec![words.len()])],
+            )?;
+            files.push(metrics.append(METRIC_WORDS, words).and_then(|()| metrics.finish())?);
+            files.push(FileRecord::write(
+                &draft.join(CONFIG),
+                toml::to_string(&desc.recorded()).map_err(Error::other)?.as_bytes(),
+            )?);
+            files.push(FileRecord::write(&draft.join(STATE), &to_json(&state)?)?);
+            FileRecord::write(
+                &draft.join(MANIFEST),
+                &to_json(&Manifest { format_version: FORMAT_VERSION, files })?,
+            )
+            .map(drop)
+        })?;
+        self.root.forget_changes();
+        let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+        Ok(Base { folder, id, depth: base.map_or(0, |base| base.depth + 1) })
     }
-    if folder.exists() {
-        remove(&old)?;
-        fs::rename(folder, &old).cannot("replace", folder)?;
+
+    fn save(
+        &self,
+        folder: &Path,
+        kind: Kind,
+        write: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        if self.group.rank() == 0 {
+            check_replaceable(folder, kind)?;
+        }
+        publish(folder, self.group, write).map_err(|error| {
+            error.context(format!("cannot save the {} to {}", kind.name(), folder.display()))
+        })
     }
-    fs::rename(&draft, folder).cannot("create", folder)?;
-    remove(&old)
-}
 
-fn sibling(folder: &Path, suffix: &str) -> Result<PathBuf> {
-    let name = folder.file_name().ok_or_else(|| {
-        Error::config(format!("{} does not name a folder for the model", folder.display()))
-    })?;
-    Ok(folder.with_file_name(format!(".{}.{suffix}", name.display())))
-}
-
-fn remove(folder: &Path) -> Result<()> {
-    if folder.exists() { fs::remove_dir_all(folder).cannot("remove", folder) } else { Ok(()) }
-}
-
-fn write_files(
-    folder: &Path,
-    desc: &TrainerDesc,
-    tables: &Tables<'_>,
-    shard_bytes: usize,
-) -> Result<()> {
-    let (root, mut entries, mut shards) = (tables.root, Vec::new(), Vec::new());
-    for name in root.names() {
-        let (keys, rows, dim) = match root.kind(name)? {
-            ParamKind::Dense(shape) => {
-                let produce = Box::new(move |put: &mut dyn FnMut(&[u8]) -> Result<()>| {
-                    put(finite_bytes(name, &root.get(name)?)?)
-                });
-                entries.push(Entry { name: name.to_owned(), dtype: Dtype::F32, shape, produce });
+    /// The first rank writes the layers and the small tables, and all take turns at the shards.
+    fn write_weights(
+        &self,
+        folder: &Path,
+        contents: &Contents<'_>,
+    ) -> Result<(Vec<Shard>, Vec<FileRecord>)> {
+        let (root, mut tables) =
+            (self.root, Tables { root: self.root, group: self.group, keys: Vec::new() });
+        // Each file's name, and its parts of tables.
+        let (mut files, mut shards, mut layers) =
+            (vec![(WEIGHTS.to_owned(), Vec::new())], Vec::new(), Vec::new());
+        for name in root.names() {
+            let keys = tables.keys.push_mut(Vec::new());
+            let (fixed_rows, dim) = match root.kind(name)? {
+                _ if !contents.names.contains(&name) => continue,
+                ParamKind::Dense(shape) => {
+                    layers.push((name, shape));
+                    continue;
+                }
+                ParamKind::FixedTable { rows, dim } => {
+                    (Some(rows).filter(|_| !contents.only_changed), dim)
+                }
+                ParamKind::GrowingTable { dim } => (None, dim),
+            };
+            if fixed_rows.is_none() {
+                *keys =
+                    if contents.only_changed { root.changed_ids(name) } else { root.ids(name) }?;
+            }
+            let own = keys.len() as u64;
+            let rows =
+                fixed_rows.map_or_else(|| tables.sum(vec![own]).map(|sums| sums[0]), Ok)? as usize;
+            let row_bytes =
+                4 * dim * (1 + contents.state.len()) + if fixed_rows.is_none() { 8 } else { 0 };
+            let parts = cut(
+                &tables,
+                name,
+                rows,
+                (self.shard_bytes / row_bytes).max(1),
+                fixed_rows.is_none(),
+            )?;
+            if parts.len() == 1 {
+                files[0].1.extend(parts);
                 continue;
             }
-            ParamKind::FixedTable { rows, dim } => (None, rows as usize, dim),
-            ParamKind::GrowingTable { dim } => {
-                let keys: Rc<[u64]> = tables.ids(name)?.into();
-                (Some(Rc::clone(&keys)), keys.len(), dim)
+            for part in parts {
+                let file = format!("shard-{:05}.safetensors", shards.len());
+                shards.push(Shard {
+                    table: name.to_owned(),
+                    file: file.clone(),
+                    first_row: part.rows.start as u64,
+                    rows: part.rows.len() as u64,
+                });
+                files.push((file, vec![part]));
             }
-        };
-        let table = SavedTable { tables, name, keys, dim };
-        let rows_per_shard = (shard_bytes / (4 * dim)).max(1);
-        if rows <= rows_per_shard {
-            entries.extend(table.entries(0..rows));
-            continue;
         }
-        for first in (0..rows).step_by(rows_per_shard) {
-            let file = format!("shard-{:05}.safetensors", shards.len());
-            tensor_file::write(
-                &folder.join(&file),
-                table.entries(first..rows.min(first + rows_per_shard)),
-            )?;
-            shards.push(Shard { table: name.to_owned(), file, first_row: first as u64 });
+        let written = Mutex::new(Vec::new());
+        tables
+            .share_out(files.len(), |index| {
+                let ((name, parts), layers) =
+                    (&files[index], if index == 0 { &layers[..] } else { &[] });
+                let record =
+                    write_file(&folder.join(name), &tables, layers, parts, contents.state)?;
+                written.lock().push(record);
+                Ok(())
+            })
+            .map_err(|error| self.explain(error, folder))?;
+        Ok((shards, self.collect(folder, &written.into_inner())?))
+    }
+
+    fn explain(&self, error: Error, folder: &Path) -> Error {
+        match self.group.rank() > 0 && error.kind() == ErrorKind::Io && !folder.exists() {
+            true => not_shared(self.group.rank()),
+            false => error,
         }
     }
-    tensor_file::write(&folder.join(WEIGHTS), entries)?;
 
-    // How rows are laid out belongs to the model; where they were and who read them does not.
-    let dataset: DatasetDesc = desc.dataset.layout();
-    let layout = Layout { format_version: FORMAT_VERSION, shards };
-    let text = toml::to_string(&Description {
-        layout,
-        dataset,
-        model: desc.model.clone().unwrap_or_default(),
-    })
-    .map_err(Error::other)?;
-    let path = folder.join(DESCRIPTION);
-    File::create(&path)
-        .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()))
-        .cannot("write", &path)
+    /// All ranks' files, by name.
+    fn collect(&self, folder: &Path, own: &[FileRecord]) -> Result<Vec<FileRecord>> {
+        let (own, mut files) = (Bytes::from(to_json(&own)?), Vec::new());
+        for (rank, list) in
+            self.group.exchange("the listing of saved files", |_| own.clone())?.iter().enumerate()
+        {
+            let list: Vec<FileRecord> = serde_json::from_slice(list).map_err(Error::other)?;
+            if self.group.rank() == 0 && list.iter().any(|file| !folder.join(&file.name).exists()) {
+                return Err(not_shared(rank));
+            }
+            files.extend(list);
+        }
+        files.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(files)
+    }
 }
 
-#[derive(Clone)]
-struct SavedTable<'a> {
-    tables: &'a Tables<'a>,
-    name: &'a str,
-    /// A growing table's ids, ascending.
-    keys: Option<Rc<[u64]>>,
-    dim: usize,
+fn not_shared(rank: usize) -> Error {
+    Error::config(format!(
+        "ranks 0 and {rank} do not see the same folder; large tables need one on a file system that all share"
+    ))
 }
 
-impl<'a> SavedTable<'a> {
-    /// The tensors that hold these of the table's rows.
-    fn entries(&self, rows: Range<usize>) -> Vec<Entry<'a>> {
-        let (table, range) = (self.clone(), rows.clone());
-        let mut entries = vec![Entry {
-            name: if self.keys.is_some() { values_name(self.name) } else { self.name.to_owned() },
-            dtype: Dtype::F32,
-            shape: vec![rows.len(), self.dim],
-            produce: Box::new(move |put| table.produce_values(range.clone(), put)),
-        }];
-        entries.extend(self.keys.clone().map(|keys| Entry {
-            name: keys_name(self.name),
-            dtype: Dtype::U64,
-            shape: vec![rows.len()],
-            produce: Box::new(move |put| put(bytemuck::cast_slice(&keys[rows.clone()]))),
-        }));
-        entries
-    }
+/// One part at least.
+fn cut<'a>(
+    tables: &Tables<'_>,
+    table: &'a str,
+    rows: usize,
+    each: usize,
+    keyed: bool,
+) -> Result<Vec<Part<'a>>> {
+    let starts: Vec<usize> = (0..rows.max(1)).step_by(each).collect();
+    let borders = if keyed { tables.keys_at(table, &starts[1..])? } else { Vec::new() };
+    let keys = |index: usize| {
+        index.checked_sub(1).map_or(0, |before| borders[before])
+            ..=borders.get(index).map_or(u64::MAX, |next| next - 1)
+    };
+    let part = |(index, start): (usize, &usize)| Part {
+        table,
+        rows: *start..rows.min(start + each),
+        keys: keyed.then(|| keys(index)),
+    };
+    Ok(starts.iter().enumerate().map(part).collect())
+}
 
-    fn produce_values(
-        &self,
-        rows: Range<usize>,
-        put: &mut dyn FnMut(&[u8]) -> Result<()>,
-    ) -> Result<()> {
-        let step = PIECE.div_ceil(self.dim);
-        for piece in rows.clone().step_by(step).map(|first| first..rows.end.min(first + step)) {
-            let ids: Vec<u64> =
-                piece.map(|row| self.keys.as_ref().map_or(row as u64, |keys| keys[row])).collect();
-            put(finite_bytes(self.name, &self.tables.rows(self.name, &ids)?)?)?;
-        }
-        Ok(())
+fn write_file(
+    path: &Path,
+    tables: &Tables<'_>,
+    layers: &[(&str, Vec<usize>)],
+    parts: &[Part<'_>],
+    state: &[&str],
+) -> Result<FileRecord> {
+    let names_of = |part: &Part<'_>| {
+        array_names(
+            &part.keys.as_ref().map_or(part.table.to_owned(), |_| values_name(part.table)),
+            state,
+        )
+    };
+    let mut tensors = Vec::new();
+    for part in parts {
+        let shape = vec![part.rows.len(), tables.dim(part.table)?];
+        tensors
+            .extend(part.keys.iter().map(|_| (keys_name(part.table), Dtype::U64, vec![shape[0]])));
+        tensors.extend(names_of(part).into_iter().map(|name| (name, Dtype::F32, shape.clone())));
     }
+    for (name, shape) in layers {
+        tensors.extend(
+            array_names(name, state).into_iter().map(|name| (name, Dtype::F32, shape.clone())),
+        );
+    }
+    let mut file = TensorWriter::create(path, tensors)?;
+    let (mut numbers, mut arrays) = (Vec::new(), vec![Vec::new(); 1 + state.len()]);
+    for part in parts {
+        let keys = part.keys.as_ref().map(|range| tables.keys_in(part.table, range)).transpose()?;
+        keys.iter().try_for_each(|keys| file.append(&keys_name(part.table), keys))?;
+        let (step, names) = (PIECE.div_ceil(tables.dim(part.table)?), names_of(part));
+        for piece in
+            (0..part.rows.len()).step_by(step).map(|first| first..part.rows.len().min(first + step))
+        {
+            numbers.clear();
+            match &keys {
+                Some(keys) => numbers.extend(&keys[piece]),
+                None => numbers.extend(piece.map(|row| (part.rows.start + row) as u64)),
+            }
+            tables.read(part.table, &numbers, &mut arrays)?;
+            check_finite(part.table, &arrays[0])?;
+            names.iter().zip(&arrays).try_for_each(|(name, values)| file.append(name, values))?;
+        }
+    }
+    for (param, _) in layers {
+        for (array, name) in array_names(param, state).iter().enumerate() {
+            let values = tables.root.array(param, array)?;
+            check_finite(param, if array == 0 { &values } else { &[] })?;
+            file.append(name, &values)?;
+        }
+    }
+    file.finish()
 }
 
 /// The loss is checked before each update, so the last update is checked here.
-fn finite_bytes<'t>(name: &str, tensor: &'t Tensor) -> Result<&'t [u8]> {
-    if !tensor.floats().iter().fold(true, |all, value| all & value.is_finite()) {
-        return Err(Error::new(
+fn check_finite(name: &str, weights: &[f32]) -> Result<()> {
+    match all_finite(weights) {
+        true => Ok(()),
+        false => Err(Error::new(
             ErrorKind::Numeric,
             format!("`{name}` is not finite; lower optimizer.learning_rate"),
-        ));
+        )),
     }
-    Ok(bytemuck::cast_slice(tensor.floats()))
+}
+
+fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string_pretty(value).map_err(Error::other)? + "\n").into_bytes())
+}
+
+/// The way from one folder to another, which holds as long as they move together.
+fn relative(from: &Path, to: &Path) -> PathBuf {
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let up = from.components().skip(shared).map(|_| Component::ParentDir);
+    up.chain(to.components().skip(shared)).collect()
 }

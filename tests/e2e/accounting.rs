@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-const SKIP: [&str; 2] = ["dataset.on_bad_row=skip", "trainer.output=out"];
+const SKIP: [&str; 3] = ["dataset.on_bad_row=skip", "trainer.output=out", "trainer.overwrite=true"];
 
 #[test]
 fn skipped_rows_are_counted_by_reason_and_written_once() {

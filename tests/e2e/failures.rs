@@ -72,20 +72,23 @@ fn a_bad_row_stops_a_stuck_converter() {
 
 #[test]
 fn a_signal_stops_the_run_and_its_converter() {
-    for signal in ["-INT", "-TERM"] {
+    // A run with an output folder waits for its converter, to take a checkpoint, until the second.
+    for (signal, output) in [("-INT", &[][..]), ("-TERM", &[]), ("-TERM", &["trainer.output=out"])]
+    {
         let folder = Folder::with_rows(MANY);
-        let running = folder.start("train", "run.toml", &[STUCK, "trainer.output=out"]);
+        let mut running = folder.start("train", "run.toml", &[&[STUCK], output].concat());
         wait_until("the converter to start", || folder.path("pid").exists());
         folder.train(&[]).fails(2, &["another run is writing"]);
         folder.train(&["dump.filename=other"]).fails(2, &["another run is writing"]);
-        assert!(
-            Command::new("kill")
-                .args([signal, &running.child.id().to_string()])
-                .status()
-                .unwrap()
-                .success()
-        );
-        running.finish().fails(1, &["cancelled"]);
+        let pid = running.child.id().to_string();
+        let send =
+            || assert!(Command::new("kill").args([signal, &pid]).status().unwrap().success());
+        send();
+        if !output.is_empty() {
+            std::thread::sleep(std::time::Duration::from_millis(300));
+            running.child.try_wait().unwrap().map_or_else(send, drop);
+        }
+        running.finish().fails(1, if output.is_empty() { &["cancelled"] } else { &[] });
         assert_converter_is_gone(&folder);
         assert!(!folder.is_dump_complete() && !folder.path("out/model").exists());
     }

@@ -2,6 +2,7 @@
 
 mod accounting;
 mod check;
+mod checkpoints;
 mod config_errors;
 mod configs;
 mod conformance;
@@ -12,14 +13,18 @@ mod failures;
 mod formats;
 mod goldens;
 mod init;
+mod kills;
 mod launchers;
 mod library;
 mod mishaps;
 mod models;
 mod mpi;
 mod nccl;
+mod persistables;
 mod ranks;
 mod regression;
+mod resume;
+mod serving;
 mod shuffling;
 mod storage;
 mod support;

@@ -7,7 +7,7 @@ fn infer_repeats_the_evaluation_from_the_saved_model() {
     for tables in ["model.tables.emb.rows=50", GROWING] {
         let folder = Folder::with_rows(500);
         let trained = folder.train(&[tables, "trainer.output=out", "eval.files=data.txt"]).report();
-        assert_eq!(folder.list("out"), ["model"]);
+        assert_eq!(folder.list("out"), [".lock", "model"]);
         assert_eq!(folder.list("out/model"), ["model.toml", "weights.safetensors"]);
         for weights in [
             "trainer.output=out",
@@ -95,16 +95,16 @@ fn weights_that_do_not_fit_are_refused() {
     folder.write("out/model/weights.safetensors", &weights[..weights.len() - 4]);
     folder.train(&[from]).fails(1, &["not a whole safetensors file"]);
     folder.write("out/model/model.toml", "format_version = 99");
-    folder.train(&[from]).fails(1, &["format version 99", "upgrade"]);
+    folder.train(&[from]).fails(2, &["format version 99", "upgrade"]);
 }
 
 #[test]
 fn saving_replaces_a_model_and_nothing_else() {
     let folder = Folder::with_rows(10);
     for _ in 0..2 {
-        folder.train(&["trainer.output=out"]).report();
+        folder.train(&["trainer.output=out", "trainer.overwrite=true"]).report();
     }
-    assert_eq!(folder.list("out"), ["model"]);
+    assert_eq!(folder.list("out"), [".lock", "model"]);
     folder.write("work/model/thesis.tex", "mine");
     folder.train(&["trainer.output=work"]).fails(2, &["work/model holds thesis.tex"]);
     folder
@@ -112,7 +112,7 @@ fn saving_replaces_a_model_and_nothing_else() {
         .fails(2, &["inside the model's folder"]);
     std::fs::create_dir(folder.path("linked")).unwrap();
     std::os::unix::fs::symlink("../out/model", folder.path("linked/model")).unwrap();
-    folder.train(&["trainer.output=linked"]).report();
+    folder.train(&["trainer.output=linked", "trainer.overwrite=true"]).report();
     assert!(folder.path("linked/model").is_symlink());
 }
 

@@ -193,3 +193,22 @@ fn a_rank_on_fewer_cores_than_workers_gets_a_warning() {
         );
     }
 }
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_job_whose_ranks_are_killed_ends_with_the_same_bits() {
+    crate::kills::sync_ends_with_the_same_bits(Some(MPICH));
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn standard_input_is_the_first_ranks() {
+    let folder = Folder::with_rows(100);
+    folder.write("piped.txt", lines(100..400));
+    let train = |change: &str| {
+        let files = r#"'dataset.files=["data.txt", "-"]'"#;
+        folder.shell(&format!(r#"{} -n 2 "$0" train run.toml --json --set {files} --set trainer.epochs=3 --set {change} < piped.txt"#, OPEN_MPI.0))
+    };
+    assert_eq!(train("dataset.shuffle=global").report()["rows_used"], 1200);
+    train("dataset.shard=batches").fails(2, &["reach only one rank"]);
+}

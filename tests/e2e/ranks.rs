@@ -35,7 +35,7 @@ fn train(folder: &Folder, size: usize, overrides: &[&'static str]) -> (Report, W
         move |builder, _| {
             let mut trainer = builder.build()?;
             let report = trainer.train()?;
-            trainer.save_model(&model).map(|()| report)
+            trainer.save_inference_model(&model).map(|()| report)
         },
     );
     let reports: Vec<Report> = reports.into_iter().map(Result::unwrap).collect();
@@ -240,7 +240,8 @@ fn skipped_rows_are_counted_once_and_kept_by_their_rank() {
         "data.txt",
         [lines(0..5), "bad\n".into(), lines(5..20), "worse\n".into(), lines(20..300)].concat(),
     );
-    folder.write("run.toml", format!("trainer.output = 'out'\n{CONFIG}"));
+    folder.write("run.toml", format!("trainer = {{ output = 'out', overwrite = true }}\n{CONFIG}"));
+    train(&folder, 3, &["dataset.on_bad_row=skip", "dataset.batch_size=8"]);
     for rows in [
         &["dataset.in_memory=false"][..],
         &["dataset.in_memory=true", "dataset.shuffle=local"],
@@ -372,5 +373,20 @@ fn send_and_recv_layers_carry_a_value_between_programs() {
             transfer(3, use_calc_stream).0,
             &["rank 0 sends [7, 2], but rank 1 expects [7, 3]"],
         );
+    }
+}
+
+#[test]
+fn ranks_that_share_batches_must_see_one_order() {
+    let folder = Folder::with_rows(500);
+    // Whichever rank comes second reads the file backwards.
+    let command =
+        r#"dataset.pipe_command=if mkdir "$1.first" 2> /dev/null; then cat; else tac; fi"#;
+    for memory in ["dataset.in_memory=false", "dataset.in_memory=true"] {
+        all_fail(
+            on_ranks(&folder, 2, &[command, memory], |builder, _| builder.build()?.train()),
+            &["have not read the same rows"],
+        );
+        std::fs::remove_dir(folder.path("data.txt.first")).unwrap();
     }
 }

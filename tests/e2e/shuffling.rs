@@ -120,7 +120,8 @@ fn held_out_rows_are_never_trained_on() {
         sorted(&order(&folder, &[&shuffled[..], &["dataset.in_memory=true"]].concat())) == trained
     );
 
-    let common = ["dataset.files=in", "eval.holdout=0.2", "trainer.output=out"];
+    let common =
+        ["dataset.files=in", "eval.holdout=0.2", "trainer.output=out", "trainer.overwrite=true"];
     assert_eq!(folder.train(&common).report()["eval"]["rows"], ROWS - trained.len());
     assert_eq!(folder.infer(&common).report()["rows_used"], ROWS);
     let replaced = folder.train(&[&common[..], &["eval.files=in/0"]].concat()).report();

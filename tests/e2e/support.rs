@@ -175,6 +175,14 @@ impl Folder {
         ids
     }
 
+    /// As the library reads them, through any gzip and by the markers.
+    pub fn read_ins_ids(&self) -> Vec<String> {
+        let lines = DumpReader::open(self.path("dump")).unwrap();
+        let mut ids: Vec<String> = lines.map(|line| line.unwrap().ins_id().to_owned()).collect();
+        ids.sort();
+        ids
+    }
+
     pub fn is_dump_complete(&self) -> bool {
         self.path("dump/_SUCCESS-000").exists()
     }

@@ -9,7 +9,7 @@ use oxteam_engine::{Gradients, OnBucket, Scope, Update};
 
 use crate::barrier::Barrier;
 use crate::profile::Phase;
-use crate::{BatchEvent, Epoch, EpochTotals, Profile};
+use crate::{BatchEvent, Epoch, EpochTotals, Segment};
 
 /// How far the current batch has come.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +31,7 @@ enum Stage {
 /// dump lines and callback come with the next `finish_batch`, or at the end of the epoch.
 pub struct WorkerContext<'a> {
     epoch: &'a Epoch<'a>,
+    pub(crate) segment: &'a Segment<'a>,
     barrier: Option<&'a Barrier>,
     index: usize,
     reader: BatchReader<'a>,
@@ -41,8 +42,6 @@ pub struct WorkerContext<'a> {
     lagging: bool,
     /// A finished batch is still to be shown.
     unshown: bool,
-    /// The batches with rows that this worker has finished.
-    finished: u64,
     lines: Chunk,
 }
 
@@ -87,12 +86,16 @@ impl WorkerContext<'_> {
         self.totals.stats.accumulate(name, value);
     }
 
-    /// Parses the next batch into the scope, or returns false at the end of the epoch. A batch
+    /// Parses the next batch into the scope, or returns false at the end of the epoch or before a
+    /// checkpoint. A batch
     /// whose rows were all skipped has none, and passes through the other phases untouched.
     pub fn read(&mut self) -> Result<bool> {
         self.expect(&[Stage::Finished], "read")?;
-        let loaded =
-            self.timed(Phase::Read, |this| this.scope.load(|batch| this.reader.read(batch)))?;
+        let segment = self.segment;
+        let pauses = |batch: u64| segment.pauses_before(batch);
+        let loaded = self.timed(Phase::Read, |this| {
+            this.scope.load(|batch| this.reader.read_unless(batch, &pauses))
+        })?;
         self.totals.reached_end |= !loaded;
         self.stage = if loaded { Stage::Read } else { Stage::Finished };
         Ok(loaded)
@@ -164,6 +167,7 @@ impl WorkerContext<'_> {
 impl<'a> WorkerContext<'a> {
     pub(crate) fn new(
         epoch: &'a Epoch<'a>,
+        segment: &'a Segment<'a>,
         barrier: Option<&'a Barrier>,
         index: usize,
         reader: BatchReader<'a>,
@@ -180,6 +184,7 @@ impl<'a> WorkerContext<'a> {
         let (stage, lines) = (Stage::Finished, Chunk::default());
         Self {
             epoch,
+            segment,
             barrier,
             index,
             reader,
@@ -188,7 +193,6 @@ impl<'a> WorkerContext<'a> {
             stage,
             lagging,
             unshown: false,
-            finished: 0,
             lines,
         }
     }
@@ -223,7 +227,7 @@ impl<'a> WorkerContext<'a> {
         self.epoch.team.group.rank()
     }
 
-    /// This rank's batches in the epoch, once `read` has returned false.
+    /// This rank's batches in the epoch so far.
     pub(crate) fn batches(&self) -> u64 {
         self.reader.batches()
     }
@@ -254,7 +258,7 @@ impl<'a> WorkerContext<'a> {
         let mut lines = std::mem::take(&mut self.lines);
         self.format_rows(&mut lines);
         if with_params {
-            self.format_params(&mut lines, self.finished)?;
+            self.format_params(&mut lines, self.totals.finished)?;
         }
         self.send(self.batch_number(), &mut lines)?;
         self.lines = lines;
@@ -286,15 +290,15 @@ impl<'a> WorkerContext<'a> {
         if rows == 0 {
             return Ok(());
         }
-        self.finished += 1;
-        if let Some(Profile { batches, rows, .. }) = &mut totals.profile {
-            (*batches, *rows) = (self.finished, totals.rows_used);
+        totals.finished += 1;
+        if let Some(profile) = &mut totals.profile {
+            (profile.batches, profile.rows) = (profile.batches + 1, profile.rows + rows as u64);
         }
         if let Some(fetch) = self.epoch.fetch
             && self.index == 0
-            && self.finished.is_multiple_of(fetch.period)
+            && totals.finished.is_multiple_of(fetch.period)
         {
-            fetch.log(self.finished, self.scope, &mut totals.stats, loss)?;
+            fetch.log(totals.finished, self.scope, &mut totals.stats, loss)?;
         }
         let (scope, batch) = (&*self.scope, self.scope.batch());
         let event = BatchEvent {

@@ -11,17 +11,19 @@ use crate::{Team, WorkerContext};
 
 /// One thread's training loop. It decides when the phases of a step run; the context runs them.
 pub trait DeviceWorker: Send {
-    /// Works through one epoch. It must [`finish_batch`](WorkerContext::finish_batch) every batch
+    /// Works through one epoch, or its part up to the next checkpoint. It must [`finish_batch`](WorkerContext::finish_batch) every batch
     /// that it reads, and at least one worker must read to the end; anything else fails the run.
     fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()>;
 }
 
-/// What the workers of one epoch are made for.
+/// What the workers of one segment are made for.
 pub struct Crew<'a> {
     /// The number of workers.
     pub workers: usize,
     /// The batches whose mean gradient makes one update, for the kinds that combine them.
     pub batches_per_step: usize,
+    /// The step of the epoch that they start at.
+    pub first_step: u64,
     /// Rows per batch.
     pub batch_size: usize,
     /// Whether they compute gradients.
@@ -48,7 +50,7 @@ impl Default for WorkerRegistry {
 }
 
 impl WorkerRegistry {
-    /// Adds a kind, or replaces the one of that name. `make` is called per worker and epoch.
+    /// Adds a kind, or replaces the one of that name. `make` is called per worker and segment.
     pub fn add<W: DeviceWorker + 'static>(
         &mut self,
         name: &str,

@@ -31,7 +31,9 @@ impl Headings<'_> {
         let mismatch = |problem| Mismatch { found: count, problem };
         let found: Vec<Option<usize>> =
             found.into_iter().collect::<Result<_, _>>().map_err(mismatch)?;
-        if let Some(starts) = self.in_order(schema, &found).filter(|_| count > 0) {
+        let in_order =
+            [false, true].into_iter().find_map(|lacks| self.in_order(schema, &found, lacks));
+        if let Some(starts) = in_order.filter(|_| count > 0) {
             return Ok(starts);
         }
         let (source, names) = (self.source, self.names);
@@ -62,12 +64,17 @@ impl Headings<'_> {
     }
 
     /// A wide slot has many headings, none of which need be its name, if all else lines up.
-    fn in_order(&self, schema: &Schema, found: &[Option<usize>]) -> Option<Vec<usize>> {
+    fn in_order(
+        &self,
+        schema: &Schema,
+        found: &[Option<usize>],
+        lacks: bool,
+    ) -> Option<Vec<usize>> {
         let (mut starts, mut next) = (Vec::new(), self.prefixes);
-        for (field, found) in schema.fields.iter().zip(found).take(schema.listed) {
-            let width = self.width(field, next);
+        for ((field, is_there), found) in schema.present(lacks).zip(found).take(schema.listed) {
+            let width = if is_there { self.width(field, next) } else { 0 };
             found.map_or(width > 1 || !field.is_used(), |found| found == next).then_some(())?;
-            starts.push(next);
+            starts.push(if is_there { next } else { 0 });
             next += width;
         }
         starts.extend(found[schema.listed..].iter().map_while(|found| *found));

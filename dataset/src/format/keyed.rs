@@ -167,7 +167,7 @@ impl<'a> Parsed<'a, '_> {
     }
 
     fn numbered(&mut self, row: &'a [u8], numbers: &mut Numbers) -> Result<(), Complaint> {
-        let (schema, mut tokens) = (self.schema, tokens(row));
+        let (schema, mut tokens) = (self.schema, tokens(row).peekable());
         let is_ffm = schema.desc.format == Format::LibFfm;
         let named =
             |name: &str| schema.by_heading.get(name.as_bytes()).map(|index| &schema.fields[*index]);
@@ -178,7 +178,11 @@ impl<'a> Parsed<'a, '_> {
                 numbers.resize(field.cells(), None);
             }
         }
-        tokens.next().map_or(Ok(()), |label| self.push(&schema.fields[0], label))?;
+        let is_label = |token: &Token<'_>| {
+            !schema.fields[0].optional
+                || !(token.text().contains(&b':') || token.text().starts_with(b"#"))
+        };
+        tokens.next_if(is_label).map_or(Ok(()), |label| self.push(&schema.fields[0], label))?;
         for token in tokens {
             if let [b'#', comment @ ..] = &token.open_ended[..token.open_ended.len() - WINDOW] {
                 let comment =

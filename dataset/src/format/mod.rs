@@ -3,7 +3,7 @@
 pub(crate) mod csv;
 mod headings;
 pub(crate) mod keyed;
-mod multislot;
+pub(crate) mod multislot;
 pub(crate) mod parquet;
 
 use oxteam_base::{Batch, Origin};

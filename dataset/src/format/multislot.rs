@@ -11,7 +11,7 @@ use crate::complaint::{Complaint, quote};
 use crate::field::{Field, IfMissing, Kind};
 use crate::number::{WINDOW, leading_float, leading_id};
 use crate::spelling::parse_id;
-use crate::streaming::block::RawRow;
+use crate::streaming::block::{Content, RawRow};
 
 /// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
 /// complaint goes into `complaints`.
@@ -45,6 +45,15 @@ pub(super) fn parse_tile(
                 tile.numbers(field, columns, Ids)
             }
             Kind::Float if !field.has_own_marks() => tile.numbers(field, columns, Floats),
+            _ if field.optional => {
+                let mut lacking = rows.iter().map(|row| {
+                    matches!(row.block.content, Content::Lines { lacks_optional: true })
+                });
+                tile.each_row(0, |line| match lacking.next() {
+                    Some(true) => Ok(()),
+                    _ => (0..line.count(field)?).try_for_each(|_| line.value(field).map(drop)),
+                })
+            }
             _ => tile.fill(0, field, columns, |line, columns| {
                 field.push_text(line.value(field)?, columns)
             }),
@@ -55,6 +64,18 @@ pub(super) fn parse_tile(
         extra => Err(Complaint::new("expected nothing after the last slot", quote(extra))
             .hint("does dataset.slots list every slot?")),
     });
+}
+
+/// Whether a row has just as many slots as it would without the optional ones.
+pub(crate) fn lacks_optional(schema: &Schema, row: &[u8]) -> bool {
+    let (mut tokens, mut slots) =
+        (row.split(u8::is_ascii_whitespace).filter(|token| !token.is_empty()), 0);
+    while let Some(count) = tokens.next().and_then(parse_id) {
+        tokens.by_ref().take(count as usize).for_each(drop);
+        slots += 1;
+    }
+    let prefixes = schema.desc.prefixes().into_iter().filter(|has| *has).count();
+    slots == prefixes + schema.present(true).filter(|(_, is_there)| *is_there).count()
 }
 
 /// A kind of slot whose usual spellings have a quick reader.

@@ -29,6 +29,10 @@ pub(crate) struct Loaded {
     pub rows: u64,
     /// The good rows over all ranks, once they are merged and their counts are checked.
     pub settled: Option<u64>,
+    /// Of the order in which this rank has seen the input.
+    pub seen_hash: u64,
+    /// The global shuffles that have moved the rows, each from where the last left them.
+    pub spreads: u64,
 }
 
 /// What one loading thread has packed.
@@ -82,7 +86,17 @@ impl Loaded {
         batches.sort_unstable_by_key(|(number, _)| *number);
         let places = batches.into_iter().map(|(_, places)| places).collect::<Vec<_>>().concat();
         let rows = shares.iter().map(|share| share.rows).sum();
-        Ok(Self { arenas, places, by_row, is_whole, tally: pass.own_tally(0), rows, settled: None })
+        Ok(Self {
+            arenas,
+            places,
+            by_row,
+            is_whole,
+            tally: pass.own_tally(0),
+            rows,
+            settled: None,
+            seen_hash: pass.seen_hash(),
+            spreads: 0,
+        })
     }
 
     /// Merges rows by ins_id, after bringing those with one id to one rank.
@@ -116,6 +130,7 @@ impl Loaded {
         key: u64,
         cancel: &Cancel,
     ) -> Result<()> {
+        self.spreads += 1;
         let order = Permutation::new(self.places.len(), derive_key(key, ranks.rank as u64));
         self.spread(schema.slots().len(), ranks, cancel, |place, _| {
             (order.at(place) + ranks.rank) % ranks.size
@@ -151,20 +166,16 @@ impl Order {
         }
     }
 
-    /// Unpacks a batch. Returns false past the last one.
-    pub fn get(&self, loaded: &Loaded, schema: &Schema, number: u64, batch: &mut Batch) -> bool {
+    /// Unpacks a batch.
+    pub fn get(&self, loaded: &Loaded, schema: &Schema, number: u64, batch: &mut Batch) {
         let (desc, all) = (&schema.desc, loaded.places.len());
         let size = if loaded.by_row { desc.batch_size } else { 1 };
         let places = number as usize * size..all.min((number as usize + 1) * size);
-        if places.is_empty() {
-            return false;
-        }
         batch.reset(number);
         batch.progress = Some(places.end as f64 / all as f64);
         let packed = |index: usize| loaded.arenas.get(loaded.places[index]);
         if !loaded.by_row {
-            batches::unpack(packed(places.start), batch);
-            return true;
+            return batches::unpack(packed(places.start), batch);
         }
         let texts = [desc.has_ins_id(), desc.has_content()];
         let wanted = Wanted { texts, first_number: places.start as u64, borrowed: &self.borrowed };
@@ -174,6 +185,5 @@ impl Order {
             [row, lender].map(|row| Packed(packed(row)))
         });
         rows::unpack(rows, &wanted, batch);
-        true
     }
 }

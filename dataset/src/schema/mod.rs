@@ -2,6 +2,7 @@
 
 mod checks;
 mod numbering;
+mod scoring;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Once};
@@ -181,10 +182,20 @@ impl Schema {
             _ => ValueType::floats(shape),
         };
         let value_type = shape.map_or_else(|| of_shape(vec![1]).in_runs_of(&field.name), of_shape);
-        let weights = Slot::new(format!("{}.weights", field.name), value_type.with_shape([1]));
+        let mut transform = field.transform.describe();
+        let weights = Slot {
+            transform,
+            ..Slot::new(format!("{}.weights", field.name), value_type.with_shape([1]))
+        };
+        match (&field.kind, &field.if_missing) {
+            (Kind::Float, IfMissing::Use(default)) => transform.default = default.float(),
+            (Kind::Float, _) => {}
+            _ => transform = Default::default(),
+        }
         self.slots.push(Slot {
             hashed: kind == SlotType::Category,
             weighted: field.weighted,
+            transform,
             is_row_weight: kind == SlotType::Weight,
             ..Slot::new(field.name.clone(), value_type)
         });

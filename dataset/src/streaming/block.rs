@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::format::csv::Layout;
 use crate::format::parquet::Columns;
@@ -39,7 +40,10 @@ impl Pool {
 }
 
 pub(crate) enum Content {
-    Lines,
+    Lines {
+        /// The file is MultiSlot text without the optional slots.
+        lacks_optional: bool,
+    },
     /// Lines of cells; `quotes` says whether any line has a quote.
     Cells {
         layout: Arc<Layout>,
@@ -85,6 +89,14 @@ impl<'a> RawRow<'a> {
     #[inline(always)]
     pub fn padded(self, padding: usize) -> &'a [u8] {
         &self.block.buffers.bytes[self.span.start as usize..self.span.end as usize + padding]
+    }
+
+    /// A hash of its text or, from Parquet, of its place.
+    pub fn hash(self, seed: u64) -> u64 {
+        match self.block.content {
+            Content::Columns(_) => xxh3_64_with_seed(&self.span.line.to_le_bytes(), seed),
+            _ => xxh3_64_with_seed(self.padded(0), seed),
+        }
     }
 
     /// The row as its file has it or, from Parquet, its values as text.

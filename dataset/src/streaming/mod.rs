@@ -18,7 +18,6 @@ pub(crate) use self::lanes::Reading;
 use self::lanes::{Lanes, Run};
 use self::window::{Places, ShuffleBuffer};
 use crate::permutation::{Permutation, derive_key};
-use crate::sharing::Turns;
 
 /// A batch's rows, not yet parsed.
 #[derive(Default)]
@@ -63,7 +62,6 @@ struct Position {
 pub(crate) struct Cursor {
     position: Mutex<Position>,
     total_bytes: Option<u64>,
-    turns: Turns,
     /// Fires with the run's cancel, and also when the cursor is dropped.
     stop: Cancel,
     _follows_run: Subscription,
@@ -77,7 +75,6 @@ impl Cursor {
         reading: Reading,
         order: &[usize],
         shuffle: Option<u64>,
-        turns: Turns,
         cancel: &Cancel,
     ) -> Result<Self> {
         let ((stop, follows_run), desc) = (cancel.child(), &reading.schema.desc);
@@ -95,28 +92,17 @@ impl Cursor {
             position: Mutex::new(Position { lanes, buffer, next_batch: 0 }),
             total_bytes: total_bytes.filter(|total| *total > 0),
             stop,
-            turns,
             _follows_run: follows_run,
             _threads: threads,
         })
     }
 
-    /// Takes the rows of this rank's next batch. Returns false at the end of the list.
+    /// Takes the rows of the next batch. Returns false at the end of the list.
     pub fn next(&self, raw: &mut RawBatch) -> Result<bool> {
-        let mut position = self.position.lock();
-        while self.advance(&mut position, raw)? {
-            if self.turns.owns(raw.number) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
-    }
-
-    fn advance(&self, position: &mut Position, raw: &mut RawBatch) -> Result<bool> {
         raw.clear();
         // A failure is sticky, so that no other reader mistakes it for the end of a file.
         self.stop.check()?;
-        let Position { lanes, buffer, next_batch } = position;
+        let Position { lanes, buffer, next_batch } = &mut *self.position.lock();
         let disk_bytes = match buffer {
             None => {
                 lanes.deal(&mut raw.runs).map(|(rows, _)| (rows > 0).then_some(lanes.disk_bytes))
@@ -135,11 +121,6 @@ impl Cursor {
         raw.number = *next_batch;
         *next_batch += 1;
         Ok(true)
-    }
-
-    /// The batches so far, of any rank.
-    pub fn batches(&self) -> u64 {
-        self.position.lock().next_batch
     }
 
     /// The rows found in the files so far.

@@ -8,7 +8,7 @@ use oxteam_base::{Error, Result};
 
 use super::block::{Block, Content, FULL_BLOCK, PADDING, Pool, Span};
 use crate::format::csv::{Layout, UNCLOSED_QUOTE};
-use crate::format::parquet;
+use crate::format::{multislot, parquet};
 use crate::{Format, Schema};
 
 /// A file's blocks start small, so that work starts at once and tiny files stay cheap.
@@ -105,13 +105,15 @@ pub(crate) struct Splitter<'a> {
     file: u32,
     pool: Pool,
     layout: Option<Arc<Layout>>,
+    /// The first row decides.
+    lacks_optional: Option<bool>,
     /// The line that the next row starts on.
     pub line: u64,
 }
 
 impl<'a> Splitter<'a> {
     pub fn new(schema: &'a Schema, text: Text, file: u32, pool: Pool) -> Self {
-        Self { schema, text, file, pool, layout: None, line: 1 }
+        Self { schema, text, file, pool, layout: None, lacks_optional: None, line: 1 }
     }
 
     /// Reads what stands above the first row. Returns how many of its lines were titles.
@@ -154,8 +156,15 @@ impl<'a> Splitter<'a> {
         };
         self.text.carried.clear();
         self.text.carried.extend(&bytes[used..filled]);
-        let content =
-            self.layout.clone().map_or(Content::Lines, |layout| Content::Cells { layout, quotes });
+        let may_lack = self.schema.desc.format == Format::MultiSlot && self.schema.has_optional();
+        if let (None, true, [first, ..]) = (self.lacks_optional, may_lack, &buffers.rows[..]) {
+            self.lacks_optional = Some(multislot::lacks_optional(
+                self.schema,
+                &bytes[first.start as usize..first.end as usize],
+            ));
+        }
+        let lines = Content::Lines { lacks_optional: self.lacks_optional == Some(true) };
+        let content = self.layout.clone().map_or(lines, |layout| Content::Cells { layout, quotes });
         let (file, position, pool) = (self.file, self.text.input.position(), self.pool.clone());
         Ok(Some(Block { buffers, content, file, size: used, position, pool }))
     }

@@ -18,7 +18,6 @@ pub use self::label::Task;
 use self::sample::{ColumnSample, Sample};
 use crate::files::{self, DataFile};
 use crate::format::Parser;
-use crate::sharing::Turns;
 use crate::spelling::ROUNDED_ID;
 use crate::streaming::{Cursor, RawBatch, Reading};
 use crate::{DatasetDesc, Format, OnBadRow, Part, Schema, SlotDesc, SlotType, TextColumn};
@@ -173,7 +172,7 @@ impl Survey {
         schema.strangers_told.call_once(|| ());
         let order: Vec<usize> = (0..files.len()).collect();
         let (cursor, mut batch) =
-            (Cursor::open(reading, &order, None, Turns::ALL, cancel)?, Batch::new(schema.slots()));
+            (Cursor::open(reading, &order, None, cancel)?, Batch::new(schema.slots()));
         let (mut raw, mut parser, mut complaints) =
             (RawBatch::default(), Parser::default(), Vec::new());
         let (mut read, mut bad, mut first) = (0, 0, None);

@@ -154,9 +154,11 @@ impl DeviceDense {
     }
 
     /// Through the errands' buffer, so that the wait for the device is not inside the turn.
-    pub fn get(&self, param: usize) -> Result<Vec<f32>> {
-        let (Errands { visitor, buffer }, view) =
-            (&mut *self.home.errands(), self.view(param, self.weights()));
+    pub fn get(&self, param: usize, array: usize) -> Result<Vec<f32>> {
+        let (Errands { visitor, buffer }, view) = (
+            &mut *self.home.errands(),
+            self.view(param, self.weights() + (4 * self.len * array) as u64),
+        );
         let (stream, gpu, mut values) =
             (&visitor.lane.stream, &*self.home.gpu.context, vec![0.0; view.len]);
         buffer.reserve(4 * view.len, stream)?;
@@ -166,9 +168,11 @@ impl DeviceDense {
         stream.read(&mut values, buffer.address()).map(|()| values)
     }
 
-    pub fn set(&self, param: usize, values: &[f32]) -> Result<()> {
-        let (Errands { visitor, buffer }, view) =
-            (&mut *self.home.errands(), self.view(param, self.weights()));
+    pub fn set(&self, param: usize, array: usize, values: &[f32]) -> Result<()> {
+        let (Errands { visitor, buffer }, view) = (
+            &mut *self.home.errands(),
+            self.view(param, self.weights() + (4 * self.len * array) as u64),
+        );
         let (stream, gpu) = (&visitor.lane.stream, &*self.home.gpu.context);
         buffer.reserve(4 * view.len, stream)?;
         stream.write(buffer.address(), values)?;

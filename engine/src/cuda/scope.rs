@@ -188,6 +188,7 @@ impl CudaScope {
                         &link.visitor.lane,
                         &frame.tables[index].located,
                         link.base(frame),
+                        0,
                         link.tables[index].address(),
                     )
                 })

@@ -166,15 +166,22 @@ KERNEL table_merge(Rows table, Merge merge, Rule rule, const double* loss, float
     }
 }
 
-KERNEL table_read(u32 count, Rows table, float* out) {
+// Array 0 is the weights, and the optimizer's state follows.
+KERNEL table_read(u32 count, Rows table, u32 array, float* out) {
     ELEMENT(i, count);
-    out[i] = read_weight(table, i / table.dim, i % table.dim);
+    const u32 position = i / table.dim, column = i % table.dim;
+    if (array == 0 || table.rows[position] == ABSENT) {
+        out[i] = read_weight(table, position, column);
+        return;
+    }
+    const float* weight = stored(table, table.rows[position], column);
+    out[i] = !unwritten(weight) ? weight[array * table.dim] : array == 1 ? table.first_a : table.first_b;
 }
 
-KERNEL table_write(u32 count, Rows table, const float* values) {
+KERNEL table_write(u32 count, Rows table, u32 array, const float* values) {
     ELEMENT(i, count);
     const u32 position = i / table.dim;
-    *materialize(table, table.rows[position], table.ids[position], i % table.dim) = values[i];
+    materialize(table, table.rows[position], table.ids[position], i % table.dim)[array * table.dim] = values[i];
 }
 
 KERNEL table_update(u32 count, Rows table, Rule rule, const float* gradients, const double* loss) {

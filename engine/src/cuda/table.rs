@@ -20,7 +20,7 @@ use crate::Optimizer;
 use crate::optimizer::DeviceRule;
 use crate::program::TableSpec;
 use crate::root::Initializer;
-use crate::table::{ABSENT, BULK, RowMap, WorkingSet};
+use crate::table::{ABSENT, BULK, Changes, RowMap, WorkingSet};
 
 const SEGMENT_BYTES: usize = 16 << 20;
 const MAX_SEGMENTS: usize = 1 << 16;
@@ -67,6 +67,7 @@ pub(crate) struct DeviceTable {
     name: String,
     fixed_rows: Option<u64>,
     map: RowMap,
+    changes: Mutex<Changes>,
     template: Rows,
 }
 
@@ -101,6 +102,7 @@ impl DeviceTable {
             name,
             fixed_rows,
             map: RowMap::default(),
+            changes: Mutex::default(),
             template,
         };
         table.make_room(fixed_rows.unwrap_or(0))?;
@@ -175,6 +177,9 @@ impl DeviceTable {
                 self.make_room(self.map.len())?;
             }
         }
+        if grow {
+            self.changes.lock().mark(rows.iter().copied());
+        }
         by_row
             .iter_mut()
             .zip(rows.iter().zip(0..))
@@ -193,16 +198,17 @@ impl DeviceTable {
         }
     }
 
-    /// Queues a copy of the rows to `out`, during a turn.
+    /// Queues a copy of one array of the rows to `out`, during a turn. The first is the weights.
     pub(super) fn queue_read(
         &self,
         lane: &Lane,
         located: &Located,
         base: u64,
+        array: usize,
         out: u64,
     ) -> Result<()> {
         let len = View::new(out, located.count, self.dim())?.len;
-        lane.run("table_read", len, &[&len, &self.rows(located, base), &out])
+        lane.run("table_read", len, &[&len, &self.rows(located, base), &array, &out])
     }
 
     /// Queues an update from one gradient per distinct id, during a writing turn.
@@ -228,8 +234,16 @@ impl DeviceTable {
         )
     }
 
-    pub fn ids(&self) -> Vec<u64> {
-        self.fixed_rows.map_or_else(|| self.map.ids(), |rows| (0..rows).collect())
+    /// Ascending. With `changed`, only those that may have since [`forget_changes`](Self::forget_changes).
+    pub fn ids(&self, changed: bool) -> Vec<u64> {
+        let changes = self.changes.lock();
+        let wanted = |row: u32| !changed || changes.has(row);
+        let fixed = |rows: u64| (0..rows).filter(|id| wanted(*id as u32)).collect();
+        self.fixed_rows.map_or_else(|| self.map.ids(wanted), fixed)
+    }
+
+    pub fn forget_changes(&self) {
+        self.changes.lock().clear();
     }
 
     /// Uploads some ids and a list of floats for each, and runs `work` on the located ids, their
@@ -259,51 +273,49 @@ impl DeviceTable {
         errands.visitor.lane.stream.synchronize()
     }
 
-    pub fn get_rows(&self, ids: &[u64]) -> Result<Vec<f32>> {
-        let (mut set, mut values) =
-            (WorkingSet::new(self.dim(), 0), Vec::with_capacity(ids.len() * self.dim()));
-        for ids in ids.chunks(BULK) {
-            set.gather_ids(ids);
-            let mut rows = vec![0.0; set.distinct.ids().len() * self.dim()];
+    /// As a table on the host does.
+    pub fn read_rows(&self, ids: &[u64], arrays: &mut [&mut [f32]]) -> Result<()> {
+        let (mut set, dim) = (WorkingSet::new(self.dim(), 0), self.dim());
+        for (ids, first) in ids.chunks(BULK).zip((0..).step_by(BULK * dim)) {
+            set.assume_ids(ids);
             self.errand(
                 &mut set,
                 false,
                 true,
                 &[],
                 |Errands { visitor, .. }, located, base, out| {
-                    self.home.turn(visitor, false, || {
-                        self.queue_read(&visitor.lane, located, base, out)
-                    })?;
-                    visitor.lane.read(&mut rows, out)
-                },
-            )?;
-            *set.rows.floats_mut() = rows;
-            set.append_rows_to(&mut values);
-        }
-        Ok(values)
-    }
-
-    pub fn set_rows(&self, ids: &[u64], values: &[f32]) -> Result<()> {
-        let mut set = WorkingSet::new(self.dim(), 0);
-        for (ids, values) in ids.chunks(BULK).zip(values.chunks(BULK * self.dim())) {
-            set.gather_ids(ids);
-            set.replace_rows(values);
-            let rows = std::mem::take(set.rows.floats_mut());
-            self.errand(
-                &mut set,
-                true,
-                true,
-                &rows,
-                |Errands { visitor, .. }, located, base, from| {
-                    self.home.turn(visitor, true, || {
-                        visitor.lane.run(
-                            "table_write",
-                            rows.len(),
-                            &[&rows.len(), &self.rows(located, base), &from],
-                        )
+                    arrays.iter_mut().enumerate().try_for_each(|(array, values)| {
+                        self.home.turn(visitor, false, || {
+                            self.queue_read(&visitor.lane, located, base, array, out)
+                        })?;
+                        visitor.lane.read(&mut values[first..][..ids.len() * dim], out)
                     })
                 },
             )?;
+        }
+        Ok(())
+    }
+
+    pub fn write_rows(&self, ids: &[u64], arrays: &[&[f32]]) -> Result<()> {
+        let mut set = WorkingSet::new(self.dim(), 0);
+        for (array, values) in arrays.iter().enumerate() {
+            for (ids, values) in ids.chunks(BULK).zip(values.chunks(BULK * self.dim())) {
+                set.gather_ids(ids);
+                set.replace_rows(values);
+                let rows = std::mem::take(set.rows.floats_mut());
+                self.errand(
+                    &mut set,
+                    true,
+                    true,
+                    &rows,
+                    |Errands { visitor, .. }, located, base, from| {
+                        let (len, table) = (rows.len(), self.rows(located, base));
+                        self.home.turn(visitor, true, || {
+                            visitor.lane.run("table_write", len, &[&len, &table, &array, &from])
+                        })
+                    },
+                )?;
+            }
         }
         Ok(())
     }

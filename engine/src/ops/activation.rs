@@ -5,7 +5,7 @@ use oxteam_base::{Result, ValueType};
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::simd::vectorized;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 #[derive(Clone, Copy, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -65,6 +65,15 @@ impl Op for Activation {
 
     fn access(&self) -> Access {
         Access::InPlace
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let op = match self {
+            Self::Relu => "Relu",
+            Self::Sigmoid => "Sigmoid",
+            Self::Tanh => "Tanh",
+        };
+        Some(graph.op(op, &[&inputs[0].name]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -5,7 +5,7 @@ use oxteam_base::{Result, ValueType};
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::simd::add_to;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct Add {
     inputs: usize,
@@ -31,6 +31,10 @@ impl Op for Add {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        Some(graph.op("Sum", &inputs.iter().map(|input| input.name.as_str()).collect::<Vec<_>>()))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

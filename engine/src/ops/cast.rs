@@ -3,7 +3,7 @@
 use oxteam_base::Result;
 
 use crate::cuda::{CudaOp, Launch, View};
-use crate::{Op, Step};
+use crate::{Op, Step, onnx};
 
 pub(crate) struct Cast;
 
@@ -15,6 +15,10 @@ impl Op for Cast {
 
     fn backward(&self, _: &mut Step<'_>, _: usize, _: &mut [f32]) -> Result<()> {
         unreachable!("ids have no gradient")
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        Some(graph.op_with("Cast", &[&inputs[0].name], [onnx::int("to", onnx::FLOAT)]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

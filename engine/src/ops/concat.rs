@@ -4,7 +4,7 @@ use oxteam_base::{Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct Concat {
     /// The columns of the output that each input fills.
@@ -50,6 +50,10 @@ impl Op for Concat {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        Some(graph.concat(&inputs.iter().map(|input| input.name.clone()).collect::<Vec<_>>(), -1))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

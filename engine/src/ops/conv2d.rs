@@ -7,7 +7,7 @@ use crate::cuda::{CudaOp, Launch, View};
 use crate::matmul::{Matrix, Onto};
 use crate::op::Access;
 use crate::simd::zip_row;
-use crate::{Init, LayerSetup, Op, Step};
+use crate::{Init, LayerSetup, Op, Step, onnx};
 
 const X: usize = 0;
 const W: usize = 1;
@@ -152,6 +152,15 @@ impl Op for Conv2d {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let image =
+            graph.reshape_rows(&inputs[X].name, &[self.channels, self.from[0], self.from[1]]);
+        let window =
+            [onnx::ints("strides", [self.stride; 2]), onnx::ints("pads", [self.padding; 4])];
+        let maps = graph.op_with("Conv", &[&image, &inputs[W].name, &inputs[B].name], window);
+        Some(graph.op("Flatten", &[&maps]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -8,7 +8,7 @@ use oxteam_base::{Error, Result, ValueType};
 use super::pool::Pooling;
 use crate::op::Access;
 use crate::simd::{specialize_width, vectorized, zip_row};
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 /// The slots take turns on this many rows, whose outputs then stay in the first-level cache.
 const TILE: usize = 32;
@@ -101,6 +101,24 @@ impl Op for Embedding {
             || specialize_width!(dim => self.scatter(step, gradient, dim)),
         );
         Ok(())
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let (slots, table) = (&inputs[..self.slots], &inputs[self.slots].name);
+        if slots.iter().all(|slot| {
+            slot.lengths.is_none() && (slot.width == 1 || self.pooling == Pooling::None)
+        }) {
+            let all =
+                graph.concat(&slots.iter().map(|slot| slot.name.clone()).collect::<Vec<_>>(), 1);
+            let items = graph.op("Gather", &[table, &all]);
+            return Some(graph.op("Flatten", &[&items]));
+        }
+        let pool = |slot: &onnx::Operand| {
+            let items = graph.op("Gather", &[table, &slot.name]);
+            self.pooling.onnx(graph, &items, slot)
+        };
+        let pooled: Vec<String> = slots.iter().map(pool).collect();
+        Some(graph.concat(&pooled, -1))
     }
 
     fn pooling(&self) -> Option<Pooling> {

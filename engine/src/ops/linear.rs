@@ -6,7 +6,7 @@ use crate::cuda::{CudaOp, Launch, View};
 use crate::matmul::{Matrix, Onto};
 use crate::op::Access;
 use crate::simd::{vectorized, zip_row};
-use crate::{Init, LayerSetup, Op, Step};
+use crate::{Init, LayerSetup, Op, Step, onnx};
 
 const X: usize = 0;
 const W: usize = 1;
@@ -59,6 +59,11 @@ impl Op for Linear {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let product = graph.op("MatMul", &[&inputs[X].name, &inputs[W].name]);
+        Some(if self.bias { graph.op("Add", &[&product, &inputs[B].name]) } else { product })
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

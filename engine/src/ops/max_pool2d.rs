@@ -4,7 +4,7 @@ use oxteam_base::{Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct MaxPool2d {
     size: usize,
@@ -69,6 +69,16 @@ impl Op for MaxPool2d {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let [height, width] = self.from;
+        let image = graph
+            .reshape_rows(&inputs[0].name, &[inputs[0].width / (height * width), height, width]);
+        let window =
+            [onnx::ints("kernel_shape", [self.size; 2]), onnx::ints("strides", [self.stride; 2])];
+        let maps = graph.op_with("MaxPool", &[&image], window);
+        Some(graph.op("Flatten", &[&maps]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -4,7 +4,7 @@ use oxteam_base::{Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct Mse {
     width: usize,
@@ -39,6 +39,12 @@ impl Op for Mse {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let difference = graph.op("Sub", &[&inputs[0].name, &inputs[1].name]);
+        let square = graph.op("Mul", &[&difference, &difference]);
+        Some(graph.row_mean(&square, self.width))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

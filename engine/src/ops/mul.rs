@@ -4,7 +4,7 @@ use oxteam_base::{Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct Mul {
     width: usize,
@@ -57,6 +57,10 @@ impl Op for Mul {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        Some(graph.op("Mul", &[&inputs[0].name, &inputs[1].name]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

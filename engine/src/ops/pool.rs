@@ -5,7 +5,7 @@ use oxteam_base::{Error, Result, ValueType};
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
 use crate::simd::zip_row;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 /// How a run of items becomes one. Embedding layers pool in the same ways.
 #[derive(Clone, Copy, PartialEq, serde::Deserialize)]
@@ -59,6 +59,45 @@ impl Pooling {
         if weight != 1.0 {
             out.iter_mut().for_each(|sum| *sum *= weight);
         }
+    }
+
+    /// Pools `[rows, items, width]`, of whose items each row has as many as it has in `like`.
+    pub(super) fn onnx(self, graph: &mut onnx::Graph, items: &str, like: &onnx::Operand) -> String {
+        if self == Self::None {
+            return items.to_owned();
+        }
+        let lengths = like.lengths.clone().unwrap_or_else(|| graph.ints(&[like.width as i64]));
+        let (shape, [zero, one]) = (graph.op("Shape", &[items]), [0, 1].map(|n| graph.int(n)));
+        let padded = graph.op("Gather", &[&shape, &one]);
+        let places = graph.op("Range", &[&zero, &padded, &one]);
+        let places = graph.with_ints("Unsqueeze", &places, &[1]);
+        let ends = graph.with_ints("Reshape", &lengths, &[-1, 1, 1]);
+        let (test, border) = match self {
+            Self::First => ("Less", graph.op("Min", &[&ends, &one])),
+            Self::Last => ("Equal", graph.op("Sub", &[&ends, &one])),
+            _ => ("Less", ends),
+        };
+        let counts = graph.op(test, &[&places, &border]);
+        let filler = graph.float(if self == Self::Max { f32::MIN } else { 0.0 });
+        let (kept, axes) = (graph.op("Where", &[&counts, items, &filler]), graph.ints(&[1]));
+        let lengths = graph.with_ints("Reshape", &lengths, &[-1, 1]);
+        if self == Self::Max {
+            let best = graph.op_with(
+                "ReduceMax",
+                &[&kept],
+                [onnx::ints("axes", [1]), onnx::int("keepdims", 0)],
+            );
+            let (any, nothing) = (graph.op("Greater", &[&lengths, &zero]), graph.float(0.0));
+            return graph.op("Where", &[&any, &best, &nothing]);
+        }
+        let sum = graph.op_with("ReduceSum", &[&kept, &axes], [onnx::int("keepdims", 0)]);
+        if !matches!(self, Self::Mean | Self::Sqrt) {
+            return sum;
+        }
+        let count = graph.op_with("Cast", &[&lengths], [onnx::int("to", onnx::FLOAT)]);
+        let count = graph.with_float("Max", &count, 1.0);
+        let divisor = if self == Self::Sqrt { graph.op("Sqrt", &[&count]) } else { count };
+        graph.op("Div", &[&sum, &divisor])
     }
 
     /// Adds those items' shares of `dy` to `gradient`, which is laid out as `values` is.
@@ -131,6 +170,10 @@ impl Op for Pool {
 
     fn access(&self) -> Access {
         Access::Scatter
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        Some(self.pooling.onnx(graph, &inputs[0].name, &inputs[0]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -4,7 +4,7 @@ use oxteam_base::{Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct RowSum {
     width: usize,
@@ -35,6 +35,10 @@ impl Op for RowSum {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        Some(graph.with_ints("ReduceSum", &inputs[0].name, &[-1]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

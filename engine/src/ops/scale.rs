@@ -4,7 +4,7 @@ use oxteam_base::{Error, Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct Scale {
     scale: f32,
@@ -34,6 +34,11 @@ impl Op for Scale {
 
     fn access(&self) -> Access {
         Access::InPlace
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let scaled = graph.with_float("Mul", &inputs[0].name, self.scale);
+        Some(graph.with_float("Add", &scaled, self.bias))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

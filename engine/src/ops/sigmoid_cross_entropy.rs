@@ -5,7 +5,7 @@ use oxteam_base::{Result, Rule, ValueType};
 use super::activation::sigmoid;
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 const LOGITS: usize = 0;
 const LABELS: usize = 1;
@@ -56,6 +56,13 @@ impl Op for SigmoidCrossEntropy {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let (logits, labels) = (&inputs[LOGITS].name, &inputs[LABELS].name);
+        let (soft, product) = (graph.op("Softplus", &[logits]), graph.op("Mul", &[logits, labels]));
+        let terms = graph.op("Sub", &[&soft, &product]);
+        Some(graph.row_mean(&terms, self.width))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

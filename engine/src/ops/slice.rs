@@ -4,7 +4,7 @@ use oxteam_base::{Error, Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct Slice {
     columns: std::ops::Range<usize>,
@@ -44,6 +44,12 @@ impl Op for Slice {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let [start, end, axis] =
+            [self.columns.start as i64, self.columns.end as i64, -1].map(|n| graph.ints(&[n]));
+        Some(graph.op("Slice", &[&inputs[0].name, &start, &end, &axis]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -4,7 +4,7 @@ use oxteam_base::{Result, ValueType};
 
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 pub(super) struct Softmax {
     width: usize,
@@ -42,6 +42,10 @@ impl Op for Softmax {
 
     fn access(&self) -> Access {
         Access::InPlace
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        Some(graph.op("Softmax", &[&inputs[0].name]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

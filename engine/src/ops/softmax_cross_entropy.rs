@@ -5,7 +5,7 @@ use oxteam_base::{Error, Result, Rule, ValueType};
 use super::softmax::normalizer;
 use crate::cuda::{CudaOp, Launch, View};
 use crate::op::Access;
-use crate::{LayerSetup, Op, Step};
+use crate::{LayerSetup, Op, Step, onnx};
 
 const LOGITS: usize = 0;
 const LABEL: usize = 1;
@@ -62,6 +62,13 @@ impl Op for SoftmaxCrossEntropy {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {
+        let logs = graph.op("LogSoftmax", &[&inputs[LOGITS].name]);
+        let class = graph.op_with("Cast", &[&inputs[LABEL].name], [onnx::int("to", onnx::INT64)]);
+        let chosen = graph.op_with("GatherElements", &[&logs, &class], [onnx::int("axis", -1)]);
+        Some(graph.op("Neg", &[&chosen]))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

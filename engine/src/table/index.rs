@@ -84,8 +84,9 @@ impl Index {
         }
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = u64> {
-        self.entries.iter().filter(|entry| entry.row != ABSENT).map(Entry::id)
+    /// Each id and its row.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+        self.entries.iter().filter(|entry| entry.row != ABSENT).map(|entry| (entry.id(), entry.row))
     }
 
     #[inline]

@@ -1,5 +1,6 @@
 //! Embedding tables, shared through lock stripes that a worker visits one at a time.
 
+mod bulk;
 mod index;
 mod merge;
 mod row_map;
@@ -8,6 +9,7 @@ mod working_set;
 
 use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, run_scoped};
 
+pub(crate) use self::bulk::Changes;
 use self::index::Index;
 pub(crate) use self::merge::{Merger, TableGradient};
 pub(crate) use self::row_map::RowMap;
@@ -26,18 +28,27 @@ pub(crate) const ABSENT: u32 = u32::MAX;
 pub(crate) const BULK: usize = 16_384;
 
 /// Rows, each its weights and then its optimizer state.
-enum Stripe {
+enum Rows {
     /// This rank's `i`-th id is row `i / STRIPES` of stripe `i % STRIPES`.
     Fixed(Pages),
     Growing(Index, Vec<f32>),
 }
 
+struct Stripe {
+    rows: Rows,
+    changes: Changes,
+}
+
 impl Stripe {
     fn store(&mut self) -> &mut [f32] {
-        match self {
-            Self::Fixed(pages) => bytemuck::cast_slice_mut(pages),
-            Self::Growing(_, store) => store,
+        match &mut self.rows {
+            Rows::Fixed(pages) => bytemuck::cast_slice_mut(pages),
+            Rows::Growing(_, store) => store,
         }
+    }
+
+    fn index(&self) -> Option<&Index> {
+        if let Rows::Growing(index, _) = &self.rows { Some(index) } else { None }
     }
 }
 
@@ -59,11 +70,13 @@ impl Table {
         let template: Vec<f32> =
             [0.0].iter().chain(initial_state).flat_map(|first| vec![*first; dim]).collect();
         let initializer = Initializer::new(seed, &spec.desc.name, spec.init_range);
-        let stripes: Vec<Stripe> = match rows {
+        let stripes: Vec<Rows> = match rows {
             Some(rows) => fixed_stripes(rows, shard, dim, &template, initializer)?,
-            None => (0..STRIPES).map(|_| Stripe::Growing(Index::default(), Vec::new())).collect(),
+            None => (0..STRIPES).map(|_| Rows::Growing(Index::default(), Vec::new())).collect(),
         };
-        let stripes = Stripes::new(stripes);
+        let stripes = Stripes::new(
+            stripes.into_iter().map(|rows| Stripe { rows, changes: Changes::default() }),
+        );
         Ok(Self { name: spec.desc.name.clone(), dim, rows, shard, initializer, template, stripes })
     }
 
@@ -76,7 +89,8 @@ impl Table {
         rows.resize(ids.len() * dim, 0.0);
         self.stripes.visit(stripe_ends, turn, false, |stripe, range| {
             let refs = &mut refs[range];
-            self.find_rows(stripe, ids, refs, grow)?;
+            let first_value = |id: u64, weights: &mut [f32]| self.initializer.fill(id, 0, weights);
+            self.find_rows(stripe, ids, refs, grow.then_some(first_value))?;
             let store = stripe.store();
             vectorized(
                 #[inline(always)]
@@ -132,48 +146,6 @@ impl Table {
         optimizer.update(step, store, self.dim, refs, gradients);
     }
 
-    pub fn ids(&self) -> Vec<u64> {
-        let mut ids: Vec<u64> =
-            (self.shard.rank as u64..self.rows.unwrap_or(0)).step_by(self.shard.size).collect();
-        for stripe in self.stripes.each() {
-            if let Stripe::Growing(index, _) = &*stripe {
-                ids.extend(index.ids());
-            }
-        }
-        ids.sort_unstable();
-        ids
-    }
-
-    pub fn get_rows(&self, ids: &[u64]) -> Result<Vec<f32>> {
-        let mut set = WorkingSet::new(self.dim, 0);
-        let mut values = Vec::with_capacity(ids.len() * self.dim);
-        for ids in ids.chunks(BULK) {
-            set.gather_ids(ids);
-            self.pull(&mut set, false, 0)?;
-            set.append_rows_to(&mut values);
-        }
-        Ok(values)
-    }
-
-    /// The ids must be rows of a fixed table.
-    pub fn set_rows(&self, ids: &[u64], values: &[f32]) -> Result<()> {
-        let (dim, mut set) = (self.dim, WorkingSet::new(self.dim, 0));
-        for (ids, values) in ids.chunks(BULK).zip(values.chunks(BULK * dim)) {
-            set.gather_ids(ids);
-            self.pull(&mut set, true, 0)?;
-            set.replace_rows(values);
-            self.stripes.visit(&set.stripe_ends, 0, false, |stripe, range| {
-                for at in &set.refs[range] {
-                    let row = &set.rows.floats()[at.position as usize * dim..][..dim];
-                    stripe.store()[at.row as usize * self.template.len()..][..dim]
-                        .copy_from_slice(row);
-                }
-                Ok(())
-            })?;
-        }
-        Ok(())
-    }
-
     fn assign_stripes(&self, set: &mut WorkingSet) {
         let Some(rows) = self.rows else { return set.sort_by_hash() };
         let place = |id: u64, own: u64| {
@@ -185,31 +157,40 @@ impl Table {
         }
     }
 
-    /// Fills in the rows of a growing stripe's ids.
+    /// Fills in the rows of a growing stripe's ids. With `initialize`, the rows are about to change,
+    /// and unseen ids get theirs from it.
     fn find_rows(
         &self,
         stripe: &mut Stripe,
         ids: &[u64],
         refs: &mut [RowRef],
-        grow: bool,
+        initialize: Option<impl Fn(u64, &mut [f32])>,
     ) -> Result<()> {
-        let Stripe::Growing(index, store) = stripe else { return Ok(()) };
-        if grow
-            && !(index.reserve(refs.len())
-                && store.try_reserve(refs.len() * self.template.len()).is_ok())
-        {
-            return Err(Error::new(
-                ErrorKind::Io,
-                format!("out of memory while growing table `{}`", self.name),
-            ));
+        if initialize.is_some() {
+            self.make_room(stripe, refs.len())?;
         }
-        index.find_rows(ids, refs, grow, |id| {
-            let start = store.len();
-            store.extend_from_slice(&self.template);
-            self.initializer.fill(id, 0, &mut store[start..start + self.dim]);
-            (start / self.template.len()) as u32
-        });
+        if let Rows::Growing(index, store) = &mut stripe.rows {
+            index.find_rows(ids, refs, initialize.is_some(), |id| {
+                let start = store.len();
+                store.extend_from_slice(&self.template);
+                initialize
+                    .iter()
+                    .for_each(|initialize| initialize(id, &mut store[start..start + self.dim]));
+                (start / self.template.len()) as u32
+            });
+        }
+        if initialize.is_some() {
+            stripe.changes.mark(refs.iter().map(|at| at.row));
+        }
         Ok(())
+    }
+
+    fn make_room(&self, stripe: &mut Stripe, rows: usize) -> Result<()> {
+        let Rows::Growing(index, store) = &mut stripe.rows else { return Ok(()) };
+        if index.reserve(rows) && store.try_reserve(rows * self.template.len()).is_ok() {
+            return Ok(());
+        }
+        Err(Error::new(ErrorKind::Io, format!("out of memory while growing table `{}`", self.name)))
     }
 }
 
@@ -219,7 +200,7 @@ fn fixed_stripes(
     dim: usize,
     template: &[f32],
     initializer: Initializer,
-) -> Result<Vec<Stripe>> {
+) -> Result<Vec<Rows>> {
     let each = (rows as usize).div_ceil(STRIPES * shard.size) * template.len();
     let mut stripes = Pages::several(STRIPES, 4 * each)?;
     // A thread is worth starting for a quarter of a million floats.
@@ -241,7 +222,7 @@ fn fixed_stripes(
         .enumerate()
         .map(|(job, stripes)| move || fill(job * share, stripes));
     run_scoped(&Cancel::default(), "table-init", jobs)?;
-    Ok(stripes.into_iter().map(Stripe::Fixed).collect())
+    Ok(stripes.into_iter().map(Rows::Fixed).collect())
 }
 
 #[inline(always)]

@@ -45,10 +45,12 @@ impl RowMap {
         Ok(())
     }
 
-    /// Ascending.
-    pub fn ids(&self) -> Vec<u64> {
+    /// Those with a `wanted` row, ascending.
+    pub fn ids(&self, wanted: impl Fn(u32) -> bool) -> Vec<u64> {
         let mut ids = Vec::new();
-        self.stripes.each().for_each(|index| ids.extend(index.ids()));
+        self.stripes.each().for_each(|index| {
+            ids.extend(index.entries().filter(|(_, row)| wanted(*row)).map(|(id, _)| id))
+        });
         ids.sort_unstable();
         ids
     }

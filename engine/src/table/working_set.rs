@@ -153,14 +153,7 @@ impl WorkingSet {
         self.by_slot[slot].0.start
     }
 
-    /// Appends the row of each id that was gathered, repeats included.
-    pub fn append_rows_to(&self, values: &mut Vec<f32>) {
-        self.distinct.positions().iter().for_each(|position| {
-            values.extend(&self.rows.floats()[self.rows.row_range(*position as usize)])
-        });
-    }
-
-    /// The opposite: takes a row for each id that was gathered. Of a repeated id, the last counts.
+    /// Takes a row for each id that was gathered. Of a repeated id, the last counts.
     pub fn replace_rows(&mut self, values: &[f32]) {
         let (dim, rows) = (self.rows.width(), self.rows.floats_mut());
         rows.resize(self.distinct.ids().len() * dim, 0.0);

@@ -80,7 +80,7 @@ pub(super) struct Ledger {
 impl Ledger {
     pub fn new(lanes: usize, sums: Option<Arc<Sums>>, crew: &Crew<'_>) -> Self {
         let state = State {
-            step: 0,
+            step: crew.first_step,
             handed_in: Vec::new(),
             closed: false,
             closing: None,

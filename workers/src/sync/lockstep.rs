@@ -31,17 +31,25 @@ pub(super) enum Turn {
     Batch(Place),
     /// It serves these requests. The number is that of the batch which this rank lacks.
     Ghost(Place, u64, Requests),
-    /// No rank has a batch from this step on.
+    /// No rank has a batch from this step on, or all pause there.
     End(u64),
 }
 
-/// Each rank's request: nothing from a ghost, and else the batch's rows and then its ids.
+/// Each rank's request: a word with these flags and the batch's rows, and then its ids.
 pub(super) struct Requests(Vec<Bytes>);
 
-#[derive(Default)]
-struct Ghosts {
-    next: u64,
-    end: Option<u64>,
+const HAS_BATCH: u64 = 1 << 62;
+const WANTS_PAUSE: u64 = 1 << 63;
+
+impl Requests {
+    fn have(&self, flag: u64) -> impl Iterator<Item = bool> {
+        self.0.iter().map(move |request| request.view::<u64>()[0] & flag != 0)
+    }
+}
+
+/// Only the first lane of a step asks for a pause.
+fn pause_flag(place: Place, context: &WorkerContext<'_>) -> u64 {
+    if place.lane == 0 && (context.segment.wants_pause)() { WANTS_PAUSE } else { 0 }
 }
 
 pub(super) struct Lockstep {
@@ -50,7 +58,8 @@ pub(super) struct Lockstep {
     pub own_lanes: usize,
     pub requests: Channel,
     pub rows: Channel,
-    ghosts: Mutex<Ghosts>,
+    /// The number of the first batch that no ghost has stood in for.
+    next_ghost: Mutex<u64>,
 }
 
 impl Lockstep {
@@ -64,7 +73,7 @@ impl Lockstep {
             own_lanes: own_lanes.max(1),
             requests,
             rows,
-            ghosts: Mutex::default(),
+            next_ghost: Mutex::default(),
         }
     }
 
@@ -75,7 +84,8 @@ impl Lockstep {
         };
         if context.read()? {
             let place = place_of(context.batch_number());
-            let mut requests = vec![vec![context.scope().rows() as u64]; self.ranks];
+            let head = context.scope().rows() as u64 | HAS_BATCH | pause_flag(place, context);
+            let mut requests = vec![vec![head]; self.ranks];
             context.pulling(|scope| scope.ask_for_rows(&mut requests));
             requests.into_iter().enumerate().try_for_each(|(owner, request)| {
                 self.requests.post(owner, place.key(), request.into())
@@ -83,23 +93,25 @@ impl Lockstep {
             return Ok(Turn::Batch(place));
         }
         // One ghost at a time, so that none goes beyond the end.
-        let mut ghosts = context.wait(|| self.ghosts.lock());
-        if let Some(end) = ghosts.end {
-            return Ok(Turn::End(end));
+        let mut next = context.wait(|| self.next_ghost.lock());
+        let segment = context.segment;
+        let batch = next.max(context.batches()).max(segment.first_step * self.own_lanes as u64);
+        if segment.pauses_before(batch) {
+            return Ok(Turn::End(segment.end()));
         }
-        let batch = ghosts.next.max(context.batches());
         let (place, requests) = (place_of(batch), self.haunt(place_of(batch), context)?);
-        ghosts.next = batch + 1;
-        if place.lane == 0 && requests.0.iter().all(|request| request.is_empty()) {
-            return Ok(Turn::End(*ghosts.end.insert(place.step)));
+        *next = batch + 1;
+        if place.lane == 0 && requests.have(HAS_BATCH).all(|has| !has) {
+            segment.end_epoch_at(place.step);
+            return Ok(Turn::End(place.step));
         }
         Ok(Turn::Ghost(place, batch, requests))
     }
 
     /// Says that this rank has no batch at `place`, and waits for the others' requests.
     pub fn haunt(&self, place: Place, context: &mut WorkerContext<'_>) -> Result<Requests> {
-        (0..self.ranks)
-            .try_for_each(|rank| self.requests.post(rank, place.key(), Bytes::default()))?;
+        let head = Bytes::from(vec![pause_flag(place, context)]);
+        (0..self.ranks).try_for_each(|rank| self.requests.post(rank, place.key(), head.clone()))?;
         self.await_requests(place, context)
     }
 
@@ -120,13 +132,15 @@ impl Lockstep {
         parts: &mut [Gradients],
         context: &mut WorkerContext<'_>,
     ) -> Result<Vec<bool>> {
+        if requests.have(WANTS_PAUSE).any(|wants| wants) {
+            context.segment.pause_after(place.step);
+        }
         let own = context.rank();
         // This rank's own rows come last, so that the others' are under way meanwhile.
         for rank in (1..=self.ranks).map(|offset| (own + offset) % self.ranks) {
             let request: &[u64] = requests.0[rank].view();
-            parts[rank]
-                .reset(context.scope().plan(), request.first().map_or(0, |rows| *rows as usize));
-            if let [_, ids @ ..] = request {
+            parts[rank].reset(context.scope().plan(), (request[0] % HAS_BATCH) as usize);
+            if let ([_, ids @ ..], HAS_BATCH) = (request, request[0] & HAS_BATCH) {
                 self.rows.post(
                     rank,
                     place.key(),
@@ -134,7 +148,7 @@ impl Lockstep {
                 )?;
             }
         }
-        Ok(requests.0.iter().map(|request| !request.is_empty()).collect())
+        Ok(requests.have(HAS_BATCH).collect())
     }
 
     /// Takes the batch's rows from their owners, and the layers' parameters from this rank.

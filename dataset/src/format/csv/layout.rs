@@ -104,19 +104,27 @@ impl Layout {
             return Self::by_header(schema, head, &readings);
         }
 
-        let (mut starts, mut cells) = (Vec::new(), prefix_cells(schema));
-        for field in &schema.fields {
-            starts.push(cells);
-            cells += field.cells();
-        }
-        let margins = |(dialect, rows, _): &Reading| Margins::of(rows, cells..=cells, *dialect);
-        // The last of equals wins, and the format's own separator comes first.
-        let fitting = |reading: &&Reading| {
-            let margins = margins(reading);
+        let place = |lacks: bool| {
+            let (mut starts, mut cells) = (Vec::new(), prefix_cells(schema));
+            for (field, is_there) in schema.present(lacks) {
+                starts.push(if is_there { cells } else { 0 });
+                cells += if is_there { field.cells() } else { 0 };
+            }
+            (starts, cells)
+        };
+        let margins =
+            |(dialect, rows, _): &Reading, cells: usize| Margins::of(rows, cells..=cells, *dialect);
+        let fitting = |reading: &Reading, cells: usize| {
+            let margins = margins(reading, cells);
             reading.1.iter().filter(|row| margins.fit(row)).count()
         };
-        let own = &readings[0];
-        let best = readings.iter().rev().max_by_key(fitting).filter(|_| cells > 1).unwrap_or(own);
+        let most_fitting =
+            |lacks: bool| readings.iter().map(|reading| fitting(reading, place(lacks).1)).max();
+        let (starts, cells) =
+            place(schema.has_optional() && most_fitting(true) > most_fitting(false));
+        // The last of equals wins, and the format's own separator comes first.
+        let best = readings.iter().rev().max_by_key(|reading| fitting(reading, cells));
+        let best = best.filter(|_| cells > 1).unwrap_or(&readings[0]);
         let (dialect, rows, data_start) = best;
         let is_header = |row: &&HeadRow| {
             row.filled() > 1 && !has_number(row) && match_names(schema, &row.names()).is_ok()
@@ -125,7 +133,7 @@ impl Layout {
             let problem = "this row holds the slots' names; set dataset.header = true";
             return Err((row.place.start, Error::data(problem)));
         }
-        let layout = Self::new(schema, *dialect, starts, margins(best), None);
+        let layout = Self::new(schema, *dialect, starts, margins(best, cells), None);
         Ok(Found { layout, data_start: *data_start, titles: 0 })
     }
 

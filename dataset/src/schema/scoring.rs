@@ -1,0 +1,80 @@
+//! The slots as a saved model has them, whose files may lack the columns that only training reads.
+
+use std::collections::HashSet;
+
+use oxteam_base::{Batch, Error, Result, names};
+
+use super::Schema;
+use crate::complaint::Complaint;
+use crate::field::{Field, Kind};
+use crate::{Row, SlotDesc, SlotType, Width, bad_rows};
+
+impl Schema {
+    /// The same columns, of which all but the `used` slots are skipped.
+    pub fn slots_using(&self, used: &HashSet<String>) -> Result<Vec<SlotDesc>> {
+        let (mut slots, mut fields) = (Vec::new(), self.fields.iter());
+        for slot in &self.desc.slots {
+            let own: Vec<&Field> = fields.by_ref().take(names::expand(&slot.name)?.len()).collect();
+            let stays = |field: &&Field| field.kind == Kind::Skip || used.contains(&field.name);
+            if own.iter().all(stays) {
+                slots.push(slot.clone());
+                continue;
+            }
+            for (place, field) in own.iter().enumerate() {
+                let (name, column) =
+                    (field.name.clone(), slot.column.clone().filter(|_| place == 0));
+                let numbers = field
+                    .numbers
+                    .as_ref()
+                    .map(|range| format!("{}..{}", range.start(), range.end()));
+                slots.push(match stays(field) {
+                    true => SlotDesc { name, column, ..slot.clone() },
+                    false => SlotDesc {
+                        width: field.width.filter(|width| *width > 1).map(Width::Fixed),
+                        separator: slot.separator,
+                        column: numbers.or(column),
+                        ..SlotDesc::new(name, SlotType::Skip)
+                    },
+                });
+            }
+        }
+        Ok(slots)
+    }
+
+    /// Lets a file have all of these skipped slots, or none.
+    #[must_use]
+    pub fn with_optional(mut self, names: &[String]) -> Self {
+        self.fields
+            .iter_mut()
+            .for_each(|field| field.optional = !field.is_used() && names.contains(&field.name));
+        self
+    }
+
+    /// The slots that are not skipped.
+    pub fn used_names(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().filter(|field| field.kind != Kind::Skip).map(|field| field.name.as_str())
+    }
+
+    /// Makes the rows one batch, or fails on the first bad one.
+    pub fn fill(&self, rows: &[Row], batch: &mut Batch) -> Result<()> {
+        let mut complaints = Vec::new();
+        crate::rows::fill(self, (0..).zip(rows), 0, batch, &mut complaints);
+        let broken = bad_rows::broken_rules(self, batch);
+        let complaint = |(row, own): (usize, Option<Complaint>)| {
+            Some((row, own.or_else(|| bad_rows::describe_breach(self, &broken, batch, row))?))
+        };
+        let first = complaints.into_iter().enumerate().find_map(complaint);
+        first.map_or(Ok(()), |(row, complaint)| {
+            Err(Error::data(format!("row {}: {complaint}", row + 1)))
+        })
+    }
+
+    /// The fields of a file that `lacks` the optional ones or not, each with whether it is there.
+    pub(crate) fn present(&self, lacks: bool) -> impl Iterator<Item = (&Field, bool)> {
+        self.fields.iter().map(move |field| (field, !(lacks && field.optional)))
+    }
+
+    pub(crate) fn has_optional(&self) -> bool {
+        self.fields.iter().any(|field| field.optional)
+    }
+}

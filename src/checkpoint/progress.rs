@@ -1,0 +1,47 @@
+//! How far a run has come. It is totalled over the ranks, so that another number of them can go on.
+
+use std::fmt;
+
+use oxteam_dataset::{Shuffles, Stamp, Tally};
+use oxteam_dump::PartState;
+use oxteam_workers::SoFar;
+use serde::{Deserialize, Serialize};
+
+use crate::Shard;
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+pub(crate) struct Progress {
+    /// From 0.
+    pub epoch: usize,
+    /// Its training is over, and its evaluation is next.
+    pub epoch_ended: bool,
+    /// Of that epoch.
+    pub steps: u64,
+    /// One, unless the worker is `sync`.
+    pub batches_per_step: usize,
+    pub so_far: SoFar,
+    /// Before that epoch or, once it has ended, the next.
+    pub shuffles: Shuffles,
+    /// Of the epochs that have ended.
+    pub tally: Tally,
+    pub seconds: f64,
+    pub ranks: usize,
+    /// How they share the rows, unless the batches are those of one process.
+    pub uneven_sharing: Option<Shard>,
+    pub holdout: Option<f64>,
+    pub data: Vec<Stamp>,
+    /// Each rank's files: now, and when the run began.
+    pub dump: Vec<Vec<PartState>>,
+    pub first_dump: Vec<Vec<PartState>>,
+    /// The name and the length of each file of bad rows.
+    pub rejects: Vec<(String, u64)>,
+}
+
+impl fmt::Display for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.epoch_ended {
+            true => write!(f, "the end of epoch {}", self.epoch + 1),
+            false => write!(f, "epoch {}, after {} rows", self.epoch + 1, self.so_far.rows_used),
+        }
+    }
+}

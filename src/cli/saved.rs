@@ -1,0 +1,123 @@
+//! `oxteam predict`, `oxteam inspect` and `oxteam export`.
+
+use std::path::PathBuf;
+
+use indicatif::ProgressBar;
+use oxteam::{Error, ExportFormat, Predictor, Result, SavedModel, category_id};
+
+use crate::console;
+
+#[derive(clap::Args)]
+pub struct PredictArgs {
+    /// A model folder, such as OUTPUT/model, or a checkpoint
+    model: PathBuf,
+    /// Files, folders or patterns, laid out as the training's, with or without the label; - is standard input
+    #[arg(required = true)]
+    files: Vec<PathBuf>,
+    /// Layers to print, in the place of the model's outputs
+    #[arg(long, value_delimiter = ',', value_name = "LAYER,...")]
+    outputs: Vec<String>,
+    /// Override a key of [dataset] or [storage], as in dataset.format=parquet
+    #[arg(long, value_name = "SECTION.KEY=VALUE")]
+    set: Vec<String>,
+}
+
+pub fn predict(args: PredictArgs) -> Result<()> {
+    console::init_logging(&ProgressBar::hidden(), false, None);
+    let builder = Predictor::builder(args.model).outputs(args.outputs);
+    let predictor =
+        args.set.into_iter().fold(builder, |builder, change| builder.set(change)).build()?;
+    predictor.predict_files(args.files, std::io::stdout()).map(drop)
+}
+
+#[derive(clap::Args)]
+pub struct InspectArgs {
+    /// A model folder, a checkpoint, a folder of checkpoints, a safetensors file or PaddlePaddle's parameters
+    path: PathBuf,
+    /// Print these ids' rows instead
+    #[arg(long, value_delimiter = ',', value_name = "ID,...")]
+    ids: Vec<String>,
+    /// The table of --ids, if the model has several
+    #[arg(long, requires = "ids")]
+    table: Option<String>,
+    /// Take --ids as texts of the category slot with this name or namespace
+    #[arg(long, requires = "ids")]
+    namespace: Option<String>,
+    /// Also read every file, and compare its checksum
+    #[arg(long)]
+    verify: bool,
+}
+
+pub fn inspect(args: &InspectArgs) -> Result<()> {
+    let saved = SavedModel::open(&args.path)?;
+    if args.verify {
+        saved.verify()?;
+    }
+    if args.ids.is_empty() {
+        return console::print(&saved.to_string());
+    }
+    let tables: Vec<_> = saved.tables().collect();
+    let table = match (&args.table, &tables[..]) {
+        (Some(table), _) => table,
+        (None, [only]) => &only.name,
+        _ => return Err(Error::config("say which table the ids are of, with --table")),
+    };
+    let fixed_rows = tables.iter().find(|known| known.name == *table).and_then(|table| table.rows);
+    let id_of = |text: &String| match args
+        .namespace
+        .as_ref()
+        .map(|namespace| category_id(namespace, text))
+    {
+        Some(hash) => Ok(fixed_rows.map_or(hash, |rows| hash % rows)),
+        None => text.parse().map_err(|_| {
+            Error::config(format!("{text:?} is no id; for a category's text, add --namespace SLOT"))
+        }),
+    };
+    let ids: Vec<u64> = args.ids.iter().map(id_of).collect::<Result<_>>()?;
+    for (text, row) in args.ids.iter().zip(saved.rows(table, &ids)?) {
+        let cells =
+            row.map_or(vec!["absent".to_owned()], |row| row.iter().map(f32::to_string).collect());
+        console::print(&format!("{}\t{}", text.escape_debug(), cells.join("\t")))?;
+    }
+    Ok(())
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    /// One file, model.onnx
+    Onnx,
+    /// A folder, paddle, with a file for each variable
+    Paddle,
+    /// The same variables in one file, model.pdiparams
+    PaddleCombined,
+    /// A folder, tables, with a file of ids and rows for each table
+    Tsv,
+    /// An inference model folder, model
+    Model,
+}
+
+#[derive(clap::Args)]
+pub struct ExportArgs {
+    /// A model folder, such as OUTPUT/model, or a checkpoint
+    model: PathBuf,
+    /// What to write, and under which name unless --output gives one
+    #[arg(long, default_value = "onnx")]
+    format: Format,
+    /// The file or folder to make, which must not exist
+    #[arg(long, short)]
+    output: Option<PathBuf>,
+}
+
+pub fn export(args: ExportArgs) -> Result<()> {
+    console::init_logging(&ProgressBar::hidden(), false, None);
+    let (format, name) = match args.format {
+        Format::Onnx => (ExportFormat::Onnx, "model.onnx"),
+        Format::Paddle => (ExportFormat::Paddle, "paddle"),
+        Format::PaddleCombined => (ExportFormat::PaddleCombined, "model.pdiparams"),
+        Format::Tsv => (ExportFormat::Tsv, "tables"),
+        Format::Model => (ExportFormat::Model, "model"),
+    };
+    let to = args.output.unwrap_or_else(|| name.into());
+    SavedModel::open(args.model)?.export(format, &to)?;
+    console::print(&to.display().to_string())
+}

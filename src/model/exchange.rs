@@ -1,0 +1,230 @@
+//! Tables as the rank that writes or reads one of their files sees them: whole, a piece at a time.
+//!
+//! In each round every rank may ask each other for something, and answers what it has been asked.
+//! A request is its kind, a table's number, a count of arrays and one of ids, the ids, and any floats.
+
+use std::borrow::Cow;
+use std::ops::RangeInclusive;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use oxteam_base::{Cancel, run_scoped};
+use oxteam_collective::Bytes;
+use oxteam_engine::ParamKind;
+
+use super::file_threads;
+use crate::collective::Group;
+use crate::{Result, RootScope};
+
+const KEYS: u64 = 0;
+const READ: u64 = 1;
+const WRITE: u64 = 2;
+
+pub(super) struct Tables<'a> {
+    pub root: &'a RootScope,
+    pub group: &'a Group,
+    /// By table, the ids that this rank has to save, ascending.
+    pub keys: Vec<Vec<u64>>,
+}
+
+impl Tables<'_> {
+    /// Runs `job` on each number below `count`. Ranks take them in turn, and so do a lone rank's threads.
+    pub fn share_out(&self, count: usize, job: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+        if self.group.size() > 1 {
+            (self.group.rank()..count).step_by(self.group.size()).try_for_each(job)?;
+            while self.round(&[])?.is_some() {}
+            return Ok(());
+        }
+        let (next, cancel) = (AtomicUsize::new(0), Cancel::default());
+        let work = || {
+            let mut numbers = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed))
+                .take_while(|number| *number < count);
+            numbers.try_for_each(|number| cancel.check().and_then(|()| job(number)))
+        };
+        run_scoped(&cancel, "files", (0..file_threads(count)).map(|_| work))
+    }
+
+    /// Each number's sum over the ranks.
+    pub fn sum(&self, own: Vec<u64>) -> Result<Vec<u64>> {
+        let (mut sums, own) = (vec![0; own.len()], Bytes::from(own));
+        for part in self.group.exchange("the counting of table rows", |_| own.clone())? {
+            sums.iter_mut().zip(part.view::<u64>()).for_each(|(sum, count)| *sum += count);
+        }
+        Ok(sums)
+    }
+
+    /// The keys at these places among all ranks', which are found by bisection so that none travels.
+    pub fn keys_at(&self, table: &str, places: &[usize]) -> Result<Vec<u64>> {
+        let (own, mut keys) = (&self.keys[self.number_of(table)], vec![0; places.len()]);
+        for bit in (0..u64::BITS).rev().map(|bit| 1 << bit).filter(|_| !places.is_empty()) {
+            let below = keys.iter().map(|key| own.partition_point(|id| *id < key | bit) as u64);
+            let below = self.sum(below.collect())?;
+            for ((key, below), place) in keys.iter_mut().zip(below).zip(places) {
+                *key |= if below <= *place as u64 { bit } else { 0 };
+            }
+        }
+        Ok(keys)
+    }
+
+    /// All ranks' keys in a range, ascending.
+    pub fn keys_in(&self, table: &str, range: &RangeInclusive<u64>) -> Result<Cow<'_, [u64]>> {
+        let (number, ends) = (self.number_of(table), [*range.start(), *range.end()]);
+        if self.group.size() == 1 {
+            return Ok(self.own_keys(number, ends).into());
+        }
+        let answers =
+            self.round(&vec![request([KEYS, number as u64, 0], &ends, &[]); self.group.size()])?;
+        let mut keys: Vec<u64> = answers.iter().flatten().flat_map(Bytes::view).copied().collect();
+        keys.sort();
+        Ok(keys.into())
+    }
+
+    /// Makes each of the arrays those ids' rows.
+    pub fn read(&self, table: &str, ids: &[u64], arrays: &mut [Vec<f32>]) -> Result<()> {
+        let dim = self.dim(table)?;
+        arrays.iter_mut().for_each(|array| array.resize(ids.len() * dim, 0.0));
+        if self.group.size() == 1 {
+            return self.root.read_rows(
+                table,
+                ids,
+                &mut arrays.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
+            );
+        }
+        let (places, head) = (
+            self.places_by_owner(table, ids)?,
+            [READ, self.number_of(table) as u64, arrays.len() as u64],
+        );
+        let requests: Vec<Bytes> =
+            places.iter().map(|places| request(head, &pick(ids, places, 1), &[])).collect();
+        for (answer, places) in self.round(&requests)?.iter().flatten().zip(&places) {
+            let mut rows = answer.view::<f32>().chunks(dim);
+            for array in &mut *arrays {
+                places
+                    .iter()
+                    .zip(&mut rows)
+                    .for_each(|(place, row)| array[place * dim..][..dim].copy_from_slice(row));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives each row to its owner.
+    pub fn write(&self, table: &str, ids: &[u64], arrays: &[Vec<f32>]) -> Result<()> {
+        if self.group.size() == 1 {
+            return self.write_own(table, ids, arrays);
+        }
+        let (dim, head) =
+            (self.dim(table)?, [WRITE, self.number_of(table) as u64, arrays.len() as u64]);
+        let to_owner = |places: &Vec<usize>| {
+            request(
+                head,
+                &pick(ids, places, 1),
+                &arrays.iter().flat_map(|array| pick(array, places, dim)).collect::<Vec<_>>(),
+            )
+        };
+        self.round(&self.places_by_owner(table, ids)?.iter().map(to_owner).collect::<Vec<_>>())
+            .map(drop)
+    }
+
+    /// Takes this rank's share of rows that all ranks have.
+    pub fn write_own(&self, table: &str, ids: &[u64], arrays: &[Vec<f32>]) -> Result<()> {
+        let write = |ids: &[u64], arrays: &[Vec<f32>]| {
+            self.root.write_rows(table, ids, &arrays.iter().map(Vec::as_slice).collect::<Vec<_>>())
+        };
+        if self.group.size() == 1 {
+            return write(ids, arrays);
+        }
+        let (own, dim) =
+            (self.places_by_owner(table, ids)?.swap_remove(self.group.rank()), self.dim(table)?);
+        write(
+            &pick(ids, &own, 1),
+            &arrays.iter().map(|array| pick(array, &own, dim)).collect::<Vec<_>>(),
+        )
+    }
+
+    /// The answers to this rank's requests, or `None` once no rank has any.
+    fn round(&self, requests: &[Bytes]) -> Result<Option<Vec<Bytes>>> {
+        let asked = self.group.exchange("the saving or loading of tables", |rank| {
+            requests.get(rank).cloned().unwrap_or_default()
+        })?;
+        if asked.iter().all(|request| request.is_empty()) {
+            return Ok(None);
+        }
+        let answers: Vec<Bytes> =
+            asked.iter().map(|request| self.answer(request)).collect::<Result<_>>()?;
+        self.group.exchange("the moving of table rows", |rank| answers[rank].clone()).map(Some)
+    }
+
+    fn answer(&self, request: &[u8]) -> Result<Bytes> {
+        let Some((head, rest)) = request.split_first_chunk::<32>() else {
+            return Ok(Bytes::default());
+        };
+        let [kind, number, arrays, count]: [u64; 4] = bytemuck::pod_read_unaligned(head);
+        let (ids, floats) = rest.split_at(8 * count as usize);
+        let (table, ids) =
+            (self.root.names().nth(number as usize).unwrap_or_default(), bytemuck::cast_slice(ids));
+        let each = ids.len() * self.dim(table)?;
+        Ok(match kind {
+            _ if each == 0 => Bytes::default(),
+            KEYS => self.own_keys(number as usize, [ids[0], ids[1]]).to_vec().into(),
+            READ => {
+                let mut floats = vec![0.0; each * arrays as usize];
+                self.root.read_rows(
+                    table,
+                    ids,
+                    &mut floats.chunks_mut(each).collect::<Vec<_>>(),
+                )?;
+                floats.into()
+            }
+            _ => {
+                self.root.write_rows(
+                    table,
+                    ids,
+                    &bytemuck::cast_slice(floats).chunks(each).collect::<Vec<_>>(),
+                )?;
+                Bytes::default()
+            }
+        })
+    }
+
+    fn own_keys(&self, table: usize, [first, last]: [u64; 2]) -> &[u64] {
+        let own = &self.keys[table];
+        &own[own.partition_point(|id| *id < first)..own.partition_point(|id| *id <= last)]
+    }
+
+    fn places_by_owner(&self, table: &str, ids: &[u64]) -> Result<Vec<Vec<usize>>> {
+        let (mut places, owner) = (vec![Vec::new(); self.group.size()], self.root.owners(table)?);
+        ids.iter().enumerate().for_each(|(place, id)| places[owner(*id)].push(place));
+        Ok(places)
+    }
+
+    pub fn dim(&self, table: &str) -> Result<usize> {
+        Ok(match self.root.kind(table)? {
+            ParamKind::FixedTable { dim, .. } | ParamKind::GrowingTable { dim } => dim,
+            ParamKind::Dense(_) => 0,
+        })
+    }
+
+    pub fn number_of(&self, table: &str) -> usize {
+        self.root.names().take_while(|name| *name != table).count()
+    }
+}
+
+fn request(head: [u64; 3], ids: &[u64], floats: &[f32]) -> Bytes {
+    let count = (ids.len() as u64).to_ne_bytes();
+    Bytes::concat(
+        [
+            bytemuck::cast_slice(&head),
+            &count[..],
+            bytemuck::cast_slice(ids),
+            bytemuck::cast_slice(floats),
+        ]
+        .into_iter(),
+    )
+}
+
+/// The rows of `width` at these places.
+fn pick<T: Copy>(all: &[T], places: &[usize], width: usize) -> Vec<T> {
+    let mut picked = Vec::with_capacity(places.len() * width);
+    places.iter().for_each(|place| picked.extend_from_slice(&all[place * width..][..width]));
+    picked
+}

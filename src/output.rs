@@ -1,0 +1,101 @@
+//! A trainer's claim on its output folder.
+
+use std::fs::{self, File, TryLockError};
+use std::path::Path;
+
+use oxteam_base::IoContext;
+use oxteam_base::config::require;
+
+use crate::checkpoint::Shelf;
+use crate::{Error, Result, TrainerOptions};
+
+/// Of several ranks, the first holds it for all.
+#[derive(Default)]
+pub(crate) struct Claim {
+    /// Held during a run. The system frees it however the process ends.
+    lock: Option<Lock>,
+    /// What the folder holds is this trainer's own.
+    is_own: bool,
+}
+
+struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while another thread's new child briefly shares the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
+impl Claim {
+    /// Keeps other runs out of the folder, if it exists.
+    pub fn lock(&mut self, output: &Path) -> Result<()> {
+        if self.lock.is_some() || !output.is_dir() {
+            return Ok(());
+        }
+        let path = output.join(".lock");
+        let file = File::options().append(true).create(true).open(&path).cannot("create", &path)?;
+        // A file system without locks answers with another error, and is used unguarded.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(Error::config(format!(
+                "another run is using {}; give each run its own folder",
+                output.display()
+            ))
+            .at("trainer.output"));
+        }
+        self.lock = Some(Lock(file));
+        Ok(())
+    }
+
+    pub fn unlock(&mut self) {
+        self.lock = None;
+    }
+
+    /// Fails if a run would destroy another's results without leave to.
+    pub fn check(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
+        let (Some(output), Some(shelf)) = (&options.output, options.shelf()) else { return Ok(()) };
+        self.lock(output)?;
+        if self.is_own || resumes {
+            return Ok(());
+        }
+        let (has_model, has_checkpoints) = (
+            options.model_path().is_some_and(|model| {
+                model.read_dir().is_ok_and(|mut files| files.next().is_some())
+            }),
+            !shelf.list()?.is_empty(),
+        );
+        let start = options.init_from.as_ref().and_then(|path| path.canonicalize().ok());
+        let starts_there = start
+            .zip(shelf.0.canonicalize().ok())
+            .is_some_and(|(start, shelf)| start.starts_with(shelf));
+        require(
+            !starts_there,
+            "trainer.init_from",
+            "is among the checkpoints that this run would replace; give it another trainer.output",
+        )?;
+        let may_replace = options.overwrite || (options.resume && !has_checkpoints);
+        require(
+            may_replace || !(has_model || has_checkpoints),
+            "trainer.output",
+            format!(
+                "{} holds an earlier run's {}; replace that run with --overwrite, {}or name another folder",
+                output.display(),
+                if has_checkpoints { "checkpoints" } else { "model" },
+                if has_checkpoints { "go on with --resume, " } else { "" }
+            ),
+        )
+    }
+
+    /// Makes the folder this trainer's. A run that starts afresh removes another's checkpoints,
+    /// which would not fit its dump.
+    pub fn take(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
+        let (Some(output), Some(shelf)) = (&options.output, options.shelf()) else { return Ok(()) };
+        fs::create_dir_all(output).cannot("create the output folder", output)?;
+        self.check(options, resumes)?;
+        Shelf::tidy(&shelf)?;
+        if !std::mem::replace(&mut self.is_own, true) && !resumes {
+            shelf.prune(0)?;
+        }
+        Ok(())
+    }
+}

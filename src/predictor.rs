@@ -1,0 +1,211 @@
+//! Scoring rows with a saved model.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oxteam_base::{Batch, Cancel, Monitor, catch_panic, names, run_scoped};
+use oxteam_dataset::{Dataset, Part, Schema, Settings, Source};
+use oxteam_dump::Chunk;
+use oxteam_engine::{OpRegistry, Plan, ValueId, builtin_ops};
+use parking_lot::Mutex;
+
+use crate::{
+    Error, ErrorKind, LayerSetup, OnBadRow, Op, Result, RootScope, Row, SavedModel, Scope, Shuffle,
+    StorageDesc, Tensor, TrainerDesc, ValueType,
+};
+
+/// A saved model in memory, which any number of threads can score rows with on the CPU.
+///
+/// It never changes: an id that a growing table has not met gives zeros.
+pub struct Predictor {
+    schema: Schema,
+    storage: StorageDesc,
+    root: Arc<RootScope>,
+    plan: Arc<Plan>,
+    outputs: Vec<ValueId>,
+    /// One for each call that has been in progress at a time.
+    idle: Mutex<Vec<Scope>>,
+}
+
+/// Loads a [`Predictor`] with more than its defaults. [`Predictor::builder`] makes one.
+#[must_use]
+pub struct PredictorBuilder {
+    path: PathBuf,
+    outputs: Vec<String>,
+    overrides: Vec<String>,
+    ops: OpRegistry,
+}
+
+impl PredictorBuilder {
+    /// Gives these of the model's layers, in the place of its `outputs`.
+    pub fn outputs(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { outputs: layers.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Overrides a key of `[dataset]` or `[storage]`, as `--set` does, for files that are laid
+    /// out otherwise than the training's.
+    pub fn set(mut self, change: impl Into<String>) -> Self {
+        self.overrides.push(change.into());
+        self
+    }
+
+    /// Registers an op that the model was trained with, as [`Builder::op`](crate::Builder::op) does.
+    pub fn op<O: Op>(
+        mut self,
+        name: &str,
+        setup: impl Fn(&mut LayerSetup<'_>) -> Result<(O, ValueType)> + Send + Sync + 'static,
+    ) -> Self {
+        self.ops.add(name, setup);
+        self
+    }
+
+    /// Verifies the files and reads the weights.
+    pub fn build(self) -> Result<Predictor> {
+        let saved = SavedModel::open(&self.path)?;
+        let mut inference = saved.inference(&self.outputs)?;
+        if inference.model.outputs.is_empty() {
+            return Err(Error::config(
+                "the model was trained without model.outputs; name the layers to give, as with --outputs",
+            ));
+        }
+        let is_about_files =
+            |change: &&String| change.starts_with("dataset.") || change.starts_with("storage.");
+        if let Some(change) = self.overrides.iter().find(|change| !is_about_files(change)) {
+            return Err(Error::config(format!(
+                "{change}: only keys of dataset and storage can be set for scoring"
+            )));
+        }
+        // Every row gets its line, in order.
+        let layout = inference
+            .dataset
+            .clone()
+            .shuffle(Shuffle::None)
+            .interleave(1)
+            .on_bad_row(OnBadRow::Fail);
+        let layout = layout.in_memory(inference.dataset.merge_by_lineid);
+        let text = toml::to_string(&TrainerDesc::new(layout)).map_err(Error::other)?;
+        let desc = crate::config::parse(Path::new("the model's layout"), &text, &self.overrides)?;
+        desc.storage.check().map_err(|error| error.at("storage"))?;
+        inference.dataset = desc.dataset;
+
+        let (schema, program, root) = inference.load(&saved, &self.ops, None)?;
+        let find = |name: &str| {
+            program.find(name).ok_or_else(|| Error::data(format!("the model has no `{name}`")))
+        };
+        let outputs = names::resolve(&inference.model.outputs, "outputs", find)?;
+        let plan = Plan::new(&root, false, &[], &outputs)?;
+        Ok(Predictor { schema, storage: desc.storage, root, plan, outputs, idle: Mutex::default() })
+    }
+}
+
+impl Predictor {
+    /// Loads a model folder or a checkpoint.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(path).build()
+    }
+
+    /// For other outputs, another layout of files, or ops of the application's own.
+    pub fn builder(path: impl AsRef<Path>) -> PredictorBuilder {
+        PredictorBuilder {
+            path: path.as_ref().to_owned(),
+            outputs: Vec::new(),
+            overrides: Vec::new(),
+            ops: builtin_ops(),
+        }
+    }
+
+    /// The slots that each [`Row`] must have, in order. Labels are not among them.
+    pub fn inputs(&self) -> impl Iterator<Item = &str> {
+        self.schema.used_names()
+    }
+
+    /// The layers that [`predict`](Self::predict) gives, in order.
+    pub fn outputs(&self) -> impl Iterator<Item = &str> {
+        self.outputs.iter().map(|id| self.plan.program().name(*id))
+    }
+
+    /// Each output, with a row for each of `rows`. Their numbers are as a file would have them,
+    /// before any transform. A bad row is an error that gives its place, from 1.
+    pub fn predict(&self, rows: &[Row]) -> Result<Vec<Tensor>> {
+        let idle = self.idle.lock().pop();
+        let mut scope = idle.map_or_else(|| Scope::new(&self.root, &self.plan, 0), Ok)?;
+        let fill = |batch: &mut Batch| self.schema.fill(rows, batch).map(|()| true);
+        let scored = catch_panic(|| self.score(&mut scope, fill)).map(|_| {
+            let empty = |id: &ValueId| Tensor::empty(self.plan.program().value_type(*id));
+            self.outputs
+                .iter()
+                .map(|id| if rows.is_empty() { empty(id) } else { scope.value(*id).clone() })
+                .collect()
+        });
+        // A panic may have left its buffers half moved.
+        self.idle.lock().extend(
+            Some(scope)
+                .filter(|_| !scored.as_ref().is_err_and(|error| error.kind() == ErrorKind::Panic)),
+        );
+        scored
+    }
+
+    /// Scores files on all cores, and writes a line for each row, in order: any ins_id and then the
+    /// outputs' values, between tabs. Returns the number of lines.
+    pub fn predict_files(
+        &self,
+        files: impl IntoIterator<Item = impl Into<PathBuf>>,
+        out: impl Write + Send,
+    ) -> Result<u64> {
+        let (settings, cancel) =
+            (Settings { storage: self.storage.clone(), ..Settings::default() }, Cancel::default());
+        let mut dataset = Dataset::new(self.schema.clone(), Source::Files, settings)
+            .with_source(Source::Files, files.into_iter().map(Into::into).collect());
+        dataset.prepare(Part::All, 1, &cancel).map_err(Error::without_key)?;
+        let pass = dataset.open(0, &cancel)?;
+        // The next batch to be written, and the rows so far.
+        let (turn, out) = (Monitor::new((0, 0), &cancel), Mutex::new(out));
+        let cannot_write =
+            |error: std::io::Error| Error::from(error).context("cannot write the predictions");
+        let work = || {
+            let (mut scope, mut reader, mut lines) =
+                (Scope::new(&self.root, &self.plan, 0)?, pass.reader(), Chunk::default());
+            while self.score(&mut scope, |batch| reader.read(batch))? {
+                lines.clear();
+                for row in 0..scope.rows() {
+                    let values = self
+                        .outputs
+                        .iter()
+                        .map(|id| scope.value(*id))
+                        .map(|tensor| &tensor.floats()[tensor.row_range(row)]);
+                    lines.push_cells(
+                        self.schema.desc().has_ins_id().then(|| scope.ins_id(row)),
+                        values,
+                    );
+                }
+                drop(turn.wait_until(|(next, _)| *next == scope.batch().number)?);
+                out.lock().write_all(lines.bytes()).map_err(cannot_write)?;
+                turn.update(|(next, rows)| {
+                    (*next, *rows) = (*next + 1, *rows + scope.rows() as u64)
+                });
+            }
+            Ok(())
+        };
+        run_scoped(&cancel, "predictor", (0..self.schema.readers()).map(|_| work))?;
+        out.lock().flush().map_err(cannot_write)?;
+        let rows = turn.update(|(_, rows)| *rows);
+        if let skipped @ 1.. = pass.finish(rows)?.skipped() {
+            tracing::warn!("{skipped} bad row(s) were skipped, and have no line");
+        }
+        Ok(rows)
+    }
+
+    /// Runs the model on the batch that `read` makes, if it makes one.
+    fn score(
+        &self,
+        scope: &mut Scope,
+        read: impl FnOnce(&mut Batch) -> Result<bool>,
+    ) -> Result<bool> {
+        let loaded = scope.load(read)?;
+        if loaded && scope.rows() > 0 {
+            scope.pull().and_then(|()| scope.compute(None, None))?;
+        }
+        Ok(loaded)
+    }
+}
