@@ -83,4 +83,5 @@ pub use trainer::MultiTrainer;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/collectives.md")]
+#[doc = include_str!("../docs/serving.md")]
 struct Manual;

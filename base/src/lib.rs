@@ -15,7 +15,7 @@ mod tensor;
 pub use batch::{Batch, Origin, Rule, Slot, Texts, Transform};
 pub use cancel::{Cancel, Monitor, Subscription};
 pub use error::{Error, ErrorKind, IoContext, Result};
-pub use pages::Pages;
+pub use pages::{Pages, prefer_huge_pages};
 pub use supervisor::{Threads, catch_panic, run_scoped};
 pub use tensor::{Dtype, Tensor, ValueType};
 

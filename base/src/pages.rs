@@ -61,6 +61,28 @@ impl Pages {
     }
 }
 
+/// Asks for huge pages under a large vector's memory, best before that is first written.
+pub fn prefer_huge_pages<T>(values: &mut Vec<T>) {
+    let (start, bytes) =
+        (values.as_mut_ptr().cast::<std::ffi::c_void>(), values.capacity() * size_of::<T>());
+    // Below this, the last page's unused part would weigh too much.
+    if bytes >= 4 * HUGE_PAGE {
+        #[cfg(target_os = "linux")]
+        {
+            let lead = start.addr() % rustix::param::page_size();
+            // SAFETY: this advice changes no content or permission, of the vector or of whatever
+            // shares its first and last page.
+            let _ = unsafe {
+                rustix::mm::madvise(
+                    start.wrapping_byte_sub(lead),
+                    lead + bytes,
+                    rustix::mm::Advice::LinuxHugepage,
+                )
+            };
+        }
+    }
+}
+
 impl Deref for Pages {
     type Target = [u8];
 

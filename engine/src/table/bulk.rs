@@ -1,6 +1,6 @@
 //! Reading and writing many rows with their optimizer state, and knowing which have changed.
 
-use oxteam_base::Result;
+use oxteam_base::{Result, prefer_huge_pages};
 
 use super::{ABSENT, BULK, STRIPES, Stripe, Table, WorkingSet};
 use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
@@ -40,12 +40,15 @@ impl Table {
         let wanted = |stripe: usize, row: u32| !changed || stripes[stripe].changes.has(row);
         let fixed = own.enumerate().filter(|(at, _)| wanted(at % STRIPES, (at / STRIPES) as u32));
         let mut ids: Vec<u64> = fixed.map(|(_, id)| id).collect();
+        let grown = stripes.iter().filter_map(|stripe| stripe.index()).map(|index| index.len());
+        ids.reserve(if changed { 0 } else { grown.sum() });
+        prefer_huge_pages(&mut ids);
         for (number, stripe) in stripes.iter().enumerate() {
             let entries = stripe.index().into_iter().flat_map(|index| index.entries());
             ids.extend(entries.filter(|(_, row)| wanted(number, *row)).map(|(id, _)| id));
         }
         drop(stripes);
-        ids.sort_unstable();
+        sort(&mut ids, std::thread::available_parallelism().map_or(1, usize::from));
         ids
     }
 
@@ -126,5 +129,31 @@ impl Table {
             let row = (at.row != ABSENT).then(|| &mut store[at.row as usize * stride..][..stride]);
             each(at.position as usize, row);
         }
+    }
+}
+
+fn sort(ids: &mut [u64], threads: usize) {
+    if threads < 2 || ids.len() < 1 << 18 || ids.is_sorted() {
+        return ids.sort_unstable();
+    }
+    let (low, _, high) = ids.select_nth_unstable(ids.len() / 2);
+    let has_helper = std::thread::scope(|scope| {
+        let helper = std::thread::Builder::new().spawn_scoped(scope, || sort(low, threads / 2));
+        sort(high, threads - threads / 2);
+        helper.is_ok()
+    });
+    if !has_helper {
+        low.sort_unstable();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_sort_on_several_threads_sorts() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut ids: Vec<u64> = (0..700_001).map(|_| rng.u64(..)).collect();
+        super::sort(&mut ids, 3);
+        assert!(ids.is_sorted());
     }
 }

@@ -3,7 +3,7 @@
 //! It is an open-addressing table of our own because a look-up's one cache miss must be
 //! prefetched a dozen ids ahead, which general hash maps do not offer.
 
-use oxteam_base::mix64;
+use oxteam_base::{mix64, prefer_huge_pages};
 
 use super::ABSENT;
 use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
@@ -41,6 +41,7 @@ impl Index {
         if needed >= ABSENT as usize || entries.try_reserve_exact(size).is_err() {
             return false;
         }
+        prefer_huge_pages(&mut entries);
         entries.resize(size, VACANT);
         for entry in std::mem::replace(&mut self.entries, entries)
             .into_iter()
@@ -82,6 +83,10 @@ impl Index {
             }
             refs[next].row = self.entries[at].row;
         }
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     /// Each id and its row.

@@ -7,7 +7,7 @@ mod row_map;
 mod stripes;
 mod working_set;
 
-use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, run_scoped};
+use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, prefer_huge_pages, run_scoped};
 
 pub(crate) use self::bulk::Changes;
 use self::index::Index;
@@ -187,7 +187,9 @@ impl Table {
 
     fn make_room(&self, stripe: &mut Stripe, rows: usize) -> Result<()> {
         let Rows::Growing(index, store) = &mut stripe.rows else { return Ok(()) };
+        let room = store.capacity();
         if index.reserve(rows) && store.try_reserve(rows * self.template.len()).is_ok() {
+            (store.capacity() > room).then(|| prefer_huge_pages(store));
             return Ok(());
         }
         Err(Error::new(ErrorKind::Io, format!("out of memory while growing table `{}`", self.name)))
