@@ -1,10 +1,11 @@
 //! A trainer's claim on its output folder.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::path::Path;
 
 use oxteam_base::IoContext;
 use oxteam_base::config::require;
+use oxteam_base::stream::try_lock;
 
 use crate::checkpoint::Shelf;
 use crate::{Error, Result, TrainerOptions};
@@ -35,8 +36,7 @@ impl Claim {
         }
         let path = output.join(".lock");
         let file = File::options().append(true).create(true).open(&path).cannot("create", &path)?;
-        // A file system without locks answers with another error, and is used unguarded.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+        if !try_lock(&file) {
             return Err(Error::config(format!(
                 "another run is using {}; give each run its own folder",
                 output.display()
@@ -58,20 +58,23 @@ impl Claim {
         if self.is_own || resumes {
             return Ok(());
         }
-        let (has_model, has_checkpoints) = (
-            options.model_path().is_some_and(|model| {
-                model.read_dir().is_ok_and(|mut files| files.next().is_some())
-            }),
-            !shelf.list()?.is_empty(),
-        );
+        let (has_model, has_checkpoints) = (has_model(options), !shelf.list()?.is_empty());
         let start = options.init_from.as_ref().and_then(|path| path.canonicalize().ok());
-        let starts_there = start
-            .zip(shelf.0.canonicalize().ok())
-            .is_some_and(|(start, shelf)| start.starts_with(shelf));
+        let starts_in = |folder: &Path| {
+            start
+                .as_ref()
+                .zip(folder.canonicalize().ok())
+                .is_some_and(|(start, folder)| start.starts_with(folder))
+        };
         require(
-            !starts_there,
+            !starts_in(&shelf.0),
             "trainer.init_from",
             "is among the checkpoints that this run would replace; give it another trainer.output",
+        )?;
+        require(
+            !(options.resume && options.model_path().is_some_and(|model| starts_in(&model))),
+            "trainer.init_from",
+            "is the model that this run replaces, so a repeated run would train its rows twice; give it another trainer.output, or do not resume",
         )?;
         let may_replace = options.overwrite || (options.resume && !has_checkpoints);
         require(
@@ -95,7 +98,19 @@ impl Claim {
         Shelf::tidy(&shelf)?;
         if !std::mem::replace(&mut self.is_own, true) && !resumes {
             shelf.prune(0)?;
+            if has_model(options) && !options.overwrite {
+                tracing::warn!(
+                    "{} has no checkpoint to resume, so this run starts afresh and will replace the model there",
+                    output.display()
+                );
+            }
         }
         Ok(())
     }
+}
+
+fn has_model(options: &TrainerOptions) -> bool {
+    options
+        .model_path()
+        .is_some_and(|model| model.read_dir().is_ok_and(|mut files| files.next().is_some()))
 }

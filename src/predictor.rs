@@ -4,7 +4,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use oxteam_base::{Batch, Cancel, Monitor, catch_panic, names, run_scoped};
+use oxteam_base::config::require;
+use oxteam_base::{Batch, Cancel, Dtype, Monitor, catch_panic, names, run_scoped};
 use oxteam_dataset::{Dataset, Part, Schema, Settings, Source};
 use oxteam_dump::Chunk;
 use oxteam_engine::{OpRegistry, Plan, ValueId, builtin_ops};
@@ -86,6 +87,11 @@ impl PredictorBuilder {
         let layout = layout.in_memory(inference.dataset.merge_by_lineid);
         let text = toml::to_string(&TrainerDesc::new(layout)).map_err(Error::other)?;
         let desc = crate::config::parse(Path::new("the model's layout"), &text, &self.overrides)?;
+        require(
+            desc.dataset.shuffle == Shuffle::None,
+            "dataset.shuffle",
+            "scores come in the order of the rows; leave it out",
+        )?;
         desc.storage.check().map_err(|error| error.at("storage"))?;
         inference.dataset = desc.dataset;
 
@@ -153,6 +159,15 @@ impl Predictor {
         files: impl IntoIterator<Item = impl Into<PathBuf>>,
         out: impl Write + Send,
     ) -> Result<u64> {
+        let program = self.plan.program();
+        if let Some(id) =
+            self.outputs.iter().find(|id| program.value_type(**id).dtype() != Dtype::F32)
+        {
+            return Err(Error::config(format!(
+                "`{}` holds ids, and only floats are printed; for a key beside each score, make its column the ins_id",
+                program.name(*id)
+            )));
+        }
         let (settings, cancel) =
             (Settings { storage: self.storage.clone(), ..Settings::default() }, Cancel::default());
         let mut dataset = Dataset::new(self.schema.clone(), Source::Files, settings)

@@ -106,8 +106,16 @@ impl Pass<'_> {
         Ok(())
     }
 
+    /// Rows in memory were hashed as they were loaded; those that all ranks hold count for the first.
+    pub(crate) fn own_hash(&self) -> u64 {
+        match &self.feed {
+            Feed::Loaded(loaded, _) if self.turns.is_first() => loaded.own_hash,
+            _ => self.dealt.lock().own_hash,
+        }
+    }
+
     fn total_hash(&self) -> Result<u64> {
-        let own = self.dealt.lock().own_hash;
+        let own = self.own_hash();
         let all = self
             .ranks
             .map(|ranks| ranks.share("the hashing of rows", own, &self.cancel))

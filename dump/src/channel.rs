@@ -196,6 +196,7 @@ impl Dump {
         for part in &mut parts {
             part.output.end_segment()?;
             part.state.bytes = part.output.length()?;
+            part.state.ending = part.state.ending_in(&part.output)?;
             states.push(part.state.clone());
         }
         // A writer may have found its converter dead just before the locks were taken.

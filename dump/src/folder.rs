@@ -47,7 +47,7 @@ impl Folder {
         for name in names {
             let output = Output::open(&path.join(&name), cancel)?;
             let recorded = folder.inherited.extract_if(.., |state| state.name == name).last();
-            let (length, empty) = (output.length()?, PartState { name, lines: 0, bytes: 0 });
+            let (length, empty) = (output.length()?, PartState::empty(name));
             let state = match recorded {
                 _ if !keeps_files => empty,
                 Some(state)
@@ -59,16 +59,24 @@ impl Folder {
                 _ if length == 0 => empty,
                 _ => folder.count_unmarked(desc, PartState { bytes: length, ..empty })?,
             };
-            parts.push((output, state));
+            let ending = state.ending_in(&output)?;
+            if state.ending.is_some() && state.ending != ending {
+                return Err(has_lost_lines(&path.join(state.name)));
+            }
+            parts.push((output, PartState { ending, ..state }));
         }
         if resume.is_none() {
             folder.inherited.retain(|state| older.contains(&state.name));
         }
-        let is_short = |state: &&PartState| {
-            path.join(&state.name).metadata().map_or(0, |file| file.len()) < state.bytes
-        };
-        if let Some(state) = folder.inherited.iter().filter(|_| resume.is_some()).find(is_short) {
-            return Err(has_lost_lines(&path.join(&state.name)));
+        for state in folder.inherited.iter().filter(|state| resume.is_some() && state.bytes > 0) {
+            let file = path.join(&state.name);
+            let is_short = file.metadata().map_or(0, |file| file.len()) < state.bytes;
+            if is_short
+                || (state.ending.is_some()
+                    && state.ending != state.ending_in(&Output::open(&file, cancel)?)?)
+            {
+                return Err(has_lost_lines(&file));
+            }
         }
 
         // Markers go first, so that no kill can leave one beside changed files.
@@ -208,7 +216,7 @@ impl Folder {
 
 fn has_lost_lines(file: &Path) -> Error {
     Error::data(format!(
-        "{} has lost lines that were dumped before the checkpoint; restore it, or start afresh",
+        "{} has lost lines that were dumped before the checkpoint, or another run has written it; restore it, or start a new run with trainer.init_from and another trainer.output",
         file.display()
     ))
 }

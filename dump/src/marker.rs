@@ -2,10 +2,14 @@
 
 use std::io;
 
+use oxteam_base::stream::Output;
 use oxteam_base::{Error, Result, mix64};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::Ranks;
+
+const ENDING_BYTES: u64 = 64 << 10;
 
 /// How much a part file holds at the end of a segment.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -16,6 +20,20 @@ pub struct PartState {
     pub lines: u64,
     /// The file's length; on another system, before any converter.
     pub bytes: u64,
+    /// A hash of the bytes just before that length, which tells the file from another run's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ending: Option<u64>,
+}
+
+impl PartState {
+    pub(crate) fn empty(name: String) -> Self {
+        Self { name, lines: 0, bytes: 0, ending: None }
+    }
+
+    /// What `file` has as its `ending` at this length.
+    pub(crate) fn ending_in(&self, file: &Output) -> Result<Option<u64>> {
+        Ok(file.bytes_before(self.bytes, ENDING_BYTES)?.map(|bytes| xxh3_64(&bytes)))
+    }
 }
 
 #[derive(Deserialize, Serialize)]
@@ -34,6 +52,7 @@ pub fn new_run_id() -> u64 {
 
 pub(crate) fn to_bytes(ranks: Ranks, files: Vec<PartState>) -> io::Result<Vec<u8>> {
     let run_id = format!("{:016x}", ranks.job.unwrap_or_else(new_run_id));
+    let files = files.into_iter().map(|file| PartState { ending: None, ..file }).collect();
     let marker = Marker { run_id, rank: ranks.rank, ranks: ranks.size, files };
     Ok((serde_json::to_string_pretty(&marker)? + "\n").into_bytes())
 }

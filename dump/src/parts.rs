@@ -52,11 +52,7 @@ impl Ranks {
     /// care of those that none goes on with.
     pub fn take_over(self, desc: &DumpDesc, all: &[PartState]) -> Result<Vec<PartState>> {
         let state = |name: String| {
-            all.iter().find(|state| state.name == name).cloned().unwrap_or(PartState {
-                name,
-                lines: 0,
-                bytes: 0,
-            })
+            all.iter().find(|state| state.name == name).cloned().unwrap_or(PartState::empty(name))
         };
         let mut own: Vec<PartState> = self.part_names(desc)?.into_iter().map(state).collect();
         if self.rank == 0 {

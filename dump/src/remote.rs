@@ -45,10 +45,7 @@ impl RemoteFolder {
             "a dump on another system cannot be cut back, and so cannot be resumed",
         )?;
         let open = |name: String| {
-            Ok((
-                Output::remote(&path.join(&name), client, cancel)?,
-                PartState { name, lines: 0, bytes: 0 },
-            ))
+            Ok((Output::remote(&path.join(&name), client, cancel)?, PartState::empty(name)))
         };
         self.clear(desc, to)?.into_iter().map(open).collect()
     }

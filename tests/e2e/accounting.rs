@@ -34,7 +34,8 @@ fn skipped_rows_are_counted_by_reason_and_written_once() {
         );
         assert_says(rows[0][2], &["slot `items`", "found \"oops\""]);
     }
-    let summary = folder.spawn(&["train", "run.toml", "--set", SKIP[0], "--set", SKIP[1]]).finish();
+    let again = ["train", "run.toml", "--overwrite", "--set", SKIP[0], "--set", SKIP[1]];
+    let summary = folder.spawn(&again).finish();
     assert_says(
         summary.printed(),
         &["403 read, 400 used, 3 skipped", "2 skipped: slot `items`", "out/rejects.tsv"],

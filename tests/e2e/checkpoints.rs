@@ -38,7 +38,12 @@ fn an_earlier_run_is_replaced_only_when_asked() {
             ])
             .finish()
     };
-    flagged("--resume").report();
+    train(&folder, &["trainer.resume=true", "trainer.init_from=out/model"])
+        .fails(2, &["rows twice"]);
+    assert_says(
+        &flagged("--resume").stderr,
+        &["no checkpoint to resume", "will replace the model"],
+    );
     fs::remove_dir_all(folder.path("out/model")).unwrap();
     train(&folder, &[]).fails(2, &["earlier run's checkpoints", "--resume"]);
     train(&folder, &["trainer.overwrite=true", "trainer.init_from=out/checkpoints"])

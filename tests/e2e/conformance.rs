@@ -147,7 +147,8 @@ fn every_call<T: Element + PartialEq + Debug>(
     };
     let of = |rank: usize| rows(size, &|at| value(rank, at));
     let (own, len) = (of(rank)?, size * width);
-    let folds: [(Reduce, fn(i64, i64) -> i64); 4] = [
+    type Fold = fn(i64, i64) -> i64;
+    let folds: [(Reduce, Fold); 4] = [
         (Reduce::Sum, |a, b| a + b),
         (Reduce::Product, |a, b| a * b),
         (Reduce::Max, i64::max),

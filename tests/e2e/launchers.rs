@@ -64,7 +64,8 @@ impl Launcher {
                 let cluster = Cluster::launched().unwrap();
                 assert_eq!(cluster.size(), ranks);
                 job(cluster);
-                println!("{DONE}");
+                std::io::Write::write_all(&mut std::io::stdout(), format!("{DONE}\n").as_bytes())
+                    .unwrap();
             }
             // The test goes on to other launches, whose ranks are other processes.
             Ok(_) => {}

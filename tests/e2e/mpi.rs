@@ -61,6 +61,7 @@ fn a_launched_job_trains_the_model_of_one_process() {
     let run = [
         GROWING,
         "trainer.output=out",
+        "trainer.overwrite=true",
         "trainer.batches_per_step=4",
         "eval.holdout=0.1",
         "dump.format=exact",

@@ -53,6 +53,7 @@ fn gpus_of_one_process_or_many_sum_over_nccl_as_the_cpu_does() {
         .with_env(&[("STANDIN_LOG", "calls.json")]);
     let run = [
         "trainer.output=out",
+        "trainer.overwrite=true",
         "trainer.worker=sync",
         "trainer.batches_per_step=4",
         "dataset.readers=4",

@@ -80,6 +80,21 @@ fn paddles_default_names_are_understood() {
 }
 
 #[test]
+fn layers_with_paddles_default_names_are_exported_under_its_names() {
+    let folder = Folder::with_rows(32);
+    let renames = [("emb", "embedding_0"), ("hidden", "fc_0"), ("logit", "fc_1")];
+    let rename =
+        |config: String, (ours, its)| config.replace(&format!("\"{ours}\""), &format!("\"{its}\""));
+    folder.write("run.toml", renames.into_iter().fold(CONFIG.to_owned(), rename));
+    folder.train(&["trainer.output=out"]).report();
+    folder.spawn(&["export", "out/model", "--format=paddle"]).finish().printed();
+    assert_eq!(
+        folder.list("paddle"),
+        ["embedding_0.w_0", "fc_0.b_0", "fc_0.w_0", "fc_1.b_0", "fc_1.w_0"]
+    );
+}
+
+#[test]
 fn paddles_files_that_are_cut_or_do_not_fit_are_refused() {
     let (folder, golden) = (Folder::new(), repository(GOLDEN));
     let refusal =

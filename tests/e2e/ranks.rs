@@ -307,9 +307,10 @@ fn one_ranks_failure_ends_all_with_its_cause() {
     let cancelled = on_ranks(&folder, 3, &[], |builder, rank| {
         let handle = builder.cancel_handle();
         let stop = move |event: &BatchEvent<'_>| {
-            Ok(if (rank, event.batch) == (1, 9) {
-                handle.cancel()
-            })
+            if (rank, event.batch) == (1, 9) {
+                handle.cancel();
+            }
+            Ok(())
         };
         builder.on_batch(stop).build()?.train()
     });
@@ -347,9 +348,10 @@ fn transfer(width: i64, use_calc_stream: bool) -> (Vec<Result<Report>>, Vec<f32>
             let moved = event.scope.get("moved")?;
             let place =
                 &mut received.lock().unwrap()[14 * event.batch as usize..][..2 * event.rows];
-            Ok(if rank == 1 {
-                place.copy_from_slice(moved.floats())
-            })
+            if rank == 1 {
+                place.copy_from_slice(moved.floats());
+            }
+            Ok(())
         };
         let rows =
             (0..100).map(|n| Row::new().floats([n as f32, if rank == 0 { 0.5 } else { 9.0 }]));

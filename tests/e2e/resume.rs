@@ -252,26 +252,31 @@ fn another_run_is_refused_with_what_has_changed() {
 
 #[test]
 fn rows_that_come_in_another_order_are_found_out() {
-    let folder = folder();
     let command = r#"dataset.pipe_command=if [ -e "${1%/*}/../turn" ]; then tac; else cat; fi"#;
-    run(&folder, 1, &[command], Cut::Stop(9)).unwrap_err();
-    folder.write("turn", "");
-    let error = run(&folder, 1, &[command], Cut::Never).unwrap_err();
-    assert_says(
-        &error.to_string(),
-        &["the rows up to the checkpoint are not the same", "pipe_command"],
-    );
+    for place in ["dataset.in_memory=false", "dataset.in_memory=true"] {
+        let folder = folder();
+        run(&folder, 1, &[command, place], Cut::Stop(9)).unwrap_err();
+        folder.write("turn", "");
+        let error = run(&folder, 1, &[command, place], Cut::Never).unwrap_err();
+        assert_says(
+            &error.to_string(),
+            &["the rows up to the checkpoint are not the same", "pipe_command"],
+        );
+    }
 }
 
 #[test]
 fn a_dump_that_has_lost_lines_is_not_continued() {
     let folder = folder();
     run(&folder, 1, &[], Cut::Stop(9)).unwrap_err();
-    folder.write("dump/part-000-00000", "");
-    assert_says(
-        &run(&folder, 1, &[], Cut::Never).unwrap_err().to_string(),
-        &["part-000-00000 has lost lines"],
-    );
+    for other in [String::new(), "another run's line\n".repeat(9999)] {
+        folder.write("dump/part-000-00000", &other);
+        assert_says(
+            &run(&folder, 1, &[], Cut::Never).unwrap_err().to_string(),
+            &["part-000-00000 has lost lines"],
+        );
+        assert_eq!(folder.read("dump/part-000-00000"), other);
+    }
 }
 
 #[test]

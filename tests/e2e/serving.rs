@@ -47,6 +47,8 @@ fn predict_gives_the_values_of_infer_in_input_order() {
 
     predict(&folder, &["data.txt", "--outputs", "loss"]).fails(2, &["no layer `loss`"]);
     predict(&folder, &["data.txt", "--set=optimizer.type=sgd"]).fails(2, &["only keys of dataset"]);
+    predict(&folder, &["data.txt", "--outputs=items"]).fails(2, &["`items` holds ids"]);
+    predict(&folder, &["data.txt", "--set=dataset.shuffle=local"]).fails(2, &["order of the rows"]);
     predict(&folder, &["missing.txt"]).fails(2, &["missing.txt"]);
     folder.write("bad.txt", "1 r 2 0.5 x 1 7\n".to_owned() + &"1 r 2 0.5 1 1 7\n".repeat(200));
     predict(&folder, &["bad.txt", "--set=dataset.readers=1"]).fails(1, &["bad.txt:1", "dense"]);

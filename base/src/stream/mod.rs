@@ -13,7 +13,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, Timespec, poll};
 
 pub use input::{Input, STDIN};
-pub use output::Output;
+pub use output::{Output, try_lock};
 pub use storage::{Remote, SchemeDesc, StorageDesc, scheme_of, split_remote};
 
 type Stream = Box<dyn io::Read + Send>;

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,9 @@ use rustix::fs::OFlags;
 use super::command::{Feed, ShellCommand, ShellLine};
 use super::{Remote, TICK, is_transient, wait_for};
 use crate::{Cancel, Error, IoContext, Result};
+
+const LOCK_ATTEMPTS: usize = 50;
+const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
 /// A locked file that is written in segments, each through a fresh converter if there is one.
 pub struct Output {
@@ -38,8 +41,7 @@ impl Output {
         options.append(true).create(true).custom_flags(OFlags::NONBLOCK.bits() as i32);
         let file = options.open(path).cannot("create", path)?;
         let regular = file.metadata().cannot("create", path)?.is_file();
-        // A file system without locks answers with another error, and is written unguarded.
-        if regular && matches!(file.try_lock(), Err(std::fs::TryLockError::WouldBlock)) {
+        if regular && !try_lock(&file) {
             return Err(Error::config(format!(
                 "another run is writing {}; give each run its own folder",
                 path.display()
@@ -83,6 +85,16 @@ impl Output {
     /// The file's length in bytes; for a remote file, before any converter.
     pub fn length(&self) -> Result<u64> {
         Ok(self.sent.unwrap_or(self.file.metadata().cannot("read", &self.path)?.len()))
+    }
+
+    /// Up to `count` bytes before `end`, of a regular file that is so long.
+    pub fn bytes_before(&self, end: u64, count: u64) -> Result<Option<Vec<u8>>> {
+        if !self.regular || self.length()? < end {
+            return Ok(None);
+        }
+        let mut bytes = vec![0; count.min(end) as usize];
+        let read = |file: File| file.read_exact_at(&mut bytes, end.saturating_sub(count));
+        File::open(&self.path).and_then(read).cannot("read", &self.path).map(|()| Some(bytes))
     }
 
     /// Cuts the file back to `length` bytes.
@@ -150,6 +162,18 @@ impl Drop for Output {
         // Closing is not enough while another thread's new child briefly shares the descriptor.
         let _ = self.file.unlock();
     }
+}
+
+/// Locks a file, unless another holds it. Without locks in the file system, it is used unguarded.
+pub fn try_lock(file: &File) -> bool {
+    // A killed run's lock lives on in any child that it had forked, until that starts its program.
+    for _ in 0..LOCK_ATTEMPTS {
+        match file.try_lock() {
+            Err(std::fs::TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
+            _ => return true,
+        }
+    }
+    false
 }
 
 fn write_file(mut file: &File, mut bytes: &[u8], cancel: &Cancel) -> Result<()> {

@@ -63,21 +63,19 @@ impl Communicator {
             handle: null_mut(),
             staging: (0, 0),
         };
-        // SAFETY: it writes one handle.
         this.enter(|this| {
-            check_cuda(
-                unsafe { (driver.stream_create)(&mut this.stream, NON_BLOCKING) },
-                "create a stream",
-            )
+            // SAFETY: it writes one handle.
+            let code = unsafe { (driver.stream_create)(&mut this.stream, NON_BLOCKING) };
+            check_cuda(code, "create a stream")
         })?;
         Ok(this)
     }
 
     /// Waits for the other ranks, without a deadline.
     pub fn connect(&mut self, id: UniqueId, (rank, size): (usize, usize)) -> Result<()> {
-        // SAFETY: it writes one handle. NCCL takes the GPU from the current context.
         self.enter(|this| {
             this.nccl.check(
+                // SAFETY: it writes one handle. NCCL takes the GPU from the current context.
                 unsafe {
                     (this.nccl.init_rank)(&mut this.handle, size as c_int, id, rank as c_int)
                 },
@@ -190,8 +188,8 @@ impl Communicator {
                 let mut state = 0;
                 // SAFETY: the handles are valid, and the second call writes one int.
                 match unsafe { (this.driver.stream_query)(this.stream) } {
-                    // SAFETY: as above.
                     NOT_READY => this.nccl.check(
+                        // SAFETY: as above.
                         unsafe { (this.nccl.async_error)(this.handle, &mut state) },
                         "be asked",
                     )?,
@@ -217,8 +215,8 @@ impl Communicator {
         if bytes.max(1) > self.staging.1 {
             self.free_staging();
             let (mut address, bytes) = (0, bytes.max(1 << 20));
-            // SAFETY: it writes one address.
             check_cuda(
+                // SAFETY: it writes one address.
                 unsafe { (self.driver.allocate)(&mut address, bytes) },
                 &format!("allocate {bytes} bytes on the GPU"),
             )?;

@@ -191,8 +191,8 @@ impl GpuLinks {
             gpus.iter().map(|gpu| Communicator::new(*gpu)).collect::<Result<_>>()?;
         let (nccl, mut handles) = (api::nccl()?, vec![null_mut(); gpus.len()]);
         let ordinals: Vec<_> = gpus.iter().map(|gpu| *gpu as std::ffi::c_int).collect();
-        // SAFETY: it reads that many numbers, and writes that many handles.
         nccl.check(
+            // SAFETY: it reads that many numbers, and writes that many handles.
             unsafe {
                 (nccl.init_all)(handles.as_mut_ptr(), ordinals.len() as _, ordinals.as_ptr())
             },

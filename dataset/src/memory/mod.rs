@@ -31,6 +31,8 @@ pub(crate) struct Loaded {
     pub settled: Option<u64>,
     /// Of the order in which this rank has seen the input.
     pub seen_hash: u64,
+    /// Of the batches that it has loaded.
+    pub own_hash: u64,
     /// The global shuffles that have moved the rows, each from where the last left them.
     pub spreads: u64,
 }
@@ -95,6 +97,7 @@ impl Loaded {
             rows,
             settled: None,
             seen_hash: pass.seen_hash(),
+            own_hash: pass.own_hash(),
             spreads: 0,
         })
     }

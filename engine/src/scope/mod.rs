@@ -252,10 +252,12 @@ impl Scope {
                 scope.export_tables(out);
                 Ok(())
             }
-            Backend::Cuda(scope) => dense
-                .then(|| scope.export_dense(out))
-                .unwrap_or(Ok(()))
-                .and_then(|()| scope.export_tables(out)),
+            Backend::Cuda(scope) => {
+                if dense {
+                    scope.export_dense(out)?;
+                }
+                scope.export_tables(out)
+            }
         }
     }
 

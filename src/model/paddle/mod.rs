@@ -109,6 +109,16 @@ fn variables<'a>(
     Ok(all)
 }
 
+/// Whether all layers and tables are named as Paddle names those that its user does not.
+fn has_default_names(root: &RootScope) -> bool {
+    root.names().all(|param| {
+        let layer = param.strip_suffix(".w").or(param.strip_suffix(".b")).unwrap_or(param);
+        layer.rsplit_once('_').is_some_and(|(op, number)| {
+            ["fc", "linear", "conv2d", "embedding"].contains(&op) && number.parse::<u32>().is_ok()
+        })
+    })
+}
+
 fn betas(optimizer: Option<&OptimizerDesc>) -> [f32; 2] {
     let given = optimizer.map_or([None; 2], |optimizer| [optimizer.beta1, optimizer.beta2]);
     [given[0].unwrap_or(0.9) as f32, given[1].unwrap_or(0.999) as f32]
@@ -194,7 +204,7 @@ fn name_records(found: &Tensors, root: &RootScope) -> Result<BTreeMap<String, St
     };
     // Momentum's files look like Adagrad's, so the model's own optimizer comes first.
     for state in [None, state_of(root)].into_iter().chain(STATES.map(Some)) {
-        let all = variables(root, state, false)?;
+        let all = variables(root, state, has_default_names(root))?;
         if all.len() == found.by_name.len() && all.values().zip(found.by_name.values()).all(fits) {
             return Ok(all.into_keys().zip(found.by_name.values().cloned()).collect());
         }
@@ -228,7 +238,7 @@ pub(super) fn write(
             &[&record::header(Dtype::F32, shape), bytemuck::cast_slice(values)].concat(),
         )?)
     };
-    for (name, variable) in variables(root, state, false)? {
+    for (name, variable) in variables(root, state, has_default_names(root))? {
         put(&name, &|out| match variable {
             Variable::LearningRate => whole(
                 out,
