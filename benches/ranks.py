@@ -21,9 +21,10 @@ OPEN_MPI = (
     "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none"
     " --mca oob_tcp_if_include lo --mca pml ob1 --mca btl_tcp_if_include lo --mca btl"
 )
+MPICH = "env UCX_TLS=self,sm mpirun.mpich -launcher fork -hosts 127.0.0.1 -iface lo"
 LAUNCHERS = {
     "Open MPI": f"{OPEN_MPI} self,vader -n".split(),
-    "MPICH": "env UCX_TLS=self,sm mpirun.mpich -launcher fork -hosts 127.0.0.1 -iface lo -n".split(),
+    "MPICH": f"{MPICH} -n".split(),
     "Open MPI on TCP": f"{OPEN_MPI} self,tcp -n".split(),
 }
 HOGWILD = "Hogwild, 2 threads"

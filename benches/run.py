@@ -47,7 +47,8 @@ def build_bench(name: str) -> str:
     """The path of one of the Rust benchmarks."""
     command = ["cargo", "bench", f"--bench={name}", "--no-run", "--quiet", "--message-format=json"]
     targets = map(json.loads, subprocess.check_output(command, cwd=ROOT).splitlines())
-    return next(t["executable"] for t in targets if t.get("target", {}).get("kind") == ["bench"])
+    built = next(t for t in targets if t.get("target", {}).get("kind") == ["bench"])
+    return str(built["executable"])
 
 
 def data_of(work: Path, workload: str) -> Path:

@@ -19,7 +19,7 @@ from workloads import BATCH, MODELS, Model
 RANKS = 2
 
 
-class Network(nn.Module):
+class Network(nn.Module):  # type: ignore[misc]
     """The stock trainer's parameters, as a module whose table has sparse gradients."""
 
     def __init__(self, model: Model) -> None:

@@ -22,7 +22,7 @@ TOLERANCE = 1e-5
 SLOTS = """[
   { name = "click", type = "label" },
   { name = "class", type = "id", width = 1 },
-  { name = "dense", type = "float", width = 3, offset = -2, scale = 0.5, log1p = true, default = 4 },
+  {name = "dense", type = "float", width = 3, offset = -2, scale = 0.5, log1p = true, default = 4},
   { name = "image", type = "float", shape = [2, 5, 4] },
   { name = "series", type = "float", width = "any", scale = 0.1 },
   { name = "user", type = "id", width = 1 },
