@@ -55,6 +55,14 @@ def data_of(work: Path, workload: str) -> Path:
     return work / ("data-small" if workload == "dnn-400" else "data")
 
 
+def as_toml(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {as_toml(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(as_toml, value)) + "]"
+    return json.dumps(value)
+
+
 def run_oxteam(
     data: Path, workload: str, extra: dict[str, object] | None = None, launcher: Sequence[str] = ()
 ) -> Sample:
@@ -70,7 +78,7 @@ def run_oxteam(
             settings["dump.path"] = scratch
         config = ROOT / f"configs/bench-{workload}.toml"
         command = [str(BINARY), "train" if training else "infer", str(config), "--json", "--quiet"]
-        command += [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+        command += [f"--set={key}={as_toml(value)}" for key, value in settings.items()]
         # GNU time forks from a small process; a child of this one would inherit its peak.
         peak = Path(scratch) / "peak"
         timed = ["/usr/bin/time", "--format=%M", f"--output={peak}", *launcher, *command]

@@ -5,20 +5,21 @@ use std::sync::Arc;
 use oxteam_base::catch_panic;
 use oxteam_base::config::require;
 use oxteam_dataset::{Schema, Source};
-use oxteam_engine::{Devices, OpRegistry, Optimizer, Program, builtin_ops};
+use oxteam_engine::{Devices, OpRegistry, Optimizer, Partition, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, Transfers, WorkerRegistry};
 
 use crate::checkpoint::Resumption;
 use crate::collective::Cluster;
 use crate::datasets::Datasets;
 use crate::footprint::Footprint;
+use crate::heter::{Split, Stages, choose_worker};
 use crate::job::Job;
-use crate::lifecycle::Mode;
+use crate::lifecycle::{Mode, Taps};
 use crate::output::Claim;
 use crate::trainer::{EpochCallback, Weights};
 use crate::{
     BatchEvent, CancelHandle, CheckReport, DeviceWorker, EpochEvent, LayerSetup, MultiTrainer, Op,
-    Reader, Result, RootScope, Row, TrainerDesc, ValueType, check, model,
+    Reader, Result, Row, TrainerDesc, ValueType, check, model,
 };
 
 /// Adds to a [`TrainerDesc`] what TOML cannot hold. [`MultiTrainer::builder`] makes one.
@@ -145,27 +146,56 @@ impl Builder {
         report.map_err(|error| self.desc.annotate(error))
     }
 
-    /// Without a cluster, it is only checked.
-    fn blueprint(&mut self, cluster: Option<&Cluster>) -> Result<Blueprint> {
-        let Self { desc, source, eval_source, ops, workers, cancel, .. } = self;
-        desc.trainer.check().map_err(|error| error.at("trainer"))?;
-        workers.get(desc.trainer.worker_name()).map_err(|error| error.at("trainer.worker"))?;
-        let mut devices = Devices::parse(&desc.trainer.device, desc.trainer.tf32)
-            .map_err(|error| error.at("trainer.device"))?;
+    /// The stages that the layers' devices make, as [`heter::split`](crate::heter::split) gives them.
+    pub fn split(mut self) -> Result<Split> {
+        let split = self.partition().and_then(|(partition, _)| {
+            if !partition.is_split() {
+                tracing::warn!(
+                    "no layer is on another device than the others, so the program is not split"
+                );
+            }
+            let training = partition.whole.loss().is_some();
+            let plans = Taps::new(&self.desc, &partition, training)?.plans(&partition)?;
+            Ok(Split::new(&partition, &plans))
+        });
+        split.map_err(|error| self.desc.annotate(error))
+    }
+
+    fn partition(&mut self) -> Result<(Partition, Arc<Transfers>)> {
+        let Self { desc, ops, cancel, .. } = self;
+        Devices::parse(&desc.trainer.device, false).map_err(|error| error.at("trainer.device"))?;
         let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
         let handle = cancel.clone();
         let transfers = Arc::new(Transfers::new(Arc::new(move || handle.current())));
         ops.add_transfers(&(Arc::clone(&transfers) as _));
-        let model = desc.model.clone().unwrap_or_default();
-        let program =
-            Program::new(&model, schema.slots(), ops).map_err(|error| error.at("model"))?;
+        let partition = Program::new(&desc.model.clone().unwrap_or_default(), schema.slots(), ops)
+            .and_then(|program| Partition::new(Arc::new(program), &desc.trainer.device))
+            .map_err(|error| error.at("model"))?;
+        require(
+            transfers.is_empty() || !partition.is_split(),
+            "model.layers",
+            "`send` and `recv` layers need all layers on one device; stages pass their values on by themselves",
+        )?;
+        Ok((partition, transfers))
+    }
+
+    /// Without a cluster, it is only checked.
+    fn blueprint(&mut self, cluster: Option<&Cluster>) -> Result<Blueprint> {
+        self.desc.trainer.check().map_err(|error| error.at("trainer"))?;
+        self.workers
+            .get(self.desc.trainer.worker_name())
+            .map_err(|error| error.at("trainer.worker"))?;
+        let (partition, transfers) = self.partition()?;
+        let Self { desc, source, eval_source, cancel, .. } = self;
+        choose_worker(&mut desc.trainer, &partition)?;
+        let program = Arc::clone(&partition.whole);
         let optimizer = desc
             .optimizer
             .as_ref()
             .map(Optimizer::new)
             .transpose()
             .map_err(|error| error.at("optimizer"))?;
-        let job = Job::join(desc, cluster, transfers, &cancel.current())?;
+        let mut job = Job::join(desc, cluster, transfers, &cancel.current())?;
         let (mut claim, mut resumption) = (Claim::default(), None);
         if let (Some(_), true, Some(output), Some(shelf)) =
             (cluster, desc.trainer.resume, desc.trainer.output.clone(), desc.trainer.shelf())
@@ -173,7 +203,8 @@ impl Builder {
             (job.team.group.rank() == 0).then(|| claim.lock(&output)).transpose()?;
             resumption = Resumption::find(desc, &shelf, &job, &cancel.current())?;
         }
-        job.place(desc, &mut devices);
+        let stages = Stages::new(&desc.trainer, partition, &job)?;
+        job.set_readers(stages.readers());
         // The job may have chosen the number of readers.
         let schema = Schema::new(&desc.dataset)?.with_rules(program.rules());
         let mut datasets =
@@ -184,27 +215,20 @@ impl Builder {
             "eval",
             "there is nothing to evaluate; give the model a loss or metrics",
         )?;
-        let blueprint = Blueprint {
-            program: Arc::new(program),
-            optimizer,
-            devices,
-            datasets,
-            job,
-            claim,
-            resumption,
-        };
+        let blueprint = Blueprint { program, optimizer, stages, datasets, job, claim, resumption };
         blueprint.footprint(desc).check()?;
         Ok(blueprint)
     }
 
     fn assemble(mut self, cluster: &Cluster) -> Result<MultiTrainer> {
-        let Blueprint { program, optimizer, devices, datasets, job, claim, resumption } =
+        let Blueprint { program, optimizer, stages, datasets, job, claim, resumption } =
             self.blueprint(Some(cluster))?;
         let Self { desc, workers, on_batch, on_epoch, cancel, .. } = self;
         let mut trainer = MultiTrainer {
-            root: Arc::new(RootScope::new(&program, optimizer, desc.trainer.seed, &devices)?),
+            root: stages.new_root(optimizer, desc.trainer.seed, &job)?,
             weights: Weights::Fresh,
-            scopes: Vec::new(),
+            line: None,
+            stages,
             desc,
             program,
             datasets,
@@ -234,7 +258,7 @@ impl Builder {
 pub(crate) struct Blueprint {
     pub program: Arc<Program>,
     optimizer: Option<Optimizer>,
-    devices: Devices,
+    pub stages: Stages,
     pub datasets: Datasets,
     pub job: Job,
     claim: Claim,
@@ -244,6 +268,6 @@ pub(crate) struct Blueprint {
 impl Blueprint {
     pub fn footprint<'a>(&'a self, desc: &'a TrainerDesc) -> Footprint<'a> {
         let workers = self.datasets.main.schema().readers();
-        Footprint::new(desc, &self.program, self.optimizer, workers, &self.devices)
+        Footprint::new(desc, &self.stages, self.optimizer, workers)
     }
 }

@@ -1,5 +1,6 @@
 //! The description of a run, which composes the sections that the other crates own.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Shelf;
 use crate::config::{self, ConfigText};
+use crate::heter::StageDesc;
 use crate::{
     CheckpointDesc, DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result, StorageDesc,
 };
@@ -113,8 +115,8 @@ impl TrainerDesc {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainerOptions {
-    /// `hogwild`, `sync`, or a kind that the application has registered. By default `hogwild`, and
-    /// on several ranks `sync`.
+    /// `hogwild`, `sync`, `heter`, or a kind that the application has registered. By default
+    /// `hogwild`, on several ranks `sync`, and with layers on several devices `heter`.
     pub worker: Option<String>,
     /// Where workers compute: `cpu`, `cuda` for all GPUs, or a list such as `cuda:0,2`.
     pub device: String,
@@ -148,9 +150,14 @@ pub struct TrainerOptions {
     pub keep: Vec<String>,
     /// Hogwild workers meet after each batch; one that runs out of data leaves the barrier.
     pub thread_barrier: bool,
-    /// The `sync` worker: consecutive batches that make one update. By default, one per worker
-    /// of each rank.
+    /// The `sync` and `heter` workers: consecutive batches that make one update. By default, one
+    /// per reader of each rank.
     pub batches_per_step: Option<usize>,
+    /// The `heter` worker updates after each batch instead. A batch's weights then lack the updates
+    /// of at most this many earlier ones.
+    pub staleness: Option<u64>,
+    /// The ranks and threads of each stage.
+    pub stages: Vec<StageDesc>,
     /// Seconds that a rank waits for another before the job fails.
     pub timeout: f64,
     /// Set by hand: this trainer's number among separate ones that share a dump folder.
@@ -180,6 +187,8 @@ impl Default for TrainerOptions {
             keep: Vec::new(),
             thread_barrier: false,
             batches_per_step: None,
+            staleness: None,
+            stages: Vec::new(),
             mpi_rank: None,
             mpi_size: None,
         }
@@ -206,12 +215,19 @@ impl TrainerOptions {
         list keep: String,
         value thread_barrier: bool,
         some batches_per_step: usize,
+        some staleness: u64,
+        list stages: StageDesc,
         some mpi_rank: usize,
         some mpi_size: usize,
     }
 
     pub(crate) fn worker_name(&self) -> &str {
         self.worker.as_deref().unwrap_or("hogwild")
+    }
+
+    /// Whether an update is made of a step's batches together.
+    pub(crate) fn combines_batches(&self) -> bool {
+        matches!((self.worker_name(), self.staleness), ("sync", _) | ("heter", None))
     }
 
     /// `timeout`, or its default where it is no length of time.
@@ -232,6 +248,20 @@ impl TrainerOptions {
     pub(crate) fn check(&self) -> Result<()> {
         require(self.epochs > 0, "epochs", "must be 1 or more")?;
         require(self.batches_per_step != Some(0), "batches_per_step", "must be 1 or more")?;
+        require(
+            self.staleness.is_none() || self.batches_per_step.is_none(),
+            "staleness",
+            "makes an update after each batch; remove it or trainer.batches_per_step",
+        )?;
+        for (index, StageDesc { ranks, threads }) in self.stages.iter().enumerate() {
+            let key = |key: &str| format!("stages[{index}].{key}");
+            let usable = threads.is_none_or(|threads| (1..=1024).contains(&threads));
+            require(usable, &key("threads"), "must be from 1 to 1024")?;
+            let distinct = ranks.iter().collect::<BTreeSet<_>>().len() == ranks.len();
+            require(distinct, &key("ranks"), "lists a rank twice")?;
+            let leads = index > 0 || ranks.is_empty() || ranks.contains(&0);
+            require(leads, &key("ranks"), "must include rank 0, which reads data and saves")?;
+        }
         require(
             self.output.as_deref() != Some(Path::new("")),
             "output",

@@ -2,9 +2,10 @@
 
 use std::fs;
 
-use oxteam_engine::{Devices, Optimizer, ParamKind, Program, Role, ValueId};
+use oxteam_engine::{Optimizer, ParamKind, Program, Role, ValueId};
 
-use crate::{Error, Result, TrainerDesc};
+use crate::heter::{Placed, Stages};
+use crate::{Dtype, Error, Result, TrainerDesc};
 
 /// A growing table's index takes this much for each id, on average.
 const INDEX_BYTES: f64 = 20.0;
@@ -13,76 +14,91 @@ const INDEX_BYTES: f64 = 20.0;
 pub(crate) struct Footprint<'a> {
     pub desc: &'a TrainerDesc,
     pub program: &'a Program,
+    pub stages: &'a Stages,
     /// Floats for each weight: itself and its optimizer state.
     copies: f64,
-    pub workers: usize,
-    pub on_gpus: bool,
-    /// The ranks that share the tables.
-    ranks: f64,
+    pub readers: usize,
 }
 
 impl<'a> Footprint<'a> {
     pub fn new(
         desc: &'a TrainerDesc,
-        program: &'a Program,
+        stages: &'a Stages,
         optimizer: Option<Optimizer>,
-        workers: usize,
-        devices: &Devices,
+        readers: usize,
     ) -> Self {
         let copies = 1.0 + optimizer.map_or(0, |optimizer| optimizer.initial_state().len()) as f64;
-        Self {
-            desc,
-            program,
-            copies,
-            workers,
-            on_gpus: devices.are_gpus(),
-            ranks: devices.shard.size as f64,
-        }
+        Self { desc, program: &stages.partition.whole, stages, copies, readers }
     }
 
+    /// Those of this rank's stages.
     pub fn parameters(&self) -> impl Iterator<Item = (ValueId, ParamKind)> {
-        self.program.value_ids().filter_map(|id| Some((id, self.program.param_kind(id)?)))
+        let own = self.program.value_ids().filter(|id| self.placed(*id).team.is_some());
+        own.filter_map(|id| Some((id, self.program.param_kind(id)?)))
     }
 
     /// With its optimizer state. A growing table is taken to hold so many `ids`.
-    pub fn bytes_of(&self, kind: &ParamKind, ids: f64) -> f64 {
-        match *kind {
-            ParamKind::Dense(ref shape) => {
+    pub fn bytes_of(&self, id: ValueId, ids: f64) -> f64 {
+        let ranks = self.placed(id).ranks.len() as f64;
+        match self.program.param_kind(id) {
+            Some(ParamKind::Dense(shape)) => {
                 4.0 * self.copies * shape.iter().product::<usize>() as f64
             }
-            ParamKind::FixedTable { rows, dim } => {
-                4.0 * self.copies * rows as f64 * dim as f64 / self.ranks
+            Some(ParamKind::FixedTable { rows, dim }) => {
+                4.0 * self.copies * rows as f64 * dim as f64 / ranks
             }
-            ParamKind::GrowingTable { dim } => ids * (INDEX_BYTES + 4.0 * self.copies * dim as f64),
+            Some(ParamKind::GrowingTable { dim }) => {
+                ids * (INDEX_BYTES + 4.0 * self.copies * dim as f64)
+            }
+            None => 0.0,
         }
     }
 
     pub fn is_on_host(&self, id: ValueId) -> bool {
-        let tables = self.desc.model.iter().flat_map(|model| &model.tables);
-        !self.on_gpus
+        let (tables, placed) =
+            (self.desc.model.iter().flat_map(|model| &model.tables), self.placed(id));
+        !placed.devices.are_gpus()
             || tables
                 .filter(|table| table.name == self.program.name(id))
-                .any(|table| table.device.is_some() || self.ranks > 1.0)
+                .any(|table| table.device.is_some() || placed.ranks.len() > 1)
     }
 
-    /// What a worker holds of the layers' parameters: a copy and a gradient.
-    pub fn replica_bytes(&self) -> f64 {
-        let dense = self.parameters().filter(|(_, kind)| matches!(kind, ParamKind::Dense(_)));
-        2.0 * dense.map(|(_, kind)| self.bytes_of(&kind, 0.0) / self.copies).sum::<f64>()
+    /// A stage's workers on one rank, if all have as many readers as this one.
+    pub fn workers(&self, stage: usize) -> usize {
+        let ranks =
+            self.stages.all.iter().flat_map(|stage| &stage.ranks).max().map_or(1, |last| last + 1);
+        self.stages.workers(stage, 0, &vec![self.readers; ranks])
     }
 
-    /// One worker's values for a batch, if none shared a buffer. `items` gives the mean number of
-    /// values in a row of the named slot.
-    pub fn batch_bytes(&self, items: impl Fn(&str) -> f64) -> f64 {
+    /// What the workers on the host, or on GPUs, hold: a copy and a gradient of their layers'
+    /// parameters and, if none shared a buffer, their values for a batch. `items` gives the mean
+    /// number of values in a row of the named slot, or `None` to leave batches out.
+    pub fn worker_bytes(&self, on_host: bool, items: Option<&dyn Fn(&str) -> f64>) -> f64 {
         let program = self.program;
-        let is_per_row = |id: &ValueId| {
-            !matches!(program.role(program.primal(*id)), Role::Param(_) | Role::Table(_))
+        let bytes = |id: ValueId| match program.role(program.primal(id)) {
+            Role::Param(_) => 2.0 * self.bytes_of(id, 0.0) / self.copies,
+            Role::Table(_) => 0.0,
+            _ => items.map_or(0.0, |items| self.batch_bytes(id, items)),
         };
-        let floats = program.value_ids().filter(is_per_row).map(|id| {
-            let of = program.value_type(id);
-            of.width() as f64 * of.runs_of().map_or(1.0, &items)
-        });
-        4.0 * floats.sum::<f64>() * self.desc.dataset.batch_size as f64
+        let is_counted = |id: &ValueId| {
+            self.placed(*id).team.is_some() && self.placed(*id).devices.are_gpus() != on_host
+        };
+        let workers: Vec<usize> =
+            (0..self.stages.all.len()).map(|stage| self.workers(stage)).collect();
+        let ids = program.value_ids().filter(is_counted);
+        ids.map(|id| bytes(id) * workers[self.stages.partition.home(id)] as f64).sum()
+    }
+
+    /// A value of each row, for a full batch.
+    pub fn batch_bytes(&self, id: ValueId, items: &dyn Fn(&str) -> f64) -> f64 {
+        let of = self.program.value_type(id);
+        let item = of.width() as f64 * if of.dtype() == Dtype::F32 { 4.0 } else { 8.0 };
+        of.runs_of().map_or(item, |slot| item * items(slot) + 4.0)
+            * self.desc.dataset.batch_size as f64
+    }
+
+    fn placed(&self, id: ValueId) -> &Placed {
+        &self.stages.all[self.stages.partition.home(id)]
     }
 
     /// Refuses a model whose parameters the host cannot hold, before any is allocated.
@@ -90,10 +106,9 @@ impl<'a> Footprint<'a> {
         let on_host = || {
             self.parameters()
                 .filter(|(id, _)| self.is_on_host(*id))
-                .map(|(id, kind)| (self.bytes_of(&kind, 0.0), id))
+                .map(|(id, _)| (self.bytes_of(id, 0.0), id))
         };
-        let replicas = if self.on_gpus { 0.0 } else { self.workers as f64 * self.replica_bytes() };
-        let needed = on_host().map(|(bytes, _)| bytes).sum::<f64>() + replicas;
+        let needed = on_host().map(|(bytes, _)| bytes).sum::<f64>() + self.worker_bytes(true, None);
         let largest = on_host().max_by(|a, b| a.0.total_cmp(&b.0));
         let (Some(limit), Some((_, largest))) =
             (memory_limit().filter(|limit| needed > *limit), largest)

@@ -6,7 +6,7 @@ use oxteam_base::Cancel;
 use oxteam_base::config::require;
 use oxteam_base::stream::scheme_of;
 use oxteam_dump::{Destination, Dump, PartState, Ranks, new_run_id};
-use oxteam_engine::{Devices, Shard};
+use oxteam_engine::Shard;
 use oxteam_workers::{RowExchange, Team, Transfers};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -33,12 +33,14 @@ const MAX_BATCHES_PER_STEP: usize = 1 << 20;
 pub(crate) struct Job {
     cluster: Cluster,
     /// The ranks that train one model with this one. Those with `send` or `recv` layers each have their own.
-    pub team: Team,
+    pub team: Arc<Team>,
+    /// Those of them that read and dump, if this one does.
+    pub readers: Option<Arc<Team>>,
     /// How its files are named.
     pub ranks: Ranks,
     pub transfers: Arc<Transfers>,
     /// Its place among the ranks on this machine.
-    neighbours: Shard,
+    pub neighbours: Shard,
 }
 
 impl Job {
@@ -85,8 +87,9 @@ impl Job {
             share_cores(desc, neighbours.1);
         }
         let neighbours = Shard { rank: neighbours.0, size: neighbours.1 };
+        let (cluster, team) = (cluster.unwrap_or(&alone).clone(), Arc::new(team));
         let job =
-            Self { cluster: cluster.unwrap_or(&alone).clone(), team, ranks, transfers, neighbours };
+            Self { cluster, readers: Some(Arc::clone(&team)), team, ranks, transfers, neighbours };
         if job.team.has_peers() {
             desc.trainer.worker.get_or_insert_with(|| "sync".to_owned());
             job.compare(desc, "", cancel)?;
@@ -94,16 +97,21 @@ impl Job {
         Ok(job)
     }
 
-    /// Tells the engine what this rank has of the tables and of the machine's GPUs.
-    pub fn place(&self, desc: &TrainerDesc, devices: &mut Devices) {
-        devices.shard = Shard { rank: self.team.group.rank(), size: self.team.group.size() };
-        devices.neighbours = self.neighbours;
-        devices.sums_on_gpus = desc.trainer.nccl && desc.trainer.worker_name() == "sync";
+    /// Leaves the data and the dump to the ranks of the first stage.
+    pub fn set_readers(&mut self, readers: Option<&Arc<Team>>) {
+        self.readers = readers.cloned();
+        if let Some(readers) = readers.filter(|_| self.team.has_peers()) {
+            (self.ranks.rank, self.ranks.size) = (readers.group.rank(), readers.group.size());
+        }
+    }
+
+    pub fn reads(&self) -> bool {
+        self.readers.is_some()
     }
 
     pub fn sharing_rows(&self, desc: &TrainerDesc) -> Option<oxteam_dataset::Ranks> {
-        let group = &self.team.group;
-        self.team.has_peers().then(|| oxteam_dataset::Ranks {
+        let group = &self.readers.as_ref().filter(|readers| readers.has_peers())?.group;
+        Some(oxteam_dataset::Ranks {
             rank: group.rank(),
             size: group.size(),
             // By default a step has equally many batches for each rank.
@@ -115,7 +123,7 @@ impl Job {
     /// What a run on several ranks needs. The description may have changed since they met.
     pub fn check_run(&self, desc: &TrainerDesc, mode: Mode, cancel: &Cancel) -> Result<()> {
         let problem = match desc.trainer.worker_name() {
-            "sync" => "",
+            "sync" | "heter" => "",
             "hogwild" if mode == Mode::Infer => "",
             "hogwild" => {
                 "Hogwild cannot train on several ranks: its workers update shared memory, which ranks do not have, so each would train a model of its own; use \"sync\""
@@ -183,20 +191,22 @@ impl Job {
         keep: &[PartState],
         cancel: &Cancel,
     ) -> Result<()> {
-        let clears_itself = !self.team.has_peers() && (keep.is_empty() || self.ranks.size > 1);
+        let readers = self.readers.as_ref().unwrap_or(&self.team);
+        let clears_itself = !readers.has_peers() && (keep.is_empty() || self.ranks.size > 1);
         if clears_itself || dump.append {
             return Ok(());
         }
         // A folder may be shared or be each machine's own. Rank 0 goes first, so that the others
         // find a shared one empty.
         let is_local = scheme_of(to.path).is_none();
-        for clears in
-            [self.ranks.rank == 0, self.ranks.rank > 0 && self.neighbours.rank == 0 && is_local]
-        {
+        for clears in [
+            self.ranks.rank == 0,
+            self.ranks.rank > 0 && readers.group.neighbours().0 == 0 && is_local,
+        ] {
             if clears {
                 Dump::clear(dump, to, keep, cancel)?;
             }
-            self.team.share("the clearing of the dump folder", Vec::<u8>::new(), cancel)?;
+            readers.share("the clearing of the dump folder", Vec::<u8>::new(), cancel)?;
         }
         Ok(())
     }

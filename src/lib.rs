@@ -46,6 +46,7 @@ mod config;
 mod datasets;
 mod desc;
 mod footprint;
+pub mod heter;
 mod job;
 pub mod lifecycle;
 mod model;

@@ -8,7 +8,7 @@ use oxteam_base::config::require;
 use oxteam_base::{Batch, Cancel, Dtype, Monitor, catch_panic, names, run_scoped};
 use oxteam_dataset::{Dataset, Part, Schema, Settings, Source};
 use oxteam_dump::Chunk;
-use oxteam_engine::{OpRegistry, Plan, ValueId, builtin_ops};
+use oxteam_engine::{Half, OpRegistry, Plan, ValueId, builtin_ops};
 use parking_lot::Mutex;
 
 use crate::{
@@ -219,7 +219,7 @@ impl Predictor {
     ) -> Result<bool> {
         let loaded = scope.load(read)?;
         if loaded && scope.rows() > 0 {
-            scope.pull().and_then(|()| scope.compute(None, None))?;
+            scope.pull().and_then(|()| scope.compute(Half::Both, None, None))?;
         }
         Ok(loaded)
     }

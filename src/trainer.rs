@@ -6,10 +6,11 @@ use std::sync::Arc;
 use oxteam_base::{Cancel, catch_panic};
 use oxteam_dataset::{Shuffles, Source};
 use oxteam_engine::{Plan, Program};
-use oxteam_workers::{BatchCallback, WorkerRegistry};
+use oxteam_workers::{BatchCallback, Line, WorkerRegistry};
 
 use crate::checkpoint::Resumption;
 use crate::datasets::Datasets;
+use crate::heter::Stages;
 use crate::job::Job;
 use crate::lifecycle::{self, Initialized, Mode};
 use crate::model::{Base, Inference, Restored, Saver};
@@ -50,7 +51,8 @@ pub struct MultiTrainer {
     /// What a delta would be saved on.
     pub(crate) base: Option<Base>,
     /// The workers' scopes of the last run.
-    pub(crate) scopes: Vec<Scope>,
+    pub(crate) line: Option<Line>,
+    pub(crate) stages: Stages,
     pub(crate) workers: WorkerRegistry,
     pub(crate) on_batch: Vec<Box<BatchCallback>>,
     pub(crate) on_epoch: Vec<Box<EpochCallback>>,
@@ -153,15 +155,14 @@ impl MultiTrainer {
         &self.root
     }
 
-    /// The scope of worker `index` as the last run left it, with that worker's last batch.
+    /// The scope of worker `index` as the last run left it, with that worker's last batch. Of
+    /// several stages, it is this rank's first.
     pub fn worker_scope(&self, index: usize) -> Result<&Scope> {
+        let scopes = self.line.as_ref().map_or(&[][..], |line| &line.stations[0].scopes);
         let missing = || {
-            Error::config(format!(
-                "there is no worker {index}; the last run had {}",
-                self.scopes.len()
-            ))
+            Error::config(format!("there is no worker {index}; the last run had {}", scopes.len()))
         };
-        self.scopes.get(index).ok_or_else(missing)
+        scopes.get(index).ok_or_else(missing)
     }
 
     /// A handle that stops a run from another thread.
@@ -203,6 +204,9 @@ impl MultiTrainer {
         &mut self,
         files: impl IntoIterator<Item = impl Into<PathBuf>>,
     ) -> Result<()> {
+        if !self.job.reads() {
+            return Ok(());
+        }
         self.datasets.start_preload(files.into_iter().map(Into::into).collect())
     }
 
@@ -238,11 +242,14 @@ impl MultiTrainer {
         self.desc.text = None;
     }
 
-    /// Work on the rows that the cancel handle can stop, as it stops a run.
-    fn between_runs<T>(
+    /// Work on the rows that the cancel handle can stop, as it stops a run. A rank of later stages has none.
+    fn between_runs<T: Default>(
         &mut self,
         work: impl FnOnce(&mut Datasets, &Cancel) -> Result<T>,
     ) -> Result<T> {
+        if !self.job.reads() {
+            return Ok(T::default());
+        }
         let outcome = catch_panic(|| work(&mut self.datasets, &self.cancel.current()));
         self.cancel.end_run();
         self.job.watch(outcome.map_err(|error| self.desc.annotate(error)))
@@ -270,10 +277,13 @@ impl MultiTrainer {
         self.datasets.main.restore(Shuffles { passes, spreads: 0 });
     }
 
-    pub(crate) fn new_scopes(&self, plan: &Arc<Plan>) -> Result<Vec<Scope>> {
-        (0..self.datasets.main.schema().readers())
-            .map(|worker| Scope::new(&self.root, plan, worker))
-            .collect()
+    /// Each rank's number of readers.
+    pub(crate) fn count_readers(&self, cancel: &Cancel) -> Result<Vec<usize>> {
+        self.job.gather("the counting of workers", &self.datasets.main.schema().readers(), cancel)
+    }
+
+    pub(crate) fn new_line(&self, plans: &[Arc<Plan>], readers: &[usize]) -> Result<Line> {
+        self.stages.new_line(&self.root, plans, self.job.team.group.rank(), readers)
     }
 
     pub(crate) fn end_run(&mut self) {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use oxteam_base::Result;
 
@@ -23,7 +24,7 @@ pub struct Traffic {
 pub struct Channel {
     group: Group,
     kind: u64,
-    what: &'static str,
+    what: Arc<str>,
     /// Shared by its clones.
     pub traffic: Arc<Traffic>,
 }
@@ -31,23 +32,29 @@ pub struct Channel {
 impl Group {
     /// All members must make their channels in the same order. `what` completes "waiting in".
     #[doc(hidden)]
-    pub fn channel(&self, what: &'static str) -> Channel {
+    pub fn channel(&self, what: &str) -> Channel {
         // A second kind carries the results of sums.
         self.numbered_channel(self.shared.channels.fetch_add(2, Ordering::Relaxed), what)
     }
 
     /// A channel that members name alike, without having to make it together.
     #[doc(hidden)]
-    pub fn named_channel(&self, name: u32, what: &'static str) -> Channel {
+    pub fn named_channel(&self, name: u32, what: &str) -> Channel {
         self.numbered_channel(1 << 63 | u64::from(name) << 1, what)
     }
 
-    fn numbered_channel(&self, kind: u64, what: &'static str) -> Channel {
-        Channel { group: self.clone(), kind, what, traffic: Arc::default() }
+    fn numbered_channel(&self, kind: u64, what: &str) -> Channel {
+        Channel { group: self.clone(), kind, what: what.into(), traffic: Arc::default() }
     }
 }
 
 impl Channel {
+    /// The same channel, whose waits are those of [`Group::calm`].
+    #[must_use]
+    pub fn calm(&self, timeout: Duration) -> Self {
+        Self { group: self.group.calm(timeout), ..self.clone() }
+    }
+
     /// Returns at once.
     pub fn post(&self, peer: usize, place: [u64; 2], body: Bytes) -> Result<()> {
         self.post_as(self.kind, peer, place, body)

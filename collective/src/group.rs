@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use oxteam_base::{Cancel, Error, Result};
+use oxteam_base::{Cancel, Error, Result, mix64};
 
 use crate::mailbox::{Endpoint, Key, Message, Patience};
 use crate::nccl::{self, GroupNccl, UniqueId};
@@ -26,6 +26,8 @@ pub(crate) const FIRST_CHANNEL: u64 = 4;
 pub struct Group {
     pub(crate) shared: Arc<Shared>,
     pub(crate) cancel: Option<Cancel>,
+    /// How this handle waits, if not as the group does: for how long, and asleep from the start.
+    calm: Option<Duration>,
 }
 
 pub(crate) struct Shared {
@@ -88,7 +90,8 @@ impl Group {
             destroyed: AtomicBool::new(false),
         };
         // Its calls 0 and 1 find the neighbours, and pass on NCCL's id.
-        let host_only = Self { shared: Arc::new(shared((0, 1), None)), cancel: None };
+        let handle = |shared| Self { shared: Arc::new(shared), cancel: None, calm: None };
+        let host_only = handle(shared((0, 1), None));
         let open = |number: u64, problem: Option<&Error>, body: Vec<u8>| {
             let signature = format!(
                 "the making of {name} over {}",
@@ -108,14 +111,14 @@ impl Group {
         let neighbours =
             (hosts[..rank].iter().filter(is_here).count(), hosts.iter().filter(is_here).count());
         let Some(gpu) = options.gpu else {
-            return Ok(Self { shared: Arc::new(shared(neighbours, None)), cancel: None });
+            return Ok(handle(shared(neighbours, None)));
         };
 
         let ready = nccl::check_gpu(gpu).and_then(|()| (rank == 0).then(UniqueId::new).transpose());
         let ids =
             open(1, ready.as_ref().err(), ready.iter().flatten().flat_map(|id| id.0).collect())?;
         let nccl = GroupNccl::new(gpu, UniqueId::from_bytes(&ids[0].body)?, &host_only)?;
-        Ok(Self { shared: Arc::new(shared(neighbours, Some(nccl))), cancel: None })
+        Ok(handle(shared(neighbours, Some(nccl))))
     }
 
     /// 0 for the group of all ranks, and then 1, 2, ... in the order of their making.
@@ -148,7 +151,29 @@ impl Group {
     #[doc(hidden)]
     #[must_use]
     pub fn until(&self, cancel: &Cancel) -> Self {
-        Self { shared: Arc::clone(&self.shared), cancel: Some(cancel.clone()) }
+        Self { cancel: Some(cancel.clone()), ..self.clone() }
+    }
+
+    /// The same group, for threads that outnumber the cores: a wait sleeps at once, and lasts up to `timeout`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn calm(&self, timeout: Duration) -> Self {
+        Self { calm: Some(timeout), ..self.clone() }
+    }
+
+    /// A group of these members, ascending, who alone call it. Each `tag` can be used once.
+    #[doc(hidden)]
+    pub fn subgroup(
+        &self,
+        members: &[usize],
+        (tag, name): (u64, &str),
+        options: &GroupOptions,
+    ) -> Result<Self> {
+        let Shared { endpoint, id, members: all, .. } = &*self.shared;
+        // The ids of a cluster's own groups count up from 1.
+        let id = mix64(mix64(*id) ^ tag) >> 2 | 1 << 62;
+        let members = members.iter().map(|member| all[*member]).collect();
+        Self::connect(endpoint, id, (0, name.to_owned()), members, options)
     }
 
     pub(crate) fn destroy(&self) {
@@ -200,7 +225,12 @@ impl Group {
         endpoint.take(
             senders,
             key,
-            &Patience { timeout: *timeout, cancel: self.cancel.as_ref(), waiting_in },
+            &Patience {
+                timeout: self.calm.unwrap_or(*timeout),
+                eager: self.calm.is_none(),
+                cancel: self.cancel.as_ref(),
+                waiting_in,
+            },
         )
     }
 }

@@ -32,7 +32,8 @@ pub(crate) struct Message {
 pub(crate) struct Mailbox {
     /// By sender and key, in the order of sending.
     arrived: Mutex<HashMap<(usize, Key), VecDeque<Message>>>,
-    changed: Condvar,
+    /// By a hash of the key, so that a message wakes few who wait for another.
+    changed: [Condvar; 32],
     /// The first failure of any rank, after which no call succeeds.
     pub failure: OnceLock<Error>,
 }
@@ -45,10 +46,16 @@ impl Mailbox {
             let kind =
                 if message.body.is_empty() { ErrorKind::Collective } else { ErrorKind::Config };
             self.failure.get_or_init(|| Error::new(kind, format!("rank {from} failed: {cause}")));
+            self.changed.iter().for_each(|changed| _ = changed.notify_all());
         } else {
             arrived.entry((from, key)).or_default().push_back(message);
+            self.bell(key).notify_all();
         }
-        self.changed.notify_all();
+    }
+
+    fn bell(&self, [_, kind, number, lane]: Key) -> &Condvar {
+        let sum = kind.wrapping_mul(7).wrapping_add(number).wrapping_add(lane.wrapping_mul(5));
+        &self.changed[sum as usize % self.changed.len()]
     }
 }
 
@@ -69,6 +76,7 @@ pub(crate) struct Endpoint {
 /// How long to wait, and what to say if that was not enough.
 pub(crate) struct Patience<'a> {
     pub timeout: Duration,
+    pub eager: bool,
     pub cancel: Option<&'a Cancel>,
     pub waiting_in: &'a dyn Fn() -> String,
 }
@@ -120,18 +128,18 @@ impl Endpoint {
                 }
                 outcome => outcome,
             };
-            if stopped.is_ok() && waited >= EAGER_WAIT {
+            let sleeps = !patience.eager || waited >= EAGER_WAIT;
+            if stopped.is_ok() && sleeps {
                 // Nothing arrives over MPI unless somebody asks.
-                let nap = if matches!(self.transport, Transport::Mpi(_)) {
-                    NAP.max(waited / 200)
-                } else {
-                    TICK
-                };
-                self.mailbox.changed.wait_for(&mut arrived, nap.min(TICK));
+                let asks = matches!(self.transport, Transport::Mpi(_)) && senders != [self.rank];
+                let nap = if asks { NAP.max(waited / 200) } else { TICK };
+                self.mailbox.bell(key).wait_for(&mut arrived, nap.min(TICK));
             }
             drop(arrived);
             stopped.inspect_err(|error| self.fail(error))?;
-            std::thread::yield_now();
+            if !sleeps {
+                std::thread::yield_now();
+            }
         }
     }
 
@@ -156,14 +164,18 @@ impl Endpoint {
 
     fn stall(&self, late: &[&usize], patience: &Patience<'_>) -> Error {
         const SHOWN: usize = 8;
+        let (seconds, what) = (patience.timeout.as_secs_f64(), (patience.waiting_in)());
+        if late == [&self.rank] {
+            return failure(format!(
+                "nothing has come for {seconds} s in {what}; it is stuck (if it is only slow, raise the timeout)"
+            ));
+        }
         let mut names: Vec<String> = late.iter().take(SHOWN).map(ToString::to_string).collect();
         names.extend((late.len() > SHOWN).then(|| format!("and {} more", late.len() - SHOWN)));
         failure(format!(
-            "rank {} has waited {} s for rank {} in {}; that rank is stopped or stuck, or makes other calls (if it is only slow, raise the timeout)",
+            "rank {} has waited {seconds} s for rank {} in {what}; that rank is stopped or stuck, or makes other calls (if it is only slow, raise the timeout)",
             self.rank,
-            patience.timeout.as_secs_f64(),
             names.join(", "),
-            (patience.waiting_in)()
         ))
     }
 }

@@ -36,6 +36,15 @@ impl ModelDesc {
         list metrics: MetricDesc,
     }
 
+    /// The same model, with nothing said of where it runs.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn unplaced(mut self) -> Self {
+        self.tables.iter_mut().for_each(|table| table.device = None);
+        self.layers.iter_mut().for_each(|layer| layer.device = None);
+        self
+    }
+
     /// Only what these outputs need, with no loss or metrics, and the names of all that it reads.
     #[doc(hidden)]
     pub fn pruned(&self, outputs: &[String]) -> Result<(Self, HashSet<String>)> {
@@ -61,12 +70,7 @@ impl ModelDesc {
                 layer.keys.get("table").and_then(toml::Value::as_str) == Some(&table.name)
             })
         };
-        let tables = self
-            .tables
-            .iter()
-            .filter(is_read)
-            .map(|table| TableDesc { device: None, ..table.clone() })
-            .collect();
+        let tables = self.tables.iter().filter(is_read).cloned().collect();
         Ok((Self { outputs: outputs.to_vec(), tables, layers, ..Self::default() }, used))
     }
 }
@@ -108,6 +112,10 @@ pub struct LayerDesc {
     pub op: String,
     /// Slots and earlier layers; `C1..C26` stands for a range.
     pub inputs: Vec<String>,
+    /// `cpu`, `cpu:N`, `cuda` or `cuda:N`; by default `trainer.device`. Each run of layers on one
+    /// device is a stage of a pipeline.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
     #[serde(flatten)]
     pub(crate) keys: toml::Table,
     /// A key whose value TOML cannot hold, which is reported when the model is built.
@@ -127,6 +135,7 @@ impl LayerDesc {
             name: name.into(),
             op: op.into(),
             inputs,
+            device: None,
             keys: toml::Table::new(),
             unusable_key: None,
         }
@@ -135,12 +144,15 @@ impl LayerDesc {
     /// Sets one of the op's keys, as in `.with("units", 64).with("activation", "relu")`.
     #[must_use]
     pub fn with(mut self, key: impl Into<String>, value: impl Serialize) -> Self {
-        match toml::Value::try_from(value) {
-            Ok(value) => _ = self.keys.insert(key.into(), value),
-            Err(_) => self.unusable_key = Some(key.into()),
+        match (key.into(), toml::Value::try_from(value)) {
+            (key, Ok(toml::Value::String(device))) if key == "device" => self.device = Some(device),
+            (key, Ok(value)) => _ = self.keys.insert(key, value),
+            (key, Err(_)) => self.unusable_key = Some(key),
         }
         self
     }
+
+    setters! { some_into device: String }
 }
 
 // By hand, because serde's `flatten` would lose the position of an error.
@@ -156,13 +168,14 @@ impl<'de> Deserialize<'de> for LayerDesc {
             }
 
             fn visit_map<A: de::MapAccess<'de>>(self, mut map: A) -> Result<LayerDesc, A::Error> {
-                let (mut name, mut op, mut inputs, mut keys) =
-                    (None, None, None, toml::Table::new());
+                let (mut name, mut op, mut inputs, mut device) = (None, None, None, None);
+                let mut keys = toml::Table::new();
                 while let Some(key) = map.next_key::<String>()? {
                     match key.as_str() {
                         "name" => name = Some(map.next_value()?),
                         "op" => op = Some(map.next_value()?),
                         "inputs" => inputs = Some(map.next_value()?),
+                        "device" => device = map.next_value()?,
                         _ => _ = keys.insert(key, map.next_value()?),
                     }
                 }
@@ -179,6 +192,7 @@ impl<'de> Deserialize<'de> for LayerDesc {
                     name: name.ok_or_else(|| missing("name"))?,
                     op: op.ok_or_else(|| missing("op"))?,
                     inputs: inputs.ok_or_else(|| missing("inputs"))?,
+                    device,
                     keys,
                     unusable_key: None,
                 })

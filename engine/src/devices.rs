@@ -1,5 +1,6 @@
-//! Where workers compute: the value of `trainer.device`.
+//! Where workers compute: the value of `trainer.device`, or of a layer's `device`.
 
+use oxteam_base::config::require;
 use oxteam_base::{Error, Result};
 
 use crate::Shard;
@@ -37,6 +38,36 @@ impl Devices {
             }
         };
         Ok(Self { gpus, tf32, ..Self::default() })
+    }
+
+    /// Those of a stage, whose device has been checked.
+    pub fn of_stage(device: &str, tf32: bool) -> Result<Self> {
+        Self::parse(if device.starts_with("cpu:") { "cpu" } else { device }, tf32)
+    }
+
+    pub(crate) fn check_layers(device: &str) -> Result<()> {
+        let is_pool = device.strip_prefix("cpu:").is_some_and(|pool| pool.parse::<u16>().is_ok());
+        require(
+            is_pool || Self::parse(device, false).is_ok(),
+            "device",
+            format!(
+                "`{device}` is no device; write cpu, cpu:N for threads of its own, cuda or cuda:N"
+            ),
+        )
+    }
+
+    /// The one name of a layer's device. `cuda` stands for the GPUs that the default lists, if any.
+    pub(crate) fn of_layer(given: Option<&str>, default: &str) -> String {
+        let text = match given {
+            Some("cuda") if default.starts_with("cuda") => default,
+            given => given.unwrap_or(default),
+        };
+        let Some((kind, list)) = text.split_once(':') else { return text.to_owned() };
+        let numbers = list.split(',').filter_map(|number| number.trim().parse::<usize>().ok());
+        match (kind, numbers.map(|number| number.to_string()).collect::<Vec<_>>().join(",")) {
+            ("cpu", pool) if pool == "0" => "cpu".to_owned(),
+            (_, list) => format!("{kind}:{list}"),
+        }
     }
 
     /// Whether workers compute on GPUs.

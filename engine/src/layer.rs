@@ -49,7 +49,7 @@ pub(crate) struct Needs {
 
 impl<'a> LayerSetup<'a> {
     pub(crate) fn new(desc: &'a LayerDesc, program: &'a Program, inputs: &'a [ValueId]) -> Self {
-        Self { desc, program, inputs, asked: Vec::new(), needs: Needs::default() }
+        Self { desc, program, inputs, asked: vec!["device".to_owned()], needs: Needs::default() }
     }
 
     /// The types of exactly `N` inputs. An `id` slot of fixed width arrives as floats.
@@ -170,6 +170,7 @@ impl<'a> LayerSetup<'a> {
             )
             .at(key));
         }
+        require(!self.desc.keys.contains_key("device"), "device", "must be a string")?;
         if let Some(key) = self.unasked().next() {
             let known = names::suggest(key, &self.asked);
             return Err(Error::config(format!(

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::Ordering;
 
-use oxteam_base::Result;
+use oxteam_base::{Error, Result};
 
 use crate::root::TableStore;
 use crate::{Optimizer, RootScope};
@@ -18,59 +18,69 @@ impl RootScope {
 
     /// The updates that have been applied.
     pub fn updates(&self) -> u64 {
-        self.steps.load(Ordering::Relaxed)
+        self.parts().next().map_or(0, |part| part.steps.load(Ordering::Relaxed))
     }
 
     pub fn set_updates(&self, updates: u64) {
-        self.steps.store(updates, Ordering::Relaxed);
+        self.parts().for_each(|part| part.steps.store(updates, Ordering::Relaxed));
     }
 
     /// One array of a layer's parameter.
     pub fn array(&self, name: &str, array: usize) -> Result<Vec<f32>> {
-        let param = self.layer_param(name)?;
-        match &self.gpus {
+        let Some(part) = self.part_with(name)? else {
+            let rank = self.other_holder(name)?.unwrap_or_default();
+            return Err(Error::config(format!("`{name}` is in a stage on rank {rank}")));
+        };
+        let param = part.layer_param(name)?;
+        match &part.gpus {
             Some((_, dense)) => dense.get(param, array),
-            None => Ok(self.dense[param].get(array)),
+            None => Ok(part.dense[param].get(array)),
         }
     }
 
+    /// A parameter of other ranks' stages is passed over.
     pub fn set_array(&self, name: &str, array: usize, values: &[f32]) -> Result<()> {
-        let param = self.layer_param(name)?;
-        match &self.gpus {
+        let Some(part) = self.part_with(name)? else { return Ok(()) };
+        let param = part.layer_param(name)?;
+        match &part.gpus {
             Some((_, dense)) => dense.set(param, array, values)?,
-            None => self.dense[param].set(array, values),
+            None => part.dense[param].set(array, values),
         }
         Ok(())
     }
 
     /// Fills the first so many arrays of this rank's rows for these ids.
     pub fn read_rows(&self, table: &str, ids: &[u64], arrays: &mut [&mut [f32]]) -> Result<()> {
-        match self.table(table)?.0 {
-            TableStore::Host(table) => table.read_rows(ids, arrays),
-            TableStore::Device(table) => table.read_rows(ids, arrays),
+        match self.store(table)? {
+            Some(TableStore::Host(table)) => table.read_rows(ids, arrays),
+            Some(TableStore::Device(table)) => table.read_rows(ids, arrays),
+            None => Ok(()),
         }
     }
 
     pub fn write_rows(&self, table: &str, ids: &[u64], arrays: &[&[f32]]) -> Result<()> {
-        match self.table(table)?.0 {
-            TableStore::Host(table) => table.write_rows(ids, arrays),
-            TableStore::Device(table) => table.write_rows(ids, arrays),
+        match self.store(table)? {
+            Some(TableStore::Host(table)) => table.write_rows(ids, arrays),
+            Some(TableStore::Device(table)) => table.write_rows(ids, arrays),
+            None => Ok(()),
         }
     }
 
     /// Says that about so many rows are coming, over all ranks.
     pub fn expect_rows(&self, table: &str, rows: usize) -> Result<()> {
-        self.table(table)?.0.on_host().map_or(Ok(()), |table| table.reserve(rows / self.shard.size))
+        let ranks = self.part_with(table)?.map_or(1, |part| part.shard.size);
+        let on_host = self.store(table)?.and_then(TableStore::on_host);
+        on_host.map_or(Ok(()), |table| table.reserve(rows / ranks))
     }
 
     /// Of this rank's ids, those whose rows may have changed since the last `forget_changes`.
     pub fn changed_ids(&self, table: &str) -> Result<Vec<u64>> {
         let lazy = self.optimizer.is_none_or(|optimizer| optimizer.lazy);
-        Ok(self.table(table)?.0.ids(lazy))
+        Ok(self.store(table)?.map_or_else(Vec::new, |store| store.ids(lazy)))
     }
 
     pub fn forget_changes(&self) {
-        self.tables.iter().for_each(|store| match store {
+        self.parts().flat_map(|part| &part.tables).for_each(|store| match store {
             TableStore::Host(table) => table.forget_changes(),
             TableStore::Device(table) => table.forget_changes(),
         });

@@ -1,13 +1,15 @@
 //! From a program to what a scope runs: the needed nodes, with names resolved to buffers.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use oxteam_base::{Error, Result, ValueType};
+use oxteam_base::{Error, Result, Slot, ValueType};
 
-use crate::RootScope;
 use crate::buckets::Bucket;
 use crate::op::Access;
 use crate::program::{Node, Program, Role, ValueId};
+use crate::split::RECEIVE;
+use crate::{Cut, RootScope};
 
 /// Where a scope keeps a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +57,27 @@ impl Task {
     }
 }
 
+/// Some of a step's tasks. A stage waits for the next between its two halves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Half {
+    /// Those that write values.
+    Forward,
+    /// Those that write gradients.
+    Backward,
+    /// All.
+    Both,
+}
+
+/// A task, for those who show a plan.
+pub struct TaskView<'a> {
+    /// The op's name, with `_grad` for its gradient.
+    pub label: &'a str,
+    /// The values that it reads.
+    pub reads: Vec<ValueId>,
+    /// The value that it writes or adds to.
+    pub result: ValueId,
+}
+
 /// The nodes that one kind of run needs, and the buffers that they share.
 pub struct Plan {
     pub(crate) program: Arc<Program>,
@@ -66,6 +89,10 @@ pub struct Plan {
     /// The values that the host reads after every step.
     pub(crate) shown: Vec<ValueId>,
     pub(crate) buckets: Vec<Bucket>,
+    /// What crosses between this stage and the one before, if there is one.
+    pub inlet: Option<Cut>,
+    /// The same, for the next stage.
+    pub outlet: Option<Cut>,
 }
 
 impl Plan {
@@ -78,17 +105,27 @@ impl Plan {
         keep: &[ValueId],
         shown: &[ValueId],
     ) -> Result<Arc<Self>> {
+        Self::checked(&root.program, training, root.gpus.is_some(), keep, shown).map(Arc::new)
+    }
+
+    pub(crate) fn checked(
+        program: &Arc<Program>,
+        training: bool,
+        on_gpus: bool,
+        keep: &[ValueId],
+        shown: &[ValueId],
+    ) -> Result<Self> {
         // On a GPU a table's kernels serve all its layers at once, before and after the other ops.
-        let plan = Self::build(&root.program, training, root.gpus.is_some(), keep, shown);
+        let plan = Self::build(program, training, on_gpus, keep, shown);
         let lacks_kernel =
-            |task: &&Task| root.gpus.is_some() && !task.looks_up() && task.node.op.cuda().is_none();
+            |task: &&Task| on_gpus && !task.looks_up() && task.node.op.cuda().is_none();
         match plan.tasks.iter().find(lacks_kernel) {
             Some(task) => Err(Error::config(format!(
-                "{} has no CUDA kernel; use built-in ops, or the CPU",
+                "{} has no CUDA kernel; use built-in ops, or the CPU, if only for that layer",
                 plan.describe(task)
             ))
             .at("trainer.device")),
-            None => Ok(Arc::new(plan)),
+            None => Ok(plan),
         }
     }
 
@@ -140,6 +177,8 @@ impl Plan {
             readable: Vec::new(),
             shown: shown.to_vec(),
             buckets: Vec::new(),
+            inlet: None,
+            outlet: None,
         };
         let mut locations: Vec<Option<Location>> =
             program.value_ids().map(|id| fixed_location(program, id)).collect();
@@ -201,6 +240,32 @@ impl Plan {
             .map(|task| (task.node.label.as_str(), self.program.name(task.node.result)))
     }
 
+    /// The kernel calls of a half. Receiving a gradient is none.
+    pub fn view(&self, half: Half) -> impl Iterator<Item = TaskView<'_>> {
+        self.tasks[self.range_of(half)].iter().filter(|task| !self.receives(task)).map(|task| {
+            let Node { label, result, .. } = &task.node;
+            TaskView { label, reads: reads(&task.node).collect(), result: *result }
+        })
+    }
+
+    pub(crate) fn range_of(&self, half: Half) -> Range<usize> {
+        let is_forward = |task: &Task| self.program.primal(task.node.result) == task.node.result;
+        match half {
+            Half::Forward => 0..self.tasks.partition_point(is_forward),
+            Half::Backward => self.tasks.partition_point(is_forward)..self.tasks.len(),
+            Half::Both => 0..self.tasks.len(),
+        }
+    }
+
+    /// The tasks that stand for gradients from the next stage.
+    pub(crate) fn received(&self) -> impl Iterator<Item = &Task> {
+        self.tasks[self.range_of(Half::Backward)].iter().take_while(|task| self.receives(task))
+    }
+
+    fn receives(&self, task: &Task) -> bool {
+        task.node.inputs.is_empty() && task.node.label == RECEIVE
+    }
+
     /// Where the gradient of `id` is after a step, if the plan computes it.
     pub(crate) fn gradient_buffer(&self, id: ValueId) -> Option<usize> {
         self.readable[self.program.values[id.0].gradient?.0]?.buffer()
@@ -220,14 +285,14 @@ impl Plan {
     fn allocate(&mut self, id: ValueId, free: &mut Vec<usize>) -> usize {
         let program = &self.program;
         let value_type = program.value_type(id);
+        // A later stage may lack the slot that names the runs, but has another value in them.
+        let has_runs = |slot: &Slot| slot.value_type.runs_of() == value_type.runs_of();
         let like = match program.role(program.primal(id)) {
-            Role::Param(_) | Role::Table(_) => Some(program.primal(id)),
-            _ => value_type.runs_of().and_then(|slot| program.find(slot)),
+            Role::Param(_) | Role::Table(_) => fixed_location(program, program.primal(id)),
+            _ if !value_type.is_variable_length() => None,
+            _ => program.slots.iter().position(has_runs).map(Location::Slot),
         };
-        let wanted = (
-            value_type.clone(),
-            like.and_then(|id| fixed_location(program, id)).map_or(Extent::Rows, Extent::Like),
-        );
+        let wanted = (value_type.clone(), like.map_or(Extent::Rows, Extent::Like));
         match free.iter().rposition(|buffer| self.buffers[*buffer] == wanted) {
             Some(found) => free.remove(found),
             None => {

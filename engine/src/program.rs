@@ -12,11 +12,12 @@ use crate::root::Initializer;
 use crate::stats::MetricSpec;
 use crate::weighting::UNWEIGHTED_ROWS;
 use crate::{
-    Init, LayerDesc, LayerSetup, MetricDesc, ModelDesc, Op, OpRegistry, ParamKind, TableDesc,
+    Devices, Init, LayerDesc, LayerSetup, MetricDesc, ModelDesc, Op, OpRegistry, ParamKind,
+    TableDesc,
 };
 
 /// A value's position in its program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ValueId(pub(crate) usize);
 
 /// Where a value comes from.
@@ -34,8 +35,11 @@ pub enum Role {
     Internal,
     /// `x@GRAD`, for this `x`.
     Gradient(ValueId),
+    /// In the program of one stage: the stage of this number, from 0, has it.
+    Remote(usize),
 }
 
+#[derive(Clone)]
 pub(crate) struct Value {
     pub name: String,
     pub value_type: ValueType,
@@ -62,6 +66,7 @@ impl ParamSpec {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct TableSpec {
     pub desc: TableDesc,
     pub init_range: f32,
@@ -92,7 +97,7 @@ pub(crate) struct Backward {
 }
 
 /// A checked model: its values, and the forward and backward nodes that compute them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Program {
     pub(crate) slots: Vec<Slot>,
     pub(crate) values: Vec<Value>,
@@ -101,6 +106,8 @@ pub struct Program {
     pub(crate) tables: Vec<TableSpec>,
     pub(crate) metrics: Vec<MetricSpec>,
     pub(crate) loss: Option<ValueId>,
+    /// The device that each layer names, and where its nodes end.
+    pub(crate) placements: Vec<(Option<String>, usize)>,
     rules: Vec<(usize, Rule)>,
     by_name: HashMap<String, ValueId>,
 }
@@ -120,6 +127,7 @@ impl Program {
             program
                 .add_layer(layer, is_loss, ops)
                 .map_err(|error| error.at(format!("layers[{index}]")))?;
+            program.placements.push((layer.device.clone(), program.nodes.len()));
         }
         for (index, metric) in model.metrics.iter().enumerate() {
             program.add_metric(metric).map_err(|error| error.at(format!("metrics[{index}]")))?;
@@ -269,6 +277,7 @@ impl Program {
     fn add_layer(&mut self, desc: &LayerDesc, is_loss: bool, ops: &OpRegistry) -> Result<ValueId> {
         names::check(&desc.name).map_err(|error| error.at("name"))?;
         ops.get(&desc.op).map_err(|error| error.at("op"))?;
+        desc.device.iter().try_for_each(|device| Devices::check_layers(device))?;
         let inputs = self.resolve(&desc.inputs, "inputs")?;
         require(!inputs.is_empty(), "inputs", "a layer needs at least one input")?;
         let Some(weight) = self.slots.iter().position(|slot| is_loss && slot.is_row_weight) else {

@@ -10,7 +10,7 @@ use crate::cuda::{DeviceDense, DeviceTable, Gpus};
 use crate::dense::Dense;
 use crate::program::TableSpec;
 use crate::table::Table;
-use crate::{Devices, Optimizer, Program, Role, Shard, TableDesc};
+use crate::{Devices, Optimizer, Partition, Program, Role, Shard, TableDesc};
 
 /// What kind of parameter a name stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +36,7 @@ pub enum ParamKind {
 /// It can be read while workers train. A value is then consistent only chunk by chunk.
 ///
 /// On several ranks, each has all of the layers' parameters and its own share of each table's rows.
+/// Where stages are on ranks of their own, a rank has only the parameters of its stages.
 pub struct RootScope {
     pub(crate) program: Arc<Program>,
     pub(crate) optimizer: Option<Optimizer>,
@@ -47,6 +48,16 @@ pub struct RootScope {
     pub(crate) shard: Shard,
     /// Updates applied so far.
     pub(crate) steps: AtomicU64,
+    /// Of a program that is split, whose stages hold all parameters.
+    pub(crate) split: Option<(Arc<Partition>, Vec<StageRoot>)>,
+}
+
+/// The parameters of one stage.
+pub struct StageRoot {
+    /// On the ranks that run it.
+    pub root: Option<Arc<RootScope>>,
+    /// Those ranks, ascending.
+    pub ranks: Vec<usize>,
 }
 
 pub(crate) enum TableStore {
@@ -118,7 +129,56 @@ impl RootScope {
             gpus,
             shard: devices.shard,
             steps: AtomicU64::new(0),
+            split: None,
         })
+    }
+
+    /// The parameters of all stages under one roof, as the rank `shard` of the job sees them.
+    #[doc(hidden)]
+    pub fn of_stages(
+        partition: &Arc<Partition>,
+        optimizer: Option<Optimizer>,
+        shard: Shard,
+        stages: Vec<StageRoot>,
+    ) -> Self {
+        Self {
+            program: Arc::clone(&partition.whole),
+            optimizer,
+            dense: Vec::new(),
+            tables: Vec::new(),
+            gpus: None,
+            shard,
+            steps: AtomicU64::new(0),
+            split: Some((Arc::clone(partition), stages)),
+        }
+    }
+
+    /// Those of a stage that this rank runs.
+    #[doc(hidden)]
+    pub fn of_stage(whole: &Arc<Self>, stage: usize) -> &Arc<Self> {
+        whole.split.as_ref().and_then(|(_, stages)| stages[stage].root.as_ref()).unwrap_or(whole)
+    }
+
+    /// The root scopes on this rank that hold parameters themselves.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &Self> {
+        let stages = self.split.iter().flat_map(|(_, stages)| stages);
+        stages.filter_map(|stage| stage.root.as_deref()).chain(self.split.is_none().then_some(self))
+    }
+
+    /// The one of them that holds a parameter, or some of its rows.
+    pub(crate) fn part_with(&self, name: &str) -> Result<Option<&Self>> {
+        Ok(self.stage_with(name)?.map_or(Some(self), |stage| stage.root.as_deref()))
+    }
+
+    /// The first rank that has a layer's parameter, unless this one has it too.
+    #[doc(hidden)]
+    pub fn other_holder(&self, name: &str) -> Result<Option<usize>> {
+        Ok(self.stage_with(name)?.filter(|stage| stage.root.is_none()).map(|stage| stage.ranks[0]))
+    }
+
+    fn stage_with(&self, name: &str) -> Result<Option<&StageRoot>> {
+        let id = self.program.find(name).ok_or_else(|| self.no_such(name))?;
+        Ok(self.split.as_ref().map(|(partition, stages)| &stages[partition.home(id)]))
     }
 
     /// The numbers of the GPUs that workers are spread over; none on the CPU.
@@ -152,8 +212,11 @@ impl RootScope {
     /// The same, for many ids.
     #[doc(hidden)]
     pub fn owners(&self, table: &str) -> Result<impl Fn(u64) -> usize + use<>> {
-        let (shard, fixed) = (self.shard, self.table(table)?.1.rows.is_some());
-        Ok(move |id| shard.owner(id, fixed))
+        let fixed = self.table_desc(table)?.rows.is_some();
+        let ranks = self.stage_with(table)?.map(|stage| stage.ranks.clone());
+        let ranks = ranks.unwrap_or_else(|| (0..self.shard.size).collect());
+        let shard = Shard { rank: 0, size: ranks.len() };
+        Ok(move |id| if shard.size == 1 { ranks[0] } else { ranks[shard.owner(id, fixed)] })
     }
 
     /// The names of the tables, then of the layers' parameters.
@@ -174,17 +237,17 @@ impl RootScope {
 
     /// The ids that a table has rows for on this rank, ascending.
     pub fn ids(&self, table: &str) -> Result<Vec<u64>> {
-        Ok(self.table(table)?.0.ids(false))
+        Ok(self.store(table)?.map_or_else(Vec::new, |store| store.ids(false)))
     }
 
     /// A copy of a table's rows for these ids. An id without a row gives zeros, and one of
     /// another [`owner`](Self::owner) an error.
     pub fn rows(&self, table: &str, ids: &[u64]) -> Result<Tensor> {
-        let desc = self.table(table)?.1;
-        if let Some(id) = ids.iter().find(|id| !self.holds(desc, **id)) {
+        let (desc, owner) = (self.table_desc(table)?, self.owners(table)?);
+        if let Some(id) = ids.iter().find(|id| owner(**id) != self.shard.rank) {
             return Err(Error::config(format!(
                 "id {id} of table `{table}` is on rank {}",
-                self.owner(table, *id)?
+                owner(*id)
             )));
         }
         let mut values = vec![0.0; ids.len() * desc.dim];
@@ -195,7 +258,7 @@ impl RootScope {
     /// Replaces all of a layer's parameter or of a fixed table, row-major. The optimizer's state stays.
     pub fn set(&self, name: &str, values: &[f32]) -> Result<()> {
         let Param::Dense(index) = self.find(name)? else {
-            return match self.table(name)?.1.rows {
+            return match self.table_desc(name)?.rows {
                 Some(rows) => self.set_rows(name, &(0..rows).collect::<Vec<_>>(), values),
                 None => Err(Error::config(format!("`{name}` is a growing table; use set_rows"))),
             };
@@ -207,7 +270,7 @@ impl RootScope {
     /// Replaces a table's rows for these ids, adding those that a growing table lacks. Other
     /// ranks' ids are passed over, so that all ranks can be given the same rows.
     pub fn set_rows(&self, table: &str, ids: &[u64], values: &[f32]) -> Result<()> {
-        let desc = self.table(table)?.1;
+        let (desc, owner) = (self.table_desc(table)?, self.owners(table)?);
         check_values(table, values, ids.len() * desc.dim)?;
         if let Some(rows) = desc.rows
             && let Some(id) = ids.iter().find(|id| **id >= rows)
@@ -216,8 +279,9 @@ impl RootScope {
                 "table `{table}` has {rows} rows, and so no id {id}"
             )));
         }
-        let own =
-            || ids.iter().zip(values.chunks(desc.dim)).filter(|(id, _)| self.holds(desc, **id));
+        let own = || {
+            ids.iter().zip(values.chunks(desc.dim)).filter(|(id, _)| owner(**id) == self.shard.rank)
+        };
         let ids: Vec<u64> = own().map(|(id, _)| *id).collect();
         self.write_rows(
             table,
@@ -231,10 +295,6 @@ impl RootScope {
     pub fn kind(&self, name: &str) -> Result<ParamKind> {
         let kind = self.program.find(name).and_then(|id| self.program.param_kind(id));
         kind.ok_or_else(|| self.no_such(name))
-    }
-
-    fn holds(&self, table: &TableDesc, id: u64) -> bool {
-        self.shard.size == 1 || self.shard.owner(id, table.rows.is_some()) == self.shard.rank
     }
 
     fn no_such(&self, name: &str) -> Error {
@@ -259,9 +319,19 @@ impl RootScope {
         }
     }
 
-    pub(crate) fn table(&self, name: &str) -> Result<(&TableStore, &TableDesc)> {
+    /// This rank's rows of a table, if it has any.
+    pub(crate) fn store(&self, name: &str) -> Result<Option<&TableStore>> {
+        self.table_number(name)?;
+        self.part_with(name)?.map(|part| Ok(&part.tables[part.table_number(name)?])).transpose()
+    }
+
+    fn table_desc(&self, name: &str) -> Result<&TableDesc> {
+        Ok(&self.program.tables[self.table_number(name)?].desc)
+    }
+
+    fn table_number(&self, name: &str) -> Result<usize> {
         match self.find(name)? {
-            Param::Table(index) => Ok((&self.tables[index], &self.program.tables[index].desc)),
+            Param::Table(index) => Ok(index),
             Param::Dense(_) => {
                 Err(Error::config(format!("`{name}` is a layer's parameter, not a table")))
             }

@@ -31,7 +31,8 @@ pub(crate) fn run(
     cancel: &Cancel,
 ) -> Result<CheckReport> {
     let mode = if desc.optimizer.is_some() { Mode::Train } else { Mode::Infer };
-    let outputs = Outputs::new(desc, &blueprint.program, mode)?;
+    let outputs = Outputs::new(desc, &blueprint.stages.partition, mode)?;
+    let plans = outputs.taps.plans(&blueprint.stages.partition)?;
     if let Some(path) = &desc.trainer.init_from {
         require(path.exists(), "trainer.init_from", format!("{} does not exist", path.display()))?;
     }
@@ -43,7 +44,7 @@ pub(crate) fn run(
         (dataset.shuffle, dataset.slots_shuffle) = (crate::Shuffle::None, Vec::new());
     })?;
     datasets.prepare(mode, 1, cancel)?;
-    if let (Some(dump), Some((_, path))) = (&desc.dump, &outputs.dump) {
+    if let (Some(dump), Some(path)) = (&desc.dump, &outputs.dump_path) {
         let (ranks, storage, inputs) = (blueprint.job.ranks, &desc.storage, &datasets.inputs());
         Dump::check(dump, &Destination { path, ranks, storage, inputs }, cancel)?;
     }
@@ -58,7 +59,7 @@ pub(crate) fn run(
     Ok(CheckReport(page::write(
         &blueprint.footprint(desc),
         blueprint.datasets.main.schema().slots(),
-        mode,
+        &plans,
         &main,
         eval.as_ref(),
     )))

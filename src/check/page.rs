@@ -1,12 +1,13 @@
 //! The page that a check prints.
 
+use std::sync::Arc;
+
 use oxteam_base::{Dtype, Slot};
-use oxteam_engine::{ParamKind, ValueId};
+use oxteam_engine::{ParamKind, Plan, ValueId};
 
 use super::census::{Census, Distinct, SlotTotals};
-use crate::Shuffle;
 use crate::footprint::{Footprint, memory_limit, show_bytes};
-use crate::lifecycle::Mode;
+use crate::{LayerDesc, Shuffle};
 
 /// Read-ahead blocks, a dump's channel and the binary itself.
 const OVERHEAD_BYTES: f64 = 30e6;
@@ -16,11 +17,11 @@ type Table = Vec<Vec<String>>;
 pub(super) fn write(
     model: &Footprint<'_>,
     slots: &[Slot],
-    mode: Mode,
+    plans: &[Arc<Plan>],
     main: &Census,
     eval: Option<&Census>,
 ) -> String {
-    let page = Page { model, slots, main };
+    let (page, training) = (Page { model, slots, main }, plans[0].is_training());
     let data = [("dataset", Some(main)), ("eval", eval)]
         .into_iter()
         .flat_map(|(name, census)| census.map(|it| data_rows(name, it)));
@@ -29,12 +30,12 @@ pub(super) fn write(
         ("Slots", page.slots()),
         ("Layers", page.layers()),
         ("Parameters", page.parameters()),
-        ("Stages", page.stages(mode)),
+        ("Stages", page.stages(training)),
+        ("Between the stages, for each batch", page.cuts(plans)),
         ("Memory, estimated", page.memory(eval)),
     ];
     let shown = sections.iter().filter(|(_, table)| !table.is_empty());
-    let verdict =
-        if mode == Mode::Train { "train" } else { "infer (there is no [optimizer] to train with)" };
+    let verdict = if training { "train" } else { "infer (there is no [optimizer] to train with)" };
     shown.map(|(title, table)| format!("{title}\n{}\n", align(table))).collect::<String>()
         + "Ready to "
         + verdict
@@ -110,25 +111,22 @@ impl Page<'_> {
     fn layers(&self) -> Table {
         let Footprint { desc, program, .. } = self.model;
         let layers = desc.model.iter().flat_map(|model| &model.layers);
-        let shown = layers
-            .filter_map(|layer| Some((layer, program.value_type(program.find(&layer.name)?))));
-        shown
-            .map(|(layer, output)| {
-                vec![
-                    layer.name.clone(),
-                    layer.op.clone(),
-                    output.to_string(),
-                    desc.trainer.device.clone(),
-                ]
-            })
-            .collect()
+        let row = |layer: &LayerDesc| {
+            let id = program.find(&layer.name)?;
+            let output = program.value_type(id).to_string();
+            Some(vec![layer.name.clone(), layer.op.clone(), output, self.device_of(id).to_owned()])
+        };
+        layers.filter_map(row).collect()
     }
 
     fn parameters(&self) -> Table {
         let row = |(id, kind): (ValueId, ParamKind)| {
             let (ids, device) = (
                 self.ids_of(id),
-                if self.model.is_on_host(id) { "cpu" } else { &self.model.desc.trainer.device },
+                match self.device_of(id) {
+                    device if device.starts_with("cuda") && self.model.is_on_host(id) => "cpu",
+                    device => device,
+                },
             );
             let shape = match &kind {
                 ParamKind::Dense(shape) => format!("{shape:?}"),
@@ -138,43 +136,90 @@ impl Page<'_> {
             vec![
                 self.model.program.name(id).to_owned(),
                 shape,
-                show_bytes(self.model.bytes_of(&kind, ids)),
+                show_bytes(self.model.bytes_of(id, ids)),
                 device.to_owned(),
             ]
         };
         self.model.parameters().map(row).collect()
     }
 
-    fn stages(&self, mode: Mode) -> Table {
-        let (desc, workers) = (self.model.desc, self.model.workers);
+    fn stages(&self, training: bool) -> Table {
+        let Footprint { desc, program, stages, readers, .. } = self.model;
+        let (partition, worker) = (&stages.partition, desc.trainer.worker_name());
         let batches = self.main.totals.rows.div_ceil(desc.dataset.batch_size as u64);
-        let epochs = if mode == Mode::Train { desc.trainer.epochs } else { 1 };
-        let crew = format!(
-            "{workers} `{}` worker(s) on {}",
-            desc.trainer.worker_name(),
-            desc.trainer.device
-        );
-        vec![vec![
-            "1".to_owned(),
-            "every layer".to_owned(),
-            crew,
-            format!("{epochs} epoch(s) of {batches} batch(es)"),
-        ]]
+        let epochs = if training { desc.trainer.epochs } else { 1 };
+        let row = |stage: usize| {
+            let (threads, device) =
+                (stages.threads(stage, *readers), &partition.stages[stage].device);
+            let layers =
+                desc.model.iter().flat_map(|model| &model.layers).map(|layer| layer.name.as_str());
+            let is_own =
+                |name: &&str| program.find(name).is_some_and(|id| partition.home(id) == stage);
+            let layers = match layers.filter(is_own).collect::<Vec<_>>()[..] {
+                _ if !partition.is_split() => "every layer".to_owned(),
+                [first, _, _, .., last] => format!("{first} to {last}"),
+                ref all => all.join(", "),
+            };
+            let mut crew = match partition.is_split() {
+                true => format!(
+                    "{threads} thread(s) on {device}, up to {} batches in flight",
+                    self.model.workers(stage)
+                ),
+                false => format!("{threads} `{worker}` worker(s) on {device}"),
+            };
+            if let Some(given) = desc.trainer.stages.get(stage).filter(|it| !it.ranks.is_empty()) {
+                crew += &format!(", on rank(s) {:?}", given.ranks);
+            }
+            let work = (stage == 0).then(|| format!("{epochs} epoch(s) of {batches} batch(es)"));
+            vec![(stage + 1).to_string(), layers, crew, work.unwrap_or_default()]
+        };
+        (0..partition.stages.len()).map(row).collect()
+    }
+
+    fn cuts(&self, plans: &[Arc<Plan>]) -> Table {
+        let (program, mut table) = (self.model.program, Table::new());
+        let bytes = |id: &ValueId| match program.param_kind(program.primal(*id)) {
+            Some(ParamKind::Dense(shape)) => 4.0 * shape.iter().product::<usize>() as f64,
+            _ => self.model.batch_bytes(*id, &|slot| self.items(slot)),
+        };
+        for (stage, cut) in (1..).zip(plans.iter().filter_map(|plan| plan.outlet.as_ref())) {
+            let back = [&cut.backward[..], &cut.shown].concat();
+            for ((from, to), values) in
+                [((stage, stage + 1), &cut.forward), ((stage + 1, stage), &back)]
+            {
+                let each: Vec<String> = values
+                    .iter()
+                    .map(|id| format!("{} ({})", program.name(*id), show_bytes(bytes(id))))
+                    .collect();
+                table.push(vec![
+                    format!("{from} -> {to}"),
+                    show_bytes(values.iter().map(bytes).sum()),
+                    each.join(", "),
+                ]);
+            }
+        }
+        table
+    }
+
+    fn device_of(&self, id: ValueId) -> &str {
+        let partition = &self.model.stages.partition;
+        &partition.stages[partition.home(id)].device
+    }
+
+    /// The mean number of values in a row of a slot.
+    fn items(&self, name: &str) -> f64 {
+        let (slot, totals) =
+            (self.slots.iter().position(|slot| slot.name == name), &self.main.totals);
+        slot.map_or(1.0, |slot| totals.slots[slot].values as f64 / totals.rows as f64)
     }
 
     fn memory(&self, eval: Option<&Census>) -> Table {
         let (model, dataset) = (self.model, &self.model.desc.dataset);
         let parameters = |on_host: bool| -> f64 {
             let placed = model.parameters().filter(|(id, _)| model.is_on_host(*id) == on_host);
-            placed.map(|(id, kind)| model.bytes_of(&kind, self.ids_of(id))).sum()
+            placed.map(|(id, _)| model.bytes_of(id, self.ids_of(id))).sum()
         };
-        let items = |name: &str| {
-            let slot = self.slots.iter().position(|slot| slot.name == name);
-            slot.map_or(1.0, |slot| {
-                self.main.totals.slots[slot].values as f64 / self.main.totals.rows as f64
-            })
-        };
-        let workers = model.workers as f64 * (model.replica_bytes() + model.batch_bytes(items));
+        let workers = |on_host: bool| model.worker_bytes(on_host, Some(&|slot| self.items(slot)));
         let buffered_share =
             (2.0 * dataset.shuffle_buffer as f64 / self.main.totals.rows as f64).min(1.0);
         let rows = match dataset.shuffle {
@@ -186,11 +231,10 @@ impl Page<'_> {
                     * packed_bytes(self.main).max(self.main.stored_bytes.unwrap_or(0) as f64)
             }
         };
-        let (workers_on_host, on_gpu) =
-            if model.on_gpus { (0.0, workers + parameters(false)) } else { (workers, 0.0) };
+        let on_gpu = workers(false) + parameters(false);
         let parts = [
             ("parameters and optimizer state", parameters(true)),
-            ("workers", workers_on_host),
+            ("workers", workers(true)),
             (if dataset.in_memory { "rows in memory" } else { "shuffle buffer" }, rows),
             ("queues and the program", OVERHEAD_BYTES),
         ];
@@ -207,11 +251,10 @@ impl Page<'_> {
             .map(|(name, bytes)| vec![(*name).to_owned(), show_bytes(*bytes)])
             .collect();
         table.push(vec!["total".to_owned(), show_bytes(total) + &limit.unwrap_or_default()]);
-        table.extend(
-            model
-                .on_gpus
-                .then(|| vec!["on the GPUs, which were not opened".to_owned(), show_bytes(on_gpu)]),
-        );
+        table
+            .extend((on_gpu > 0.0).then(|| {
+                vec!["on the GPUs, which were not opened".to_owned(), show_bytes(on_gpu)]
+            }));
         table
     }
 

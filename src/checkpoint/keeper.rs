@@ -11,6 +11,7 @@ use oxteam_dataset::{Rejects, Stamp, Stamper};
 use oxteam_dump::Dump;
 
 use super::{Progress, Shelf};
+use crate::heter::Stages;
 use crate::job::Job;
 use crate::model::{Base, Saver};
 use crate::{CheckpointDesc, Error, ErrorKind, Result, RootScope, TrainerDesc};
@@ -33,8 +34,9 @@ pub(crate) struct Keeper {
 /// What a checkpoint is taken of, while no worker runs.
 pub(crate) struct Snapshot<'a> {
     pub desc: &'a TrainerDesc,
-    pub root: &'a RootScope,
+    pub root: &'a Arc<RootScope>,
     pub job: &'a Job,
+    pub stages: &'a Stages,
     pub dump: Option<&'a Dump>,
     pub rejects: Option<&'a Rejects>,
     pub base: &'a mut Option<Base>,
@@ -115,12 +117,13 @@ impl Keeper {
     }
 
     fn save(&mut self, progress: &mut Progress, snapshot: Snapshot<'_>) -> Result<PathBuf> {
-        let (Snapshot { desc, root, job, dump, rejects, base, cancel }, started) =
+        let (Snapshot { desc, root, job, stages, dump, rejects, base, cancel }, started) =
             (snapshot, Instant::now());
         let (group, is_first) = (job.team.group.until(cancel), job.team.group.rank() == 0);
         self.stamp(progress, job, cancel)?;
-        job.team.check_replicas(root, "at a checkpoint", cancel)?;
+        stages.check_replicas(root, "at a checkpoint", cancel)?;
         let rejects = rejects
+            .filter(|_| job.reads())
             .map(|rejects| rejects.sync().map(|length| (rejects.name(), length)))
             .transpose()?;
         let own = (

@@ -17,7 +17,7 @@ pub(crate) struct Progress {
     pub epoch_ended: bool,
     /// Of that epoch.
     pub steps: u64,
-    /// One, unless the worker is `sync`.
+    /// One, unless the worker combines batches.
     pub batches_per_step: usize,
     pub so_far: SoFar,
     /// Before that epoch or, once it has ended, the next.
@@ -25,6 +25,7 @@ pub(crate) struct Progress {
     /// Of the epochs that have ended.
     pub tally: Tally,
     pub seconds: f64,
+    /// Those that read.
     pub ranks: usize,
     /// How they share the rows, unless the batches are those of one process.
     pub uneven_sharing: Option<Shard>,

@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Result, SavedModel, TrainerDesc};
 
 /// Keys that may change, as no row's place or weight's meaning depends on them. What they decide
 /// of the rows is compared once it is known.
-const FREE_KEYS: [&str; 29] = [
+const FREE_KEYS: [&str; 31] = [
     "checkpoint",
     "dataset.files",
     "dataset.max_bad_share",
@@ -38,6 +38,8 @@ const FREE_KEYS: [&str; 29] = [
     "trainer.overwrite",
     "trainer.print_period",
     "trainer.resume",
+    "trainer.stages",
+    "trainer.staleness",
     "trainer.tf32",
     "trainer.thread_barrier",
     "trainer.timeout",
@@ -94,9 +96,11 @@ impl Resumption {
                     path.display()
                 )));
             };
-            if *desc.trainer.worker.get_or_insert_with(|| before.trainer.worker_name().to_owned())
-                == "sync"
-            {
+            desc.trainer.worker.get_or_insert_with(|| match before.trainer.combines_batches() {
+                true => "sync".to_owned(),
+                false => before.trainer.worker_name().to_owned(),
+            });
+            if desc.trainer.combines_batches() {
                 desc.trainer.batches_per_step.get_or_insert(progress.batches_per_step);
             }
             let this = Self { checkpoint, before, progress, damaged };
@@ -119,12 +123,18 @@ impl Resumption {
         let keys = |desc: &TrainerDesc, batches_per_step: Option<usize>| {
             let mut keys = Keys::of(desc, &FREE_KEYS)?;
             keys.retain(|key| !key.ends_with("device"));
-            keys.set("trainer.worker", desc.trainer.worker_name());
-            keys.set("optimizer.type", desc.optimizer.as_ref().map(|optimizer| optimizer.kind));
+            // A pipeline that combines batches makes the updates of `sync`, however it is split.
+            let combines = desc.trainer.combines_batches();
             keys.set(
-                "trainer.batches_per_step",
-                batches_per_step.filter(|_| desc.trainer.worker_name() == "sync"),
+                "trainer.worker",
+                match desc.trainer.worker_name() {
+                    _ if combines => "sync",
+                    "heter" => "heter with trainer.staleness",
+                    worker => worker,
+                },
             );
+            keys.set("optimizer.type", desc.optimizer.as_ref().map(|optimizer| optimizer.kind));
+            keys.set("trainer.batches_per_step", batches_per_step.filter(|_| combines));
             Ok::<_, Error>(keys)
         };
         let (before, now) = (

@@ -37,8 +37,8 @@ enum Command {
     Train(run::TrainArgs),
     /// Run forward only, with the weights of trainer.init_from or else OUTPUT/model
     Infer(run::RunArgs),
-    /// Check a config and read all its data; show shapes, placement and a memory estimate
-    Check(run::ConfigArgs),
+    /// Check a config and read all its data; show shapes, placement, stages and a memory estimate
+    Check(run::CheckArgs),
     /// Score files with a saved model: one line for each row, in order
     Predict(saved::PredictArgs),
     /// Show what a model or checkpoint holds, or the rows of some ids

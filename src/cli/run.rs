@@ -39,6 +39,15 @@ impl ConfigArgs {
 }
 
 #[derive(clap::Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    config: ConfigArgs,
+    /// Only draw the model and its stages, for Graphviz: oxteam check run.toml --dot | dot -Tsvg
+    #[arg(long)]
+    dot: bool,
+}
+
+#[derive(clap::Args)]
 pub struct RunArgs {
     #[command(flatten)]
     config: ConfigArgs,
@@ -146,9 +155,13 @@ fn run_rank(args: &RunArgs, mode: Mode, desc: TrainerDesc, rank: Option<usize>) 
     }
 }
 
-pub fn check(args: &ConfigArgs) -> Result<()> {
+pub fn check(args: &CheckArgs) -> Result<()> {
+    // A drawing of a single stage is what was asked for, and needs no warning.
+    if args.dot {
+        return console::print(&oxteam::heter::split(&args.config.read()?)?.to_dot());
+    }
     console::init_logging(&ProgressBar::hidden(), false, None);
-    console::print(&MultiTrainer::builder(args.read()?).check()?.to_string())
+    console::print(&MultiTrainer::builder(args.config.read()?).check()?.to_string())
 }
 
 /// Runs while a second thread shows progress and turns a signal into a stop, after a checkpoint

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use oxteam_engine::Stats;
-use oxteam_workers::{Crew, Epoch, EpochRun, Segment, SoFar};
+use oxteam_workers::{Epoch, EpochRun, SoFar};
 
-use super::evaluation;
 use super::run::Run;
+use super::{Mode, evaluation};
 use crate::checkpoint::{Keeper, Progress, Snapshot};
 use crate::trainer::Weights;
 use crate::{DumpEpochs, EpochEvent, ErrorKind, Metrics, MultiTrainer, Result};
@@ -28,7 +28,7 @@ impl Run<'_> {
                 self.finish_outputs()?;
             }
             self.report.eval =
-                match evaluation::run(self.trainer, &mut self.eval_scopes, epoch, &self.cancel) {
+                match evaluation::run(self.trainer, self.eval_line.as_mut(), epoch, &self.cancel) {
                     Err(error) if last && error.kind() != ErrorKind::Cancelled => {
                         self.late_error = Some(error);
                         return Ok(());
@@ -58,7 +58,8 @@ impl Run<'_> {
             root,
             datasets,
             job,
-            scopes,
+            line,
+            stages,
             workers,
             on_batch,
             base,
@@ -66,48 +67,41 @@ impl Run<'_> {
             cancel: handle,
             ..
         } = &mut **trainer;
-        let (options, team, training) = (&desc.trainer, &job.team, setup.plan.is_training());
+        let (options, team, training) = (&desc.trainer, &*job.team, setup.mode == Mode::Train);
+        let line = line.as_mut().expect("the steps of a run come in order");
         let dumped = last || desc.dump.as_ref().is_some_and(|dump| dump.epochs == DumpEpochs::All);
-        let dump = setup
-            .outputs
-            .dump
-            .as_ref()
-            .map(|(tap, _)| tap)
-            .zip(open_dump.as_ref())
-            .filter(|_| dumped);
+        let dump = setup.outputs.taps.dump.as_ref().zip(open_dump.as_ref()).filter(|_| dumped);
+        let kind = match options.worker_name() {
+            "hogwild" if team.has_peers() => "sync",
+            kind => kind,
+        };
         let epoch = Epoch {
             number: progress.epoch,
+            kind: workers.get(kind)?,
+            batches_per_step: progress.batches_per_step,
+            staleness: options.staleness,
+            batch_size: desc.dataset.batch_size,
             dump,
-            fetch: Some(&setup.outputs.fetch),
+            fetch: &setup.outputs.taps.fetch,
             on_batch,
             thread_barrier: options.thread_barrier,
             profiled: options.debug,
             team,
             cancel,
         };
-        let mut crew = Crew {
-            workers: scopes.len(),
-            batches_per_step: progress.batches_per_step,
-            first_step: progress.steps,
-            batch_size: desc.dataset.batch_size,
-            training,
-            team,
-            cancel,
-        };
-        let make_workers =
-            workers.get(if team.has_peers() { "sync" } else { options.worker_name() })?;
+        let all_read = line.all_read();
         let mut pause = |keeper: &mut Option<Keeper>, progress: &mut Progress| {
             let (dump, rejects) = (open_dump.as_ref(), datasets.rejects.as_deref());
-            let snapshot = Snapshot { desc, root, job, dump, rejects, base, cancel };
+            let snapshot = Snapshot { desc, root, job, stages, dump, rejects, base, cancel };
             keeper.as_mut().map_or(Ok(()), |keeper| keeper.pause(progress, snapshot))
         };
 
         let mut started = Instant::now();
         progress.shuffles = datasets.main.shuffles();
-        let pass = datasets.main.open(progress.epoch, cancel)?;
-        let mut run = EpochRun::new(&epoch, &pass, scopes);
+        let pass = job.reads().then(|| datasets.main.open(progress.epoch, cancel)).transpose()?;
+        let mut run = EpochRun::new(&epoch, pass.as_ref(), line);
         if progress.steps > 0 {
-            run.resume(progress.steps * Segment::whole(&crew).own_batches, &progress.so_far)?;
+            run.resume(progress.steps, &progress.so_far)?;
             started = Instant::now();
         }
         if training {
@@ -117,10 +111,11 @@ impl Run<'_> {
         loop {
             let wants_pause = || keeper.as_ref().is_some_and(Keeper::wants_pause);
             let steps = keeper.as_ref().map_or(u64::MAX, |keeper| keeper.steps_left(progress));
-            let segment = Segment::new(&crew, steps, setup.most_workers, &wants_pause);
-            let (ended, end) = (run.run(&segment, make_workers(&crew))?, segment.end());
-            keeper.iter_mut().for_each(|keeper| keeper.count(end - progress.steps, progress));
-            (progress.steps, crew.first_step) = (end, end);
+            let ended = run.run(steps, &wants_pause)?;
+            keeper
+                .iter_mut()
+                .for_each(|keeper| keeper.count(run.steps() - progress.steps, progress));
+            progress.steps = run.steps();
             if ended {
                 break;
             }
@@ -139,15 +134,18 @@ impl Run<'_> {
         progress.seconds += started.elapsed().as_secs_f64();
 
         if training {
-            team.check_replicas(root, &format!("after epoch {}", progress.epoch + 1), cancel)?;
+            stages.check_replicas(root, &format!("after epoch {}", progress.epoch + 1), cancel)?;
+        }
+        if !all_read {
+            totals.tally =
+                job.gather("the counting of rows", &totals.tally, cancel)?.swap_remove(0);
         }
         progress.tally.add(&totals.tally);
         (progress.so_far.stats, progress.so_far.rows_used) =
             (totals.stats.to_words(), totals.rows_used);
         (progress.epoch_ended, progress.shuffles) = (true, datasets.main.shuffles());
-        match (&mut report.profile, totals.profile) {
-            (Some(earlier), Some(profile)) => earlier.merge(&profile),
-            (none, profile) => *none = profile,
+        if let Some(profile) = totals.profile {
+            report.profile.get_or_insert_default().add(profile.into_stages());
         }
         pause(keeper, progress)
     }

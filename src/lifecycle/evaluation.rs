@@ -1,29 +1,38 @@
 //! Scoring the held-out rows.
 
 use oxteam_base::{Cancel, catch_panic};
-use oxteam_engine::Plan;
-use oxteam_workers::{Crew, Epoch, EpochRun, Segment, WorkerRegistry};
+use oxteam_engine::Wanted;
+use oxteam_workers::{Epoch, EpochRun, Line, WorkerRegistry};
 
 use super::Mode;
-use crate::{Error, Metrics, MultiTrainer, Result, Scope};
+use crate::{Error, Metrics, MultiTrainer, Result};
 
 /// None if the run has no evaluation.
-pub(super) fn new_scopes(trainer: &mut MultiTrainer, mode: Mode) -> Result<Vec<Scope>> {
+pub(super) fn new_line(
+    trainer: &mut MultiTrainer,
+    mode: Mode,
+    readers: &[usize],
+) -> Result<Option<Line>> {
     if trainer.datasets.eval(mode).is_none() {
-        return Ok(Vec::new());
+        return Ok(None);
     }
-    trainer
-        .new_scopes(&Plan::new(&trainer.root, false, &[], &[])?)
-        .map_err(|error| error.context("cannot set up the evaluation"))
+    let line = trainer.new_line(&trainer.stages.partition.plans(Wanted::default())?, readers);
+    line.map(Some).map_err(|error| error.context("cannot set up the evaluation"))
 }
 
 /// An evaluation outside any run.
 pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
     let cancel = trainer.cancel.current();
     let metrics = catch_panic(|| {
-        trainer.datasets.prepare_eval(1, &cancel).map_err(|error| trainer.desc.annotate(error))?;
-        new_scopes(trainer, Mode::Train)
-            .and_then(|mut scopes| run(trainer, &mut scopes, 0, &cancel))
+        if trainer.job.reads() {
+            trainer
+                .datasets
+                .prepare_eval(1, &cancel)
+                .map_err(|error| trainer.desc.annotate(error))?;
+        }
+        let readers = trainer.count_readers(&cancel)?;
+        let mut line = new_line(trainer, Mode::Train, &readers)?;
+        run(trainer, line.as_mut(), 0, &cancel)
     });
     trainer.cancel.end_run();
     metrics?.ok_or_else(|| {
@@ -33,40 +42,31 @@ pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
 
 pub(super) fn run(
     trainer: &mut MultiTrainer,
-    scopes: &mut [Scope],
+    line: Option<&mut Line>,
     number: usize,
     run: &Cancel,
 ) -> Result<Option<Metrics>> {
-    let Some(eval) = trainer.datasets.eval(Mode::Train).filter(|_| !scopes.is_empty()) else {
-        return Ok(None);
-    };
+    let Some((eval, line)) = trainer.datasets.eval(Mode::Train).zip(line) else { return Ok(None) };
     // Its own signal, so that a bad evaluation row does not spoil a finished dump.
-    let (cancel, _follows_run) = run.child();
-
-    let (team, batch_size, cancel) = (&trainer.job.team, trainer.desc.dataset.batch_size, &cancel);
-    let crew = Crew {
-        workers: scopes.len(),
-        batches_per_step: 1,
-        first_step: 0,
-        batch_size,
-        training: false,
-        team,
-        cancel,
-    };
-    let workers = WorkerRegistry::default().get("sync")?(&crew);
+    let ((cancel, _follows_run), workers) = (run.child(), WorkerRegistry::default());
     let epoch = Epoch {
         number,
+        kind: workers.get("sync")?,
+        batches_per_step: 1,
+        staleness: None,
+        batch_size: trainer.desc.dataset.batch_size,
         dump: None,
-        fetch: None,
+        fetch: &[],
         on_batch: &[],
         thread_barrier: false,
         profiled: false,
-        team,
-        cancel,
+        team: &trainer.job.team,
+        cancel: &cancel,
     };
-    let totals = eval.open(number, cancel).and_then(|pass| {
-        let mut run = EpochRun::new(&epoch, &pass, scopes);
-        run.run(&Segment::whole(&crew), workers).and_then(|_| run.finish())
+    let pass = trainer.job.reads().then(|| eval.open(number, &cancel)).transpose();
+    let totals = pass.and_then(|pass| {
+        let mut run = EpochRun::new(&epoch, pass.as_ref(), line);
+        run.run(u64::MAX, &|| false).and_then(|_| run.finish())
     });
     let totals = totals.and_then(|totals| trainer.job.transfers.drain().map(|()| totals));
     run.check()?;

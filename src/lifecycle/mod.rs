@@ -30,7 +30,7 @@ mod run;
 mod setup;
 
 pub(crate) use self::evaluation::evaluate;
-pub(crate) use self::outputs::Outputs;
+pub(crate) use self::outputs::{Outputs, Taps};
 use self::run::Run;
 use crate::{MultiTrainer, Report, Result};
 

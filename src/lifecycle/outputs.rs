@@ -1,20 +1,59 @@
 //! What a run is asked to produce, checked against its program.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use oxteam_base::config::require;
 use oxteam_base::stream::scheme_of;
-use oxteam_engine::{Program, ValueId};
+use oxteam_engine::{Partition, Plan, Program, ValueId, Wanted};
 use oxteam_workers::{DumpTap, FetchTap, keepable};
 
 use super::Mode;
 use crate::{CheckpointDesc, DumpDesc, Result, TrainerDesc, model};
 
-pub(crate) struct Outputs {
-    pub fetch: FetchTap,
+/// The values that a run shows.
+pub(crate) struct Taps {
+    training: bool,
+    /// By stage.
+    pub fetch: Vec<FetchTap>,
     /// Values that stay readable after a step.
-    pub keep: Vec<ValueId>,
-    pub dump: Option<(DumpTap, PathBuf)>,
+    keep: Vec<ValueId>,
+    pub dump: Option<DumpTap>,
+}
+
+impl Taps {
+    pub fn new(desc: &TrainerDesc, partition: &Partition, training: bool) -> Result<Self> {
+        let (options, program) = (&desc.trainer, &*partition.whole);
+        let fetch = FetchTap::new(&options.fetch, options.print_period, program, training)
+            .map_err(|error| error.at("trainer"))?;
+        let keep = keepable(program, &options.keep).map_err(|error| error.at("trainer"))?;
+        let tap = |dump: &DumpDesc| {
+            let tap = DumpTap::new(dump, &desc.dataset, program, training, options.seed)?;
+            tap.check_stages(partition).map(|()| tap)
+        };
+        let dump = desc.dump.as_ref().map(tap).transpose().map_err(|error| error.at("dump"))?;
+        let fetch =
+            (0..partition.stages.len()).map(|stage| fetch.of_stage(partition, stage)).collect();
+        Ok(Self { training, fetch, keep, dump })
+    }
+
+    /// By stage.
+    pub fn plans(&self, partition: &Partition) -> Result<Vec<Arc<Plan>>> {
+        let fetched: Vec<ValueId> = self.fetch.iter().flat_map(FetchTap::values).collect();
+        let shown = self.dump.as_ref().map_or(&[][..], DumpTap::fields);
+        partition.plans(Wanted {
+            training: self.training,
+            kept: &self.keep,
+            shown,
+            fetched: &fetched,
+        })
+    }
+}
+
+pub(crate) struct Outputs {
+    pub taps: Taps,
+    /// The folder of the dump, if the taps have one.
+    pub dump_path: Option<PathBuf>,
     /// Where the model will be saved.
     pub model_path: Option<PathBuf>,
     /// Why the run could not go on from a checkpoint.
@@ -22,27 +61,25 @@ pub(crate) struct Outputs {
 }
 
 impl Outputs {
-    pub fn new(desc: &TrainerDesc, program: &Program, mode: Mode) -> Result<Self> {
+    pub fn new(desc: &TrainerDesc, partition: &Partition, mode: Mode) -> Result<Self> {
         let (options, training) = (&desc.trainer, mode == Mode::Train);
         if training {
-            check_trainable(desc, program)?;
+            check_trainable(desc, &partition.whole)?;
         }
-        let fetch = FetchTap::new(&options.fetch, options.print_period, program, training)
-            .map_err(|error| error.at("trainer"))?;
-        let mut keep = keepable(program, &options.keep).map_err(|error| error.at("trainer"))?;
-        keep.extend(fetch.values());
-        let dump = prepare_dump(desc, program, training)?;
+        let mut taps = Taps::new(desc, partition, training)?;
+        let dump_path = dump_path(desc, training)?;
+        taps.dump.take_if(|_| dump_path.is_none());
         let model_path = options.model_path().filter(|_| training);
         model_path
             .iter()
             .try_for_each(|path| model::check_replaceable(path, model::Kind::Model))
             .map_err(|error| error.at("trainer.output"))?;
         let mut layers = desc.model.iter().flat_map(|model| &model.layers);
-        let obstacle_to_checkpoints = match &dump {
+        let obstacle_to_checkpoints = match &dump_path {
             _ if options.output.is_none() => {
                 Some("there is no folder for them; set trainer.output")
             }
-            Some((_, path)) if scheme_of(path).is_some() => Some(
+            Some(path) if scheme_of(path).is_some() => Some(
                 "a dump on another system cannot be cut back to one; dump to this machine, and copy the files afterwards",
             ),
             _ if layers.any(|layer| ["send", "recv"].contains(&layer.op.as_str())) => Some(
@@ -62,7 +99,7 @@ impl Outputs {
                 format!("this run cannot have checkpoints: {obstacle}"),
             )?;
         }
-        Ok(Self { fetch, keep, dump, model_path, obstacle_to_checkpoints })
+        Ok(Self { taps, dump_path, model_path, obstacle_to_checkpoints })
     }
 }
 
@@ -99,14 +136,8 @@ fn check_trainable(desc: &TrainerDesc, program: &Program) -> Result<()> {
     Ok(())
 }
 
-fn prepare_dump(
-    desc: &TrainerDesc,
-    program: &Program,
-    training: bool,
-) -> Result<Option<(DumpTap, PathBuf)>> {
+fn dump_path(desc: &TrainerDesc, training: bool) -> Result<Option<PathBuf>> {
     let Some(dump) = &desc.dump else { return Ok(None) };
-    let tap = DumpTap::new(dump, &desc.dataset, program, training, desc.trainer.seed);
-    let tap = tap.map_err(|error| error.at("dump"))?;
     let path = dump.path.clone().or_else(|| Some(desc.trainer.output.as_ref()?.join("dump")));
     let model = desc
         .trainer
@@ -131,5 +162,5 @@ fn prepare_dump(
             "nothing is dumped, because neither dump.path nor trainer.output names a folder"
         );
     }
-    Ok(path.map(|path| (tap, path)))
+    Ok(path)
 }

@@ -2,18 +2,20 @@
 
 use oxteam_base::{Cancel, catch_panic};
 use oxteam_dump::{Destination, Dump, PartState};
+use oxteam_workers::{Line, Profile};
 
 use super::setup::Setup;
 use super::{Mode, evaluation};
 use crate::checkpoint::{Keeper, Progress, Resumption, Shelf};
-use crate::{DumpDesc, DumpEpochs, Error, ErrorKind, MultiTrainer, Report, Result, Scope};
+use crate::collective::Group;
+use crate::{DumpDesc, DumpEpochs, Error, ErrorKind, MultiTrainer, Report, Result};
 
 pub(super) struct Run<'a> {
     pub trainer: &'a mut MultiTrainer,
     pub setup: Setup,
     pub cancel: Cancel,
     pub dump: Option<Dump>,
-    pub eval_scopes: Vec<Scope>,
+    pub eval_line: Option<Line>,
     pub progress: Progress,
     /// Of a run that can take checkpoints.
     pub keeper: Option<Keeper>,
@@ -34,7 +36,7 @@ impl<'a> Run<'a> {
             trainer,
             setup,
             dump: None,
-            eval_scopes: Vec::new(),
+            eval_line: None,
             progress,
             keeper,
             report: Report::default(),
@@ -51,9 +53,10 @@ impl<'a> Run<'a> {
     }
 
     pub fn make_scopes(&mut self) -> Result<()> {
-        self.trainer.scopes.clear();
-        self.trainer.scopes = self.trainer.new_scopes(&self.setup.plan)?;
-        self.eval_scopes = evaluation::new_scopes(self.trainer, self.setup.mode)?;
+        let Setup { plans, readers, mode, .. } = &self.setup;
+        self.trainer.line = None;
+        self.trainer.line = Some(self.trainer.new_line(plans, readers)?);
+        self.eval_line = evaluation::new_line(self.trainer, *mode, readers)?;
         Ok(())
     }
 
@@ -74,35 +77,30 @@ impl<'a> Run<'a> {
                 .try_for_each(|path| Shelf::set_aside(path))?;
         }
         job.team.share("the claiming of the output folder", Vec::<u8>::new(), cancel)?;
-        datasets.open_rejects(
-            desc,
-            job.ranks,
-            resumption.as_ref().map(|_| &progress.rejects[..]),
-        )?;
-        if let (Some(dump), Some((_, path))) = (&desc.dump, &self.setup.outputs.dump) {
-            let to = Destination {
-                path,
-                ranks: job.ranks,
-                storage: &desc.storage,
-                inputs: &datasets.inputs(),
-            };
+        if job.reads() {
+            let lengths = resumption.as_ref().map(|_| &progress.rejects[..]);
+            datasets.open_rejects(desc, job.ranks, lengths)?;
+        }
+        if let (Some(dump), Some(path)) = (&desc.dump, &self.setup.outputs.dump_path) {
+            let (ranks, storage, inputs) = (job.ranks, &desc.storage, &datasets.inputs());
+            let to = Destination { path, ranks, storage, inputs };
             let kept = resumption
                 .as_ref()
                 .and_then(|resumption| kept_of_dump(resumption, dump, self.setup.epochs));
-            let open = || {
+            let open = |readers: &Group| {
                 let own = match kept {
-                    Some(all) if all.len() == job.team.group.size() => {
-                        Some(all[job.team.group.rank()].clone())
-                    }
+                    Some(all) if all.len() == readers.size() => Some(all[readers.rank()].clone()),
                     all => all.map(|all| job.ranks.take_over(dump, &all.concat())).transpose()?,
                 };
                 job.clear_dump(dump, &to, &kept.unwrap_or_default().concat(), cancel)?;
                 Dump::open(dump, &to, own.as_deref(), cancel)
             };
-            let opened = self.dump.insert(open().map_err(|error| desc.annotate(error))?);
+            let opened = job.readers.as_ref().map(|readers| open(&readers.group)).transpose();
+            self.dump = opened.map_err(|error| desc.annotate(error))?;
             if kept.is_none() {
-                progress.first_dump =
-                    job.gather("the opening of the dump", &opened.first_states().to_vec(), cancel)?;
+                let own = self.dump.as_ref().map(|dump| dump.first_states().to_vec());
+                let all = job.gather("the opening of the dump", &own, cancel)?;
+                progress.first_dump = all.into_iter().flatten().collect();
             }
         }
         self.keeper.iter_mut().for_each(Keeper::restart_periods);
@@ -147,23 +145,24 @@ impl<'a> Run<'a> {
             (tally.read, tally.used, tally.skipped());
         (report.skipped_by_reason, report.rows_per_s) =
             (tally.skipped_by_reason, tally.used as f64 / report.seconds);
-        report.dump_path = self.setup.outputs.dump.as_ref().map(|(_, path)| path.clone());
+        report.dump_path = self.setup.outputs.dump_path.clone();
         report.checkpoint_path = self.keeper.take().and_then(|keeper| keeper.newest);
 
+        let job = &self.trainer.job;
+        if let Some(own) = report.profile.take_if(|_| self.trainer.stages.partition.is_split()) {
+            let all = job.gather("the profiles of the stages", &own.into_stages(), &self.cancel)?;
+            report.profile.insert(Profile::default()).add(all.into_iter().flatten());
+        }
+
         let rejects = self.trainer.datasets.rejects.as_deref();
-        if report.rows_skipped > 0 && rejects.is_none() {
+        if report.rows_skipped > 0 && rejects.is_none() && job.reads() {
             tracing::warn!(
                 "the bad rows were not kept; to keep them, set dataset.rejects or trainer.output"
             );
         }
         let own = rejects.and_then(|rejects| rejects.written().map(|_| rejects.name()));
-        let first = self
-            .trainer
-            .job
-            .gather("the naming of rejects", &own, &self.cancel)?
-            .into_iter()
-            .flatten()
-            .next();
+        let first =
+            job.gather("the naming of rejects", &own, &self.cancel)?.into_iter().flatten().next();
         report.rejects_path = rejects.zip(first).map(|(own, name)| own.path().with_file_name(name));
         self.finished = true;
         Ok(report)

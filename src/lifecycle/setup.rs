@@ -8,14 +8,15 @@ use oxteam_engine::Plan;
 use super::{Mode, Outputs};
 use crate::checkpoint::{Keeper, Progress};
 use crate::trainer::Weights;
-use crate::{Error, MultiTrainer, Result};
+use crate::{Error, MultiTrainer, Result, RootScope};
 
 pub(super) struct Setup {
     pub mode: Mode,
-    pub plan: Arc<Plan>,
+    /// By stage.
+    pub plans: Vec<Arc<Plan>>,
     pub epochs: usize,
-    /// Of any rank.
-    pub most_workers: usize,
+    /// Each rank's.
+    pub readers: Vec<usize>,
     pub outputs: Outputs,
 }
 
@@ -24,59 +25,44 @@ pub(super) fn prepare(
     mode: Mode,
 ) -> Result<(Setup, Progress, Option<Keeper>)> {
     let training = mode == Mode::Train;
-    let mut outputs = Outputs::new(&trainer.desc, &trainer.program, mode)?;
-    let cancel = trainer.cancel.current();
+    let mut outputs = Outputs::new(&trainer.desc, &trainer.stages.partition, mode)?;
+    let (cancel, reading) = (trainer.cancel.current(), trainer.stages.all[0].ranks.len());
     if trainer.job.team.has_peers() {
         trainer.job.check_run(&trainer.desc, mode, &cancel)?;
-        let mut taps = outputs.dump.iter_mut();
-        taps.try_for_each(|(tap, _)| {
-            tap.share_with_ranks(&trainer.program, trainer.job.ranks.rank)
-        })
-        .map_err(|error| error.at("dump"))?;
+    }
+    if let Some(tap) = outputs.taps.dump.as_mut().filter(|_| reading > 1) {
+        tap.share_with_ranks(&trainer.program, trainer.job.ranks.rank)
+            .map_err(|error| error.at("dump"))?;
     }
     if training && trainer.job.team.group.rank() == 0 {
         trainer.claim.check(&trainer.desc.trainer, trainer.resumption.is_some())?;
     }
-    if training {
-        let advice = "set trainer.nccl = false to sum gradients through the host instead";
-        trainer
-            .job
-            .team
-            .connect_gpus(&trainer.root)
-            .map_err(|error| Error::new(error.kind(), format!("{error}; or {advice}")))?;
-    }
+    let readers = trainer.count_readers(&cancel)?;
+    let batches_per_step = if training { batches_per_step(trainer, &readers)? } else { 1 };
+    ready_gpus(trainer, training, &readers)?;
     if let (Weights::Partial(missing), true) = (&trainer.weights, training) {
         tracing::warn!(
             "trainer.init_from has no values for {}, which start afresh",
             missing.join(", ")
         );
     }
-    let shown = outputs.dump.as_ref().map_or(&[][..], |(tap, _)| tap.fields());
-    let (workers, gpus) = (trainer.datasets.main.schema().readers(), trainer.root.gpus().len());
-    if workers < gpus {
-        tracing::warn!("{} of {gpus} GPUs will idle; raise dataset.readers", gpus - workers);
-    }
-    let most_workers = trainer
-        .job
-        .gather("the counting of workers", &workers, &cancel)?
-        .into_iter()
-        .max()
-        .unwrap_or(1);
     let setup = Setup {
         mode,
-        plan: Plan::new(&trainer.root, training, &outputs.keep, shown)?,
+        plans: outputs.taps.plans(&trainer.stages.partition)?,
         epochs: if training { trainer.desc.trainer.epochs } else { 1 },
-        most_workers,
+        readers,
         outputs,
     };
-    trainer.datasets.prepare(mode, setup.epochs, &cancel)?;
+    if trainer.job.reads() {
+        trainer.datasets.prepare(mode, setup.epochs, &cancel)?;
+    }
     if !training {
         find_weights(trainer)?;
     }
-    trainer.job.team.check_replicas(&trainer.root, "at the start", &cancel)?;
+    trainer.stages.check_replicas(&trainer.root, "at the start", &cancel)?;
     let mut progress = Progress {
-        batches_per_step: batches_per_step(trainer, training, most_workers),
-        ranks: trainer.job.team.group.size(),
+        batches_per_step,
+        ranks: reading,
         uneven_sharing: trainer.datasets.main.uneven_sharing(),
         holdout: trainer.datasets.holdout,
         ..Progress::default()
@@ -84,6 +70,25 @@ pub(super) fn prepare(
     let keeper =
         if training { prepare_checkpoints(trainer, &setup, &mut progress, &cancel)? } else { None };
     Ok((setup, progress, keeper))
+}
+
+fn ready_gpus(trainer: &MultiTrainer, training: bool, readers: &[usize]) -> Result<()> {
+    for (stage, team) in trainer.stages.own() {
+        let root = RootScope::of_stage(&trainer.root, stage);
+        if training {
+            let advice = "set trainer.nccl = false to sum gradients through the host instead";
+            team.connect_gpus(root)
+                .map_err(|error| Error::new(error.kind(), format!("{error}; or {advice}")))?;
+        }
+        let (workers, gpus) = (
+            trainer.stages.workers(stage, trainer.job.team.group.rank(), readers),
+            root.gpus().len(),
+        );
+        if workers < gpus {
+            tracing::warn!("{} of {gpus} GPUs will idle; raise dataset.readers", gpus - workers);
+        }
+    }
+    Ok(())
 }
 
 /// Of a run that can take checkpoints. One that is resumed gets its checkpoint's progress.
@@ -100,7 +105,7 @@ fn prepare_checkpoints(
     let mut keeper = Keeper::new(
         shelf,
         desc.checkpoint.as_ref(),
-        datasets.main.stamper(),
+        if job.reads() { datasets.main.stamper() } else { Box::new(|_| Ok(Vec::new())) },
         resumed_from,
         trainer.cancel.stop_flag(),
     );
@@ -108,7 +113,8 @@ fn prepare_checkpoints(
         keeper.stamp(progress, job, cancel)?;
     }
     if let Some(resumption) = resumption {
-        resumption.check_config(desc).and_then(|()| resumption.check_rows(progress, desc))?;
+        resumption.check_config(desc)?;
+        job.reads().then(|| resumption.check_rows(progress, desc)).transpose()?;
         (job.team.group.rank() == 0).then(|| resumption.report(desc)).transpose()?;
         let Progress { ranks, uneven_sharing, data, .. } = std::mem::take(progress);
         *progress = Progress { ranks, uneven_sharing, data, ..resumption.progress.clone() };
@@ -118,28 +124,40 @@ fn prepare_checkpoints(
 }
 
 /// One, unless the worker combines batches.
-fn batches_per_step(trainer: &MultiTrainer, training: bool, most_workers: usize) -> usize {
-    let (options, group) = (&trainer.desc.trainer, &trainer.job.team.group);
-    // Every rank takes as many batches of a step as the one with the most workers.
-    let workers = group.size() * most_workers;
-    let batches = options.batches_per_step.unwrap_or(workers);
-    if training && options.worker_name() == "sync" {
-        tracing::info!("each step takes {batches} batch(es)");
-        if batches < workers && group.rank() == 0 {
+fn batches_per_step(trainer: &MultiTrainer, readers: &[usize]) -> Result<usize> {
+    let (options, stages) = (&trainer.desc.trainer, &trainer.stages);
+    if !options.combines_batches() {
+        if options.batches_per_step.is_some() {
+            let worker = options.worker_name();
+            tracing::warn!("trainer.batches_per_step has no effect on the `{worker}` worker");
+        }
+        return stages.check_steps(options, 1).map(|()| 1);
+    }
+    // Every rank that reads takes as many batches of a step as the one with the most threads.
+    let reading = &stages.all[0].ranks;
+    let most = reading.iter().map(|rank| stages.threads(0, readers[*rank])).max().unwrap_or(1);
+    let least = stages.all.iter().map(|stage| stage.ranks.len()).fold(stages.all.len(), usize::max);
+    let workers = reading.len() * most;
+    let batches =
+        options.batches_per_step.unwrap_or(workers.max(least.next_multiple_of(reading.len())));
+    stages.check_steps(options, batches)?;
+    tracing::info!("each step takes {batches} batch(es)");
+    // The pipeline fills and drains in each step, which takes as long as a batch per later stage.
+    let (rounds, later) = (batches.div_ceil(workers), stages.all.len() - 1);
+    match trainer.job.team.group.rank() {
+        0 if batches < workers => {
             tracing::warn!(
                 "{} of {workers} workers will idle; raise trainer.batches_per_step",
                 workers - batches
-            );
+            )
         }
-        return batches;
+        0 if rounds <= later => tracing::warn!(
+            "the stages will mostly wait for each other; raise trainer.batches_per_step to {} or so, or set trainer.staleness",
+            4 * later * workers
+        ),
+        _ => {}
     }
-    if training && options.batches_per_step.is_some() {
-        tracing::warn!(
-            "trainer.batches_per_step has no effect on the `{}` worker",
-            options.worker_name()
-        );
-    }
-    1
+    Ok(batches)
 }
 
 /// A forward-only run on random weights would look like a result, so it must be asked for.

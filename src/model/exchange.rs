@@ -18,6 +18,8 @@ use crate::{Result, RootScope};
 const KEYS: u64 = 0;
 const READ: u64 = 1;
 const WRITE: u64 = 2;
+/// An array of a layer's parameter, for a rank that does not run its stage.
+const ARRAY: u64 = 3;
 
 pub(super) struct Tables<'a> {
     pub root: &'a RootScope,
@@ -107,6 +109,23 @@ impl Tables<'_> {
         Ok(())
     }
 
+    /// One array of a layer's parameter, from whichever rank has it.
+    pub fn array(&self, name: &str, array: usize) -> Result<Vec<f32>> {
+        let Some(holder) = self.root.other_holder(name)? else {
+            return self.root.array(name, array);
+        };
+        // The others are asked for no keys, or they would take it that all is saved.
+        let head = |rank| {
+            [if rank == holder { ARRAY } else { KEYS }, self.number_of(name) as u64, array as u64]
+        };
+        let requests: Vec<Bytes> =
+            (0..self.group.size()).map(|rank| request(head(rank), &[], &[])).collect();
+        Ok(self
+            .round(&requests)?
+            .map(|answers| answers[holder].view().to_vec())
+            .unwrap_or_default())
+    }
+
     /// Gives each row to its owner.
     pub fn write(&self, table: &str, ids: &[u64], arrays: &[Vec<f32>]) -> Result<()> {
         if self.group.size() == 1 {
@@ -164,6 +183,7 @@ impl Tables<'_> {
             (self.root.names().nth(number as usize).unwrap_or_default(), bytemuck::cast_slice(ids));
         let each = ids.len() * self.dim(table)?;
         Ok(match kind {
+            ARRAY => self.root.array(table, arrays as usize)?.into(),
             _ if each == 0 => Bytes::default(),
             KEYS => self.own_keys(number as usize, [ids[0], ids[1]]).to_vec().into(),
             READ => {

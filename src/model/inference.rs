@@ -24,7 +24,8 @@ pub(crate) struct Inference {
 impl Inference {
     /// Without `outputs` of its own or given ones, nothing is left out.
     pub fn of(desc: &TrainerDesc, outputs: &[String]) -> Result<Self> {
-        let (dataset, model) = (desc.dataset.layout(), desc.model.clone().unwrap_or_default());
+        let (dataset, model) =
+            (desc.dataset.layout(), desc.model.clone().unwrap_or_default().unplaced());
         Self { optional_slots: Vec::new(), dataset, model }.pruned(outputs)
     }
 

@@ -144,10 +144,12 @@ fn warn_of_changes(saved: &SavedModel, desc: &TrainerDesc) {
         .map(|dataset| dataset.slots.iter().filter(|slot| slot.kind != SlotType::Skip));
     let slots = new_slots
         .filter(|new| old_slots.clone().any(|old| old.name == new.name && !new.encodes_like(old)));
-    let [old_layers, new_layers] =
-        [model, desc.model.as_ref()].map(|model| model.into_iter().flat_map(|model| &model.layers));
-    let layers =
-        new_layers.filter(|new| old_layers.clone().any(|old| old.name == new.name && old != *new));
+    let [old, new] =
+        [model, desc.model.as_ref()].map(|model| model.cloned().unwrap_or_default().unplaced());
+    let layers = new
+        .layers
+        .iter()
+        .filter(|new| old.layers.iter().any(|old| old.name == new.name && old != *new));
     let changed: Vec<&str> = slots
         .map(|slot| slot.name.as_str())
         .chain(layers.map(|layer| layer.name.as_str()))

@@ -311,7 +311,7 @@ fn write_file(
     }
     for (param, _) in layers {
         for (array, name) in array_names(param, state).iter().enumerate() {
-            let values = tables.root.array(param, array)?;
+            let values = tables.array(param, array)?;
             check_finite(param, if array == 0 { &values } else { &[] })?;
             file.append(name, &values)?;
         }

@@ -39,6 +39,8 @@ fn every_config_runs() {
         let (command, overrides, rows): (_, &[&str], _) = match name {
             "quickstart" => ("train", &["trainer.output=out"], 4000),
             "gpu" => ("train", &[], 4000),
+            "heter" if device() == "cpu" => ("train", &["model.layers.hidden.device=cpu:1"], 4000),
+            "heter" => ("train", &[], 4000),
             "golden-ctr-dnn" => ("train", &[], 311),
             "adult" | "mnist" => {
                 generate(if name == "adult" { adult_like } else { mnist_like });

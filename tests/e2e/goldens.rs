@@ -2,12 +2,13 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use oxteam::*;
 use serde_json::Value;
 
-use crate::support::{Folder, device, repository};
+use crate::support::{Folder, OXTEAM, Outcome, device, repository, run_arguments};
 
 const TOLERANCE: f64 = 1e-5;
 
@@ -132,6 +133,7 @@ fn train(name: &str, model: &ModelDesc, worker: &str) -> Vec<(String, String)> {
         let options = TrainerOptions::default()
             .device(device())
             .worker(worker)
+            .batches_per_step(1)
             .init_from(golden(name).join("init.safetensors"))
             .output(folder.path("out"));
         let desc = TrainerDesc::new(dataset(name))
@@ -152,18 +154,47 @@ fn train(name: &str, model: &ModelDesc, worker: &str) -> Vec<(String, String)> {
             &list(&json(&format!("{name}/losses.json"))),
             "losses",
         );
-        let (ours, paddles) = (
-            tensors(folder.path("out/model/weights.safetensors")),
-            tensors(golden(name).join("final.safetensors")),
-        );
-        assert_eq!(ours.len(), paddles.len());
-        for (ours, paddles) in ours.iter().zip(&paddles) {
-            assert_eq!((&ours.0, &ours.1), (&paddles.0, &paddles.1));
-            assert_near(&ours.2, &paddles.2, &ours.0);
-        }
+        assert_final_weights(&folder, name);
         (folder.read("out/dump/part-000-00000"), fs::read_to_string(golden(&expected)).unwrap())
     };
     dumps(name).into_iter().map(run).collect()
+}
+
+fn assert_final_weights(folder: &Folder, name: &str) {
+    let ours = tensors(folder.path("out/model/weights.safetensors"));
+    let paddles = tensors(golden(name).join("final.safetensors"));
+    assert_eq!(ours.len(), paddles.len());
+    for (ours, paddles) in ours.iter().zip(&paddles) {
+        assert_eq!((&ours.0, &ours.1), (&paddles.0, &paddles.1));
+        assert_near(&ours.2, &paddles.2, &ours.0);
+    }
+}
+
+/// Has `launch` run the binary on `ctr-dnn-sgd` in three stages, and checks the weights and the dump.
+pub fn assert_split_golden(stages: &str, launch: impl FnOnce(&Folder, &[String]) -> Outcome) {
+    let (folder, config) = (Folder::new(), repository("configs/golden-ctr-dnn.toml"));
+    let middle = if device() == "cpu" { "cpu:1" } else { "cuda" };
+    let overrides = [
+        &format!("model.layers.fc1.device={middle}"),
+        &format!("model.layers.fc2.device={middle}"),
+        &format!("trainer.stages={stages}"),
+        "trainer.device=cpu",
+        "trainer.worker=heter",
+        "trainer.batches_per_step=1",
+        "trainer.output=out",
+    ];
+    let arguments = run_arguments("train", config.to_str().unwrap(), &overrides);
+    assert_eq!(launch(&folder, &arguments).report()["dump_lines"], 311);
+    assert_final_weights(&folder, "ctr-dnn-sgd");
+    let paddles = fs::read_to_string(golden("ctr-dnn-sgd/dump/part-000-00000")).unwrap();
+    assert_dumps_near(&[(folder.read("out/dump/part-000-00000"), paddles)]);
+}
+
+#[test]
+fn the_click_model_matches_in_three_stages() {
+    assert_split_golden("[]", |folder, arguments| {
+        folder.launch(Command::new(OXTEAM), arguments).finish()
+    });
 }
 
 fn assert_dumps_near(dumps: &[(String, String)]) {

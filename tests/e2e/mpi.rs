@@ -5,6 +5,7 @@ use std::process::Command;
 use oxteam::collective::*;
 
 use crate::conformance::{SIZES, conform};
+use crate::goldens::assert_split_golden;
 use crate::launchers::*;
 use crate::support::*;
 
@@ -83,11 +84,16 @@ fn a_launched_job_trains_the_model_of_one_process() {
 }
 
 /// Starts a job that would run for hours, and signals one of its ranks.
-fn signalled(launcher: Launcher, signal: &str) -> Outcome {
+fn signalled(launcher: Launcher, signal: &str, config: &str) -> Outcome {
     let folder = Folder::with_rows(2000);
+    folder.write("run.toml", config);
     let script = r#"echo $$ > "pid-$OMPI_COMM_WORLD_RANK$PMI_RANK"; exec "$0" train run.toml --quiet --set trainer.timeout=3 --set trainer.epochs=100000000"#;
     let job = launcher.start(&folder, 3, &["sh", "-c", script, OXTEAM]);
-    wait_until("training to start", || folder.path("dump/part-001-00000").exists());
+    let has_started = || {
+        folder.path("dump").exists()
+            && folder.list("dump").len() >= if config == CONFIG { 2 } else { 1 }
+    };
+    wait_until("training to start", has_started);
     let pid = |rank: usize| folder.read(&format!("pid-{rank}")).trim().to_owned();
     assert!(Command::new("kill").args([signal, &pid(1)]).status().unwrap().success());
     let outcome = job.finish();
@@ -104,8 +110,34 @@ fn signalled(launcher: Launcher, signal: &str) -> Outcome {
 #[ignore = "needs MPI"]
 fn a_killed_or_stopped_rank_ends_the_job() {
     for launcher in [OPEN_MPI, OPEN_MPI_OVER_TCP, MPICH] {
-        let _ = signalled(launcher, "-KILL");
-        assert_says(&signalled(launcher, "-STOP").stderr, &["has waited 3 s for rank"]);
+        let _ = signalled(launcher, "-KILL", CONFIG);
+        assert_says(&signalled(launcher, "-STOP", CONFIG).stderr, &["has waited 3 s for rank"]);
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn the_golden_click_model_matches_with_its_stages_on_ranks() {
+    for launcher in [OPEN_MPI, OPEN_MPI_OVER_TCP, MPICH] {
+        for (ranks, stages) in [
+            (2, "[{ranks=[0]}, {ranks=[1]}, {ranks=[0]}]"),
+            (3, "[{ranks=[0]}, {ranks=[1]}, {ranks=[2]}]"),
+        ] {
+            assert_split_golden(stages, |folder, arguments| {
+                launcher.start(folder, ranks, &[&[OXTEAM.to_owned()], arguments].concat()).finish()
+            });
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_killed_or_stopped_stage_ends_the_job() {
+    let stages = "trainer.stages = [{ ranks = [0] }, { ranks = [1] }, { ranks = [2] }]";
+    let config = stages.to_owned() + &CONFIG.replace("units = 8,", "units = 8, device = 'cpu:1',");
+    for launcher in [OPEN_MPI, MPICH] {
+        let _ = signalled(launcher, "-KILL", &config);
+        assert_says(&signalled(launcher, "-STOP", &config).stderr, &["s for rank 1 in"]);
     }
 }
 

@@ -1,51 +1,72 @@
-//! One pass over a dataset: a thread per reader, and their merged statistics.
+//! One pass over a dataset: a thread per worker of each stage, and their merged statistics.
+
+use std::time::{Duration, Instant};
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result, run_scoped};
 use oxteam_dataset::{Bookmark, Pass, Tally};
 use oxteam_dump::Dump;
-use oxteam_engine::{Scope, Stats};
+use oxteam_engine::Stats;
 use serde::{Deserialize, Serialize};
 
 use crate::barrier::Barrier;
+use crate::context::Shift;
+use crate::heter::Relay;
+use crate::worker::Factory;
 use crate::{
-    BatchCallback, DeviceWorker, DumpTap, FetchTap, Profile, Segment, Team, WorkerContext,
+    BatchCallback, Crew, DumpTap, FetchTap, Line, Profile, Segment, StageTimes, Station, Team,
+    WorkerContext,
 };
 
 /// What the workers of one epoch share.
 pub struct Epoch<'a> {
     /// From 0.
     pub number: usize,
+    /// Makes each stage's workers.
+    pub kind: &'a Factory,
+    /// The batches whose mean gradient makes one update, for the kinds that combine them.
+    pub batches_per_step: usize,
+    /// Of a pipeline that does not.
+    pub staleness: Option<u64>,
+    /// Rows per batch.
+    pub batch_size: usize,
     /// What to dump and where, if this epoch is dumped.
     pub dump: Option<(&'a DumpTap, &'a Dump)>,
-    /// What worker 0 logs.
-    pub fetch: Option<&'a FetchTap>,
+    /// By stage, what its worker 0 logs.
+    pub fetch: &'a [FetchTap],
     /// Called after each batch.
     pub on_batch: &'a [Box<BatchCallback>],
     /// Workers meet after each batch.
     pub thread_barrier: bool,
     /// Time every part of a step.
     pub profiled: bool,
-    /// The ranks that share the epoch.
+    /// All ranks.
     pub team: &'a Team,
     /// The run's stop signal.
     pub cancel: &'a Cancel,
 }
 
-/// What one worker, or all of them on all ranks, did in an epoch.
-// Workers' totals lie side by side, and each is written on every batch.
+/// What one worker has done in an epoch.
+// They lie side by side, and each is written on every batch.
 #[repr(align(128))]
+pub(crate) struct Totals {
+    pub stats: Stats,
+    pub rows_used: u64,
+    pub times: Option<StageTimes>,
+    /// The batches with rows that it has finished.
+    pub finished: u64,
+    pub reached_end: bool,
+}
+
+/// What all workers of all ranks did in an epoch.
 pub struct EpochTotals {
     /// The loss, metrics and accumulators.
     pub stats: Stats,
     /// Rows that went through the model.
     pub rows_used: u64,
-    /// Where the pass's rows went, once all workers have ended.
+    /// Where the pass's rows went; known to the ranks that read.
     pub tally: Tally,
-    /// Where the time went, if that was asked for.
+    /// Where this rank's time went, if that was asked for.
     pub profile: Option<Profile>,
-    /// The batches with rows that a worker has finished.
-    pub(crate) finished: u64,
-    pub(crate) reached_end: bool,
 }
 
 /// What all ranks have done of an epoch that has paused.
@@ -64,116 +85,170 @@ pub struct SoFar {
 /// An epoch in progress, which runs in one segment or several.
 pub struct EpochRun<'a, 'd> {
     epoch: &'a Epoch<'a>,
-    pass: &'a Pass<'d>,
-    scopes: &'a mut [Scope],
-    totals: Vec<EpochTotals>,
+    /// On the ranks of the first stage.
+    pass: Option<&'a Pass<'d>>,
+    line: &'a mut Line,
+    /// By station and worker.
+    totals: Vec<Vec<Totals>>,
+    steps: u64,
+    elapsed: Duration,
 }
 
 impl<'a, 'd> EpochRun<'a, 'd> {
-    /// Worker `i` will run in scope `i`.
-    pub fn new(epoch: &'a Epoch<'a>, pass: &'a Pass<'d>, scopes: &'a mut [Scope]) -> Self {
-        let totals = scopes.iter().map(|scope| EpochTotals::new(scope, epoch.profiled)).collect();
-        Self { epoch, pass, scopes, totals }
+    /// A station's worker `i` will run in its scope `i`.
+    pub fn new(epoch: &'a Epoch<'a>, pass: Option<&'a Pass<'d>>, line: &'a mut Line) -> Self {
+        let of_station = |station: &Station| {
+            let name = line.partition.describe(station.stage);
+            let plan = station.scopes[0].plan();
+            let totals = |_| Totals {
+                stats: Stats::new(&line.partition.whole),
+                rows_used: 0,
+                times: epoch.profiled.then(|| StageTimes::new(plan, station.stage, name.clone())),
+                finished: 0,
+                reached_end: false,
+            };
+            station.scopes.iter().map(totals).collect()
+        };
+        let totals = line.stations.iter().map(of_station).collect();
+        Self { epoch, pass, line, totals, steps: 0, elapsed: Duration::ZERO }
     }
 
-    /// Goes on after this rank's first so many batches.
-    pub fn resume(&mut self, batches: u64, so_far: &SoFar) -> Result<()> {
-        self.pass.resume(batches, &so_far.rows)?;
+    /// The steps of the epoch so far.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// Goes on after so many steps.
+    pub fn resume(&mut self, steps: u64, so_far: &SoFar) -> Result<()> {
+        self.steps = steps;
+        let Some(pass) = self.pass else { return Ok(()) };
+        let batches = steps * Segment::whole(&self.crew(&self.line.stations[0])).own_batches;
+        pass.resume(batches, &so_far.rows)?;
         self.epoch.dump.inspect(|(_, dump)| dump.start_at(batches));
-        let first = &mut self.totals[0];
+        let first = &mut self.totals[0][0];
         first.finished = so_far.first_workers_batches;
         if self.epoch.team.group.rank() == 0 {
-            first.stats = Stats::from_words(self.scopes[0].plan().program(), &so_far.stats);
+            first.stats = Stats::from_words(&self.line.partition.whole, &so_far.stats);
             first.rows_used = so_far.rows_used;
         }
         Ok(())
     }
 
-    /// Runs each worker on its own thread, with its own reader. Returns whether the epoch has ended.
-    pub fn run(
-        &mut self,
-        segment: &Segment<'_>,
-        workers: Vec<Box<dyn DeviceWorker>>,
-    ) -> Result<bool> {
-        let Self { epoch, pass, scopes, totals } = self;
-        let (epoch, pass, alone) = (&**epoch, &**pass, !epoch.team.has_peers());
-        let barrier =
-            (epoch.thread_barrier && alone).then(|| Barrier::new(workers.len(), epoch.cancel));
-        let crew = workers.into_iter().zip(&mut **scopes).zip(&mut *totals).enumerate();
-        let jobs = crew.map(|(index, ((mut worker, scope), totals))| {
-            let barrier = barrier.as_ref();
-            move || {
-                totals.reached_end = false;
-                let mut context = WorkerContext::new(
-                    epoch,
-                    segment,
-                    barrier,
-                    index,
-                    pass.reader(),
-                    scope,
-                    totals,
-                );
-                worker.run(&mut context)?;
-                context.close()
-            }
-        });
+    /// Runs each worker on its own thread, for `steps` at the most, or until soon after a rank that
+    /// reads `wants_pause`. Returns whether the epoch has ended.
+    pub fn run(&mut self, steps: u64, wants_pause: &(dyn Fn() -> bool + Sync)) -> Result<bool> {
+        let (epoch, pass, started) = (self.epoch, self.pass, Instant::now());
+        let mut relays = Relay::for_line(epoch, self.line, self.steps).into_iter();
+        let (mut shifts, mut workers) = (Vec::new(), Vec::new());
+        for station in &self.line.stations {
+            let (crew, relay) = (self.crew(station), relays.next());
+            let meets = epoch.thread_barrier && !crew.team.has_peers() && relay.is_none();
+            shifts.push(Shift {
+                epoch,
+                stage: station.stage,
+                team: station.team.clone(),
+                segment: match station.stage {
+                    0 => Segment::new(&crew, steps, self.line.most_workers, wants_pause),
+                    _ => Segment::whole(&crew),
+                },
+                barrier: meets.then(|| Barrier::new(crew.workers, epoch.cancel)),
+                relay,
+            });
+            workers.push((epoch.kind)(&crew));
+        }
+
+        let mut jobs = Vec::new();
+        let stations = self.line.stations.iter_mut().zip(&mut self.totals);
+        for (((station, totals), shift), workers) in stations.zip(&shifts).zip(workers) {
+            let crew = workers.into_iter().zip(&mut station.scopes).zip(totals).enumerate();
+            jobs.extend(crew.map(|(index, ((mut worker, scope), totals))| {
+                move || {
+                    totals.reached_end = false;
+                    let reader = pass.filter(|_| shift.stage == 0).map(Pass::reader);
+                    let mut context = WorkerContext::new(shift, index, reader, scope, totals);
+                    worker.run(&mut context)?;
+                    context.close()
+                }
+            }));
+        }
         run_scoped(epoch.cancel, "worker", jobs)?;
-        if totals.iter().all(|totals| !totals.reached_end) {
+        self.elapsed += started.elapsed();
+        if self.totals[0].iter().all(|totals| !totals.reached_end) {
             return Err(Error::new(
                 ErrorKind::Other,
                 "every worker returned before the end of the data",
             ));
         }
-        if alone && pass.has_ended() {
+        let Shift { team, segment, .. } = &shifts[0];
+        if let Some(pass) = pass.filter(|pass| !team.has_peers() && pass.has_ended()) {
             segment.end_epoch_at(pass.reader().batches().div_ceil(segment.own_batches));
         }
-        Ok(segment.ends_epoch())
+        let mut end = vec![segment.end(), segment.ends_epoch().into()];
+        if !self.line.all_read() {
+            end = epoch.team.share("the end of a segment", end, epoch.cancel)?[0].view().to_vec();
+        }
+        self.steps = end[0];
+        Ok(end[1] == 1)
     }
 
     /// Between two segments.
     pub fn so_far(&self) -> Result<SoFar> {
-        let (mut stats, mut rows_used) = (Stats::new(self.scopes[0].plan().program()), 0);
-        for totals in &self.totals {
-            stats.merge(&mut totals.stats.clone());
-            rows_used += totals.rows_used;
-        }
-        self.merge_ranks(&mut stats, &mut rows_used)?;
-        let (rows, first_workers_batches) = (self.pass.bookmark()?, self.totals[0].finished);
+        let (mut stats, rows_used) =
+            self.merge(self.totals.iter().flatten().map(|it| it.stats.clone()))?;
+        let rows = self.pass.map(Pass::bookmark).transpose()?.unwrap_or_default();
+        let first_workers_batches = self.totals[0][0].finished;
         Ok(SoFar { stats: stats.to_words(), rows_used, first_workers_batches, rows })
     }
 
     /// Accounts for the rows, and merges the totals of all workers and ranks.
     pub fn finish(mut self) -> Result<EpochTotals> {
-        let first = self.totals.remove(0);
-        let mut merged = self.totals.drain(..).fold(first, EpochTotals::merge);
-        merged.tally = self.pass.finish(merged.rows_used)?;
-        self.merge_ranks(&mut merged.stats, &mut merged.rows_used).map(|()| merged)
+        let tally = self.pass.map(|pass| pass.finish(self.own_rows())).transpose()?;
+        let mut profile = self.epoch.profiled.then(Profile::default);
+        for (station, totals) in self.line.stations.iter().zip(&mut self.totals) {
+            totals[0].times.iter_mut().for_each(|it| it.offer(station.threads, self.elapsed));
+            let times = totals.iter_mut().filter_map(|totals| totals.times.take());
+            if let Some(profile) = &mut profile {
+                profile.add(times);
+            }
+        }
+        let all = self.totals.iter_mut().flatten();
+        let stats: Vec<Stats> = all.map(|totals| std::mem::take(&mut totals.stats)).collect();
+        let (stats, rows_used) = self.merge(stats.into_iter())?;
+        Ok(EpochTotals { stats, rows_used, tally: tally.unwrap_or_default(), profile })
     }
 
-    fn merge_ranks(&self, stats: &mut Stats, rows: &mut u64) -> Result<()> {
-        self.epoch.team.merge(stats, rows, self.scopes[0].plan().program(), self.epoch.cancel)
-    }
-}
-
-impl EpochTotals {
-    fn new(scope: &Scope, profiled: bool) -> Self {
-        let profile = profiled.then(|| Profile::new(scope.plan()));
-        Self {
-            stats: Stats::new(scope.plan().program()),
-            rows_used: 0,
-            tally: Tally::default(),
-            profile,
-            finished: 0,
-            reached_end: false,
+    fn crew<'c>(&'c self, station: &'c Station) -> Crew<'c> {
+        let Epoch { batches_per_step, staleness, batch_size, cancel, .. } = *self.epoch;
+        Crew {
+            workers: station.scopes.len(),
+            shares_cores: self.line.partition.is_split(),
+            batches_per_step,
+            staleness,
+            first_step: self.steps,
+            batch_size,
+            training: self.line.is_training(),
+            team: &station.team,
+            cancel,
         }
     }
 
-    fn merge(mut self, mut other: Self) -> Self {
-        self.stats.merge(&mut other.stats);
-        self.rows_used += other.rows_used;
-        if let (Some(mine), Some(theirs)) = (&mut self.profile, &other.profile) {
-            mine.merge(theirs);
-        }
-        self
+    fn own_rows(&self) -> u64 {
+        self.totals.iter().flatten().map(|totals| totals.rows_used).sum()
+    }
+
+    /// All ranks' statistics and rows.
+    fn merge(&self, own: impl Iterator<Item = Stats>) -> Result<(Stats, u64)> {
+        let add = |mut all: Stats, mut more: Stats| {
+            all.merge(&mut more);
+            all
+        };
+        let (mut stats, mut rows) = (own.reduce(add).unwrap_or_default(), self.own_rows());
+        self.epoch.team.merge(
+            &mut stats,
+            &mut rows,
+            &self.line.partition.whole,
+            self.epoch.cancel,
+        )?;
+        Ok((stats, rows))
     }
 }

@@ -4,12 +4,14 @@ use std::fmt;
 use std::time::Duration;
 
 use oxteam_engine::Plan;
+use serde::{Deserialize, Serialize};
 
 /// The parts of a step that are not ops.
 #[derive(Clone, Copy)]
 pub(crate) enum Phase {
     Read,
     Pull,
+    Transfer,
     Metrics,
     Apply,
     Format,
@@ -18,9 +20,10 @@ pub(crate) enum Phase {
     WaitForRanks,
 }
 
-const PHASES: [&str; 8] = [
+const PHASES: [&str; 9] = [
     "read and parse",
     "pull weights",
+    "transfer between stages",
     "metrics",
     "apply update",
     "dump: format",
@@ -32,61 +35,83 @@ const TRAFFIC: [&str; 4] = ["ids", "table rows", "table gradients", "layer gradi
 /// The phases that come before the ops in a step.
 const BEFORE_OPS: usize = 2;
 
-/// The time that the workers spent reading, in each op and dumping. It prints as a table.
-#[derive(Clone, Debug)]
-pub struct Profile {
+/// The times of one stage, over some of its workers.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct StageTimes {
+    stage: usize,
+    name: String,
     op_names: Vec<String>,
     pub(crate) ops: Vec<Duration>,
     pub(crate) phases: [Duration; PHASES.len()],
     pub(crate) batches: u64,
     pub(crate) rows: u64,
     /// The bytes and messages that went to other ranks, by kind.
-    pub(crate) traffic: [[u64; 2]; TRAFFIC.len()],
+    traffic: [[u64; 2]; TRAFFIC.len()],
+    /// What its threads could have worked.
+    offered: Duration,
 }
 
-impl Profile {
-    pub(crate) fn new(plan: &Plan) -> Self {
+impl StageTimes {
+    pub(crate) fn new(plan: &Plan, stage: usize, name: String) -> Self {
         let op_names: Vec<String> =
             plan.task_names().map(|(op, value)| format!("{op} -> {value}")).collect();
         Self {
+            stage,
+            name,
             ops: vec![Duration::ZERO; op_names.len()],
             op_names,
             phases: Default::default(),
             batches: 0,
             rows: 0,
             traffic: Default::default(),
+            offered: Duration::ZERO,
         }
     }
 
-    /// Each part of a step in order, with its time over all workers and batches.
-    pub fn entries(&self) -> impl Iterator<Item = (&str, Duration)> {
+    pub(crate) fn offer(&mut self, threads: usize, elapsed: Duration) {
+        self.offered += elapsed * threads as u32;
+    }
+
+    pub(crate) fn add_traffic(&mut self, more: [[u64; 2]; TRAFFIC.len()]) {
+        let counts = self.traffic.as_flattened_mut().iter_mut();
+        counts.zip(more.as_flattened()).for_each(|(mine, theirs)| *mine += theirs);
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (&str, Duration)> {
         let phases = || PHASES.into_iter().zip(self.phases);
         let ops = self.op_names.iter().map(String::as_str).zip(self.ops.iter().copied());
         phases().take(BEFORE_OPS).chain(ops).chain(phases().skip(BEFORE_OPS))
     }
 
-    /// Adds the profile of another worker or epoch of the same plan.
-    #[doc(hidden)]
-    pub fn merge(&mut self, other: &Self) {
+    fn merge(&mut self, other: &Self) {
         let mine = self.ops.iter_mut().chain(&mut self.phases);
         mine.zip(other.ops.iter().chain(&other.phases)).for_each(|(mine, theirs)| *mine += *theirs);
         self.batches += other.batches;
         self.rows += other.rows;
+        self.offered += other.offered;
         self.add_traffic(other.traffic);
     }
 
-    pub(crate) fn add_traffic(&mut self, more: [[u64; 2]; TRAFFIC.len()]) {
-        self.traffic
-            .as_flattened_mut()
-            .iter_mut()
-            .zip(more.as_flattened())
-            .for_each(|(mine, theirs)| *mine += theirs);
+    /// Its threads' seconds: busy, in transfers, and waiting. A stage books no waits of its
+    /// workers, since a thread then serves another.
+    fn split(&self) -> [f64; 3] {
+        let (worked, transfer) =
+            (self.seconds(), self.phases[Phase::Transfer as usize].as_secs_f64());
+        [worked - transfer, transfer, (self.offered.as_secs_f64() - worked).max(0.0)]
+    }
+
+    fn seconds(&self) -> f64 {
+        self.entries().map(|(_, time)| time.as_secs_f64()).sum()
+    }
+
+    fn load(&self) -> f64 {
+        self.seconds() / self.offered.as_secs_f64()
     }
 }
 
-impl fmt::Display for Profile {
+impl fmt::Display for StageTimes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total: f64 = self.entries().map(|(_, time)| time.as_secs_f64()).sum();
+        let (total, batches) = (self.seconds(), self.batches.max(1));
         let width = self.entries().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
         writeln!(
             f,
@@ -98,26 +123,79 @@ impl fmt::Display for Profile {
             .filter(|(_, time)| !time.is_zero())
             .map(|(name, time)| (name, time.as_secs_f64()));
         for (name, seconds) in parts.chain([("total", total)]) {
-            let (each, share) = (1e6 * seconds / self.batches as f64, 100.0 * seconds / total);
+            let (each, share) = (1e6 * seconds / batches as f64, 100.0 * seconds / total);
             writeln!(f, "{name:width$}  {seconds:9.3}  {each:10.1}  {share:5.1}%")?;
         }
         for (name, [bytes, messages]) in
             TRAFFIC.iter().zip(self.traffic).filter(|(_, [_, messages])| *messages > 0)
         {
-            let batches = self.batches.max(1);
-            writeln!(
-                f,
-                "sent per batch: {} bytes of {name}, in {:.1} message(s)",
-                bytes / batches,
-                messages as f64 / batches as f64
-            )?;
+            let (bytes, messages) = (bytes / batches, messages as f64 / batches as f64);
+            writeln!(f, "sent per batch: {bytes} bytes of {name}, in {messages:.1} message(s)")?;
         }
-        write!(
+        let Self { batches, rows, .. } = self;
+        write!(f, "{batches} batches, {rows} rows, {:.0} rows/s per worker", *rows as f64 / total)
+    }
+}
+
+/// The time that the workers spent reading, in each op and dumping. It prints as a table, or as
+/// one for each stage and one of how busy they were.
+#[derive(Clone, Debug, Default)]
+pub struct Profile(Vec<StageTimes>);
+
+impl Profile {
+    /// Each part of a step in order, stage after stage, with its time over all workers and batches.
+    pub fn entries(&self) -> impl Iterator<Item = (&str, Duration)> {
+        self.0.iter().flat_map(StageTimes::entries)
+    }
+
+    /// Of several stages, the one whose threads waited least, from 1.
+    pub fn bottleneck(&self) -> Option<usize> {
+        self.busiest().map(|times| times.stage + 1)
+    }
+
+    /// Adds other workers, epochs or ranks.
+    #[doc(hidden)]
+    pub fn add(&mut self, more: impl IntoIterator<Item = StageTimes>) {
+        for times in more {
+            match self.0.binary_search_by_key(&times.stage, |known| known.stage) {
+                Ok(index) => self.0[index].merge(&times),
+                Err(index) => self.0.insert(index, times),
+            }
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn into_stages(self) -> Vec<StageTimes> {
+        self.0
+    }
+
+    fn busiest(&self) -> Option<&StageTimes> {
+        self.0.iter().filter(|_| self.0.len() > 1).max_by(|a, b| a.load().total_cmp(&b.load()))
+    }
+}
+
+impl fmt::Display for Profile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(busiest) = self.busiest() else {
+            return self.0.iter().try_for_each(|times| times.fmt(f));
+        };
+        self.0.iter().try_for_each(|times| writeln!(f, "{}\n{times}\n", times.name))?;
+        let width = self.0.iter().map(|times| times.name.len()).max().unwrap_or(0);
+        writeln!(
             f,
-            "{} batches, {} rows, {:.0} rows/s per worker",
-            self.batches,
-            self.rows,
-            self.rows as f64 / total
-        )
+            "{:width$}  {:>16}  {:>16}  {:>16}",
+            "threads of", "busy", "transfer", "waiting"
+        )?;
+        for times in &self.0 {
+            let (split, whole) = (times.split(), times.split().iter().sum::<f64>());
+            let cells =
+                split.map(|seconds| format!("{seconds:7.3} s {:5.1}%", 100.0 * seconds / whole));
+            writeln!(f, "{:width$}  {}", times.name, cells.join("  "))?;
+        }
+        let advice = match busiest.load() {
+            0.7.. => "give it more threads or ranks, or fewer layers",
+            _ => "but it waits too: raise trainer.batches_per_step, or set trainer.staleness",
+        };
+        write!(f, "the bottleneck is {}; {advice}", busiest.name)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::Crew;
 
 /// Where the workers start, and where they stop.
-pub struct Segment<'a> {
+pub(crate) struct Segment<'a> {
     pub(crate) first_step: u64,
     /// This rank's batches in each step, or one if it has none.
     pub own_batches: u64,

@@ -6,7 +6,7 @@ use oxteam_base::config::require;
 use oxteam_base::{Dtype, Error, Result, Tensor, names};
 use oxteam_dataset::DatasetDesc;
 use oxteam_dump::{Chunk, DumpDesc, LineFormat};
-use oxteam_engine::{ParamKind, Program, Role, Scope, Stats, ValueId};
+use oxteam_engine::{ParamKind, Partition, Program, Role, Scope, Stats, ValueId};
 
 /// The values of a fetched tensor that a log line shows.
 const FETCHED_VALUES: usize = 32;
@@ -124,6 +124,18 @@ impl DumpTap {
         Ok(())
     }
 
+    /// Refuses the parameters of later stages, which update them in their own time.
+    pub fn check_stages(&self, partition: &Partition) -> Result<()> {
+        let Some(id) = self.params.iter().find(|id| partition.home(**id) > 0) else {
+            return Ok(());
+        };
+        let (name, stage) = (partition.whole.name(*id), partition.describe(partition.home(*id)));
+        let problem = format!(
+            "`{name}` is in {stage}, and only the first stage's parameters can be dumped; list it in trainer.fetch"
+        );
+        Err(Error::config(problem).at("params"))
+    }
+
     /// The values that the plan must show.
     pub fn fields(&self) -> &[ValueId] {
         &self.fields
@@ -146,6 +158,7 @@ impl DumpTap {
     }
 }
 
+#[derive(Clone, Copy)]
 enum Fetched {
     Value(ValueId),
     Metric(usize),
@@ -172,6 +185,15 @@ impl FetchTap {
             }
         })?;
         Ok(Self { items, period })
+    }
+
+    /// What a stage has of it.
+    pub fn of_stage(&self, partition: &Partition, stage: usize) -> Self {
+        let is_own = |item: &Fetched| match *item {
+            Fetched::Value(id) => partition.home(id) == stage,
+            Fetched::Metric(metric) => partition.home_of_metric(metric) == stage,
+        };
+        Self { items: self.items.iter().copied().filter(is_own).collect(), period: self.period }
     }
 
     /// The values that the plan must keep.

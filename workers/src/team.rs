@@ -1,5 +1,6 @@
 //! The ranks that train one model together. A process on its own is a team of one.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
@@ -9,12 +10,11 @@ use oxteam_engine::{GpuRoutes, Program, RootScope, Stats};
 
 /// One rank of a team.
 pub struct Team {
-    cluster: Cluster,
     /// Over host memory.
     pub group: Group,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
     /// NCCL between this rank's GPUs, and between the ranks' first ones, where there are several.
-    nccl: (Option<GpuLinks>, Option<Group>),
+    nccl: (OnceLock<GpuLinks>, OnceLock<Group>),
 }
 
 impl Team {
@@ -22,7 +22,15 @@ impl Team {
     pub fn new(cluster: &Cluster, timeout: Duration) -> Result<Self> {
         let group =
             cluster.private_group("the trainer", &GroupOptions::default().timeout(timeout))?;
-        Ok(Self { cluster: cluster.clone(), group, timeout, nccl: (None, None) })
+        Ok(Self { group, timeout, nccl: Default::default() })
+    }
+
+    /// The team of a stage's ranks, who alone call it.
+    pub fn of_stage(&self, stage: usize, ranks: &[usize]) -> Result<Self> {
+        let (name, timeout) = (format!("stage {}", stage + 1), self.timeout);
+        let options = GroupOptions::default().timeout(timeout);
+        let group = self.group.subgroup(ranks, (1 + stage as u64, &name), &options)?.calm(timeout);
+        Ok(Self { group, timeout, nccl: Default::default() })
     }
 
     /// Whether there are other ranks.
@@ -31,16 +39,16 @@ impl Team {
     }
 
     /// Sets up NCCL for the sums of `root`, unless it has none to make on GPUs or this has been done.
-    pub fn connect_gpus(&mut self, root: &RootScope) -> Result<()> {
+    pub fn connect_gpus(&self, root: &RootScope) -> Result<()> {
         let (gpus, timeout) = (if root.sums_on_gpus() { root.gpus() } else { &[] }, self.timeout);
-        if gpus.len() > 1 && self.nccl.0.is_none() {
-            self.nccl.0 = Some(GpuLinks::new(gpus, timeout)?);
+        if gpus.len() > 1 && self.nccl.0.get().is_none() {
+            let _ = self.nccl.0.set(GpuLinks::new(gpus, timeout)?);
         }
-        if let ([home, ..], true, None) = (gpus, self.has_peers(), &self.nccl.1) {
-            self.nccl.1 = Some(self.cluster.private_group(
-                "the trainer's GPUs",
-                &GroupOptions::default().timeout(timeout).gpu(*home),
-            )?);
+        if let ([home, ..], true, None) = (gpus, self.has_peers(), self.nccl.1.get()) {
+            let all: Vec<usize> = (0..self.group.size()).collect();
+            let options = GroupOptions::default().timeout(timeout).gpu(*home);
+            let _ =
+                self.nccl.1.set(self.group.subgroup(&all, (0, "the trainer's GPUs"), &options)?);
         }
         Ok(())
     }
@@ -117,11 +125,11 @@ struct Routes<'a>(&'a Team, &'a Cancel);
 impl GpuRoutes for Routes<'_> {
     fn gather(&self, moves: &[(usize, u64, u64)], floats: usize) -> Result<()> {
         let unconnected = || Error::new(ErrorKind::Device, "the GPUs are not connected by NCCL");
-        self.0.nccl.0.as_ref().ok_or_else(unconnected)?.gather(moves, floats, self.1)
+        self.0.nccl.0.get().ok_or_else(unconnected)?.gather(moves, floats, self.1)
     }
 
     fn sum_over_ranks(&self, address: u64, floats: usize) -> Result<()> {
-        self.0.nccl.1.iter().try_for_each(|group| group.until(self.1).sum_on_gpu(address, floats))
+        self.0.nccl.1.get().map_or(Ok(()), |group| group.until(self.1).sum_on_gpu(address, floats))
     }
 }
 

@@ -7,7 +7,7 @@ use oxteam_base::{Cancel, Error, Result, names};
 
 use crate::hogwild::Hogwild;
 use crate::sync::SyncWorker;
-use crate::{Team, WorkerContext};
+use crate::{Team, WorkerContext, heter};
 
 /// One thread's training loop. It decides when the phases of a step run; the context runs them.
 pub trait DeviceWorker: Send {
@@ -20,8 +20,12 @@ pub trait DeviceWorker: Send {
 pub struct Crew<'a> {
     /// The number of workers.
     pub workers: usize,
+    /// Other stages' workers need the cores that these leave idle.
+    pub shares_cores: bool,
     /// The batches whose mean gradient makes one update, for the kinds that combine them.
     pub batches_per_step: usize,
+    /// Of a pipeline that does not: the earlier batches whose updates a batch may lack.
+    pub staleness: Option<u64>,
     /// The step of the epoch that they start at.
     pub first_step: u64,
     /// Rows per batch.
@@ -34,7 +38,7 @@ pub struct Crew<'a> {
     pub cancel: &'a Cancel,
 }
 
-type Factory = dyn Fn(&Crew<'_>) -> Vec<Box<dyn DeviceWorker>> + Send + Sync;
+pub(crate) type Factory = dyn Fn(&Crew<'_>) -> Vec<Box<dyn DeviceWorker>> + Send + Sync;
 
 /// The kinds of worker that `trainer.worker` can name.
 #[derive(Clone)]
@@ -45,6 +49,7 @@ impl Default for WorkerRegistry {
         let mut registry = Self(BTreeMap::new());
         registry.add("hogwild", || Hogwild);
         registry.0.insert("sync".to_owned(), Arc::new(SyncWorker::crew));
+        registry.0.insert("heter".to_owned(), Arc::new(heter::crew));
         registry
     }
 }

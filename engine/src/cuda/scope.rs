@@ -21,7 +21,7 @@ use crate::plan::{Location, Task};
 use crate::root::TableStore;
 use crate::stats::Journals;
 use crate::table::{Table, WorkingSet};
-use crate::{Gradients, Plan, RootScope, Stats};
+use crate::{Gradients, Half, Plan, RootScope, Stats};
 
 /// How a scope on another GPU reaches the parameters: a stream and a mailbox on the home GPU.
 struct Link {
@@ -205,9 +205,11 @@ impl CudaScope {
     }
 
     /// Queues the ops: as a graph once a frame has seen the same shapes twice in a row.
-    pub fn compute(&mut self, times: Option<&mut [Duration]>) -> Result<()> {
-        if let Some(times) = times {
-            return self.compute_timed(times);
+    pub fn compute(&mut self, half: Half, times: Option<&mut [Duration]>) -> Result<()> {
+        match times {
+            Some(times) => return self.compute_timed(half, times),
+            None if half != Half::Both => return self.queue_tasks(half, false),
+            None => {}
         }
         let frame = &mut self.frames[self.current];
         let [signature, previous] = &mut frame.signatures;
@@ -227,10 +229,11 @@ impl CudaScope {
                 || self.plan.tasks.iter().all(Task::looks_up)
                 || self.plan.tasks.iter().any(needs_the_host)
             {
-                return self.queue_tasks(false);
+                return self.queue_tasks(half, false);
             }
             self.visitor.lane.stream.begin_capture()?;
-            let (queued, graph) = (self.queue_tasks(false), self.visitor.lane.stream.end_capture());
+            let (queued, graph) =
+                (self.queue_tasks(half, false), self.visitor.lane.stream.end_capture());
             let frame = &mut self.frames[self.current];
             frame.graph = Some((queued.and(graph)?, frame.signatures[0].clone()));
         }
@@ -240,28 +243,24 @@ impl CudaScope {
             .try_for_each(|(graph, _)| self.visitor.lane.stream.replay(graph))
     }
 
-    fn compute_timed(&mut self, times: &mut [Duration]) -> Result<()> {
+    fn compute_timed(&mut self, half: Half, times: &mut [Duration]) -> Result<()> {
         while self.clocks.len() <= times.len() {
             self.clocks.push(Event::timed(&self.visitor.lane.gpu.context)?);
         }
-        self.queue_tasks(true)?;
+        self.queue_tasks(half, true)?;
         self.visitor.lane.stream.synchronize()?;
-        for ((time, pair), _) in times
-            .iter_mut()
-            .zip(self.clocks.windows(2))
-            .zip(&self.plan.tasks)
-            .filter(|(_, task)| !task.looks_up())
-        {
-            *time += pair[1].since(&pair[0])?;
+        for index in self.plan.range_of(half).filter(|index| !self.plan.tasks[*index].looks_up()) {
+            times[index] += self.clocks[index + 1].since(&self.clocks[index])?;
         }
         Ok(())
     }
 
-    fn queue_tasks(&mut self, timed: bool) -> Result<()> {
+    fn queue_tasks(&mut self, half: Half, timed: bool) -> Result<()> {
+        let range = self.plan.range_of(half);
         let (frame, lane) = (&self.frames[self.current], &self.visitor.lane);
         let clock =
             |index: usize| if timed { lane.stream.record(&self.clocks[index]) } else { Ok(()) };
-        for (index, task) in self.plan.tasks.iter().enumerate() {
+        for (index, task) in range.clone().zip(&self.plan.tasks[range.clone()]) {
             clock(index)?;
             let step = Launch {
                 lane,
@@ -274,7 +273,13 @@ impl CudaScope {
             queue_task(task, step, frame.partial)
                 .map_err(|error| error.context(self.plan.describe(task)))?;
         }
-        clock(self.plan.tasks.len())
+        clock(range.end)
+    }
+
+    /// Writes a buffer after all that is queued, and waits.
+    pub fn fill(&mut self, buffer: usize, floats: &[f32]) -> Result<()> {
+        let to = self.frames[self.current].views.buffers[buffer];
+        self.visitor.lane.stream.write(to.address, floats)
     }
 
     /// Queues the metrics, and the copy of the loss and the shown values to the host.
@@ -391,7 +396,8 @@ impl CudaScope {
         for (index, table) in host_tables(&root) {
             if self.plan.trains(self.plan.program.tables[index].value) {
                 self.download_table_gradients(frame, index)?;
-                if self.frames[frame].loss_sum()?.is_finite() {
+                let has_loss = self.plan.program.loss.is_some();
+                if !has_loss || self.frames[frame].loss_sum()?.is_finite() {
                     table.apply(
                         optimizer,
                         step,

@@ -14,7 +14,7 @@ use crate::plan::{Extent, Location, Task};
 use crate::root::TableStore;
 use crate::simd::add_to;
 use crate::table::{Table, WorkingSet};
-use crate::{Gradients, Plan, RootScope, Stats, Step};
+use crate::{Gradients, Half, Plan, RootScope, Stats, Step};
 
 /// Everything that kernels read.
 pub(crate) struct Values {
@@ -113,12 +113,14 @@ impl CpuScope {
 
     pub fn compute(
         &mut self,
+        half: Half,
         mut times: Option<&mut [Duration]>,
         mut on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()> {
         let Self { plan, values, scratch, partial, .. } = self;
         let mut buckets = plan.buckets.iter().enumerate().peekable();
-        for (index, task) in plan.tasks.iter().enumerate() {
+        for index in plan.range_of(half) {
+            let task = &plan.tasks[index];
             let started = times.is_some().then(Instant::now);
             let mut result = std::mem::take(&mut values.buffers[task.buffer]);
             let outcome = fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
@@ -140,6 +142,10 @@ impl CpuScope {
             }
         }
         Ok(())
+    }
+
+    pub fn fill(&mut self, buffer: usize, floats: &[f32]) {
+        floats.clone_into(self.values.buffers[buffer].floats_mut());
     }
 
     pub fn measure(&mut self, stats: &mut Stats) {

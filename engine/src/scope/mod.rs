@@ -1,6 +1,7 @@
 //! A worker's scope, and the three phases of its step: pull, compute and apply.
 
 pub(crate) mod cpu;
+mod crossing;
 mod gradients;
 
 use std::borrow::Cow;
@@ -15,7 +16,7 @@ use crate::cuda::CudaScope;
 use crate::plan::Location;
 use crate::shard::Routes;
 use crate::table::WorkingSet;
-use crate::{GpuRoutes, Plan, Role, RootScope, Stats, Update, ValueId, update};
+use crate::{GpuRoutes, Half, Plan, Role, RootScope, Stats, Update, ValueId, update};
 
 /// Gets a bucket's number and its gradients, as soon as they are complete.
 pub type OnBucket<'a> = dyn FnMut(usize, Vec<f32>) -> Result<()> + 'a;
@@ -44,8 +45,12 @@ macro_rules! either {
 /// the root scope.
 pub struct Scope {
     backend: Backend,
+    /// The parameters of its stage, and those of the whole program.
+    own: Arc<RootScope>,
     root: Arc<RootScope>,
     plan: Arc<Plan>,
+    /// The batch's values that later stages have sent.
+    guests: Vec<(ValueId, Tensor)>,
     /// The gradients of the layers' parameters in an update that is being shown, until the next pull.
     means: Vec<Vec<f32>>,
     scratch: update::Scratch,
@@ -59,21 +64,29 @@ impl Scope {
     /// A copy of a slot, layer or gradient of the last batch, or else of a root scope's parameter.
     ///
     /// The gradient of a slot or layer is there only if `trainer.keep`, `trainer.fetch` or the
-    /// dump names it. On a GPU, this waits for the device.
+    /// dump names it, and a later stage's value only if `trainer.keep` or the dump does. On a GPU,
+    /// this waits for the device.
     pub fn get(&self, name: &str) -> Result<Tensor> {
         let program = self.plan.program();
         let Some(id) = program.find(name) else {
             let known = names::suggest(name, program.value_ids().map(|id| program.name(id)));
             return Err(Error::config(format!("no value is named `{name}`; {known}")));
         };
-        let missing = match (program.role(id), program.role(program.primal(id))) {
+        let whole = &self.root.program;
+        let missing = match (whole.role(id), whole.role(whole.primal(id))) {
+            (Role::Param(_) | Role::Table(_), _) => return self.root.get(name),
             (Role::Gradient(_), Role::Table(_)) => {
                 "covers only the batch's rows; read the gradient of the embedding layer"
             }
             (Role::Gradient(_), _) if !self.plan.training => {
                 "is not computed in a forward-only run"
             }
-            _ if self.plan.readable[id.0].is_some() => return self.read(id).map(Cow::into_owned),
+            _ if self.plan.readable[id.0].is_some() || self.guest(id).is_some() => {
+                return self.read(id).map(Cow::into_owned);
+            }
+            _ if matches!(program.role(program.primal(id)), Role::Remote(_)) => {
+                "is in another stage; list it in trainer.keep"
+            }
             _ => "is not kept after a step; list it in trainer.keep",
         };
         Err(Error::config(format!("`{name}` {missing}")))
@@ -108,16 +121,34 @@ impl Scope {
                 Backend::Cuda(Box::new(CudaScope::new(root, gpus, dense, plan, worker)?))
             }
         };
+        let guests = plan.outlet.iter().flat_map(|cut| &cut.shown);
         Ok(Self {
             backend,
+            own: Arc::clone(root),
             root: Arc::clone(root),
             plan: Arc::clone(plan),
+            guests: guests.map(|id| (*id, Tensor::empty(plan.program.value_type(*id)))).collect(),
             means: Vec::new(),
             scratch: update::Scratch::default(),
             routes: Routes::default(),
             turn: first_turn(worker),
             served: WorkingSet::for_tables(plan.program()),
         })
+    }
+
+    /// For a stage that this rank runs.
+    pub fn in_stage(
+        whole: &Arc<RootScope>,
+        stage: usize,
+        plan: &Arc<Plan>,
+        worker: usize,
+    ) -> Result<Self> {
+        let scope = Self::new(RootScope::of_stage(whole, stage), plan, worker)?;
+        Ok(Self { root: Arc::clone(whole), ..scope })
+    }
+
+    pub fn sums_on_gpus(&self) -> bool {
+        self.own.sums_on_gpus()
     }
 
     pub fn plan(&self) -> &Plan {
@@ -141,6 +172,7 @@ impl Scope {
         };
         if loaded {
             self.switch_batch();
+            self.guests.iter_mut().for_each(|(_, guest)| guest.truncate(0));
         }
         Ok(loaded)
     }
@@ -159,17 +191,18 @@ impl Scope {
         either!(&mut self.backend, scope => scope.pull())
     }
 
-    /// Runs the plan on a batch that has rows, touching nothing shared. Each task's time is added
+    /// Runs half of the plan, or all, on a batch that has rows, touching nothing shared. Each task's time is added
     /// to `times`, if given.
     pub fn compute(
         &mut self,
+        half: Half,
         times: Option<&mut [Duration]>,
         on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()> {
         match &mut self.backend {
-            Backend::Cpu(scope) => scope.compute(times, on_bucket),
+            Backend::Cpu(scope) => scope.compute(half, times, on_bucket),
             Backend::Cuda(scope) => {
-                scope.compute(times)?;
+                scope.compute(half, times)?;
                 on_bucket.map_or(Ok(()), |ready| {
                     (0..self.plan.buckets.len())
                         .try_for_each(|bucket| ready(bucket, scope.read_bucket(bucket)?))
@@ -223,14 +256,18 @@ impl Scope {
     /// A slot, or a value that the plan shows.
     #[inline]
     pub fn value(&self, id: ValueId) -> &Tensor {
-        either!(&self.backend, scope => scope.value(self.location(id)))
+        self.guest(id)
+            .unwrap_or_else(|| either!(&self.backend, scope => scope.value(self.location(id))))
     }
 
     /// Any value that the plan keeps. Parameters come from the root scope.
     pub fn read(&self, id: ValueId) -> Result<Cow<'_, Tensor>> {
+        if let Some(guest) = self.guest(id) {
+            return Ok(Cow::Borrowed(guest));
+        }
         let program = self.plan.program();
         Ok(match (program.role(id), program.role(program.primal(id)), &self.backend) {
-            (Role::Param(_) | Role::Table(_), ..) => Cow::Owned(self.root.get(program.name(id))?),
+            (Role::Param(_) | Role::Table(_), ..) => Cow::Owned(self.own.get(program.name(id))?),
             (_, Role::Param(param), _) if !self.means.is_empty() => Cow::Owned(
                 Tensor::from_floats(&program.params[param].1.shape, self.means[param].clone()),
             ),
@@ -263,7 +300,7 @@ impl Scope {
 
     /// The update by the mean over `rows` rows, of which `parts` hold all that concerns this rank.
     pub fn start_update(&self, parts: Vec<Gradients>, rows: usize) -> Update {
-        Update::new(&self.root, &self.plan, parts, rows)
+        Update::new(&self.own, &self.plan, parts, rows)
     }
 
     /// Does the update's jobs until none is left. Returns true to the one caller that ends it.
@@ -283,7 +320,7 @@ impl Scope {
         sets.iter_mut()
             .zip(&program.tables)
             .for_each(|(set, spec)| set.gather(spec, &program.slots, batch));
-        self.routes.ask(program, self.root.shard, sets, requests);
+        self.routes.ask(program, self.own.shard, sets, requests);
     }
 
     /// The rows that some rank's batch asks of this one. `part` is where their gradients will go.
@@ -296,7 +333,7 @@ impl Scope {
                 self.plan.trains(self.plan.program.tables[index].value),
             );
             set.assume_ids(own);
-            self.root.tables[index]
+            self.own.tables[index]
                 .on_host()
                 .map_or(Ok(()), |table| table.pull(set, trained, self.turn))?;
             rows.extend_from_slice(set.rows.floats());
@@ -317,6 +354,11 @@ impl Scope {
     /// Of the batch's exported gradients, those of the rows that `owner` has served.
     pub fn gradients_for(&self, owner: usize, gradients: &Gradients) -> Vec<f32> {
         self.routes.gradients_for(owner, self.plan.program(), gradients)
+    }
+
+    #[inline]
+    fn guest(&self, id: ValueId) -> Option<&Tensor> {
+        self.guests.iter().find(|(known, _)| *known == id).map(|(_, guest)| guest)
     }
 
     fn location(&self, id: ValueId) -> Location {

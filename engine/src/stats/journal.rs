@@ -48,6 +48,7 @@ impl Journals {
         for (index, (inputs, copy)) in metrics
             .chain(program.loss.iter().map(|loss| (std::slice::from_ref(loss), loss_copy)))
             .enumerate()
+            .filter(|(_, (inputs, _))| !inputs.is_empty())
         {
             let (values, labels) =
                 (view(inputs[0]), inputs.get(1).map(|label| view(*label)).unwrap_or_default());

@@ -17,9 +17,11 @@ use crate::{MetricOp, Program, ValueId};
 /// Log loss takes a probability as at least this, so that one sure miss stays finite.
 const LEAST_PROBABILITY: f64 = 1e-7;
 
+#[derive(Clone)]
 pub(crate) struct MetricSpec {
     pub name: String,
     pub op: MetricOp,
+    /// None in a stage that leaves the metric to another.
     pub inputs: Vec<ValueId>,
 }
 
@@ -115,7 +117,7 @@ impl Stats {
         value: impl Fn(ValueId) -> &'a Tensor,
     ) -> Option<f64> {
         for (metric, tally) in program.metrics.iter().zip(&mut self.metrics) {
-            let first = value(metric.inputs[0]);
+            let Some(first) = metric.inputs.first().copied().map(&value) else { continue };
             let rows = || labelled(first, value(metric.inputs[1]));
             match metric.op {
                 MetricOp::Auc => rows()

@@ -100,7 +100,7 @@ pub fn step(scope: &mut Scope, slots: &[Slot], rows: &[Vec<Vec<f64>>]) {
     scope
         .load(load)
         .and_then(|_| scope.pull())
-        .and_then(|()| scope.compute(None, None))
+        .and_then(|()| scope.compute(oxteam_engine::Half::Both, None, None))
         .and_then(|()| scope.apply())
         .unwrap();
 }

@@ -86,8 +86,8 @@ impl Ledger {
             closing: None,
             batches: u64::MAX,
         };
-        let eager =
-            std::thread::available_parallelism().is_ok_and(|cores| crew.workers <= cores.get());
+        let cores = std::thread::available_parallelism().map_or(0, usize::from);
+        let eager = crew.workers <= cores && !crew.shares_cores;
         Self {
             lanes,
             state: Monitor::new(state, crew.cancel),
@@ -105,8 +105,16 @@ impl Ledger {
         self.spare.lock().extend(used);
     }
 
-    pub fn hand_in(&self, share: Share) {
-        self.state.update(|state| state.handed_in.push(share));
+    /// A later stage makes its update at once, since its next batch comes only after the first stage's.
+    pub fn hand_in(&self, share: Share, context: &mut WorkerContext<'_>) -> Result<()> {
+        let (step, count) = self.state.update(|state| {
+            state.handed_in.push(share);
+            (state.step, state.handed_in.len())
+        });
+        match count == self.lanes && context.is_in_later_stage() {
+            true => self.advance_to(step + 1, context),
+            false => Ok(()),
+        }
     }
 
     /// The last step may then be short.

@@ -49,7 +49,12 @@ impl Requests {
 
 /// Only the first lane of a step asks for a pause.
 fn pause_flag(place: Place, context: &WorkerContext<'_>) -> u64 {
-    if place.lane == 0 && (context.segment.wants_pause)() { WANTS_PAUSE } else { 0 }
+    if place.lane == 0 && (context.segment().wants_pause)() { WANTS_PAUSE } else { 0 }
+}
+
+fn end_at(step: u64, context: &WorkerContext<'_>) -> Result<Turn> {
+    context.outlet().map_or(Ok(()), |outlet| outlet.close_after_steps(step))?;
+    Ok(Turn::End(step))
 }
 
 pub(super) struct Lockstep {
@@ -94,17 +99,18 @@ impl Lockstep {
         }
         // One ghost at a time, so that none goes beyond the end.
         let mut next = context.wait(|| self.next_ghost.lock());
-        let segment = context.segment;
+        let segment = context.segment();
         let batch = next.max(context.batches()).max(segment.first_step * self.own_lanes as u64);
         if segment.pauses_before(batch) {
-            return Ok(Turn::End(segment.end()));
+            return end_at(segment.end(), context);
         }
         let (place, requests) = (place_of(batch), self.haunt(place_of(batch), context)?);
         *next = batch + 1;
         if place.lane == 0 && requests.have(HAS_BATCH).all(|has| !has) {
             segment.end_epoch_at(place.step);
-            return Ok(Turn::End(place.step));
+            return end_at(place.step, context);
         }
+        context.outlet().map_or(Ok(()), |outlet| outlet.send_no_rows(batch))?;
         Ok(Turn::Ghost(place, batch, requests))
     }
 
@@ -133,7 +139,7 @@ impl Lockstep {
         context: &mut WorkerContext<'_>,
     ) -> Result<Vec<bool>> {
         if requests.have(WANTS_PAUSE).any(|wants| wants) {
-            context.segment.pause_after(place.step);
+            context.segment().pause_after(place.step);
         }
         let own = context.rank();
         // This rank's own rows come last, so that the others' are under way meanwhile.

@@ -42,7 +42,7 @@ impl DeviceWorker for SyncWorker {
             context.compute()?;
             context.export_gradients(&mut share.gradients[0], true)?;
             share.finish_batch(context)?;
-            ledger.hand_in(share);
+            ledger.hand_in(share, context)?;
         }
         let batches = context.batches();
         ledger.end_at(batches);

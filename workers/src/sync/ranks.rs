@@ -108,14 +108,14 @@ impl RankWorker {
                 let last = Place { lane: ledger.lanes - 1, ..place };
                 let ghost = shared.serve(last, None, &lockstep.haunt(last, context)?, context)?;
                 shared.sums.add_nothing(last, context)?;
-                ledger.hand_in(ghost);
+                ledger.hand_in(ghost, context)?;
             }
             if is_ghost {
                 shared.sums.add_nothing(place, context)
             } else {
                 self.run_batch(place, &mut share, context)
             }?;
-            ledger.hand_in(share);
+            ledger.hand_in(share, context)?;
         }
     }
 
@@ -127,7 +127,7 @@ impl RankWorker {
     ) -> Result<()> {
         let Shared { ranks, lockstep, sums, .. } = &*self.shared;
         lockstep.pull(place, context)?;
-        let (rows, on_gpus) = (context.scope().rows(), context.scope().root().sums_on_gpus());
+        let (rows, on_gpus) = (context.scope().rows(), context.scope().sums_on_gpus());
         if rows == 0 || on_gpus {
             context.compute()?;
             sums.add_nothing(place, context)?;
@@ -210,11 +210,8 @@ impl Sums {
 
     /// For a lane without rows. Gradients that are summed on GPUs need no bucket at all.
     fn add_nothing(&self, place: Place, context: &WorkerContext<'_>) -> Result<()> {
-        let sizes = context
-            .scope()
-            .plan()
-            .bucket_sizes()
-            .filter(|_| !context.scope().root().sums_on_gpus());
+        let sizes =
+            context.scope().plan().bucket_sizes().filter(|_| !context.scope().sums_on_gpus());
         sizes.enumerate().try_for_each(|(bucket, size)| self.add(place, bucket, 0, vec![0.0; size]))
     }
 

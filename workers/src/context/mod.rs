@@ -1,15 +1,31 @@
 //! The phases of a step, as a worker sees them.
 
+mod pipeline;
+
+use std::sync::Arc;
 use std::time::Instant;
 
 use oxteam_base::{Error, ErrorKind, Result};
 use oxteam_dataset::BatchReader;
-use oxteam_dump::Chunk;
-use oxteam_engine::{Gradients, OnBucket, Scope, Update};
+use oxteam_dump::{Chunk, Dump};
+use oxteam_engine::{Gradients, Half, OnBucket, Scope, Update};
 
 use crate::barrier::Barrier;
+use crate::epoch::Totals;
+use crate::heter::{Relay, Verdict};
 use crate::profile::Phase;
-use crate::{BatchEvent, Epoch, EpochTotals, Segment};
+use crate::{BatchEvent, DumpTap, Epoch, Segment, Team};
+
+/// What the workers of one stage share during a segment.
+pub(crate) struct Shift<'a> {
+    pub epoch: &'a Epoch<'a>,
+    pub stage: usize,
+    pub team: Arc<Team>,
+    pub segment: Segment<'a>,
+    pub barrier: Option<Barrier>,
+    /// If there are other stages.
+    pub relay: Option<Relay>,
+}
 
 /// How far the current batch has come.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,12 +47,15 @@ enum Stage {
 /// dump lines and callback come with the next `finish_batch`, or at the end of the epoch.
 pub struct WorkerContext<'a> {
     epoch: &'a Epoch<'a>,
-    pub(crate) segment: &'a Segment<'a>,
-    barrier: Option<&'a Barrier>,
+    shift: &'a Shift<'a>,
     index: usize,
-    reader: BatchReader<'a>,
+    /// In the first stage, which also dumps.
+    reader: Option<BatchReader<'a>>,
+    dump: Option<(&'a DumpTap, &'a Dump)>,
     scope: &'a mut Scope,
-    totals: &'a mut EpochTotals,
+    totals: &'a mut Totals,
+    /// The batch's loss, if a later stage has it.
+    verdict: Option<Verdict>,
     stage: Stage,
     /// Batches are shown one late, while the device works on the next.
     lagging: bool,
@@ -91,11 +110,18 @@ impl WorkerContext<'_> {
     /// whose rows were all skipped has none, and passes through the other phases untouched.
     pub fn read(&mut self) -> Result<bool> {
         self.expect(&[Stage::Finished], "read")?;
-        let segment = self.segment;
+        let segment = self.segment();
         let pauses = |batch: u64| segment.pauses_before(batch);
-        let loaded = self.timed(Phase::Read, |this| {
-            this.scope.load(|batch| this.reader.read_unless(batch, &pauses))
-        })?;
+        let loaded = match self.inlet() {
+            Some(inlet) => self.receive(inlet)?,
+            None => self.timed(Phase::Read, |Self { scope, reader, .. }| {
+                let Some(reader) = reader else { return Ok(false) };
+                scope.load(|batch| reader.read_unless(batch, &pauses))
+            })?,
+        };
+        if let Some(outlet) = self.outlet().filter(|_| !loaded && !self.shift.team.has_peers()) {
+            outlet.close_after(self.batches())?;
+        }
         self.totals.reached_end |= !loaded;
         self.stage = if loaded { Stage::Read } else { Stage::Finished };
         Ok(loaded)
@@ -118,13 +144,16 @@ impl WorkerContext<'_> {
     fn compute_with(&mut self, on_bucket: Option<&mut OnBucket<'_>>) -> Result<()> {
         self.expect(&[Stage::Pulled], "compute")?;
         if self.scope.rows() > 0 {
-            let times = self.totals.profile.as_mut().map(|profile| &mut profile.ops[..]);
-            self.scope
-                .compute(times, on_bucket)
-                .map_err(|error| error.context(self.describe_batch(0)))?;
+            match self.outlet() {
+                Some(outlet) => self.compute_around(outlet, on_bucket)?,
+                None => self.compute_half(Half::Both, on_bucket)?,
+            }
             self.timed_on_device(Phase::Metrics, |this| {
                 this.scope.measure(&mut this.totals.stats)
             })?;
+            self.inlet().map_or(Ok(()), |inlet| self.answer(inlet))?;
+        } else if let Some(outlet) = self.outlet() {
+            outlet.send_no_rows(self.batch_number())?;
         }
         // A GPU checks the loss itself before it updates, and the error follows.
         if !self.scope.runs_ahead() {
@@ -132,6 +161,13 @@ impl WorkerContext<'_> {
         }
         self.stage = Stage::Computed;
         Ok(())
+    }
+
+    fn compute_half(&mut self, half: Half, on_bucket: Option<&mut OnBucket<'_>>) -> Result<()> {
+        let times = self.totals.times.as_mut().map(|times| &mut times.ops[..]);
+        self.scope
+            .compute(half, times, on_bucket)
+            .map_err(|error| error.context(self.describe_batch(0)))
     }
 
     /// Updates the root scope from this batch's gradients.
@@ -150,7 +186,11 @@ impl WorkerContext<'_> {
         self.expect(&[Stage::Computed, Stage::Applied], "finish_batch")?;
         if !self.lagging {
             self.show_batch()?;
-            return self.barrier.map_or(Ok(()), |barrier| self.wait(|| barrier.meet()));
+            return self
+                .shift
+                .barrier
+                .as_ref()
+                .map_or(Ok(()), |barrier| self.wait(|| barrier.meet()));
         }
         self.stage = Stage::Finished;
         if std::mem::replace(&mut self.unshown, true) {
@@ -166,45 +206,53 @@ impl WorkerContext<'_> {
 /// The pieces of the phases, for the kinds of worker that route them differently.
 impl<'a> WorkerContext<'a> {
     pub(crate) fn new(
-        epoch: &'a Epoch<'a>,
-        segment: &'a Segment<'a>,
-        barrier: Option<&'a Barrier>,
+        shift: &'a Shift<'a>,
         index: usize,
-        reader: BatchReader<'a>,
+        reader: Option<BatchReader<'a>>,
         scope: &'a mut Scope,
-        totals: &'a mut EpochTotals,
+        totals: &'a mut Totals,
     ) -> Self {
+        let (epoch, program) = (shift.epoch, scope.plan().program());
+        let dump = epoch.dump.filter(|_| shift.stage == 0);
         // These need each update to have ended before the next batch starts.
-        let in_step = barrier.is_some()
+        let in_step = shift.barrier.is_some()
+            || shift.relay.is_some()
+            || epoch.staleness.is_some()
             || epoch.profiled
-            || epoch.dump.is_some_and(|(tap, _)| tap.has_params());
-        let fetches = index == 0
-            && epoch.fetch.is_some_and(|fetch| fetch.has_running_values(scope.plan().program()));
-        let lagging = scope.runs_ahead() && !in_step && !fetches;
-        let (stage, lines) = (Stage::Finished, Chunk::default());
-        Self {
+            || dump.is_some_and(|(tap, _)| tap.has_params());
+        let fetches =
+            index == 0 && epoch.fetch.iter().any(|fetch| fetch.has_running_values(program));
+        let context = Self {
+            lagging: scope.runs_ahead() && !in_step && !fetches,
             epoch,
-            segment,
-            barrier,
+            shift,
             index,
             reader,
+            dump,
             scope,
             totals,
-            stage,
-            lagging,
+            verdict: None,
+            stage: Stage::Finished,
             unshown: false,
-            lines,
-        }
+            lines: Chunk::default(),
+        };
+        context.enter_gate();
+        context
     }
 
     /// Called when the worker has returned.
     pub(crate) fn close(mut self) -> Result<()> {
         self.expect(&[Stage::Finished], "its return")?;
-        self.barrier.inspect(|barrier| barrier.leave());
+        self.shift.barrier.iter().for_each(Barrier::leave);
+        self.leave_gate();
         if self.unshown {
             self.show_batch()?;
         }
         self.scope.collect(&mut self.totals.stats)
+    }
+
+    pub(crate) fn segment(&self) -> &'a Segment<'a> {
+        &self.shift.segment
     }
 
     fn show_batch(&mut self) -> Result<()> {
@@ -224,12 +272,13 @@ impl<'a> WorkerContext<'a> {
     }
 
     pub(crate) fn rank(&self) -> usize {
-        self.epoch.team.group.rank()
+        self.shift.team.group.rank()
     }
 
     /// This rank's batches in the epoch so far.
     pub(crate) fn batches(&self) -> u64 {
-        self.reader.batches()
+        let received = || self.inlet().map_or(0, |inlet| inlet.batches());
+        self.reader.as_ref().map_or_else(received, BatchReader::batches)
     }
 
     pub(crate) fn compute_in_buckets(&mut self, on_bucket: &mut OnBucket<'_>) -> Result<()> {
@@ -242,12 +291,12 @@ impl<'a> WorkerContext<'a> {
 
     /// Returns true to the one worker that ends the update.
     pub(crate) fn help(&mut self, update: &Update) -> Result<bool> {
-        let routes = self.epoch.team.gpu_routes(self.epoch.cancel);
+        let routes = self.shift.team.gpu_routes(self.epoch.cancel);
         self.applying(|scope| scope.help(update, &routes))
     }
 
     pub(crate) fn dumps_params(&self) -> bool {
-        self.epoch.dump.is_some_and(|(tap, _)| tap.has_params())
+        self.dump.is_some_and(|(tap, _)| tap.has_params())
     }
 
     pub(crate) fn dump_rows(&mut self) -> Result<()> {
@@ -266,35 +315,34 @@ impl<'a> WorkerContext<'a> {
     }
 
     pub(crate) fn format_rows(&mut self, lines: &mut Chunk) {
-        if let Some((tap, _)) = self.epoch.dump {
+        if let Some((tap, _)) = self.dump {
             self.timed(Phase::Format, |this| tap.format_rows(this.scope, lines));
         }
     }
 
     pub(crate) fn format_params(&mut self, lines: &mut Chunk, batch: u64) -> Result<()> {
-        let Some((tap, _)) = self.epoch.dump else { return Ok(()) };
+        let Some((tap, _)) = self.dump else { return Ok(()) };
         self.timed(Phase::Format, |this| tap.format_params(this.scope, lines, batch))
     }
 
     pub(crate) fn send(&mut self, batch: u64, lines: &mut Chunk) -> Result<()> {
-        let Some((_, dump)) = self.epoch.dump else { return Ok(()) };
-        self.timed(Phase::Send, |_| dump.send(batch, lines))
+        let Some((_, dump)) = self.dump else { return Ok(()) };
+        self.idle(Phase::Send, || dump.send(batch, lines))
     }
 
     /// Counts the batch's rows, and shows it to `fetch` and to the callback.
     pub(crate) fn announce_batch(&mut self) -> Result<()> {
         let (loss, rows, totals) = (self.checked_loss()?, self.scope.rows(), &mut *self.totals);
         self.stage = Stage::Finished;
-        totals.rows_used += rows as u64;
-
+        totals.rows_used += if self.shift.stage == 0 { rows as u64 } else { 0 };
         if rows == 0 {
             return Ok(());
         }
         totals.finished += 1;
-        if let Some(profile) = &mut totals.profile {
-            (profile.batches, profile.rows) = (profile.batches + 1, profile.rows + rows as u64);
+        if let Some(times) = &mut totals.times {
+            (times.batches, times.rows) = (times.batches + 1, times.rows + rows as u64);
         }
-        if let Some(fetch) = self.epoch.fetch
+        if let Some(fetch) = self.epoch.fetch.get(self.shift.stage)
             && self.index == 0
             && totals.finished.is_multiple_of(fetch.period)
         {
@@ -310,16 +358,17 @@ impl<'a> WorkerContext<'a> {
             progress: batch.progress,
             scope,
         };
-        self.epoch.on_batch.iter().try_for_each(|callback| callback(&event))
+        let mut callbacks = self.epoch.on_batch.iter().filter(|_| self.shift.stage == 0);
+        callbacks.try_for_each(|callback| callback(&event))
     }
 
     /// Books the time of `wait` as waiting for other workers.
     pub(crate) fn wait<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        self.timed(Phase::Wait, |_| wait())
+        self.idle(Phase::Wait, wait)
     }
 
     pub(crate) fn wait_for_ranks<T>(&mut self, wait: impl FnOnce() -> T) -> T {
-        self.timed(Phase::WaitForRanks, |_| wait())
+        self.idle(Phase::WaitForRanks, wait)
     }
 
     pub(crate) fn pulling<T>(&mut self, work: impl FnOnce(&mut Scope) -> T) -> T {
@@ -331,7 +380,7 @@ impl<'a> WorkerContext<'a> {
     }
 
     pub(crate) fn count_traffic(&mut self, traffic: [[u64; 2]; 4]) {
-        self.totals.profile.iter_mut().for_each(|profile| profile.add_traffic(traffic));
+        self.totals.times.iter_mut().for_each(|times| times.add_traffic(traffic));
     }
 
     /// In a profile, the phase's time then includes the work that it queues.
@@ -346,10 +395,10 @@ impl<'a> WorkerContext<'a> {
     }
 
     fn timed<T>(&mut self, phase: Phase, work: impl FnOnce(&mut Self) -> T) -> T {
-        let started = self.totals.profile.is_some().then(Instant::now);
+        let started = self.totals.times.is_some().then(Instant::now);
         let result = work(self);
-        if let (Some(profile), Some(started)) = (&mut self.totals.profile, started) {
-            profile.phases[phase as usize] += started.elapsed();
+        if let (Some(times), Some(started)) = (&mut self.totals.times, started) {
+            times.phases[phase as usize] += started.elapsed();
         }
         result
     }
@@ -371,32 +420,40 @@ impl<'a> WorkerContext<'a> {
         ))
     }
 
-    fn checked_loss(&mut self) -> Result<Option<f64>> {
-        let loss = if self.scope.rows() > 0 { self.scope.loss()? } else { None };
-        let (Some(loss), Some(id)) =
-            (loss.filter(|loss| !loss.is_finite()), self.scope.plan().program().loss())
-        else {
-            return Ok(loss);
+    /// The batch's loss, from this stage or a later one.
+    fn judge(&mut self) -> Result<Option<Verdict>> {
+        let Some(id) = self.scope.plan().program().loss().filter(|_| self.scope.rows() > 0) else {
+            return Ok(self.verdict.filter(|_| self.scope.rows() > 0));
         };
-        let row =
-            self.scope.read(id)?.floats().iter().position(|loss| !loss.is_finite()).unwrap_or(0);
-        let advice = "lower optimizer.learning_rate, or give slots with large values a `scale`";
-        Err(Error::new(
-            ErrorKind::Numeric,
-            format!(
-                "{}: the loss is {loss}, which is not finite; {advice}",
-                self.describe_batch(row)
-            ),
-        ))
+        let mut verdict = Verdict { loss: self.scope.loss()?.unwrap_or_default(), row: 0 };
+        if !verdict.loss.is_finite() {
+            let losses = self.scope.read(id)?;
+            verdict.row = losses.floats().iter().position(|loss| !loss.is_finite()).unwrap_or(0);
+        }
+        Ok(Some(verdict))
+    }
+
+    fn checked_loss(&mut self) -> Result<Option<f64>> {
+        match self.judge()? {
+            Some(Verdict { loss, row }) if !loss.is_finite() => {
+                let advice =
+                    "lower optimizer.learning_rate, or give slots with large values a `scale`";
+                let place = self.describe_batch(row);
+                let problem = format!("{place}: the loss is {loss}, which is not finite; {advice}");
+                Err(Error::new(ErrorKind::Numeric, problem))
+            }
+            verdict => Ok(verdict.map(|verdict| verdict.loss)),
+        }
     }
 
     fn describe_batch(&self, row: usize) -> String {
         let batch = self.scope.batch();
-        format!(
-            "epoch {}, batch {}, at {}",
-            self.epoch.number + 1,
-            batch.number,
-            self.reader.locate(batch.origins[row])
-        )
+        let place = match (&self.reader, &self.shift.relay) {
+            (None, Some(relay)) => format!("in {}", relay.name),
+            (reader, _) => {
+                reader.iter().map(|it| format!("at {}", it.locate(batch.origins[row]))).collect()
+            }
+        };
+        format!("epoch {}, batch {}, {place}", self.epoch.number + 1, batch.number)
     }
 }
