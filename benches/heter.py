@@ -18,7 +18,7 @@ from run import ROOT, data_of, median, run_oxteam
 Settings = dict[str, object]
 
 # With so wide a third layer, the layers from there on take as long as all before.
-ONE_THREAD: Settings = {"dataset.readers": 1, "model.layers.fc3.units": 800}
+ONE_THREAD: Settings = {"dataset.readers": 1, "model.layers.fc3.units": 720}
 SPLIT: Settings = {
     f"model.layers.{layer}.device": "cpu:1" for layer in ("fc3", "logit", "pred", "loss")
 } | {"trainer.worker": "heter"}

@@ -1,6 +1,6 @@
 //! The ranks that train one model together. A process on its own is a team of one.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
@@ -15,6 +15,8 @@ pub struct Team {
     pub(crate) timeout: Duration,
     /// NCCL between this rank's GPUs, and between the ranks' first ones, where there are several.
     nccl: (OnceLock<GpuLinks>, OnceLock<Group>),
+    /// A call that NCCL never ends uses their memory until it is aborted, so they are dropped later.
+    parameters: OnceLock<Arc<RootScope>>,
 }
 
 impl Team {
@@ -22,7 +24,7 @@ impl Team {
     pub fn new(cluster: &Cluster, timeout: Duration) -> Result<Self> {
         let group =
             cluster.private_group("the trainer", &GroupOptions::default().timeout(timeout))?;
-        Ok(Self { group, timeout, nccl: Default::default() })
+        Ok(Self { group, timeout, nccl: Default::default(), parameters: OnceLock::new() })
     }
 
     /// The team of a stage's ranks, who alone call it.
@@ -30,7 +32,7 @@ impl Team {
         let (name, timeout) = (format!("stage {}", stage + 1), self.timeout);
         let options = GroupOptions::default().timeout(timeout);
         let group = self.group.subgroup(ranks, (1 + stage as u64, &name), &options)?.calm(timeout);
-        Ok(Self { group, timeout, nccl: Default::default() })
+        Ok(Self { group, timeout, nccl: Default::default(), parameters: OnceLock::new() })
     }
 
     /// Whether there are other ranks.
@@ -39,7 +41,8 @@ impl Team {
     }
 
     /// Sets up NCCL for the sums of `root`, unless it has none to make on GPUs or this has been done.
-    pub fn connect_gpus(&self, root: &RootScope) -> Result<()> {
+    pub fn connect_gpus(&self, root: &Arc<RootScope>) -> Result<()> {
+        self.parameters.get_or_init(|| Arc::clone(root));
         let (gpus, timeout) = (if root.sums_on_gpus() { root.gpus() } else { &[] }, self.timeout);
         if gpus.len() > 1 && self.nccl.0.get().is_none() {
             let _ = self.nccl.0.set(GpuLinks::new(gpus, timeout)?);
