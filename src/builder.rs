@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxteam_base::catch_panic;
 use oxteam_base::config::require;
 use oxteam_dataset::{Schema, Source};
-use oxteam_engine::{Devices, OpRegistry, Optimizer, Partition, Program, builtin_ops};
+use oxteam_engine::{Devices, OpRegistry, Partition, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, Transfers, WorkerRegistry};
 
 use crate::checkpoint::Resumption;
@@ -163,13 +163,15 @@ impl Builder {
 
     fn partition(&mut self) -> Result<(Partition, Arc<Transfers>)> {
         let Self { desc, ops, cancel, .. } = self;
+        desc.expand()?;
         Devices::parse(&desc.trainer.device, false).map_err(|error| error.at("trainer.device"))?;
         let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
         let handle = cancel.clone();
         let transfers = Arc::new(Transfers::new(Arc::new(move || handle.current())));
         ops.add_transfers(&(Arc::clone(&transfers) as _));
-        let partition = Program::new(&desc.model.clone().unwrap_or_default(), schema.slots(), ops)
-            .and_then(|program| Partition::new(Arc::new(program), &desc.trainer.device))
+        let model = desc.model.clone().unwrap_or_default();
+        let program = Program::new(&model, schema.slots(), ops, desc.optimizer.as_ref())?;
+        let partition = Partition::new(Arc::new(program), &desc.trainer.device)
             .map_err(|error| error.at("model"))?;
         require(
             transfers.is_empty() || !partition.is_split(),
@@ -189,12 +191,6 @@ impl Builder {
         let Self { desc, source, eval_source, cancel, .. } = self;
         choose_worker(&mut desc.trainer, &partition)?;
         let program = Arc::clone(&partition.whole);
-        let optimizer = desc
-            .optimizer
-            .as_ref()
-            .map(Optimizer::new)
-            .transpose()
-            .map_err(|error| error.at("optimizer"))?;
         let mut job = Job::join(desc, cluster, transfers, &cancel.current())?;
         let (mut claim, mut resumption) = (Claim::default(), None);
         if let (Some(_), true, Some(output), Some(shelf)) =
@@ -215,19 +211,20 @@ impl Builder {
             "eval",
             "there is nothing to evaluate; give the model a loss or metrics",
         )?;
-        let blueprint = Blueprint { program, optimizer, stages, datasets, job, claim, resumption };
+        let blueprint = Blueprint { program, stages, datasets, job, claim, resumption };
         blueprint.footprint(desc).check()?;
         Ok(blueprint)
     }
 
     fn assemble(mut self, cluster: &Cluster) -> Result<MultiTrainer> {
-        let Blueprint { program, optimizer, stages, datasets, job, claim, resumption } =
+        let Blueprint { program, stages, datasets, job, claim, resumption } =
             self.blueprint(Some(cluster))?;
         let Self { desc, workers, on_batch, on_epoch, cancel, .. } = self;
         let mut trainer = MultiTrainer {
-            root: stages.new_root(optimizer, desc.trainer.seed, &job)?,
+            root: stages.new_root(desc.trainer.seed, &job)?,
             weights: Weights::Fresh,
             line: None,
+            history: Default::default(),
             stages,
             desc,
             program,
@@ -257,7 +254,6 @@ impl Builder {
 /// A checked description, of which nothing is allocated or opened yet.
 pub(crate) struct Blueprint {
     pub program: Arc<Program>,
-    optimizer: Option<Optimizer>,
     pub stages: Stages,
     pub datasets: Datasets,
     pub job: Job,
@@ -268,6 +264,6 @@ pub(crate) struct Blueprint {
 impl Blueprint {
     pub fn footprint<'a>(&'a self, desc: &'a TrainerDesc) -> Footprint<'a> {
         let workers = self.datasets.main.schema().readers();
-        Footprint::new(desc, &self.stages, self.optimizer, workers)
+        Footprint::new(desc, &self.stages, workers)
     }
 }

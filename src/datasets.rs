@@ -70,7 +70,12 @@ impl Datasets {
         self.eval.as_mut().filter(|_| mode == Mode::Train || self.holdout.is_none())
     }
 
-    /// Lists the files of a run.
+    /// The rows to train on and those to evaluate on, for use side by side.
+    pub fn both(&mut self) -> (&mut Dataset, Option<&mut Dataset>) {
+        (&mut self.main, self.eval.as_mut())
+    }
+
+    /// Lists the files of a run that goes through them so many times.
     pub fn prepare(&mut self, mode: Mode, epochs: usize, cancel: &Cancel) -> Result<()> {
         self.main.prepare(self.part(mode), epochs, cancel).map_err(|error| error.at("dataset"))?;
         self.prepare_eval(epochs, cancel)

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use oxteam_base::config::require;
-use oxteam_base::setters;
 use oxteam_base::stream::{STDIN, duration_of, scheme_of};
+use oxteam_base::{names, setters};
+use oxteam_dataset::Schema;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Shelf;
 use crate::config::{self, ConfigText};
 use crate::heter::StageDesc;
 use crate::{
-    CheckpointDesc, DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result, StorageDesc,
+    CheckpointDesc, DatasetDesc, DumpDesc, Error, ModelDesc, OptimizerDesc, Result, SlotType,
+    StorageDesc,
 };
 
 /// Everything about a run that a TOML config can say; each field is one section.
@@ -83,6 +85,23 @@ impl TrainerDesc {
         value storage: StorageDesc,
     }
 
+    /// With `model.preset` written out as ordinary layers, and with the optimizer that suits it if
+    /// there is none. A trainer does this by itself.
+    pub fn expanded(mut self) -> Result<Self> {
+        self.expand().map_err(|error| self.annotate(error)).map(|()| self)
+    }
+
+    pub(crate) fn expand(&mut self) -> Result<()> {
+        let Some(model) = &mut self.model else { return Ok(()) };
+        let schema = Schema::new(&self.dataset).map_err(|error| error.at("dataset"))?;
+        let labels = self.dataset.slots.iter().filter(|slot| slot.kind == SlotType::Label);
+        let labels =
+            labels.map(|slot| names::expand(&slot.name)).collect::<Result<Vec<_>>>()?.concat();
+        let suitable = model.expand(schema.slots(), &labels, self.dataset.batch_size);
+        self.optimizer = self.optimizer.take().or(suitable.map_err(|error| error.at("model"))?);
+        Ok(())
+    }
+
     /// As text can hold it: with paths that hold from anywhere, and a seed that fits.
     pub(crate) fn recorded(&self) -> Self {
         let mut desc = self.clone();
@@ -146,6 +165,8 @@ pub struct TrainerOptions {
     pub fetch: Vec<String>,
     /// The number of worker 0's batches between those log lines.
     pub print_period: u64,
+    /// The batches in each window of `OUTPUT/metrics.jsonl`. By default windows grow with the run.
+    pub log_every: Option<u64>,
     /// Gradients that stay readable in the workers' scopes.
     pub keep: Vec<String>,
     /// Hogwild workers meet after each batch; one that runs out of data leaves the barrier.
@@ -184,6 +205,7 @@ impl Default for TrainerOptions {
             debug: false,
             fetch: Vec::new(),
             print_period: 100,
+            log_every: None,
             keep: Vec::new(),
             thread_barrier: false,
             batches_per_step: None,
@@ -212,6 +234,7 @@ impl TrainerOptions {
         value debug: bool,
         list fetch: String,
         value print_period: u64,
+        some log_every: u64,
         list keep: String,
         value thread_barrier: bool,
         some batches_per_step: usize,
@@ -247,6 +270,7 @@ impl TrainerOptions {
     /// Error keys are relative to the section.
     pub(crate) fn check(&self) -> Result<()> {
         require(self.epochs > 0, "epochs", "must be 1 or more")?;
+        require(self.log_every != Some(0), "log_every", "must be 1 or more")?;
         require(self.batches_per_step != Some(0), "batches_per_step", "must be 1 or more")?;
         require(
             self.staleness.is_none() || self.batches_per_step.is_none(),
@@ -259,6 +283,11 @@ impl TrainerOptions {
             require(usable, &key("threads"), "must be from 1 to 1024")?;
             let distinct = ranks.iter().collect::<BTreeSet<_>>().len() == ranks.len();
             require(distinct, &key("ranks"), "lists a rank twice")?;
+            require(
+                ranks.iter().all(|rank| *rank < 1 << 20),
+                &key("ranks"),
+                "has a number that no rank has",
+            )?;
             let leads = index > 0 || ranks.is_empty() || ranks.contains(&0);
             require(leads, &key("ranks"), "must include rank 0, which reads data and saves")?;
         }
@@ -291,13 +320,27 @@ pub struct EvalDesc {
     pub files: Vec<PathBuf>,
     /// Without files: the share of the dataset's rows that training leaves out, and evaluates on.
     pub holdout: Option<f64>,
+    /// Also evaluate after every so many batches of training.
+    pub every_batches: Option<u64>,
+    /// Stop after so many evaluations in a row that are not the best, and keep the best one's model.
+    pub patience: Option<u32>,
+    /// The metric that says which is best; by default the loss.
+    pub metric: Option<String>,
+    /// By how much it must be better (0).
+    pub min_delta: Option<f64>,
 }
 
 impl EvalDesc {
     /// An evaluation on these files.
     pub fn new(files: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
-        Self { files: files.into_iter().map(Into::into).collect(), holdout: None }
+        Self { files: files.into_iter().map(Into::into).collect(), ..Self::default() }
     }
 
-    setters! { some holdout: f64 }
+    setters! {
+        some holdout: f64,
+        some every_batches: u64,
+        some patience: u32,
+        some_into metric: String,
+        some min_delta: f64,
+    }
 }

@@ -2,33 +2,22 @@
 
 use std::fs;
 
-use oxteam_engine::{Optimizer, ParamKind, Program, Role, ValueId};
+use oxteam_engine::{INDEX_BYTES, ParamKind, Program, Role, ValueId};
 
 use crate::heter::{Placed, Stages};
 use crate::{Dtype, Error, Result, TrainerDesc};
-
-/// A growing table's index takes this much for each id, on average.
-const INDEX_BYTES: f64 = 20.0;
 
 /// Sizes in bytes, as floats so that no product overflows.
 pub(crate) struct Footprint<'a> {
     pub desc: &'a TrainerDesc,
     pub program: &'a Program,
     pub stages: &'a Stages,
-    /// Floats for each weight: itself and its optimizer state.
-    copies: f64,
     pub readers: usize,
 }
 
 impl<'a> Footprint<'a> {
-    pub fn new(
-        desc: &'a TrainerDesc,
-        stages: &'a Stages,
-        optimizer: Option<Optimizer>,
-        readers: usize,
-    ) -> Self {
-        let copies = 1.0 + optimizer.map_or(0, |optimizer| optimizer.initial_state().len()) as f64;
-        Self { desc, program: &stages.partition.whole, stages, copies, readers }
+    pub fn new(desc: &'a TrainerDesc, stages: &'a Stages, readers: usize) -> Self {
+        Self { desc, program: &stages.partition.whole, stages, readers }
     }
 
     /// Those of this rank's stages.
@@ -37,30 +26,25 @@ impl<'a> Footprint<'a> {
         own.filter_map(|id| Some((id, self.program.param_kind(id)?)))
     }
 
-    /// With its optimizer state. A growing table is taken to hold so many `ids`.
+    /// With its state. A growing table is taken to hold so many `ids`, all admitted, or what its budget allows.
     pub fn bytes_of(&self, id: ValueId, ids: f64) -> f64 {
-        let ranks = self.placed(id).ranks.len() as f64;
-        match self.program.param_kind(id) {
-            Some(ParamKind::Dense(shape)) => {
-                4.0 * self.copies * shape.iter().product::<usize>() as f64
-            }
-            Some(ParamKind::FixedTable { rows, dim }) => {
-                4.0 * self.copies * rows as f64 * dim as f64 / ranks
-            }
-            Some(ParamKind::GrowingTable { dim }) => {
-                ids * (INDEX_BYTES + 4.0 * self.copies * dim as f64)
-            }
-            None => 0.0,
+        let (ranks, state) = (self.placed(id).ranks.len() as f64, self.program.state_of(id));
+        let row =
+            |dim: usize| 4.0 * state.iter().fold(dim, |floats, array| floats + array.width) as f64;
+        match (self.program.param_kind(id), self.program.table(id)) {
+            (Some(ParamKind::Dense(shape)), _) => row(1) * shape.iter().product::<usize>() as f64,
+            (Some(ParamKind::FixedTable { rows, dim }), _) => row(dim) * rows as f64 / ranks,
+            (_, Some((table, _))) => (ids * (INDEX_BYTES as f64 + row(table.dim)))
+                .min(table.memory_gb.map_or(f64::MAX, |gb| gb * 1e9)),
+            _ => 0.0,
         }
     }
 
     pub fn is_on_host(&self, id: ValueId) -> bool {
-        let (tables, placed) =
-            (self.desc.model.iter().flat_map(|model| &model.tables), self.placed(id));
-        !placed.devices.are_gpus()
-            || tables
-                .filter(|table| table.name == self.program.name(id))
-                .any(|table| table.device.is_some() || placed.ranks.len() > 1)
+        let (placed, is_table) = (self.placed(id), matches!(self.program.role(id), Role::Table(_)));
+        let must_be =
+            placed.ranks.len() > 1 || self.program.table(id).is_none_or(|(_, on_host)| on_host);
+        !placed.devices.are_gpus() || (is_table && must_be)
     }
 
     /// A stage's workers on one rank, if all have as many readers as this one.
@@ -75,8 +59,22 @@ impl<'a> Footprint<'a> {
     /// number of values in a row of the named slot, or `None` to leave batches out.
     pub fn worker_bytes(&self, on_host: bool, items: Option<&dyn Fn(&str) -> f64>) -> f64 {
         let program = self.program;
+        // A step holds each of its batches' gradients until its update.
+        let options = &self.desc.trainer;
+        let held = |id: ValueId| {
+            let each = options
+                .batches_per_step
+                .map_or(self.readers, |all| all.div_ceil(self.placed(id).ranks.len()));
+            let is_held = options.combines_batches() && items.is_some() && program.is_trained(id);
+            if is_held { each as f64 } else { 0.0 }
+        };
+        let gradient_bytes = |id: ValueId| match (program.param_kind(id), items) {
+            (Some(ParamKind::Dense(shape)), _) => 4.0 * shape.iter().product::<usize>() as f64,
+            (Some(_), Some(items)) => program.ids_per_row(id, items) * self.batch_bytes(id, items),
+            _ => 0.0,
+        };
         let bytes = |id: ValueId| match program.role(program.primal(id)) {
-            Role::Param(_) => 2.0 * self.bytes_of(id, 0.0) / self.copies,
+            Role::Param(_) => gradient_bytes(program.primal(id)),
             Role::Table(_) => 0.0,
             _ => items.map_or(0.0, |items| self.batch_bytes(id, items)),
         };
@@ -86,7 +84,11 @@ impl<'a> Footprint<'a> {
         let workers: Vec<usize> =
             (0..self.stages.all.len()).map(|stage| self.workers(stage)).collect();
         let ids = program.value_ids().filter(is_counted);
-        ids.map(|id| bytes(id) * workers[self.stages.partition.home(id)] as f64).sum()
+        ids.map(|id| {
+            bytes(id) * workers[self.stages.partition.home(id)] as f64
+                + held(id) * gradient_bytes(id)
+        })
+        .sum()
     }
 
     /// A value of each row, for a full batch.
@@ -95,6 +97,15 @@ impl<'a> Footprint<'a> {
         let item = of.width() as f64 * if of.dtype() == Dtype::F32 { 4.0 } else { 8.0 };
         of.runs_of().map_or(item, |slot| item * items(slot) + 4.0)
             * self.desc.dataset.batch_size as f64
+    }
+
+    /// A table with a budget is bound to fill it.
+    fn most_ids(&self, id: ValueId) -> f64 {
+        if self.program.table(id).is_some_and(|(table, _)| table.memory_gb.is_some()) {
+            1e30
+        } else {
+            0.0
+        }
     }
 
     fn placed(&self, id: ValueId) -> &Placed {
@@ -106,7 +117,7 @@ impl<'a> Footprint<'a> {
         let on_host = || {
             self.parameters()
                 .filter(|(id, _)| self.is_on_host(*id))
-                .map(|(id, _)| (self.bytes_of(id, 0.0), id))
+                .map(|(id, _)| (self.bytes_of(id, self.most_ids(id)), id))
         };
         let needed = on_host().map(|(bytes, _)| bytes).sum::<f64>() + self.worker_bytes(true, None);
         let largest = on_host().max_by(|a, b| a.0.total_cmp(&b.0));
@@ -116,6 +127,7 @@ impl<'a> Footprint<'a> {
             return Ok(());
         };
         let advice = match self.program.role(largest) {
+            Role::Table(_) if self.most_ids(largest) > 0.0 => "lower its memory_gb",
             Role::Table(_) => "without `rows`, a table holds only the ids that occur",
             _ => "make its layer smaller, or lower dataset.readers",
         };

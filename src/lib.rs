@@ -47,6 +47,7 @@ mod datasets;
 mod desc;
 mod footprint;
 pub mod heter;
+mod history;
 mod job;
 pub mod lifecycle;
 mod model;
@@ -72,8 +73,9 @@ pub use oxteam_dump::{
     assert_dump_matches, diff_dumps,
 };
 pub use oxteam_engine::{
-    Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc, OptimizerType,
-    RootScope, Scope, Step, TableDesc,
+    Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc,
+    OptimizerOverride, OptimizerType, Preset, PresetSettings, RootScope, Schedule, Scope, Step,
+    TableDesc, Task, WhenFull,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
 pub use predictor::{Predictor, PredictorBuilder};

@@ -21,8 +21,14 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub(crate) fn new(rows: u64, stats: &mut Stats, program: &Program) -> Self {
+    /// Of the `dealt` rows, negative sampling may have left some out.
+    pub(crate) fn new(dealt: u64, stats: &mut Stats, program: &Program) -> Self {
+        let rows = if program.loss().is_some() { stats.rows() } else { dealt };
         Self { rows, loss: stats.loss(), values: stats.named_values(program) }
+    }
+
+    pub(crate) fn from_parts(rows: u64, loss: Option<f64>, values: Vec<(String, f64)>) -> Self {
+        Self { rows, loss, values }
     }
 
     /// A metric or accumulator. It is NaN where it is undefined, as AUC is on a single class.
@@ -64,7 +70,7 @@ impl Serialize for Metrics {
 #[derive(Clone, Debug, Default, serde::Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Rows read over all epochs: always those used plus those skipped.
+    /// Rows read over all epochs: always those used, skipped and sampled out.
     pub rows_read: u64,
     /// Rows that went through the model, on their own or merged into another.
     pub rows_used: u64,
@@ -73,16 +79,28 @@ pub struct Report {
     /// The bad rows, by what was wrong with them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub skipped_by_reason: BTreeMap<String, u64>,
+    /// Negatives that `model.negative_sampling` left out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rows_sampled_out: u64,
     /// Lines that this run dumped.
     pub dump_lines: u64,
     /// From the first read to the last dump byte, without set-up, evaluation and saving.
     pub seconds: f64,
-    /// Rows used per second.
+    /// Rows used, or sampled out, per second.
     pub rows_per_s: f64,
     /// The last epoch on the dataset, in training and in a forward-only run alike.
     pub train: Metrics,
     /// The evaluation after the last epoch.
     pub eval: Option<Metrics>,
+    /// With `eval.patience`, the evaluation of the model that is saved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best: Option<Metrics>,
+    /// Whether that patience ran out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stopped_early: bool,
+    /// The page of the run's curves.
+    #[serde(skip)]
+    pub page_path: Option<PathBuf>,
     /// The folder of the dump.
     #[serde(skip)]
     pub dump_path: Option<PathBuf>,
@@ -98,6 +116,10 @@ pub struct Report {
     /// Where the time went, with `trainer.debug`.
     #[serde(skip)]
     pub profile: Option<Profile>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 /// An epoch that has just ended, and been evaluated.

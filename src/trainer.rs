@@ -11,6 +11,7 @@ use oxteam_workers::{BatchCallback, Line, WorkerRegistry};
 use crate::checkpoint::Resumption;
 use crate::datasets::Datasets;
 use crate::heter::Stages;
+use crate::history::Record;
 use crate::job::Job;
 use crate::lifecycle::{self, Initialized, Mode};
 use crate::model::{Base, Inference, Restored, Saver};
@@ -53,6 +54,8 @@ pub struct MultiTrainer {
     /// The workers' scopes of the last run.
     pub(crate) line: Option<Line>,
     pub(crate) stages: Stages,
+    /// What its runs have measured, and their batches, which the next run goes on from.
+    pub(crate) history: (Vec<Record>, u64),
     pub(crate) workers: WorkerRegistry,
     pub(crate) on_batch: Vec<Box<BatchCallback>>,
     pub(crate) on_epoch: Vec<Box<EpochCallback>>,
@@ -112,7 +115,8 @@ impl MultiTrainer {
     }
 
     /// As [`save_persistables`](Self::save_persistables), with only the table rows that have changed
-    /// since the last checkpoint was saved or loaded. It needs that one to stay where it is.
+    /// since the last checkpoint was saved or loaded. It needs that one to stay where it is. After
+    /// a table has shrunk or evicted, it saves all rows.
     pub fn save_delta(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let none = || {
             Error::config(

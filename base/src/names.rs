@@ -25,6 +25,16 @@ pub fn expand(name: &str) -> Result<Vec<String>> {
     }
 }
 
+/// The opposite: `c2`, `c3` and `c4` as `c2..c4`.
+pub fn as_ranges(names: &[String]) -> Vec<String> {
+    let range = |run: &[String]| format!("{}..{}", run[0], run[run.len() - 1]);
+    let is_range = |run: &[String]| expand(&range(run)).is_ok_and(|expanded| expanded == run);
+    let spell = |run: &[String]| {
+        if run.len() > 2 && is_range(run) { vec![range(run)] } else { run.to_vec() }
+    };
+    names.chunk_by(|a, b| is_range(&[a.clone(), b.clone()])).flat_map(spell).collect()
+}
+
 /// Looks up every name that the list under the config key `key` stands for.
 pub fn resolve<T>(given: &[String], key: &str, find: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
     let mut found = Vec::new();

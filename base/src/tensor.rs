@@ -189,6 +189,12 @@ impl Tensor {
         &mut self.offsets
     }
 
+    /// An element, whether it is a float or an id.
+    #[inline]
+    pub fn number(&self, at: usize) -> f32 {
+        if self.dtype == Dtype::F32 { self.floats[at] } else { self.ids[at] as f32 }
+    }
+
     /// Whether every row holds exactly one element.
     pub fn has_one_value_per_row(&self) -> bool {
         // A fold that does not stop early vectorises.

@@ -44,6 +44,14 @@ pub struct Bookmark {
     hash: u64,
 }
 
+impl Bookmark {
+    /// Of a pass that ends here, after so many good rows.
+    pub fn tally(self, used: u64) -> Tally {
+        let read = used + self.skipped_by_reason.values().sum::<u64>();
+        Tally { read, used, skipped_by_reason: self.skipped_by_reason }
+    }
+}
+
 /// One reading of a dataset, shared by its readers.
 pub struct Pass<'a> {
     pub(crate) schema: &'a Schema,

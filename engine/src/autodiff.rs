@@ -28,7 +28,7 @@ impl Program {
             let Some(output_gradient) = self.values[node.result.0].gradient else { continue };
             // Last input first: parameters, whose gradients only read, then the data.
             for (input, id) in node.inputs.iter().enumerate().rev() {
-                if self.value_type(*id).dtype() != Dtype::F32 {
+                if self.value_type(*id).dtype() != Dtype::F32 || self.is_frozen(*id) {
                     continue;
                 }
                 let known = self.values[id.0].gradient;

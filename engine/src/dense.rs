@@ -7,7 +7,7 @@ use oxteam_base::{Pages, Result, Tensor};
 use parking_lot::Mutex;
 
 use crate::Optimizer;
-use crate::optimizer::RowRef;
+use crate::optimizer::{RowRef, Rows, Tick};
 use crate::program::ParamSpec;
 
 /// Floats per lock: a few microseconds of work.
@@ -24,6 +24,7 @@ struct Chunk {
 
 pub(crate) struct Dense {
     shape: Vec<usize>,
+    optimizer: Option<Optimizer>,
     chunks: Vec<Chunk>,
 }
 
@@ -34,22 +35,22 @@ pub(crate) struct Replica {
 }
 
 impl Dense {
-    pub fn new(spec: &ParamSpec, seed: u64, initial_state: &[f32]) -> Result<Self> {
-        let len: usize = spec.shape.iter().product();
+    pub fn new(spec: &ParamSpec, seed: u64) -> Result<Self> {
+        let (len, arrays) = (spec.shape.iter().product::<usize>(), spec.state());
         let count = len.div_ceil(CHUNK);
         let size = len.div_ceil(count).next_multiple_of(16);
-        let stores = Pages::several(len.div_ceil(size), 4 * size * (1 + initial_state.len()))?;
+        let stores = Pages::several(len.div_ceil(size), 4 * size * (1 + arrays.len()))?;
         let chunks = stores.into_iter().enumerate().map(|(index, mut store)| {
             let range = index * size..len.min((index + 1) * size);
             let (weights, state) = bytemuck::cast_slice_mut(&mut store).split_at_mut(range.len());
             spec.initialize(seed, range.start, weights);
             state
                 .chunks_mut(range.len())
-                .zip(initial_state)
-                .for_each(|(array, first)| array.fill(*first));
+                .zip(&arrays)
+                .for_each(|(values, array)| values.fill(array.first));
             Chunk { range, store: Mutex::new(store), version: AtomicU64::new(1) }
         });
-        Ok(Self { shape: spec.shape.clone(), chunks: chunks.collect() })
+        Ok(Self { shape: spec.shape.clone(), optimizer: spec.optimizer, chunks: chunks.collect() })
     }
 
     pub fn replica(&self) -> Replica {
@@ -69,19 +70,14 @@ impl Dense {
     }
 
     /// Updates each chunk and copies it back. Workers start at different chunks, by `turn`.
-    pub fn apply(
-        &self,
-        optimizer: &Optimizer,
-        step: u64,
-        gradient: &[f32],
-        replica: &mut Replica,
-        turn: usize,
-    ) {
+    pub fn apply(&self, tick: Tick, gradient: &[f32], replica: &mut Replica, turn: usize) {
+        let Some(optimizer) = &self.optimizer else { return };
+        let scale = optimizer.clip_scale(gradient);
         for offset in 0..self.chunks.len() {
             let index = (turn + offset) % self.chunks.len();
             let chunk = &self.chunks[index];
             let mut store = chunk.store.lock();
-            chunk.update(optimizer, step, &mut store, &gradient[chunk.range.clone()]);
+            chunk.update(optimizer, tick, &mut store, &gradient[chunk.range.clone()], scale);
             chunk.copy_out(&store, index, replica);
         }
     }
@@ -94,9 +90,12 @@ impl Dense {
         self.chunks[index].range.clone()
     }
 
-    pub fn apply_chunk(&self, optimizer: &Optimizer, step: u64, index: usize, gradient: &[f32]) {
+    /// The gradient is multiplied by `scale`.
+    pub fn apply_chunk(&self, tick: Tick, index: usize, gradient: &[f32], scale: f32) {
         let chunk = &self.chunks[index];
-        chunk.update(optimizer, step, &mut chunk.store.lock(), gradient);
+        self.optimizer.inspect(|optimizer| {
+            chunk.update(optimizer, tick, &mut chunk.store.lock(), gradient, scale)
+        });
     }
 
     /// The weights, which are array 0, or an array of the optimizer's state.
@@ -121,14 +120,17 @@ impl Dense {
 }
 
 impl Chunk {
-    fn update(&self, optimizer: &Optimizer, step: u64, store: &mut Pages, gradient: &[f32]) {
-        optimizer.update(
-            step,
-            bytemuck::cast_slice_mut(store),
-            gradient.len(),
-            &[RowRef::default()],
-            gradient,
-        );
+    fn update(
+        &self,
+        optimizer: &Optimizer,
+        tick: Tick,
+        store: &mut Pages,
+        gradients: &[f32],
+        scale: f32,
+    ) {
+        let (store, rows) = (bytemuck::cast_slice_mut(store), &[RowRef::default()]);
+        optimizer
+            .update(tick, Rows { store, stride: 0, dim: gradients.len(), rows, gradients, scale });
         self.version.fetch_add(1, Ordering::Release);
     }
 

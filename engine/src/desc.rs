@@ -2,14 +2,25 @@
 
 use std::collections::HashSet;
 
+use oxteam_base::config::require;
 use oxteam_base::{Result, names, setters};
 use serde::{Deserialize, Deserializer, Serialize, de};
+
+use crate::{Preset, PresetSettings};
 
 /// The network, as named layers over the dataset's slots: the `[model]` section.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelDesc {
+    /// A known model, which becomes ordinary layers. The lists below then add to its own, and a
+    /// table of the same name replaces its table.
+    pub preset: Option<Preset>,
+    /// The preset's sizes and tasks.
+    #[serde(skip_serializing_if = "PresetSettings::is_default")]
+    pub settings: PresetSettings,
+    /// Training keeps only this share of the rows whose label is 0. Predictions stay calibrated.
+    pub negative_sampling: Option<f64>,
     /// The layer whose mean over a batch is minimised. It has one value per row.
     pub loss: Option<String>,
     /// The layers that are the model's predictions.
@@ -29,6 +40,9 @@ impl ModelDesc {
     }
 
     setters! {
+        some preset: Preset,
+        value settings: PresetSettings,
+        some negative_sampling: f64,
         some_into loss: String,
         list outputs: String,
         list tables: TableDesc,
@@ -65,17 +79,47 @@ impl ModelDesc {
                 .map(str::to_owned)
                 .collect::<Vec<_>>(),
         );
-        let is_read = |table: &&TableDesc| {
-            layers.iter().any(|layer| {
-                layer.keys.get("table").and_then(toml::Value::as_str) == Some(&table.name)
-            })
-        };
-        let tables = self.tables.iter().filter(is_read).cloned().collect();
-        Ok((Self { outputs: outputs.to_vec(), tables, layers, ..Self::default() }, used))
+        let mut model = Self { outputs: outputs.to_vec(), layers, ..Self::default() };
+        for TableDesc { name, dim, rows, init_range, .. } in self.tables.iter().cloned() {
+            // Of its upkeep, scoring needs at most that it has counts.
+            let min_count = model.reads_table(&counts_name(&name)).then_some(1);
+            if min_count.is_some() || model.reads_table(&name) {
+                model.tables.push(TableDesc {
+                    rows,
+                    init_range,
+                    min_count,
+                    ..TableDesc::new(name, dim)
+                });
+            }
+        }
+        Ok((model, used))
+    }
+
+    pub(crate) fn reads_table(&self, name: &str) -> bool {
+        self.layers
+            .iter()
+            .any(|layer| layer.keys.get("table").and_then(toml::Value::as_str) == Some(name))
     }
 }
 
-/// An embedding table.
+/// What layers call the shows and clicks of a table's ids.
+pub(crate) fn counts_name(table: &str) -> String {
+    format!("{table}.counts")
+}
+
+/// What a table does at its `memory_gb`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum WhenFull {
+    /// It drops the ids with the lowest scores.
+    #[default]
+    Evict,
+    /// The run fails.
+    Fail,
+}
+
+/// An embedding table. With any key from `clicks` on, a growing one counts each id's shows and clicks.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
@@ -91,15 +135,112 @@ pub struct TableDesc {
     pub init_range: Option<f64>,
     /// `cpu` keeps the table in host memory when the workers are on GPUs. By default it is where they are.
     pub device: Option<String>,
+    /// The label slot whose values count as clicks.
+    pub clicks: Option<String>,
+    /// An id gets weights once it has been shown so often (1). Until then it reads as zeros.
+    pub min_count: Option<u32>,
+    /// Each shrink multiplies the counts by this (1).
+    pub decay: Option<f64>,
+    /// A shrink drops the ids whose score is then below this.
+    pub min_score: Option<f64>,
+    /// A shrink drops the ids that have not been shown since so many shrinks before it.
+    pub max_age: Option<u32>,
+    /// The updates between two shrinks. By default there is one after each epoch.
+    pub shrink_every: Option<u64>,
+    /// What a show without a click adds to an id's score, where a click adds 1 (0.1).
+    pub show_score: Option<f64>,
+    /// The memory that it may take on each rank, with its index, state and counts.
+    pub memory_gb: Option<f64>,
+    /// What happens there.
+    pub when_full: Option<WhenFull>,
 }
 
 impl TableDesc {
     /// A growing table, until it is given [`rows`](Self::rows).
     pub fn new(name: impl Into<String>, dim: usize) -> Self {
-        Self { name: name.into(), dim, rows: None, init_range: None, device: None }
+        Self {
+            name: name.into(),
+            dim,
+            rows: None,
+            init_range: None,
+            device: None,
+            clicks: None,
+            min_count: None,
+            decay: None,
+            min_score: None,
+            max_age: None,
+            shrink_every: None,
+            show_score: None,
+            memory_gb: None,
+            when_full: None,
+        }
     }
 
-    setters! { some rows: u64, some init_range: f64, some_into device: String }
+    setters! {
+        some rows: u64,
+        some init_range: f64,
+        some_into device: String,
+        some_into clicks: String,
+        some min_count: u32,
+        some decay: f64,
+        some min_score: f64,
+        some max_age: u32,
+        some shrink_every: u64,
+        some show_score: f64,
+        some memory_gb: f64,
+        some when_full: WhenFull,
+    }
+
+    pub(crate) fn is_counted(&self) -> bool {
+        self.clicks.is_some()
+            || self.min_count.is_some()
+            || self.shrinks()
+            || self.memory_gb.is_some()
+    }
+
+    pub(crate) fn shrinks(&self) -> bool {
+        self.decay.is_some() || self.min_score.is_some() || self.max_age.is_some()
+    }
+
+    pub(crate) fn check_upkeep(&self) -> Result<()> {
+        let within = |value: Option<f64>, least: f64, most: f64| {
+            value.is_none_or(|it| (least..=most).contains(&it))
+        };
+        let fixed = "a table that counts, admits or evicts its ids must grow; remove this key";
+        require(!self.is_counted() || self.rows.is_none(), "rows", fixed)?;
+        require(
+            within(self.min_count.map(f64::from), 1.0, 1e7),
+            "min_count",
+            "must be from 1 to 10,000,000",
+        )?;
+        require(within(self.decay, 0.0, 1.0), "decay", "must be from 0 to 1")?;
+        require(
+            within(self.min_score, 0.0, 1e30),
+            "min_score",
+            "must be a finite number, 0 or more",
+        )?;
+        require(within(self.show_score, 0.0, 1e6), "show_score", "must be from 0 to 1,000,000")?;
+        require(
+            within(self.max_age.map(f64::from), 1.0, 1e7),
+            "max_age",
+            "must be from 1 to 10,000,000",
+        )?;
+        require(within(self.memory_gb, 1e-9, 1e9), "memory_gb", "must be a finite number above 0")?;
+        require(self.shrink_every != Some(0), "shrink_every", "must be 1 or more")?;
+        let idle = "has no effect without decay, min_score or max_age";
+        require(self.shrink_every.is_none() || self.shrinks(), "shrink_every", idle)?;
+        let scores = self.min_score.is_some() || self.memory_gb.is_some();
+        require(
+            self.show_score.is_none() || scores,
+            "show_score",
+            "has no effect without min_score or memory_gb",
+        )?;
+        require(
+            self.when_full.is_none() || self.memory_gb.is_some(),
+            "when_full",
+            "has no effect without memory_gb",
+        )
+    }
 }
 
 /// One layer: an op, its inputs and the op's own keys.
@@ -212,7 +353,7 @@ pub struct MetricDesc {
     pub name: String,
     /// What it computes.
     pub op: MetricOp,
-    /// A prediction and a label; for `sum` and `mean`, one value.
+    /// A prediction and a label; for `gauc`, then a slot of ids; for `sum` and `mean`, one value.
     pub inputs: Vec<String>,
 }
 
@@ -242,4 +383,27 @@ pub enum MetricOp {
     Sum,
     /// The mean of all elements.
     Mean,
+    /// The mean of each group's AUC, weighted by its rows. The third input is the group's id.
+    Gauc,
+    /// The sum of the predictions over the sum of the labels.
+    Calibration,
+    /// The log loss, over that of always predicting the mean label.
+    NormalizedEntropy,
+    /// The mean absolute error.
+    Mae,
+    /// The root of the mean squared error.
+    Rmse,
+}
+
+impl MetricOp {
+    /// A number that is higher for a better value, if there is such a thing.
+    #[doc(hidden)]
+    pub fn merit(self, value: f64) -> Option<f64> {
+        match self {
+            Self::Auc | Self::Gauc | Self::Accuracy => Some(value),
+            Self::LogLoss | Self::NormalizedEntropy | Self::Mae | Self::Rmse => Some(-value),
+            Self::Calibration => Some(-(value - 1.0).abs()),
+            Self::Sum | Self::Mean => None,
+        }
+    }
 }

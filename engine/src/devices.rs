@@ -17,6 +17,8 @@ pub struct Devices {
     pub shard: Shard,
     /// Its place among those on this machine, which share the listed GPUs.
     pub neighbours: Shard,
+    /// The bytes of host memory that the process may use.
+    pub memory_limit: Option<f64>,
 }
 
 impl Devices {

@@ -42,6 +42,8 @@ pub struct LayerSetup<'a> {
 #[derive(Default)]
 pub(crate) struct Needs {
     pub raw_ids: bool,
+    /// Kernels get a random number for each row as the next input.
+    pub row_keys: bool,
     pub table: Option<usize>,
     pub params: Vec<ParamSpec>,
     pub rules: Vec<(usize, Rule)>,
@@ -108,8 +110,33 @@ impl<'a> LayerSetup<'a> {
             }
             constant => constant,
         };
-        self.needs.params.push(ParamSpec { name, shape: shape.to_vec(), init });
+        self.needs.params.push(ParamSpec {
+            name,
+            shape: shape.to_vec(),
+            init,
+            total_keeps: None,
+            optimizer: None,
+        });
         Ok(())
+    }
+
+    /// Declares a parameter that no optimizer trains. Each update `keeps` a share of it, and adds
+    /// its "gradient", which is a mean over the rows, once for each row.
+    pub(crate) fn running_total(
+        &mut self,
+        name: &str,
+        width: usize,
+        first: f32,
+        keeps: f32,
+    ) -> Result<()> {
+        self.param(name, &[width], Init::Constant(first))?;
+        self.needs.params.last_mut().into_iter().for_each(|param| param.total_keeps = Some(keeps));
+        Ok(())
+    }
+
+    /// The layer's name.
+    pub(crate) fn name(&self) -> &str {
+        &self.desc.name
     }
 
     /// A key that is a count of at least 1.

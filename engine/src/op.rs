@@ -88,6 +88,8 @@ pub struct Step<'a> {
     /// The forward output and its gradient, in a backward kernel.
     pub(crate) backward: Option<(Location, Location)>,
     pub(crate) scratch: &'a mut Scratch,
+    /// Whether the step computes gradients.
+    pub(crate) training: bool,
 }
 
 impl<'a> Step<'a> {

@@ -8,6 +8,7 @@ struct Rule {
     u32 type, states;
     float rate, momentum, epsilon, beta, l1, l2;
     float keep1, take1, unbias1, keep2, take2, unbias2;
+    float keep, clip_value, clip_norm;
 };
 
 // A batch whose loss is not finite must not reach the weights.
@@ -15,6 +16,8 @@ __device__ inline bool diverged(const double* loss) { return loss && !isfinite(*
 
 // Updates a weight `w` and its states `a` and `b` from the gradient `g`.
 __device__ inline void apply_rule(const Rule& rule, float& w, float& a, float& b, float g) {
+    w *= rule.keep;
+    g = g > rule.clip_value ? rule.clip_value : g < -rule.clip_value ? -rule.clip_value : g;
     switch (rule.type) {
         case SGD:
             w -= rule.rate * g;
@@ -53,9 +56,22 @@ __device__ inline void update_weight(const Rule& rule, float* weight, u64 apart,
     if (rule.states > 1) weight[2 * apart] = b;
 }
 
-KERNEL dense_update(u32 count, Rule rule, float* weights, u64 apart, const float* gradients, const double* loss) {
+// One block finds the factor that brings a gradient within the rule's `clip_norm`.
+KERNEL clip_scale(u32 count, Rule rule, const float* gradients, float* scale) {
+    __shared__ double partial[BLOCK];
+    double sum = 0.0;
+    for (u32 at = threadIdx.x; at < count; at += BLOCK) sum += (double)gradients[at] * gradients[at];
+    partial[threadIdx.x] = sum;
+    __syncthreads();
+    if (threadIdx.x != 0) return;
+    for (u32 other = 1; other < BLOCK; ++other) sum += partial[other];
+    const float norm = sqrt(sum);
+    *scale = norm > rule.clip_norm ? rule.clip_norm / norm : 1.0f;
+}
+
+KERNEL dense_update(u32 count, Rule rule, float* weights, u64 apart, const float* gradients, const float* scale, const double* loss) {
     ELEMENT(i, count);
-    if (!diverged(loss)) update_weight(rule, weights + i, apart, gradients[i]);
+    if (!diverged(loss)) update_weight(rule, weights + i, apart, gradients[i] * (scale ? *scale : 1.0f));
 }
 
 // One batch's share of the mean gradient of a step.

@@ -1,92 +1,25 @@
-//! The `[optimizer]` section, and the update rules.
+//! The update rules.
 
+mod desc;
+
+use oxteam_base::Result;
 use oxteam_base::config::require;
-use oxteam_base::{Result, setters};
-use serde::{Deserialize, Serialize};
 
-use crate::simd::{prefetch, specialize_width, vectorized};
+pub use self::desc::{OptimizerDesc, OptimizerOverride, OptimizerType, Schedule};
+use crate::simd::{prefetch, specialize_width, vectorized, zip_row};
 
-/// An update rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum OptimizerType {
-    /// Plain gradient descent.
-    Sgd,
-    /// Gradient descent with a velocity.
-    Momentum,
-    /// A rate per weight that falls with its squared gradients.
-    Adagrad,
-    /// Running means of the gradient and of its square.
-    Adam,
-    /// FTRL-Proximal, whose `l1` makes weights exactly zero.
-    Ftrl,
-}
-
-/// How gradients change the weights: the `[optimizer]` section.
-#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct OptimizerDesc {
-    /// The rule (`type` in TOML).
-    #[serde(rename = "type")]
-    pub kind: OptimizerType,
-    /// The step size.
-    pub learning_rate: f64,
-    /// Update only the table rows that a batch uses (true).
-    pub lazy: Option<bool>,
-    /// Momentum: the share of the velocity that is kept (0.9).
-    pub momentum: Option<f64>,
-    /// Adagrad and FTRL: where the sum of squared gradients starts (0).
-    pub initial_accumulator: Option<f64>,
-    /// Adagrad (1e-6) and Adam (1e-8): added to the divisor.
-    pub epsilon: Option<f64>,
-    /// Adam: the decay of the mean gradient (0.9).
-    pub beta1: Option<f64>,
-    /// Adam: the decay of the mean squared gradient (0.999).
-    pub beta2: Option<f64>,
-    /// FTRL: added to the root of the accumulator (0).
-    pub beta: Option<f64>,
-    /// FTRL: the L1 penalty (0).
-    pub l1: Option<f64>,
-    /// FTRL: the L2 penalty (0).
-    pub l2: Option<f64>,
-}
-
-impl OptimizerDesc {
-    /// An optimizer with its default constants.
-    pub fn new(kind: OptimizerType, learning_rate: f64) -> Self {
-        Self {
-            kind,
-            learning_rate,
-            lazy: None,
-            momentum: None,
-            initial_accumulator: None,
-            epsilon: None,
-            beta1: None,
-            beta2: None,
-            beta: None,
-            l1: None,
-            l2: None,
-        }
-    }
-
-    setters! {
-        some lazy: bool,
-        some momentum: f64,
-        some initial_accumulator: f64,
-        some epsilon: f64,
-        some beta1: f64,
-        some beta2: f64,
-        some beta: f64,
-        some l1: f64,
-        some l2: f64,
-    }
+/// Which update is being made.
+#[derive(Clone, Copy)]
+pub(crate) struct Tick {
+    /// From 1.
+    pub step: u64,
+    /// The rows whose mean gradient it takes.
+    pub rows: usize,
 }
 
 /// A checked optimizer. A row of `dim` weights is stored with its state right behind it.
-#[derive(Clone, Copy, Debug)]
-pub struct Optimizer {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Optimizer {
     kind: OptimizerType,
     rate: f32,
     pub(crate) lazy: bool,
@@ -98,6 +31,14 @@ pub struct Optimizer {
     beta: f32,
     l1: f32,
     l2: f32,
+    weight_decay: f32,
+    clip_value: f32,
+    clip_norm: f32,
+    warmup_steps: u64,
+    /// With its steps, and the share that is left after them.
+    schedule: (Schedule, u64, f64),
+    /// For a running total over rows, in place of all the above: the share that an update keeps of it.
+    total_keeps: Option<f32>,
 }
 
 /// `Rule` in optimizer.cu: the constants of one update.
@@ -108,6 +49,32 @@ pub(crate) struct DeviceRule {
     states: u32,
     constants: [f32; 6],
     adam: [[f32; 3]; 2],
+    /// The share of a weight that weight decay leaves.
+    keep: f32,
+    clip_value: f32,
+    clip_norm: f32,
+}
+
+/// One array of what a parameter keeps beside its weights.
+#[derive(Clone, Copy, Debug)]
+pub struct StateArray {
+    /// As checkpoints name it.
+    pub name: &'static str,
+    /// Its floats for each row of a table.
+    pub width: usize,
+    pub(crate) first: f32,
+}
+
+/// Some rows of a store, and their gradients.
+pub(crate) struct Rows<'a> {
+    pub store: &'a mut [f32],
+    /// From one row to the next.
+    pub stride: usize,
+    pub dim: usize,
+    pub rows: &'a [RowRef],
+    pub gradients: &'a [f32],
+    /// Multiplies the gradients.
+    pub scale: f32,
 }
 
 /// A stored row, and the position of its gradient.
@@ -135,6 +102,25 @@ impl Optimizer {
             require((0.0..1.0).contains(&value), key, "must be at least 0 and below 1")
                 .map(|()| value)
         };
+        let limit = |value: Option<f64>, key: &str| {
+            let value = value.map_or(f32::INFINITY, |value| value as f32);
+            require(value > 0.0, key, "must be above 0").map(|()| value)
+        };
+        let (schedule, decay_to) =
+            (desc.schedule.unwrap_or_default(), desc.decay_to.unwrap_or(0.1));
+        require(
+            (0.0..=1.0).contains(&decay_to),
+            "decay_to",
+            "is a share of the rate, from 0 to 1",
+        )?;
+        match (schedule, desc.decay_steps) {
+            (Schedule::Constant, steps) => require(
+                steps.is_none() || desc.schedule.is_some(),
+                "decay_steps",
+                "needs a `schedule`: linear, cosine or exponential",
+            ),
+            (_, steps) => require(steps > Some(0), "schedule", "needs `decay_steps`, 1 or more"),
+        }?;
         let optimizer = Self {
             kind: desc.kind,
             rate: at_least_zero(Some(desc.learning_rate), "learning_rate", 0.0)?,
@@ -155,7 +141,18 @@ impl Optimizer {
             beta: at_least_zero(desc.beta, "beta", 0.0)?,
             l1: at_least_zero(desc.l1, "l1", 0.0)?,
             l2: at_least_zero(desc.l2, "l2", 0.0)?,
+            weight_decay: at_least_zero(desc.weight_decay, "weight_decay", 0.0)?,
+            clip_value: limit(desc.clip_value, "clip_value")?,
+            clip_norm: limit(desc.clip_norm, "clip_norm")?,
+            warmup_steps: desc.warmup_steps.unwrap_or(0),
+            schedule: (schedule, desc.decay_steps.unwrap_or(1), decay_to),
+            total_keeps: None,
         };
+        require(
+            optimizer.rate * optimizer.weight_decay < 1.0,
+            "weight_decay",
+            "times learning_rate must be below 1",
+        )?;
         require(
             desc.kind != OptimizerType::Ftrl || optimizer.rate > 0.0,
             "learning_rate",
@@ -167,25 +164,75 @@ impl Optimizer {
         Ok(optimizer)
     }
 
-    /// The arrays of state that each parameter has, as checkpoints name them.
-    pub fn state_names(&self) -> &'static [&'static str] {
-        match self.kind {
-            OptimizerType::Sgd => &[],
-            OptimizerType::Momentum => &["velocity"],
-            OptimizerType::Adagrad => &["accumulator"],
-            OptimizerType::Adam => &["moment1", "moment2"],
-            OptimizerType::Ftrl => &["ftrl_n", "ftrl_z"],
+    /// For a parameter that totals a statistic, and whose gradient is that statistic's mean over the rows.
+    pub fn for_total(keeps: f32) -> Result<Self> {
+        Ok(Self {
+            total_keeps: Some(keeps),
+            ..Self::new(&OptimizerDesc::new(OptimizerType::Sgd, 0.0))?
+        })
+    }
+
+    /// For a layer's parameter, which has no rows.
+    pub fn for_layer(self) -> Self {
+        if self.is_rowwise() { Self { kind: OptimizerType::Adagrad, ..self } } else { self }
+    }
+
+    pub fn is_rowwise(&self) -> bool {
+        self.kind == OptimizerType::RowwiseAdagrad
+    }
+
+    pub fn clips_norm(&self) -> bool {
+        self.clip_norm.is_finite()
+    }
+
+    /// The arrays of state behind `dim` weights.
+    pub fn state(&self, dim: usize) -> Vec<StateArray> {
+        let (names, first): (&[_], _) = match self.kind {
+            OptimizerType::Sgd => (&[], 0.0),
+            OptimizerType::Momentum => (&["velocity"], 0.0),
+            OptimizerType::Adagrad => (&["accumulator"], self.initial_accumulator),
+            OptimizerType::RowwiseAdagrad => (&["row_accumulator"], self.initial_accumulator),
+            OptimizerType::Adam => (&["moment1", "moment2"], 0.0),
+            OptimizerType::Ftrl => (&["ftrl_n", "ftrl_z"], self.initial_accumulator),
+        };
+        let width = if self.is_rowwise() { 1 } else { dim };
+        names
+            .iter()
+            .zip([first, 0.0])
+            .map(|(name, first)| StateArray { name, width, first })
+            .collect()
+    }
+
+    /// What brings a parameter's gradient within `clip_norm`.
+    pub fn clip_scale(&self, gradient: &[f32]) -> f32 {
+        if !self.clips_norm() {
+            return 1.0;
         }
+        let norm = gradient.iter().map(|g| f64::from(*g).powi(2)).sum::<f64>().sqrt() as f32;
+        if norm > self.clip_norm { self.clip_norm / norm } else { 1.0 }
     }
 
-    fn states(&self) -> usize {
-        self.state_names().len()
-    }
-
-    /// The first value of each state array.
-    pub fn initial_state(&self) -> Vec<f32> {
-        let accumulates = matches!(self.kind, OptimizerType::Adagrad | OptimizerType::Ftrl);
-        [if accumulates { self.initial_accumulator } else { 0.0 }, 0.0][..self.states()].to_vec()
+    /// The learning rate of an update, and the share of a weight that it keeps. FTRL computes
+    /// weights from its sums, which hold only at one rate.
+    fn rate_and_keep(&self, Tick { step, rows }: Tick) -> (f32, f32) {
+        match (self.total_keeps, self.kind) {
+            (Some(keeps), _) => return (-(rows as f32), keeps),
+            (_, OptimizerType::Ftrl) => return (self.rate, 1.0),
+            _ => {}
+        }
+        let (schedule, steps, end) = self.schedule;
+        let done = step.saturating_sub(self.warmup_steps.saturating_add(1)) as f64 / steps as f64;
+        let share = match schedule {
+            _ if step < self.warmup_steps => step as f64 / self.warmup_steps as f64,
+            Schedule::Constant => 1.0,
+            Schedule::Linear => 1.0 - (1.0 - end) * done.min(1.0),
+            Schedule::Cosine => {
+                end + (1.0 - end) * (1.0 + (std::f64::consts::PI * done.min(1.0)).cos()) / 2.0
+            }
+            Schedule::Exponential => end.powf(done),
+        };
+        let rate = (f64::from(self.rate) * share) as f32;
+        (rate, 1.0 - rate * self.weight_decay)
     }
 
     /// For each of Adam's means: the shares of its past and of the present, and its bias correction.
@@ -194,29 +241,24 @@ impl Optimizer {
             .map(|beta| [beta, 1.0 - beta, 1.0 / (1.0 - beta.powf(step as f64))].map(|x| x as f32))
     }
 
-    /// Update number `step`, from 1, for a GPU.
-    pub(crate) fn device_rule(&self, step: u64) -> DeviceRule {
-        let Self { rate, momentum, epsilon, beta, l1, l2, .. } = *self;
-        let constants = [rate, momentum, epsilon, beta, l1, l2];
-        DeviceRule {
-            kind: self.kind as u32,
-            states: self.states() as u32,
-            constants,
-            adam: self.adam_constants(step),
-        }
+    /// For a GPU, which has no row-wise rule.
+    pub fn device_rule(&self, tick: Tick) -> DeviceRule {
+        let Self { momentum, epsilon, beta, l1, l2, clip_value, clip_norm, .. } = *self;
+        let (rate, keep) = self.rate_and_keep(tick);
+        let states = match self.kind {
+            OptimizerType::Sgd => 0,
+            OptimizerType::Adam | OptimizerType::Ftrl => 2,
+            _ => 1,
+        };
+        let (constants, adam) =
+            ([rate, momentum, epsilon, beta, l1, l2], self.adam_constants(tick.step));
+        DeviceRule { kind: self.kind as u32, states, constants, adam, keep, clip_value, clip_norm }
     }
 
-    /// Updates the listed rows of `store` from `gradients`, as update number `step`, from 1.
-    pub(crate) fn update(
-        &self,
-        step: u64,
-        store: &mut [f32],
-        dim: usize,
-        rows: &[RowRef],
-        gradients: &[f32],
-    ) {
-        let Self { rate, momentum, epsilon, beta, l1, l2, .. } = *self;
-        let rows = Rows { store, dim, rows, gradients };
+    pub fn update(&self, tick: Tick, rows: Rows<'_>) {
+        let (Self { momentum, epsilon, beta, l1, l2, .. }, (rate, keep)) =
+            (*self, self.rate_and_keep(tick));
+        let rows = Pass { trim: Trim { keep, scale: rows.scale, limit: self.clip_value }, rows };
         match self.kind {
             OptimizerType::Sgd => rows.update(
                 #[inline(always)]
@@ -236,8 +278,10 @@ impl Optimizer {
                     [w - rate * g / (squares.sqrt() + epsilon), squares]
                 },
             ),
+            OptimizerType::RowwiseAdagrad => rows.update_rowwise(rate, epsilon),
             OptimizerType::Adam => {
-                let [[keep1, take1, unbias1], [keep2, take2, unbias2]] = self.adam_constants(step);
+                let [[keep1, take1, unbias1], [keep2, take2, unbias2]] =
+                    self.adam_constants(tick.step);
                 rows.update(
                     #[inline(always)]
                     move |[w, m, v], g| {
@@ -271,20 +315,59 @@ fn flush(x: f32) -> f32 {
     if x.abs() < f32::MIN_POSITIVE { 0.0 } else { x }
 }
 
-struct Rows<'a> {
-    store: &'a mut [f32],
-    dim: usize,
-    rows: &'a [RowRef],
-    gradients: &'a [f32],
+/// What weight decay and clipping do before any rule.
+#[derive(Clone, Copy)]
+struct Trim {
+    keep: f32,
+    scale: f32,
+    limit: f32,
 }
 
-impl Rows<'_> {
+impl Trim {
+    /// A NaN stays one.
+    #[inline(always)]
+    fn gradient(self, g: f32) -> f32 {
+        let g = g * self.scale;
+        let g = if g > self.limit { self.limit } else { g };
+        if g < -self.limit { -self.limit } else { g }
+    }
+}
+
+struct Pass<'a> {
+    rows: Rows<'a>,
+    trim: Trim,
+}
+
+impl Pass<'_> {
     /// `rule` maps a weight, its `K - 1` states and its gradient to the new weight and states.
     fn update<const K: usize>(self, rule: impl Fn([f32; K], f32) -> [f32; K] + Copy) {
-        let Self { store, dim, rows, gradients } = self;
+        let Self { rows: Rows { store, stride, dim, rows, gradients, .. }, trim } = self;
+        let trimmed = move |mut values: [f32; K], g: f32| {
+            values[0] *= trim.keep;
+            rule(values, trim.gradient(g))
+        };
         vectorized(
             #[inline(always)]
-            move || specialize_width!(dim => update_rows(store, dim, rows, gradients, rule)),
+            move || specialize_width!(dim => update_rows(store, stride, dim, rows, gradients, trimmed)),
+        );
+    }
+
+    fn update_rowwise(self, rate: f32, epsilon: f32) {
+        let Self { rows: Rows { store, stride, dim, rows, gradients, .. }, trim } = self;
+        vectorized(
+            #[inline(always)]
+            move || {
+                for (index, at) in rows.iter().enumerate() {
+                    rows.get(index + PREFETCH_DISTANCE)
+                        .inspect(|it| prefetch(store, it.row as usize * stride));
+                    let (weights, state) = store[at.row as usize * stride..].split_at_mut(dim);
+                    let gradient = &gradients[at.position as usize * dim..][..dim];
+                    state[0] += gradient.iter().map(|g| trim.gradient(*g).powi(2)).sum::<f32>()
+                        / dim as f32;
+                    let rate = rate / (state[0].sqrt() + epsilon);
+                    zip_row(weights, gradient, |w, g| trim.keep * w - rate * trim.gradient(g));
+                }
+            },
         );
     }
 }
@@ -292,19 +375,19 @@ impl Rows<'_> {
 #[inline(always)]
 fn update_rows<const K: usize>(
     store: &mut [f32],
+    stride: usize,
     dim: usize,
     rows: &[RowRef],
     gradients: &[f32],
     rule: impl Fn([f32; K], f32) -> [f32; K] + Copy,
 ) {
-    let stride = K * dim;
     for (index, at) in rows.iter().enumerate() {
         if let Some(ahead) = rows.get(index + PREFETCH_DISTANCE) {
             prefetch(store, ahead.row as usize * stride);
-            prefetch(store, ahead.row as usize * stride + stride - 1);
+            prefetch(store, ahead.row as usize * stride + K * dim - 1);
             prefetch(gradients, ahead.position as usize * dim);
         }
-        let row = &mut store[at.row as usize * stride..][..stride];
+        let row = &mut store[at.row as usize * stride..][..K * dim];
         let gradient = &gradients[at.position as usize * dim..][..dim];
         let mut done = 0;
         while done + 8 <= dim {

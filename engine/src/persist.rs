@@ -1,19 +1,20 @@
 //! The root scope as checkpoints see it: each parameter is its weights and then each array of the
-//! optimizer's state, all of one shape.
+//! state that it keeps beside them.
 
 use std::sync::atomic::Ordering;
 
 use oxteam_base::{Error, Result};
 
 use crate::root::TableStore;
-use crate::{Optimizer, RootScope};
+use crate::table::{Counted, Which};
+use crate::{RootScope, StateArray, TableSize};
 
 /// For the crate that saves and loads, which checks sizes and ids first.
 #[doc(hidden)]
 impl RootScope {
-    /// The names of the arrays that follow the weights.
-    pub fn state_names(&self) -> &'static [&'static str] {
-        self.optimizer.as_ref().map_or(&[], Optimizer::state_names)
+    /// The arrays that follow a parameter's weights.
+    pub fn state(&self, name: &str) -> Vec<StateArray> {
+        self.program.find(name).map(|id| self.program.state_of(id)).unwrap_or_default()
     }
 
     /// The updates that have been applied.
@@ -73,10 +74,33 @@ impl RootScope {
         on_host.map_or(Ok(()), |table| table.reserve(rows / ranks))
     }
 
-    /// Of this rank's ids, those whose rows may have changed since the last `forget_changes`.
-    pub fn changed_ids(&self, table: &str) -> Result<Vec<u64>> {
-        let lazy = self.optimizer.is_none_or(|optimizer| optimizer.lazy);
-        Ok(self.store(table)?.map_or_else(Vec::new, |store| store.ids(lazy)))
+    /// This rank's ids, with those that wait to be admitted. With `changed`, only those whose rows
+    /// may have since the last `forget_changes`.
+    pub fn known_ids(&self, table: &str, changed: bool) -> Result<Vec<u64>> {
+        let which = if changed { Which::Changed } else { Which::All };
+        Ok(self.store(table)?.map_or_else(Vec::new, |store| store.ids(which)))
+    }
+
+    /// Whether a table has shrunk or evicted since then, which its changed rows do not tell.
+    pub fn has_been_swept(&self) -> bool {
+        self.counted_tables().any(Counted::has_been_swept)
+    }
+
+    /// Shrinks the tables that have no period of their own.
+    pub fn end_epoch(&self) -> Result<()> {
+        self.counted_tables().filter(|table| table.shrinks_by_epoch()).try_for_each(Counted::shrink)
+    }
+
+    /// What this rank has of a table, if it grows and any of it is here.
+    pub fn table_size(&self, table: &str) -> Option<TableSize> {
+        match self.store(table).ok()?? {
+            TableStore::Host(table) => table.size(),
+            TableStore::Device(table) => table.size(),
+        }
+    }
+
+    fn counted_tables(&self) -> impl Iterator<Item = &Counted> {
+        self.parts().flat_map(|part| &part.tables).filter_map(|store| store.on_host()?.counted())
     }
 
     pub fn forget_changes(&self) {

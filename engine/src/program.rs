@@ -6,14 +6,17 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Dtype, Error, Result, Rule, Slot, ValueType, names};
 
+use crate::desc::counts_name;
 use crate::layer::{MAX_FLOATS, init_range};
 use crate::ops::{Activation, Cast};
 use crate::root::Initializer;
+use crate::sampling::{ROW_KEYS, Sampling};
 use crate::stats::MetricSpec;
+use crate::table::COUNTS;
 use crate::weighting::UNWEIGHTED_ROWS;
 use crate::{
-    Devices, Init, LayerDesc, LayerSetup, MetricDesc, ModelDesc, Op, OpRegistry, ParamKind,
-    TableDesc,
+    Devices, Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OpRegistry,
+    Optimizer, OptimizerDesc, ParamKind, StateArray, TableDesc,
 };
 
 /// A value's position in its program.
@@ -45,6 +48,8 @@ pub(crate) struct Value {
     pub value_type: ValueType,
     pub role: Role,
     pub gradient: Option<ValueId>,
+    /// It gets no gradient, though the loss may depend on it.
+    pub frozen: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -52,9 +57,16 @@ pub(crate) struct ParamSpec {
     pub name: String,
     pub shape: Vec<usize>,
     pub init: Init,
+    /// Of a running total over the rows: the share of it that each update keeps.
+    pub total_keeps: Option<f32>,
+    pub optimizer: Option<Optimizer>,
 }
 
 impl ParamSpec {
+    pub fn state(&self) -> Vec<StateArray> {
+        self.optimizer.map(|optimizer| optimizer.state(1)).unwrap_or_default()
+    }
+
     /// Fills `weights` with the first values from element `first` on.
     pub fn initialize(&self, seed: u64, first: usize, weights: &mut [f32]) {
         match self.init {
@@ -73,6 +85,36 @@ pub(crate) struct TableSpec {
     pub value: ValueId,
     /// The slots that are looked up in it, each once.
     pub slots: Vec<usize>,
+    pub optimizer: Option<Optimizer>,
+    /// The slot whose values count as clicks.
+    pub clicks: Option<usize>,
+    /// Of `NAME.counts`: the table whose shows and clicks are its rows.
+    pub counts_of: Option<ValueId>,
+}
+
+impl TableSpec {
+    /// What follows the weights in a row.
+    pub fn state(&self) -> Vec<StateArray> {
+        let mut state =
+            self.optimizer.map(|optimizer| optimizer.state(self.desc.dim)).unwrap_or_default();
+        state.extend(self.desc.is_counted().then_some(COUNTS));
+        state
+    }
+
+    /// A new row: room for the weights, then the first optimizer state.
+    pub fn template(&self) -> Vec<f32> {
+        let state = self.optimizer.iter().flat_map(|optimizer| optimizer.state(self.desc.dim));
+        let state = state.flat_map(|array| vec![array.first; array.width]);
+        vec![0.0; self.desc.dim].into_iter().chain(state).collect()
+    }
+
+    /// Whether it stays in host memory when the workers are on GPUs.
+    pub fn needs_the_host(&self) -> bool {
+        self.desc.device.is_some()
+            || self.desc.is_counted()
+            || self.counts_of.is_some()
+            || self.optimizer.is_some_and(|optimizer| optimizer.is_rowwise())
+    }
 }
 
 /// One kernel call, which writes one value.
@@ -108,20 +150,45 @@ pub struct Program {
     pub(crate) loss: Option<ValueId>,
     /// The device that each layer names, and where its nodes end.
     pub(crate) placements: Vec<(Option<String>, usize)>,
+    pub(crate) sampling: Option<Sampling>,
     rules: Vec<(usize, Rule)>,
     by_name: HashMap<String, ValueId>,
 }
 
 impl Program {
-    /// Builds `model` over `slots`. Error keys are relative to the section.
-    pub fn new(model: &ModelDesc, slots: &[Slot], ops: &OpRegistry) -> Result<Self> {
+    /// Builds `model` over `slots`. Without an optimizer, parameters have no state and never change.
+    pub fn new(
+        model: &ModelDesc,
+        slots: &[Slot],
+        ops: &OpRegistry,
+        optimizer: Option<&OptimizerDesc>,
+    ) -> Result<Self> {
+        let mut program = Self::forward(model, slots, ops).map_err(|error| error.at("model"))?;
+        if let Some(optimizer) = optimizer {
+            program.assign_optimizers(optimizer).map_err(|error| error.at("optimizer"))?;
+        }
+        if let Some(loss) = program.loss {
+            program.differentiate(loss).map_err(|error| error.at("model"))?;
+        }
+        Ok(program)
+    }
+
+    fn forward(model: &ModelDesc, slots: &[Slot], ops: &OpRegistry) -> Result<Self> {
         let mut program = Self { slots: slots.to_vec(), ..Self::default() };
-        for (index, slot) in slots.iter().enumerate() {
-            program.add_value(slot.name.clone(), slot.value_type.clone(), Role::Slot(index))?;
+        if model.layers.iter().any(|layer| layer.op == "dropout") {
+            program.slots.push(Slot::new(ROW_KEYS.to_owned(), ValueType::ids([1])));
+        }
+        for (index, slot) in program.slots.clone().into_iter().enumerate() {
+            program.add_value(slot.name, slot.value_type, Role::Slot(index))?;
         }
         for (index, table) in model.tables.iter().enumerate() {
-            program.add_table(table).map_err(|error| error.at(format!("tables[{index}]")))?;
+            let counts_are_read = model.reads_table(&counts_name(&table.name));
+            program
+                .add_table(table, counts_are_read)
+                .map_err(|error| error.at(format!("tables[{index}]")))?;
         }
+        program.sampling =
+            Sampling::of(model, &program).map_err(|error| error.at("negative_sampling"))?;
         for (index, layer) in model.layers.iter().enumerate() {
             let is_loss = model.loss.as_ref() == Some(&layer.name);
             program
@@ -143,7 +210,6 @@ impl Program {
                 format!("the loss must be a layer with one value per row, but `{name}` is {found}"),
             )?;
             program.loss = Some(loss);
-            program.differentiate(loss)?;
         }
         Ok(program)
     }
@@ -205,6 +271,12 @@ impl Program {
         if let Role::Table(index) = self.role(table) { &self.tables[index].slots } else { &[] }
     }
 
+    /// The ids that a row looks up in a table, given the mean number in each variable-length slot.
+    pub fn ids_per_row(&self, table: ValueId, items: &dyn Fn(&str) -> f64) -> f64 {
+        let types = self.slots_of(table).iter().map(|slot| &self.slots[*slot].value_type);
+        types.map(|of| of.runs_of().map_or(of.width() as f64, items)).sum()
+    }
+
     /// What the model demands of each slot that it reads.
     pub fn rules(&self) -> &[(usize, Rule)] {
         &self.rules
@@ -213,6 +285,32 @@ impl Program {
     /// Whether the loss depends on a value.
     pub fn is_trained(&self, id: ValueId) -> bool {
         self.values[id.0].gradient.is_some()
+    }
+
+    /// Whether the config keeps a parameter from changing.
+    pub fn is_frozen(&self, id: ValueId) -> bool {
+        self.values[id.0].frozen
+    }
+
+    /// What a parameter keeps beside its weights.
+    pub fn state_of(&self, id: ValueId) -> Vec<StateArray> {
+        match self.role(id) {
+            Role::Param(index) => self.params[index].1.state(),
+            Role::Table(index) => self.tables[index].state(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// The description of a table that has memory of its own, and whether that is the host's even beside GPUs.
+    pub fn table(&self, id: ValueId) -> Option<(&TableDesc, bool)> {
+        let Role::Table(index) = self.role(id) else { return None };
+        let table = &self.tables[index];
+        table.counts_of.is_none().then(|| (&table.desc, table.needs_the_host()))
+    }
+
+    /// The op of the metric of that name.
+    pub fn metric_op(&self, name: &str) -> Option<MetricOp> {
+        self.metrics.iter().find(|metric| metric.name == name).map(|metric| metric.op)
     }
 
     /// What one row of a value holds.
@@ -249,11 +347,11 @@ impl Program {
             "name",
             format!("the name `{name}` is already taken by a slot, table, layer or parameter"),
         )?;
-        self.values.push(Value { name, value_type, role, gradient: None });
+        self.values.push(Value { name, value_type, role, gradient: None, frozen: false });
         Ok(id)
     }
 
-    fn add_table(&mut self, desc: &TableDesc) -> Result<()> {
+    fn add_table(&mut self, desc: &TableDesc, counts_are_read: bool) -> Result<()> {
         names::check(&desc.name).map_err(|error| error.at("name"))?;
         require((1..=1 << 16).contains(&desc.dim), "dim", "must be from 1 to 65536")?;
         let rows = desc.rows.is_none_or(|rows| (1..=1 << 36).contains(&rows));
@@ -264,22 +362,63 @@ impl Program {
             "device",
             "only \"cpu\" can be asked for; without the key, a table is where the workers are",
         )?;
+        desc.check_upkeep()?;
+        let clicks = desc.clicks.as_ref().map(|name| self.label_slot(name)).transpose();
+        let clicks = clicks.map_err(|error| error.at("clicks"))?;
+        clicks.inspect(|slot| self.demand(ValueId(*slot), Rule::Probability));
         let init_range = init_range(desc.init_range, 0.01)?;
-        let value = self.add_value(
-            desc.name.clone(),
-            ValueType::floats([desc.dim]),
-            Role::Table(self.tables.len()),
-        )?;
-        self.tables.push(TableSpec { desc: desc.clone(), init_range, value, slots: Vec::new() });
+        let mut add = |desc: TableDesc, clicks, counts_of: Option<ValueId>| {
+            let (name, row) = (desc.name.clone(), ValueType::floats([desc.dim]));
+            let value = self.add_value(name, row, Role::Table(self.tables.len()))?;
+            self.values[value.0].frozen = counts_of.is_some();
+            let (slots, optimizer) = (Vec::new(), None);
+            self.tables.push(TableSpec {
+                desc,
+                init_range,
+                value,
+                slots,
+                optimizer,
+                clicks,
+                counts_of,
+            });
+            Ok::<_, Error>(value)
+        };
+        let value = add(desc.clone(), clicks, None)?;
+        if counts_are_read {
+            let problem = format!(
+                "a layer reads its counts, which it does not keep; give `{}` the key `clicks`",
+                desc.name
+            );
+            require(desc.is_counted(), "name", problem)?;
+            add(TableDesc::new(counts_name(&desc.name), 2), None, Some(value))?;
+        }
         Ok(())
+    }
+
+    /// The slot of that name, which has one number in each row.
+    pub(crate) fn label_slot(&self, name: &str) -> Result<usize> {
+        let is_label = |slot: &&Slot| {
+            let of = &slot.value_type;
+            of.width() == 1 && !of.is_variable_length() && !slot.hashed && slot.name != ROW_KEYS
+        };
+        self.slots.iter().position(|slot| slot.name == name && is_label(&slot)).ok_or_else(|| {
+            let known =
+                names::suggest(name, self.slots.iter().filter(is_label).map(|slot| &slot.name));
+            Error::config(format!("`{name}` is no slot with one number in each row; {known}"))
+        })
     }
 
     fn add_layer(&mut self, desc: &LayerDesc, is_loss: bool, ops: &OpRegistry) -> Result<ValueId> {
         names::check(&desc.name).map_err(|error| error.at("name"))?;
         ops.get(&desc.op).map_err(|error| error.at("op"))?;
         desc.device.iter().try_for_each(|device| Devices::check_layers(device))?;
-        let inputs = self.resolve(&desc.inputs, "inputs")?;
+        let mut inputs = self.resolve(&desc.inputs, "inputs")?;
         require(!inputs.is_empty(), "inputs", "a layer needs at least one input")?;
+        if let Some(sampling) = self.sampling.filter(|_| is_loss) {
+            let (logit, name) = (self.as_floats(&inputs[..1])?, format!("{}@SAMPLED", desc.name));
+            let result = (name, self.value_type(logit[0]).clone(), Role::Internal);
+            inputs[0] = self.add_node("shift", Arc::new(sampling.shift()), logit, result)?;
+        }
         let Some(weight) = self.slots.iter().position(|slot| is_loss && slot.is_row_weight) else {
             return self.add_op(desc, inputs, Role::Layer, ops);
         };
@@ -322,6 +461,7 @@ impl Program {
         if !needs.raw_ids {
             inputs = self.as_floats(&inputs)?;
         }
+        inputs.extend(self.find(ROW_KEYS).filter(|_| needs.row_keys));
         if let Some(table) = needs.table {
             inputs.iter().for_each(|slot| self.look_up(table, *slot));
             inputs.push(self.tables[table].value);
@@ -369,7 +509,13 @@ impl Program {
             format!("reports already have an entry `{name}`; choose another name"),
         )?;
         let given = self.resolve(&desc.inputs, "inputs")?;
-        let inputs = self.as_floats(&given)?;
+        // The groups of GAUC stay ids.
+        let (numbers, groups) = given.split_at(if desc.op == MetricOp::Gauc {
+            given.len().min(2)
+        } else {
+            given.len()
+        });
+        let inputs = [&self.as_floats(numbers)?[..], groups].concat();
         let types: Vec<&ValueType> = inputs.iter().map(|id| self.value_type(*id)).collect();
         if let Some(rule) = MetricSpec::check(desc.op, &types)? {
             self.demand(given[1], rule);
@@ -384,7 +530,9 @@ impl Program {
     }
 
     fn row_value(&self, name: &str) -> Result<ValueId> {
-        let per_row = |id: &ValueId| matches!(self.role(*id), Role::Slot(_) | Role::Layer);
+        let per_row = |id: &ValueId| {
+            matches!(self.role(*id), Role::Slot(_) | Role::Layer) && self.name(*id) != ROW_KEYS
+        };
         self.find(name).filter(per_row).ok_or_else(|| {
             let nearest =
                 names::suggest(name, self.value_ids().filter(per_row).map(|id| self.name(id)));

@@ -8,9 +8,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::cuda::{DeviceDense, DeviceTable, Gpus};
 use crate::dense::Dense;
-use crate::program::TableSpec;
-use crate::table::Table;
-use crate::{Devices, Optimizer, Partition, Program, Role, Shard, TableDesc};
+use crate::table::{Ceiling, Counted, HostTable, Table, Which};
+use crate::{Devices, Partition, Program, Role, Shard, TableDesc};
 
 /// What kind of parameter a name stands for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +38,7 @@ pub enum ParamKind {
 /// Where stages are on ranks of their own, a rank has only the parameters of its stages.
 pub struct RootScope {
     pub(crate) program: Arc<Program>,
-    pub(crate) optimizer: Option<Optimizer>,
+    pub(crate) seed: u64,
     /// The layers' parameters, unless they are on a GPU.
     pub(crate) dense: Vec<Dense>,
     pub(crate) tables: Vec<TableStore>,
@@ -61,69 +60,75 @@ pub struct StageRoot {
 }
 
 pub(crate) enum TableStore {
-    Host(Table),
-    Device(DeviceTable),
+    Host(Box<dyn HostTable>),
+    Device(Box<DeviceTable>),
 }
 
 impl TableStore {
-    fn new(
-        spec: &TableSpec,
+    fn for_program(
+        program: &Program,
         gpus: Option<&Gpus>,
-        shard: Shard,
+        devices: &Devices,
         seed: u64,
-        state: &[f32],
-    ) -> Result<Self> {
-        if let (Some(gpus), None, 1) = (gpus, &spec.desc.device, shard.size) {
-            return DeviceTable::new(&gpus.home, spec, seed, state).map(Self::Device);
+    ) -> Result<Vec<Self>> {
+        let (mut stores, ceiling) = (Vec::<Self>::new(), Ceiling(devices.memory_limit));
+        for spec in &program.tables {
+            // A table's counts come right after it.
+            let counted = spec.counts_of.and_then(|_| stores.last()?.on_host()?.counted());
+            let store =
+                match (counted, gpus.filter(|_| !spec.needs_the_host() && devices.shard.size == 1))
+                {
+                    (Some(counted), _) => Self::Host(Box::new(counted.counts())),
+                    (_, Some(gpus)) => {
+                        Self::Device(Box::new(DeviceTable::new(&gpus.home, spec, seed)?))
+                    }
+                    _ if spec.desc.is_counted() => {
+                        Self::Host(Box::new(Counted::new(spec, seed, ceiling)))
+                    }
+                    _ => Self::Host(Box::new(
+                        Table::new(spec, devices.shard, seed, ceiling).map_err(|error| {
+                            let name = &spec.desc.name;
+                            error.context(format!(
+                            "table `{name}` (without `rows` it would hold only the ids that occur)"
+                        ))
+                        })?,
+                    )),
+                };
+            stores.push(store);
         }
-        let place = || {
-            format!(
-                "table `{}` (without `rows` it would hold only the ids that occur)",
-                spec.desc.name
-            )
-        };
-        Table::new(spec, shard, seed, state).map(Self::Host).map_err(|error| error.context(place()))
+        Ok(stores)
     }
 
-    pub fn ids(&self, changed: bool) -> Vec<u64> {
+    pub fn ids(&self, which: Which) -> Vec<u64> {
         match self {
-            Self::Host(table) => table.ids(changed),
-            Self::Device(table) => table.ids(changed),
+            Self::Host(table) => table.ids(which),
+            Self::Device(table) => table.ids(which == Which::Changed),
         }
     }
 
-    pub fn on_host(&self) -> Option<&Table> {
-        if let Self::Host(table) = self { Some(table) } else { None }
+    pub fn on_host(&self) -> Option<&dyn HostTable> {
+        if let Self::Host(table) = self { Some(table.as_ref()) } else { None }
     }
 }
 
 impl RootScope {
-    /// Gives every parameter its first value. Without an optimizer, no state is allocated.
+    /// Gives every parameter its first value.
     #[doc(hidden)]
-    pub fn new(
-        program: &Arc<Program>,
-        optimizer: Option<Optimizer>,
-        seed: u64,
-        devices: &Devices,
-    ) -> Result<Self> {
-        let state = optimizer.map(|optimizer| optimizer.initial_state()).unwrap_or_default();
+    pub fn new(program: &Arc<Program>, seed: u64, devices: &Devices) -> Result<Self> {
         let gpus = Gpus::open(devices).map_err(|error| error.at("trainer.device"))?;
         let dense = program.params.iter().filter(|_| gpus.is_none()).map(|(_, spec)| {
-            Dense::new(spec, seed, &state)
+            Dense::new(spec, seed)
                 .map_err(|error| error.context(format!("parameter `{}`", spec.name)))
         });
-        let tables = program
-            .tables
-            .iter()
-            .map(|spec| TableStore::new(spec, gpus.as_ref(), devices.shard, seed, &state));
-        let (dense, tables) = (dense.collect::<Result<_>>()?, tables.collect::<Result<_>>()?);
+        let dense = dense.collect::<Result<_>>()?;
+        let tables = TableStore::for_program(program, gpus.as_ref(), devices, seed)?;
         let with_dense = |gpus: Gpus| {
-            DeviceDense::new(&gpus.home, program, seed, &state).map(|dense| (gpus, Arc::new(dense)))
+            DeviceDense::new(&gpus.home, program, seed).map(|dense| (gpus, Arc::new(dense)))
         };
         let gpus = gpus.map(with_dense).transpose()?;
         Ok(Self {
             program: Arc::clone(program),
-            optimizer,
+            seed,
             dense,
             tables,
             gpus,
@@ -137,13 +142,13 @@ impl RootScope {
     #[doc(hidden)]
     pub fn of_stages(
         partition: &Arc<Partition>,
-        optimizer: Option<Optimizer>,
+        seed: u64,
         shard: Shard,
         stages: Vec<StageRoot>,
     ) -> Self {
         Self {
             program: Arc::clone(&partition.whole),
-            optimizer,
+            seed,
             dense: Vec::new(),
             tables: Vec::new(),
             gpus: None,
@@ -237,22 +242,50 @@ impl RootScope {
 
     /// The ids that a table has rows for on this rank, ascending.
     pub fn ids(&self, table: &str) -> Result<Vec<u64>> {
-        Ok(self.store(table)?.map_or_else(Vec::new, |store| store.ids(false)))
+        Ok(self.store(table)?.map_or_else(Vec::new, |store| store.ids(Which::Admitted)))
     }
 
     /// A copy of a table's rows for these ids. An id without a row gives zeros, and one of
     /// another [`owner`](Self::owner) an error.
     pub fn rows(&self, table: &str, ids: &[u64]) -> Result<Tensor> {
-        let (desc, owner) = (self.table_desc(table)?, self.owners(table)?);
-        if let Some(id) = ids.iter().find(|id| owner(**id) != self.shard.rank) {
-            return Err(Error::config(format!(
-                "id {id} of table `{table}` is on rank {}",
-                owner(*id)
-            )));
-        }
+        let desc = self.table_desc(table)?;
+        self.check_owner(table, ids)?;
         let mut values = vec![0.0; ids.len() * desc.dim];
         self.read_rows(table, ids, &mut [&mut values])?;
         Ok(Tensor::from_floats(&[ids.len(), desc.dim], values))
+    }
+
+    /// The shows and the clicks of these ids, of a table that counts them, as [`rows`](Self::rows) would give them.
+    pub fn counts(&self, table: &str, ids: &[u64]) -> Result<Tensor> {
+        let mut values = vec![0.0; 2 * ids.len()];
+        self.check_owner(table, ids)?;
+        self.counted(table)?
+            .map_or(Ok(()), |counted| counted.counts().read_rows(ids, &mut [&mut values]))?;
+        Ok(Tensor::from_floats(&[ids.len(), 2], values))
+    }
+
+    /// Decays a table's counts, and drops the ids that its `min_score` or `max_age` refuses, now.
+    pub fn shrink(&self, table: &str) -> Result<()> {
+        self.counted(table)?.map_or(Ok(()), Counted::shrink)
+    }
+
+    fn counted(&self, table: &str) -> Result<Option<&Counted>> {
+        if !self.table_desc(table)?.is_counted() {
+            return Err(Error::config(format!(
+                "table `{table}` keeps no counts; give it `clicks` or `min_count`"
+            )));
+        }
+        Ok(self.store(table)?.and_then(|store| store.on_host()?.counted()))
+    }
+
+    fn check_owner(&self, table: &str, ids: &[u64]) -> Result<()> {
+        let owner = self.owners(table)?;
+        match ids.iter().find(|id| owner(**id) != self.shard.rank) {
+            Some(id) => {
+                Err(Error::config(format!("id {id} of table `{table}` is on rank {}", owner(*id))))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Replaces all of a layer's parameter or of a fixed table, row-major. The optimizer's state stays.

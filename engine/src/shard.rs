@@ -1,7 +1,7 @@
 //! Tables whose rows are shared out among ranks by id.
 //!
 //! A batch asks each owner for its distinct ids' rows, and sends each their gradients. A request
-//! holds the count of each table's ids, and then the ids. Rows and gradients follow its order.
+//! holds the count of each table's ids, and then the ids. Rows, gradients and counts follow its order.
 
 use oxteam_base::mix64;
 
@@ -93,6 +93,9 @@ impl Routes {
             crate::simd::specialize_width!(dim => for (place, row) in places.iter().zip(out[start..].chunks_exact_mut(dim)) {
                 row.copy_from_slice(&table.values[*place as usize * dim..][..dim]);
             });
+            if spec.desc.is_counted() && program.is_trained(spec.value) {
+                out.extend(places.iter().flat_map(|place| table.counts[*place as usize]));
+            }
         }
         out
     }

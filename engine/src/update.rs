@@ -3,15 +3,16 @@
 //! Each job sums its part of the gradients in the order of the batches, so the result does not
 //! depend on who does which.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use oxteam_base::Result;
 
+use crate::optimizer::Tick;
 use crate::root::TableStore;
 use crate::simd::zip_row;
 use crate::table::{Merger, STRIPES, WorkingSet};
-use crate::{Gradients, Optimizer, Plan, RootScope};
+use crate::{Gradients, Plan, RootScope};
 
 /// Stripes per job: enough work to be worth a turn at the shared counter.
 const STRIPES_PER_JOB: usize = 2;
@@ -56,8 +57,9 @@ pub struct Update {
     plan: Arc<Plan>,
     /// In the order of the sum.
     pub parts: Vec<Gradients>,
-    rows: usize,
-    number: u64,
+    tick: Tick,
+    /// By parameter, what clipping multiplies its gradient by, once a job has needed that.
+    scales: Vec<OnceLock<f32>>,
     jobs: Vec<Job>,
     taken: AtomicUsize,
     done: AtomicUsize,
@@ -99,14 +101,14 @@ impl Update {
             }
         }
         jobs.retain(|_| rows > 0);
-        let number = root.steps.fetch_add(u64::from(rows > 0), Ordering::Relaxed) + 1;
+        let step = root.steps.fetch_add(u64::from(rows > 0), Ordering::Relaxed) + 1;
         let (taken, done) = Default::default();
         Self {
             root: Arc::clone(root),
             plan: Arc::clone(plan),
             parts,
-            rows,
-            number,
+            tick: Tick { step, rows },
+            scales: vec![OnceLock::new(); plan.program.params.len()],
             jobs,
             taken,
             done,
@@ -126,10 +128,8 @@ impl Update {
     /// Does jobs until none is left. Returns true to the one caller that finishes the last.
     pub(crate) fn help(&self, scratch: &mut Scratch, routes: &dyn GpuRoutes) -> Result<bool> {
         let mut finished = false;
-        while let (Some(job), Some(optimizer)) =
-            (self.jobs.get(self.taken.fetch_add(1, Ordering::Relaxed)), &self.root.optimizer)
-        {
-            self.run(job, optimizer, scratch, routes)?;
+        while let Some(job) = self.jobs.get(self.taken.fetch_add(1, Ordering::Relaxed)) {
+            self.run(job, scratch, routes)?;
             finished = self.done.fetch_add(1, Ordering::AcqRel) + 1 == self.jobs.len();
         }
         Ok(finished)
@@ -139,33 +139,18 @@ impl Update {
         self.parts
             .iter()
             .filter(|part| part.rows > 0)
-            .map(|part| (part, part.rows as f32 / self.rows as f32))
+            .map(|part| (part, part.rows as f32 / self.tick.rows as f32))
     }
 
-    fn run(
-        &self,
-        job: &Job,
-        optimizer: &Optimizer,
-        scratch: &mut Scratch,
-        routes: &dyn GpuRoutes,
-    ) -> Result<()> {
+    fn run(&self, job: &Job, scratch: &mut Scratch, routes: &dyn GpuRoutes) -> Result<()> {
         let of_table =
             |table: usize| self.weighted().map(move |(part, weight)| (&part.tables[table], weight));
         match (job, &self.root.gpus) {
             (&Job::Stripes { table, first }, _) => {
-                for (host, stripe) in self.root.tables[table]
-                    .on_host()
-                    .into_iter()
-                    .cycle()
-                    .zip(first..first + STRIPES_PER_JOB)
-                {
-                    host.apply_parts(
-                        optimizer,
-                        self.number,
-                        stripe,
-                        of_table(table),
-                        &mut scratch.merger,
-                    );
+                let (host, parts) =
+                    (self.root.tables[table].on_host(), of_table(table).collect::<Vec<_>>());
+                for (host, stripe) in host.into_iter().cycle().zip(first..first + STRIPES_PER_JOB) {
+                    host.apply_parts(self.tick, stripe, &parts, &mut scratch.merger)?;
                 }
             }
             (&Job::DeviceTable(table), _) => {
@@ -177,28 +162,38 @@ impl Update {
                 let (ids, sums) = scratch.merger.by_id(of_table(table), dim);
                 let mut set = WorkingSet::new(dim, 0);
                 set.gather_ids(ids);
-                device.apply(optimizer, self.number, &mut set, sums)?;
+                device.apply(self.tick, &mut set, sums)?;
             }
             (&Job::Chunk { param, chunk, bucket, offset }, _) => {
                 let (dense, mean) = (&self.root.dense[param], &mut scratch.mean);
-                let range = dense.chunk_range(chunk);
+                let (range, spec) = (dense.chunk_range(chunk), &self.plan.program.params[param].1);
+                let scale = *self.scales[param].get_or_init(|| {
+                    let Some(optimizer) = spec.optimizer.filter(|it| it.clips_norm()) else {
+                        return 1.0;
+                    };
+                    self.mean_of(
+                        bucket,
+                        offset..offset + spec.shape.iter().product::<usize>(),
+                        mean,
+                    );
+                    optimizer.clip_scale(mean)
+                });
                 self.mean_of(bucket, offset + range.start..offset + range.end, mean);
-                dense.apply_chunk(optimizer, self.number, chunk, mean);
+                dense.apply_chunk(self.tick, chunk, mean, scale);
             }
             (Job::DeviceDense, Some((gpus, dense))) if gpus.sums_gradients => {
                 let on_gpu = |(part, weight): (&Gradients, f32)| {
                     Some((part.gpu?, part.on_gpus[part.gpu?].as_ref()?.address(), weight))
                 };
                 dense.apply_parts(
-                    optimizer,
-                    self.number,
+                    self.tick,
                     &self.weighted().filter_map(on_gpu).collect::<Vec<_>>(),
                     routes,
                 )?;
             }
-            (Job::DeviceDense, gpus) => gpus
-                .iter()
-                .try_for_each(|(_, dense)| dense.apply(optimizer, self.number, &self.means()?))?,
+            (Job::DeviceDense, gpus) => {
+                gpus.iter().try_for_each(|(_, dense)| dense.apply(self.tick, &self.means()?))?
+            }
         }
         Ok(())
     }

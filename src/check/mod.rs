@@ -32,6 +32,7 @@ pub(crate) fn run(
 ) -> Result<CheckReport> {
     let mode = if desc.optimizer.is_some() { Mode::Train } else { Mode::Infer };
     let outputs = Outputs::new(desc, &blueprint.stages.partition, mode)?;
+    blueprint.stages.check_listed_ranks(&desc.trainer)?;
     let plans = outputs.taps.plans(&blueprint.stages.partition)?;
     if let Some(path) = &desc.trainer.init_from {
         require(path.exists(), "trainer.init_from", format!("{} does not exist", path.display()))?;

@@ -131,7 +131,17 @@ impl Page<'_> {
             let shape = match &kind {
                 ParamKind::Dense(shape) => format!("{shape:?}"),
                 ParamKind::FixedTable { rows, dim } => format!("[{rows}, {dim}]"),
-                ParamKind::GrowingTable { dim } => format!("[about {ids}, {dim}], growing"),
+                ParamKind::GrowingTable { dim } => {
+                    let budget =
+                        self.model.program.table(id).and_then(|(table, _)| table.memory_gb);
+                    let room = budget.map(|gb| {
+                        format!(
+                            ", with room for about {:.0} ids",
+                            0.9e9 * gb / self.model.bytes_of(id, 1.0)
+                        )
+                    });
+                    format!("[about {ids}, {dim}], growing{}", room.unwrap_or_default())
+                }
             };
             vec![
                 self.model.program.name(id).to_owned(),

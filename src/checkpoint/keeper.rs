@@ -28,6 +28,8 @@ pub(crate) struct Keeper {
     batches_left: u64,
     deadline: Option<Instant>,
     stop: Arc<AtomicBool>,
+    /// That of some rank was set when they last met.
+    stops: bool,
     pub newest: Option<PathBuf>,
 }
 
@@ -60,6 +62,7 @@ impl Keeper {
             batches_left: 0,
             deadline: None,
             stop,
+            stops: false,
             newest: resumed_from,
         };
         keeper.restart_periods();
@@ -91,32 +94,35 @@ impl Keeper {
             || self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
-    /// Saves in a pause, or at the end of an epoch if that is due. After a stop of any rank, it then fails.
-    pub fn pause(&mut self, progress: &mut Progress, snapshot: Snapshot<'_>) -> Result<()> {
+    /// Asks all ranks, in a pause or at the end of an epoch.
+    pub fn is_due(
+        &mut self,
+        progress: &Progress,
+        desc: &TrainerDesc,
+        job: &Job,
+        cancel: &Cancel,
+    ) -> Result<bool> {
         let own = [self.wants_pause(), self.stop.load(Ordering::Relaxed)];
-        let wishes = snapshot.job.gather("the pause for a checkpoint", &own, snapshot.cancel)?;
+        let wishes = job.gather("the pause for a checkpoint", &own, cancel)?;
         let [wanted, stops] = [0, 1].map(|wish| wishes.iter().any(|rank| rank[wish]));
-        let is_last = progress.epoch + 1 == snapshot.desc.trainer.epochs;
+        let is_last = progress.epoch + 1 == desc.trainer.epochs;
         let by_epoch =
             self.has_section && (self.desc.every_batches, self.desc.every_seconds) == (None, None);
         let at_end = by_epoch || (is_last && (self.has_section || self.has_checkpoint));
-        if progress.epoch_ended && !(wanted || stops || at_end || self.batches_left == 0) {
-            return Ok(());
-        }
-        let path = self.save(progress, snapshot)?;
-        match stops {
-            true => Err(Error::new(
-                ErrorKind::Cancelled,
-                format!(
-                    "the run was stopped at {progress}, and can be resumed from {}",
-                    path.display()
-                ),
-            )),
-            false => Ok(()),
-        }
+        self.stops = stops;
+        Ok(wanted || stops || (at_end && progress.epoch_ended) || self.batches_left == 0)
     }
 
-    fn save(&mut self, progress: &mut Progress, snapshot: Snapshot<'_>) -> Result<PathBuf> {
+    /// If any rank has asked for a stop, it then fails.
+    pub fn save(&mut self, progress: &mut Progress, snapshot: Snapshot<'_>) -> Result<()> {
+        let path = self.write(progress, snapshot)?;
+        let stopped = || {
+            format!("the run was stopped at {progress}, and can be resumed from {}", path.display())
+        };
+        if self.stops { Err(Error::new(ErrorKind::Cancelled, stopped())) } else { Ok(()) }
+    }
+
+    fn write(&mut self, progress: &mut Progress, snapshot: Snapshot<'_>) -> Result<PathBuf> {
         let (Snapshot { desc, root, job, stages, dump, rejects, base, cancel }, started) =
             (snapshot, Instant::now());
         let (group, is_first) = (job.team.group.until(cancel), job.team.group.rank() == 0);

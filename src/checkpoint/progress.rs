@@ -8,6 +8,7 @@ use oxteam_workers::SoFar;
 use serde::{Deserialize, Serialize};
 
 use crate::Shard;
+use crate::history::Record;
 
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub(crate) struct Progress {
@@ -36,6 +37,21 @@ pub(crate) struct Progress {
     pub first_dump: Vec<Vec<PartState>>,
     /// The name and the length of each file of bad rows.
     pub rejects: Vec<(String, u64)>,
+    /// Over all epochs, with a short last step counted in full.
+    #[serde(default)]
+    pub batches: u64,
+    /// Of the epochs that have ended.
+    #[serde(default)]
+    pub sampled_out: u64,
+    /// The seconds when that epoch began.
+    #[serde(default)]
+    pub epoch_start: f64,
+    /// The lines of `metrics.jsonl`.
+    #[serde(default)]
+    pub records: usize,
+    /// With `eval.patience`: the best evaluation, and how many have come since.
+    #[serde(default)]
+    pub best: Option<(Record, u32)>,
 }
 
 impl fmt::Display for Progress {

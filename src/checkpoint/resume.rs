@@ -25,7 +25,6 @@ const FREE_KEYS: [&str; 31] = [
     "dump.path",
     "eval",
     "model.outputs",
-    "optimizer",
     "storage",
     "trainer.batches_per_step",
     "trainer.debug",
@@ -33,6 +32,7 @@ const FREE_KEYS: [&str; 31] = [
     "trainer.fetch",
     "trainer.init_from",
     "trainer.keep",
+    "trainer.log_every",
     "trainer.nccl",
     "trainer.output",
     "trainer.overwrite",
@@ -44,6 +44,18 @@ const FREE_KEYS: [&str; 31] = [
     "trainer.thread_barrier",
     "trainer.timeout",
     "trainer.untrained",
+];
+
+/// Of a table, so that one which has filled its budget can go on.
+const UPKEEP_KEYS: [&str; 8] = [
+    ".min_count",
+    ".decay",
+    ".min_score",
+    ".max_age",
+    ".shrink_every",
+    ".show_score",
+    ".memory_gb",
+    ".when_full",
 ];
 
 /// A whole checkpoint that the next training run goes on from.
@@ -122,18 +134,21 @@ impl Resumption {
     pub fn check_config(&self, desc: &TrainerDesc) -> Result<()> {
         let keys = |desc: &TrainerDesc, batches_per_step: Option<usize>| {
             let mut keys = Keys::of(desc, &FREE_KEYS)?;
-            keys.retain(|key| !key.ends_with("device"));
+            // Of the optimizer, only what decides the arrays of state is fixed.
+            let is_constant = |key: &str| {
+                key.starts_with("optimizer.")
+                    && !key.ends_with(".type")
+                    && !key.contains(".frozen[")
+            };
+            let is_upkeep = |key: &str| {
+                key.starts_with("model.tables") && UPKEEP_KEYS.iter().any(|end| key.ends_with(end))
+            };
+            keys.retain(|key| !key.ends_with("device") && !is_constant(key) && !is_upkeep(key));
             // A pipeline that combines batches makes the updates of `sync`, however it is split.
             let combines = desc.trainer.combines_batches();
-            keys.set(
-                "trainer.worker",
-                match desc.trainer.worker_name() {
-                    _ if combines => "sync",
-                    "heter" => "heter with trainer.staleness",
-                    worker => worker,
-                },
-            );
-            keys.set("optimizer.type", desc.optimizer.as_ref().map(|optimizer| optimizer.kind));
+            let worker = desc.trainer.worker_name();
+            keys.set("trainer.worker", if worker == "heter" { "sync" } else { worker });
+            keys.set("trainer.staleness", desc.trainer.staleness.map(|_| "set"));
             keys.set("trainer.batches_per_step", batches_per_step.filter(|_| combines));
             Ok::<_, Error>(keys)
         };
@@ -185,7 +200,9 @@ impl Resumption {
     pub fn report(&self, desc: &TrainerDesc) -> Result<()> {
         tracing::info!("resuming from {} at {}", self.path().display(), self.progress);
         let (before, now) = (Keys::of(&self.before, &[])?, Keys::of(desc, &[])?);
-        let changes = before.differences(&now).filter(|(key, ..)| key.starts_with("optimizer."));
+        let changes = before
+            .differences(&now)
+            .filter(|(key, ..)| key.starts_with("optimizer.") || key.starts_with("model.tables"));
         changes
             .for_each(|(key, was, is)| tracing::warn!("{key} was {was}, and is {is} from here on"));
         Ok(())

@@ -3,6 +3,8 @@
 mod console;
 mod doctor;
 mod dump;
+mod expand;
+mod importance;
 mod init;
 mod progress;
 mod run;
@@ -39,6 +41,8 @@ enum Command {
     Infer(run::RunArgs),
     /// Check a config and read all its data; show shapes, placement, stages and a memory estimate
     Check(run::CheckArgs),
+    /// Rank the slots by how much worse the trained model scores when each is shuffled
+    Importance(importance::ImportanceArgs),
     /// Score files with a saved model: one line for each row, in order
     Predict(saved::PredictArgs),
     /// Show what a model or checkpoint holds, or the rows of some ids
@@ -65,6 +69,7 @@ fn main() -> ExitCode {
         Command::Export(args) => saved::export(args),
         Command::Init(args) => init::run(args),
         Command::Check(args) => run::check(&args),
+        Command::Importance(args) => importance::run(&args),
         Command::Dump(command) => return finish(dump::run(&command)),
         Command::Synth(args) => synth::run(&args),
         Command::Doctor(args) => doctor::run(&args),

@@ -14,8 +14,8 @@ use oxteam::lifecycle::Mode;
 use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::console;
 use crate::progress::Progress;
+use crate::{console, expand};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How much of a dump the summary shows.
@@ -45,6 +45,9 @@ pub struct CheckArgs {
     /// Only draw the model and its stages, for Graphviz: oxteam check run.toml --dot | dot -Tsvg
     #[arg(long)]
     dot: bool,
+    /// Only print [model] and [optimizer], with a preset written out as layers to edit
+    #[arg(long, conflicts_with = "dot")]
+    expand: bool,
 }
 
 #[derive(clap::Args)]
@@ -86,7 +89,7 @@ pub fn infer(args: &RunArgs) -> Result<()> {
         (desc.optimizer, desc.trainer.resume) = (None, false);
         desc
     };
-    run(args, Mode::Infer, args.config.read().map(forward_only))
+    run(args, Mode::Infer, args.config.read().and_then(TrainerDesc::expanded).map(forward_only))
 }
 
 fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
@@ -156,6 +159,10 @@ fn run_rank(args: &RunArgs, mode: Mode, desc: TrainerDesc, rank: Option<usize>) 
 }
 
 pub fn check(args: &CheckArgs) -> Result<()> {
+    if args.expand {
+        let desc = args.config.read()?.expanded()?;
+        return oxteam::heter::split(&desc).and_then(|_| console::print(&expand::sections(&desc)?));
+    }
     // A drawing of a single stage is what was asked for, and needs no warning.
     if args.dot {
         return console::print(&oxteam::heter::split(&args.config.read()?)?.to_dot());
@@ -209,12 +216,18 @@ fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
     lines.extend(
         report.rejects_path.iter().map(|path| format!("       bad rows are in {}", path.display())),
     );
+    if report.rows_sampled_out > 0 {
+        lines.push(format!("       {} negatives were sampled out", report.rows_sampled_out));
+    }
     lines.push(format!(
         "{}  {}",
         if mode == Mode::Train { "train" } else { "infer" },
         report.train
     ));
     lines.extend(report.eval.iter().map(|eval| format!("eval   {eval}")));
+    let stopped = if report.stopped_early { "; training stopped early" } else { "" };
+    lines.extend(report.best.iter().map(|best| format!("best   {best}{stopped}")));
+    lines.extend(report.page_path.iter().map(|path| format!("report {}", path.display())));
     lines.extend(report.model_path.iter().map(|path| format!("model  {}", path.display())));
     lines.extend(report.checkpoint_path.iter().map(|path| format!("state  {}", path.display())));
     if let (Some(path), Some(dump)) = (&report.dump_path, &desc.dump) {

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use oxteam_base::Cancel;
 use oxteam_base::config::require;
-use oxteam_engine::{Devices, Optimizer, Partition, Plan, RootScope, Scope, Shard, StageRoot};
+use oxteam_engine::{Devices, Partition, Plan, RootScope, Scope, Shard, StageRoot};
 use oxteam_workers::{Line, Station, Team};
 
+use crate::footprint::memory_limit;
 use crate::job::Job;
-use crate::{Error, Result, TrainerOptions};
+use crate::{Error, ErrorKind, Result, TrainerOptions};
 
 /// For each of its threads, a stage has at most this many more batches in later stages.
 const MOST_AHEAD: usize = 4;
@@ -32,6 +33,9 @@ pub(crate) fn choose_worker(options: &mut TrainerOptions, partition: &Partition)
     let count = partition.stages.len();
     let stages =
         || (0..count).map(|stage| partition.describe(stage)).collect::<Vec<_>>().join(", ");
+    if options.staleness.is_some() {
+        options.worker.get_or_insert_with(|| "heter".to_owned());
+    }
     if partition.is_split() {
         require(
             options.worker.get_or_insert_with(|| "heter".to_owned()) == "heter",
@@ -54,7 +58,7 @@ pub(crate) fn choose_worker(options: &mut TrainerOptions, partition: &Partition)
     require(
         options.staleness.is_none() || options.worker_name() == "heter",
         "trainer.staleness",
-        "applies only to the `heter` worker; give some layers another `device`",
+        "applies only to the `heter` worker; remove this key or trainer.worker",
     )
 }
 
@@ -74,6 +78,7 @@ impl Stages {
             let mut devices = Devices::of_stage(&partition.stages[stage].device, options.tf32)?;
             devices.shard =
                 Shard { rank: own.partition_point(|other| *other < rank), size: own.len() };
+            devices.memory_limit = memory_limit();
             devices.neighbours = match team.as_ref().filter(|_| own.len() < size) {
                 Some(team) => {
                     Shard { rank: team.group.neighbours().0, size: team.group.neighbours().1 }
@@ -105,28 +110,34 @@ impl Stages {
     }
 
     /// Gives the parameters of this rank's stages their first values.
-    pub fn new_root(
-        &self,
-        optimizer: Option<Optimizer>,
-        seed: u64,
-        job: &Job,
-    ) -> Result<Arc<RootScope>> {
+    pub fn new_root(&self, seed: u64, job: &Job) -> Result<Arc<RootScope>> {
         let (partition, group) = (&self.partition, &job.team.group);
         let root_of = |stage: usize| {
             let (program, devices) = (&partition.stages[stage].program, &self.all[stage].devices);
-            RootScope::new(program, optimizer, seed, devices).map(Arc::new)
+            RootScope::new(program, seed, devices).map(Arc::new)
         };
         if !partition.is_split() {
             return root_of(0);
         }
         let part = |(stage, placed): (usize, &Placed)| {
             let root = placed.team.as_ref().map(|_| root_of(stage)).transpose();
-            let in_stage = |error: Error| error.without_key().context(partition.describe(stage));
+            let in_stage = |error: Error| {
+                let advice = match error.kind() {
+                    ErrorKind::Device => {
+                        " (a layer's own `device` overrides that key; \"cpu:1\" keeps the split without a GPU)"
+                    }
+                    _ => "",
+                };
+                Error::new(
+                    error.kind(),
+                    format!("{}: {}{advice}", partition.describe(stage), error.without_key()),
+                )
+            };
             Ok(StageRoot { root: root.map_err(in_stage)?, ranks: placed.ranks.clone() })
         };
         let parts = self.all.iter().enumerate().map(part).collect::<Result<_>>()?;
         let shard = Shard { rank: group.rank(), size: group.size() };
-        Ok(Arc::new(RootScope::of_stages(partition, optimizer, shard, parts)))
+        Ok(Arc::new(RootScope::of_stages(partition, seed, shard, parts)))
     }
 
     /// Fails unless each stage's ranks have the same bits in its layers' parameters.
@@ -187,12 +198,25 @@ impl Stages {
     }
 
     /// What training needs of the ranks, if a step is to have so many batches.
-    pub fn check_steps(&self, options: &TrainerOptions, batches: usize) -> Result<()> {
-        let Some((stage, count)) =
-            self.all.iter().map(|it| it.ranks.len()).enumerate().max_by_key(|it| it.1)
-        else {
-            return Ok(());
-        };
+    pub fn check_steps(&self, options: &TrainerOptions, batches: Option<usize>) -> Result<()> {
+        self.check_ranks(options, self.all.iter().map(|stage| stage.ranks.len()), batches)
+    }
+
+    /// The same, for a job with just the ranks that the config lists.
+    pub fn check_listed_ranks(&self, options: &TrainerOptions) -> Result<()> {
+        let size =
+            options.stages.iter().flat_map(|stage| &stage.ranks).max().map_or(1, |last| last + 1);
+        let ranks = ranks_of(options, self.all.len(), size)?;
+        self.check_ranks(options, ranks.iter().map(Vec::len), options.batches_per_step)
+    }
+
+    fn check_ranks(
+        &self,
+        options: &TrainerOptions,
+        counts: impl Iterator<Item = usize>,
+        batches: Option<usize>,
+    ) -> Result<()> {
+        let (stage, count) = counts.enumerate().max_by_key(|(_, count)| *count).unwrap_or_default();
         let name = self.partition.describe(stage);
         require(
             options.staleness.is_none() || count == 1,
@@ -201,10 +225,16 @@ impl Stages {
                 "{name} has {count} ranks, whose weights would drift apart; give each stage one in trainer.stages, or remove this key"
             ),
         )?;
+        let (batches, kept) = (
+            batches.unwrap_or(count),
+            if options.resume { "; a resumed run keeps its checkpoint's" } else { "" },
+        );
         require(
             batches >= count || !self.partition.is_split(),
             "trainer.batches_per_step",
-            format!("must be {count} or more, so that each rank of {name} has a batch"),
+            format!(
+                "is {batches}, and must be {count} or more, so that each rank of {name} has a batch{kept}"
+            ),
         )
     }
 }

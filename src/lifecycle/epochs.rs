@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use oxteam_engine::Stats;
-use oxteam_workers::{Epoch, EpochRun, SoFar};
+use oxteam_workers::{Epoch, EpochRun, EpochTotals, SoFar};
 
 use super::run::Run;
+use super::watch::{Subject, Watch};
 use super::{Mode, evaluation};
 use crate::checkpoint::{Keeper, Progress, Snapshot};
 use crate::trainer::Weights;
@@ -24,23 +25,18 @@ impl Run<'_> {
             self.report.train =
                 Metrics::new(*rows_used, &mut Stats::from_words(program, stats), program);
             // An evaluation that fails on one rank ends the others' calls, so the results go first.
-            if last && self.trainer.job.team.has_peers() {
+            if last && self.trainer.job.team.has_peers() && self.watch.stopping.is_none() {
                 self.finish_outputs()?;
             }
-            self.report.eval =
-                match evaluation::run(self.trainer, self.eval_line.as_mut(), epoch, &self.cancel) {
-                    Err(error) if last && error.kind() != ErrorKind::Cancelled => {
-                        self.late_error = Some(error);
-                        return Ok(());
-                    }
-                    outcome => outcome?,
-                };
+            if !self.report.stopped_early && !self.evaluate(last)? {
+                return Ok(());
+            }
             let (train, eval, seconds) =
                 (&self.report.train, self.report.eval.as_ref(), self.progress.seconds - before);
             let event = EpochEvent { epoch, seconds, train, eval, root: &self.trainer.root };
             self.trainer.on_epoch.iter_mut().try_for_each(|callback| callback(&event))?;
             self.cancel.check()?;
-            if last {
+            if last || self.report.stopped_early {
                 return Ok(());
             }
             let progress = &mut self.progress;
@@ -49,12 +45,48 @@ impl Run<'_> {
         }
     }
 
+    /// After an epoch. Returns false if it has failed, with an error that can wait.
+    fn evaluate(&mut self, last: bool) -> Result<bool> {
+        let MultiTrainer { desc, program, root, job, datasets, .. } = &mut *self.trainer;
+        let subject = Subject { desc, program, root, job, cancel: &self.cancel };
+        let mut scored = match evaluation::run(
+            datasets.both().1,
+            self.eval_line.as_mut(),
+            self.progress.epoch,
+            subject,
+        ) {
+            Err(error) if last && error.kind() != ErrorKind::Cancelled => {
+                self.late_error = Some(error);
+                return Ok(false);
+            }
+            outcome => outcome?,
+        };
+        if let Some(scored) = &mut scored {
+            self.report.stopped_early =
+                self.watch.take_evaluation(scored, &mut self.progress, subject)? && !last;
+        }
+        self.report.eval = scored.map(|scored| scored.metrics);
+        Ok(true)
+    }
+
     /// From where the progress stands. The clock runs from the first read to the last dump byte,
-    /// and stops for checkpoints.
+    /// and stops for evaluations and checkpoints.
     fn run_epoch(&mut self, last: bool) -> Result<()> {
-        let Self { trainer, setup, cancel, dump: open_dump, progress, keeper, report, .. } = self;
+        let Self {
+            trainer,
+            setup,
+            cancel,
+            dump: open_dump,
+            eval_line,
+            progress,
+            keeper,
+            watch,
+            report,
+            ..
+        } = self;
         let MultiTrainer {
             desc,
+            program,
             root,
             datasets,
             job,
@@ -68,7 +100,10 @@ impl Run<'_> {
             ..
         } = &mut **trainer;
         let (options, team, training) = (&desc.trainer, &*job.team, setup.mode == Mode::Train);
-        let line = line.as_mut().expect("the steps of a run come in order");
+        let (line, subject) = (
+            line.as_mut().expect("the steps of a run come in order"),
+            Subject { desc, program, root, job, cancel },
+        );
         let dumped = last || desc.dump.as_ref().is_some_and(|dump| dump.epochs == DumpEpochs::All);
         let dump = setup.outputs.taps.dump.as_ref().zip(open_dump.as_ref()).filter(|_| dumped);
         let kind = match options.worker_name() {
@@ -89,47 +124,87 @@ impl Run<'_> {
             team,
             cancel,
         };
-        let all_read = line.all_read();
-        let mut pause = |keeper: &mut Option<Keeper>, progress: &mut Progress| {
-            let (dump, rejects) = (open_dump.as_ref(), datasets.rejects.as_deref());
-            let snapshot = Snapshot { desc, root, job, stages, dump, rejects, base, cancel };
-            keeper.as_mut().map_or(Ok(()), |keeper| keeper.pause(progress, snapshot))
+        let (all_read, rejects) = (line.all_read(), datasets.rejects.clone());
+        let mut save = |keeper: &mut Keeper, progress: &mut Progress, watch: &mut Watch| {
+            let (dump, rejects, started) = (open_dump.as_ref(), rejects.as_deref(), Instant::now());
+            keeper.save(
+                progress,
+                Snapshot { desc, root, job, stages, dump, rejects, base, cancel },
+            )?;
+            watch.saving_seconds += started.elapsed().as_secs_f64();
+            Ok(())
         };
 
-        let mut started = Instant::now();
-        progress.shuffles = datasets.main.shuffles();
-        let pass = job.reads().then(|| datasets.main.open(progress.epoch, cancel)).transpose()?;
+        let ((main, mut held_out), mut started) = (datasets.both(), Instant::now());
+        progress.shuffles = main.shuffles();
+        let pass = job.reads().then(|| main.open(progress.epoch, cancel)).transpose()?;
         let mut run = EpochRun::new(&epoch, pass.as_ref(), line);
         if progress.steps > 0 {
             run.resume(progress.steps, &progress.so_far)?;
             started = Instant::now();
+        } else {
+            progress.epoch_start = progress.seconds;
         }
         if training {
             *weights = Weights::Trained;
             keeper.iter().for_each(|_| handle.allow_checkpoint());
         }
         loop {
-            let wants_pause = || keeper.as_ref().is_some_and(Keeper::wants_pause);
-            let steps = keeper.as_ref().map_or(u64::MAX, |keeper| keeper.steps_left(progress));
-            let ended = run.run(steps, &wants_pause)?;
-            keeper
-                .iter_mut()
-                .for_each(|keeper| keeper.count(run.steps() - progress.steps, progress));
-            progress.steps = run.steps();
+            let (size, stops) =
+                (progress.batches_per_step as u64, watch.next_stops(progress.batches));
+            let steps = stops.map(|stop| (stop - progress.batches).div_ceil(size)).into_iter();
+            let steps =
+                steps.chain(keeper.as_ref().map(|keeper| keeper.steps_left(progress))).min();
+            let ended = run.run(steps.unwrap_or(u64::MAX), &|| {
+                keeper.as_ref().is_some_and(Keeper::wants_pause)
+            })?;
+            let taken = run.steps() - std::mem::replace(&mut progress.steps, run.steps());
+            keeper.iter_mut().for_each(|keeper| keeper.count(taken, progress));
+            progress.batches = progress.batches.saturating_add(taken.saturating_mul(size));
+
+            let [window_is_due, eval_is_due] =
+                stops.map(|stop| stop < u64::MAX && progress.batches >= stop);
+            if watch.has_history() && (window_is_due || eval_is_due || ended) {
+                progress.seconds +=
+                    std::mem::replace(&mut started, Instant::now()).elapsed().as_secs_f64();
+                watch.end_window(run.close_window()?, progress, subject)?;
+            }
             if ended {
                 break;
             }
-            progress.so_far = run.so_far()?;
             progress.seconds += started.elapsed().as_secs_f64();
-            pause(keeper, progress)?;
+            if eval_is_due
+                && let Some(mut scored) = evaluation::run(
+                    held_out.as_deref_mut(),
+                    eval_line.as_mut(),
+                    progress.epoch,
+                    subject,
+                )?
+            {
+                tracing::info!("eval at batch {}: {}", progress.batches, scored.metrics);
+                report.stopped_early = watch.take_evaluation(&mut scored, progress, subject)?;
+                report.eval = Some(scored.metrics);
+            }
+            if let Some(keeper) = keeper.as_mut().filter(|_| !report.stopped_early)
+                && keeper.is_due(progress, desc, job, cancel)?
+            {
+                progress.so_far = run.so_far()?;
+                save(keeper, progress, watch)?;
+            }
             started = Instant::now();
+            if report.stopped_early {
+                break;
+            }
         }
-        let mut totals = run.finish()?;
+        let mut totals = run.finish(report.stopped_early)?;
         drop(pass);
         job.transfers.drain()?;
         if let Some((_, dump)) = dump {
             dump.end_epoch()?;
             last.then(|| dump.end_segment()).transpose()?;
+        }
+        if training {
+            root.end_epoch()?;
         }
         progress.seconds += started.elapsed().as_secs_f64();
 
@@ -140,13 +215,32 @@ impl Run<'_> {
             totals.tally =
                 job.gather("the counting of rows", &totals.tally, cancel)?.swap_remove(0);
         }
-        progress.tally.add(&totals.tally);
-        (progress.so_far.stats, progress.so_far.rows_used) =
-            (totals.stats.to_words(), totals.rows_used);
-        (progress.epoch_ended, progress.shuffles) = (true, datasets.main.shuffles());
+        progress.end_epoch(&mut totals, program.loss().is_some());
+        progress.shuffles = main.shuffles();
+        watch.end_epoch(
+            &mut totals.stats,
+            progress.seconds - progress.epoch_start,
+            progress,
+            subject,
+        )?;
         if let Some(profile) = totals.profile {
             report.profile.get_or_insert_default().add(profile.into_stages());
         }
-        pause(keeper, progress)
+        let Some(keeper) = keeper.as_mut().filter(|_| !report.stopped_early) else { return Ok(()) };
+        if keeper.is_due(progress, desc, job, cancel)? {
+            save(keeper, progress, watch)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Progress {
+    fn end_epoch(&mut self, totals: &mut EpochTotals, has_loss: bool) {
+        self.tally.add(&totals.tally);
+        self.sampled_out +=
+            if has_loss { totals.rows_used.saturating_sub(totals.stats.rows()) } else { 0 };
+        (self.so_far.stats, self.so_far.rows_used) = (totals.stats.to_words(), totals.rows_used);
+        self.epoch_ended = true;
     }
 }

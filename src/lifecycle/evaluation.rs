@@ -1,10 +1,15 @@
 //! Scoring the held-out rows.
 
-use oxteam_base::{Cancel, catch_panic};
+use std::time::Instant;
+
+use oxteam_base::catch_panic;
+use oxteam_dataset::Dataset;
 use oxteam_engine::Wanted;
 use oxteam_workers::{Epoch, EpochRun, Line, WorkerRegistry};
 
 use super::Mode;
+use super::watch::{Scored, Subject};
+use crate::trainer::Weights;
 use crate::{Error, Metrics, MultiTrainer, Result};
 
 /// None if the run has no evaluation.
@@ -24,6 +29,12 @@ pub(super) fn new_line(
 pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
     let cancel = trainer.cancel.current();
     let metrics = catch_panic(|| {
+        if let Weights::Partial(missing) = &trainer.weights {
+            tracing::warn!(
+                "{} were not loaded, and are scored with their first values",
+                missing.join(", ")
+            );
+        }
         if trainer.job.reads() {
             trainer
                 .datasets
@@ -32,21 +43,27 @@ pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
         }
         let readers = trainer.count_readers(&cancel)?;
         let mut line = new_line(trainer, Mode::Train, &readers)?;
-        run(trainer, line.as_mut(), 0, &cancel)
+        let MultiTrainer { desc, program, root, job, datasets, .. } = trainer;
+        run(
+            datasets.both().1,
+            line.as_mut(),
+            0,
+            Subject { desc, program, root, job, cancel: &cancel },
+        )
     });
     trainer.cancel.end_run();
-    metrics?.ok_or_else(|| {
+    metrics?.map(|scored| scored.metrics).ok_or_else(|| {
         Error::config("there is nothing to evaluate on; add [eval] or Builder::eval_rows")
     })
 }
 
 pub(super) fn run(
-    trainer: &mut MultiTrainer,
+    rows: Option<&mut Dataset>,
     line: Option<&mut Line>,
     number: usize,
-    run: &Cancel,
-) -> Result<Option<Metrics>> {
-    let Some((eval, line)) = trainer.datasets.eval(Mode::Train).zip(line) else { return Ok(None) };
+    Subject { desc, program, job, cancel: run, .. }: Subject<'_>,
+) -> Result<Option<Scored>> {
+    let (Some((eval, line)), started) = (rows.zip(line), Instant::now()) else { return Ok(None) };
     // Its own signal, so that a bad evaluation row does not spoil a finished dump.
     let ((cancel, _follows_run), workers) = (run.child(), WorkerRegistry::default());
     let epoch = Epoch {
@@ -54,25 +71,26 @@ pub(super) fn run(
         kind: workers.get("sync")?,
         batches_per_step: 1,
         staleness: None,
-        batch_size: trainer.desc.dataset.batch_size,
+        batch_size: desc.dataset.batch_size,
         dump: None,
         fetch: &[],
         on_batch: &[],
         thread_barrier: false,
         profiled: false,
-        team: &trainer.job.team,
+        team: &job.team,
         cancel: &cancel,
     };
-    let pass = trainer.job.reads().then(|| eval.open(number, &cancel)).transpose();
+    let pass = job.reads().then(|| eval.open(number, &cancel)).transpose();
     let totals = pass.and_then(|pass| {
         let mut run = EpochRun::new(&epoch, pass.as_ref(), line);
-        run.run(u64::MAX, &|| false).and_then(|_| run.finish())
+        run.run(u64::MAX, &|| false).and_then(|_| run.finish(false))
     });
-    let totals = totals.and_then(|totals| trainer.job.transfers.drain().map(|()| totals));
+    let totals = totals.and_then(|totals| job.transfers.drain().map(|()| totals));
     run.check()?;
     let mut totals = totals.map_err(|error| error.context("the evaluation failed"))?;
     if let skipped @ 1.. = totals.tally.skipped() {
         tracing::warn!("the evaluation skipped {skipped} bad row(s) of {}", totals.tally.read);
     }
-    Ok(Some(Metrics::new(totals.rows_used, &mut totals.stats, &trainer.program)))
+    let metrics = Metrics::new(totals.rows_used, &mut totals.stats, program);
+    Ok(Some(Scored { metrics, stats: totals.stats, seconds: started.elapsed().as_secs_f64() }))
 }

@@ -28,6 +28,8 @@ mod evaluation;
 mod outputs;
 mod run;
 mod setup;
+mod stopping;
+mod watch;
 
 pub(crate) use self::evaluation::evaluate;
 pub(crate) use self::outputs::{Outputs, Taps};

@@ -9,6 +9,7 @@ use oxteam_engine::{Partition, Plan, Program, ValueId, Wanted};
 use oxteam_workers::{DumpTap, FetchTap, keepable};
 
 use super::Mode;
+use super::stopping::Stopping;
 use crate::{CheckpointDesc, DumpDesc, Result, TrainerDesc, model};
 
 /// The values that a run shows.
@@ -54,6 +55,7 @@ pub(crate) struct Outputs {
     pub taps: Taps,
     /// The folder of the dump, if the taps have one.
     pub dump_path: Option<PathBuf>,
+    pub stopping: Option<Stopping>,
     /// Where the model will be saved.
     pub model_path: Option<PathBuf>,
     /// Why the run could not go on from a checkpoint.
@@ -99,7 +101,8 @@ impl Outputs {
                 format!("this run cannot have checkpoints: {obstacle}"),
             )?;
         }
-        Ok(Self { taps, dump_path, model_path, obstacle_to_checkpoints })
+        let stopping = if training { Stopping::of(desc, &partition.whole)? } else { None };
+        Ok(Self { taps, dump_path, stopping, model_path, obstacle_to_checkpoints })
     }
 }
 
@@ -121,11 +124,12 @@ fn check_trainable(desc: &TrainerDesc, program: &Program) -> Result<()> {
     )?;
     let parameters = program.value_ids().filter(|id| program.param_kind(*id).is_some());
     let (trained, idle): (Vec<_>, Vec<_>) = parameters.partition(|id| program.is_trained(*id));
-    let idle: Vec<&str> = idle.into_iter().map(|id| program.name(id)).collect();
+    let idle: Vec<&str> =
+        idle.into_iter().filter(|id| !program.is_frozen(*id)).map(|id| program.name(id)).collect();
     require(
         !trained.is_empty(),
         "model.loss",
-        "the loss depends on no table or layer with weights, so nothing would be trained",
+        "the loss depends on no table or layer with weights that is not frozen, so nothing would be trained",
     )?;
     if !idle.is_empty() {
         tracing::warn!(

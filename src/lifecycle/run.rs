@@ -1,13 +1,17 @@
 //! A run in progress: its set-up, its files and its end.
 
+use std::time::Instant;
+
 use oxteam_base::{Cancel, catch_panic};
 use oxteam_dump::{Destination, Dump, PartState};
 use oxteam_workers::{Line, Profile};
 
 use super::setup::Setup;
+use super::watch::Watch;
 use super::{Mode, evaluation};
 use crate::checkpoint::{Keeper, Progress, Resumption, Shelf};
 use crate::collective::Group;
+use crate::history::History;
 use crate::{DumpDesc, DumpEpochs, Error, ErrorKind, MultiTrainer, Report, Result};
 
 pub(super) struct Run<'a> {
@@ -19,6 +23,7 @@ pub(super) struct Run<'a> {
     pub progress: Progress,
     /// Of a run that can take checkpoints.
     pub keeper: Option<Keeper>,
+    pub watch: Watch,
     pub report: Report,
     /// The last evaluation's error. It waits until the finished training is safe on disk.
     pub late_error: Option<Error>,
@@ -29,8 +34,15 @@ pub(super) struct Run<'a> {
 impl<'a> Run<'a> {
     pub fn new(
         trainer: &'a mut MultiTrainer,
-        (setup, progress, keeper): (Setup, Progress, Option<Keeper>),
+        (mut setup, progress, keeper): (Setup, Progress, Option<Keeper>),
     ) -> Self {
+        let workers =
+            setup.readers.iter().sum::<usize>().max(progress.batches_per_step.min(1 << 20));
+        let mut watch = match setup.mode {
+            Mode::Train => Watch::new(&trainer.desc, setup.outputs.stopping.take(), workers),
+            Mode::Infer => Watch::default(),
+        };
+        watch.window_start = progress.seconds;
         Self {
             cancel: trainer.cancel.current(),
             trainer,
@@ -39,6 +51,7 @@ impl<'a> Run<'a> {
             eval_line: None,
             progress,
             keeper,
+            watch,
             report: Report::default(),
             late_error: None,
             outputs_finished: false,
@@ -62,7 +75,8 @@ impl<'a> Run<'a> {
 
     pub fn open_outputs(&mut self) -> Result<()> {
         self.cancel.check()?;
-        let MultiTrainer { desc, datasets, job, claim, resumption, .. } = &mut *self.trainer;
+        let MultiTrainer { desc, datasets, job, claim, resumption, history, .. } =
+            &mut *self.trainer;
         let (training, cancel, progress) =
             (self.setup.mode == Mode::Train, &self.cancel, &mut self.progress);
         let resumption = resumption.take_if(|_| training);
@@ -103,6 +117,13 @@ impl<'a> Run<'a> {
                 progress.first_dump = all.into_iter().flatten().collect();
             }
         }
+        let writes_history = training && job.team.group.rank() == 0 && job.ranks.rank == 0;
+        if let Some(folder) = desc.trainer.output.as_ref().filter(|_| writes_history) {
+            let earlier = resumption
+                .map_or_else(|| history.0.clone(), |_| History::read(folder, progress.records));
+            progress.records = earlier.len();
+            self.watch.history = Some(History::open(folder, earlier)?);
+        }
         self.keeper.iter_mut().for_each(Keeper::restart_periods);
         Ok(())
     }
@@ -113,12 +134,11 @@ impl<'a> Run<'a> {
         if std::mem::replace(&mut self.outputs_finished, true) {
             return Ok(());
         }
-        let saved = self
-            .setup
-            .outputs
-            .model_path
-            .iter()
-            .try_for_each(|path| self.trainer.save_inference_model(path));
+        let is_saved = self.watch.stopping.is_some() && self.progress.best.is_some();
+        let (mut paths, started) =
+            (self.setup.outputs.model_path.iter().filter(|_| !is_saved), Instant::now());
+        let saved = paths.try_for_each(|path| self.trainer.save_inference_model(path));
+        self.watch.saving_seconds += started.elapsed().as_secs_f64();
         let dumped = self.dump.take().map_or(Ok(Vec::new()), Dump::finish);
         let lines = |files: &[PartState]| files.iter().map(|file| file.lines).sum::<u64>();
         let own = (lines(&saved.and(dumped)?), self.progress.seconds);
@@ -132,8 +152,7 @@ impl<'a> Run<'a> {
     pub fn finalize(&mut self) -> Result<Report> {
         self.cancel.check()?;
         self.finish_outputs()?;
-        let (mut report, tally) =
-            (std::mem::take(&mut self.report), std::mem::take(&mut self.progress.tally));
+        let (mut report, tally) = (std::mem::take(&mut self.report), self.progress.tally.clone());
         report.model_path = self.setup.outputs.model_path.clone();
         if let Some(error) = self.late_error.take() {
             let saved_in = report.model_path.filter(|_| error.kind() != ErrorKind::Collective);
@@ -142,7 +161,10 @@ impl<'a> Run<'a> {
             }));
         }
         (report.rows_read, report.rows_used, report.rows_skipped) =
-            (tally.read, tally.used, tally.skipped());
+            (tally.read, tally.used - self.progress.sampled_out, tally.skipped());
+        report.rows_sampled_out = self.progress.sampled_out;
+        self.progress.best.take_if(|_| self.watch.stopping.is_none());
+        report.best = self.progress.best.as_ref().map(|(record, _)| record.to_metrics());
         (report.skipped_by_reason, report.rows_per_s) =
             (tally.skipped_by_reason, tally.used as f64 / report.seconds);
         report.dump_path = self.setup.outputs.dump_path.clone();
@@ -164,6 +186,18 @@ impl<'a> Run<'a> {
         let first =
             job.gather("the naming of rejects", &own, &self.cancel)?.into_iter().flatten().next();
         report.rejects_path = rejects.zip(first).map(|(own, name)| own.path().with_file_name(name));
+        let how = if report.stopped_early { "Stopped early" } else { "Finished" };
+        let state = format!(
+            "{how} at batch {}, in epoch {}.",
+            self.progress.batches,
+            self.progress.epoch + 1
+        );
+        report.page_path = self.watch.write_page(
+            &state,
+            &self.progress,
+            &self.trainer.desc,
+            report.profile.as_ref(),
+        )?;
         self.finished = true;
         Ok(report)
     }
@@ -189,6 +223,11 @@ impl Drop for Run<'_> {
             self.trainer
                 .job
                 .fail(&Error::new(ErrorKind::Cancelled, "its run was dropped before the end"));
+        }
+        if self.setup.mode == Mode::Train {
+            let records = self.watch.history.take().map(|history| history.records);
+            let earlier = std::mem::take(&mut self.trainer.history.0);
+            self.trainer.history = (records.unwrap_or(earlier), self.progress.batches);
         }
         self.trainer.end_run();
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use oxteam_base::Cancel;
+use oxteam_base::config::require;
 use oxteam_engine::Plan;
 
 use super::{Mode, Outputs};
@@ -56,12 +57,25 @@ pub(super) fn prepare(
     if trainer.job.reads() {
         trainer.datasets.prepare(mode, setup.epochs, &cancel)?;
     }
+    if let Some(eval) = trainer.desc.eval.as_ref().filter(|_| training) {
+        let key = if eval.patience.is_some() { "eval.patience" } else { "eval.every_batches" };
+        let has_rows = trainer.datasets.eval(mode).is_some();
+        require(
+            has_rows || (eval.every_batches, eval.patience) == (None, None),
+            key,
+            "needs eval.files or eval.holdout",
+        )?;
+        if eval.every_batches.is_some() && trainer.job.reads() {
+            trainer.datasets.prepare_eval(2, &cancel)?;
+        }
+    }
     if !training {
         find_weights(trainer)?;
     }
     trainer.stages.check_replicas(&trainer.root, "at the start", &cancel)?;
     let mut progress = Progress {
         batches_per_step,
+        batches: trainer.history.1,
         ranks: reading,
         uneven_sharing: trainer.datasets.main.uneven_sharing(),
         holdout: trainer.datasets.holdout,
@@ -131,7 +145,7 @@ fn batches_per_step(trainer: &MultiTrainer, readers: &[usize]) -> Result<usize> 
             let worker = options.worker_name();
             tracing::warn!("trainer.batches_per_step has no effect on the `{worker}` worker");
         }
-        return stages.check_steps(options, 1).map(|()| 1);
+        return stages.check_steps(options, None).map(|()| 1);
     }
     // Every rank that reads takes as many batches of a step as the one with the most threads.
     let reading = &stages.all[0].ranks;
@@ -140,7 +154,7 @@ fn batches_per_step(trainer: &MultiTrainer, readers: &[usize]) -> Result<usize> 
     let workers = reading.len() * most;
     let batches =
         options.batches_per_step.unwrap_or(workers.max(least.next_multiple_of(reading.len())));
-    stages.check_steps(options, batches)?;
+    stages.check_steps(options, Some(batches))?;
     tracing::info!("each step takes {batches} batch(es)");
     // The pipeline fills and drains in each step, which takes as long as a batch per later stage.
     let (rounds, later) = (batches.div_ceil(workers), stages.all.len() - 1);

@@ -1,7 +1,7 @@
 //! Tables as the rank that writes or reads one of their files sees them: whole, a piece at a time.
 //!
 //! In each round every rank may ask each other for something, and answers what it has been asked.
-//! A request is its kind, a table's number, a count of arrays and one of ids, the ids, and any floats.
+//! A request is its kind, a table's number, a bit for each array, a count of ids, the ids, and any floats.
 
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
@@ -82,8 +82,11 @@ impl Tables<'_> {
 
     /// Makes each of the arrays those ids' rows.
     pub fn read(&self, table: &str, ids: &[u64], arrays: &mut [Vec<f32>]) -> Result<()> {
-        let dim = self.dim(table)?;
-        arrays.iter_mut().for_each(|array| array.resize(ids.len() * dim, 0.0));
+        let widths = self.widths(table)?;
+        arrays
+            .iter_mut()
+            .zip(&widths)
+            .for_each(|(array, width)| array.resize(ids.len() * width, 0.0));
         if self.group.size() == 1 {
             return self.root.read_rows(
                 table,
@@ -93,17 +96,18 @@ impl Tables<'_> {
         }
         let (places, head) = (
             self.places_by_owner(table, ids)?,
-            [READ, self.number_of(table) as u64, arrays.len() as u64],
+            [READ, self.number_of(table) as u64, (1 << arrays.len()) - 1],
         );
         let requests: Vec<Bytes> =
             places.iter().map(|places| request(head, &pick(ids, places, 1), &[])).collect();
         for (answer, places) in self.round(&requests)?.iter().flatten().zip(&places) {
-            let mut rows = answer.view::<f32>().chunks(dim);
-            for array in &mut *arrays {
-                places
-                    .iter()
-                    .zip(&mut rows)
-                    .for_each(|(place, row)| array[place * dim..][..dim].copy_from_slice(row));
+            let mut floats = answer.view::<f32>();
+            for (array, &width) in arrays.iter_mut().zip(&widths) {
+                let rows;
+                (rows, floats) = floats.split_at(places.len() * width);
+                for (place, row) in places.iter().zip(rows.chunks(width)) {
+                    array[place * width..][..width].copy_from_slice(row);
+                }
             }
         }
         Ok(())
@@ -126,19 +130,16 @@ impl Tables<'_> {
             .unwrap_or_default())
     }
 
-    /// Gives each row to its owner.
+    /// Gives each row to its owner. An empty array is passed over.
     pub fn write(&self, table: &str, ids: &[u64], arrays: &[Vec<f32>]) -> Result<()> {
         if self.group.size() == 1 {
             return self.write_own(table, ids, arrays);
         }
-        let (dim, head) =
-            (self.dim(table)?, [WRITE, self.number_of(table) as u64, arrays.len() as u64]);
+        let present =
+            (0..).zip(arrays).map(|(bit, array)| u64::from(!array.is_empty()) << bit).sum();
+        let (widths, head) = (self.widths(table)?, [WRITE, self.number_of(table) as u64, present]);
         let to_owner = |places: &Vec<usize>| {
-            request(
-                head,
-                &pick(ids, places, 1),
-                &arrays.iter().flat_map(|array| pick(array, places, dim)).collect::<Vec<_>>(),
-            )
+            request(head, &pick(ids, places, 1), &pick_all(arrays, places, &widths).concat())
         };
         self.round(&self.places_by_owner(table, ids)?.iter().map(to_owner).collect::<Vec<_>>())
             .map(drop)
@@ -152,12 +153,8 @@ impl Tables<'_> {
         if self.group.size() == 1 {
             return write(ids, arrays);
         }
-        let (own, dim) =
-            (self.places_by_owner(table, ids)?.swap_remove(self.group.rank()), self.dim(table)?);
-        write(
-            &pick(ids, &own, 1),
-            &arrays.iter().map(|array| pick(array, &own, dim)).collect::<Vec<_>>(),
-        )
+        let own = self.places_by_owner(table, ids)?.swap_remove(self.group.rank());
+        write(&pick(ids, &own, 1), &pick_all(arrays, &own, &self.widths(table)?))
     }
 
     /// The answers to this rank's requests, or `None` once no rank has any.
@@ -181,27 +178,26 @@ impl Tables<'_> {
         let (ids, floats) = rest.split_at(8 * count as usize);
         let (table, ids) =
             (self.root.names().nth(number as usize).unwrap_or_default(), bytemuck::cast_slice(ids));
-        let each = ids.len() * self.dim(table)?;
+        // The floats of each array that the request is about.
+        let lengths =
+            (0..).zip(self.widths(table)?).map(|(bit, width)| (arrays >> bit & 1) as usize * width);
+        let lengths = lengths.map(|width| width * <[u64]>::len(ids));
         Ok(match kind {
             ARRAY => self.root.array(table, arrays as usize)?.into(),
-            _ if each == 0 => Bytes::default(),
+            _ if count == 0 => Bytes::default(),
             KEYS => self.own_keys(number as usize, [ids[0], ids[1]]).to_vec().into(),
             READ => {
-                let mut floats = vec![0.0; each * arrays as usize];
-                self.root.read_rows(
-                    table,
-                    ids,
-                    &mut floats.chunks_mut(each).collect::<Vec<_>>(),
-                )?;
+                let mut floats = vec![0.0; lengths.clone().sum()];
+                let mut rest = &mut floats[..];
+                let arrays =
+                    lengths.take_while(|len| *len > 0).filter_map(|len| rest.split_off_mut(..len));
+                self.root.read_rows(table, ids, &mut arrays.collect::<Vec<_>>())?;
                 floats.into()
             }
             _ => {
-                self.root.write_rows(
-                    table,
-                    ids,
-                    &bytemuck::cast_slice(floats).chunks(each).collect::<Vec<_>>(),
-                )?;
-                Bytes::default()
+                let mut rest: &[f32] = bytemuck::cast_slice(floats);
+                let arrays: Vec<&[f32]> = lengths.filter_map(|len| rest.split_off(..len)).collect();
+                self.root.write_rows(table, ids, &arrays).map(|()| Bytes::default())?
             }
         })
     }
@@ -224,6 +220,14 @@ impl Tables<'_> {
         })
     }
 
+    /// Of a table's weights, and of each array of its state.
+    pub fn widths(&self, table: &str) -> Result<Vec<usize>> {
+        Ok([self.dim(table)?]
+            .into_iter()
+            .chain(self.root.state(table).iter().map(|array| array.width))
+            .collect())
+    }
+
     pub fn number_of(&self, table: &str) -> usize {
         self.root.names().take_while(|name| *name != table).count()
     }
@@ -240,6 +244,13 @@ fn request(head: [u64; 3], ids: &[u64], floats: &[f32]) -> Bytes {
         ]
         .into_iter(),
     )
+}
+
+fn pick_all(arrays: &[Vec<f32>], places: &[usize], widths: &[usize]) -> Vec<Vec<f32>> {
+    let picked = |(array, width): (&Vec<f32>, &usize)| {
+        pick(array, if array.is_empty() { &[] } else { places }, *width)
+    };
+    arrays.iter().zip(widths).map(picked).collect()
 }
 
 /// The rows of `width` at these places.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use oxteam_base::{IoContext, names};
 use oxteam_dump::Chunk;
-use oxteam_engine::{OnnxData, Optimizer, ParamKind, Program, builtin_ops, to_onnx};
+use oxteam_engine::{OnnxData, ParamKind, Program, builtin_ops, to_onnx};
 
 use super::folder::{publish, sibling};
 use super::inference::alone;
@@ -51,8 +51,7 @@ impl SavedModel {
         }
         let optimizer =
             run.and_then(|desc| desc.optimizer.as_ref()).filter(|_| format != ExportFormat::Tsv);
-        let (_, program, root) =
-            inference.load(self, &builtin_ops(), optimizer.map(Optimizer::new).transpose()?)?;
+        let (_, program, root) = inference.load(self, &builtin_ops(), optimizer)?;
         match format {
             ExportFormat::Onnx => export_onnx(&root, &program, &inference.model.outputs, to),
             ExportFormat::Paddle => publish(to, &alone()?, |draft| {

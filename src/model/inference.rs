@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use oxteam_base::names;
 use oxteam_dataset::Schema;
-use oxteam_engine::{Devices, OpRegistry, Optimizer, Program};
+use oxteam_engine::{Devices, OpRegistry, Program};
 use serde::{Deserialize, Serialize};
 
 use super::{SavedModel, load};
 use crate::collective::{Cluster, Group, GroupOptions};
-use crate::{DatasetDesc, Error, ModelDesc, Result, RootScope, SlotType, TrainerDesc};
+use crate::{
+    DatasetDesc, Error, ModelDesc, OptimizerDesc, Result, RootScope, SlotType, TrainerDesc,
+};
 
 /// The layers that the outputs need, and the layout of the rows, in which all other slots are skipped.
 #[derive(Clone, Deserialize, Serialize)]
@@ -76,8 +78,9 @@ impl Inference {
     pub fn uses(&self, parameter: &str) -> bool {
         let in_layer =
             |layer: &str| parameter.strip_prefix(layer).is_some_and(|rest| rest.starts_with('.'));
-        self.model.tables.iter().any(|table| table.name == parameter)
-            || self.model.layers.iter().any(|layer| in_layer(&layer.name))
+        self.model.tables.iter().any(|table| {
+            table.name == parameter || (table.min_count.is_some() && in_layer(&table.name))
+        }) || self.model.layers.iter().any(|layer| in_layer(&layer.name))
     }
 
     /// Builds it on the CPU, with the weights of `saved`, and with an `optimizer` its state too.
@@ -85,14 +88,12 @@ impl Inference {
         &self,
         saved: &SavedModel,
         ops: &OpRegistry,
-        optimizer: Option<Optimizer>,
+        optimizer: Option<&OptimizerDesc>,
     ) -> Result<(Schema, Arc<Program>, Arc<RootScope>)> {
         let schema = Schema::new(&self.dataset).map_err(|error| error.at("dataset"))?;
-        let program = Arc::new(
-            Program::new(&self.model, schema.slots(), ops).map_err(|error| error.at("model"))?,
-        );
+        let program = Arc::new(Program::new(&self.model, schema.slots(), ops, optimizer)?);
         saved.verify()?;
-        let root = RootScope::new(&program, optimizer, 0, &Devices::parse("cpu", false)?)?;
+        let root = RootScope::new(&program, 0, &Devices::parse("cpu", false)?)?;
         load(saved, &root, &alone()?, None)?.require_all(saved)?;
         Ok((
             schema.with_rules(program.rules()).with_optional(&self.optional_slots),

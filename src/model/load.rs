@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use oxteam_engine::ParamKind;
 
@@ -10,7 +11,7 @@ use super::saved::{About, Link};
 use super::tensor_file::{FLOATS, IDS, Stored, Tensors};
 use super::*;
 use crate::collective::Group;
-use crate::{Error, OptimizerDesc, Result, RootScope, SlotType, TrainerDesc};
+use crate::{Error, OptimizerDesc, Result, SlotType, TrainerDesc};
 
 /// What a load has done, by parameter.
 #[derive(Default)]
@@ -46,10 +47,9 @@ pub(crate) fn load(
         (_, Some(paddles)) => (paddles.state.clone(), paddles.updates),
         _ => (Vec::new(), None),
     };
-    let fits = saved_state == root.state_names();
     let loader = Loader {
         tables: Tables { root, group, keys: Vec::new() },
-        state: if fits { root.state_names() } else { &[] },
+        lacks_state: Default::default(),
     };
     let main = paddles.as_ref().map_or(&saved.links[0].main, |paddles| &paddles.tensors);
 
@@ -89,8 +89,10 @@ pub(crate) fn load(
             saved.path.display()
         )));
     }
-    (restored.step, restored.other_state) =
-        (updates.filter(|_| fits), !fits && !saved_state.is_empty());
+    let own_state = optimizer_state(root);
+    restored.other_state = saved_state.iter().any(|array| !own_state.contains(array));
+    let fits = !restored.other_state && !loader.lacks_state.load(Ordering::Relaxed);
+    restored.step = updates.filter(|_| fits);
     restored.step.inspect(|step| root.set_updates(*step));
     if let Some(state) = saved.state() {
         let (folder, depth) = (saved.path.canonicalize()?, saved.links.len() - 1);
@@ -165,13 +167,15 @@ fn warn_of_changes(saved: &SavedModel, desc: &TrainerDesc) {
 
 struct Loader<'a> {
     tables: Tables<'a>,
-    state: &'a [&'a str],
+    /// Some parameter's weights have come without the state of its optimizer.
+    lacks_state: AtomicBool,
 }
 
 /// The tensors with some of a table's rows.
 struct Rows<'a> {
     keys: Option<&'a Stored>,
-    arrays: Vec<&'a Stored>,
+    weights: &'a Stored,
+    state: Vec<Option<&'a Stored>>,
     count: usize,
 }
 
@@ -233,32 +237,34 @@ impl Loader<'_> {
     }
 
     fn load_layer(&self, name: &str, shape: &[usize], file: &Tensors) -> Result<bool> {
-        let arrays = self.find_arrays(file, name)?;
-        for (array, stored) in arrays.iter().enumerate() {
-            if stored.shape != shape {
-                return Err(mismatch(name, &stored.path, &stored.shape, &format!("{shape:?}")));
-            }
-            let values = stored.read_all()?;
-            check_finite(name, &stored.path, if array == 0 { &values } else { &[] })?;
+        let Some(weights) = file.get(name, FLOATS)? else { return Ok(false) };
+        if weights.shape != shape {
+            return Err(mismatch(name, &weights.path, &weights.shape, &format!("{shape:?}")));
+        }
+        let state = self.find_state(file, name, name, |_| shape.to_vec())?;
+        for (array, stored) in [Some(weights)].into_iter().chain(state).enumerate() {
+            let Some(values) = stored.map(Stored::read_all).transpose()? else { continue };
+            check_finite(name, &weights.path, if array == 0 { &values } else { &[] })?;
             self.tables.root.set_array(name, array, &values)?;
         }
-        Ok(!arrays.is_empty())
+        Ok(true)
     }
 
-    /// The weights, if they are there, and their state, if all of it is.
-    fn find_arrays<'t>(&self, file: &'t Tensors, weights: &str) -> Result<Vec<&'t Stored>> {
-        let found =
-            array_names(weights, self.state).into_iter().map(|name| file.get(&name, FLOATS));
-        let found: Vec<Option<&Stored>> = found.collect::<Result<_>>()?;
-        let count = if found
-            .iter()
-            .all(|array| array.map(|array| &array.shape) == found[0].map(|array| &array.shape))
-        {
-            found.len()
-        } else {
-            1
+    /// Each array of a parameter's state, where it is beside the tensor `weights` in the shape for its width.
+    fn find_state<'t>(
+        &self,
+        file: &'t Tensors,
+        parameter: &str,
+        weights: &str,
+        shape: impl Fn(usize) -> Vec<usize>,
+    ) -> Result<Vec<Option<&'t Stored>>> {
+        let state = self.tables.root.state(parameter);
+        let find = |(name, array): (&String, &StateArray)| {
+            let found = file.get(name, FLOATS)?.filter(|stored| stored.shape == shape(array.width));
+            self.lacks_state.fetch_or(found.is_none() && is_optimizers(array), Ordering::Relaxed);
+            Ok(found)
         };
-        Ok(found.into_iter().take(count).flatten().collect())
+        array_names(weights, &state)[1..].iter().zip(&state).map(find).collect()
     }
 
     fn find_rows<'t>(
@@ -272,8 +278,8 @@ impl Loader<'_> {
         let (keys, values) = (keys_name(table), values_name(table));
         let (weights, other_kind) =
             if keyed { (values.as_str(), table) } else { (table, values.as_str()) };
-        let arrays = self.find_arrays(file, weights)?;
-        let count = match arrays.first().map(|array| &array.shape[..]) {
+        let stored = file.get(weights, FLOATS)?;
+        let (stored, count) = match stored.map(|stored| (stored, &stored.shape[..])) {
             None if file.by_name.contains_key(other_kind) => {
                 let problem = "a table with `rows` and one without do not load from each other";
                 return Err(Error::config(format!(
@@ -282,8 +288,8 @@ impl Loader<'_> {
                 )));
             }
             None => return Ok(None),
-            Some(&[count, found]) if found == dim => count,
-            Some(shape) => return Err(mismatch(weights, &file.path, shape, wanted)),
+            Some((stored, &[count, found])) if found == dim => (stored, count),
+            Some((_, shape)) => return Err(mismatch(weights, &file.path, shape, wanted)),
         };
         let found = file.get(&keys, IDS)?.filter(|keys| keyed && keys.shape == [count]);
         if keyed && found.is_none() {
@@ -292,7 +298,8 @@ impl Loader<'_> {
                 file.path.display()
             )));
         }
-        Ok(Some(Rows { keys: found, arrays, count }))
+        let state = self.find_state(file, table, weights, |width| vec![count, width])?;
+        Ok(Some(Rows { keys: found, weights: stored, state, count }))
     }
 }
 
@@ -306,8 +313,8 @@ impl Rows<'_> {
         put: impl Fn(&[u64], &[Vec<f32>]) -> Result<()>,
     ) -> Result<()> {
         let (Stored { path, shape, .. }, mut ids, mut arrays) =
-            (self.arrays[0], Vec::new(), vec![Vec::new(); self.arrays.len()]);
-        let (dim, step) = (shape[1], PIECE.div_ceil(shape[1]));
+            (self.weights, Vec::new(), vec![Vec::new(); 1 + self.state.len()]);
+        let step = PIECE.div_ceil(shape[1]);
         for piece in (0..self.count).step_by(step).map(|first| first..self.count.min(first + step))
         {
             match self.keys {
@@ -320,11 +327,14 @@ impl Rows<'_> {
                     path.display()
                 )));
             }
-            let floats = piece.start * dim..piece.end * dim;
-            self.arrays
-                .iter()
-                .zip(&mut arrays)
-                .try_for_each(|(stored, values)| stored.read_into(floats.clone(), values))?;
+            for (stored, values) in [Some(self.weights)].iter().chain(&self.state).zip(&mut arrays)
+            {
+                let Some(stored) = stored else { continue };
+                stored.read_into(
+                    piece.start * stored.shape[1]..piece.end * stored.shape[1],
+                    values,
+                )?;
+            }
             check_finite(table, path, &arrays[0])?;
             put(&ids, &arrays)?;
         }

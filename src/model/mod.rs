@@ -15,6 +15,7 @@ mod tests;
 
 use std::path::PathBuf;
 
+use oxteam_engine::{RootScope, StateArray};
 use serde::{Deserialize, Serialize};
 
 pub use self::export::ExportFormat;
@@ -95,10 +96,25 @@ fn values_name(table: &str) -> String {
     format!("{table}.values")
 }
 
-/// The tensor of some weights, and then those of their optimizer state.
-fn array_names(weights: &str, state: &[impl AsRef<str>]) -> Vec<String> {
-    let state = state.iter().map(|array| format!("{weights}@{}", array.as_ref()));
+/// The tensor of some weights, and then those of their state.
+fn array_names(weights: &str, state: &[StateArray]) -> Vec<String> {
+    let state = state.iter().map(|array| format!("{weights}@{}", array.name));
     [weights.to_owned()].into_iter().chain(state).collect()
+}
+
+/// The arrays of optimizer state that any parameter has, each once.
+fn optimizer_state(root: &RootScope) -> Vec<String> {
+    let mut names = Vec::<String>::new();
+    for array in root.names().flat_map(|name| root.state(name)) {
+        if is_optimizers(&array) && !names.iter().any(|known| known == array.name) {
+            names.push(array.name.to_owned());
+        }
+    }
+    names
+}
+
+fn is_optimizers(array: &StateArray) -> bool {
+    array.name != "counts"
 }
 
 /// The threads that read or write one file each.

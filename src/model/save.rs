@@ -15,7 +15,7 @@ use super::folder::publish;
 use super::tensor_file::TensorWriter;
 use super::*;
 use crate::collective::Group;
-use crate::{Error, ErrorKind, Result, RootScope, TrainerDesc};
+use crate::{Error, ErrorKind, Result, TrainerDesc};
 
 /// A table that takes more than this goes into files of its own, of this size.
 const SHARD_BYTES: usize = 256 << 20;
@@ -40,8 +40,15 @@ pub(crate) struct Saver<'a> {
 /// What goes into the files of weights.
 struct Contents<'a> {
     names: Vec<&'a str>,
-    state: &'a [&'a str],
+    /// With the optimizer's state, counts, and the ids that wait to be admitted.
+    with_state: bool,
     only_changed: bool,
+}
+
+impl Contents<'_> {
+    fn state(&self, root: &RootScope, name: &str) -> Vec<StateArray> {
+        if self.with_state { root.state(name) } else { Vec::new() }
+    }
 }
 
 /// Some of a table's saved rows.
@@ -60,8 +67,10 @@ impl<'a> Saver<'a> {
     pub fn save_model(&self, folder: &Path, inference: Inference) -> Result<()> {
         let names = self.root.names().filter(|name| inference.uses(name)).collect();
         self.save(folder, Kind::Model, |draft| {
-            let (shards, files) =
-                self.write_weights(draft, &Contents { names, state: &[], only_changed: false })?;
+            let (shards, files) = self.write_weights(
+                draft,
+                &Contents { names, with_state: false, only_changed: false },
+            )?;
             let description = Description {
                 manifest: Manifest { format_version: FORMAT_VERSION, files },
                 shards,
@@ -84,12 +93,14 @@ impl<'a> Saver<'a> {
         progress: Option<&Progress>,
         base: Option<&Base>,
     ) -> Result<Base> {
-        let id =
-            self.group.exchange("the naming of a checkpoint", |_| vec![new_run_id()].into())?[0]
-                .view()[0];
+        let own = Bytes::from(vec![new_run_id(), self.root.has_been_swept().into()]);
+        let all = self.group.exchange("the naming of a checkpoint", |_| own.clone())?;
+        // A delta cannot say that rows have gone.
+        let (id, base) =
+            (all[0].view()[0], base.filter(|_| all.iter().all(|it| it.view::<u64>()[1] == 0)));
         let contents = Contents {
             names: self.root.names().collect(),
-            state: self.root.state_names(),
+            with_state: true,
             only_changed: base.is_some(),
         };
         self.save(folder, Kind::Checkpoint, |draft| {
@@ -103,7 +114,7 @@ impl<'a> Saver<'a> {
                 updates: self.root.updates(),
                 seed: desc.trainer.seed,
                 passes,
-                optimizer_state: contents.state.iter().map(ToString::to_string).collect(),
+                optimizer_state: optimizer_state(self.root),
                 shards,
                 base: base.map(|base| (relative(&own_place, &base.folder), base.id)),
                 progress: progress.cloned(),
@@ -169,14 +180,17 @@ impl<'a> Saver<'a> {
                 ParamKind::GrowingTable { dim } => (None, dim),
             };
             if fixed_rows.is_none() {
-                *keys =
-                    if contents.only_changed { root.changed_ids(name) } else { root.ids(name) }?;
+                *keys = if contents.with_state {
+                    root.known_ids(name, contents.only_changed)
+                } else {
+                    root.ids(name)
+                }?;
             }
             let own = keys.len() as u64;
             let rows =
                 fixed_rows.map_or_else(|| tables.sum(vec![own]).map(|sums| sums[0]), Ok)? as usize;
-            let row_bytes =
-                4 * dim * (1 + contents.state.len()) + if fixed_rows.is_none() { 8 } else { 0 };
+            let state: usize = contents.state(root, name).iter().map(|array| array.width).sum();
+            let row_bytes = 4 * (dim + state) + if fixed_rows.is_none() { 8 } else { 0 };
             let parts = cut(
                 &tables,
                 name,
@@ -204,8 +218,7 @@ impl<'a> Saver<'a> {
             .share_out(files.len(), |index| {
                 let ((name, parts), layers) =
                     (&files[index], if index == 0 { &layers[..] } else { &[] });
-                let record =
-                    write_file(&folder.join(name), &tables, layers, parts, contents.state)?;
+                let record = write_file(&folder.join(name), &tables, layers, parts, contents)?;
                 written.lock().push(record);
                 Ok(())
             })
@@ -270,29 +283,30 @@ fn write_file(
     tables: &Tables<'_>,
     layers: &[(&str, Vec<usize>)],
     parts: &[Part<'_>],
-    state: &[&str],
+    contents: &Contents<'_>,
 ) -> Result<FileRecord> {
+    let state = |name: &str| contents.state(tables.root, name);
     let names_of = |part: &Part<'_>| {
-        array_names(
-            &part.keys.as_ref().map_or(part.table.to_owned(), |_| values_name(part.table)),
-            state,
-        )
+        let weights = part.keys.as_ref().map_or(part.table.to_owned(), |_| values_name(part.table));
+        array_names(&weights, &state(part.table))
     };
     let mut tensors = Vec::new();
     for part in parts {
-        let shape = vec![part.rows.len(), tables.dim(part.table)?];
-        tensors
-            .extend(part.keys.iter().map(|_| (keys_name(part.table), Dtype::U64, vec![shape[0]])));
-        tensors.extend(names_of(part).into_iter().map(|name| (name, Dtype::F32, shape.clone())));
+        let (rows, arrays) =
+            (part.rows.len(), names_of(part).into_iter().zip(tables.widths(part.table)?));
+        tensors.extend(part.keys.iter().map(|_| (keys_name(part.table), Dtype::U64, vec![rows])));
+        tensors.extend(arrays.map(|(name, width)| (name, Dtype::F32, vec![rows, width])));
     }
     for (name, shape) in layers {
         tensors.extend(
-            array_names(name, state).into_iter().map(|name| (name, Dtype::F32, shape.clone())),
+            array_names(name, &state(name))
+                .into_iter()
+                .map(|name| (name, Dtype::F32, shape.clone())),
         );
     }
-    let mut file = TensorWriter::create(path, tensors)?;
-    let (mut numbers, mut arrays) = (Vec::new(), vec![Vec::new(); 1 + state.len()]);
+    let (mut file, mut numbers) = (TensorWriter::create(path, tensors)?, Vec::new());
     for part in parts {
+        let mut arrays = vec![Vec::new(); 1 + state(part.table).len()];
         let keys = part.keys.as_ref().map(|range| tables.keys_in(part.table, range)).transpose()?;
         keys.iter().try_for_each(|keys| file.append(&keys_name(part.table), keys))?;
         let (step, names) = (PIECE.div_ceil(tables.dim(part.table)?), names_of(part));
@@ -310,7 +324,7 @@ fn write_file(
         }
     }
     for (param, _) in layers {
-        for (array, name) in array_names(param, state).iter().enumerate() {
+        for (array, name) in array_names(param, &state(param)).iter().enumerate() {
             let values = tables.array(param, array)?;
             check_finite(param, if array == 0 { &values } else { &[] })?;
             file.append(name, &values)?;

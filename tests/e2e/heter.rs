@@ -398,6 +398,16 @@ fn check_shows_the_stages_and_what_crosses_and_draws_them() {
         r#""2/hidden.w" -> "2/hidden@PRE""#,
     ];
     assert_says(&check(&["--dot"]), &edges);
+    let gap = [
+        "--set",
+        "model.layers.loss.device=cpu:1",
+        "--set",
+        "trainer.stages=[{ranks=[0]}, {ranks=[2]}]",
+    ];
+    folder
+        .spawn(&[&["check", "run.toml"][..], &gap].concat())
+        .finish()
+        .fails(2, &["rank 1 of 3 is in no stage"]);
 }
 
 #[test]
@@ -424,7 +434,9 @@ fn what_cannot_be_split_is_refused_by_name() {
     for (change, saying) in refusals {
         folder.train(&[&split()[..], change].concat()).fails(2, saying);
     }
-    folder.train(&["trainer.staleness=1"]).fails(2, &["only to the `heter` worker"]);
+    folder
+        .train(&["trainer.staleness=1", "trainer.worker=sync"])
+        .fails(2, &["only to the `heter` worker"]);
     for (change, saying) in [
         ("trainer.stages=[{ranks=[0]}, {ranks=[2]}, {}]", "ranks 0 to 1"),
         ("trainer.stages=[{ranks=[0]}, {ranks=[0]}, {ranks=[0]}]", "rank 1 of 2 is in no stage"),

@@ -50,7 +50,21 @@ def layers():
         ("attended", "pool", "gated", ""),
         ("maps", "conv2d", "image", "filters = 3, kernel = 2, stride = 2, padding = 1"),
         ("small", "max_pool2d", "maps", "size = 2, stride = 1"),
-        ("features", "concat", " ".join(parts), ""),
+        ("pairs", "dot_pairs", "both", "dim = 2"),
+        ("summed", "fm", "both", "dim = 2"),
+        ("normal", "layer_norm", "both", ""),
+        ("usual", "data_norm", "dense", ""),
+        ("thinned", "dropout", "normal", "rate = 0.3"),
+        ("beside", "expand", "single items", ""),
+        ("matched", "mul", "beside items", ""),
+        ("matches", "pool", "matched", ""),
+        ("counts", "embedding", "user tags", 'table = "growing.counts"'),
+        ("rates", "cvm", "counts", "dim = 2"),
+        ("rate", "cvm", "counts", ""),
+        ("rest", "cvm", "both", "dim = 3, use_cvm = false"),
+        ("small_rate", "scale", "rate", "scale = 0.001"),
+        ("more", "concat", "pairs summed usual thinned matches rates small_rate rest", ""),
+        ("features", "concat", " ".join([*parts, "more"]), ""),
         ("wide", "linear", "features", "units = 6"),
         ("hidden", "relu", "wide", ""),
         ("left", "slice", "hidden", "end = 3"),
@@ -83,7 +97,7 @@ loss = "loss"
 outputs = {outputs}
 layers = [{body}]
 tables = [
-  {{ name = "growing", dim = 3, init_range = 0.5 }},
+  {{ name = "growing", dim = 3, init_range = 0.5, clicks = "click", min_count = 2 }},
   {{ name = "fixed", dim = 4, rows = {fixed_rows}, init_range = 0.5 }},
 ]
 """

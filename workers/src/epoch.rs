@@ -49,7 +49,10 @@ pub struct Epoch<'a> {
 // They lie side by side, and each is written on every batch.
 #[repr(align(128))]
 pub(crate) struct Totals {
+    /// Of the window that is open.
     pub stats: Stats,
+    /// Of those before it, for a worker that logs its metrics.
+    pub earlier: Option<Stats>,
     pub rows_used: u64,
     pub times: Option<StageTimes>,
     /// The batches with rows that it has finished.
@@ -61,7 +64,7 @@ pub(crate) struct Totals {
 pub struct EpochTotals {
     /// The loss, metrics and accumulators.
     pub stats: Stats,
-    /// Rows that went through the model.
+    /// Rows that went through the model, or that negative sampling left out.
     pub rows_used: u64,
     /// Where the pass's rows went; known to the ranks that read.
     pub tally: Tally,
@@ -75,7 +78,7 @@ pub struct SoFar {
     /// The statistics, which are stored apart from the rest.
     #[serde(skip)]
     pub stats: Vec<u64>,
-    /// Rows that went through the model.
+    /// Rows that went through the model, or that negative sampling left out.
     pub rows_used: u64,
     /// The batches of the first worker, which fetches and dumped parameters go by.
     first_workers_batches: u64,
@@ -90,6 +93,8 @@ pub struct EpochRun<'a, 'd> {
     line: &'a mut Line,
     /// By station and worker.
     totals: Vec<Vec<Totals>>,
+    /// This rank's statistics from before the window that is open.
+    earlier: Stats,
     steps: u64,
     elapsed: Duration,
 }
@@ -100,17 +105,20 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         let of_station = |station: &Station| {
             let name = line.partition.describe(station.stage);
             let plan = station.scopes[0].plan();
-            let totals = |_| Totals {
+            let logs = epoch.fetch.get(station.stage).is_some_and(FetchTap::has_metrics);
+            let totals = |worker: usize| Totals {
                 stats: Stats::new(&line.partition.whole),
+                earlier: (logs && worker == 0).then(|| Stats::new(&line.partition.whole)),
                 rows_used: 0,
                 times: epoch.profiled.then(|| StageTimes::new(plan, station.stage, name.clone())),
                 finished: 0,
                 reached_end: false,
             };
-            station.scopes.iter().map(totals).collect()
+            (0..station.scopes.len()).map(totals).collect()
         };
         let totals = line.stations.iter().map(of_station).collect();
-        Self { epoch, pass, line, totals, steps: 0, elapsed: Duration::ZERO }
+        let earlier = Stats::new(&line.partition.whole);
+        Self { epoch, pass, line, totals, earlier, steps: 0, elapsed: Duration::ZERO }
     }
 
     /// The steps of the epoch so far.
@@ -128,7 +136,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         let first = &mut self.totals[0][0];
         first.finished = so_far.first_workers_batches;
         if self.epoch.team.group.rank() == 0 {
-            first.stats = Stats::from_words(&self.line.partition.whole, &so_far.stats);
+            self.earlier = Stats::from_words(&self.line.partition.whole, &so_far.stats);
             first.rows_used = so_far.rows_used;
         }
         Ok(())
@@ -191,18 +199,36 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         Ok(end[1] == 1)
     }
 
+    /// Between two segments: all ranks' statistics since the last call.
+    pub fn close_window(&mut self) -> Result<Stats> {
+        let (program, mut window) =
+            (&*self.line.partition.whole, Stats::new(&self.line.partition.whole));
+        for Totals { stats, earlier, .. } in self.totals.iter_mut().flatten() {
+            let mut own = std::mem::replace(stats, Stats::new(program));
+            earlier.iter_mut().chain([&mut window]).for_each(|all| all.merge(&mut own));
+        }
+        self.earlier.merge(&mut window);
+        self.epoch.team.merge(&mut window, &mut 0, program, self.epoch.cancel).map(|()| window)
+    }
+
     /// Between two segments.
     pub fn so_far(&self) -> Result<SoFar> {
+        let open = self.totals.iter().flatten().map(|totals| &totals.stats);
         let (mut stats, rows_used) =
-            self.merge(self.totals.iter().flatten().map(|it| it.stats.clone()))?;
+            self.merge([&self.earlier].into_iter().chain(open).cloned())?;
         let rows = self.pass.map(Pass::bookmark).transpose()?.unwrap_or_default();
         let first_workers_batches = self.totals[0][0].finished;
         Ok(SoFar { stats: stats.to_words(), rows_used, first_workers_batches, rows })
     }
 
-    /// Accounts for the rows, and merges the totals of all workers and ranks.
-    pub fn finish(mut self) -> Result<EpochTotals> {
-        let tally = self.pass.map(|pass| pass.finish(self.own_rows())).transpose()?;
+    /// Accounts for the rows, and merges the totals of all workers and ranks. An epoch that is
+    /// `cut_short` counts as read the rows that it has dealt.
+    pub fn finish(mut self, cut_short: bool) -> Result<EpochTotals> {
+        let account = |pass: &Pass<'_>| match cut_short {
+            true => pass.bookmark().map(Err),
+            false => pass.finish(self.own_rows()).map(Ok),
+        };
+        let tally = self.pass.map(account).transpose()?;
         let mut profile = self.epoch.profiled.then(Profile::default);
         for (station, totals) in self.line.stations.iter().zip(&mut self.totals) {
             totals[0].times.iter_mut().for_each(|it| it.offer(station.threads, self.elapsed));
@@ -211,9 +237,11 @@ impl<'a, 'd> EpochRun<'a, 'd> {
                 profile.add(times);
             }
         }
-        let all = self.totals.iter_mut().flatten();
-        let stats: Vec<Stats> = all.map(|totals| std::mem::take(&mut totals.stats)).collect();
+        let open = self.totals.iter_mut().flatten().map(|totals| &mut totals.stats);
+        let stats: Vec<Stats> =
+            [&mut self.earlier].into_iter().chain(open).map(std::mem::take).collect();
         let (stats, rows_used) = self.merge(stats.into_iter())?;
+        let tally = tally.map(|tally| tally.unwrap_or_else(|bookmark| bookmark.tally(rows_used)));
         Ok(EpochTotals { stats, rows_used, tally: tally.unwrap_or_default(), profile })
     }
 

@@ -194,7 +194,9 @@ impl fmt::Display for Profile {
         }
         let advice = match busiest.load() {
             0.7.. => "give it more threads or ranks, or fewer layers",
-            _ => "but it waits too: raise trainer.batches_per_step, or set trainer.staleness",
+            _ => {
+                "but it waits too, for free cores or for batches: in training, raise whichever of trainer.batches_per_step and trainer.staleness applies"
+            }
         };
         write!(f, "the bottleneck is {}; {advice}", busiest.name)
     }

@@ -6,7 +6,9 @@ use oxteam_base::config::require;
 use oxteam_base::{Dtype, Error, Result, Tensor, names};
 use oxteam_dataset::DatasetDesc;
 use oxteam_dump::{Chunk, DumpDesc, LineFormat};
-use oxteam_engine::{ParamKind, Partition, Program, Role, Scope, Stats, ValueId};
+use oxteam_engine::{ParamKind, Partition, Program, Role, Scope, ValueId};
+
+use crate::epoch::Totals;
 
 /// The values of a fetched tensor that a log line shows.
 const FETCHED_VALUES: usize = 32;
@@ -203,6 +205,10 @@ impl FetchTap {
             .filter_map(|item| if let Fetched::Value(id) = item { Some(*id) } else { None })
     }
 
+    pub(crate) fn has_metrics(&self) -> bool {
+        self.items.iter().any(|item| matches!(item, Fetched::Metric(_)))
+    }
+
     /// Whether it logs anything that a later batch changes.
     pub(crate) fn has_running_values(&self, program: &Program) -> bool {
         self.items
@@ -214,15 +220,16 @@ impl FetchTap {
     /// metric covers this worker's batches so far.
     pub(crate) fn log(
         &self,
-        batch: u64,
         scope: &mut Scope,
-        stats: &mut Stats,
+        totals: &mut Totals,
         loss: Option<f64>,
     ) -> Result<()> {
         if self.items.is_empty() {
             return Ok(());
         }
-        scope.collect(stats)?;
+        scope.collect(&mut totals.stats)?;
+        let (batch, mut stats) = (totals.finished, totals.earlier.clone().unwrap_or_default());
+        stats.merge(&mut totals.stats);
         let program = scope.plan().program();
         let mut line = format!("batch: [{batch}]");
         for item in &self.items {

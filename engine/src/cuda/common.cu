@@ -48,6 +48,22 @@ __device__ inline float pool_run(u32 pooling, u32 count, u32& winner, Value valu
     return result * pool_weight(pooling, 0, count);
 }
 
+__device__ inline u64 mix64(u64 x) {
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ull;
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EBull;
+    return x ^ (x >> 31);
+}
+
+// The row that an item of a variable-length value belongs to.
+__device__ inline u32 row_of(const u32* offsets, u32 rows, u32 item) {
+    u32 low = 0;
+    for (u32 high = rows - 1; low < high;) {
+        const u32 middle = (low + high) / 2;
+        if (offsets[middle + 1] <= item) low = middle + 1; else high = middle;
+    }
+    return low;
+}
+
 __device__ inline float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
 
 // The sum of the exponentials of a row of logits, less the largest one, which becomes `top`.

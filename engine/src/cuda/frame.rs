@@ -234,14 +234,13 @@ impl Frame {
                 view.offsets = self.views.slots[*slot].offsets;
             }
         }
-        let lazy = root.optimizer.is_none_or(|optimizer| optimizer.lazy) || !plan.training;
         let start = packer.used();
         for (index, (staged, set)) in self.tables.iter_mut().zip(&mut *sets).enumerate() {
             if let TableStore::Device(table) = &root.tables[index] {
                 staged.located = table.locate(
                     set,
                     plan.trains(plan.program.tables[index].value),
-                    lazy,
+                    table.is_lazy() || !plan.training,
                     &mut packer,
                 )?;
             }

@@ -1,5 +1,6 @@
 //! The GPU that holds the parameters, the order in which streams may touch them, and the dense ones.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -8,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::driver::{Event, Memory};
 use super::{Gpu, Lane, View};
-use crate::optimizer::DeviceRule;
+use crate::optimizer::Tick;
 use crate::{GpuRoutes, Optimizer, Program};
 
 /// The last turns at the parameters, as events on their streams.
@@ -91,6 +92,10 @@ pub(crate) struct DeviceDense {
     home: Arc<Home>,
     /// Each parameter's place in an array of `len` floats.
     places: Vec<View>,
+    /// The runs of those floats that one launch updates.
+    runs: Vec<(Range<usize>, Optimizer)>,
+    /// What clipping multiplies the gradient by, from one launch to the next within a turn.
+    scale: Memory,
     pub(super) len: usize,
     /// The parameters that the loss depends on come first, and take up this many floats.
     pub(super) trained: usize,
@@ -99,12 +104,7 @@ pub(crate) struct DeviceDense {
 }
 
 impl DeviceDense {
-    pub fn new(
-        home: &Arc<Home>,
-        program: &Program,
-        seed: u64,
-        initial_state: &[f32],
-    ) -> Result<Self> {
+    pub fn new(home: &Arc<Home>, program: &Program, seed: u64) -> Result<Self> {
         let (mut places, mut len, mut trained) =
             (vec![View::default(); program.params.len()], 0, 0);
         for wanted in [true, false] {
@@ -125,11 +125,25 @@ impl DeviceDense {
         for ((_, spec), place) in program.params.iter().zip(&places) {
             spec.initialize(seed, 0, &mut weights[place.address as usize / 4..][..place.len]);
         }
-        let store = Memory::new(&home.gpu.context, 4 * len * (1 + initial_state.len()))?;
-        let errands = home.errands();
+        let states = program.params.iter().map(|(_, spec)| spec.state().len()).max().unwrap_or(0);
+        let store = Memory::new(&home.gpu.context, 4 * len * (1 + states))?;
+        let (errands, mut runs) = (home.errands(), Vec::<(Range<usize>, Optimizer)>::new());
         let stream = &errands.visitor.lane.stream;
-        for (array, first) in (1..).zip(initial_state) {
-            stream.fill(store.address() + (4 * len * array) as u64, len, first.to_bits())?;
+        for ((id, spec), place) in program.params.iter().zip(&places) {
+            let (start, padded) = (place.address as usize / 4, place.len.next_multiple_of(64));
+            for (number, array) in (1..).zip(spec.state()) {
+                stream.fill(
+                    store.address() + 4 * (len * number + start) as u64,
+                    padded,
+                    array.first.to_bits(),
+                )?;
+            }
+            match (runs.last_mut(), spec.optimizer.filter(|_| program.is_trained(*id))) {
+                (Some((run, last)), Some(own)) if *last == own && !own.clips_norm() => {
+                    run.end += padded
+                }
+                (_, own) => runs.extend(own.map(|own| (start..start + padded, own))),
+            }
         }
         stream.write(store.address(), &weights)?;
         let sum = Mutex::new(Memory::empty(&home.gpu.context));
@@ -138,6 +152,8 @@ impl DeviceDense {
             sum,
             home: Arc::clone(home),
             places,
+            runs,
+            scale: Memory::new(&home.gpu.context, 4)?,
             len,
             trained,
             version: AtomicU64::new(1),
@@ -184,27 +200,30 @@ impl DeviceDense {
     }
 
     /// Queues an update, during a writing turn. It is left out if the double at `loss` is not finite.
-    pub(super) fn update(
-        &self,
-        lane: &Lane,
-        rule: &DeviceRule,
-        gradients: u64,
-        loss: u64,
-    ) -> Result<()> {
+    pub(super) fn update(&self, lane: &Lane, tick: Tick, gradients: u64, loss: u64) -> Result<()> {
         self.version.fetch_add(1, Ordering::Relaxed);
-        lane.run(
-            "dense_update",
-            self.trained,
-            &[&self.trained, rule, &self.weights(), &self.len, &gradients, &loss],
-        )
+        for (run, optimizer) in &self.runs {
+            let (count, rule) = (run.len(), optimizer.device_rule(tick));
+            let [weights, gradients] =
+                [self.weights(), gradients].map(|array| array + 4 * run.start as u64);
+            let scale = if optimizer.clips_norm() { self.scale.address() } else { 0 };
+            if scale != 0 {
+                lane.run("clip_scale", 1, &[&count, &rule, &gradients, &scale])?;
+            }
+            lane.run(
+                "dense_update",
+                count,
+                &[&count, &rule, &weights, &self.len, &gradients, &scale, &loss],
+            )?;
+        }
+        Ok(())
     }
 
     /// Updates from the weighted sum of gradients on GPUs, in their order and then over all ranks,
     /// and waits. Each part is a GPU's place in the list, an address there, and a weight.
     pub fn apply_parts(
         &self,
-        optimizer: &Optimizer,
-        step: u64,
+        tick: Tick,
         parts: &[(usize, u64, f32)],
         routes: &dyn GpuRoutes,
     ) -> Result<()> {
@@ -233,9 +252,7 @@ impl DeviceDense {
             .and_then(|()| at_home.iter().try_for_each(add));
         queued.and(lane.stream.synchronize())?;
         routes.sum_over_ranks(sum.address(), self.trained)?;
-        let queued = self.home.turn(visitor, true, || {
-            self.update(lane, &optimizer.device_rule(step), sum.address(), 0)
-        });
+        let queued = self.home.turn(visitor, true, || self.update(lane, tick, sum.address(), 0));
         queued.and(lane.stream.synchronize())
     }
 
@@ -248,7 +265,7 @@ impl DeviceDense {
     }
 
     /// Updates from gradients on the host, one list per parameter, and waits.
-    pub fn apply(&self, optimizer: &Optimizer, step: u64, gradients: &[Vec<f32>]) -> Result<()> {
+    pub fn apply(&self, tick: Tick, gradients: &[Vec<f32>]) -> Result<()> {
         let mut flat = vec![0.0; self.trained];
         for (place, gradient) in
             self.places.iter().zip(gradients).filter(|(_, gradient)| !gradient.is_empty())
@@ -258,9 +275,7 @@ impl DeviceDense {
         let Errands { visitor, buffer } = &mut *self.home.errands();
         buffer.reserve(4 * flat.len(), &visitor.lane.stream)?;
         visitor.lane.stream.write(buffer.address(), &flat)?;
-        self.home.turn(visitor, true, || {
-            self.update(&visitor.lane, &optimizer.device_rule(step), buffer.address(), 0)
-        })?;
+        self.home.turn(visitor, true, || self.update(&visitor.lane, tick, buffer.address(), 0))?;
         visitor.lane.stream.synchronize()
     }
 }

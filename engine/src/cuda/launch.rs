@@ -181,6 +181,8 @@ pub struct Launch<'a> {
     pub(super) backward: Option<(Location, Location)>,
     /// The batch's number, for an op that needs the host.
     pub(crate) batch: u64,
+    /// Whether the step computes gradients.
+    pub(crate) training: bool,
 }
 
 impl Launch<'_> {

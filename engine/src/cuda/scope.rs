@@ -14,13 +14,13 @@ use super::driver::{Event, Memory, Pinned, Stream};
 use super::frame::{Frame, Needs, Progress, Setting, copy_offsets};
 use super::home::Visitor;
 use super::launch::Workbench;
-use super::table::Update;
 use super::{CudaOp, DeviceDense, DeviceTable, Gpus, Home, Launch, View};
 use crate::op::Access;
+use crate::optimizer::Tick;
 use crate::plan::{Location, Task};
 use crate::root::TableStore;
 use crate::stats::Journals;
-use crate::table::{Table, WorkingSet};
+use crate::table::{HostTable, WorkingSet};
 use crate::{Gradients, Half, Plan, RootScope, Stats};
 
 /// How a scope on another GPU reaches the parameters: a stream and a mailbox on the home GPU.
@@ -269,6 +269,7 @@ impl CudaScope {
                 inputs: &task.inputs,
                 backward: task.backward,
                 batch: frame.batch.number,
+                training: self.plan.training,
             };
             queue_task(task, step, frame.partial)
                 .map_err(|error| error.context(self.plan.describe(task)))?;
@@ -288,7 +289,13 @@ impl CudaScope {
         let view = |id: crate::ValueId| {
             self.plan.readable[id.0].map(|at| frame.views.at(at)).unwrap_or_default()
         };
-        self.journals.record(self.plan.program(), lane, view, frame.outbox.address(), stats)?;
+        self.journals.record(
+            (self.plan.program(), &frame.batch),
+            lane,
+            view,
+            frame.outbox.address(),
+            stats,
+        )?;
         frame.queue_results(&self.needs, self.plan.program.loss.is_some(), &lane.stream)
     }
 
@@ -317,37 +324,35 @@ impl CudaScope {
         }
         self.frames[frame].progress = Progress::Submitted;
         if progress == Progress::UpdateDue {
-            let step = self.queue_update(frame)?;
-            self.update_host_tables(frame, step)?;
+            let tick = self.queue_update(frame)?;
+            self.update_host_tables(frame, tick)?;
         }
         self.visitor.lane.stream.record(&self.frames[frame].done)
     }
 
-    /// Updates the parameters on the home GPU, and returns the update's number.
-    fn queue_update(&mut self, frame: usize) -> Result<u64> {
+    /// Updates the parameters on the home GPU, and says which update that is.
+    fn queue_update(&mut self, frame: usize) -> Result<Tick> {
         let Self { root, plan, dense, visitor, home, .. } = self;
         let (frame, lane) = (&self.frames[frame], &visitor.lane);
-        let Some(optimizer) = &root.optimizer else { return Ok(0) };
         let trained = || {
             device_tables(root).filter(|(index, _)| plan.trains(plan.program.tables[*index].value))
         };
-        let fused = optimizer.lazy && self.link.is_none();
-        if !fused {
-            trained().try_for_each(|(index, _)| frame.tables[index].merge(lane, None))?;
+        let is_home = self.link.is_none();
+        for (index, _) in trained().filter(|(_, table)| !(is_home && table.is_lazy())) {
+            frame.tables[index].merge(lane, None)?;
         }
         // `gradients` gives the address of a table's merged gradients, on the home GPU.
         let update =
             |visitor: &Visitor, input: u64, outbox: u64, gradients: &dyn Fn(usize) -> u64| {
                 home.turn(visitor, true, || {
-                    let step = root.steps.fetch_add(1, Ordering::Relaxed) + 1;
-                    let update = Update {
-                        rule: &optimizer.device_rule(step),
-                        lazy: optimizer.lazy,
-                        loss: outbox,
+                    let tick = Tick {
+                        step: root.steps.fetch_add(1, Ordering::Relaxed) + 1,
+                        rows: frame.batch.rows(),
                     };
-                    dense.update(&visitor.lane, update.rule, outbox + Frame::GRADIENTS, outbox)?;
+                    dense.update(&visitor.lane, tick, outbox + Frame::GRADIENTS, outbox)?;
                     for (index, table) in trained() {
-                        match fused {
+                        let Some(update) = table.update_at(tick, outbox) else { continue };
+                        match is_home && update.lazy {
                             true => frame.tables[index].merge(lane, Some(&update))?,
                             false => table.queue_update(
                                 &visitor.lane,
@@ -358,7 +363,7 @@ impl CudaScope {
                             )?,
                         }
                     }
-                    Ok(step)
+                    Ok(tick)
                 })
             };
         let Some(link) = &mut self.link else {
@@ -390,17 +395,15 @@ impl CudaScope {
     }
 
     /// The one place where a step waits for the device: the next pull must see this update.
-    fn update_host_tables(&mut self, frame: usize, step: u64) -> Result<()> {
+    fn update_host_tables(&mut self, frame: usize, tick: Tick) -> Result<()> {
         let root = Arc::clone(&self.root);
-        let Some(optimizer) = &root.optimizer else { return Ok(()) };
         for (index, table) in host_tables(&root) {
             if self.plan.trains(self.plan.program.tables[index].value) {
                 self.download_table_gradients(frame, index)?;
                 let has_loss = self.plan.program.loss.is_some();
                 if !has_loss || self.frames[frame].loss_sum()?.is_finite() {
                     table.apply(
-                        optimizer,
-                        step,
+                        tick,
                         &mut self.sets[index],
                         &mut self.host_gradients,
                         self.turn,
@@ -510,7 +513,7 @@ impl CudaScope {
             self.download_table_gradients(self.current, index)?;
             std::mem::swap(&mut to.values, &mut self.host_gradients);
             match root.tables[index] {
-                TableStore::Host(_) => to.locate(&self.sets[index]),
+                TableStore::Host(_) => to.locate(&self.sets[index], &plan.program.tables[index]),
                 TableStore::Device(_) => to.ids.extend(self.sets[index].distinct.ids()),
             }
         }
@@ -539,11 +542,11 @@ impl Link {
 
 fn device_tables(root: &RootScope) -> impl Iterator<Item = (usize, &DeviceTable)> {
     root.tables.iter().enumerate().filter_map(|(index, table)| {
-        if let TableStore::Device(table) = table { Some((index, table)) } else { None }
+        if let TableStore::Device(table) = table { Some((index, &**table)) } else { None }
     })
 }
 
-fn host_tables(root: &RootScope) -> impl Iterator<Item = (usize, &Table)> {
+fn host_tables(root: &RootScope) -> impl Iterator<Item = (usize, &dyn HostTable)> {
     root.tables.iter().enumerate().filter_map(|(index, table)| Some((index, table.on_host()?)))
 }
 

@@ -241,13 +241,13 @@ impl StagedTable {
 
     /// Queues the one launch that sums each id's gradients, and either applies `update` to the
     /// table or leaves the sums in `self.gradients`.
-    pub fn merge(&self, lane: &Lane, update: Option<&Update<'_>>) -> Result<()> {
+    pub fn merge(&self, lane: &Lane, update: Option<&Update>) -> Result<()> {
         let light = View::new(0, self.rows.count as usize, self.rows.dim as usize)?
             .len
             .div_ceil(MERGE_BLOCK);
         let (rule, loss, out) = update
             .map_or((Zeroable::zeroed(), 0, self.gradients.address), |update| {
-                (*update.rule, update.loss, 0)
+                (update.rule, update.loss, 0)
             });
         lane.run_grid(
             "table_merge",

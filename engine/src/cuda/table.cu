@@ -37,12 +37,6 @@ struct Merge {
     u64 heavy_count;
 };
 
-__device__ inline u64 mix64(u64 x) {
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9ull;
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EBull;
-    return x ^ (x >> 31);
-}
-
 // The same bits as `Initializer::fill`.
 __device__ inline float first_value(const Rows& table, u64 id, u32 column) {
     const u64 bits = mix64(mix64(table.key ^ mix64(id)) + (column + 1ull) * 0x9E3779B97F4A7C15ull);

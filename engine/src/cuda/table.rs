@@ -16,11 +16,11 @@ use super::driver::Memory;
 use super::home::{Errands, Home};
 use super::staging::Packer;
 use super::{Lane, View, device_error};
-use crate::Optimizer;
-use crate::optimizer::DeviceRule;
+use crate::optimizer::{DeviceRule, Tick};
 use crate::program::TableSpec;
 use crate::root::Initializer;
 use crate::table::{ABSENT, BULK, Changes, RowMap, WorkingSet};
+use crate::{INDEX_BYTES, Optimizer, TableSize};
 
 const SEGMENT_BYTES: usize = 16 << 20;
 const MAX_SEGMENTS: usize = 1 << 16;
@@ -66,20 +66,16 @@ pub(crate) struct DeviceTable {
     home: Arc<Home>,
     name: String,
     fixed_rows: Option<u64>,
+    optimizer: Option<Optimizer>,
     map: RowMap,
     changes: Mutex<Changes>,
     template: Rows,
 }
 
 impl DeviceTable {
-    pub fn new(
-        home: &Arc<Home>,
-        spec: &TableSpec,
-        seed: u64,
-        initial_state: &[f32],
-    ) -> Result<Self> {
-        let (dim, fixed_rows) = (spec.desc.dim, spec.desc.rows);
-        let stride = dim * (1 + initial_state.len());
+    pub fn new(home: &Arc<Home>, spec: &TableSpec, seed: u64) -> Result<Self> {
+        let (dim, fixed_rows, state) = (spec.desc.dim, spec.desc.rows, spec.state());
+        let stride = dim * (1 + state.len());
         let directory = Memory::new(&home.gpu.context, 8 * MAX_SEGMENTS)?;
         let (key, unit) = Initializer::new(seed, &spec.desc.name, spec.init_range).constants();
         let template = Rows {
@@ -89,7 +85,7 @@ impl DeviceTable {
             stride: stride as u32,
             segment_shift: (SEGMENT_BYTES / (4 * stride)).ilog2(),
             unit,
-            first_state: [0, 1].map(|array| initial_state.get(array).copied().unwrap_or(0.0)),
+            first_state: [0, 1].map(|array| state.get(array).map_or(0.0, |array| array.first)),
             growing: fixed_rows.is_none().into(),
             ..Rows::default()
         };
@@ -101,12 +97,32 @@ impl DeviceTable {
             home: Arc::clone(home),
             name,
             fixed_rows,
+            optimizer: spec.optimizer,
             map: RowMap::default(),
             changes: Mutex::default(),
             template,
         };
         table.make_room(fixed_rows.unwrap_or(0))?;
         Ok(table)
+    }
+
+    pub(super) fn is_lazy(&self) -> bool {
+        self.optimizer.is_none_or(|optimizer| optimizer.lazy)
+    }
+
+    /// `loss` is the address of a double, or 0. If that is not finite, the update is left out.
+    pub(super) fn update_at(&self, tick: Tick, loss: u64) -> Option<Update> {
+        Some(Update { rule: self.optimizer?.device_rule(tick), lazy: self.is_lazy(), loss })
+    }
+
+    pub fn size(&self) -> Option<TableSize> {
+        let (ids, each) =
+            (self.map.len(), INDEX_BYTES as u64 + 4 * u64::from(self.template.stride));
+        self.fixed_rows.is_none().then(|| TableSize {
+            ids,
+            bytes: ids * each,
+            ..TableSize::default()
+        })
     }
 
     fn dim(&self) -> usize {
@@ -215,7 +231,7 @@ impl DeviceTable {
     pub(super) fn queue_update(
         &self,
         lane: &Lane,
-        update: &Update<'_>,
+        update: &Update,
         located: &Located,
         base: u64,
         gradients: u64,
@@ -223,21 +239,21 @@ impl DeviceTable {
         let (rows, Update { rule, lazy, loss }) = (self.rows(located, base), update);
         if *lazy {
             let len = located.count * self.dim();
-            return lane.run("table_update", len, &[&len, &rows, *rule, &gradients, loss]);
+            return lane.run("table_update", len, &[&len, &rows, rule, &gradients, loss]);
         }
         // Rows that have no segment yet have never been updated, and so would not change.
         let all = self.room.load(Ordering::Acquire) as usize * self.dim();
         lane.run(
             "table_update_all",
             all,
-            &[&all, &rows, *rule, &(base + located.by_row), &gradients, loss],
+            &[&all, &rows, rule, &(base + located.by_row), &gradients, loss],
         )
     }
 
     /// Ascending. With `changed`, only those that may have since [`forget_changes`](Self::forget_changes).
     pub fn ids(&self, changed: bool) -> Vec<u64> {
         let changes = self.changes.lock();
-        let wanted = |row: u32| !changed || changes.has(row);
+        let wanted = |row: u32| !changed || !self.is_lazy() || changes.has(row);
         let fixed = |rows: u64| (0..rows).filter(|id| wanted(*id as u32)).collect();
         self.fixed_rows.map_or_else(|| self.map.ids(wanted), fixed)
     }
@@ -321,18 +337,12 @@ impl DeviceTable {
     }
 
     /// Updates the working set's rows from gradients on the host, and waits.
-    pub fn apply(
-        &self,
-        optimizer: &Optimizer,
-        step: u64,
-        set: &mut WorkingSet,
-        gradients: &[f32],
-    ) -> Result<()> {
-        let update = Update { rule: &optimizer.device_rule(step), lazy: optimizer.lazy, loss: 0 };
+    pub fn apply(&self, tick: Tick, set: &mut WorkingSet, gradients: &[f32]) -> Result<()> {
+        let Some(update) = self.update_at(tick, 0) else { return Ok(()) };
         self.errand(
             set,
             true,
-            optimizer.lazy,
+            update.lazy,
             gradients,
             |Errands { visitor, .. }, located, base, gradients| {
                 self.home.turn(visitor, true, || {
@@ -344,10 +354,9 @@ impl DeviceTable {
 }
 
 /// One update's settings.
-pub(super) struct Update<'a> {
-    pub rule: &'a DeviceRule,
+pub(super) struct Update {
+    pub rule: DeviceRule,
     pub lazy: bool,
-    /// The address of a double, or 0. If that is not finite, the update is left out.
     pub loss: u64,
 }
 

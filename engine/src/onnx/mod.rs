@@ -12,6 +12,7 @@ pub use self::graph::{Graph, Operand};
 use self::proto::{EXTERNAL, Entry, OperatorSet, UINT64, ValueInfo};
 pub(crate) use self::proto::{FLOAT, INT64, int, ints};
 use crate::program::TableSpec;
+use crate::sampling::ROW_KEYS;
 use crate::table::BULK;
 use crate::{RootScope, ValueId};
 
@@ -117,6 +118,9 @@ fn free_dimensions(of: &ValueType) -> Vec<String> {
 impl Export<'_> {
     /// Returns the name of the slot as layers see it.
     fn add_input(&mut self, slot: &Slot) -> String {
+        if slot.name == ROW_KEYS {
+            return String::new();
+        }
         let (graph, of, free) =
             (&mut self.graph, &slot.value_type, free_dimensions(&slot.value_type));
         let (is_ids, varies) = (of.dtype() == Dtype::U64, of.is_variable_length());

@@ -5,7 +5,13 @@ mod add;
 mod cast;
 mod concat;
 mod conv2d;
+mod cvm;
+mod data_norm;
+mod dropout;
 mod embedding;
+mod expand;
+mod interaction;
+mod layer_norm;
 mod linear;
 mod max_pool2d;
 mod mse;
@@ -13,6 +19,7 @@ mod mul;
 mod pool;
 mod row_sum;
 mod scale;
+mod shift;
 mod sigmoid_cross_entropy;
 mod slice;
 mod softmax;
@@ -22,6 +29,7 @@ mod transfer;
 pub(crate) use self::activation::Activation;
 pub(crate) use self::cast::Cast;
 pub use self::pool::Pooling;
+pub(crate) use self::shift::Shift;
 pub use self::transfer::{PeerLink, Peers};
 use crate::OpRegistry;
 
@@ -30,6 +38,12 @@ pub(crate) const CUDA_SOURCES: &[&str] = &[
     include_str!("activation.cu"),
     include_str!("cast.cu"),
     include_str!("conv2d.cu"),
+    include_str!("cvm.cu"),
+    include_str!("data_norm.cu"),
+    include_str!("dropout.cu"),
+    include_str!("expand.cu"),
+    include_str!("interaction.cu"),
+    include_str!("layer_norm.cu"),
     include_str!("linear.cu"),
     include_str!("max_pool2d.cu"),
     include_str!("mse.cu"),
@@ -37,6 +51,7 @@ pub(crate) const CUDA_SOURCES: &[&str] = &[
     include_str!("pool.cu"),
     include_str!("row_sum.cu"),
     include_str!("scale.cu"),
+    include_str!("shift.cu"),
     include_str!("sigmoid_cross_entropy.cu"),
     include_str!("softmax.cu"),
     include_str!("softmax_cross_entropy.cu"),
@@ -51,7 +66,14 @@ pub fn builtin_ops() -> OpRegistry {
     ops.add("add", add::setup);
     ops.add("concat", concat::setup);
     ops.add("conv2d", conv2d::setup);
+    ops.add("cvm", cvm::setup);
+    ops.add("data_norm", data_norm::setup);
+    ops.add("dot_pairs", |layer| interaction::setup(layer, false));
+    ops.add("dropout", dropout::setup);
     ops.add("embedding", embedding::setup);
+    ops.add("expand", expand::setup);
+    ops.add("fm", |layer| interaction::setup(layer, true));
+    ops.add("layer_norm", layer_norm::setup);
     ops.add("linear", linear::setup);
     ops.add("max_pool2d", max_pool2d::setup);
     ops.add("mse", mse::setup);

@@ -10,10 +10,11 @@ use super::OnBucket;
 use crate::buckets::Bucket;
 use crate::dense::Replica;
 use crate::op::{Access, Scratch};
+use crate::optimizer::Tick;
 use crate::plan::{Extent, Location, Task};
 use crate::root::TableStore;
 use crate::simd::add_to;
-use crate::table::{Table, WorkingSet};
+use crate::table::{HostTable, WorkingSet};
 use crate::{Gradients, Half, Plan, RootScope, Stats, Step};
 
 /// Everything that kernels read.
@@ -55,7 +56,7 @@ pub(super) struct CpuScope {
 }
 
 /// With workers on the CPU, that is all tables.
-fn tables(root: &RootScope) -> impl Iterator<Item = &Table> {
+fn tables(root: &RootScope) -> impl Iterator<Item = &dyn HostTable> {
     root.tables.iter().filter_map(TableStore::on_host)
 }
 
@@ -124,7 +125,13 @@ impl CpuScope {
             let started = times.is_some().then(Instant::now);
             let mut result = std::mem::take(&mut values.buffers[task.buffer]);
             let outcome = fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
-                let step = Step { values, inputs: &task.inputs, backward: task.backward, scratch };
+                let step = Step {
+                    values,
+                    inputs: &task.inputs,
+                    backward: task.backward,
+                    scratch,
+                    training: plan.training,
+                };
                 run(task, step, result.floats_mut(), partial)
             });
             values.buffers[task.buffer] = result;
@@ -158,18 +165,23 @@ impl CpuScope {
     /// This scope's dense weights are refreshed from the result.
     pub fn apply(&mut self) -> Result<()> {
         let Self { root, plan, values, turn, .. } = self;
-        let (true, Some(optimizer)) = (plan.training, &root.optimizer) else { return Ok(()) };
-        let step = root.steps.fetch_add(1, Ordering::Relaxed) + 1;
+        if !plan.training {
+            return Ok(());
+        }
+        let tick = Tick {
+            step: root.steps.fetch_add(1, Ordering::Relaxed) + 1,
+            rows: values.batch.rows(),
+        };
         for ((table, spec), set) in tables(root).zip(&plan.program.tables).zip(&mut values.tables) {
             if let Some(buffer) = plan.gradient_buffer(spec.value) {
-                table.apply(optimizer, step, set, values.buffers[buffer].floats_mut(), *turn)?;
+                table.apply(tick, set, values.buffers[buffer].floats_mut(), *turn)?;
             }
         }
         for ((dense, (id, _)), replica) in
             root.dense.iter().zip(&plan.program.params).zip(&mut values.params)
         {
             if let Some(buffer) = plan.gradient_buffer(*id) {
-                dense.apply(optimizer, step, values.buffers[buffer].floats(), replica, *turn);
+                dense.apply(tick, values.buffers[buffer].floats(), replica, *turn);
             }
         }
         Ok(())
@@ -188,7 +200,7 @@ impl CpuScope {
         for ((spec, set), to) in plan.program.tables.iter().zip(&values.tables).zip(&mut out.tables)
         {
             if let Some(buffer) = plan.gradient_buffer(spec.value) {
-                to.locate(set);
+                to.locate(set, spec);
                 std::mem::swap(&mut to.values, values.buffers[buffer].floats_mut());
             }
         }

@@ -34,6 +34,10 @@ impl Gradients {
             let own;
             (own, values) = values.split_at(table.len() * spec.desc.dim);
             table.values.extend_from_slice(own);
+            let counts;
+            (counts, values) =
+                values.split_at(if spec.desc.is_counted() { 2 * table.len() } else { 0 });
+            table.counts.extend_from_slice(counts.as_chunks().0);
         }
     }
 

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use oxteam_base::{Batch, Error, Result, Tensor, names};
+use oxteam_base::{Batch, Error, Result, Tensor, mix64, names};
 
 use self::cpu::CpuScope;
 pub use self::gradients::Gradients;
@@ -56,6 +56,8 @@ pub struct Scope {
     scratch: update::Scratch,
     routes: Routes,
     turn: usize,
+    epoch: usize,
+    left_out: usize,
     /// For other ranks' requests.
     served: Vec<WorkingSet>,
 }
@@ -132,6 +134,8 @@ impl Scope {
             scratch: update::Scratch::default(),
             routes: Routes::default(),
             turn: first_turn(worker),
+            epoch: 0,
+            left_out: 0,
             served: WorkingSet::for_tables(plan.program()),
         })
     }
@@ -166,15 +170,29 @@ impl Scope {
 
     /// Lets `read` fill the next batch, which becomes the current one if it returns true.
     pub fn load(&mut self, read: impl FnOnce(&mut Batch) -> Result<bool>) -> Result<bool> {
-        let loaded = match &mut self.backend {
-            Backend::Cpu(scope) => read(scope.batch_mut())?,
-            Backend::Cuda(scope) => read(scope.next_batch_mut()?)?,
+        let batch = match &mut self.backend {
+            Backend::Cpu(scope) => scope.batch_mut(),
+            Backend::Cuda(scope) => scope.next_batch_mut()?,
         };
+        let drawn =
+            self.plan.draw(batch, mix64(self.own.seed ^ mix64(self.epoch as u64 + 1)), read)?;
+        let loaded = drawn.is_some();
+        self.left_out = drawn.unwrap_or(0);
         if loaded {
             self.switch_batch();
             self.guests.iter_mut().for_each(|(_, guest)| guest.truncate(0));
         }
         Ok(loaded)
+    }
+
+    /// Each epoch samples and drops out anew.
+    pub fn set_epoch(&mut self, epoch: usize) {
+        self.epoch = epoch;
+    }
+
+    /// The rows that negative sampling took out of the last batch that was loaded.
+    pub fn left_out(&self) -> usize {
+        self.left_out
     }
 
     /// Swaps the current batch and the one before it.
@@ -337,7 +355,7 @@ impl Scope {
                 .on_host()
                 .map_or(Ok(()), |table| table.pull(set, trained, self.turn))?;
             rows.extend_from_slice(set.rows.floats());
-            trained.then(|| part.tables[index].locate(set));
+            trained.then(|| part.tables[index].locate(set, &self.plan.program.tables[index]));
         }
         Ok(rows)
     }

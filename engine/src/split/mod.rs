@@ -83,6 +83,11 @@ impl Partition {
         for (inputs, stage) in readers.chain(metrics) {
             inputs.iter().for_each(|id| last_use[id.0] = last_use[id.0].max(stage));
         }
+        for (table, clicks) in
+            whole.tables.iter().filter_map(|table| Some((table.value, table.clicks?)))
+        {
+            last_use[clicks] = last_use[clicks].max(home[table.0]);
+        }
         let crosses = |cut: usize| {
             whole.value_ids().filter(|id| (home[id.0]..last_use[id.0]).contains(&cut)).collect()
         };
@@ -170,6 +175,12 @@ fn find_homes(
     for (node, stage) in whole.nodes.iter().zip(stage_of_node.iter().copied()) {
         home[node.result.0] = stage;
         for id in node.inputs.iter().filter(|id| whole.param_kind(**id).is_some()) {
+            let id = &whole
+                .tables
+                .iter()
+                .find(|it| it.value == *id)
+                .and_then(|it| it.counts_of)
+                .unwrap_or(*id);
             let (first, user) = *holders[id.0].get_or_insert((stage, node.result));
             if first != stage {
                 let [a, b] = [(first, user), (stage, node.result)].map(|(stage, user)| {
@@ -184,6 +195,9 @@ fn find_homes(
             }
             home[id.0] = stage;
         }
+    }
+    for table in &whole.tables {
+        home[table.value.0] = home[table.counts_of.unwrap_or(table.value).0];
     }
     whole.value_ids().for_each(|id| home[id.0] = home[whole.primal(id).0]);
     Ok(())

@@ -30,7 +30,7 @@ impl Partition {
         program.tables.retain(|table| is_own(table.value));
         for (index, table) in program.tables.iter_mut().enumerate() {
             program.values[table.value.0].role = Role::Table(index);
-            for slot in &mut table.slots {
+            for slot in table.slots.iter_mut().chain(&mut table.clicks) {
                 // Slots are the first values of the whole, in their order.
                 if let Role::Slot(own) = program.values[*slot].role {
                     *slot = own;
@@ -48,6 +48,7 @@ impl Partition {
 
     fn receive_as_slots(&self, program: &mut Program, received: &[ValueId]) {
         program.slots.clear();
+        program.sampling = None;
         for id in received {
             program.values[id.0].role = Role::Slot(program.slots.len());
             program.slots.push(match self.whole.role(*id) {

@@ -5,6 +5,8 @@
 //! then scores lose just enough low bits to fit. That depends only on the set of scores, never on
 //! their order or on which worker saw them.
 
+use oxteam_base::Tensor;
+
 use super::next;
 
 const MAX_BUCKETS: usize = 1 << 17;
@@ -45,10 +47,17 @@ fn key(score: f32) -> u64 {
     (signed + (1 << 31)) as u64
 }
 
+/// The opposite, for a key of a score from 0 to 1.
+fn probability(key: u64) -> Option<f64> {
+    let (signed, half) = (key.checked_sub(1 << 31)?, u64::from(0.5f32.to_bits()));
+    let distance = f64::from(f32::from_bits(signed.min((2 * half).checked_sub(signed)?) as u32));
+    Some(if signed <= half { distance } else { 1.0 - distance })
+}
+
 /// A row as the buckets take it; metrics.cu computes the same. As in PaddlePaddle, a label above
 /// 0 is positive and one below 0 is ignored.
 #[inline]
-fn entry(score: f32, label: f32) -> u64 {
+pub(super) fn entry(score: f32, label: f32) -> u64 {
     match label {
         _ if score.is_nan() => NAN_ENTRY,
         0.0.. => (key(score) << 1) | u64::from(label > 0.0),
@@ -76,6 +85,19 @@ impl Auc {
     pub fn merge(&mut self, other: &mut Self) {
         other.flush();
         self.saw_nan |= other.saw_nan;
+        // A few rows wait with the others, as going through all buckets for them would cost more.
+        if other.shift == 0
+            && other.buckets.iter().flat_map(|bucket| bucket.counts).sum::<u64>() < PENDING as u64
+        {
+            for (key, (label, count)) in other
+                .buckets
+                .iter()
+                .flat_map(|it| [it.key; 2].into_iter().zip((0..).zip(it.counts)))
+            {
+                (0..count).for_each(|_| self.add_entry(key << 1 | label));
+            }
+            return;
+        }
         self.coarsen(other.shift.saturating_sub(self.shift));
         let lost = self.shift - other.shift;
         self.absorb(
@@ -112,6 +134,23 @@ impl Auc {
         } else {
             twice_area as f64 / (2.0 * negatives as f64 * positives as f64)
         }
+    }
+
+    pub fn calibration_curve(&mut self) -> Option<Vec<[f64; 2]>> {
+        self.flush();
+        let rows: u64 = self.buckets.iter().flat_map(|bucket| bucket.counts).sum();
+        let (each, mut curve, mut open) =
+            ((rows / (rows / 100).clamp(1, 20)) as f64, Vec::new(), [0.0; 3]);
+        for (index, Bucket { key, counts: [negative, positive] }) in self.buckets.iter().enumerate()
+        {
+            let (count, score) = ((negative + positive) as f64, probability(key << self.shift)?);
+            open = [open[0] + count, open[1] + count * score, open[2] + *positive as f64];
+            if open[0] >= each || (index + 1 == self.buckets.len() && open[0] >= each / 2.0) {
+                curve.push([open[1] / open[0], open[2] / open[0]]);
+                open = [0.0; 3];
+            }
+        }
+        (!curve.is_empty()).then_some(curve)
     }
 
     fn flush(&mut self) {
@@ -160,6 +199,63 @@ impl Auc {
 impl Bucket {
     fn add(&mut self, other: &Self) {
         self.counts = [self.counts[0] + other.counts[0], self.counts[1] + other.counts[1]];
+    }
+}
+
+/// Each row's group and entry, since no group's area is known before the last row.
+#[derive(Clone, Default)]
+pub(super) struct Groups(Vec<[u64; 2]>);
+
+/// A row's group is its first id, if it has one.
+pub(super) fn groups_of(ids: &Tensor) -> impl Iterator<Item = Option<u64>> {
+    (0..ids.rows()).map(|row| ids.ids()[ids.row_range(row)].first().copied())
+}
+
+impl Groups {
+    pub fn add(
+        &mut self,
+        groups: impl Iterator<Item = Option<u64>>,
+        entries: impl Iterator<Item = u64>,
+    ) {
+        let rows = groups.zip(entries).filter(|(_, entry)| *entry != IGNORED_ENTRY);
+        self.0.extend(rows.filter_map(|(group, entry)| Some([group?, entry])));
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.0.extend(&other.0);
+    }
+
+    pub fn write(&mut self, words: &mut Vec<u64>) {
+        self.0.sort_unstable();
+        words.push(self.0.len() as u64);
+        words.extend(self.0.as_flattened());
+    }
+
+    pub fn read(words: &mut impl Iterator<Item = u64>) -> Self {
+        Self((0..next(words)).map_while(|_| Some([words.next()?, words.next()?])).collect())
+    }
+
+    /// Over the groups that have both classes.
+    pub fn value(&mut self) -> f64 {
+        self.0.sort_unstable();
+        let (mut sum, mut rows) = (0.0, 0);
+        for group in self.0.chunk_by(|a, b| a[0] == b[0]) {
+            let (mut negatives, mut positives, mut twice_area) = (0, 0, 0.0);
+            for tied in group.chunk_by(|a, b| a[1] >> 1 == b[1] >> 1) {
+                let positive = tied.iter().filter(|row| row[1] & 1 == 1).count();
+                twice_area += positive as f64 * (2 * negatives + tied.len() - positive) as f64;
+                (negatives, positives) = (negatives + tied.len() - positive, positives + positive);
+            }
+            if group[group.len() - 1][1] == NAN_ENTRY {
+                return f64::NAN;
+            }
+            if negatives > 0 && positives > 0 {
+                sum +=
+                    group.len() as f64 * twice_area / (2.0 * negatives as f64 * positives as f64);
+                rows += group.len();
+            }
+        }
+        sum / rows as f64
     }
 }
 

@@ -3,61 +3,77 @@
 //! Each metric appends to a journal: AUC a word per row, and the others a sum per batch. The host
 //! reads a journal into the same tallies that a CPU scope fills, so both give the same guarantees.
 
-use oxteam_base::Result;
+use oxteam_base::{Batch, Result};
 
-use super::{Stats, Total};
+use super::{Stats, Tally, auc};
 use crate::cuda::{Lane, Memory, View};
-use crate::{MetricOp, Program, ValueId};
+use crate::{MetricOp, Program, Role, ValueId};
 
 /// Words per journal, and so for AUC the rows between two waits for the device.
 const AUC_WORDS: usize = 1 << 20;
 const SUM_WORDS: usize = 1 << 14;
 
+/// The total or the buckets that a journal goes into.
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    Loss,
+    Metric(usize),
+    Labels(usize),
+}
+
 struct Journal {
     op: MetricOp,
+    inputs: Vec<ValueId>,
+    target: Target,
     memory: Option<Memory>,
     capacity: usize,
     used: usize,
     /// The terms behind the sums that it holds.
     terms: u64,
+    /// For GAUC, the group of each word, which never leaves the host.
+    groups: Vec<Option<u64>>,
 }
 
-/// One journal per metric, then one for the loss.
 pub(crate) struct Journals(Vec<Journal>);
 
 impl Journals {
     pub fn new(program: &Program) -> Self {
-        let ops = program
-            .metrics
-            .iter()
-            .map(|metric| metric.op)
-            .chain(program.loss.map(|_| MetricOp::Mean));
-        Self(ops.map(|op| Journal { op, memory: None, capacity: 0, used: 0, terms: 0 }).collect())
+        let new = |op, inputs: &[ValueId], target| {
+            let (inputs, groups) = (inputs.to_vec(), Vec::new());
+            Journal { op, inputs, target, memory: None, capacity: 0, used: 0, terms: 0, groups }
+        };
+        let mut all = Vec::new();
+        for (index, metric) in
+            program.metrics.iter().enumerate().filter(|(_, it)| !it.inputs.is_empty())
+        {
+            all.push(new(metric.op, &metric.inputs, Target::Metric(index)));
+            all.extend(
+                Tally::new(metric)
+                    .labels
+                    .map(|_| new(MetricOp::Sum, &metric.inputs[1..], Target::Labels(index))),
+            );
+        }
+        all.extend(program.loss.map(|loss| new(MetricOp::Mean, &[loss], Target::Loss)));
+        Self(all)
     }
 
     /// Queues a batch's entries, and a copy of its loss's sum to the address `loss_copy`.
     pub fn record(
         &mut self,
-        program: &Program,
+        (program, batch): (&Program, &Batch),
         lane: &Lane,
         view: impl Fn(ValueId) -> View,
         loss_copy: u64,
         stats: &mut Stats,
     ) -> Result<()> {
-        let metrics = program.metrics.iter().map(|metric| (&metric.inputs[..], 0));
-        for (index, (inputs, copy)) in metrics
-            .chain(program.loss.iter().map(|loss| (std::slice::from_ref(loss), loss_copy)))
-            .enumerate()
-            .filter(|(_, (inputs, _))| !inputs.is_empty())
-        {
+        for journal in &mut self.0 {
             let (values, labels) =
-                (view(inputs[0]), inputs.get(1).map(|label| view(*label)).unwrap_or_default());
-            let journal = &mut self.0[index];
-            let terms = if inputs.len() == 1 { values.len } else { labels.len };
-            let (words, usual) =
-                if journal.op == MetricOp::Auc { (terms, AUC_WORDS) } else { (1, SUM_WORDS) };
+                (view(journal.inputs[0]), journal.inputs.get(1).copied().map(&view));
+            let (terms, labels) = (labels.unwrap_or(values).len, labels.unwrap_or_default());
+            let is_area = matches!(journal.op, MetricOp::Auc | MetricOp::Gauc);
+            let (words, usual) = if is_area { (terms, AUC_WORDS) } else { (1, SUM_WORDS) };
             if journal.used + words > journal.capacity {
-                journal.drain(lane, stats, index)?;
+                journal.drain(lane, stats)?;
             }
             if words > journal.capacity {
                 journal.memory = Some(lane.allocate(8 * usual.max(words))?);
@@ -65,17 +81,22 @@ impl Journals {
             }
             let entry =
                 journal.memory.as_ref().map_or(0, Memory::address) + 8 * journal.used as u64;
-            match journal.op {
-                MetricOp::Auc => lane.run(
+            let (op, copy) =
+                (journal.op as u32, if journal.target == Target::Loss { loss_copy } else { 0 });
+            match is_area {
+                true => lane.run(
                     "metric_auc",
                     terms,
                     &[&terms, &values, &values.width, &labels, &entry],
-                )?,
-                op => lane.run(
+                ),
+                false => lane.run(
                     "metric_sum",
                     1,
-                    &[&terms, &(op as u32), &values, &values.width, &labels, &entry, &copy],
-                )?,
+                    &[&terms, &op, &values, &values.width, &labels, &entry, &copy],
+                ),
+            }?;
+            if let Some(Role::Slot(slot)) = journal.inputs.get(2).map(|id| program.role(*id)) {
+                journal.groups.extend(auc::groups_of(&batch.columns[slot]));
             }
             journal.used += words;
             journal.terms += terms as u64;
@@ -85,28 +106,33 @@ impl Journals {
 
     /// Waits for the device, and moves everything into `stats`.
     pub fn drain(&mut self, lane: &Lane, stats: &mut Stats) -> Result<()> {
-        self.0
-            .iter_mut()
-            .enumerate()
-            .try_for_each(|(index, journal)| journal.drain(lane, stats, index))
+        self.0.iter_mut().try_for_each(|journal| journal.drain(lane, stats))
     }
 }
 
 impl Journal {
-    fn drain(&mut self, lane: &Lane, stats: &mut Stats, index: usize) -> Result<()> {
+    fn drain(&mut self, lane: &Lane, stats: &mut Stats) -> Result<()> {
         let Some(memory) = self.memory.as_ref().filter(|_| self.used > 0) else { return Ok(()) };
         let mut words = vec![0u64; std::mem::take(&mut self.used)];
         lane.read(&mut words, memory.address())?;
-        let terms = std::mem::take(&mut self.terms);
-        let total: &mut Total = match stats.metrics.get_mut(index) {
-            Some(tally) if self.op == MetricOp::Auc => {
-                words.into_iter().for_each(|entry| tally.auc.add_entry(entry));
+        let (terms, words) = (std::mem::take(&mut self.terms), words.into_iter());
+        let total = match (self.target, self.op) {
+            (Target::Metric(index), MetricOp::Auc) => {
+                words.for_each(|entry| stats.metrics[index].auc.add_entry(entry));
                 return Ok(());
             }
-            Some(tally) => &mut tally.total,
-            None => &mut stats.loss,
+            (Target::Metric(index), MetricOp::Gauc) => {
+                stats.metrics[index]
+                    .groups
+                    .get_or_insert_default()
+                    .add(self.groups.drain(..), words);
+                return Ok(());
+            }
+            (Target::Metric(index), _) => &mut stats.metrics[index].total,
+            (Target::Labels(index), _) => stats.metrics[index].labels.get_or_insert_default(),
+            (Target::Loss, _) => &mut stats.loss,
         };
-        words.into_iter().for_each(|sum| total.sum.add(f64::from_bits(sum)));
+        words.for_each(|sum| total.sum.add(f64::from_bits(sum)));
         total.count += terms;
         Ok(())
     }

@@ -1,7 +1,7 @@
 // The loss and the metrics of one batch, written to a scope's journals.
 
 // In the order of `MetricOp`.
-enum MetricOp : u32 { AUC, LOG_LOSS, ACCURACY, TOTAL, AVERAGE };
+enum MetricOp : u32 { AUC, LOG_LOSS, ACCURACY, TOTAL, AVERAGE, GAUC, CALIBRATION, NORMALIZED_ENTROPY, MAE, RMSE };
 
 // As in auc.rs.
 #define IGNORED_ENTRY 0xFFFFFFFFFFFFFFFFull
@@ -24,10 +24,13 @@ KERNEL metric_auc(u32 rows, const float* scores, u32 width, const float* labels,
 __device__ inline double surprise(double p) { return -log(p < 1e-7 ? 1e-7 : p > 1.0 ? 1.0 : p); }
 
 __device__ inline double metric_term(u32 op, const float* values, u32 width, const float* labels, u32 at) {
-    if (op == TOTAL || op == AVERAGE) return values[at];
+    if (op == TOTAL || op == AVERAGE || op == CALIBRATION) return values[at];
     const float* p = values + at * width;
     const float label = labels[at];
-    if (op == LOG_LOSS) {
+    const double error = (double)p[0] - label;
+    if (op == MAE) return error < 0.0 ? -error : error;
+    if (op == RMSE) return error * error;
+    if (op == LOG_LOSS || op == NORMALIZED_ENTROPY) {
         if (width == 1) return label * surprise(p[0]) + (1.0 - label) * surprise(1.0 - p[0]);
         return label >= 0.0f && label < width ? surprise(p[(u32)label]) : __uint_as_float(0x7FC00000u);
     }

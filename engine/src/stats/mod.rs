@@ -7,9 +7,9 @@ mod journal;
 use std::collections::BTreeMap;
 
 use oxteam_base::config::require;
-use oxteam_base::{Result, Rule, Tensor, ValueType};
+use oxteam_base::{Dtype, Result, Rule, Tensor, ValueType};
 
-use self::auc::Auc;
+use self::auc::{Auc, Groups};
 use self::exact_sum::ExactSum;
 pub(crate) use self::journal::Journals;
 use crate::{MetricOp, Program, ValueId};
@@ -32,7 +32,23 @@ impl MetricSpec {
             (MetricOp::Sum | MetricOp::Mean, _) => {
                 require(inputs.len() == 1, "inputs", "takes one input").map(|()| None)
             }
+            (MetricOp::Gauc, [prediction, label, group]) if group.dtype() == Dtype::U64 => {
+                Self::check(MetricOp::Auc, &[prediction, label])
+            }
+            (MetricOp::Gauc, _) => {
+                let takes =
+                    "takes a prediction, a label, and the `id` or `category` slot to group by";
+                require(false, "inputs", takes).map(|()| None)
+            }
             (_, [prediction, label]) => {
+                let takes_classes =
+                    matches!(op, MetricOp::Auc | MetricOp::LogLoss | MetricOp::Accuracy);
+                let is_single = takes_classes || prediction.width() == 1;
+                require(
+                    is_single,
+                    "inputs",
+                    format!("takes one prediction per row, not {prediction}"),
+                )?;
                 let fits = label.width() == 1
                     && !label.is_variable_length()
                     && !prediction.is_variable_length();
@@ -44,7 +60,9 @@ impl MetricSpec {
                     ),
                 )?;
                 Ok(match (op, prediction.width()) {
-                    (MetricOp::Auc, _) => None,
+                    (MetricOp::Auc | MetricOp::Calibration | MetricOp::Mae | MetricOp::Rmse, _) => {
+                        None
+                    }
                     (_, 1) => Some(Rule::Probability),
                     (_, classes) => Some(Rule::Class(classes as u64)),
                 })
@@ -89,11 +107,36 @@ impl Total {
     }
 }
 
-/// A metric uses one of its two tallies.
+/// A metric uses one or two of these.
 #[derive(Clone, Default)]
 struct Tally {
     total: Total,
     auc: Auc,
+    labels: Option<Total>,
+    groups: Option<Groups>,
+}
+
+impl Tally {
+    fn new(metric: &MetricSpec) -> Self {
+        let labels = matches!(metric.op, MetricOp::Calibration | MetricOp::NormalizedEntropy)
+            .then(Total::default);
+        Self {
+            labels,
+            groups: (metric.op == MetricOp::Gauc).then(Groups::default),
+            ..Self::default()
+        }
+    }
+
+    fn read(metric: &MetricSpec, words: &mut impl Iterator<Item = u64>) -> Self {
+        let Self { labels, groups, .. } = Self::new(metric);
+        let (total, auc) = (Total::read(words), Auc::read(words));
+        Self {
+            total,
+            auc,
+            labels: labels.map(|_| Total::read(words)),
+            groups: groups.map(|_| Groups::read(words)),
+        }
+    }
 }
 
 /// The loss, metrics and named accumulators of the batches that one worker, or all, have seen.
@@ -107,7 +150,7 @@ pub struct Stats {
 impl Stats {
     /// Empty statistics for the metrics of `program`.
     pub fn new(program: &Program) -> Self {
-        Self { metrics: vec![Tally::default(); program.metrics.len()], ..Self::default() }
+        Self { metrics: program.metrics.iter().map(Tally::new).collect(), ..Self::default() }
     }
 
     /// Counts a batch that was computed on the CPU, and returns its mean loss.
@@ -122,12 +165,30 @@ impl Stats {
             match metric.op {
                 MetricOp::Auc => rows()
                     .for_each(|(scores, label)| tally.auc.add(scores[scores.len() - 1], label)),
-                MetricOp::LogLoss => _ = tally.total.add_batch(rows().map(log_loss)),
+                MetricOp::Gauc => {
+                    let entries =
+                        rows().map(|(scores, label)| auc::entry(scores[scores.len() - 1], label));
+                    tally
+                        .groups
+                        .get_or_insert_default()
+                        .add(auc::groups_of(value(metric.inputs[2])), entries);
+                }
+                MetricOp::Mae => _ = tally.total.add_batch(rows().map(|row| error(row).abs())),
+                MetricOp::Rmse => _ = tally.total.add_batch(rows().map(|row| error(row).powi(2))),
+                MetricOp::LogLoss | MetricOp::NormalizedEntropy => {
+                    _ = tally.total.add_batch(rows().map(log_loss))
+                }
                 MetricOp::Accuracy => {
                     _ = tally.total.add_batch(rows().map(|row| f64::from(is_correct(row))))
                 }
-                MetricOp::Sum | MetricOp::Mean => _ = tally.total.add_batch(widen(first)),
+                MetricOp::Sum | MetricOp::Mean | MetricOp::Calibration => {
+                    _ = tally.total.add_batch(widen(first))
+                }
             }
+            tally
+                .labels
+                .iter_mut()
+                .for_each(|labels| _ = labels.add_batch(widen(value(metric.inputs[1]))));
         }
         program.loss.map(|loss| self.loss.add_batch(widen(value(loss))))
     }
@@ -146,6 +207,14 @@ impl Stats {
         for (mine, theirs) in self.metrics.iter_mut().zip(&mut other.metrics) {
             mine.total.merge(&theirs.total);
             mine.auc.merge(&mut theirs.auc);
+            mine.labels
+                .iter_mut()
+                .zip(&theirs.labels)
+                .for_each(|(mine, theirs)| mine.merge(theirs));
+            mine.groups
+                .iter_mut()
+                .zip(&theirs.groups)
+                .for_each(|(mine, theirs)| mine.merge(theirs));
         }
         for (name, sum) in &other.accumulators {
             self.accumulators.entry(name.clone()).or_default().merge(sum);
@@ -159,6 +228,8 @@ impl Stats {
         for tally in &mut self.metrics {
             tally.total.write(&mut words);
             tally.auc.write(&mut words);
+            tally.labels.iter().for_each(|labels| labels.write(&mut words));
+            tally.groups.iter_mut().for_each(|groups| groups.write(&mut words));
         }
         for (name, sum) in &self.accumulators {
             words.push(name.len() as u64);
@@ -172,11 +243,8 @@ impl Stats {
     pub fn from_words(program: &Program, words: &[u64]) -> Self {
         let mut words = words.iter().copied();
         let loss = Total::read(&mut words);
-        let metrics = program
-            .metrics
-            .iter()
-            .map(|_| Tally { total: Total::read(&mut words), auc: Auc::read(&mut words) })
-            .collect();
+        let metrics =
+            program.metrics.iter().map(|metric| Tally::read(metric, &mut words)).collect();
         let mut accumulators = BTreeMap::new();
         while let Some(length) = words.next() {
             let name: Vec<u8> =
@@ -195,11 +263,35 @@ impl Stats {
     /// The program's metric of this number. NaN where it is undefined, as AUC is on one class.
     pub fn metric(&mut self, program: &Program, index: usize) -> f64 {
         let tally = &mut self.metrics[index];
+        let mean_label = tally.labels.as_ref().map_or(f64::NAN, Total::mean);
+        let relative_to = |base: f64| if base > 0.0 { tally.total.mean() / base } else { f64::NAN };
         match program.metrics[index].op {
             MetricOp::Auc => tally.auc.value(),
             MetricOp::Sum => tally.total.sum.value(),
-            MetricOp::LogLoss | MetricOp::Accuracy | MetricOp::Mean => tally.total.mean(),
+            MetricOp::LogLoss | MetricOp::Accuracy | MetricOp::Mean | MetricOp::Mae => {
+                tally.total.mean()
+            }
+            MetricOp::Rmse => tally.total.mean().sqrt(),
+            MetricOp::Gauc => tally.groups.as_mut().map_or(f64::NAN, Groups::value),
+            MetricOp::Calibration => relative_to(mean_label),
+            MetricOp::NormalizedEntropy => {
+                relative_to([mean_label, 1.0 - mean_label].map(|p| -p * p.ln()).iter().sum())
+            }
         }
+    }
+
+    /// The rows whose loss was counted.
+    pub fn rows(&self) -> u64 {
+        self.loss.count
+    }
+
+    /// For each AUC whose scores are probabilities: its name, and in bins of equally many rows, the
+    /// mean score and the share of positives.
+    pub fn calibration_curves(&mut self, program: &Program) -> Vec<(String, Vec<[f64; 2]>)> {
+        let curves = program.metric_names().zip(&mut self.metrics);
+        curves
+            .filter_map(|(name, tally)| Some((name.to_owned(), tally.auc.calibration_curve()?)))
+            .collect()
     }
 
     /// Every metric in order, then every accumulator by name.
@@ -225,6 +317,10 @@ fn labelled<'a>(
     labels: &'a Tensor,
 ) -> impl Iterator<Item = (&'a [f32], f32)> {
     predictions.floats().chunks_exact(predictions.width()).zip(labels.floats().iter().copied())
+}
+
+fn error((prediction, label): (&[f32], f32)) -> f64 {
+    f64::from(prediction[0]) - f64::from(label)
 }
 
 fn log_loss((prediction, label): (&[f32], f32)) -> f64 {

@@ -1,13 +1,21 @@
 //! A growing stripe's map from ids to rows.
 //!
 //! It is an open-addressing table of our own because a look-up's one cache miss must be
-//! prefetched a dozen ids ahead, which general hash maps do not offer.
+//! prefetched a dozen ids ahead, which general hash maps do not offer. A large one is many
+//! buckets, each of which grows or splits by itself, so no rehash takes more than milliseconds.
 
 use oxteam_base::{mix64, prefer_huge_pages};
 
-use super::ABSENT;
+use super::{ABSENT, STRIPES};
 use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
 use crate::simd::prefetch;
+
+/// The most that the index takes for each id, which is just after it has grown.
+pub const INDEX_BYTES: usize = 22;
+/// A bucket with more ids is split.
+const BUCKET_IDS: usize = if cfg!(test) { 100 } else { 1 << 19 };
+/// Rows are numbered below this, which leaves a bit to their table.
+pub(super) const MOST_ROWS: usize = (1 << 31) - 1;
 
 /// Twelve bytes: the id is split so that the entry needs no padding.
 #[derive(Clone, Copy)]
@@ -24,65 +32,116 @@ impl Entry {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Index {
+/// There was no memory, or no row number, for another id.
+#[derive(Debug)]
+pub(super) struct Full;
+
+/// The ids whose hashes agree in `depth` bits. It is at most three quarters full.
+struct Bucket {
     entries: Vec<Entry>,
     len: usize,
+    depth: u32,
 }
 
-impl Index {
-    /// Makes room for `more` ids, keeping at most three quarters full. False if there is none.
-    pub fn reserve(&mut self, more: usize) -> bool {
-        let needed = self.len + more;
-        if 4 * needed <= 3 * self.entries.len() {
-            return true;
-        }
-        let (size, mut entries) = ((2 * needed).max(64), Vec::new());
-        if needed >= ABSENT as usize || entries.try_reserve_exact(size).is_err() {
-            return false;
-        }
+impl Bucket {
+    fn for_ids(ids: usize, depth: u32) -> Result<Self, Full> {
+        let (size, mut entries) = ((ids * INDEX_BYTES / size_of::<Entry>()).max(16), Vec::new());
+        entries.try_reserve_exact(size).map_err(|_| Full)?;
         prefer_huge_pages(&mut entries);
         entries.resize(size, VACANT);
-        for entry in std::mem::replace(&mut self.entries, entries)
-            .into_iter()
-            .filter(|entry| entry.row != ABSENT)
-        {
-            let at = self.probe(entry.id());
-            self.entries[at] = entry;
+        Ok(Self { entries, len: 0, depth })
+    }
+
+    fn occupied(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.row != ABSENT)
+    }
+
+    /// Entries come nearly in the order of their homes, so this writes nearly in order too.
+    fn copy_where(
+        &self,
+        wanted: impl Fn(u64) -> bool,
+        ids: usize,
+        depth: u32,
+    ) -> Result<Self, Full> {
+        let mut copy = Self::for_ids(ids, depth)?;
+        for (entry, hash) in self.occupied().map(|entry| (entry, mix64(entry.id()))) {
+            if wanted(hash) {
+                let at = copy.probe(entry.id(), hash);
+                (copy.entries[at], copy.len) = (*entry, copy.len + 1);
+            }
         }
-        true
+        Ok(copy)
     }
 
     #[inline]
-    fn prefetch(&self, id: u64) {
-        prefetch(&self.entries, self.home(id));
+    fn home(&self, hash: u64) -> usize {
+        ((u128::from(hash) * self.entries.len() as u128) >> 64) as usize
     }
 
-    /// Fills in the rows of `refs`, whose ids are in `ids`. An unseen id is `ABSENT` or, with
-    /// `grow`, gets the row that `append` makes for it. Growing needs room from `reserve`.
+    /// The entry that holds `id`, or the vacant one where it belongs.
+    #[inline]
+    fn probe(&self, id: u64, hash: u64) -> usize {
+        let mut at = self.home(hash);
+        while self.entries[at].id() != id && self.entries[at].row != ABSENT {
+            at = if at + 1 == self.entries.len() { 0 } else { at + 1 };
+        }
+        at
+    }
+}
+
+pub(super) struct Index {
+    buckets: Vec<Bucket>,
+    /// The bucket for each value of the hash's bits above those that choose the stripe.
+    directory: Vec<u32>,
+    len: usize,
+}
+
+impl Default for Index {
+    fn default() -> Self {
+        let buckets = vec![Bucket { entries: vec![VACANT; 16], len: 0, depth: 0 }];
+        Self { buckets, directory: vec![0], len: 0 }
+    }
+}
+
+impl Index {
+    /// With room for about so many ids.
+    pub fn for_ids(ids: usize) -> Result<Self, Full> {
+        let count = ids.div_ceil(BUCKET_IDS).next_power_of_two();
+        let buckets = (0..count).map(|_| Bucket::for_ids(ids / count, count.ilog2()));
+        Ok(Self {
+            buckets: buckets.collect::<Result<_, _>>()?,
+            directory: (0..count as u32).collect(),
+            len: 0,
+        })
+    }
+
+    /// Fills in the rows of `refs`, whose ids are in `ids`. An unseen id gets the row that `append`
+    /// makes for it, unless that is `ABSENT`.
     #[inline]
     pub fn find_rows(
         &mut self,
         ids: &[u64],
         refs: &mut [RowRef],
-        grow: bool,
         mut append: impl FnMut(u64) -> u32,
-    ) {
-        if self.entries.is_empty() {
-            return;
-        }
+    ) -> Result<(), Full> {
         let id_of = |at: &RowRef| ids[at.position as usize];
         refs.iter().take(PREFETCH_DISTANCE).for_each(|at| self.prefetch(id_of(at)));
         for next in 0..refs.len() {
             refs.get(next + PREFETCH_DISTANCE).inspect(|ahead| self.prefetch(id_of(ahead)));
             let id = id_of(&refs[next]);
-            let at = self.probe(id);
-            if grow && self.entries[at].row == ABSENT {
-                self.entries[at] = Entry { id: bytemuck::cast(id), row: append(id) };
-                self.len += 1;
-            }
-            refs[next].row = self.entries[at].row;
+            refs[next].row = self.row_of(id, || append(id))?;
         }
+        Ok(())
+    }
+
+    /// Adds an id, or moves it to another row.
+    pub fn set(&mut self, id: u64, row: u32) -> Result<(), Full> {
+        if self.row_of(id, || row)? != row {
+            let number = self.bucket_of(mix64(id));
+            let at = self.buckets[number].probe(id, mix64(id));
+            self.buckets[number].entries[at].row = row;
+        }
+        Ok(())
     }
 
     pub fn len(&self) -> usize {
@@ -91,21 +150,96 @@ impl Index {
 
     /// Each id and its row.
     pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        self.entries.iter().filter(|entry| entry.row != ABSENT).map(|entry| (entry.id(), entry.row))
+        self.buckets.iter().flat_map(Bucket::occupied).map(|entry| (entry.id(), entry.row))
     }
 
     #[inline]
-    fn home(&self, id: u64) -> usize {
-        ((u128::from(mix64(id)) * self.entries.len() as u128) >> 64) as usize
+    pub fn prefetch(&self, id: u64) {
+        let bucket = &self.buckets[self.bucket_of(mix64(id))];
+        prefetch(&bucket.entries, bucket.home(mix64(id)));
     }
 
-    /// The entry that holds `id`, or the vacant one where it belongs.
     #[inline]
-    fn probe(&self, id: u64) -> usize {
-        let mut at = self.home(id);
-        while self.entries[at].id() != id && self.entries[at].row != ABSENT {
-            at = if at + 1 == self.entries.len() { 0 } else { at + 1 };
+    fn row_of(&mut self, id: u64, append: impl FnOnce() -> u32) -> Result<u32, Full> {
+        let (hash, number) = (mix64(id), self.bucket_of(mix64(id)));
+        let bucket = &mut self.buckets[number];
+        let at = bucket.probe(id, hash);
+        if bucket.entries[at].row != ABSENT {
+            return Ok(bucket.entries[at].row);
         }
-        at
+        // A bucket that could not grow keeps a vacant entry, which ends every probe.
+        if bucket.len + 2 > bucket.entries.len() || self.len >= MOST_ROWS {
+            return Err(Full);
+        }
+        let row = append();
+        if row != ABSENT {
+            bucket.entries[at] = Entry { id: bytemuck::cast(id), row };
+            (bucket.len, self.len) = (bucket.len + 1, self.len + 1);
+            if 4 * bucket.len > 3 * bucket.entries.len() {
+                self.grow(number)?;
+            }
+        }
+        Ok(row)
+    }
+
+    #[inline]
+    fn bucket_of(&self, hash: u64) -> usize {
+        self.directory[(hash as usize / STRIPES) & (self.directory.len() - 1)] as usize
+    }
+
+    #[cold]
+    fn grow(&mut self, number: usize) -> Result<(), Full> {
+        let (full, high) = (&self.buckets[number], self.buckets.len() as u32);
+        let (len, depth) = (full.len, full.depth);
+        let is_high = |hash: u64| (hash as usize / STRIPES) >> depth & 1 == 1;
+        // Ids that were chosen for their hashes must not blow the directory up.
+        if len <= BUCKET_IDS || depth >= 16 {
+            self.buckets[number] = full.copy_where(|_| true, len, depth)?;
+            return Ok(());
+        }
+        let highs = full.occupied().filter(|entry| is_high(mix64(entry.id()))).count();
+        let upper = full.copy_where(is_high, highs, depth + 1)?;
+        self.buckets[number] = full.copy_where(|hash| !is_high(hash), len - highs, depth + 1)?;
+        self.buckets.push(upper);
+        if self.directory.len() == 1 << depth {
+            self.directory.extend_from_within(..);
+        }
+        for (bits, bucket) in self.directory.iter_mut().enumerate() {
+            if *bucket as usize == number && bits >> depth & 1 == 1 {
+                *bucket = high;
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[test]
+    fn it_maps_as_a_hash_map_does_and_no_bucket_grows_large() {
+        let mut rng = fastrand::Rng::with_seed(8);
+        for mut index in [Index::default(), Index::for_ids(700).unwrap()] {
+            let mut expected = HashMap::new();
+            for row in 0..20_000 {
+                let id = rng.u64(..9000).wrapping_mul(0x1234_5678_9ABC_DEF1);
+                assert_eq!(
+                    index.row_of(id, || ABSENT).unwrap(),
+                    expected.get(&id).copied().unwrap_or(ABSENT)
+                );
+                index.set(id, row).unwrap();
+                expected.insert(id, row);
+            }
+            assert_eq!(
+                (index.len(), index.entries().collect::<HashMap<_, _>>()),
+                (expected.len(), expected)
+            );
+            assert!(index.buckets.iter().all(|bucket| bucket.len < 2 * BUCKET_IDS));
+            let entries: usize = index.buckets.iter().map(|bucket| bucket.entries.len()).sum();
+            assert!(entries * size_of::<Entry>() <= INDEX_BYTES * index.len());
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! Summing several batches' gradients of one table.
 
 use super::stripes::STRIPES;
-use super::{Distinct, Table, WorkingSet};
-use crate::Optimizer;
+use super::{Distinct, WorkingSet};
 use crate::optimizer::RowRef;
+use crate::program::TableSpec;
 use crate::simd::{specialize_width, vectorized, zip_row};
 
 /// One batch's gradient for each of its distinct ids.
@@ -13,20 +13,30 @@ pub(crate) struct TableGradient {
     /// For a table on the host: the rows by stripe, as the batch's pull found them.
     refs: Vec<RowRef>,
     stripe_ends: [u32; STRIPES],
-    /// For a table on a GPU.
+    /// For a table on a GPU, and one that counts.
     pub ids: Vec<u64>,
+    /// For the latter, each id's shows and clicks.
+    pub counts: Vec<[f32; 2]>,
 }
+
+/// A gradient, and its weight in a sum.
+pub(crate) type Part<'a> = (&'a TableGradient, f32);
 
 impl TableGradient {
     pub fn clear(&mut self) {
         self.values.clear();
         self.refs.clear();
         self.ids.clear();
+        self.counts.clear();
         self.stripe_ends = [0; STRIPES];
     }
 
     /// It will be the gradient of the rows that were pulled into `set`.
-    pub fn locate(&mut self, set: &WorkingSet) {
+    pub fn locate(&mut self, set: &WorkingSet, table: &TableSpec) {
+        if table.desc.is_counted() {
+            set.distinct.ids().clone_into(&mut self.ids);
+            self.counts.clone_from(&set.counts);
+        }
         self.refs.clone_from(&set.refs);
         self.stripe_ends = set.stripe_ends;
     }
@@ -44,10 +54,11 @@ impl TableGradient {
 
 #[derive(Default)]
 pub(crate) struct Merger {
-    distinct: Distinct,
-    sums: Vec<f32>,
-    refs: Vec<RowRef>,
-    every_row: Vec<RowRef>,
+    pub(super) distinct: Distinct,
+    pub(super) sums: Vec<f32>,
+    pub(super) counts: Vec<[f32; 2]>,
+    pub(super) refs: Vec<RowRef>,
+    pub(super) every_row: Vec<RowRef>,
 }
 
 impl Merger {
@@ -80,44 +91,49 @@ impl Merger {
             },
         );
     }
-}
 
-impl Table {
-    /// Updates one stripe from the weighted sum of the parts.
-    pub fn apply_parts<'a>(
-        &self,
-        optimizer: &Optimizer,
-        step: u64,
+    /// Sums one stripe of the parts by `key`. Each of `refs` then has a key as its row, and the position of its sum.
+    pub(super) fn merge_stripe(
+        &mut self,
+        parts: &[Part<'_>],
         stripe: usize,
-        parts: impl Iterator<Item = (&'a TableGradient, f32)> + Clone,
-        merger: &mut Merger,
+        dim: usize,
+        key: impl Fn(&TableGradient, &RowRef) -> u64,
     ) {
-        let (dim, distinct) = (self.dim, &mut merger.distinct);
-        distinct.reset(parts.clone().map(|(part, _)| part.in_stripe(stripe).len()).sum());
-        parts.clone().for_each(|(part, _)| {
-            _ = distinct.add(part.in_stripe(stripe).iter().map(|at| at.row.into()))
+        self.distinct.reset(parts.iter().map(|(part, _)| part.in_stripe(stripe).len()).sum());
+        for (part, _) in parts {
+            self.distinct.add(part.in_stripe(stripe).iter().map(|at| key(part, at)));
+        }
+        self.sum_stripe(parts, stripe, dim);
+        self.refs.clear();
+        let keys = self.distinct.ids().iter().zip(0..);
+        self.refs.extend(keys.map(|(row, position)| RowRef { row: *row as u32, position }));
+    }
+
+    /// After `merge_stripe`. Counts are not weighted.
+    pub(super) fn sum_counts(&mut self, parts: &[Part<'_>], stripe: usize) {
+        self.counts.clear();
+        self.counts.resize(self.refs.len(), [0.0; 2]);
+        let counts = parts.iter().flat_map(|(part, _)| {
+            part.in_stripe(stripe).iter().map(|at| part.counts[at.position as usize])
         });
+        for ([shows, clicks], position) in counts.zip(self.distinct.positions()) {
+            let sum = &mut self.counts[*position as usize];
+            *sum = [sum[0] + shows, sum[1] + clicks];
+        }
+    }
+
+    fn sum_stripe(&mut self, parts: &[Part<'_>], stripe: usize, dim: usize) {
         vectorized(
             #[inline(always)]
             || {
                 specialize_width!(dim => {
-                    let rows = parts.flat_map(|(part, weight)| {
-                        part.in_stripe(stripe).iter().map(move |at| (&part.values[at.position as usize * dim..][..dim], weight))
+                    let rows = parts.iter().flat_map(|(part, weight)| {
+                        part.in_stripe(stripe).iter().map(move |at| (&part.values[at.position as usize * dim..][..dim], *weight))
                     });
-                    merger.sum(rows, dim)
+                    self.sum(rows, dim)
                 })
             },
         );
-        let Merger { distinct, sums, refs, every_row } = merger;
-        refs.clear();
-        refs.extend(
-            distinct
-                .ids()
-                .iter()
-                .zip(0..)
-                .map(|(row, position)| RowRef { row: *row as u32, position }),
-        );
-        sums.resize(sums.len() + dim, 0.0);
-        self.update(optimizer, step, self.stripes.lock(stripe).store(), refs, sums, every_row);
     }
 }

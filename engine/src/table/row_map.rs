@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use oxteam_base::{Error, ErrorKind, Result};
 
-use super::WorkingSet;
 use super::index::Index;
 use super::stripes::{STRIPES, Stripes};
+use super::{ABSENT, WorkingSet};
 
 pub(crate) struct RowMap {
     stripes: Stripes<Index>,
@@ -33,13 +33,10 @@ impl RowMap {
         set.sort_by_hash();
         let WorkingSet { distinct, refs, stripe_ends, .. } = set;
         self.stripes.visit(stripe_ends, 0, false, |index, range| {
-            if grow && !index.reserve(range.len()) {
-                return Err(Error::new(ErrorKind::Io, "out of host memory for its ids"));
-            }
-            index.find_rows(distinct.ids(), &mut refs[range], grow, |_| {
-                self.len.fetch_add(1, Ordering::Relaxed) as u32
-            });
-            Ok(())
+            let append =
+                |_| if grow { self.len.fetch_add(1, Ordering::Relaxed) as u32 } else { ABSENT };
+            let found = index.find_rows(distinct.ids(), &mut refs[range], append);
+            found.map_err(|_| Error::new(ErrorKind::Io, "out of host memory for its ids"))
         })?;
         refs.iter().for_each(|at| rows[at.position as usize] = at.row);
         Ok(())

@@ -88,6 +88,8 @@ pub(crate) struct WorkingSet {
     pub distinct: Distinct,
     /// The pulled rows, in the order of the distinct ids.
     pub rows: Tensor,
+    /// For a table that counts: each distinct id's shows and clicks in the batch.
+    pub counts: Vec<[f32; 2]>,
     /// For each slot of the batch, its part of the positions and whether it is `single`.
     by_slot: Vec<(Range<usize>, bool)>,
     /// The distinct ids by stripe, and where each stripe's end.
@@ -102,6 +104,7 @@ impl WorkingSet {
         Self {
             distinct: Distinct::default(),
             rows: Tensor::empty(&ValueType::floats([dim])),
+            counts: Vec::new(),
             by_slot: vec![(0..0, false); slots],
             refs: Vec::new(),
             stripe_ends: [0; STRIPES],
@@ -125,6 +128,25 @@ impl WorkingSet {
                 _ => self.distinct.add(ids),
             };
             self.by_slot[slot] = (range, column.has_one_value_per_row());
+        }
+        if table.desc.is_counted() && table.optimizer.is_some() {
+            self.count(table, batch);
+        }
+    }
+
+    fn count(&mut self, table: &TableSpec, batch: &Batch) {
+        self.counts.clear();
+        self.counts.resize(self.distinct.ids().len(), [0.0; 2]);
+        let labels = table.clicks.map(|slot| &batch.columns[slot]);
+        for &slot in &table.slots {
+            let positions = &self.distinct.positions[self.by_slot[slot].0.clone()];
+            for row in 0..batch.rows() {
+                let click = labels.map_or(0.0, |labels| labels.number(row));
+                for position in &positions[batch.columns[slot].row_range(row)] {
+                    let counts = &mut self.counts[*position as usize];
+                    *counts = [counts[0] + 1.0, counts[1] + click];
+                }
+            }
         }
     }
 

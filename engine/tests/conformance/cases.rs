@@ -20,6 +20,7 @@ fn case(
         inputs: inputs.into(),
         table: None,
         layers: layers.into(),
+        frozen: None,
         reference: Box::new(reference),
     }
 }
@@ -228,6 +229,51 @@ fn networks() -> Vec<Case> {
     vec![Case { table: Some(TableDesc::new("t", 3)), ..sequence }, residual]
 }
 
+fn recommender_ops() -> Vec<Case> {
+    let pairs = |x: &[f64], dim: usize| -> Vec<f64> {
+        let vectors: Vec<&[f64]> = x.chunks(dim).collect();
+        let dot = |a: usize, b: usize| zip(vectors[a], vectors[b], |a, b| a * b).iter().sum();
+        (0..vectors.len())
+            .flat_map(|a| (0..a).map(move |b| (a, b)))
+            .map(|(a, b)| dot(a, b))
+            .collect()
+    };
+    let cvm = |x: &[f64]| [&[x[0].ln_1p(), x[1].ln_1p() - x[0].ln_1p()], &x[2..]].concat();
+    let unary = |op: &str| layer("y", op, ["a"]);
+    let mut cases = vec![
+        case([FloatRun], [unary("dropout").with("rate", 0)], |x, _| x[0].clone()),
+        case([wide(3), FloatRun], [layer("y", "expand", ["a", "b"])], |x, _| {
+            x[0].repeat(x[1].len())
+        }),
+        case([Probabilities(2)], [unary("cvm")], move |x, _| cvm(&x[0])),
+        case([Probabilities(8)], [unary("cvm").with("dim", 4)], move |x, _| {
+            x[0].chunks(4).flat_map(cvm).collect()
+        }),
+        case([Probabilities(6)], [unary("cvm").with("dim", 3).with("use_cvm", false)], |x, _| {
+            vec![x[0][2], x[0][5]]
+        }),
+        case([wide(9)], [unary("layer_norm").with("epsilon", 0.01)], |x, p| {
+            let centred = map(&x[0], |v| v - mean(&x[0]));
+            let deviation = (mean(&map(&centred, |v| v * v)) + 0.01).sqrt();
+            (0..9).map(|j| centred[j] / deviation * p[0][j] + p[1][j]).collect()
+        }),
+        Case {
+            frozen: Some("y"),
+            ..case([wide(5)], [unary("data_norm")], |x, p| {
+                (0..5).map(|j| (x[0][j] - p[1][j] / p[0][j]) * (p[0][j] / p[2][j]).sqrt()).collect()
+            })
+        },
+    ];
+    for (fields, dim) in [(2, 1), (5, 3), (3, 8)] {
+        let [each, sum] = ["dot_pairs", "fm"].map(|op| [unary(op).with("dim", dim)]);
+        cases.push(case([wide(fields * dim)], each, move |x, _| pairs(&x[0], dim)));
+        cases.push(case([wide(fields * dim)], sum, move |x, _| {
+            vec![pairs(&x[0], dim).iter().sum()]
+        }));
+    }
+    cases
+}
+
 pub fn all() -> Vec<Case> {
     let unary = |op: &str| [layer("y", op, ["a"])];
     let binary = |op: &str| [layer("y", op, ["a", "b"])];
@@ -291,5 +337,11 @@ pub fn all() -> Vec<Case> {
             pool(pooling, &x[0], 1)
         })
     }));
-    cases.into_iter().chain(images()).chain(embeddings()).chain(networks()).collect()
+    cases
+        .into_iter()
+        .chain(images())
+        .chain(embeddings())
+        .chain(networks())
+        .chain(recommender_ops())
+        .collect()
 }

@@ -27,6 +27,8 @@ pub struct Case {
     pub inputs: Vec<Input>,
     pub table: Option<TableDesc>,
     pub layers: Vec<LayerDesc>,
+    /// A layer whose parameters are positive, and do not change.
+    pub frozen: Option<&'static str>,
     pub reference: Reference,
 }
 
@@ -154,10 +156,10 @@ pub fn check(case: &Case, batch_sizes: &[usize]) {
     let model = ModelDesc::new(layers).tables(case.table.clone()).loss("loss");
     let mut ops = builtin_ops();
     ops.add("probe", |_| Ok((Probe, ValueType::floats([1]))));
-    let program = Arc::new(Program::new(&model, &slots, &ops).unwrap());
     // With this optimizer, the change of a weight is its gradient.
-    let optimizer = Optimizer::new(&OptimizerDesc::new(OptimizerType::Sgd, 1.0)).unwrap();
-    let root = Arc::new(RootScope::new(&program, Some(optimizer), 0, &Devices::default()).unwrap());
+    let optimizer = OptimizerDesc::new(OptimizerType::Sgd, 1.0).frozen(case.frozen);
+    let program = Arc::new(Program::new(&model, &slots, &ops, Some(&optimizer)).unwrap());
+    let root = Arc::new(RootScope::new(&program, 0, &Devices::default()).unwrap());
     let ids: Vec<u64> = (0..IDS as u64).collect();
     let names: Vec<&str> = root.names().collect();
     let slot_gradients: Vec<_> =
@@ -179,7 +181,8 @@ pub fn check(case: &Case, batch_sizes: &[usize]) {
                     || root.get(name).unwrap().floats().len(),
                     |table| IDS * table.dim,
                 );
-                let values: Vec<f32> = (0..len).map(|_| signed(&mut rng)).collect();
+                let lift = if case.frozen.is_some() { 1.5 } else { 0.0 };
+                let values: Vec<f32> = (0..len).map(|_| lift + signed(&mut rng)).collect();
                 if table.is_some() {
                     root.set_rows(name, &ids, &values)
                 } else {
@@ -231,8 +234,11 @@ pub fn check(case: &Case, batch_sizes: &[usize]) {
                         .map(|(row, inputs)| row_loss(row, inputs, &params))
                         .sum()
                 });
-                let expected: Vec<f64> =
-                    params[index].iter().zip(gradient).map(|(w, g)| w - g).collect();
+                let expected: Vec<f64> = params[index]
+                    .iter()
+                    .zip(gradient)
+                    .map(|(w, g)| if case.frozen.is_some() { *w } else { w - g })
+                    .collect();
                 assert_close(root.get(name).unwrap().floats(), &expected, &what(name));
             }
         }

@@ -56,19 +56,15 @@ fn check(kind: OptimizerType, lazy: bool, table: TableDesc) {
         LayerDesc::new("dense", "linear", ["x"]).with("units", 1).with("bias", false),
         LayerDesc::new("loss", "add", ["sparse", "dense"]),
     ]);
-    let program = Arc::new(
-        Program::new(&model.tables([table]).loss("loss"), &slots, &builtin_ops()).unwrap(),
-    );
     let desc = OptimizerDesc::new(kind, RATE)
         .lazy(lazy)
         .momentum(0.8)
         .epsilon(1e-3)
         .initial_accumulator(0.01);
     let desc = desc.beta1(0.7).beta2(0.9).beta(0.5).l1(0.3).l2(0.2);
-    let root = Arc::new(
-        RootScope::new(&program, Some(Optimizer::new(&desc).unwrap()), 0, &Devices::default())
-            .unwrap(),
-    );
+    let model = model.tables([table]).loss("loss");
+    let program = Arc::new(Program::new(&model, &slots, &builtin_ops(), Some(&desc)).unwrap());
+    let root = Arc::new(RootScope::new(&program, 0, &Devices::default()).unwrap());
     let mut scope = Scope::new(&root, &Plan::new(&root, true, &[], &[]).unwrap(), 0).unwrap();
 
     let ids = [0, 1, 32, 39];
@@ -106,5 +102,6 @@ fn optimizers_follow_their_formulas() {
             check(kind, lazy, TableDesc::new("t", DIM).rows(40));
             check(kind, lazy, TableDesc::new("t", DIM));
         }
+        check(kind, true, TableDesc::new("t", DIM).min_count(1));
     }
 }

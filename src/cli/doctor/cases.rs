@@ -131,8 +131,56 @@ fn dense_ops() -> Vec<Case> {
     [case("elementwise ops", None, elementwise), losses].into_iter().chain(images).collect()
 }
 
+fn recommender_parts() -> Vec<Case> {
+    let layers = [
+        embedding("a", ["one", "city", "three"], "sum"),
+        layer("b", "fm", ["a"]).with("dim", 3),
+        layer("c", "dot_pairs", ["a"]).with("dim", 3),
+        layer("d", "layer_norm", ["a"]).with("epsilon", 0.1),
+        layer("e", "data_norm", ["d"]),
+        layer("f", "dropout", ["e"]).with("rate", 0.3),
+        embedding("g", ["some"], "none"),
+        layer("h", "expand", ["c", "g"]),
+        layer("i", "mul", ["g", "h"]),
+        layer("j", "dropout", ["i"]).with("rate", 0.5),
+        layer("k", "pool", ["j"]),
+        layer("l", "sigmoid", ["a"]),
+        layer("m", "cvm", ["l"]).with("dim", 3),
+        layer("n", "cvm", ["l"]).with("use_cvm", false),
+        layer("y", "concat", ["b", "f", "k", "m", "n"]),
+    ];
+    let table = TableDesc::new("table", 3).init_range(0.5);
+    let mut ops = case("recommender ops and metrics", Some(table.clone()), layers);
+    let scored =
+        [MetricOp::Calibration, MetricOp::NormalizedEntropy, MetricOp::Mae, MetricOp::Rmse];
+    ops.model
+        .metrics
+        .extend(scored.map(|op| MetricDesc::new(format!("{op:?}"), op, ["pred", "click"])));
+    ops.model.metrics.push(MetricDesc::new("gauc", MetricOp::Gauc, ["pred", "click", "city"]));
+
+    let hidden = layer("y", "linear", ["a"]).with("units", 4).with("activation", "tanh");
+    let layers = [embedding("a", ["one", "some"], "sum"), hidden];
+    let mut controls =
+        case("clipping, decay and negative sampling", Some(table.clone()), layers.clone());
+    let with_momentum = OptimizerOverride::default().with("type", "momentum");
+    controls.optimizer = (controls.optimizer.weight_decay(0.1).clip_norm(0.05).clip_value(0.02))
+        .warmup_steps(2)
+        .with_override("y", with_momentum)
+        .frozen(["logit.b"]);
+    controls.model.negative_sampling = Some(0.5);
+    let mut counted = case(
+        "a table that admits and decays",
+        Some(table.clicks("click").min_count(9).decay(0.5).shrink_every(2)),
+        layers,
+    );
+    counted.optimizer =
+        OptimizerDesc::new(OptimizerType::RowwiseAdagrad, 0.05).initial_accumulator(0.1);
+    vec![ops, controls, counted]
+}
+
 pub fn all() -> Vec<Case> {
     let mut cases = dense_ops();
+    cases.extend(recommender_parts());
     let growing = |dim: usize| TableDesc::new("table", dim).init_range(0.5);
     let tables = |dim: usize| {
         [

@@ -36,10 +36,14 @@ pub struct InitArgs {
     /// Take a column as a category, count, float or weight, or skip it
     #[arg(long = "type", value_name = "COLUMN=TYPE", value_parser = column_type)]
     types: Vec<(String, ColumnType)>,
+    /// A known model in place of the usual layers
+    #[arg(long, value_name = "PRESET", value_parser = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe"])]
+    model: Option<String>,
     /// Numbers are written 0,5; between semicolons they may be anyway
     #[arg(long)]
     decimal_comma: bool,
-    /// Set dataset.pipe_command or a key of [storage], if the files cannot be read without
+    /// Set dataset.pipe_command or a key of [storage], if the files cannot be read without;
+    /// or, with --model, a key of [model.settings]
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
     set: Vec<String>,
 }
@@ -55,16 +59,17 @@ fn column_type(text: &str) -> Result<(String, ColumnType), String> {
 
 pub fn run(args: InitArgs) -> Result<()> {
     console::init_logging(&ProgressBar::hidden(), false, None);
-    let InitArgs { files, label, positive, types, decimal_comma, set } = args;
+    let InitArgs { files, label, positive, types, model: preset, decimal_comma, set } = args;
     if let Some(other) = set
         .iter()
+        .filter(|key| preset.is_none() || !key.starts_with("model.settings."))
         .find(|key| !key.starts_with("storage.") && !key.starts_with("dataset.pipe_command="))
     {
         return Err(Error::config(format!(
-            "--set {other}: init takes only dataset.pipe_command and keys of [storage]"
+            "--set {other}: init takes only dataset.pipe_command, keys of [storage] and, with --model, of [model.settings]"
         )));
     }
-    let TrainerDesc { dataset, storage, .. } =
+    let TrainerDesc { dataset, storage, model: given, .. } =
         TrainerDesc::from_file_with("/dev/null", ["dataset={}".to_owned()].into_iter().chain(set))?;
     let hints = Hints { label, positive, decimal_comma, pipe_command: dataset.pipe_command, types };
     let survey = Survey::take(&files, &hints, &storage, &Cancel::default())?;
@@ -98,10 +103,15 @@ holdout = {holdout}  # this share of the rows is scored, and never trained on; `
         sampled = survey.sampled,
         epochs = schedule.epochs,
         dataset = dataset::section(&survey, &files, schedule.batch_size),
-        model = model::sections(&survey, &schedule),
+        model = match &preset {
+            Some(preset) => model::preset(&survey, preset, given.unwrap_or_default().settings)?,
+            None => model::sections(&survey, &schedule),
+        },
     );
     TrainerDesc::from_toml(&config)
-        .map_err(|error| Error::other(format!("init has made an unusable config: {error}")))?;
+        .map_err(|error| Error::other(format!("init has made an unusable config: {error}")))?
+        .expanded()
+        .map_err(|error| Error::config(error.to_string().lines().next().unwrap_or_default()))?;
     console::print(config.trim_end())
 }
 

@@ -1,7 +1,7 @@
 //! The `[model]` and `[optimizer]` sections that `init` prints: a linear model, and beside it a
 //! small network that learns how the columns act together.
 
-use oxteam::SlotType;
+use oxteam::{Error, PresetSettings, Result, SlotType};
 use oxteam_base::names;
 use oxteam_dataset::{Survey, Task};
 
@@ -52,6 +52,40 @@ impl Layers<'_> {
     }
 }
 
+/// A known model, with the user's settings and those that the label needs.
+pub(super) fn preset(
+    survey: &Survey,
+    preset: &str,
+    mut settings: PresetSettings,
+) -> Result<String> {
+    if settings.labels.is_empty() {
+        settings.labels.push(survey.desc.slots[survey.label].name.clone());
+        match survey.task {
+            Task::Binary => {}
+            Task::Classes(classes) => settings.classes = Some(classes),
+            Task::Regression { mean, spread } => {
+                // As they print, without the digits that widening would add.
+                let [mean, spread] = [mean, spread].map(|value| value.to_string().parse().ok());
+                (settings.tasks, settings.mean, settings.deviation) =
+                    (vec![oxteam::Task::Regression], mean, spread);
+            }
+        }
+    }
+    let mut keys = toml::Table::try_from(settings).map_err(Error::other)?;
+    keys.retain(|_, value| {
+        value.as_bool() != Some(false) && value.as_array().is_none_or(|list| !list.is_empty())
+    });
+    Ok(format!(
+        "\
+# `oxteam check CONFIG --expand` prints its layers and its optimizer, to edit and paste here.
+[model]
+preset = \"{preset}\"
+
+[model.settings]
+{keys}"
+    ))
+}
+
 pub(super) fn sections(survey: &Survey, schedule: &Schedule) -> String {
     let slots = &survey.desc.slots;
     let features = |kinds: &[SlotType]| {
@@ -59,7 +93,7 @@ pub(super) fn sections(survey: &Survey, schedule: &Schedule) -> String {
             .iter()
             .enumerate()
             .filter(|(index, slot)| *index != survey.label && kinds.contains(&slot.kind));
-        as_ranges(chosen.map(|(_, slot)| slot.name.as_str()))
+        names::as_ranges(&chosen.map(|(_, slot)| slot.name.clone()).collect::<Vec<_>>())
     };
     let (sparse, dense) =
         (features(&[SlotType::Id, SlotType::Category]), features(&[SlotType::Float]));
@@ -142,16 +176,4 @@ initial_accumulator = {accumulator:.1e}  # holds back ids that are seen only a f
         layers = layers.lines,
         metrics = metrics.unwrap_or_default(),
     )
-}
-
-/// `c2`, `c3` and `c4` as `c2..c4`.
-fn as_ranges<'a>(names: impl Iterator<Item = &'a str>) -> Vec<String> {
-    let names: Vec<&str> = names.collect();
-    let range = |run: &[&str]| format!("{}..{}", run[0], run[run.len() - 1]);
-    let is_range = |run: &[&str]| names::expand(&range(run)).is_ok_and(|expanded| expanded == run);
-    let spell = |run: &[&str]| match run.len() > 2 && is_range(run) {
-        true => vec![range(run)],
-        false => run.iter().map(|name| (*name).to_owned()).collect(),
-    };
-    names.chunk_by(|a, b| is_range(&[a, b])).flat_map(spell).collect()
 }

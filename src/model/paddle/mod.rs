@@ -217,7 +217,10 @@ fn name_records(found: &Tensors, root: &RootScope) -> Result<BTreeMap<String, St
 }
 
 fn state_of(root: &RootScope) -> Option<&'static [(&'static str, &'static str)]> {
-    STATES.into_iter().find(|state| state.iter().map(|(name, _)| name).eq(root.state_names()))
+    let has = |parameter: &str, state: &[(&str, &str)]| {
+        root.state(parameter).iter().map(|array| array.name).eq(state.iter().map(|(name, _)| *name))
+    };
+    STATES.into_iter().find(|state| root.names().all(|parameter| has(parameter, state)))
 }
 
 /// Gives `put` each variable's name, in order, and a function that writes its record. With an

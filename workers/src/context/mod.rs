@@ -123,6 +123,7 @@ impl WorkerContext<'_> {
             outlet.close_after(self.batches())?;
         }
         self.totals.reached_end |= !loaded;
+        self.totals.rows_used += self.scope.left_out() as u64;
         self.stage = if loaded { Stage::Read } else { Stage::Finished };
         Ok(loaded)
     }
@@ -212,6 +213,7 @@ impl<'a> WorkerContext<'a> {
         scope: &'a mut Scope,
         totals: &'a mut Totals,
     ) -> Self {
+        scope.set_epoch(shift.epoch.number);
         let (epoch, program) = (shift.epoch, scope.plan().program());
         let dump = epoch.dump.filter(|_| shift.stage == 0);
         // These need each update to have ended before the next batch starts.
@@ -346,7 +348,7 @@ impl<'a> WorkerContext<'a> {
             && self.index == 0
             && totals.finished.is_multiple_of(fetch.period)
         {
-            fetch.log(totals.finished, self.scope, &mut totals.stats, loss)?;
+            fetch.log(self.scope, totals, loss)?;
         }
         let (scope, batch) = (&*self.scope, self.scope.batch());
         let event = BatchEvent {

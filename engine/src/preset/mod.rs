@@ -1,0 +1,194 @@
+//! Known models, written out as ordinary layers over a dataset's slots.
+
+mod draft;
+mod networks;
+
+use oxteam_base::config::require;
+use oxteam_base::{Error, Result, Slot, setters};
+use serde::{Deserialize, Serialize};
+
+use self::draft::Draft;
+use crate::{ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType};
+
+/// A known model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Preset {
+    /// Logistic regression: a weight for each id and each float.
+    Lr,
+    /// A factorisation machine: `lr`, plus the dot product of each pair of slots' vectors.
+    Fm,
+    /// Hidden layers over the slots' vectors and the floats.
+    Dnn,
+    /// `lr` plus `dnn`.
+    WideDeep,
+    /// `fm` plus `dnn`, on the same vectors.
+    Deepfm,
+    /// Cross layers beside hidden ones.
+    Dcnv2,
+    /// Hidden layers over the dot products of the slots' vectors and one that the floats make.
+    Dlrm,
+    /// `dnn`, with a history of items summed by how much each has to do with the target.
+    Din,
+    /// Several labels, each with its own mixture of shared experts.
+    Mmoe,
+}
+
+/// What a label is, and so the head that predicts it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Task {
+    /// From 0 to 1.
+    #[default]
+    Binary,
+    /// Any number.
+    Regression,
+    /// One of `classes`, from 0.
+    Multiclass,
+}
+
+/// The `[model.settings]` section. A preset passes over the keys that it has no use for.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct PresetSettings {
+    /// The slots to learn from; by default all but labels and weights.
+    pub inputs: Vec<String>,
+    /// The slots to predict; by default the first of type `label`, and for `mmoe` all of them.
+    pub labels: Vec<String>,
+    /// One for all labels, or one for each (binary).
+    pub tasks: Vec<Task>,
+    /// What each label's loss counts in their sum (1).
+    pub loss_weights: Vec<f64>,
+    /// Of a `multiclass` label.
+    pub classes: Option<usize>,
+    /// Of a `regression` label: about its mean (0).
+    pub mean: Option<f64>,
+    /// And about its standard deviation (1).
+    pub deviation: Option<f64>,
+    /// Floats in each id's vector (8; for `dlrm` 16).
+    pub dim: Option<usize>,
+    /// The units of each hidden layer ([64, 32]).
+    pub hidden: Option<Vec<usize>>,
+    /// The share of each hidden layer that training drops (0).
+    pub dropout: Option<f64>,
+    /// Pass the floats through `data_norm`.
+    pub normalize: bool,
+    /// `dcnv2`: its cross layers (2).
+    pub cross_layers: Option<usize>,
+    /// `mmoe`: its experts (4).
+    pub experts: Option<usize>,
+    /// `din`: the slot of past items.
+    pub history: Option<String>,
+    /// `din`: the slot of the item to be scored, whose ids mean the same.
+    pub target: Option<String>,
+}
+
+impl PresetSettings {
+    setters! {
+        list inputs: String,
+        list labels: String,
+        list tasks: Task,
+        list loss_weights: f64,
+        some classes: usize,
+        some mean: f64,
+        some deviation: f64,
+        some dim: usize,
+        some_into hidden: Vec<usize>,
+        some dropout: f64,
+        value normalize: bool,
+        some cross_layers: usize,
+        some experts: usize,
+        some_into history: String,
+        some_into target: String,
+    }
+
+    pub(crate) fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn check(&self) -> Result<()> {
+        let sizes = [("dim", self.dim, 1, 1024), ("classes", self.classes, 2, 65_536)];
+        let counts =
+            [("cross_layers", self.cross_layers, 1, 64), ("experts", self.experts, 1, 256)];
+        let hidden = self.hidden.iter().flatten().map(|units| ("hidden", Some(*units), 1, 65_536));
+        for (key, value, least, most) in sizes.into_iter().chain(counts).chain(hidden) {
+            require(
+                value.is_none_or(|it| (least..=most).contains(&it)),
+                key,
+                format!("must be from {least} to {most}"),
+            )?;
+        }
+        require(
+            self.hidden.as_ref().is_none_or(|all| !all.is_empty()),
+            "hidden",
+            "needs one layer or more",
+        )?;
+        require(
+            self.dropout.is_none_or(|rate| (0.0..1.0).contains(&rate)),
+            "dropout",
+            "must be from 0 to below 1",
+        )?;
+        require(self.mean.is_none_or(|mean| mean.abs() < 1e30), "mean", "must be a finite number")?;
+        require(
+            self.deviation.is_none_or(|it| (1e-15..1e15).contains(&it)),
+            "deviation",
+            "must be a finite number above 0",
+        )?;
+        let weights = self.loss_weights.iter().all(|weight| (0.0..1e30).contains(weight));
+        require(weights, "loss_weights", "must be finite numbers, 0 or more")
+    }
+}
+
+impl ModelDesc {
+    /// Writes its preset out, and returns the optimizer that suits that. `labels` are the slots of
+    /// that type. Error keys are relative to the section.
+    #[doc(hidden)]
+    pub fn expand(
+        &mut self,
+        slots: &[Slot],
+        labels: &[String],
+        batch_size: usize,
+    ) -> Result<Option<OptimizerDesc>> {
+        let Some(preset) = self.preset else {
+            return require(
+                self.settings.is_default(),
+                "settings",
+                "are those of a model.preset, which is not set",
+            )
+            .map(|()| None);
+        };
+        let settings = std::mem::take(&mut self.settings);
+        let in_settings = |error: Error| error.at("settings");
+        settings.check().map_err(in_settings)?;
+        let mut draft =
+            Draft::new(preset, &settings, slots, labels, &self.tables).map_err(in_settings)?;
+        networks::build(preset, &mut draft).map_err(in_settings)?;
+        let (optimizer, own) =
+            (suitable_optimizer(preset, &draft, batch_size), std::mem::replace(self, draft.model));
+
+        self.tables.retain(|table| own.tables.iter().all(|given| given.name != table.name));
+        self.metrics.retain(|metric| own.metrics.iter().all(|given| given.name != metric.name));
+        // The user's entries come first where they can, so that an error's index is theirs.
+        self.tables.splice(..0, own.tables);
+        self.metrics.splice(..0, own.metrics);
+        self.layers.extend(own.layers);
+        (self.loss, self.negative_sampling) =
+            (own.loss.or(self.loss.take()), own.negative_sampling);
+        if !own.outputs.is_empty() {
+            self.outputs = own.outputs;
+        }
+        Ok(Some(optimizer))
+    }
+}
+
+/// Adagrad, whose first accumulator holds back the ids that have been seen only a few times.
+fn suitable_optimizer(preset: Preset, draft: &Draft<'_>, batch_size: usize) -> OptimizerDesc {
+    let _ = (preset, OptimizerOverride::default());
+    // A mean over the batch shrinks each row's gradient by its size.
+    let one_row = (draft.gradient_size() / batch_size as f64).powi(2);
+    let rounded = |value: f64| format!("{:.1e}", value.clamp(1e-30, 1e30)).parse().unwrap_or(value);
+    OptimizerDesc::new(OptimizerType::Adagrad, 0.05).initial_accumulator(rounded(0.5 * one_row))
+}

@@ -1,0 +1,58 @@
+//! What `[optimizer]` says of each parameter of a program.
+
+use oxteam_base::{Error, Result, names};
+
+use crate::optimizer::Optimizer;
+use crate::{OptimizerDesc, Program};
+
+impl Program {
+    /// Gives each parameter its optimizer, or freezes it. Error keys are relative to the section.
+    pub(crate) fn assign_optimizers(&mut self, desc: &OptimizerDesc) -> Result<()> {
+        Optimizer::new(desc)?;
+        let frozen = names::resolve(&desc.frozen, "frozen", |name| self.owner_named(name))?;
+        for (name, keys) in &desc.overrides {
+            let checked =
+                self.owner_named(name).and_then(|_| Optimizer::new(&desc.changed_by(keys)?));
+            checked.map_err(|error| error.at(format!("overrides.{name}")))?;
+        }
+        // A layer's name sorts before its parameter's, whose keys therefore win.
+        let optimizer_of = |parameter: &str| {
+            let mut own = desc.overrides.iter().filter(|(name, _)| covers(name, parameter));
+            Optimizer::new(&own.try_fold(desc.clone(), |desc, (_, keys)| desc.changed_by(keys))?)
+        };
+        let is_frozen = |parameter: &str| frozen.iter().any(|name| covers(name, parameter));
+        for table in self.tables.iter_mut().filter(|table| table.counts_of.is_none()) {
+            self.values[table.value.0].frozen = is_frozen(&table.desc.name);
+            table.optimizer =
+                Some(optimizer_of(&table.desc.name)?).filter(|_| !is_frozen(&table.desc.name));
+        }
+        for (id, param) in &mut self.params {
+            let optimizer = param
+                .total_keeps
+                .map_or_else(|| optimizer_of(&param.name), Optimizer::for_total)?;
+            self.values[id.0].frozen = is_frozen(&param.name);
+            param.optimizer = Some(optimizer.for_layer()).filter(|_| !is_frozen(&param.name));
+        }
+        Ok(())
+    }
+
+    /// The name, if it is that of a table, a layer with parameters, or a parameter.
+    fn owner_named(&self, name: &str) -> Result<String> {
+        let tables = self.tables.iter().map(|table| table.desc.name.as_str());
+        let params = self.params.iter().map(|(_, param)| param.name.as_str());
+        if tables.clone().chain(params.clone()).any(|parameter| covers(name, parameter)) {
+            return Ok(name.to_owned());
+        }
+        let mut layers: Vec<&str> =
+            params.filter_map(|param| Some(param.rsplit_once('.')?.0)).collect();
+        layers.dedup();
+        let known = names::suggest(name, tables.chain(layers));
+        Err(Error::config(format!(
+            "no table, layer with weights or parameter is named `{name}`; {known}"
+        )))
+    }
+}
+
+fn covers(name: &str, parameter: &str) -> bool {
+    parameter == name || parameter.rsplit_once('.').is_some_and(|(layer, _)| layer == name)
+}

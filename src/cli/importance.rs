@@ -1,0 +1,118 @@
+//! `oxteam importance`: how much worse a model scores with each slot's values shuffled among the rows.
+
+use indicatif::ProgressBar;
+use oxteam::{Error, Metrics, MultiTrainer, Result, SlotType, TrainerDesc};
+use oxteam_base::names;
+use serde_json::json;
+
+use crate::console;
+use crate::run::ConfigArgs;
+
+#[derive(clap::Args)]
+pub struct ImportanceArgs {
+    #[command(flatten)]
+    config: ConfigArgs,
+    /// Only these slots; by default all that model.outputs depend on
+    #[arg(long, value_name = "SLOT", num_args = 1..)]
+    slots: Vec<String>,
+    /// Print the scores as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &ImportanceArgs) -> Result<()> {
+    console::init_logging(&ProgressBar::hidden(), true, None);
+    let mut desc = args.config.read()?.expanded()?;
+    let slots = match &args.slots[..] {
+        [] => slots_in_use(&desc)?,
+        given => names::resolve(given, "--slots", |name| Ok(name.to_owned()))?,
+    };
+    let has_eval =
+        desc.eval.as_ref().is_some_and(|eval| !eval.files.is_empty() || eval.holdout > Some(0.0));
+    let saved = desc
+        .trainer
+        .output
+        .take()
+        .map(|output| output.join("model"))
+        .filter(|model| model.exists());
+    desc.trainer.init_from = desc.trainer.init_from.take().or(saved);
+    if desc.trainer.init_from.is_none() {
+        return Err(Error::config(
+            "there are no weights to score with; train with trainer.output first, or set trainer.init_from",
+        ));
+    }
+    (desc.optimizer, desc.dump, desc.trainer.resume) = (None, None, false);
+    (desc.dataset.in_memory, desc.dataset.slots_shuffle, desc.dataset.rejects) =
+        (true, Vec::new(), None);
+
+    let mut trainer = MultiTrainer::new(desc)?;
+    let mut score = |slots: &[String]| {
+        trainer.slots_shuffle(slots)?;
+        if has_eval { trainer.evaluate() } else { trainer.infer().map(|report| report.train) }
+    };
+    let intact = score(&[])?;
+    let mut shuffled = slots
+        .chunks(1)
+        .map(|slot| Ok((slot[0].as_str(), score(slot)?)))
+        .collect::<Result<Vec<_>>>()?;
+    shuffled.sort_by(|a, b| b.1.loss.unwrap_or(0.0).total_cmp(&a.1.loss.unwrap_or(0.0)));
+    if args.json {
+        let slots: Vec<_> = shuffled
+            .iter()
+            .map(|(slot, metrics)| json!({ "slot": slot, "shuffled": metrics }))
+            .collect();
+        return console::print(&json!({ "intact": intact, "slots": slots }).to_string());
+    }
+    console::print(&table(&intact, &shuffled))
+}
+
+fn slots_in_use(desc: &TrainerDesc) -> Result<Vec<String>> {
+    let model = desc.model.as_ref().filter(|model| model.loss.is_some());
+    let model = model.ok_or_else(|| {
+        Error::config("slots are ranked by the loss; the config needs a model.loss")
+    })?;
+    let ends = if model.outputs.is_empty() { model.loss.as_slice() } else { &model.outputs };
+    let is_feature = |kind| matches!(kind, SlotType::Id | SlotType::Category | SlotType::Float);
+    let features = desc.dataset.slots.iter().filter(|slot| is_feature(slot.kind));
+    let mut slots =
+        features.map(|slot| names::expand(&slot.name)).collect::<Result<Vec<_>>>()?.concat();
+    let (_, used) = model.pruned(ends)?;
+    slots.retain(|slot| used.contains(slot));
+    Ok(slots)
+}
+
+fn table(intact: &Metrics, shuffled: &[(&str, Metrics)]) -> String {
+    let values = |metrics: &Metrics| {
+        metrics.loss.into_iter().chain(metrics.iter().map(|(_, value)| value)).collect::<Vec<_>>()
+    };
+    let names: Vec<&str> = intact
+        .loss
+        .map(|_| "loss")
+        .into_iter()
+        .chain(intact.iter().map(|(name, _)| name))
+        .collect();
+    let first = shuffled.iter().map(|(slot, _)| slot.chars().count()).fold(8, usize::max);
+    let line = |title: &str, cells: Vec<String>| {
+        let cells = cells
+            .iter()
+            .zip(&names)
+            .map(|(cell, name)| format!("  {cell:>0$}", name.len().max(10)));
+        format!("{title:first$}{}", cells.collect::<String>())
+    };
+    let mut lines = vec![
+        format!(
+            "{} rows; each slot's line is the change when its values are shuffled among them",
+            intact.rows
+        ),
+        line("", names.iter().map(ToString::to_string).collect()),
+        line("(intact)", values(intact).iter().map(|value| format!("{value:.5}")).collect()),
+    ];
+    for (slot, metrics) in shuffled {
+        let changes = values(metrics)
+            .into_iter()
+            .zip(values(intact))
+            .map(|(new, old)| format!("{:+.5}", new - old));
+        lines.push(line(slot, changes.collect()));
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,155 @@
+//! What a training run has measured: `metrics.jsonl`, TensorBoard's events, and `report.html`.
+
+mod chart;
+mod events;
+mod page;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use oxteam_base::IoContext;
+use oxteam_engine::TableSize;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::page::{Calibration, Summary};
+use crate::{Error, Metrics, Result};
+
+const LINES: &str = "metrics.jsonl";
+/// TensorBoard reads the files that have `tfevents` in their names.
+const EVENTS: &str = "events.out.tfevents.oxteam";
+const PAGE: &str = "report.html";
+
+/// The rows that a record is about.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Over {
+    /// Training, since the last window.
+    Window,
+    /// Training, over a whole epoch.
+    Epoch,
+    /// All held-out rows.
+    Eval,
+}
+
+impl Over {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Window => "window",
+            Self::Epoch => "epoch",
+            Self::Eval => "eval",
+        }
+    }
+}
+
+/// A line of `metrics.jsonl`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Record {
+    pub over: Over,
+    /// From 1.
+    pub epoch: usize,
+    /// Of training so far.
+    pub batches: u64,
+    /// Seconds since 1970.
+    pub time: f64,
+    pub rows: u64,
+    pub rows_per_s: Option<f64>,
+    /// With the loss. One that is undefined is `None`.
+    pub metrics: BTreeMap<String, Option<f64>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tables: BTreeMap<String, TableSize>,
+}
+
+impl Record {
+    pub fn new(
+        over: Over,
+        (epoch, batches): (usize, u64),
+        metrics: &Metrics,
+        seconds: f64,
+    ) -> Self {
+        let finite = |value: f64| value.is_finite().then_some(value);
+        let values = metrics.loss.map(|loss| ("loss", loss)).into_iter().chain(metrics.iter());
+        Self {
+            over,
+            epoch: epoch + 1,
+            batches,
+            time: SystemTime::UNIX_EPOCH
+                .elapsed()
+                .map_or(0.0, |time| time.as_millis() as f64 / 1e3),
+            rows: metrics.rows,
+            rows_per_s: finite((metrics.rows as f64 / seconds).round()),
+            metrics: values.map(|(name, value)| (name.to_owned(), finite(value))).collect(),
+            tables: BTreeMap::new(),
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<f64> {
+        *self.metrics.get(name)?
+    }
+
+    pub fn to_metrics(&self) -> Metrics {
+        let values = self.metrics.iter().filter(|(name, _)| *name != "loss");
+        let values = values.map(|(name, value)| (name.clone(), value.unwrap_or(f64::NAN)));
+        Metrics::from_parts(self.rows, self.get("loss"), values.collect())
+    }
+}
+
+/// The files of one output folder.
+pub(crate) struct History {
+    folder: PathBuf,
+    lines: File,
+    events: File,
+    pub records: Vec<Record>,
+}
+
+impl History {
+    /// The first so many records of an earlier run, as far as they are still there.
+    pub fn read(folder: &Path, count: usize) -> Vec<Record> {
+        let lines = File::open(folder.join(LINES))
+            .into_iter()
+            .flat_map(|file| BufReader::new(file).lines());
+        lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()).take(count).collect()
+    }
+
+    /// Starts the files again with these records. An older page goes, as it is another run's.
+    pub fn open(folder: &Path, records: Vec<Record>) -> Result<Self> {
+        fs::create_dir_all(folder).cannot("create", folder)?;
+        let _ = fs::remove_file(folder.join(PAGE));
+        let lines = records.iter().map(line_of).collect::<Result<Vec<_>>>()?;
+        let events = [events::head()].into_iter().chain(records.iter().map(events::of_record));
+        let lines = replace(&folder.join(LINES), &lines.concat())?;
+        let events = replace(&folder.join(EVENTS), &events.collect::<Vec<_>>().concat())?;
+        Ok(Self { folder: folder.to_owned(), lines, events, records })
+    }
+
+    pub fn push(&mut self, record: Record) -> Result<()> {
+        self.lines.write_all(&line_of(&record)?).cannot("write", &self.folder.join(LINES))?;
+        self.events
+            .write_all(&events::of_record(&record))
+            .cannot("write", &self.folder.join(EVENTS))?;
+        self.records.push(record);
+        Ok(())
+    }
+
+    /// Returns the page's path.
+    pub fn write_page(&self, summary: &Summary<'_>) -> Result<PathBuf> {
+        let path = self.folder.join(PAGE);
+        replace(&path, page::write(summary, &self.records).as_bytes()).map(|_| path)
+    }
+}
+
+fn line_of(record: &Record) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string(record).map_err(Error::other)? + "\n").into_bytes())
+}
+
+/// A reader, or a run that resumes after a crash, finds the old content or the new.
+fn replace(path: &Path, content: &[u8]) -> Result<File> {
+    let draft = path.with_file_name(".history.new");
+    let attempt = || {
+        let mut file = File::create(&draft)?;
+        file.write_all(content).and_then(|()| fs::rename(&draft, path)).map(|()| file)
+    };
+    attempt().inspect_err(|_| _ = fs::remove_file(&draft)).cannot("write", path)
+}

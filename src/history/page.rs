@@ -1,0 +1,231 @@
+//! `report.html`: one file, with no script and nothing to fetch.
+
+use std::collections::BTreeSet;
+
+use oxteam_dataset::Tally;
+use oxteam_engine::TableSize;
+
+use super::chart::{Line, draw, escape, short};
+use super::{Over, Record};
+use crate::{Profile, TrainerDesc};
+
+/// Lists of files, slots and parts of a step end after so many.
+const SHOWN: usize = 40;
+
+/// For each metric that has them: bins of rows, as their mean score and their share of positives.
+pub(crate) struct Calibration {
+    pub over: Over,
+    pub curves: Vec<(String, Vec<[f64; 2]>)>,
+}
+
+/// What the page has beside the records.
+pub(crate) struct Summary<'a> {
+    pub desc: &'a TrainerDesc,
+    /// How far the run has come.
+    pub state: &'a str,
+    pub best: Option<&'a Record>,
+    pub calibration: Option<&'a Calibration>,
+    /// Of the epochs that have ended.
+    pub tally: &'a Tally,
+    pub sampled_out: u64,
+    pub seconds: [(&'static str, f64); 3],
+    pub profile: Option<&'a Profile>,
+}
+
+pub(super) fn write(summary: &Summary<'_>, records: &[Record]) -> String {
+    let names: BTreeSet<&str> =
+        records.iter().flat_map(|record| record.metrics.keys()).map(String::as_str).collect();
+    let names: Vec<&str> =
+        ["loss"].into_iter().chain(names.into_iter().filter(|name| *name != "loss")).collect();
+    let charts = |charts: String| {
+        if charts.is_empty() { charts } else { format!(r#"<div class="charts">{charts}</div>"#) }
+    };
+    let sections = [
+        ("Results", results(summary, records, &names)),
+        ("Loss and metrics", charts(names.iter().map(|name| curves(name, records)).collect())),
+        ("Calibration", charts(summary.calibration.map(calibration).unwrap_or_default())),
+        ("Throughput and tables", charts(throughput(records) + &tables(records))),
+        ("Where the time went", time(summary)),
+        ("Rows", rows(summary)),
+    ];
+    let shown = sections.iter().filter(|(_, body)| !body.is_empty());
+    let body: String = shown.map(|(title, body)| format!("<h2>{title}</h2>\n{body}\n")).collect();
+    let name = summary
+        .desc
+        .trainer
+        .output
+        .as_deref()
+        .and_then(|folder| folder.file_name())
+        .unwrap_or_default();
+    let (name, state, style) =
+        (escape(&name.to_string_lossy()), escape(summary.state), include_str!("page.css"));
+    format!(
+        r#"<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>oxteam: {name}</title><style>{style}</style>
+<h1>oxteam: {name}</h1><p>{state}</p>
+{body}</html>
+"#
+    )
+}
+
+fn row(tag: &str, cells: impl IntoIterator<Item = String>) -> String {
+    let cells: String =
+        cells.into_iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(&cell))).collect();
+    format!("<tr>{cells}</tr>")
+}
+
+fn results(summary: &Summary<'_>, records: &[Record], names: &[&str]) -> String {
+    let last = |over: Over| records.iter().rfind(|record| record.over == over);
+    let shown = [
+        ("Training, last window", last(Over::Window)),
+        ("Training, last epoch", last(Over::Epoch)),
+        ("Evaluation, last", last(Over::Eval)),
+        ("Evaluation, best (saved)", summary.best),
+    ];
+    let lines = shown.into_iter().filter_map(|(title, record)| Some((title, record?))).map(
+        |(title, record)| {
+            let values =
+                names.iter().map(|name| record.get(name).map_or("undefined".to_owned(), short));
+            row(
+                "td",
+                [title.to_owned(), record.batches.to_string(), record.rows.to_string()]
+                    .into_iter()
+                    .chain(values),
+            )
+        },
+    );
+    let head = row("th", ["", "at batch", "rows"].iter().chain(names).map(ToString::to_string));
+    format!("<table>{head}{}</table>", lines.collect::<String>())
+}
+
+fn line(
+    name: &str,
+    class: &'static str,
+    records: &[Record],
+    over: Over,
+    value: impl Fn(&Record) -> Option<f64>,
+) -> Line {
+    let own = records.iter().filter(|record| record.over == over);
+    Line {
+        name: name.to_owned(),
+        class,
+        points: own.filter_map(|it| Some([it.batches as f64, value(it)?])).collect(),
+    }
+}
+
+fn curves(name: &str, records: &[Record]) -> String {
+    let lines = [Over::Window, Over::Epoch, Over::Eval]
+        .map(|over| line(over.name(), over.name(), records, over, |it| it.get(name)));
+    draw(name, "batches", lines.into())
+}
+
+fn calibration(Calibration { over, curves }: &Calibration) -> String {
+    let chart = |(name, points): &(String, Vec<[f64; 2]>)| {
+        let top = points.as_flattened().iter().copied().fold(0.0, f64::max);
+        let ideal =
+            Line { name: "ideal".to_owned(), class: "ideal", points: vec![[0.0; 2], [top; 2]] };
+        let actual =
+            Line { name: over.name().to_owned(), class: over.name(), points: points.clone() };
+        draw(
+            &format!("Share of positives ({name})"),
+            "predicted, in bins of equally many rows",
+            vec![ideal, actual],
+        )
+    };
+    curves.iter().map(chart).collect()
+}
+
+fn throughput(records: &[Record]) -> String {
+    draw(
+        "Rows per second",
+        "batches",
+        vec![line("window", "window", records, Over::Window, |it| it.rows_per_s)],
+    )
+}
+
+fn tables(records: &[Record]) -> String {
+    let chart = |name: &String| {
+        let of = |what: &str, class, count: fn(&TableSize) -> u64| {
+            let mut line = line(what, class, records, Over::Window, |it| {
+                Some(count(it.tables.get(name)?) as f64)
+            });
+            let is_ever_used = line.points.iter().any(|[_, count]| *count > 0.0);
+            line.points.retain(|_| is_ever_used);
+            line
+        };
+        let lines = vec![
+            of("ids", "window", |it| it.ids),
+            of("waiting", "epoch", |it| it.waiting),
+            of("evicted", "eval", |it| it.evicted),
+        ];
+        let bytes = records
+            .iter()
+            .rev()
+            .find_map(|record| record.tables.get(name))
+            .map_or(0, |size| size.bytes);
+        draw(&format!("Table {name}, {}B", short(bytes as f64)), "batches", lines)
+    };
+    records
+        .iter()
+        .flat_map(|record| record.tables.keys())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .map(chart)
+        .collect()
+}
+
+fn time(summary: &Summary<'_>) -> String {
+    let shares = |mut parts: Vec<(&str, f64)>| {
+        let total: f64 = parts.iter().map(|(_, seconds)| seconds).sum();
+        parts.sort_by(|a, b| b.1.total_cmp(&a.1));
+        let lines = parts.iter().take(SHOWN).filter(|(_, seconds)| *seconds > 0.0).map(|(name, seconds)| {
+            let (name, share) = (escape(name), seconds / total);
+            format!(r#"<tr><td>{name}</td><td>{seconds:.3} s</td><td>{:.1}%</td><td><meter value="{share:.3}"></meter></td></tr>"#, 100.0 * share)
+        });
+        format!("<table>{}</table>", lines.collect::<String>())
+    };
+    let steps = summary
+        .profile
+        .map(|profile| profile.entries().map(|(name, time)| (name, time.as_secs_f64())).collect());
+    shares(summary.seconds.into())
+        + &steps.map_or(
+            "<p>With trainer.debug = true, training is broken down by op.</p>".to_owned(),
+            |steps| format!("<p>Training, summed over the workers:</p>{}", shares(steps)),
+        )
+}
+
+fn rows(Summary { desc, tally, sampled_out, .. }: &Summary<'_>) -> String {
+    let list = |names: Vec<String>| {
+        let more = names.len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1));
+        names.into_iter().take(SHOWN).chain(more).collect::<Vec<_>>().join(", ")
+    };
+    let mut lines = vec![
+        (
+            "Files".to_owned(),
+            list(desc.dataset.files.iter().map(|file| file.display().to_string()).collect()),
+        ),
+        (
+            "Slots".to_owned(),
+            list(desc.dataset.slots.iter().map(|slot| slot.name.clone()).collect()),
+        ),
+    ];
+    let counts = [
+        ("Read", tally.read),
+        ("Used", tally.used - sampled_out),
+        ("Sampled out", *sampled_out),
+        ("Skipped", tally.skipped()),
+    ];
+    lines.extend(counts.map(|(name, count)| (name.to_owned(), count.to_string())));
+    lines.extend(
+        tally
+            .skipped_by_reason
+            .iter()
+            .map(|(reason, count)| (String::new(), format!("{count}: {reason}"))),
+    );
+    let lines = lines
+        .iter()
+        .map(|(name, text)| format!("<tr><th>{name}</th><td>{}</td></tr>", escape(text)));
+    format!("<table>{}</table>", lines.collect::<String>())
+}

@@ -1,0 +1,221 @@
+//! Keeping an eye on a training run: its windows and evaluations, its history, and its best model.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use oxteam_base::Cancel;
+use oxteam_engine::{Program, Stats, TableSize};
+
+use super::stopping::Stopping;
+use crate::checkpoint::Progress;
+use crate::history::{Calibration, History, Over, Record, Summary};
+use crate::job::Job;
+use crate::model::{Inference, Saver};
+use crate::{Metrics, Profile, Result, RootScope, TrainerDesc};
+
+/// While a run goes on, its page is written no more often than this.
+const PAGE_PERIOD: Duration = Duration::from_secs(10);
+
+/// What is being trained.
+#[derive(Clone, Copy)]
+pub(super) struct Subject<'a> {
+    pub desc: &'a TrainerDesc,
+    pub program: &'a Program,
+    pub root: &'a RootScope,
+    pub job: &'a Job,
+    pub cancel: &'a Cancel,
+}
+
+/// That of a forward-only run does nothing.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// The batches in a window at least, and whether windows grow; if the run has a history.
+    window: Option<(u64, bool)>,
+    eval_every: Option<u64>,
+    pub stopping: Option<Stopping>,
+    /// On the rank that writes it.
+    pub history: Option<History>,
+    /// The run's seconds when the open window began.
+    pub window_start: f64,
+    page_written: Option<Instant>,
+    calibration: Option<Calibration>,
+    eval_seconds: f64,
+    pub saving_seconds: f64,
+}
+
+impl Watch {
+    /// For a training run of so many workers.
+    pub fn new(desc: &TrainerDesc, stopping: Option<Stopping>, workers: usize) -> Self {
+        let least = (4 * workers as u64).next_power_of_two();
+        let window = desc.trainer.log_every.map_or((least, true), |batches| (batches, false));
+        Self {
+            window: desc.trainer.output.is_some().then_some(window),
+            eval_every: desc.eval.as_ref().and_then(|eval| eval.every_batches),
+            stopping,
+            page_written: Some(Instant::now()),
+            ..Self::default()
+        }
+    }
+
+    pub fn has_history(&self) -> bool {
+        self.window.is_some()
+    }
+
+    /// The batch at which the next window ends, and that at which the next evaluation is due.
+    pub fn next_stops(&self, batches: u64) -> [u64; 2] {
+        // Each pause costs about a millisecond, so there are few in a long run.
+        let length = |(least, grows): (u64, bool)| {
+            if grows { least.max((batches + 1).next_power_of_two() / 16) } else { least }
+        };
+        let next = |period: u64| (batches / period + 1).saturating_mul(period);
+        [self.window.map(length), self.eval_every].map(|period| period.map_or(u64::MAX, next))
+    }
+
+    pub fn end_window(
+        &mut self,
+        mut stats: Stats,
+        progress: &mut Progress,
+        subject: Subject<'_>,
+    ) -> Result<()> {
+        let seconds =
+            progress.seconds - std::mem::replace(&mut self.window_start, progress.seconds);
+        let metrics = Metrics::new(0, &mut stats, subject.program);
+        if metrics.rows == 0 {
+            return Ok(());
+        }
+        self.add(
+            Record::new(Over::Window, (progress.epoch, progress.batches), &metrics, seconds),
+            progress,
+            subject,
+        )
+    }
+
+    pub fn end_epoch(
+        &mut self,
+        stats: &mut Stats,
+        seconds: f64,
+        progress: &mut Progress,
+        subject: Subject<'_>,
+    ) -> Result<()> {
+        if !self.has_history() {
+            return Ok(());
+        }
+        if self.calibration.as_ref().is_none_or(|it| it.over == Over::Epoch) {
+            self.calibration = Some(Calibration {
+                over: Over::Epoch,
+                curves: stats.calibration_curves(subject.program),
+            });
+        }
+        let metrics = Metrics::new(0, stats, subject.program);
+        self.add(
+            Record::new(Over::Epoch, (progress.epoch, progress.batches), &metrics, seconds),
+            progress,
+            subject,
+        )
+    }
+
+    /// Records an evaluation, and saves the model if it is the best. Returns whether to stop.
+    pub fn take_evaluation(
+        &mut self,
+        scored: &mut Scored,
+        progress: &mut Progress,
+        subject: Subject<'_>,
+    ) -> Result<bool> {
+        if !self.has_history() {
+            return Ok(false);
+        }
+        let record = Record::new(
+            Over::Eval,
+            (progress.epoch, progress.batches),
+            &scored.metrics,
+            scored.seconds,
+        );
+        let is_best =
+            self.stopping.as_ref().map(|stopping| stopping.judge(&record, &mut progress.best));
+        if let (Some(true), Some(path)) = (is_best, subject.desc.trainer.model_path()) {
+            let (group, started) = (subject.job.team.group.until(subject.cancel), Instant::now());
+            Saver::new(subject.root, &group)
+                .save_model(&path, Inference::of(subject.desc, &[])?)?;
+            self.saving_seconds += started.elapsed().as_secs_f64();
+        }
+        if is_best != Some(false) {
+            self.calibration = Some(Calibration {
+                over: Over::Eval,
+                curves: scored.stats.calibration_curves(subject.program),
+            });
+        }
+        self.eval_seconds += scored.seconds;
+        self.add(record, progress, subject)?;
+        Ok(self.stopping.as_ref().is_some_and(|stopping| stopping.gives_up(progress.best.as_ref())))
+    }
+
+    pub fn write_page(
+        &mut self,
+        state: &str,
+        progress: &Progress,
+        desc: &TrainerDesc,
+        profile: Option<&Profile>,
+    ) -> Result<Option<PathBuf>> {
+        let summary = Summary {
+            desc,
+            state,
+            best: progress.best.as_ref().map(|(record, _)| record),
+            calibration: self.calibration.as_ref(),
+            tally: &progress.tally,
+            sampled_out: progress.sampled_out,
+            seconds: [
+                ("training", progress.seconds),
+                ("evaluation", self.eval_seconds),
+                ("saving", self.saving_seconds),
+            ],
+            profile,
+        };
+        self.page_written = Some(Instant::now());
+        self.history.as_ref().map(|history| history.write_page(&summary)).transpose()
+    }
+
+    fn add(
+        &mut self,
+        mut record: Record,
+        progress: &mut Progress,
+        subject: Subject<'_>,
+    ) -> Result<()> {
+        if record.over != Over::Eval {
+            record.tables = table_sizes(subject)?;
+        }
+        let Some(history) = &mut self.history else { return Ok(()) };
+        history.push(record)?;
+        progress.records = history.records.len();
+        if self.page_written.is_some_and(|written| written.elapsed() >= PAGE_PERIOD) {
+            let state = format!(
+                "Not finished: at batch {}, in epoch {}.",
+                progress.batches,
+                progress.epoch + 1
+            );
+            self.write_page(&state, progress, subject.desc, None)?;
+        }
+        Ok(())
+    }
+}
+
+/// An evaluation.
+pub(super) struct Scored {
+    pub metrics: Metrics,
+    pub stats: Stats,
+    pub seconds: f64,
+}
+
+/// Of the tables that grow, over all ranks.
+fn table_sizes(
+    Subject { root, job, cancel, .. }: Subject<'_>,
+) -> Result<BTreeMap<String, TableSize>> {
+    let own: Vec<_> =
+        root.names().filter_map(|name| Some((name.to_owned(), root.table_size(name)?))).collect();
+    let mut sizes = BTreeMap::<String, TableSize>::new();
+    for (name, size) in job.gather("the sizes of tables", &own, cancel)?.into_iter().flatten() {
+        let sum = sizes.entry(name).or_default();
+        *sum = *sum + size;
+    }
+    Ok(sizes)
+}
