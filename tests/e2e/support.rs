@@ -62,6 +62,15 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
+pub fn fixture(name: &str) -> Value {
+    serde_json::from_slice(&fs::read(repository("tests/fixtures").join(name)).unwrap()).unwrap()
+}
+
+/// The strings of a JSON list, as lines.
+pub fn text_of(lines: &Value) -> String {
+    lines.as_array().unwrap().iter().map(|line| format!("{}\n", line.as_str().unwrap())).collect()
+}
+
 /// Row `n` of the data of [`CONFIG`]. It is clicked if its first item is even.
 pub fn line(n: usize) -> String {
     let mut rng = fastrand::Rng::with_seed(n as u64);

@@ -24,6 +24,7 @@ pub(super) struct Draft<'a> {
     pub sparse: Vec<String>,
     dense: Vec<&'a Slot>,
     pub dim: usize,
+    init_range: f64,
     slots: &'a [Slot],
     floats: Option<String>,
 }
@@ -64,6 +65,7 @@ impl<'a> Draft<'a> {
             sparse: sparse.into_iter().map(|slot| slot.name.clone()).collect(),
             dense,
             dim: own_dim.or(settings.dim).unwrap_or(if preset == Preset::Dlrm { 16 } else { 8 }),
+            init_range: preset.init_range(),
             slots,
             floats: None,
         })
@@ -131,7 +133,7 @@ impl<'a> Draft<'a> {
     ) -> String {
         let desc = match table {
             "weights" => TableDesc::new(self.free_name(table), self.heads[0].width).init_range(0.0),
-            _ => TableDesc::new(self.free_name(table), self.dim),
+            _ => TableDesc::new(self.free_name(table), self.dim).init_range(self.init_range),
         };
         let layer =
             LayerDesc::new(name, "embedding", names::as_ranges(slots)).with("table", &desc.name);

@@ -1,0 +1,186 @@
+//! Windows, evaluations within an epoch, early stopping, and the files that show a run.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxteam::*;
+use serde_json::Value;
+
+use crate::launchers::on_threads;
+use crate::support::*;
+
+const WATCHED: &[&str] = &[
+    GROWING,
+    "trainer={output='out', worker='sync', batches_per_step=2, epochs=2, log_every=10, nccl=false}",
+    "eval={files=['test.txt'], every_batches=16}",
+];
+
+fn folder() -> Folder {
+    let folder = Folder::with_rows(16 * 50);
+    folder.write("test.txt", lines(5000..5200));
+    folder
+}
+
+/// Without what depends on the clock.
+fn records(folder: &Folder) -> Vec<Value> {
+    let parse = |line: &str| {
+        let mut record: Value = serde_json::from_str(line).unwrap();
+        assert!(
+            record["time"].take().as_f64() > Some(1e9)
+                && record["rows_per_s"].take().as_f64() > Some(0.0),
+            "{line}"
+        );
+        record
+    };
+    folder.read("out/metrics.jsonl").lines().map(parse).collect()
+}
+
+#[test]
+fn windows_epochs_and_evaluations_are_labelled_and_add_up() {
+    let folder = folder();
+    let outcome = folder.train(WATCHED);
+    let (report, records) = (outcome.report(), records(&folder));
+    let of =
+        |over: &str| records.iter().filter(|record| record["over"] == over).collect::<Vec<_>>();
+    let batches = |over: &str| {
+        of(over).iter().map(|record| record["batches"].as_u64().unwrap()).collect::<Vec<_>>()
+    };
+    assert_eq!(batches("window"), [10, 16, 20, 30, 32, 40, 48, 50, 60, 64, 70, 80, 90, 96, 100]);
+    assert_eq!(
+        (batches("epoch"), batches("eval")),
+        (vec![50, 100], vec![16, 32, 48, 50, 64, 80, 96, 100])
+    );
+    assert_says(&outcome.stderr, &["eval at batch 16: 200 rows, loss "]);
+
+    let (epoch, eval) = (of("epoch")[1], of("eval")[7]);
+    assert_eq!(
+        (&epoch["metrics"]["auc"], &eval["metrics"]["auc"]),
+        (&report["train"]["auc"], &report["eval"]["auc"])
+    );
+    let total = |record: &&Value| {
+        record["rows"].as_f64().unwrap() * record["metrics"]["loss"].as_f64().unwrap()
+    };
+    assert!((of("window")[8..].iter().map(total).sum::<f64>() - total(&epoch)).abs() < 1e-9);
+    assert_eq!(epoch["tables"]["emb"]["ids"], 50);
+
+    let watched = saved_weights(&folder.path("out/model"));
+    let plain = folder
+        .train(&[&WATCHED[..2], &["trainer.overwrite=true", "trainer.log_every=1000"]].concat())
+        .report();
+    assert!(
+        plain["train"] == report["train"] && saved_weights(&folder.path("out/model")) == watched
+    );
+}
+
+#[test]
+fn a_resumed_run_goes_on_with_its_history_and_its_best_model() {
+    let stopping = [
+        "eval.patience=2",
+        "eval.metric=auc",
+        "eval.min_delta=0.02",
+        "trainer.epochs=50",
+        "dump.epochs=all",
+    ];
+    for ranks in [1, 2] {
+        let run = |folder: &Folder, cancel_after: u64| {
+            let mut desc = folder.desc(
+                &[WATCHED, &stopping, &["checkpoint.every_batches=20", "trainer.resume=true"]]
+                    .concat(),
+            );
+            (desc.trainer.output, desc.trainer.device) = (Some(folder.path("out")), device());
+            desc.eval.as_mut().unwrap().files = vec![folder.path("test.txt")];
+            let mut reports = on_threads(ranks, move |cluster| {
+                let (builder, count) =
+                    (MultiTrainer::builder(desc.clone()).cluster(&cluster), AtomicU64::new(0));
+                let crash = move |_: &BatchEvent<'_>| match count
+                    .fetch_add(ranks as u64, Ordering::Relaxed)
+                    >= cancel_after
+                {
+                    true => Err(Error::other("crashed")),
+                    false => Ok(()),
+                };
+                builder.on_batch(crash).build()?.train()
+            });
+            let report = reports.remove(0).ok()?;
+            let counts = (report.stopped_early, report.rows_used, report.dump_lines);
+            Some((counts, report.best?, records(folder), saved_weights(&folder.path("out/model"))))
+        };
+        let (straight, pieces) = (folder(), folder());
+        let expected = run(&straight, u64::MAX).unwrap();
+        let (attempts, found) =
+            (1..99).find_map(|attempt| Some((attempt, run(&pieces, 28)?))).unwrap();
+        assert!(attempts > 1 && expected.0.0 && found.3 == expected.3, "{ranks} rank(s)");
+        assert_eq!((found.0, found.1, found.2), (expected.0, expected.1, expected.2));
+    }
+}
+
+#[test]
+fn early_stopping_keeps_the_model_of_the_best_evaluation() {
+    let folder = folder();
+    // The held-out labels are the opposite, so each evaluation is worse than the first.
+    let flip = |line: String| {
+        format!("{}{}{}", &line[..12], if &line[12..13] == "1" { 0 } else { 1 }, &line[13..])
+    };
+    folder.write("test.txt", (0..200).map(line).map(flip).collect::<String>());
+    let run = [WATCHED, &["eval.every_batches=6", "eval.patience=3", "dump.epochs=all"]].concat();
+    let report = folder.train(&run).report();
+    assert_eq!(
+        (&report["stopped_early"], &report["rows_read"], &report["dump_lines"]),
+        (&true.into(), &(24 * 16).into(), &(24 * 16).into())
+    );
+    assert!(
+        folder.is_dump_complete()
+            && report["best"]["loss"].as_f64() < report["eval"]["loss"].as_f64()
+    );
+    assert_says(
+        &folder.read("out/report.html"),
+        &["Stopped early at batch 24", "best (saved)</td><td>6<"],
+    );
+    assert_eq!(folder.infer(&run).report()["eval"], report["best"]);
+
+    let refusals: [(&[&str], &[&str]); 4] = [
+        (&["dump.epochs=last"], &["dump.epochs", "\"all\""]),
+        (&["eval.metric=acu"], &["eval.metric", "`auc`"]),
+        (&["eval.files=[]"], &["eval.patience", "eval.files or eval.holdout"]),
+        (&["trainer={}"], &["eval.patience", "trainer.output"]),
+    ];
+    for (change, saying) in refusals {
+        folder.train(&[&run[..], &["trainer.overwrite=true"], change].concat()).fails(2, saying);
+    }
+}
+
+#[test]
+fn the_page_has_every_part_and_names_stay_text() {
+    let (folder, name) = (folder(), "<img src=x onerror=alert>&\"'");
+    folder.write(&format!("{name}.txt"), lines(0..800) + "1 r 1 0 2 0 0 1 seven\n");
+    let config = CONFIG
+        .replace("\"items\"", &format!("{name:?}"))
+        .replace("\"auc\", op", "\"</svg><b>\", op");
+    folder.write(
+        "run.toml",
+        config.replace(
+            "\"data.txt\"]",
+            &format!("{:?}]\non_bad_row = 'skip'", format!("{name}.txt")),
+        ),
+    );
+    folder.train(&[WATCHED, &["trainer.debug=true"]].concat()).report();
+    let (page, text) =
+        (folder.read("out/report.html"), "&lt;img src=x onerror=alert&gt;&amp;&quot;'");
+    let parts = [
+        "<b>loss</b>",
+        "<b>&lt;/svg&gt;&lt;b&gt;</b>",
+        "Share of positives",
+        "Rows per second",
+        "Table emb",
+        "linear -&gt; logit",
+    ];
+    assert_says(&page, &parts);
+    assert_says(
+        &page,
+        &[&format!("{text}.txt"), &format!("dense, {text}"), &format!("2: slot `{text}`")],
+    );
+    assert!(
+        ["<img", "</svg><b>", "<script", "http:", "https:", "NaN"]
+            .iter()
+            .all(|part| !page.contains(part))
+    );
+}
