@@ -30,8 +30,17 @@ impl Pages {
         Ok(Self::several(1, len)?.remove(0))
     }
 
+    /// The same, with its tail on small pages, so that it takes no more memory than it has bytes.
+    pub fn exactly(len: usize) -> Result<Self> {
+        Ok(Self::map(1, len, CACHE_LINE)?.remove(0))
+    }
+
     /// `count` separately owned pieces of `len` bytes, which share huge pages.
     pub fn several(count: usize, len: usize) -> Result<Vec<Self>> {
+        Self::map(count, len, HUGE_PAGE)
+    }
+
+    fn map(count: usize, len: usize, unit: usize) -> Result<Vec<Self>> {
         let refused = |error: std::io::Error| {
             Error::from(error)
                 .context(format!("cannot allocate {:.2} GB", count as f64 * len as f64 / 1e9))
@@ -40,7 +49,7 @@ impl Pages {
         let stride = len.max(1).checked_next_multiple_of(CACHE_LINE).ok_or_else(too_large)?;
         let mut total = stride.checked_mul(count).ok_or_else(too_large)?;
         if total >= HUGE_PAGE {
-            total = total.checked_next_multiple_of(HUGE_PAGE).ok_or_else(too_large)?;
+            total = total.checked_next_multiple_of(unit).ok_or_else(too_large)?;
         }
         let mut mapping = MmapMut::map_anon(total).map_err(refused)?;
         #[cfg(target_os = "linux")]

@@ -24,7 +24,9 @@ use crate::{Optimizer, StateArray, TableDesc, WhenFull};
 /// As checkpoints have them: shows, clicks, age, and 1 if the id has weights.
 pub(crate) const COUNTS: StateArray = StateArray { name: "counts", width: 4, first: 0.0 };
 /// The share of the budget that rows may fill. The rest is for the batch that goes over, and for sweeps.
-const FULL: f64 = 0.92;
+const FULL: f64 = 0.9;
+/// Stripes differ in that by up to this much, so that they do not all evict within one batch.
+const STAGGER: f64 = 0.1;
 /// An eviction leaves this share of that, so that it is not needed again at once.
 const AFTER_EVICTION: f64 = 0.85;
 
@@ -52,7 +54,9 @@ impl Counted {
                 .into_iter()
                 .chain(state.iter().map(|array| array.width))
                 .collect(),
-            stripes: Arc::new(Stripes::new((0..STRIPES).map(|_| Tiers::new(template.len() + 3)))),
+            stripes: Arc::new(Stripes::new(
+                (0..STRIPES).map(|number| Tiers::new(number, template.len() + 3)),
+            )),
             template,
             ceiling,
         }
@@ -168,7 +172,8 @@ impl Counted {
 
     fn keep_to_budget(&self, tiers: &mut Tiers, tick: Tick) -> Result<()> {
         let Some(gb) = self.desc.memory_gb else { return Ok(()) };
-        let (bytes, limit) = (tiers.size().bytes as f64, FULL * gb * 1e9 / STRIPES as f64);
+        let own_share = FULL + STAGGER * (tiers.number as f64 / STRIPES as f64 - 0.5);
+        let (bytes, limit) = (tiers.size().bytes as f64, own_share * gb * 1e9 / STRIPES as f64);
         if bytes <= limit {
             return Ok(());
         }

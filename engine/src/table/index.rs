@@ -4,7 +4,8 @@
 //! prefetched a dozen ids ahead, which general hash maps do not offer. A large one is many
 //! buckets, each of which grows or splits by itself, so no rehash takes more than milliseconds.
 
-use oxteam_base::{mix64, prefer_huge_pages};
+use bytemuck::{Pod, Zeroable};
+use oxteam_base::{Pages, mix64};
 
 use super::{ABSENT, STRIPES};
 use crate::optimizer::{PREFETCH_DISTANCE, RowRef};
@@ -13,22 +14,26 @@ use crate::simd::prefetch;
 /// The most that the index takes for each id, which is just after it has grown.
 pub const INDEX_BYTES: usize = 22;
 /// A bucket with more ids is split.
-const BUCKET_IDS: usize = if cfg!(test) { 100 } else { 1 << 19 };
+const BUCKET_IDS: usize = if cfg!(test) { 100 } else { 1 << 18 };
 /// Rows are numbered below this, which leaves a bit to their table.
 pub(super) const MOST_ROWS: usize = (1 << 31) - 1;
 
-/// Twelve bytes: the id is split so that the entry needs no padding.
-#[derive(Clone, Copy)]
+/// Twelve bytes: the id is split so that the entry needs no padding. One of zeros is vacant.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 struct Entry {
     id: [u32; 2],
-    row: u32,
+    inverted_row: u32,
 }
-
-const VACANT: Entry = Entry { id: [0; 2], row: ABSENT };
 
 impl Entry {
     fn id(&self) -> u64 {
         bytemuck::cast(self.id)
+    }
+
+    /// `ABSENT` if it is vacant.
+    fn row(&self) -> u32 {
+        !self.inverted_row
     }
 }
 
@@ -36,24 +41,45 @@ impl Entry {
 #[derive(Debug)]
 pub(super) struct Full;
 
-/// The ids whose hashes agree in `depth` bits. It is at most three quarters full.
+/// The ids whose hashes agree in `depth` bits.
 struct Bucket {
-    entries: Vec<Entry>,
+    /// Not from the heap, which would keep the memory of each size that a bucket has outgrown.
+    pages: Pages,
+    size: usize,
     len: usize,
+    /// It grows beyond so many ids.
+    limit: usize,
     depth: u32,
 }
 
 impl Bucket {
-    fn for_ids(ids: usize, depth: u32) -> Result<Self, Full> {
-        let (size, mut entries) = ((ids * INDEX_BYTES / size_of::<Entry>()).max(16), Vec::new());
-        entries.try_reserve_exact(size).map_err(|_| Full)?;
-        prefer_huge_pages(&mut entries);
-        entries.resize(size, VACANT);
-        Ok(Self { entries, len: 0, depth })
+    /// All buckets fill at one pace. `chance` sets their limits apart, from two thirds full to four
+    /// fifths, or they would all grow within one batch.
+    fn for_ids(ids: usize, depth: u32, chance: u64) -> Result<Self, Full> {
+        let size = (ids * INDEX_BYTES / size_of::<Entry>()).max(16);
+        let pages = Pages::exactly(size * size_of::<Entry>()).map_err(|_| Full)?;
+        Ok(Self {
+            pages,
+            size,
+            len: 0,
+            limit: size * (170 + (mix64(chance) % 35) as usize) / 256,
+            depth,
+        })
+    }
+
+    #[inline]
+    fn entries(&self) -> &[Entry] {
+        bytemuck::cast_slice(&self.pages)
+    }
+
+    #[inline]
+    fn put(&mut self, at: usize, id: u64, row: u32) {
+        bytemuck::cast_slice_mut(&mut self.pages)[at] =
+            Entry { id: bytemuck::cast(id), inverted_row: !row };
     }
 
     fn occupied(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(|entry| entry.row != ABSENT)
+        self.entries().iter().filter(|entry| entry.row() != ABSENT)
     }
 
     /// Entries come nearly in the order of their homes, so this writes nearly in order too.
@@ -63,11 +89,12 @@ impl Bucket {
         ids: usize,
         depth: u32,
     ) -> Result<Self, Full> {
-        let mut copy = Self::for_ids(ids, depth)?;
+        let chance = self.occupied().next().map_or(0, Entry::id) ^ ids as u64;
+        let mut copy = Self::for_ids(ids, depth, chance)?;
         for (entry, hash) in self.occupied().map(|entry| (entry, mix64(entry.id()))) {
             if wanted(hash) {
-                let at = copy.probe(entry.id(), hash);
-                (copy.entries[at], copy.len) = (*entry, copy.len + 1);
+                copy.put(copy.probe(entry.id(), hash).0, entry.id(), entry.row());
+                copy.len += 1;
             }
         }
         Ok(copy)
@@ -75,20 +102,22 @@ impl Bucket {
 
     #[inline]
     fn home(&self, hash: u64) -> usize {
-        ((u128::from(hash) * self.entries.len() as u128) >> 64) as usize
+        ((u128::from(hash) * self.size as u128) >> 64) as usize
     }
 
-    /// The entry that holds `id`, or the vacant one where it belongs.
+    /// The entry that holds `id`, or the vacant one where it belongs, and its row.
     #[inline]
-    fn probe(&self, id: u64, hash: u64) -> usize {
-        let mut at = self.home(hash);
-        while self.entries[at].id() != id && self.entries[at].row != ABSENT {
-            at = if at + 1 == self.entries.len() { 0 } else { at + 1 };
+    fn probe(&self, id: u64, hash: u64) -> (usize, u32) {
+        let (entries, mut at) = (self.entries(), self.home(hash));
+        while entries[at].id() != id && entries[at].row() != ABSENT {
+            at = if at + 1 == entries.len() { 0 } else { at + 1 };
         }
-        at
+        (at, entries[at].row())
     }
 }
 
+/// It has no bucket until it is first searched.
+#[derive(Default)]
 pub(super) struct Index {
     buckets: Vec<Bucket>,
     /// The bucket for each value of the hash's bits above those that choose the stripe.
@@ -96,18 +125,12 @@ pub(super) struct Index {
     len: usize,
 }
 
-impl Default for Index {
-    fn default() -> Self {
-        let buckets = vec![Bucket { entries: vec![VACANT; 16], len: 0, depth: 0 }];
-        Self { buckets, directory: vec![0], len: 0 }
-    }
-}
-
 impl Index {
     /// With room for about so many ids.
     pub fn for_ids(ids: usize) -> Result<Self, Full> {
         let count = ids.div_ceil(BUCKET_IDS).next_power_of_two();
-        let buckets = (0..count).map(|_| Bucket::for_ids(ids / count, count.ilog2()));
+        let buckets = (0..count)
+            .map(|bucket| Bucket::for_ids(ids / count, count.ilog2(), (ids + bucket) as u64));
         Ok(Self {
             buckets: buckets.collect::<Result<_, _>>()?,
             directory: (0..count as u32).collect(),
@@ -124,6 +147,9 @@ impl Index {
         refs: &mut [RowRef],
         mut append: impl FnMut(u64) -> u32,
     ) -> Result<(), Full> {
+        if self.buckets.is_empty() {
+            *self = Self::for_ids(0)?;
+        }
         let id_of = |at: &RowRef| ids[at.position as usize];
         refs.iter().take(PREFETCH_DISTANCE).for_each(|at| self.prefetch(id_of(at)));
         for next in 0..refs.len() {
@@ -134,12 +160,12 @@ impl Index {
         Ok(())
     }
 
-    /// Adds an id, or moves it to another row.
+    /// Adds an id, or moves it to another row, in an index that has buckets.
     pub fn set(&mut self, id: u64, row: u32) -> Result<(), Full> {
         if self.row_of(id, || row)? != row {
             let number = self.bucket_of(mix64(id));
-            let at = self.buckets[number].probe(id, mix64(id));
-            self.buckets[number].entries[at].row = row;
+            let (at, _) = self.buckets[number].probe(id, mix64(id));
+            self.buckets[number].put(at, id, row);
         }
         Ok(())
     }
@@ -150,32 +176,32 @@ impl Index {
 
     /// Each id and its row.
     pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        self.buckets.iter().flat_map(Bucket::occupied).map(|entry| (entry.id(), entry.row))
+        self.buckets.iter().flat_map(Bucket::occupied).map(|entry| (entry.id(), entry.row()))
     }
 
     #[inline]
     pub fn prefetch(&self, id: u64) {
         let bucket = &self.buckets[self.bucket_of(mix64(id))];
-        prefetch(&bucket.entries, bucket.home(mix64(id)));
+        prefetch(bucket.entries(), bucket.home(mix64(id)));
     }
 
     #[inline]
     fn row_of(&mut self, id: u64, append: impl FnOnce() -> u32) -> Result<u32, Full> {
         let (hash, number) = (mix64(id), self.bucket_of(mix64(id)));
         let bucket = &mut self.buckets[number];
-        let at = bucket.probe(id, hash);
-        if bucket.entries[at].row != ABSENT {
-            return Ok(bucket.entries[at].row);
+        let (at, known) = bucket.probe(id, hash);
+        if known != ABSENT {
+            return Ok(known);
         }
         // A bucket that could not grow keeps a vacant entry, which ends every probe.
-        if bucket.len + 2 > bucket.entries.len() || self.len >= MOST_ROWS {
+        if bucket.len + 2 > bucket.size || self.len >= MOST_ROWS {
             return Err(Full);
         }
         let row = append();
         if row != ABSENT {
-            bucket.entries[at] = Entry { id: bytemuck::cast(id), row };
+            bucket.put(at, id, row);
             (bucket.len, self.len) = (bucket.len + 1, self.len + 1);
-            if 4 * bucket.len > 3 * bucket.entries.len() {
+            if bucket.len > bucket.limit {
                 self.grow(number)?;
             }
         }
@@ -222,7 +248,7 @@ mod tests {
     #[test]
     fn it_maps_as_a_hash_map_does_and_no_bucket_grows_large() {
         let mut rng = fastrand::Rng::with_seed(8);
-        for mut index in [Index::default(), Index::for_ids(700).unwrap()] {
+        for mut index in [0, 700].map(|ids| Index::for_ids(ids).unwrap()) {
             let mut expected = HashMap::new();
             for row in 0..20_000 {
                 let id = rng.u64(..9000).wrapping_mul(0x1234_5678_9ABC_DEF1);
@@ -238,7 +264,7 @@ mod tests {
                 (expected.len(), expected)
             );
             assert!(index.buckets.iter().all(|bucket| bucket.len < 2 * BUCKET_IDS));
-            let entries: usize = index.buckets.iter().map(|bucket| bucket.entries.len()).sum();
+            let entries: usize = index.buckets.iter().map(|bucket| bucket.size).sum();
             assert!(entries * size_of::<Entry>() <= INDEX_BYTES * index.len());
         }
     }

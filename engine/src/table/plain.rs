@@ -284,7 +284,10 @@ impl HostTable for Table {
 pub(super) fn make_room(store: &mut Vec<f32>, floats: usize, table: &str) -> Result<()> {
     let room = store.capacity();
     store.try_reserve(floats).map_err(|_| out_of_memory(table))?;
-    (store.capacity() > room).then(|| prefer_huge_pages(store));
+    // While a store is small, the unused part of its last huge page would weigh too much.
+    if store.capacity() > room && (store.is_empty() || store.len() >= 8 << 20) {
+        prefer_huge_pages(store);
+    }
     Ok(())
 }
 

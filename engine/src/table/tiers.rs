@@ -18,6 +18,8 @@ pub(super) struct Tiers {
     /// Since changes were last forgotten, rows have gone or decayed, which no list of rows can say.
     pub swept: bool,
     evicted: u64,
+    /// Its place among the stripes.
+    pub number: usize,
 }
 
 #[derive(Default)]
@@ -79,8 +81,8 @@ impl Rows {
 }
 
 impl Tiers {
-    pub fn new(stride: usize) -> Self {
-        Self { rows: Rows::new(stride), ..Self::default() }
+    pub fn new(number: usize, stride: usize) -> Self {
+        Self { number, rows: Rows::new(stride), ..Self::default() }
     }
 
     /// It depends only on which ids there are, and so is the same after a resume.
