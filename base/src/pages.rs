@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapOptions};
 
 use crate::{Error, Result};
 
@@ -51,7 +51,10 @@ impl Pages {
         if total >= HUGE_PAGE {
             total = total.checked_next_multiple_of(unit).ok_or_else(too_large)?;
         }
-        let mut mapping = MmapMut::map_anon(total).map_err(refused)?;
+        // Small pages come far cheaper all at once than one fault at a time.
+        let mut options = MmapOptions::new();
+        let options = if total < HUGE_PAGE { options.populate() } else { &mut options };
+        let mut mapping = options.len(total).map_anon().map_err(refused)?;
         #[cfg(target_os = "linux")]
         if total >= HUGE_PAGE {
             // Only a hint: without it the memory is the same, on small pages.

@@ -225,7 +225,11 @@ impl TableDesc {
             "max_age",
             "must be from 1 to 10,000,000",
         )?;
-        require(within(self.memory_gb, 1e-9, 1e9), "memory_gb", "must be a finite number above 0")?;
+        require(
+            within(self.memory_gb, 1e-5, 1e9),
+            "memory_gb",
+            "is in gigabytes, from 0.00001 to 10^9",
+        )?;
         require(self.shrink_every != Some(0), "shrink_every", "must be 1 or more")?;
         let idle = "has no effect without decay, min_score or max_age";
         require(self.shrink_every.is_none() || self.shrinks(), "shrink_every", idle)?;

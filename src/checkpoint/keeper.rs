@@ -94,6 +94,10 @@ impl Keeper {
             || self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
+    pub fn saves_at_end(&self) -> bool {
+        self.has_section || self.has_checkpoint
+    }
+
     /// Asks all ranks, in a pause or at the end of an epoch.
     pub fn is_due(
         &mut self,
@@ -108,7 +112,7 @@ impl Keeper {
         let is_last = progress.epoch + 1 == desc.trainer.epochs;
         let by_epoch =
             self.has_section && (self.desc.every_batches, self.desc.every_seconds) == (None, None);
-        let at_end = by_epoch || (is_last && (self.has_section || self.has_checkpoint));
+        let at_end = by_epoch || (is_last && self.saves_at_end());
         self.stops = stops;
         Ok(wanted || stops || (at_end && progress.epoch_ended) || self.batches_left == 0)
     }

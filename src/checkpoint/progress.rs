@@ -49,6 +49,9 @@ pub(crate) struct Progress {
     /// The lines of `metrics.jsonl`.
     #[serde(default)]
     pub records: usize,
+    /// The batches at the last evaluation.
+    #[serde(default)]
+    pub evaluated_at: u64,
     /// With `eval.patience`: the best evaluation, and how many have come since.
     #[serde(default)]
     pub best: Option<(Record, u32)>,

@@ -196,6 +196,13 @@ impl Resumption {
         Ok(())
     }
 
+    /// Whether its evaluations compare with those before.
+    pub fn judges_alike(&self, desc: &TrainerDesc) -> Result<bool> {
+        let (before, now) = (Keys::of(&self.before, &[])?, Keys::of(desc, &[])?);
+        let mut changed = before.differences(&now).map(|(key, ..)| key);
+        Ok(!changed.any(|key| key.starts_with("eval.files") || key == "eval.metric"))
+    }
+
     /// Logs where the run goes on, and with which other constants.
     pub fn report(&self, desc: &TrainerDesc) -> Result<()> {
         tracing::info!("resuming from {} at {}", self.path().display(), self.progress);

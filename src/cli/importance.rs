@@ -23,9 +23,18 @@ pub struct ImportanceArgs {
 pub fn run(args: &ImportanceArgs) -> Result<()> {
     console::init_logging(&ProgressBar::hidden(), true, None);
     let mut desc = args.config.read()?.expanded()?;
-    let slots = match &args.slots[..] {
-        [] => slots_in_use(&desc)?,
-        given => names::resolve(given, "--slots", |name| Ok(name.to_owned()))?,
+    let in_use = slots_in_use(&desc)?;
+    let check = |name: &str| match in_use.iter().any(|slot| slot == name) {
+        true => Ok(name.to_owned()),
+        false => Err(Error::config(format!(
+            "the model reads no slot `{name}`; {}",
+            names::suggest(name, &in_use)
+        ))),
+    };
+    let slots = if args.slots.is_empty() {
+        in_use.clone()
+    } else {
+        names::resolve(&args.slots, "--slots", check)?
     };
     let has_eval =
         desc.eval.as_ref().is_some_and(|eval| !eval.files.is_empty() || eval.holdout > Some(0.0));

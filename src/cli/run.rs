@@ -34,7 +34,12 @@ pub struct ConfigArgs {
 
 impl ConfigArgs {
     pub fn read(&self) -> Result<TrainerDesc> {
-        TrainerDesc::from_file_with(&self.config, &self.set)
+        TrainerDesc::from_file_with(&self.config, &self.set).map_err(|error| {
+            match error.key() == Some("optimizer") && error.to_string().contains("is missing") {
+                true => error.context("this section stands alone, even beside a preset (whose own `oxteam check --expand` prints)"),
+                false => error,
+            }
+        })
     }
 }
 

@@ -97,7 +97,14 @@ fn results(summary: &Summary<'_>, records: &[Record], names: &[&str]) -> String 
         },
     );
     let head = row("th", ["", "at batch", "rows"].iter().chain(names).map(ToString::to_string));
-    format!("<table>{head}{}</table>", lines.collect::<String>())
+    let is_sampled =
+        summary.desc.model.as_ref().is_some_and(|model| model.negative_sampling.is_some());
+    let note = "<p>Training leaves negatives out, so its rows have more clicks than the model rightly predicts. Judge calibration by the evaluation.</p>";
+    format!(
+        "<table>{head}{}</table>{}",
+        lines.collect::<String>(),
+        if is_sampled { note } else { "" }
+    )
 }
 
 fn line(

@@ -14,6 +14,7 @@ use crate::{DumpEpochs, EpochEvent, ErrorKind, Metrics, MultiTrainer, Result};
 
 impl Run<'_> {
     pub fn run_epochs(&mut self) -> Result<()> {
+        self.report.stopped_early = self.watch.gives_up(&self.progress);
         loop {
             let (epoch, before) = (self.progress.epoch, self.progress.seconds);
             let last = epoch + 1 == self.setup.epochs;
@@ -28,7 +29,8 @@ impl Run<'_> {
             if last && self.trainer.job.team.has_peers() && self.watch.stopping.is_none() {
                 self.finish_outputs()?;
             }
-            if !self.report.stopped_early && !self.evaluate(last)? {
+            let has_last_word = self.report.stopped_early && self.report.eval.is_some();
+            if !has_last_word && !self.evaluate(last)? {
                 return Ok(());
             }
             let (train, eval, seconds) =
@@ -47,7 +49,8 @@ impl Run<'_> {
 
     /// After an epoch. Returns false if it has failed, with an error that can wait.
     fn evaluate(&mut self, last: bool) -> Result<bool> {
-        let MultiTrainer { desc, program, root, job, datasets, .. } = &mut *self.trainer;
+        let MultiTrainer { desc, program, root, job, stages, datasets, base, .. } =
+            &mut *self.trainer;
         let subject = Subject { desc, program, root, job, cancel: &self.cancel };
         let mut scored = match evaluation::run(
             datasets.both().1,
@@ -61,9 +64,19 @@ impl Run<'_> {
             }
             outcome => outcome?,
         };
-        if let Some(scored) = &mut scored {
-            self.report.stopped_early =
-                self.watch.take_evaluation(scored, &mut self.progress, subject)? && !last;
+        if let Some(scored) = scored.as_mut().filter(|_| !self.report.stopped_early) {
+            let gives_up = self.watch.take_evaluation(scored, &mut self.progress, subject)?;
+            self.report.stopped_early = gives_up && !last;
+            if let Some(keeper) =
+                self.keeper.as_mut().filter(|it| gives_up && !last && it.saves_at_end())
+            {
+                let (dump, rejects, cancel) =
+                    (self.dump.as_ref(), datasets.rejects.as_deref(), &self.cancel);
+                keeper.save(
+                    &mut self.progress,
+                    Snapshot { desc, root, job, stages, dump, rejects, base, cancel },
+                )?;
+            }
         }
         self.report.eval = scored.map(|scored| scored.metrics);
         Ok(true)
@@ -149,7 +162,7 @@ impl Run<'_> {
             *weights = Weights::Trained;
             keeper.iter().for_each(|_| handle.allow_checkpoint());
         }
-        loop {
+        while !report.stopped_early {
             let (size, stops) =
                 (progress.batches_per_step as u64, watch.next_stops(progress.batches));
             let steps = stops.map(|stop| (stop - progress.batches).div_ceil(size)).into_iter();
@@ -185,16 +198,14 @@ impl Run<'_> {
                 report.stopped_early = watch.take_evaluation(&mut scored, progress, subject)?;
                 report.eval = Some(scored.metrics);
             }
-            if let Some(keeper) = keeper.as_mut().filter(|_| !report.stopped_early)
-                && keeper.is_due(progress, desc, job, cancel)?
+            if let Some(keeper) = keeper.as_mut()
+                && ((report.stopped_early && keeper.saves_at_end())
+                    || keeper.is_due(progress, desc, job, cancel)?)
             {
                 progress.so_far = run.so_far()?;
                 save(keeper, progress, watch)?;
             }
             started = Instant::now();
-            if report.stopped_early {
-                break;
-            }
         }
         let mut totals = run.finish(report.stopped_early)?;
         drop(pass);

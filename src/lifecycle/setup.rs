@@ -133,6 +133,15 @@ fn prepare_checkpoints(
         let Progress { ranks, uneven_sharing, data, .. } = std::mem::take(progress);
         *progress = Progress { ranks, uneven_sharing, data, ..resumption.progress.clone() };
         datasets.resume(progress);
+        let has_model = setup.outputs.model_path.as_ref().is_some_and(|path| path.exists());
+        let still_holds = job.gather("the search for the best model", &has_model, cancel)?[0]
+            && resumption.judges_alike(desc)?;
+        if progress.best.take_if(|_| !still_holds).is_some() {
+            progress.evaluated_at = 0;
+            tracing::warn!(
+                "[eval] has changed or the best model is gone, so the search for the best starts again"
+            );
+        }
     }
     Ok(Some(keeper))
 }

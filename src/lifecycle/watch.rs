@@ -122,8 +122,11 @@ impl Watch {
         progress: &mut Progress,
         subject: Subject<'_>,
     ) -> Result<bool> {
-        if !self.has_history() {
-            return Ok(false);
+        // One that falls on the end of an epoch comes twice.
+        if !self.has_history()
+            || std::mem::replace(&mut progress.evaluated_at, progress.batches) == progress.batches
+        {
+            return Ok(self.gives_up(progress));
         }
         let record = Record::new(
             Over::Eval,
@@ -147,7 +150,11 @@ impl Watch {
         }
         self.eval_seconds += scored.seconds;
         self.add(record, progress, subject)?;
-        Ok(self.stopping.as_ref().is_some_and(|stopping| stopping.gives_up(progress.best.as_ref())))
+        Ok(self.gives_up(progress))
+    }
+
+    pub fn gives_up(&self, progress: &Progress) -> bool {
+        self.stopping.as_ref().is_some_and(|stopping| stopping.gives_up(progress.best.as_ref()))
     }
 
     pub fn write_page(

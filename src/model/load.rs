@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use oxteam_engine::ParamKind;
+use parking_lot::Mutex;
 
 use super::exchange::Tables;
 use super::saved::{About, Link};
@@ -25,6 +26,8 @@ pub(crate) struct Restored {
     step: Option<u64>,
     /// The files have state, which is not that of the optimizer.
     other_state: bool,
+    /// The tables that count, and have come without their counts.
+    uncounted: Vec<String>,
     /// Of a checkpoint.
     pub passes: u64,
     /// The checkpoint, if the parameters are now just as it has them.
@@ -50,6 +53,7 @@ pub(crate) fn load(
     let loader = Loader {
         tables: Tables { root, group, keys: Vec::new() },
         lacks_state: Default::default(),
+        uncounted: Default::default(),
     };
     let main = paddles.as_ref().map_or(&saved.links[0].main, |paddles| &paddles.tensors);
 
@@ -92,7 +96,8 @@ pub(crate) fn load(
     let own_state = optimizer_state(root);
     restored.other_state = saved_state.iter().any(|array| !own_state.contains(array));
     let fits = !restored.other_state && !loader.lacks_state.load(Ordering::Relaxed);
-    restored.step = updates.filter(|_| fits);
+    (restored.step, restored.uncounted) =
+        (updates.filter(|_| fits), loader.uncounted.into_inner().into_iter().collect());
     restored.step.inspect(|step| root.set_updates(*step));
     if let Some(state) = saved.state() {
         let (folder, depth) = (saved.path.canonicalize()?, saved.links.len() - 1);
@@ -123,6 +128,11 @@ impl Restored {
         tracing::info!("restored {} from {path}{state}", self.loaded.join(", "));
         if self.other_state && desc.optimizer.is_some() {
             tracing::warn!("{path} has the state of another optimizer, which is ignored");
+        }
+        for table in self.uncounted.iter().filter(|_| desc.optimizer.is_some()) {
+            tracing::warn!(
+                "{path} has no counts for `{table}`, so a `min_score` or a budget drops its ids unless they are shown again first; to keep them, count for a while before adding those keys"
+            );
         }
         if !self.ignored.is_empty() {
             tracing::warn!(
@@ -169,6 +179,7 @@ struct Loader<'a> {
     tables: Tables<'a>,
     /// Some parameter's weights have come without the state of its optimizer.
     lacks_state: AtomicBool,
+    uncounted: Mutex<BTreeSet<String>>,
 }
 
 /// The tensors with some of a table's rows.
@@ -176,6 +187,8 @@ struct Rows<'a> {
     keys: Option<&'a Stored>,
     weights: &'a Stored,
     state: Vec<Option<&'a Stored>>,
+    /// For a table that does not count: the counts that say which ids had been admitted.
+    sieve: Option<&'a Stored>,
     count: usize,
 }
 
@@ -262,6 +275,9 @@ impl Loader<'_> {
         let find = |(name, array): (&String, &StateArray)| {
             let found = file.get(name, FLOATS)?.filter(|stored| stored.shape == shape(array.width));
             self.lacks_state.fetch_or(found.is_none() && is_optimizers(array), Ordering::Relaxed);
+            self.uncounted
+                .lock()
+                .extend((found.is_none() && !is_optimizers(array)).then(|| parameter.to_owned()));
             Ok(found)
         };
         array_names(weights, &state)[1..].iter().zip(&state).map(find).collect()
@@ -299,7 +315,10 @@ impl Loader<'_> {
             )));
         }
         let state = self.find_state(file, table, weights, |width| vec![count, width])?;
-        Ok(Some(Rows { keys: found, weights: stored, state, count }))
+        let counts =
+            file.get(&format!("{weights}@counts"), FLOATS)?.filter(|it| it.shape == [count, 4]);
+        let sieve = counts.filter(|_| self.tables.root.state(table).iter().all(is_optimizers));
+        Ok(Some(Rows { keys: found, weights: stored, state, sieve, count }))
     }
 }
 
@@ -336,10 +355,23 @@ impl Rows<'_> {
                 )?;
             }
             check_finite(table, path, &arrays[0])?;
+            if let Some(sieve) = self.sieve {
+                let mut counts = Vec::<f32>::new();
+                sieve.read_into(4 * piece.start..4 * piece.end, &mut counts)?;
+                keep_admitted(&mut ids, &counts);
+                arrays.iter_mut().for_each(|array| keep_admitted(array, &counts));
+            }
             put(&ids, &arrays)?;
         }
         Ok(())
     }
+}
+
+/// `values` has equally many for each row of `counts`.
+fn keep_admitted<T>(values: &mut Vec<T>, counts: &[f32]) {
+    let (width, mut places) = (values.len() / (counts.len() / 4), 0..);
+    values
+        .retain(|_| places.next().is_some_and(|place: usize| counts[place / width * 4 + 3] == 1.0));
 }
 
 fn check_finite(name: &str, file: &Path, weights: &[f32]) -> Result<()> {

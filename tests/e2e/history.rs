@@ -184,3 +184,40 @@ fn the_page_has_every_part_and_names_stay_text() {
             .all(|part| !page.contains(part))
     );
 }
+
+#[test]
+fn an_early_stop_is_earned_and_leaves_a_checkpoint_that_stays_stopped() {
+    let folder = folder();
+    let run = [
+        WATCHED,
+        &[
+            "eval.patience=1",
+            "dump.epochs=all",
+            "checkpoint.every_batches=9999",
+            "trainer.resume=true",
+        ],
+    ]
+    .concat();
+    let steady = ["eval.every_batches=50", "eval.files=data.txt", "trainer.epochs=3"];
+    assert_eq!(folder.train(&[&run[..], &steady].concat()).report()["rows_used"], 3 * 800);
+    assert_eq!(records(&folder).iter().filter(|record| record["over"] == "eval").count(), 3);
+
+    // On other rows the search starts again. It gives up within an epoch, or after one.
+    for (every, epochs) in [("eval.every_batches=20", 5), ("eval.every_batches=9999", 9)] {
+        let files = format!(
+            "eval.files={}",
+            folder.write(&format!("{epochs}.txt"), lines(0..99)).file_name().unwrap().display()
+        );
+        let epochs = format!("trainer.epochs={epochs}");
+        let strict = [&run[..], &[every, &files, &epochs, "eval.min_delta=9"]].concat();
+        let [first, again] =
+            [(); 2].map(|()| (folder.train(&strict).report(), records(&folder).len()));
+        assert_eq!(
+            (&first.0["stopped_early"], &first.0["best"]["rows"]),
+            (&true.into(), &99.into())
+        );
+        for key in ["stopped_early", "rows_used", "dump_lines", "eval", "best"] {
+            assert_eq!((&again.0[key], again.1), (&first.0[key], first.1), "{key}");
+        }
+    }
+}

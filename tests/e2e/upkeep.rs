@@ -94,6 +94,11 @@ fn an_id_reads_as_zeros_until_it_is_admitted_and_waits_through_a_checkpoint() {
         .and_then(|()| trainer.save_persistables(folder.path("day")))
         .unwrap();
     assert_eq!(saved_weights(&folder.path("model"))["t.keys"], 6u64.to_le_bytes());
+    SavedModel::open(folder.path("day"))
+        .unwrap()
+        .export(ExportFormat::Model, folder.path("exported"))
+        .unwrap();
+    assert!(saved_weights(&folder.path("exported")) == saved_weights(&folder.path("model")));
     let next = desc.clone().trainer(desc.trainer.init_from(folder.path("day")));
     let mut trainer = MultiTrainer::builder(next).rows([row(1, [5, 7])]).build().unwrap();
     trainer.train().and_then(|_| trainer.save_delta(folder.path("delta"))).unwrap();
@@ -155,6 +160,12 @@ fn a_budget_holds_by_eviction_or_by_an_error() {
     assert_eq!(trainer.train().unwrap().rows_used, 6000);
     assert!(trainer.root_scope().ids("t").unwrap().len() > 1400);
     assert_eq!(counts(&trainer, &Vec::from_iter(0..10)), [600.0, 200.0].repeat(10));
+    let (ids, rows) = (Vec::from_iter(0..9000), [0.5; 18_000]);
+    assert!(
+        trainer.root_scope().set_rows("t", &ids, &rows).is_ok()
+            && trainer.root_scope().ids("t").unwrap().len() <= 2000
+    );
+    assert!(with_budget(WhenFull::Fail).root_scope().set_rows("t", &ids, &rows).is_err());
     assert_says(
         &with_budget(WhenFull::Fail).train().unwrap_err().to_string(),
         &["table `t`", "memory_gb", "evict"],

@@ -290,7 +290,11 @@ fn heads_of(preset: Preset, settings: &PresetSettings, labels: &[&Slot]) -> Resu
             "`multiclass` needs the key `classes`",
         )?;
         let width = classes.filter(|_| task == Task::Multiclass).unwrap_or(1);
-        let weight = loss_weights.get(index).copied().filter(|_| labels.len() > 1).unwrap_or(1.0);
+        // Beside other losses, a squared error counts in units of the label's variance.
+        let unit =
+            settings.deviation.filter(|_| task == Task::Regression).map_or(1.0, |it| it * it);
+        let weight =
+            if labels.len() > 1 { loss_weights.get(index).unwrap_or(&1.0) / unit } else { 1.0 };
         Ok(Head { label: slot.name.clone(), task, width, weight })
     };
     labels.iter().enumerate().map(head).collect()

@@ -152,7 +152,7 @@ impl Counted {
         if self.shrinks_at(tick) {
             self.shrink_stripe(tiers)?;
         }
-        self.keep_to_budget(tiers, tick)
+        self.keep_to_budget(tiers, tick.step)
     }
 
     fn shrinks_at(&self, tick: Tick) -> bool {
@@ -170,22 +170,25 @@ impl Counted {
         tiers.retain(keep).map_err(|full| self.out_of_memory(full))
     }
 
-    fn keep_to_budget(&self, tiers: &mut Tiers, tick: Tick) -> Result<()> {
+    fn keep_to_budget(&self, tiers: &mut Tiers, salt: u64) -> Result<()> {
         let Some(gb) = self.desc.memory_gb else { return Ok(()) };
         let own_share = FULL + STAGGER * (tiers.number as f64 / STRIPES as f64 - 0.5);
         let (bytes, limit) = (tiers.size().bytes as f64, own_share * gb * 1e9 / STRIPES as f64);
         if bytes <= limit {
             return Ok(());
         }
-        if self.desc.when_full == Some(WhenFull::Fail) {
-            let advice = "raise that or `min_count`, or set when_full = \"evict\"";
+        if self.desc.when_full == Some(WhenFull::Fail) || self.optimizer.is_none() {
+            let advice = match self.optimizer {
+                Some(_) => "raise that or `min_count`, or set when_full = \"evict\"",
+                None => "raise that, since only a table that is being trained evicts",
+            };
             let problem =
                 format!("table `{}` has reached its memory_gb of {gb}; {advice}", self.desc.name);
             return Err(Error::new(ErrorKind::Io, problem));
         }
         // Of equal scores the older goes first, and then chance decides, anew each time.
         let worth = |id: u64, counts: Counts| {
-            let chance = mix64(id ^ mix64(tick.step)) >> 40;
+            let chance = mix64(id ^ mix64(salt)) >> 40;
             u64::from(self.score(counts).max(0.0).to_bits()) << 32
                 | u64::from(!(counts[2] as u8)) << 24
                 | chance
@@ -201,7 +204,7 @@ impl Counted {
             .retain(|id, counts| worth(id, *counts) > border)
             .map_err(|full| self.out_of_memory(full))?;
         // Those that have gone may have been the small ones, which wait.
-        self.keep_to_budget(tiers, tick)
+        self.keep_to_budget(tiers, salt)
     }
 
     fn in_bulk(
@@ -351,7 +354,7 @@ impl HostTable for Counted {
                 });
                 tiers.changes.mark([mark_of(at.row)].into_iter());
             }
-            Ok(())
+            self.keep_to_budget(tiers, ids[0])
         })
     }
 

@@ -69,7 +69,7 @@ impl Bucket {
 
     #[inline]
     fn entries(&self) -> &[Entry] {
-        bytemuck::cast_slice(&self.pages)
+        bytemuck::cast_slice(&self.pages[..self.size * size_of::<Entry>()])
     }
 
     #[inline]
@@ -150,12 +150,19 @@ impl Index {
         if self.buckets.is_empty() {
             *self = Self::for_ids(0)?;
         }
+        // Known ids first, in a loop that changes nothing and so keeps many cache misses in flight.
         let id_of = |at: &RowRef| ids[at.position as usize];
-        refs.iter().take(PREFETCH_DISTANCE).for_each(|at| self.prefetch(id_of(at)));
-        for next in 0..refs.len() {
-            refs.get(next + PREFETCH_DISTANCE).inspect(|ahead| self.prefetch(id_of(ahead)));
-            let id = id_of(&refs[next]);
-            refs[next].row = self.row_of(id, || append(id))?;
+        let mut ahead = [0; PREFETCH_DISTANCE];
+        for next in 0..refs.len() + PREFETCH_DISTANCE {
+            let hash = refs.get(next).map_or(0, |at| self.prefetch(id_of(at)));
+            let hash = std::mem::replace(&mut ahead[next % PREFETCH_DISTANCE], hash);
+            if let Some(at) = refs.get_mut(next.wrapping_sub(PREFETCH_DISTANCE)) {
+                at.row = self.buckets[self.bucket_of(hash)].probe(id_of(at), hash).1;
+            }
+        }
+        for at in refs.iter_mut().filter(|at| at.row == ABSENT) {
+            let id = id_of(at);
+            at.row = self.row_of(id, || append(id))?;
         }
         Ok(())
     }
@@ -179,10 +186,14 @@ impl Index {
         self.buckets.iter().flat_map(Bucket::occupied).map(|entry| (entry.id(), entry.row()))
     }
 
+    /// Asks for an id's home and the entries after it, and returns its hash.
     #[inline]
-    pub fn prefetch(&self, id: u64) {
-        let bucket = &self.buckets[self.bucket_of(mix64(id))];
-        prefetch(bucket.entries(), bucket.home(mix64(id)));
+    pub fn prefetch(&self, id: u64) -> u64 {
+        let (hash, bucket) = (mix64(id), &self.buckets[self.bucket_of(mix64(id))]);
+        let home = bucket.home(hash) * size_of::<Entry>();
+        prefetch(&bucket.pages, home);
+        prefetch(&bucket.pages, home + 48);
+        hash
     }
 
     #[inline]

@@ -131,7 +131,7 @@ impl Tiers {
 
         *index = Index::for_ids(admitted.len() + rows.waiting.len())?;
         for (place, id) in admitted.iter().enumerate() {
-            admitted.get(place + 16).inspect(|ahead| index.prefetch(**ahead));
+            admitted.get(place + 16).inspect(|ahead| _ = index.prefetch(**ahead));
             index.set(*id, place as u32)?;
         }
         waiting

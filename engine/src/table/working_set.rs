@@ -95,6 +95,8 @@ pub(crate) struct WorkingSet {
     /// The distinct ids by stripe, and where each stripe's end.
     pub(super) refs: Vec<RowRef>,
     pub(super) stripe_ends: [u32; STRIPES],
+    /// Scratch for that sort: each id's stripe and row.
+    places: Vec<(u32, u32)>,
     /// Scratch for an update of every row.
     pub(super) every_row: Vec<RowRef>,
 }
@@ -108,6 +110,7 @@ impl WorkingSet {
             by_slot: vec![(0..0, false); slots],
             refs: Vec::new(),
             stripe_ends: [0; STRIPES],
+            places: Vec::new(),
             every_row: Vec::new(),
         }
     }
@@ -192,15 +195,17 @@ impl WorkingSet {
     /// A counting sort, by a function that gives an id's stripe and its row there.
     #[inline]
     pub(super) fn sort_by_stripe(&mut self, locate: impl Fn(u64) -> (usize, u32)) {
-        let ids = self.distinct.ids();
-        let mut next = [0; STRIPES];
-        ids.iter().for_each(|id| next[locate(*id).0] += 1);
+        let (ids, mut next) = (self.distinct.ids(), [0; STRIPES]);
+        self.places.clear();
+        self.places
+            .extend(ids.iter().map(|id| locate(*id)).map(|(stripe, row)| (stripe as u32, row)));
+        self.places.iter().for_each(|(stripe, _)| next[*stripe as usize % STRIPES] += 1);
         next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         self.refs.resize(ids.len(), RowRef::default());
-        for (position, id) in (0..).zip(ids) {
-            let (stripe, row) = locate(*id);
-            self.refs[next[stripe] as usize] = RowRef { row, position };
-            next[stripe] += 1;
+        for (position, &(stripe, row)) in (0..).zip(&self.places) {
+            let next = &mut next[stripe as usize % STRIPES];
+            self.refs[*next as usize] = RowRef { row, position };
+            *next += 1;
         }
         self.stripe_ends = next;
     }
