@@ -29,7 +29,8 @@ def train(config: Path, preset: str, files: tuple[Path, Path], rounds: int) -> t
     command = [str(BINARY), "train", str(config), "--json", "--quiet", "--overwrite"]
     command += [f"--set=model.preset={preset}", f"--set=dataset.files={files[0]}"]
     command += [f"--set=eval.files={files[1]}"]
-    reports = [json.loads(subprocess.check_output(command)) for _ in range(rounds)]
+    seeds = [f"--set=trainer.seed={seed}" for seed in range(rounds)]
+    reports = [json.loads(subprocess.check_output([*command, seed])) for seed in seeds]
     auc = statistics.median(report["eval"]["auc"] for report in reports)
     return auc, statistics.median(report["rows_per_s"] for report in reports)
 
@@ -53,7 +54,7 @@ def main() -> None:
         print("| Preset | 1,000,000 rows | Rows/s | 10,000 rows | Adult |\n|---|--:|--:|--:|--:|")
         for preset in PRESETS:
             auc, rate = train(clicks, preset, (data / "train", data / "test"), args.rounds)
-            small, _ = train(clicks, preset, (sample, data / "test"), args.rounds)
+            small, _ = train(clicks, preset, (sample, data / "test"), 5 * args.rounds)
             real, _ = train(census, preset, adult, args.rounds)
             print(f"| `{preset}` | {auc:.4f} | {round(rate, -3):,.0f} | {small:.4f} | {real:.4f} |")
 

@@ -199,11 +199,12 @@ impl Preset {
     /// That of the layers, and that of the vectors.
     fn paces(self) -> [Pace; 2] {
         match self {
-            Self::Lr | Self::Fm => [LINEAR, (0.03, 2.0)],
-            Self::WideDeep => [(0.04, 0.1), (0.04, 0.2)],
-            Self::Deepfm => [(0.04, 0.1), (0.03, 0.5)],
+            Self::Lr => [LINEAR; 2],
+            Self::Fm => [(0.15, 0.5), (0.05, 8.0)],
+            Self::WideDeep => [(0.04, 0.1), (0.03, 0.05)],
+            Self::Deepfm => [(0.04, 0.1), (0.03, 3.0)],
             Self::Dcnv2 => [(0.02, 0.1), (0.05, 0.1)],
-            Self::Dlrm => [(0.01, 0.1), (0.06, 0.02)],
+            Self::Dlrm => [(0.015, 0.3), (0.06, 0.02)],
             Self::Dnn | Self::Din | Self::Mmoe => [(0.02, 0.05), (0.03, 0.02)],
         }
     }
@@ -211,7 +212,7 @@ impl Preset {
     /// Where vectors start. Products of small ones have hardly a gradient, and `dlrm` has nothing else.
     fn init_range(self) -> f64 {
         match self {
-            Self::Fm => 0.001,
+            Self::Fm | Self::Deepfm => 0.001,
             Self::Dlrm => 0.05,
             _ => 0.003,
         }
