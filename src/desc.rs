@@ -21,6 +21,7 @@ use crate::{
 
 /// Everything about a run that a TOML config can say; each field is one section.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainerDesc {
@@ -131,6 +132,7 @@ impl TrainerDesc {
 
 /// The `[trainer]` section.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainerOptions {
@@ -313,6 +315,7 @@ impl TrainerOptions {
 
 /// The `[eval]` section. Its files are laid out as the dataset's are.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EvalDesc {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// Which values to write while a run goes, and where: the `[dump]` section.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DumpDesc {
@@ -121,6 +122,7 @@ impl DumpDesc {
 
 /// How the rows of a sampled dump are chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum DumpSample {
@@ -132,6 +134,7 @@ pub enum DumpSample {
 
 /// How dump lines are written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum DumpFormat {
@@ -147,6 +150,7 @@ pub enum DumpFormat {
 
 /// Which epochs are dumped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum DumpEpochs {

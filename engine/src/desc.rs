@@ -10,6 +10,7 @@ use crate::{Preset, PresetSettings};
 
 /// The network, as named layers over the dataset's slots: the `[model]` section.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ModelDesc {
@@ -109,6 +110,7 @@ pub(crate) fn counts_name(table: &str) -> String {
 
 /// What a table does at its `memory_gb`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum WhenFull {
@@ -121,6 +123,7 @@ pub enum WhenFull {
 
 /// An embedding table. With any key from `clicks` on, a growing one counts each id's shows and clicks.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TableDesc {
@@ -249,6 +252,7 @@ impl TableDesc {
 
 /// One layer: an op, its inputs and the op's own keys.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[non_exhaustive]
 pub struct LayerDesc {
     /// The name of its output; its parameters are `NAME.w` and `NAME.b`.
@@ -262,6 +266,7 @@ pub struct LayerDesc {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
     #[serde(flatten)]
+    #[cfg_attr(feature = "schema", schemars(schema_with = "any_keys"))]
     pub(crate) keys: toml::Table,
     /// A key whose value TOML cannot hold, which is reported when the model is built.
     #[serde(skip)]
@@ -350,6 +355,7 @@ impl<'de> Deserialize<'de> for LayerDesc {
 
 /// A statistic that each worker keeps and that is merged exactly after each epoch.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MetricDesc {
@@ -374,6 +380,7 @@ impl MetricDesc {
 
 /// What a metric computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum MetricOp {
@@ -410,4 +417,10 @@ impl MetricOp {
             Self::Sum | Self::Mean => None,
         }
     }
+}
+
+/// An op's own keys, or an override's.
+#[cfg(feature = "schema")]
+pub(crate) fn any_keys(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+    schemars::json_schema!({ "type": "object", "additionalProperties": true })
 }

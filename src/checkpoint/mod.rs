@@ -19,6 +19,7 @@ use crate::Result;
 ///
 /// With neither period it saves after each epoch. It always saves at its end.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CheckpointDesc {

@@ -9,12 +9,13 @@ mod init;
 mod progress;
 mod run;
 mod saved;
+mod setup;
 mod synth;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use oxteam::ErrorKind;
 
 /// Trains click-through-rate and recommender models from files, and dumps any per-row value.
@@ -34,18 +35,31 @@ Exit codes: 0 done, 1 the run failed, 2 bad usage or config."
 )]
 enum Command {
     /// Look at data files, and print a commented config that trains on them
+    #[command(
+        after_help = "Examples:\n  oxteam init clicks.csv --label clicked > ctr.toml\n  oxteam init 'logs/*.parquet' --label clicked --model deepfm > ctr.toml"
+    )]
     Init(init::InitArgs),
     /// Train, evaluate and dump
+    #[command(
+        after_help = "Examples:\n  oxteam train ctr.toml --set trainer.epochs=3 --set checkpoint.every_seconds=600 --resume\n  mpirun -n 4 oxteam train ctr.toml"
+    )]
     Train(run::TrainArgs),
     /// Run forward only, with the weights of trainer.init_from or else OUTPUT/model
+    #[command(
+        after_help = "Example:\n  oxteam infer ctr.toml --set dataset.files=new.csv --set dump.fields=pred --set dump.path=scores"
+    )]
     Infer(run::RunArgs),
     /// Check a config and read all its data; show shapes, placement, stages and a memory estimate
+    #[command(after_help = "Examples:\n  oxteam check ctr.toml\n  oxteam check ctr.toml --expand")]
     Check(run::CheckArgs),
     /// Rank the slots by how much worse the trained model scores when each is shuffled
+    #[command(after_help = "Example:\n  oxteam importance ctr.toml --set eval.files=yesterday.csv")]
     Importance(importance::ImportanceArgs),
     /// Score files with a saved model: one line for each row, in order
+    #[command(after_help = "Example:\n  oxteam predict out/model new.csv > scores.tsv")]
     Predict(saved::PredictArgs),
     /// Show what a model or checkpoint holds, or the rows of some ids
+    #[command(after_help = "Example:\n  oxteam inspect out/checkpoints")]
     Inspect(saved::InspectArgs),
     /// Write a model or checkpoint as ONNX, PaddlePaddle's parameters or TSV
     Export(saved::ExportArgs),
@@ -53,10 +67,19 @@ enum Command {
     #[command(subcommand)]
     Dump(dump::DumpCommand),
     /// Write generated click data, and a config that trains on it
+    #[command(after_help = "Example:\n  oxteam synth demo && oxteam train demo/train.toml")]
     Synth(synth::SynthArgs),
     /// Report the CPU, GPUs, CUDA libraries and MPI, and test every op on each GPU; under mpirun,
     /// test that the ranks reach each other
     Doctor(doctor::DoctorArgs),
+    /// Print a JSON schema of the config, for editors
+    #[command(
+        after_help = "Example:\n  oxteam schema > oxteam.json    # and start a config with: #:schema ./oxteam.json"
+    )]
+    Schema,
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(oxteam completions bash)")]
+    Completions(setup::CompletionsArgs),
 }
 
 fn main() -> ExitCode {
@@ -73,6 +96,8 @@ fn main() -> ExitCode {
         Command::Dump(command) => return finish(dump::run(&command)),
         Command::Synth(args) => synth::run(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Schema => setup::schema(),
+        Command::Completions(args) => setup::completions(&args, Command::command()),
     };
     finish(outcome.map(|()| ExitCode::SUCCESS))
 }

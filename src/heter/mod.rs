@@ -34,6 +34,7 @@ use crate::{Error, MultiTrainer, Result, TrainerDesc};
 
 /// Where a stage runs: an entry of `trainer.stages`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct StageDesc {

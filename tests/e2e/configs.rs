@@ -104,3 +104,23 @@ fn synth_writes_repeatable_data_that_its_config_learns() {
         trained["eval"]
     );
 }
+
+#[test]
+fn shells_and_editors_can_learn_the_commands_and_keys() {
+    let folder = Folder::new();
+    assert_says(
+        folder.spawn(&["completions", "bash"]).finish().printed(),
+        &["importance", "--resume", "complete -F"],
+    );
+    let schema: serde_json::Value =
+        serde_json::from_str(folder.spawn(&["schema"]).finish().printed()).unwrap();
+    let dataset = &schema["definitions"]["DatasetDesc"];
+    assert_eq!(
+        (&dataset["additionalProperties"], &dataset["properties"]["batch_size"]["default"]),
+        (&false.into(), &256.into())
+    );
+    assert_eq!(
+        schema["definitions"]["LayerDesc"]["required"],
+        serde_json::json!(["name", "op", "inputs"])
+    );
+}

@@ -20,6 +20,7 @@ const HADOOP_WILDCARDS: [char; 7] = ['\\', '*', '?', '[', ']', '{', '}'];
 
 /// How paths such as `hdfs://...` and `s3://...` are reached: the `[storage]` section.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct StorageDesc {
@@ -57,6 +58,7 @@ impl StorageDesc {
 
 /// The shell commands of one scheme. Each gets a path as `"$1"`.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SchemeDesc {

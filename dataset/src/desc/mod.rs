@@ -11,6 +11,7 @@ pub use self::slot::{SlotDesc, SlotType, Width};
 
 /// Which rows to read, and how they are laid out: the `[dataset]` section.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct DatasetDesc {
@@ -175,6 +176,7 @@ impl DatasetDesc {
 
 /// How input files are written. Any of them may be compressed with gzip or zstd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Format {
@@ -247,6 +249,17 @@ impl Serialize for TextColumn {
     }
 }
 
+#[cfg(feature = "schema")]
+impl schemars::JsonSchema for TextColumn {
+    fn schema_name() -> std::borrow::Cow<'static, str> {
+        "TextColumn".into()
+    }
+
+    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+        schemars::json_schema!({ "type": ["boolean", "string"] })
+    }
+}
+
 impl<'de> Deserialize<'de> for TextColumn {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         #[derive(Deserialize)]
@@ -265,6 +278,7 @@ impl<'de> Deserialize<'de> for TextColumn {
 
 /// In which order an epoch takes the rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Shuffle {
@@ -278,6 +292,7 @@ pub enum Shuffle {
 
 /// How several ranks share a dataset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Shard {
@@ -291,6 +306,7 @@ pub enum Shard {
 
 /// What a bad row does to the run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OnBadRow {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 /// An update rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum OptimizerType {
@@ -27,6 +28,7 @@ pub enum OptimizerType {
 
 /// How the learning rate falls after the warm-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Schedule {
@@ -43,8 +45,11 @@ pub enum Schedule {
 
 /// Keys of `[optimizer]` that are different for one table, layer or parameter.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(transparent)]
-pub struct OptimizerOverride(toml::Table);
+pub struct OptimizerOverride(
+    #[cfg_attr(feature = "schema", schemars(schema_with = "crate::desc::any_keys"))] toml::Table,
+);
 
 impl OptimizerOverride {
     /// Sets a key, as in `.with("type", "ftrl").with("learning_rate", 0.1)`.
@@ -59,6 +64,7 @@ impl OptimizerOverride {
 
 /// How gradients change the weights: the `[optimizer]` section.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct OptimizerDesc {

@@ -12,6 +12,7 @@ use crate::{ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType};
 
 /// A known model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Preset {
@@ -37,6 +38,7 @@ pub enum Preset {
 
 /// What a label is, and so the head that predicts it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Task {
@@ -51,6 +53,7 @@ pub enum Task {
 
 /// The `[model.settings]` section. A preset passes over the keys that it has no use for.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct PresetSettings {
