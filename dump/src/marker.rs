@@ -15,6 +15,7 @@ const ENDING_BYTES: u64 = 64 << 10;
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct PartState {
     /// The file's name in the folder.
+    #[serde(deserialize_with = "name_in_folder")]
     pub name: String,
     /// Lines written, before any converter.
     pub lines: u64,
@@ -23,6 +24,15 @@ pub struct PartState {
     /// A hash of the bytes just before that length, which tells the file from another run's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) ending: Option<u64>,
+}
+
+/// A run cuts the files that a marker or a checkpoint names, so none may lie elsewhere.
+fn name_in_folder<'de, D: serde::Deserializer<'de>>(from: D) -> Result<String, D::Error> {
+    let name = String::deserialize(from)?;
+    match name.contains('/') {
+        true => Err(serde::de::Error::custom(format!("{name} is outside the dump folder"))),
+        false => Ok(name),
+    }
 }
 
 impl PartState {

@@ -1,0 +1,135 @@
+//! Changes to a run's checkpoints, model, history and dump, which is then read and resumed.
+//! Checksums are made to match, or no change would reach the code behind them.
+
+#![no_main]
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use oxteam::{ExportFormat, MultiTrainer, Predictor, Row, SavedModel, TrainerDesc};
+use oxteam_fuzz::{Edit, Files, pick, read_files, write_files};
+use tempfile::TempDir;
+use xxhash_rust::xxh3::xxh3_64;
+
+const CONFIG: &str = r#"
+trainer = { output = "out", worker = "sync", batches_per_step = 2, resume = true }
+checkpoint = { every_batches = 2, deltas = 1, keep = 9 }
+optimizer = { type = "adam", learning_rate = 0.1 }
+dump = { fields = ["logit"] }
+
+[dataset]
+files = ["rows"]
+readers = 1
+batch_size = 4
+on_bad_row = "skip"
+max_bad_share = 0.5
+slots = [{ name = "click", type = "label" }, { name = "item", type = "id" }]
+
+[model]
+loss = "loss"
+outputs = ["logit"]
+metrics = [
+  { name = "auc", op = "auc", inputs = ["logit", "click"] },
+  { name = "mean", op = "mean", inputs = ["logit"] },
+]
+tables = [
+  { name = "fixed", dim = 1, rows = 8 },
+  { name = "growing", dim = 2 },
+  { name = "counted", dim = 2, min_count = 2 },
+]
+layers = [
+  { name = "a", op = "embedding", inputs = ["item"], table = "fixed" },
+  { name = "b", op = "embedding", inputs = ["item"], table = "growing" },
+  { name = "c", op = "embedding", inputs = ["item"], table = "counted" },
+  { name = "all", op = "concat", inputs = ["a", "b", "c"] },
+  { name = "logit", op = "linear", inputs = ["all"], units = 1 },
+  { name = "loss", op = "sigmoid_cross_entropy", inputs = ["logit", "click"] },
+]
+"#;
+
+/// The folder of a run, and its output with no checkpoint after the second, a delta.
+static RUN: LazyLock<(TempDir, Files)> = LazyLock::new(|| {
+    let folder = tempfile::tempdir().unwrap();
+    let rows: String = (0..24).map(|row| format!("1 {} 1 {}\n", row % 2, row % 9)).collect();
+    std::fs::write(folder.path().join("rows"), rows).unwrap();
+    std::fs::write(folder.path().join("run.toml"), CONFIG).unwrap();
+    train(folder.path()).unwrap();
+    let mut files = read_files(&folder.path().join("out"));
+    let kept = ["checkpoints/checkpoint-000001", "checkpoints/checkpoint-000002"];
+    files.retain(|path, _| {
+        !path.starts_with("checkpoints") || kept.iter().any(|kept| path.starts_with(kept))
+    });
+    files.remove(Path::new("report.html"));
+    write_files(&folder.path().join("out"), &files);
+    assert_eq!(train(folder.path()).unwrap().rows_used, 22, "unchanged files resume");
+    (folder, files)
+});
+
+fn train(folder: &Path) -> oxteam::Result<oxteam::Report> {
+    MultiTrainer::new(TrainerDesc::from_file(folder.join("run.toml"))?)?.train()
+}
+
+/// A safetensors file's header, and what follows it.
+fn split_header(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = bytes.split_first_chunk()?;
+    rest.split_at_checked(u64::from_le_bytes(*length).try_into().ok()?)
+}
+
+fn checksum(bytes: &[u8]) -> String {
+    let mut borders = vec![0, bytes.len()];
+    if let Some((header, data)) = split_header(bytes)
+        && let Ok(serde_json::Value::Object(tensors)) = serde_json::from_slice(header)
+    {
+        let starts = tensors.values().filter_map(|tensor| tensor["data_offsets"][0].as_u64());
+        borders.extend(starts.map(|at| bytes.len() - data.len().saturating_sub(at as usize)));
+    }
+    borders.sort_unstable();
+    let pieces = borders.windows(2).map(|piece| xxh3_64(&bytes[piece[0]..piece[1]]));
+    format!("{:016x}", xxh3_64(&pieces.flat_map(u64::to_le_bytes).collect::<Vec<_>>()))
+}
+
+/// Edits a file, and its record in the manifest beside it.
+fn change(files: &mut Files, file: u8, in_header: bool, edit: &Edit) {
+    let (path, bytes) = pick(files, file);
+    let (folder, before) = (path.parent().unwrap().to_owned(), bytes.clone());
+    match split_header(&before).filter(|_| in_header) {
+        Some((header, data)) => {
+            let mut header = header.to_vec();
+            edit.apply(&mut header);
+            *bytes = [&(header.len() as u64).to_le_bytes(), &header[..], data].concat();
+        }
+        None => edit.apply(bytes),
+    }
+    let [old, new] = [&before, &*bytes].map(|bytes| (bytes.len(), checksum(bytes)));
+    let record = |(bytes, checksum): &(usize, String), is_json: bool| match is_json {
+        true => format!("{bytes},\n      \"checksum\": \"{checksum}"),
+        false => format!("{bytes}\nchecksum = \"{checksum}"),
+    };
+    for (name, is_json) in [("manifest.json", true), ("model.toml", false)] {
+        if let Some(manifest) = files.get_mut(&folder.join(name)) {
+            let text = String::from_utf8_lossy(manifest);
+            *manifest = text.replace(&record(&old, is_json), &record(&new, is_json)).into_bytes();
+        }
+    }
+}
+
+fn read(path: &Path, exported: &Path) -> oxteam::Result<()> {
+    let saved = SavedModel::open(path)?;
+    let _ = (saved.to_string(), saved.rows("growing", &[1, 99]));
+    saved.export(ExportFormat::Tsv, exported)?;
+    Predictor::load(path)?.predict(&[Row::new().ids([1, 2])]).map(drop)
+}
+
+libfuzzer_sys::fuzz_target!(|edits: Vec<(u8, bool, Edit)>| {
+    let (folder, mut files) = (RUN.0.path(), RUN.1.clone());
+    edits
+        .iter()
+        .take(4)
+        .for_each(|(file, in_header, edit)| change(&mut files, *file, *in_header, edit));
+    let out = folder.join("out");
+    write_files(&out, &files);
+    for saved in ["model", "checkpoints"] {
+        let _ = read(&out.join(saved), &out.join(format!("{saved}-tsv")));
+    }
+    let _ = train(folder);
+});
