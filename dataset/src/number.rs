@@ -7,7 +7,7 @@
 /// The bytes that a `leading_*` function may look at.
 pub(crate) const WINDOW: usize = 32;
 
-const POWERS_OF_TEN: [u64; 9] =
+pub(crate) const POWERS_OF_TEN: [u64; 9] =
     [1, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
 
 /// The value and the count of the up to eight digits at `window[at..]`.

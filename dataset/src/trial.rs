@@ -3,7 +3,7 @@
 use std::sync::{Arc, Once};
 
 use oxteam_base::stream::{Input, StorageDesc};
-use oxteam_base::{Batch, Result};
+use oxteam_base::{Batch, Dtype, Error, Result, Tensor};
 
 use crate::files::DataFile;
 use crate::format::Parser;
@@ -72,4 +72,31 @@ pub fn parse(desc: &DatasetDesc, bytes: &[u8]) -> Result<(Vec<Batch>, usize)> {
         },
     )?;
     Ok((batches, bad))
+}
+
+/// The numbers of good and bad rows of MultiSlot text that has only numbers.
+///
+/// # Panics
+///
+/// If they or any value differ with two blanks for each space, which no quick reader takes.
+pub fn parse_either_way(desc: &DatasetDesc, bytes: &[u8]) -> Result<(usize, usize)> {
+    let rows_of = |bytes: &[u8]| {
+        let (batches, bad) = parse(desc, bytes)?;
+        let row = |batch: &Batch, row: usize| -> Vec<Vec<u64>> {
+            let values = |column: &Tensor| match column.dtype() {
+                Dtype::F32 => column.floats()[column.row_range(row)]
+                    .iter()
+                    .map(|x| x.to_bits().into())
+                    .collect(),
+                _ => column.ids()[column.row_range(row)].to_vec(),
+            };
+            batch.columns.iter().map(values).collect()
+        };
+        let rows = batches.iter().flat_map(|batch| (0..batch.rows()).map(move |at| row(batch, at)));
+        Ok::<_, Error>((rows.collect::<Vec<_>>(), bad))
+    };
+    let spaced = bytes.split(|byte| *byte == b' ').collect::<Vec<_>>().join(&b"\t "[..]);
+    let (quick, careful) = (rows_of(bytes)?, rows_of(&spaced)?);
+    assert_eq!(quick, careful);
+    Ok((quick.0.len(), quick.1))
 }

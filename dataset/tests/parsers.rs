@@ -3,8 +3,8 @@
 
 use fastrand::Rng;
 use oxteam_base::{Batch, Texts};
-use oxteam_dataset::trial::{every_kind_of_slot, parse};
-use oxteam_dataset::{Format, category_id};
+use oxteam_dataset::trial::{every_kind_of_slot, parse, parse_either_way};
+use oxteam_dataset::{DatasetDesc, Format, SlotDesc, SlotType, category_id};
 
 const TEXT_FORMATS: [Format; 7] = [
     Format::MultiSlot,
@@ -216,4 +216,62 @@ fn a_damaged_parquet_file_is_read_or_refused_and_a_cut_one_is_refused() {
         }
     }
     assert!(refused > 30, "{refused}");
+}
+
+/// A number in one of the `style`s that a whole column has, or now and then in any.
+fn spell_number(is_id: bool, style: usize, rng: &mut Rng) -> String {
+    const ODD: [&str; 12] = [
+        "8388608.5",
+        "18446744073709551616",
+        "1e3",
+        "-",
+        ".5",
+        "1.",
+        "1.2.3",
+        "-0",
+        "12345678",
+        "0.12345678",
+        "000000000000000000000007",
+        "7x",
+    ];
+    let digits = |most: usize, rng: &mut Rng| -> String {
+        (0..rng.usize(1..=most)).map(|_| rng.digit(10)).collect()
+    };
+    match (is_id, style) {
+        _ if rng.usize(..400) == 0 => ODD[rng.usize(..ODD.len())].to_owned(),
+        (true, 0) => rng.u64(..).to_string(),
+        (true, _) => digits(6 * style + 1, rng),
+        (false, 0) => digits(7, rng),
+        (false, 1) => format!("{}.{}", digits(1, rng), digits(7, rng)),
+        (false, _) if rng.bool() => format!("-{}", digits(7, rng)),
+        (false, _) => format!("{}{}.{}", ["", "-"][rng.usize(..2)], digits(7, rng), digits(7, rng)),
+    }
+}
+
+#[test]
+fn multislot_reads_the_same_bits_abreast_and_token_by_token() {
+    let (mut rng, mut all_bad) = (Rng::with_seed(11), 0);
+    for _ in 0..400 {
+        let slots: Vec<_> = (0..rng.usize(1..4))
+            .map(|_| (rng.bool(), [1, 1, 2, 13][rng.usize(..4)], rng.usize(..4)))
+            .collect();
+        let desc = DatasetDesc::new(slots.iter().zip(0..).map(|((is_id, width, _), number)| {
+            SlotDesc::new(format!("s{number}"), if *is_id { SlotType::Id } else { SlotType::Float })
+                .width(*width)
+        }));
+        let line = |rng: &mut Rng| {
+            let mut tokens = Vec::new();
+            for (is_id, width, style) in &slots {
+                tokens.push(width.to_string());
+                tokens.extend((0..*width).map(|_| spell_number(*is_id, *style, rng)));
+            }
+            tokens.truncate(tokens.len() - usize::from(rng.usize(..200) == 0));
+            tokens.join(" ") + ["\n", "\r\n", " \n"][rng.usize(..3)]
+        };
+        let text: String = (0..rng.usize(1..70)).map(|_| line(&mut rng)).collect();
+        let (good, bad) = parse_either_way(&desc, text.as_bytes()).unwrap();
+        assert_eq!(good + bad, text.lines().count());
+        all_bad += bad;
+    }
+    assert!((100..1000).contains(&all_bad), "{all_bad} rows were bad");
 }

@@ -19,6 +19,7 @@ const TILE: usize = 32;
 /// One reader's parsing scratch.
 #[derive(Default)]
 pub(crate) struct Parser {
+    tiles: multislot::Scratch,
     cells: csv::Cells,
     numbers: keyed::Numbers,
     text: Vec<u8>,
@@ -56,7 +57,7 @@ impl Parser {
             match schema.desc.format {
                 Format::MultiSlot => {
                     warm(tile);
-                    multislot::parse_tile(schema, tile, batch, complaints)
+                    multislot::parse_tile(schema, tile, &mut self.tiles, batch, complaints)
                 }
                 Format::Csv | Format::Tsv => {
                     csv::parse_tile(schema, tile, &mut self.cells, batch, complaints)

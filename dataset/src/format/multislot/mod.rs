@@ -3,28 +3,45 @@
 //! A tile of rows is parsed slot by slot. Each loop then has one job and one column to fill, and
 //! its rows do not wait for each other as the tokens of one row must.
 
+#[cfg(target_arch = "x86_64")]
+mod abreast;
+mod line;
+
 use oxteam_base::{Batch, Tensor, Texts};
 
+use self::line::Line;
 use super::TILE;
 use crate::Schema;
 use crate::complaint::{Complaint, quote};
-use crate::field::{Field, IfMissing, Kind};
+use crate::field::{Field, Kind};
 use crate::number::{WINDOW, leading_float, leading_id};
 use crate::spelling::parse_id;
-use crate::streaming::block::{Content, RawRow};
+use crate::streaming::block::{Content, PADDING, RawRow};
+
+/// A slot that could not be read abreast is not tried for so many tiles.
+const RESPITE: u8 = 15;
+
+/// One reader's memory for tiles.
+#[derive(Default)]
+pub(super) struct Scratch {
+    /// The rows of a tile that do not lie in one block.
+    text: Vec<u8>,
+    /// By field, what is left of its respite.
+    respites: Vec<u8>,
+}
 
 /// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
 /// complaint goes into `complaints`.
 pub(super) fn parse_tile(
     schema: &Schema,
     rows: &[RawRow<'_>],
+    Scratch { text, respites }: &mut Scratch,
     batch: &mut Batch,
     complaints: &mut [Option<Complaint>],
 ) {
-    let mut lines = [Line(&[]); TILE];
-    lines.iter_mut().zip(rows).for_each(|(line, row)| *line = Line(row.padded(WINDOW)));
+    respites.resize(schema.fields.len(), 0);
     let first_row = batch.rows() - rows.len();
-    let mut tile = Tile { lines: &mut lines[..rows.len()], complaints, first_row };
+    let mut tile = Tile { lines: Lines::new(rows, text), complaints, first_row };
     let [ins_id, content, logkey] = schema.desc.prefixes();
     if ins_id {
         tile.texts("ins_id", (!logkey).then_some(&mut batch.ins_ids));
@@ -36,15 +53,15 @@ pub(super) fn parse_tile(
         tile.texts("logkey", Some(&mut batch.ins_ids));
     }
     let columns = &mut batch.columns[..];
-    for field in &schema.fields {
+    for (field, respite) in schema.fields.iter().zip(respites) {
         for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
-            tile.lines.iter().for_each(|line| texts.push(line.values_as_text(field)));
+            (0..rows.len()).for_each(|row| texts.push(tile.lines.get(row).values_as_text(field)));
         }
         match field.kind {
             Kind::Id if !field.weighted && !field.has_own_marks() => {
-                tile.numbers(field, columns, Ids)
+                tile.numbers(field, columns, Ids, respite)
             }
-            Kind::Float if !field.has_own_marks() => tile.numbers(field, columns, Floats),
+            Kind::Float if !field.has_own_marks() => tile.numbers(field, columns, Floats, respite),
             _ if field.optional => {
                 let mut lacking = rows.iter().map(|row| {
                     matches!(row.block.content, Content::Lines { lacks_optional: true })
@@ -83,6 +100,9 @@ trait Numbers: Copy {
     type Value: Copy + Default;
     fn leading(self, window: &[u8; WINDOW]) -> Option<(Self::Value, usize)>;
     fn values(column: &mut Tensor) -> &mut Vec<Self::Value>;
+
+    /// Fills `values` with `width` for each line, or returns false and leaves the lines alone.
+    fn abreast(self, lines: &mut Lines<'_>, width: usize, values: &mut [Self::Value]) -> bool;
 }
 
 #[derive(Clone, Copy)]
@@ -99,6 +119,13 @@ impl Numbers for Ids {
     #[inline(always)]
     fn values(column: &mut Tensor) -> &mut Vec<u64> {
         column.ids_mut()
+    }
+
+    fn abreast(self, lines: &mut Lines<'_>, width: usize, values: &mut [u64]) -> bool {
+        cfg_select! {
+            target_arch = "x86_64" => abreast::ids(lines, width, values),
+            _ => false,
+        }
     }
 }
 
@@ -117,10 +144,59 @@ impl Numbers for Floats {
     fn values(column: &mut Tensor) -> &mut Vec<f32> {
         column.floats_mut()
     }
+
+    fn abreast(self, lines: &mut Lines<'_>, width: usize, values: &mut [f32]) -> bool {
+        cfg_select! {
+            target_arch = "x86_64" => abreast::floats(lines, width, values),
+            _ => false,
+        }
+    }
+}
+
+/// The unparsed rest of each row of a tile, as places in one text.
+struct Lines<'a> {
+    /// It goes on for [`PADDING`] bytes after any row.
+    text: &'a [u8],
+    starts: [u32; TILE],
+    /// Where the line endings are.
+    ends: [u32; TILE],
+    len: usize,
+}
+
+impl<'a> Lines<'a> {
+    fn new(rows: &[RawRow<'a>], copy: &'a mut Vec<u8>) -> Self {
+        let (mut starts, mut ends, block) = ([0; TILE], [0; TILE], rows[0].block);
+        let places = rows.iter().zip(starts.iter_mut().zip(&mut ends));
+        let text = if rows.iter().all(|row| std::ptr::eq(row.block, block)) {
+            places.for_each(|(row, (start, end))| (*start, *end) = (row.span.start, row.span.end));
+            &block.buffers.bytes
+        } else {
+            copy.clear();
+            for (row, (start, end)) in places {
+                *start = copy.len() as u32;
+                copy.extend_from_slice(row.padded(1));
+                *end = copy.len() as u32 - 1;
+            }
+            copy.extend([0; PADDING]);
+            &*copy
+        };
+        Self { text, starts, ends, len: rows.len() }
+    }
+
+    #[inline(always)]
+    fn get(&self, row: usize) -> Line<'a> {
+        Line(&self.text[self.starts[row] as usize..self.ends[row] as usize + WINDOW])
+    }
+
+    /// `rest` is what is left of the row's line.
+    #[inline(always)]
+    fn set(&mut self, row: usize, rest: Line<'a>) {
+        self.starts[row] = self.ends[row] + WINDOW as u32 - rest.0.len() as u32;
+    }
 }
 
 struct Tile<'t, 'a> {
-    lines: &'t mut [Line<'a>],
+    lines: Lines<'a>,
     complaints: &'t mut [Option<Complaint>],
     /// The place of its first row in the batch.
     first_row: usize,
@@ -134,10 +210,12 @@ impl<'a> Tile<'_, 'a> {
         first: usize,
         mut parse: impl FnMut(&mut Line<'a>) -> Result<(), Complaint>,
     ) {
-        for (line, complaint) in self.lines.iter_mut().zip(self.complaints.iter_mut()).skip(first) {
-            if let Err(new) = parse(line) {
-                complaint.get_or_insert(new);
+        for row in first..self.lines.len {
+            let mut line = self.lines.get(row);
+            if let Err(new) = parse(&mut line) {
+                self.complaints[row].get_or_insert(new);
             }
+            self.lines.set(row, line);
         }
     }
 
@@ -178,14 +256,20 @@ impl<'a> Tile<'_, 'a> {
     }
 
     #[inline(never)]
-    fn numbers<N: Numbers>(&mut self, field: &Field, columns: &mut [Tensor], numbers: N) {
+    fn numbers<N: Numbers>(
+        &mut self,
+        field: &Field,
+        columns: &mut [Tensor],
+        numbers: N,
+        respite: &mut u8,
+    ) {
         let own = field.column;
         let regular = if field.drop_zeros {
             0
         } else {
-            self.regular_numbers(field, &mut columns[own], numbers)
+            self.regular_numbers(field, &mut columns[own], numbers, respite)
         };
-        if regular == self.lines.len() {
+        if regular == self.lines.len {
             return;
         }
         self.fill(regular, field, columns, |line, columns| match line.take(numbers) {
@@ -205,141 +289,37 @@ impl<'a> Tile<'_, 'a> {
         field: &Field,
         column: &mut Tensor,
         numbers: N,
+        respite: &mut u8,
     ) -> usize {
         let (values, width) = (N::values(column), field.width.unwrap_or(1));
         // A width that the text cannot hold must not be allocated for.
-        if 2 * width > self.lines[0].0.len() {
+        if 2 * width > self.lines.get(0).0.len() {
             return 0;
         }
-        let start = values.len();
-        values.resize(start + self.lines.len() * width, N::Value::default());
-        let mut rows = 0;
-        if width == 1 {
-            for (line, value) in self.lines.iter_mut().zip(&mut values[start..]) {
-                let Some(mut rest) = line.0.strip_prefix(b"1 ").map(Line) else { break };
-                let Some(taken) = rest.take(numbers) else { break };
-                (*line, *value, rows) = (rest, taken, rows + 1);
-            }
+        let (lines, start) = (&mut self.lines, values.len());
+        values.resize(start + lines.len * width, N::Value::default());
+        let rows = if *respite == 0 && numbers.abreast(lines, width, &mut values[start..]) {
+            lines.len
         } else {
-            'rows: for (line, values) in
-                self.lines.iter_mut().zip(values[start..].chunks_exact_mut(width))
-            {
-                let mut rest = *line;
-                if rest.take(Ids) != Some(width as u64) {
-                    break;
+            *respite = respite.checked_sub(1).unwrap_or(RESPITE);
+            let mut fill = |(row, values): (usize, &mut [N::Value])| {
+                let mut rest = lines.get(row);
+                match rest.0.strip_prefix(b"1 ") {
+                    Some(after) if width == 1 => rest = Line(after),
+                    _ => rest.take(Ids).filter(|count| *count == width as u64).map(drop)?,
                 }
                 for value in values {
-                    let Some(taken) = rest.take(numbers) else { break 'rows };
-                    *value = taken;
+                    *value = rest.take(numbers)?;
                 }
-                (*line, rows) = (rest, rows + 1);
-            }
-        }
+                lines.set(row, rest);
+                Some(())
+            };
+            values[start..].chunks_exact_mut(width).enumerate().map_while(&mut fill).count()
+        };
         values.truncate(start + rows * width);
         if field.width.is_none() {
             column.offsets_mut().extend(start as u32 + 1..(start + rows) as u32 + 1);
         }
         rows
     }
-}
-
-/// The unparsed rest of a row, and the `WINDOW` bytes that follow the row. So a whole window
-/// fits exactly as long as the row's end has not been passed.
-#[derive(Clone, Copy)]
-struct Line<'a>(&'a [u8]);
-
-impl<'a> Line<'a> {
-    fn rest(self) -> &'a [u8] {
-        &self.0[..self.0.len().saturating_sub(WINDOW)]
-    }
-
-    /// Takes a number in its usual spelling, and the blank after it.
-    #[inline(always)]
-    fn take<N: Numbers>(&mut self, numbers: N) -> Option<N::Value> {
-        let (value, length) = numbers.leading(self.0.first_chunk()?)?;
-        let (after, rest) = self.0[length % WINDOW..].split_first()?;
-        if *after != b' ' && !is_other_blank(*after) {
-            return None;
-        }
-        self.0 = rest;
-        Some(value)
-    }
-
-    /// The next token, however it is spaced, and what follows it. Empty at the row's end.
-    #[inline(never)]
-    fn split_token(self) -> (&'a [u8], Self) {
-        let trimmed = self.rest().trim_ascii_start();
-        let length = trimmed.iter().position(u8::is_ascii_whitespace).unwrap_or(trimmed.len());
-        (&trimmed[..length], self.after(trimmed.len() - length))
-    }
-
-    /// The line past the blank that stands `left` bytes before the row's end.
-    fn after(self, left: usize) -> Self {
-        Self(self.0.get(self.rest().len() - left + 1..).unwrap_or_default())
-    }
-
-    #[inline(always)]
-    fn token(&mut self) -> &'a [u8] {
-        let token;
-        (token, *self) = self.split_token();
-        token
-    }
-
-    #[inline(always)]
-    fn count(&mut self, field: &Field) -> Result<usize, Complaint> {
-        let count = match self.take(Ids) {
-            Some(count) => count,
-            None => {
-                let token = self.token();
-                parse_id(token)
-                    .filter(|_| !token.starts_with(b"-"))
-                    .ok_or_else(|| field.expected("its count of values", token))?
-            }
-        };
-        if count > 0 || !matches!(field.if_missing, IfMissing::Use(_)) {
-            field.check_count(count)?;
-        }
-        Ok(count as usize)
-    }
-
-    #[inline(always)]
-    fn value(&mut self, field: &Field) -> Result<&'a [u8], Complaint> {
-        match self.token() {
-            [] => Err(Complaint::new(
-                field.expectation("as many values as its count says"),
-                "the end of the line",
-            )),
-            token => Ok(token),
-        }
-    }
-
-    /// The next slot's values as they are written, as far as it has any.
-    fn values_as_text(mut self, field: &Field) -> &'a [u8] {
-        let count = self.count(field).unwrap_or(0);
-        let values = self.rest();
-        let _ = (0..count).try_for_each(|_| self.value(field).map(drop));
-        values[..values.len() - self.rest().len()].trim_ascii()
-    }
-
-    /// A prefix: the count 1, one space, and any bytes up to the next space.
-    #[inline(always)]
-    fn text(&mut self, what: &str) -> Result<&'a [u8], Complaint> {
-        let rest = self.rest();
-        let Some(text) = rest.trim_ascii_start().strip_prefix(b"1 ") else {
-            return Err(Complaint::new(
-                format!("expected `1 <{what}>`, as dataset.{what} is set"),
-                quote(rest),
-            ));
-        };
-        let length = memchr::memchr(b' ', text).unwrap_or(text.len());
-        *self = self.after(text.len() - length);
-        Ok(&text[..length])
-    }
-}
-
-/// Marked as rare, so that the test for a space stays one comparison.
-#[inline(always)]
-fn is_other_blank(byte: u8) -> bool {
-    std::hint::cold_path();
-    byte.is_ascii_whitespace()
 }
