@@ -250,3 +250,26 @@ fn long_and_wide_slots_come_back_from_memory_as_they_went_in() {
         .report();
     assert!(diff_dumps(folder.path("dump"), folder.path("streamed"), 0.0).unwrap().is_none());
 }
+
+#[test]
+fn ids_of_every_size_come_back_from_batches_in_memory() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    let line = |n: usize| {
+        let bits = 1 + n / 10;
+        let ids: Vec<String> =
+            (0..n % 7).map(|_| (rng.u64(..) >> (64 - bits)).to_string()).collect();
+        format!("{} {}\n", ids.len(), ids.join(" "))
+    };
+    let folder = echo(
+        r#"{ name = "ids", type = "id" }"#,
+        r#""ids""#,
+        (0..640).map(line).collect::<String>(),
+    );
+    let [streamed, loaded] = ["dataset.in_memory=false", "dataset.in_memory=true"].map(|kind| {
+        folder
+            .infer(&[kind, "dataset.batch_size=10", "dataset.readers=1", "dump.prefix=false"])
+            .report();
+        folder.dump()
+    });
+    assert!(streamed.len() == 640 && streamed == loaded);
+}

@@ -23,7 +23,7 @@ pub(super) fn unpack(bytes: &[u8], batch: &mut Batch) {
 /// A bound on a packed batch's size.
 fn most_words(batch: &Batch) -> usize {
     let column =
-        |column: &Tensor| 6 + column.ids().len() + (column.floats().len() + column.rows()) / 2;
+        |column: &Tensor| 8 + column.ids().len() + (column.floats().len() + column.rows()) / 2;
     let texts = |texts: &Texts| 4 + texts.bytes.len() / 8 + texts.ends.len() / 2;
     let columns: usize = batch.columns.iter().map(column).sum();
     4 + columns + texts(&batch.ins_ids) + texts(&batch.contents) + 4 * batch.rows()
@@ -34,8 +34,8 @@ fn follows(origin: &Origin, next: &Origin) -> bool {
     *next == Origin { file: origin.file, line: origin.line + 1, number: origin.number + 1 }
 }
 
-/// Writes arrays as a length and then whole words. Ids that fit in 32 bits take 32, and a slot
-/// with one value in every row needs no offsets.
+/// Writes arrays as a length and then whole words. A slot's ids take the bytes that its largest
+/// needs, and a slot with one value in every row needs no offsets.
 struct Packer<'a> {
     words: &'a mut [u64],
     at: usize,
@@ -63,14 +63,30 @@ impl Packer<'_> {
         if column.dtype() == Dtype::F32 {
             return self.array(column.floats());
         }
-        let narrow = column.ids().iter().fold(0, |bits, id| bits | id) <= u32::MAX.into();
-        self.word(narrow.into());
-        if narrow {
-            let packed = self.reserve::<u32>(column.ids().len());
-            packed.iter_mut().zip(column.ids()).for_each(|(packed, id)| *packed = *id as u32);
-        } else {
-            self.array(column.ids());
+        let bytes = (column.ids().iter().fold(1, |bits, id| bits | id).ilog2() / 8 + 1) as usize;
+        self.word(bytes as u64);
+        match bytes {
+            1 => self.ids::<1>(column.ids()),
+            2 => self.ids::<2>(column.ids()),
+            3 => self.ids::<3>(column.ids()),
+            4 => self.ids::<4>(column.ids()),
+            _ => self.array(column.ids()),
         }
+    }
+
+    /// Eight ids fill whole words, so they are put together in registers.
+    fn ids<const BYTES: usize>(&mut self, ids: &[u64]) {
+        let (groups, rest) = ids.as_chunks::<8>();
+        let packed = self.reserve::<u64>(groups.len() * BYTES).as_chunks_mut::<BYTES>().0;
+        for (packed, ids) in packed.iter_mut().zip(groups) {
+            let mut words = [0; 5];
+            for (bit, id) in (0..).step_by(8 * BYTES).zip(ids) {
+                words[bit / 64] |= id << (bit % 64);
+                words[bit / 64 + 1] |= id.unbounded_shr(64 - bit as u32 % 64);
+            }
+            packed.copy_from_slice(&words[..BYTES]);
+        }
+        self.array(rest);
     }
 
     fn word(&mut self, word: u64) {
@@ -119,11 +135,26 @@ impl<'a> Unpacker<'a> {
         }
         if column.dtype() == Dtype::F32 {
             column.floats_mut().extend_from_slice(self.array());
-        } else if self.word() == 1 {
-            column.ids_mut().extend(self.array::<u32>().iter().map(|id| u64::from(*id)));
-        } else {
-            column.ids_mut().extend_from_slice(self.array());
+            return;
         }
+        match self.word() {
+            1 => self.ids::<1>(column.ids_mut()),
+            2 => self.ids::<2>(column.ids_mut()),
+            3 => self.ids::<3>(column.ids_mut()),
+            4 => self.ids::<4>(column.ids_mut()),
+            _ => {}
+        }
+        column.ids_mut().extend_from_slice(self.array());
+    }
+
+    /// The whole groups of eight.
+    fn ids<const BYTES: usize>(&mut self, ids: &mut Vec<u64>) {
+        let packed = bytemuck::cast_slice::<u64, u8>(self.array()).as_chunks::<BYTES>().0;
+        ids.extend(packed.iter().map(|packed| {
+            let mut bytes = [0; 8];
+            bytes[..BYTES].copy_from_slice(packed);
+            u64::from_le_bytes(bytes)
+        }));
     }
 
     fn word(&mut self) -> u64 {
