@@ -36,6 +36,8 @@ pub struct Builder {
     cluster: Option<Cluster>,
 }
 
+oxteam_base::opaque_debug!(Builder);
+
 impl Builder {
     pub(crate) fn new(desc: TrainerDesc) -> Self {
         Self {

@@ -15,6 +15,8 @@ use crate::{Error, ErrorKind};
 #[derive(Clone, Default)]
 pub struct CancelHandle(Arc<Mutex<Signals>>);
 
+oxteam_base::opaque_debug!(CancelHandle);
+
 #[derive(Default)]
 struct Signals {
     cancel: Cancel,

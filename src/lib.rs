@@ -74,8 +74,8 @@ pub use oxteam_dump::{
 };
 pub use oxteam_engine::{
     Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc,
-    OptimizerOverride, OptimizerType, Preset, PresetSettings, RootScope, Schedule, Scope, Step,
-    TableDesc, Task, WhenFull,
+    OptimizerOverride, OptimizerType, Preset, PresetSettings, PresetTask, RootScope, Schedule,
+    Scope, Step, TableDesc, WhenFull,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
 pub use predictor::{Predictor, PredictorBuilder};

@@ -29,6 +29,8 @@ pub struct Predictor {
     idle: Mutex<Vec<Scope>>,
 }
 
+oxteam_base::opaque_debug!(Predictor);
+
 /// Loads a [`Predictor`] with more than its defaults. [`Predictor::builder`] makes one.
 #[must_use]
 pub struct PredictorBuilder {
@@ -37,6 +39,8 @@ pub struct PredictorBuilder {
     overrides: Vec<String>,
     ops: OpRegistry,
 }
+
+oxteam_base::opaque_debug!(PredictorBuilder);
 
 impl PredictorBuilder {
     /// Gives these of the model's layers, in the place of its `outputs`.

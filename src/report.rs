@@ -123,6 +123,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 }
 
 /// An epoch that has just ended, and been evaluated.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct EpochEvent<'a> {
     /// The epoch, from 0.

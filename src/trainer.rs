@@ -62,6 +62,8 @@ pub struct MultiTrainer {
     pub(crate) cancel: CancelHandle,
 }
 
+oxteam_base::opaque_debug!(MultiTrainer);
+
 impl MultiTrainer {
     /// Checks the description, builds the model, and gives the parameters their first values.
     pub fn new(desc: TrainerDesc) -> Result<Self> {

@@ -11,6 +11,7 @@ mod pages;
 pub mod stream;
 mod supervisor;
 mod tensor;
+mod timed_mutex;
 
 pub use batch::{Batch, Origin, Rule, Slot, Texts, Transform};
 pub use cancel::{Cancel, Monitor, Subscription};
@@ -18,6 +19,7 @@ pub use error::{Error, ErrorKind, IoContext, Result};
 pub use pages::{Pages, prefer_huge_pages};
 pub use supervisor::{Threads, catch_panic, run_scoped};
 pub use tensor::{Dtype, Tensor, ValueType};
+pub use timed_mutex::{TimedGuard, TimedMutex};
 
 /// Scrambles 64 bits so that neighbouring inputs give unrelated outputs (SplitMix64's finaliser).
 /// Initial weights and dump samples derive from it, so it must never change.
@@ -26,4 +28,16 @@ pub fn mix64(mut x: u64) -> u64 {
     x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     x ^ (x >> 31)
+}
+
+/// Implements `Debug` as the name alone, for types whose insides mean nothing to an application.
+#[macro_export]
+macro_rules! opaque_debug {
+    ($($name:ident $(<$parameter:tt>)?),+) => {$(
+        impl$(<$parameter>)? std::fmt::Debug for $name$(<$parameter>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )+};
 }

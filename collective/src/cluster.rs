@@ -38,6 +38,8 @@ impl GroupOptions {
 #[derive(Clone)]
 pub struct Cluster(Arc<Shared>);
 
+oxteam_base::opaque_debug!(Cluster);
+
 struct Shared {
     endpoint: Arc<Endpoint>,
     registry: Mutex<Registry>,

@@ -30,6 +30,8 @@ pub struct Group {
     calm: Option<Duration>,
 }
 
+oxteam_base::opaque_debug!(Group);
+
 pub(crate) struct Shared {
     pub endpoint: Arc<Endpoint>,
     id: u64,

@@ -11,6 +11,8 @@ use crate::{Group, failure};
 #[must_use = "its result, or its error, comes from `wait`"]
 pub struct Task<T>(Option<JoinHandle<Result<T>>>);
 
+oxteam_base::opaque_debug!(Task<T>);
+
 impl<T: Send + 'static> Task<T> {
     pub(crate) fn start(
         group: &Group,

@@ -137,13 +137,18 @@ fn keeps(rule: &Rule, floats: &[f32], ids: &[u64]) -> bool {
     fn all<T: Copy>(values: &[T], good: impl Fn(T) -> bool) -> bool {
         values.iter().fold(true, |all, value| all & good(*value))
     }
+    // The baseline instruction set has no comparison of 64-bit vectors.
+    let below_by_sign = |limit: u64| {
+        let last = limit.wrapping_sub(1);
+        ids.iter().fold(last, |signs, id| signs | id | last.wrapping_sub(*id)) >> 63 == 0
+    };
     match *rule {
         Rule::Finite => all(floats, f32::is_finite),
         Rule::Weight => all(floats, |x| (0.0..=f32::MAX).contains(&x)),
         Rule::Probability => all(floats, |x| (0.0..=1.0).contains(&x)) && all(ids, |id| id <= 1),
         Rule::Class(limit) | Rule::TableRow(_, limit) => {
             all(floats, |x| x >= 0.0 && x < limit as f32 && x.fract() == 0.0)
-                && all(ids, |id| id < limit)
+                && (below_by_sign(limit) || all(ids, |id| id < limit))
         }
     }
 }

@@ -384,7 +384,7 @@ impl Dataset {
             part: *part,
             bad_rows: BadRows::new(schema, Arc::clone(files), rejects, known, cancel),
             bad_rows_known: &self.bad_rows_known,
-            dealt: Mutex::default(),
+            dealt: Default::default(),
             is_shared: self.shard == Shard::Batches,
             cancel: cancel.clone(),
         })

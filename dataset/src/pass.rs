@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use oxteam_base::{Batch, Cancel, Error, Origin, Result};
+use oxteam_base::{Batch, Cancel, Error, Origin, Result, TimedMutex};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -64,7 +65,7 @@ pub struct Pass<'a> {
     pub(crate) bad_rows: BadRows<'a>,
     /// Set once a pass has logged and written all bad rows.
     pub(crate) bad_rows_known: &'a AtomicBool,
-    pub(crate) dealt: Mutex<Dealt>,
+    pub(crate) dealt: TimedMutex<Dealt>,
     pub(crate) cancel: Cancel,
 }
 
@@ -80,6 +81,12 @@ impl Pass<'_> {
         self.bad_rows_known.store(true, Ordering::Relaxed);
         self.compare_orders(self.seen_hash())?;
         account(self.own_tally(rows), self.schema, self.part, self.ranks, &self.cancel)
+    }
+
+    /// Starts or stops timing the lock under which batches are dealt, and returns how long it was
+    /// held since the last start. That includes any wait for the files.
+    pub fn time_lock(&self, timed: bool) -> Duration {
+        self.dealt.set_timed(timed)
     }
 
     /// Whether this rank has no batch left.
@@ -235,6 +242,7 @@ impl Deal for Pass<'_> {
         let own = dealt.own;
         let claimed = if pauses(own) { None } else { self.claim(&mut dealt, scratch)? };
         drop(dealt);
+        scratch.raw.make_way();
         let (Some(number), Scratch { raw, parser, rows, complaints }) = (claimed, scratch) else {
             return Ok(false);
         };

@@ -31,6 +31,8 @@ pub struct DumpReader {
     input: Option<BufReader<Input>>,
 }
 
+oxteam_base::opaque_debug!(DumpReader);
+
 impl DumpReader {
     /// Opens one file, or all the `part-*` files of a folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {

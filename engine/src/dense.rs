@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
-use oxteam_base::{Pages, Result, Tensor};
-use parking_lot::Mutex;
+use oxteam_base::{Pages, Result, Tensor, TimedMutex};
 
 use crate::Optimizer;
 use crate::optimizer::{RowRef, Rows, Tick};
@@ -17,7 +17,7 @@ const CHUNK: usize = 8192;
 struct Chunk {
     range: Range<usize>,
     /// The weights, then each array of optimizer state.
-    store: Mutex<Pages>,
+    store: TimedMutex<Pages>,
     /// Counts changes. It is written under the lock, and read without it to skip a copy.
     version: AtomicU64,
 }
@@ -48,7 +48,7 @@ impl Dense {
                 .chunks_mut(range.len())
                 .zip(&arrays)
                 .for_each(|(values, array)| values.fill(array.first));
-            Chunk { range, store: Mutex::new(store), version: AtomicU64::new(1) }
+            Chunk { range, store: TimedMutex::new(store), version: AtomicU64::new(1) }
         });
         Ok(Self { shape: spec.shape.clone(), optimizer: spec.optimizer, chunks: chunks.collect() })
     }
@@ -80,6 +80,11 @@ impl Dense {
             chunk.update(optimizer, tick, &mut store, &gradient[chunk.range.clone()], scale);
             chunk.copy_out(&store, index, replica);
         }
+    }
+
+    /// As [`TimedMutex::set_timed`], for the chunk that was held longest.
+    pub fn set_timed(&self, timed: bool) -> Duration {
+        self.chunks.iter().map(|chunk| chunk.store.set_timed(timed)).max().unwrap_or_default()
     }
 
     pub fn chunks(&self) -> usize {

@@ -38,6 +38,8 @@ pub struct LayerSetup<'a> {
     pub(crate) needs: Needs,
 }
 
+oxteam_base::opaque_debug!(LayerSetup<'a>);
+
 /// What a shape rule asked of the program.
 #[derive(Default)]
 pub(crate) struct Needs {

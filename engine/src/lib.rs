@@ -39,7 +39,7 @@ pub use ops::{PeerLink, Peers, builtin_ops};
 pub(crate) use optimizer::Optimizer;
 pub use optimizer::{OptimizerDesc, OptimizerOverride, OptimizerType, Schedule, StateArray};
 pub use plan::{Half, Plan, TaskView};
-pub use preset::{Preset, PresetSettings, Task};
+pub use preset::{Preset, PresetSettings, PresetTask};
 pub use program::{Program, Role, ValueId};
 pub use root::{ParamKind, RootScope, StageRoot};
 pub use scope::{Gradients, OnBucket, Scope};

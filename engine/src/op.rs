@@ -92,6 +92,8 @@ pub struct Step<'a> {
     pub(crate) training: bool,
 }
 
+oxteam_base::opaque_debug!(Step<'a>);
+
 impl<'a> Step<'a> {
     /// An input: first the layer's own, then its parameters in the order of their declaration.
     ///

@@ -85,7 +85,7 @@ pub(crate) struct RowRef {
 }
 
 /// How many rows ahead of their use they are asked for.
-pub(crate) const PREFETCH_DISTANCE: usize = 16;
+pub(crate) const PREFETCH_DISTANCE: usize = 32;
 
 impl Optimizer {
     /// Checks `desc`. Error keys are relative to the section.

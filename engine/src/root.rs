@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use oxteam_base::{Error, Result, Tensor, mix64, names};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -50,6 +51,8 @@ pub struct RootScope {
     /// Of a program that is split, whose stages hold all parameters.
     pub(crate) split: Option<(Arc<Partition>, Vec<StageRoot>)>,
 }
+
+oxteam_base::opaque_debug!(RootScope);
 
 /// The parameters of one stage.
 pub struct StageRoot {
@@ -112,6 +115,16 @@ impl TableStore {
 }
 
 impl RootScope {
+    /// Starts or stops timing the locks. Returns the most that a table's stripe, and a chunk of a
+    /// layer's parameter, were held since the last start.
+    #[doc(hidden)]
+    pub fn time_locks(&self, timed: bool) -> [Duration; 2] {
+        let tables = self.tables.iter().filter_map(TableStore::on_host);
+        let stripe = tables.map(|table| table.set_timed(timed)).max();
+        [stripe, self.dense.iter().map(|dense| dense.set_timed(timed)).max()]
+            .map(Option::unwrap_or_default)
+    }
+
     /// Gives every parameter its first value.
     #[doc(hidden)]
     pub fn new(program: &Arc<Program>, seed: u64, devices: &Devices) -> Result<Self> {

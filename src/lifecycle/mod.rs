@@ -50,17 +50,25 @@ pub enum Mode {
 #[must_use]
 pub struct Initialized<'a>(Run<'a>);
 
+oxteam_base::opaque_debug!(Initialized<'a>);
+
 /// A run whose workers have their scopes.
 #[must_use]
 pub struct TrainerEnv<'a>(Run<'a>);
+
+oxteam_base::opaque_debug!(TrainerEnv<'a>);
 
 /// A run whose dump is open.
 #[must_use]
 pub struct Ready<'a>(Run<'a>);
 
+oxteam_base::opaque_debug!(Ready<'a>);
+
 /// A run whose epochs are over.
 #[must_use = "the dump is complete and the model is saved only after `finalize`"]
 pub struct Finished<'a>(Run<'a>);
+
+oxteam_base::opaque_debug!(Finished<'a>);
 
 pub(crate) fn initialize(trainer: &mut MultiTrainer, mode: Mode) -> Result<Initialized<'_>> {
     let setup = setup::prepare(trainer, mode).map_err(|error| {

@@ -20,6 +20,8 @@ pub struct SavedModel {
     pub(super) about: About,
 }
 
+oxteam_base::opaque_debug!(SavedModel);
+
 /// One folder or file of weights.
 pub(super) struct Link {
     pub folder: PathBuf,

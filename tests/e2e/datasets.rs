@@ -240,3 +240,35 @@ fn mangled_lines_are_used_or_skipped_but_never_crash() {
     assert_eq!(report["dump_lines"], report["rows_used"]);
     assert!((1..5000).contains(&report["rows_skipped"].as_u64().unwrap()));
 }
+
+/// With eight readers, two threads cut the file until they meet a quote or a very long row.
+#[test]
+fn a_large_file_gives_the_same_rows_and_lines_when_several_threads_cut_it() {
+    let slots = r#"{ name = "n", type = "id" }, { name = "pad", type = "skip" }"#;
+    for odd_row in
+        ["7,plain".to_owned(), "7,\"a\n8,b\"".to_owned(), format!("7,{}", "x".repeat(1 << 20))]
+    {
+        let row = |n: usize| match (n, n % 1009) {
+            (7_000, _) => format!("{odd_row}\n"),
+            (_, 0) => "\r\nn,pad\nbad,row\r\n".to_owned(),
+            _ => format!("{n},{}\n", "x".repeat(if n == 5_000 { 30_000 } else { n % 700 })),
+        };
+        let folder =
+            echo(slots, r#""n""#, format!("n,pad\n{}", (1..12_000).map(row).collect::<String>()));
+        let [alone, together] = ["dataset.readers=1", "dataset.readers=8"].map(|readers| {
+            let skipping = ["dataset.on_bad_row=skip", "dataset.rejects=rejects.tsv"];
+            folder
+                .infer(
+                    &[&["dataset.format=csv", "dump.ordered=true", readers][..], &skipping]
+                        .concat(),
+                )
+                .report();
+            let mut rejects: Vec<String> =
+                folder.read("rejects.tsv").lines().map(str::to_owned).collect();
+            rejects.sort();
+            (folder.dump(), rejects)
+        });
+        assert_eq!((alone.0.len(), alone.1.len()), (11_988, 1 + 11));
+        assert!(alone == together);
+    }
+}

@@ -260,3 +260,16 @@ fn a_name_that_cannot_be_dumped_is_refused_before_the_run() {
         .fails(2, &["only training computes"]);
     assert!(folder.is_dump_complete() && folder.dump().len() == 10);
 }
+
+#[test]
+fn a_marker_cannot_make_a_run_cut_a_file_outside_the_dump() {
+    let folder = Folder::with_rows(20);
+    folder.train(&[]).report();
+    let marker = folder.read("dump/_SUCCESS-000").replace("part-000-00000", "../data.txt");
+    folder.write("dump/_SUCCESS-000", marker);
+    assert_says(
+        &folder.train(&["dump.append=true"]).stderr,
+        &["../data.txt is outside the dump folder"],
+    );
+    assert_eq!(folder.read("data.txt"), lines(0..20));
+}

@@ -177,6 +177,7 @@ fn fetches_and_the_profile_go_to_stderr() {
             "linear -> logit",
             "linear_grad -> hidden.w@GRAD",
             "dump: format",
+            "locked per batch: the cursor for ",
             "7 batches, 100 rows",
         ],
     );

@@ -146,6 +146,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
     /// reads `wants_pause`. Returns whether the epoch has ended.
     pub fn run(&mut self, steps: u64, wants_pause: &(dyn Fn() -> bool + Sync)) -> Result<bool> {
         let (epoch, pass, started) = (self.epoch, self.pass, Instant::now());
+        self.time_locks(true);
         let mut relays = Relay::for_line(epoch, self.line, self.steps).into_iter();
         let (mut shifts, mut workers) = (Vec::new(), Vec::new());
         for station in &self.line.stations {
@@ -179,7 +180,9 @@ impl<'a, 'd> EpochRun<'a, 'd> {
                 }
             }));
         }
-        run_scoped(epoch.cancel, "worker", jobs)?;
+        let outcome = run_scoped(epoch.cancel, "worker", jobs);
+        self.time_locks(false);
+        outcome?;
         self.elapsed += started.elapsed();
         if self.totals[0].iter().all(|totals| !totals.reached_end) {
             return Err(Error::new(
@@ -243,6 +246,20 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         let (stats, rows_used) = self.merge(stats.into_iter())?;
         let tally = tally.map(|tally| tally.unwrap_or_else(|bookmark| bookmark.tally(rows_used)));
         Ok(EpochTotals { stats, rows_used, tally: tally.unwrap_or_default(), profile })
+    }
+
+    /// For a profile, books how long locks have been held, and starts or stops their timing.
+    fn time_locks(&mut self, timed: bool) {
+        for (station, totals) in self.line.stations.iter().zip(&mut self.totals) {
+            let Some(times) = &mut totals[0].times else { continue };
+            let pass = self.pass.filter(|_| station.stage == 0);
+            let [stripe, chunk] = station.scopes[0].root().time_locks(timed);
+            times.add_locks([
+                pass.map(|pass| pass.time_lock(timed)).unwrap_or_default(),
+                stripe,
+                chunk,
+            ]);
+        }
     }
 
     fn crew<'c>(&'c self, station: &'c Station) -> Crew<'c> {

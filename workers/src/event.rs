@@ -4,6 +4,7 @@ use oxteam_base::Result;
 use oxteam_engine::Scope;
 
 /// A batch that a worker has just finished.
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct BatchEvent<'a> {
     /// The epoch, from 0.

@@ -32,6 +32,7 @@ const PHASES: [&str; 9] = [
     "wait for other ranks",
 ];
 const TRAFFIC: [&str; 4] = ["ids", "table rows", "table gradients", "layer gradients"];
+const LOCKS: [&str; 3] = ["the cursor", "a table's stripe", "a chunk of a layer"];
 /// The phases that come before the ops in a step.
 const BEFORE_OPS: usize = 2;
 
@@ -47,6 +48,8 @@ pub struct StageTimes {
     pub(crate) rows: u64,
     /// The bytes and messages that went to other ranks, by kind.
     traffic: [[u64; 2]; TRAFFIC.len()],
+    /// How long the busiest lock of each kind was held.
+    locks: [Duration; LOCKS.len()],
     /// What its threads could have worked.
     offered: Duration,
 }
@@ -64,12 +67,17 @@ impl StageTimes {
             batches: 0,
             rows: 0,
             traffic: Default::default(),
+            locks: Default::default(),
             offered: Duration::ZERO,
         }
     }
 
     pub(crate) fn offer(&mut self, threads: usize, elapsed: Duration) {
         self.offered += elapsed * threads as u32;
+    }
+
+    pub(crate) fn add_locks(&mut self, held: [Duration; LOCKS.len()]) {
+        self.locks.iter_mut().zip(held).for_each(|(mine, more)| *mine += more);
     }
 
     pub(crate) fn add_traffic(&mut self, more: [[u64; 2]; TRAFFIC.len()]) {
@@ -89,6 +97,7 @@ impl StageTimes {
         self.batches += other.batches;
         self.rows += other.rows;
         self.offered += other.offered;
+        self.add_locks(other.locks);
         self.add_traffic(other.traffic);
     }
 
@@ -131,6 +140,11 @@ impl fmt::Display for StageTimes {
         {
             let (bytes, messages) = (bytes / batches, messages as f64 / batches as f64);
             writeln!(f, "sent per batch: {bytes} bytes of {name}, in {messages:.1} message(s)")?;
+        }
+        for (name, held) in LOCKS.iter().zip(self.locks).filter(|(_, held)| !held.is_zero()) {
+            let (each, share) =
+                (1e6 * held.as_secs_f64() / batches as f64, 100.0 * held.as_secs_f64() / total);
+            writeln!(f, "locked per batch: {name} for {each:.1} us, {share:.2}% of a step")?;
         }
         let Self { batches, rows, .. } = self;
         write!(f, "{batches} batches, {rows} rows, {:.0} rows/s per worker", *rows as f64 / total)

@@ -63,8 +63,8 @@ impl<R: Read> Read for Unpacked<R> {
     }
 }
 
-/// The stream as UTF-8, if it is UTF-16. What is plainly no text is refused.
-pub(super) fn as_text(mut stream: Stream) -> Result<Stream> {
+/// The stream as UTF-8, and whether it was UTF-16. What is plainly no text is refused.
+pub(super) fn as_text(mut stream: Stream) -> Result<(Stream, bool)> {
     let first = peek(&mut stream, 263)?;
     if first.get(257..262) == Some(b"ustar") && first[99] == 0 {
         return Err(Error::data(
@@ -91,9 +91,9 @@ pub(super) fn as_text(mut stream: Stream) -> Result<Stream> {
         }
         [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] | [0, 1..=255, 0, 1..=255, ..] => u16::from_be_bytes,
-        _ => return Ok(stream),
+        _ => return Ok((stream, false)),
     };
-    Ok(Box::new(Utf16 { stream, unit, undecoded: Vec::new(), decoded: Cursor::default() }))
+    Ok((Box::new(Utf16 { stream, unit, undecoded: Vec::new(), decoded: Cursor::default() }), true))
 }
 
 struct Utf16 {
@@ -143,7 +143,7 @@ mod tests {
     use super::*;
 
     fn decoded(bytes: Vec<u8>) -> Result<String> {
-        Ok(io::read_to_string(as_text(unpack(Box::new(Cursor::new(bytes)))?.0)?)?)
+        Ok(io::read_to_string(as_text(unpack(Box::new(Cursor::new(bytes)))?.0)?.0)?)
     }
 
     #[test]

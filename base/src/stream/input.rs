@@ -86,7 +86,23 @@ impl Input {
 
     /// As UTF-8, if it is UTF-16.
     pub fn text(self) -> Result<Self> {
-        Ok(Self { stream: decode::as_text(self.stream)?, plain: None, ..self })
+        let (stream, was_decoded) = decode::as_text(self.stream)?;
+        Ok(Self { stream, plain: self.plain.filter(|_| !was_decoded), ..self })
+    }
+
+    /// The file on disk, if its bytes are the stream's.
+    pub fn plain(&self) -> Option<&File> {
+        self.plain.as_ref()
+    }
+
+    /// Goes on at this offset of the [`plain`](Self::plain) file.
+    pub fn move_to(&mut self, offset: u64) -> Result<()> {
+        if let Some(file) = &self.plain {
+            self.position.store(offset, Ordering::Relaxed);
+            self.stream =
+                Box::new(Counted(AtOffset(file.try_clone()?, offset), Arc::clone(&self.position)));
+        }
+        Ok(())
     }
 
     /// Up to `count` first bytes, which will still be read.

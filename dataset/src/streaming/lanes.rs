@@ -11,6 +11,7 @@ use oxteam_base::{Cancel, Error, ErrorKind, Result, Threads};
 
 use super::block::{Block, Pool};
 use super::splitter::{Splitter, Text};
+use super::stretches::cut_ahead;
 use crate::files::DataFile;
 use crate::format::parquet::ParquetFile;
 use crate::{Format, Part, Schema};
@@ -58,14 +59,19 @@ impl Reading {
         };
         let text = Text::new(input).map_err(cannot_read)?;
         let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
-        if let titles @ 1.. = splitter.skip_head().map_err(|error| at_line(error, splitter.line))? {
+        if let titles @ 1.. =
+            splitter.skip_head().map_err(|error| at_line(error, splitter.cutter.line))?
+        {
             self.titles_told.call_once(|| {
                 tracing::warn!("{file} has {titles} line(s) above its header, which are left out")
             });
         }
+        let mut is_first = true;
         while let Some(block) =
-            splitter.next_block().map_err(|error| at_line(error, splitter.line))?
+            splitter.next_block().map_err(|error| at_line(error, splitter.cutter.line))?
             && take(block)?
+            && (!std::mem::take(&mut is_first)
+                || cut_ahead(&mut splitter, schema.readers(), &mut take)?)
         {}
         Ok(())
     }
@@ -74,9 +80,19 @@ impl Reading {
 /// A block and the stored bytes that it stands for, or `None` at the end of a file.
 type Message = Result<Option<(Block, u64)>>;
 
+/// A message's place among those that a lane may be ahead by. Dropping it wakes the lane's thread,
+/// which may then take over the core, so that is put off until the cursor's lock is free.
+pub(super) struct Permit(Receiver<()>);
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let _ = self.0.try_recv();
+    }
+}
+
 /// Every n-th file of the list, read by one thread.
 struct Lane {
-    blocks: Receiver<Message>,
+    blocks: Receiver<(Message, Permit)>,
     files_left: usize,
     /// The block being dealt, its next row, and the stored bytes of each row.
     current: Option<(Arc<Block>, usize, f64)>,
@@ -89,6 +105,8 @@ pub(super) struct Lanes {
     batch_size: usize,
     /// Lanes take turns after each batch, not only after each file.
     interleaved: bool,
+    /// Of the messages that have been received.
+    pub spent: Vec<Permit>,
     /// Stored bytes that have been dealt.
     pub disk_bytes: f64,
     /// Rows that the threads have found.
@@ -111,6 +129,7 @@ impl Lanes {
             turn: 0,
             batch_size: desc.batch_size,
             interleaved: desc.interleave > 1,
+            spent: Vec::with_capacity(BLOCKS_AHEAD),
             disk_bytes: 0.0,
             found: Arc::default(),
             stop: stop.clone(),
@@ -118,21 +137,26 @@ impl Lanes {
         // Even without interleaving there are two lanes, so that the next file is read ahead.
         let lanes = desc.interleave.max(2).min(order.len());
         for lane in 0..lanes {
-            let (sender, blocks) = bounded(BLOCKS_AHEAD);
+            let ((sender, blocks), (permits, taken)) =
+                (bounded(BLOCKS_AHEAD), bounded(BLOCKS_AHEAD));
             let mine: Vec<usize> = order[lane..].iter().step_by(lanes).copied().collect();
             this.lanes.push(Lane { blocks, files_left: mine.len(), current: None });
             let (reading, pool, found, stop) =
                 (Arc::clone(&reading), pool.clone(), Arc::clone(&this.found), stop.clone());
             threads.spawn(format!("read-ahead-{lane}"), move || {
+                let post = |message: Message| {
+                    Ok(stop.send(&permits, ())?
+                        && stop.send(&sender, (message, Permit(taken.clone())))?)
+                };
                 for file in mine {
                     let send = |block: Block, bytes: u64| {
                         found.fetch_add(block.rows().len() as u64, Ordering::Relaxed);
-                        stop.send(&sender, Ok(Some((block, bytes))))
+                        post(Ok(Some((block, bytes))))
                     };
                     let outcome = read_part(&reading, file, &pool, &stop, send);
                     // An error keeps its place, so that which is reported does not depend on timing.
                     let failed = outcome.is_err();
-                    if !stop.send(&sender, outcome.map(|()| None))? || failed {
+                    if !post(outcome.map(|()| None))? || failed {
                         break;
                     }
                 }
@@ -164,7 +188,7 @@ impl Lanes {
                         "one batch holds more than 2 GiB of text; lower dataset.batch_size",
                     ));
                 }
-            } else if let Some((block, disk_bytes)) = receive(lane, &self.stop)? {
+            } else if let Some((block, disk_bytes)) = receive(lane, &mut self.spent, &self.stop)? {
                 match block.rows().len() {
                     0 => self.disk_bytes += disk_bytes as f64,
                     rows => {
@@ -183,12 +207,18 @@ impl Lanes {
     }
 }
 
-fn receive(lane: &Lane, stop: &Cancel) -> Message {
-    stop.recv(&lane.blocks)?.unwrap_or_else(|| {
+fn receive(lane: &Lane, spent: &mut Vec<Permit>, stop: &Cancel) -> Message {
+    let received = lane.blocks.try_recv().map(Some).or_else(|_| {
+        spent.clear();
+        stop.recv(&lane.blocks)
+    })?;
+    let Some((message, permit)) = received else {
         // A lane hangs up early only while it dies, and its cause is about to arrive.
         let _ = stop.closed().recv();
-        stop.check().map(|()| None)
-    })
+        return stop.check().map(|()| None);
+    };
+    spent.push(permit);
+    message
 }
 
 /// Sends the rows of one file that belong to the dataset's part.

@@ -5,6 +5,7 @@
 pub(crate) mod block;
 mod lanes;
 pub(crate) mod splitter;
+mod stretches;
 mod window;
 
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use parking_lot::Mutex;
 
 use self::block::{Block, RawRow};
 pub(crate) use self::lanes::Reading;
-use self::lanes::{Lanes, Run};
+use self::lanes::{Lanes, Permit, Run};
 use self::window::{Places, ShuffleBuffer};
 use crate::permutation::{Permutation, derive_key};
 
@@ -27,6 +28,7 @@ pub(crate) struct RawBatch {
     /// Instead of runs, places in a shuffled window.
     shuffled: Option<Places>,
     pub progress: Option<f64>,
+    permits: Vec<Permit>,
 }
 
 impl RawBatch {
@@ -46,8 +48,14 @@ impl RawBatch {
         )
     }
 
+    /// Lets the files be read on, in place of the blocks that this batch has begun.
+    pub fn make_way(&mut self) {
+        self.permits.clear();
+    }
+
     /// Lets go of the blocks.
     pub fn clear(&mut self) {
+        self.make_way();
         self.runs.clear();
         self.shuffled = None;
     }
@@ -113,6 +121,7 @@ impl Cursor {
                 Some(disk_bytes)
             }),
         };
+        raw.permits.append(&mut lanes.spent);
         let Some(disk_bytes) = disk_bytes.inspect_err(|error| self.stop.fail(error.clone()))?
         else {
             return Ok(false);

@@ -1,12 +1,13 @@
 //! Cutting a text file into blocks of whole rows.
 
+use std::fs::File;
 use std::io::Read;
 use std::sync::Arc;
 
 use oxteam_base::stream::Input;
 use oxteam_base::{Error, Result};
 
-use super::block::{Block, Content, FULL_BLOCK, PADDING, Pool, Span};
+use super::block::{Block, Buffers, Content, FULL_BLOCK, PADDING, Pool, Span};
 use crate::format::csv::{Layout, UNCLOSED_QUOTE};
 use crate::format::{multislot, parquet};
 use crate::{Format, Schema};
@@ -100,10 +101,16 @@ impl Text {
 }
 
 pub(crate) struct Splitter<'a> {
-    schema: &'a Schema,
     text: Text,
+    pub cutter: Cutter<'a>,
+}
+
+/// What it takes to make blocks of a file's bytes.
+#[derive(Clone)]
+pub(crate) struct Cutter<'a> {
+    schema: &'a Schema,
     file: u32,
-    pool: Pool,
+    pub pool: Pool,
     layout: Option<Arc<Layout>>,
     /// The first row decides.
     lacks_optional: Option<bool>,
@@ -113,25 +120,44 @@ pub(crate) struct Splitter<'a> {
 
 impl<'a> Splitter<'a> {
     pub fn new(schema: &'a Schema, text: Text, file: u32, pool: Pool) -> Self {
-        Self { schema, text, file, pool, layout: None, lacks_optional: None, line: 1 }
+        Self {
+            text,
+            cutter: Cutter { schema, file, pool, layout: None, lacks_optional: None, line: 1 },
+        }
     }
 
     /// Reads what stands above the first row. Returns how many of its lines were titles.
     pub fn skip_head(&mut self) -> Result<usize> {
-        self.line += self.text.skip_lines(self.schema.desc.skip_lines)? as u64;
-        if self.schema.desc.format.separator().is_none() {
+        let Self { text, cutter: Cutter { schema, layout, line, .. } } = self;
+        *line += text.skip_lines(schema.desc.skip_lines)? as u64;
+        if schema.desc.format.separator().is_none() {
             return Ok(0);
         }
-        let head = self.text.head()?;
+        let head = text.head()?;
         let lines_before = |at: usize| memchr::memchr_iter(b'\n', &head[..at]).count() as u64;
-        let found = Layout::detect(self.schema, head).map_err(|(at, error)| {
-            self.line += lines_before(at);
+        let found = Layout::detect(schema, head).map_err(|(at, error)| {
+            *line += lines_before(at);
             error
         })?;
-        self.line += lines_before(found.data_start);
-        self.text.carried.drain(..found.data_start);
-        self.layout = Some(Arc::new(found.layout));
+        *line += lines_before(found.data_start);
+        text.carried.drain(..found.data_start);
+        *layout = Some(Arc::new(found.layout));
         Ok(found.titles)
+    }
+
+    /// If the rest can be read in any order: the file, and the offset of its next row.
+    pub fn plain_rest(&self) -> Option<(&File, u64)> {
+        let Text { input, carried, carriage_returns, ended, .. } = &self.text;
+        let is_plain =
+            *carriage_returns == Some(false) && !ended && self.cutter.lacks_optional.is_some();
+        Some((input.plain().filter(|_| is_plain)?, input.position() - carried.len() as u64))
+    }
+
+    /// Goes on with the row at that offset of the [`plain_rest`](Self::plain_rest).
+    pub fn move_to(&mut self, offset: u64, line: u64) -> Result<()> {
+        self.text.carried.clear();
+        self.cutter.line = line;
+        self.text.input.move_to(offset)
     }
 
     /// The next block, which may have no rows.
@@ -139,16 +165,15 @@ impl<'a> Splitter<'a> {
         if self.text.ended && self.text.carried.is_empty() {
             return Ok(None);
         }
-        let mut buffers = self.pool.take();
+        let mut buffers = self.cutter.pool.take();
         let (bytes, mut filled) = (&mut buffers.bytes, self.text.carried.len());
         bytes.resize(bytes.len().max(filled), 0);
         bytes[..filled].copy_from_slice(&self.text.carried);
         // A long row grows in place.
         let (used, quotes) = loop {
             filled = self.text.read_more(bytes, filled)?;
-            let quotes = self.layout.as_ref().is_some_and(|layout| layout.dialect.quotes)
-                && memchr::memchr(b'"', &bytes[..filled]).is_some();
-            match self.find_rows(&bytes[..filled], quotes, &mut buffers.rows)? {
+            let quotes = self.cutter.finds_quotes(&bytes[..filled]);
+            match self.cutter.find_rows(&bytes[..filled], 0, quotes, &mut buffers.rows)? {
                 0 if self.text.ended && filled > 0 => return Err(Error::data(UNCLOSED_QUOTE)),
                 0 if !self.text.ended => check_row_length(filled)?,
                 used => break (used, quotes),
@@ -156,25 +181,40 @@ impl<'a> Splitter<'a> {
         };
         self.text.carried.clear();
         self.text.carried.extend(&bytes[used..filled]);
-        let may_lack = self.schema.desc.format == Format::MultiSlot && self.schema.has_optional();
-        if let (None, true, [first, ..]) = (self.lacks_optional, may_lack, &buffers.rows[..]) {
-            self.lacks_optional = Some(multislot::lacks_optional(
-                self.schema,
-                &bytes[first.start as usize..first.end as usize],
-            ));
+        Ok(Some(self.cutter.block(buffers, used, quotes, self.text.input.position())))
+    }
+}
+
+impl Cutter<'_> {
+    /// Whether a line ending among these bytes may be part of a cell.
+    pub fn finds_quotes(&self, bytes: &[u8]) -> bool {
+        self.layout.as_ref().is_some_and(|layout| layout.dialect.quotes)
+            && memchr::memchr(b'"', bytes).is_some()
+    }
+
+    pub fn block(&mut self, buffers: Buffers, size: usize, quotes: bool, position: u64) -> Block {
+        if let (None, [first, ..]) = (self.lacks_optional, &buffers.rows[..]) {
+            let (schema, row) =
+                (self.schema, &buffers.bytes[first.start as usize..first.end as usize]);
+            let may_lack = schema.desc.format == Format::MultiSlot && schema.has_optional();
+            self.lacks_optional = Some(may_lack && multislot::lacks_optional(schema, row));
         }
         let lines = Content::Lines { lacks_optional: self.lacks_optional == Some(true) };
         let content = self.layout.clone().map_or(lines, |layout| Content::Cells { layout, quotes });
-        let (file, position, pool) = (self.file, self.text.input.position(), self.pool.clone());
-        Ok(Some(Block { buffers, content, file, size: used, position, pool }))
+        Block { buffers, content, file: self.file, size, position, pool: self.pool.clone() }
     }
 
-    /// Lists the complete rows, less lines that are no data. Returns where they end.
-    fn find_rows(&mut self, bytes: &[u8], quotes: bool, rows: &mut Vec<Span>) -> Result<usize> {
+    /// Lists the complete rows from `start` on, less lines that are no data. Returns where they end.
+    pub fn find_rows(
+        &mut self,
+        bytes: &[u8],
+        mut start: usize,
+        quotes: bool,
+        rows: &mut Vec<Span>,
+    ) -> Result<usize> {
         let layout = self.layout.as_deref();
         let quoting = layout.map(|layout| layout.dialect).filter(|_| quotes);
         let has_comments = matches!(self.schema.desc.format, Format::LibSvm | Format::LibFfm);
-        let mut start = 0;
         loop {
             // Files that were joined have a mark wherever one of them began.
             let mark =

@@ -34,6 +34,7 @@ pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Embedding, ValueType)
     Ok((Embedding { slots: inputs.len(), dim: table.dim, pooling }, output))
 }
 
+// Closures take `dim` by value: once its address escapes, it is no longer known to be constant.
 impl Embedding {
     #[inline(always)]
     fn gather(&self, step: &Step<'_>, output: &mut [f32], dim: usize) {
@@ -42,7 +43,7 @@ impl Embedding {
             for slot in 0..self.slots {
                 let ids = step.lookup(slot, self.slots);
                 let outputs =
-                    output.chunks_exact_mut(width).map(|row| &mut row[slot * dim..][..dim]);
+                    output.chunks_exact_mut(width).map(move |row| &mut row[slot * dim..][..dim]);
                 if ids.single || self.pooling == Pooling::None {
                     for (out, position) in outputs.zip(&ids.positions[tile * TILE..]) {
                         zip_row(out, &table[*position as usize * dim..][..dim], |_, x| x);
@@ -64,7 +65,7 @@ impl Embedding {
         for (tile, dy) in step.output_gradient().chunks(TILE * width).enumerate() {
             for slot in 0..self.slots {
                 let ids = step.lookup(slot, self.slots);
-                let dys = dy.chunks_exact(width).map(|row| &row[slot * dim..][..dim]);
+                let dys = dy.chunks_exact(width).map(move |row| &row[slot * dim..][..dim]);
                 if ids.single || self.pooling == Pooling::None {
                     for (dy, position) in dys.zip(&ids.positions[tile * TILE..]) {
                         zip_row(&mut gradient[*position as usize * dim..][..dim], dy, |sum, g| {
@@ -74,7 +75,7 @@ impl Embedding {
                 } else {
                     for (dy, row) in dys.zip(tile * TILE..) {
                         let run = &ids.positions[ids.column.row_range(row)];
-                        self.pooling.backward(gradient, dy, table, run.len(), |item| {
+                        self.pooling.backward(gradient, dy, table, run.len(), move |item| {
                             run[item] as usize * dim
                         });
                     }

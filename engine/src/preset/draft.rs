@@ -3,14 +3,14 @@
 use oxteam_base::config::require;
 use oxteam_base::{Dtype, Error, Result, Slot, names};
 
-use super::{Preset, PresetSettings, Task};
+use super::{Preset, PresetSettings, PresetTask};
 use crate::{LayerDesc, MetricDesc, MetricOp, ModelDesc, TableDesc};
 
 /// One label, and how it is predicted.
 #[derive(Clone)]
 pub(super) struct Head {
     pub label: String,
-    task: Task,
+    task: PresetTask,
     /// Its logits.
     pub width: usize,
     weight: f64,
@@ -184,17 +184,17 @@ impl<'a> Draft<'a> {
                 |base: &str| if is_alone { base.to_owned() } else { format!("{base}_{label}") };
             let logit = self.op(&name("logit"), "add", terms);
             let (pred, loss_op, metrics) = match task {
-                Task::Binary => (
+                PresetTask::Binary => (
                     self.op(&name("pred"), "sigmoid", [&logit]),
                     "sigmoid_cross_entropy",
                     &[("auc", MetricOp::Auc), ("calibration", MetricOp::Calibration)][..],
                 ),
-                Task::Multiclass => (
+                PresetTask::Multiclass => (
                     self.op(&name("pred"), "softmax", [&logit]),
                     "softmax_cross_entropy",
                     &[("accuracy", MetricOp::Accuracy)][..],
                 ),
-                Task::Regression => {
+                PresetTask::Regression => {
                     let (scale, bias) =
                         (self.settings.deviation.unwrap_or(1.0), self.settings.mean.unwrap_or(0.0));
                     let layer = LayerDesc::new(name("pred"), "scale", [&logit])
@@ -210,7 +210,7 @@ impl<'a> Draft<'a> {
             let loss = self.op(
                 &name("loss"),
                 loss_op,
-                [if task == Task::Regression { &pred } else { &logit }, &label],
+                [if task == PresetTask::Regression { &pred } else { &logit }, &label],
             );
             losses.push(match is_alone || weight == 1.0 {
                 true => loss,
@@ -230,7 +230,7 @@ impl<'a> Draft<'a> {
     pub fn gradient_size(&self) -> f64 {
         let squared_error = 4.0 * self.settings.deviation.unwrap_or(1.0).powi(2);
         let size = |head: &Head| {
-            head.weight * if head.task == Task::Regression { squared_error } else { 1.0 }
+            head.weight * if head.task == PresetTask::Regression { squared_error } else { 1.0 }
         };
         self.heads.iter().map(size).fold(1e-10, f64::max)
     }
@@ -282,17 +282,17 @@ fn heads_of(preset: Preset, settings: &PresetSettings, labels: &[&Slot]) -> Resu
         let is_number =
             slot.value_type.width() == 1 && !slot.value_type.is_variable_length() && !slot.hashed;
         require(is_number, "labels", format!("`{}` must have one number in each row", slot.name))?;
-        let default = if classes.is_some() { Task::Multiclass } else { Task::Binary };
+        let default = if classes.is_some() { PresetTask::Multiclass } else { PresetTask::Binary };
         let task = tasks.get(index).or(tasks.first()).copied().unwrap_or(default);
         require(
-            task != Task::Multiclass || classes.is_some(),
+            task != PresetTask::Multiclass || classes.is_some(),
             "tasks",
             "`multiclass` needs the key `classes`",
         )?;
-        let width = classes.filter(|_| task == Task::Multiclass).unwrap_or(1);
+        let width = classes.filter(|_| task == PresetTask::Multiclass).unwrap_or(1);
         // Beside other losses, a squared error counts in units of the label's variance.
         let unit =
-            settings.deviation.filter(|_| task == Task::Regression).map_or(1.0, |it| it * it);
+            settings.deviation.filter(|_| task == PresetTask::Regression).map_or(1.0, |it| it * it);
         let weight =
             if labels.len() > 1 { loss_weights.get(index).unwrap_or(&1.0) / unit } else { 1.0 };
         Ok(Head { label: slot.name.clone(), task, width, weight })

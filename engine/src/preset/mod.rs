@@ -41,7 +41,7 @@ pub enum Preset {
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
-pub enum Task {
+pub enum PresetTask {
     /// From 0 to 1.
     #[default]
     Binary,
@@ -62,7 +62,7 @@ pub struct PresetSettings {
     /// The slots to predict; by default the first of type `label`, and for `mmoe` all of them.
     pub labels: Vec<String>,
     /// One for all labels, or one for each (binary).
-    pub tasks: Vec<Task>,
+    pub tasks: Vec<PresetTask>,
     /// What each label's loss counts in their sum (1).
     pub loss_weights: Vec<f64>,
     /// Of a `multiclass` label.
@@ -93,7 +93,7 @@ impl PresetSettings {
     setters! {
         list inputs: String,
         list labels: String,
-        list tasks: Task,
+        list tasks: PresetTask,
         list loss_weights: f64,
         some classes: usize,
         some mean: f64,

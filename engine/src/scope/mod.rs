@@ -62,6 +62,8 @@ pub struct Scope {
     served: Vec<WorkingSet>,
 }
 
+oxteam_base::opaque_debug!(Scope);
+
 impl Scope {
     /// A copy of a slot, layer or gradient of the last batch, or else of a root scope's parameter.
     ///

@@ -5,6 +5,8 @@
 //! then scores lose just enough low bits to fit. That depends only on the set of scores, never on
 //! their order or on which worker saw them.
 
+use std::hint::select_unpredictable;
+
 use oxteam_base::Tensor;
 
 use super::next;
@@ -83,7 +85,7 @@ impl Auc {
     }
 
     pub fn merge(&mut self, other: &mut Self) {
-        other.flush();
+        other.pending.iter().for_each(|entry| self.add_entry(*entry));
         self.saw_nan |= other.saw_nan;
         // A few rows wait with the others, as going through all buckets for them would cost more.
         if other.shift == 0
@@ -100,9 +102,8 @@ impl Auc {
         }
         self.coarsen(other.shift.saturating_sub(self.shift));
         let lost = self.shift - other.shift;
-        self.absorb(
-            other.buckets.iter().map(|bucket| Bucket { key: bucket.key >> lost, ..*bucket }),
-        );
+        let more = &other.buckets;
+        self.absorb(more.len(), |at| Bucket { key: more[at].key >> lost, ..more[at] });
     }
 
     pub fn write(&mut self, words: &mut Vec<u64>) {
@@ -156,28 +157,41 @@ impl Auc {
     fn flush(&mut self) {
         let (mut pending, shift) = (std::mem::take(&mut self.pending), self.shift);
         pending.sort_unstable();
-        self.absorb(
-            pending
-                .drain(..)
-                .map(|entry| Bucket { key: entry >> (1 + shift), counts: [!entry & 1, entry & 1] }),
-        );
+        self.absorb(pending.len(), |at| {
+            let entry = pending[at];
+            Bucket { key: entry >> (1 + shift), counts: [!entry & 1, entry & 1] }
+        });
+        pending.clear();
         self.pending = pending;
     }
 
-    /// Merges in ascending buckets of the same shift.
-    fn absorb(&mut self, more: impl Iterator<Item = Bucket>) {
+    /// Merges in so many ascending buckets of the same shift.
+    fn absorb(&mut self, count: usize, more: impl Fn(usize) -> Bucket) {
         std::mem::swap(&mut self.buckets, &mut self.spare);
-        let mut old = self.spare.drain(..).peekable();
-        for bucket in more {
-            while let Some(earlier) = old.next_if(|earlier| earlier.key <= bucket.key) {
-                self.buckets.push(earlier);
-            }
-            match self.buckets.last_mut() {
-                Some(last) if last.key == bucket.key => last.add(&bucket),
-                _ => self.buckets.push(bucket),
-            }
+        self.spare.push(Bucket::END);
+        let (old, total) = (&self.spare[..], self.spare.len() - 1 + count);
+        self.buckets.resize(total.max(self.buckets.len()), Bucket::END);
+        let (merged, mut open) = (&mut self.buckets[..], Bucket::END);
+        let (mut from_old, mut from_more, mut len) = (0, 0, 0);
+        // Which side is next, and whether its key is new, cannot be predicted.
+        for _ in 0..total {
+            let other = if from_more < count { more(from_more) } else { Bucket::END };
+            let takes_old = old[from_old].key <= other.key;
+            let pick = |old, other| select_unpredictable(takes_old, old, other);
+            let Bucket { key, counts: [negative, positive] } = old[from_old];
+            let (key, counts) = (
+                pick(key, other.key),
+                [pick(negative, other.counts[0]), pick(positive, other.counts[1])],
+            );
+            (from_old, from_more) =
+                (from_old + usize::from(takes_old), from_more + usize::from(!takes_old));
+            let is_new = key != open.key;
+            let before = open.counts.map(|count| select_unpredictable(is_new, 0, count));
+            open = Bucket { key, counts: [before[0] + counts[0], before[1] + counts[1]] };
+            len += usize::from(is_new);
+            merged[len - 1] = open;
         }
-        self.buckets.extend(old);
+        self.buckets.truncate(len);
         while self.buckets.len() > MAX_BUCKETS {
             self.coarsen(1);
         }
@@ -197,6 +211,9 @@ impl Auc {
 }
 
 impl Bucket {
+    /// Above every key.
+    const END: Self = Self { key: u64::MAX, counts: [0; 2] };
+
     fn add(&mut self, other: &Self) {
         self.counts = [self.counts[0] + other.counts[0], self.counts[1] + other.counts[1]];
     }

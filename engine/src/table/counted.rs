@@ -362,6 +362,10 @@ impl HostTable for Counted {
         self.stripes.each().map(|tiers| tiers.size()).reduce(|a, b| a + b)
     }
 
+    fn set_timed(&self, timed: bool) -> Duration {
+        self.stripes.set_timed(timed)
+    }
+
     fn counted(&self) -> Option<&Counted> {
         Some(self)
     }

@@ -3,6 +3,7 @@
 mod bulk;
 mod ceiling;
 mod counted;
+mod distinct;
 mod index;
 mod merge;
 mod plain;
@@ -11,18 +12,21 @@ mod stripes;
 mod tiers;
 mod working_set;
 
+use std::time::Duration;
+
 use oxteam_base::Result;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::bulk::Changes;
 pub(crate) use self::ceiling::Ceiling;
 pub(crate) use self::counted::{COUNTS, Counted};
+pub(crate) use self::distinct::Distinct;
 pub use self::index::INDEX_BYTES;
 pub(crate) use self::merge::{Merger, Part, TableGradient};
 pub(crate) use self::plain::Table;
 pub(crate) use self::row_map::RowMap;
 pub(crate) use self::stripes::STRIPES;
-pub(crate) use self::working_set::{Distinct, Lookup, WorkingSet};
+pub(crate) use self::working_set::{Lookup, WorkingSet};
 use crate::optimizer::Tick;
 
 /// The row of an id that a table does not hold.
@@ -107,6 +111,11 @@ pub(crate) trait HostTable: Send + Sync {
 
     /// Of a table that grows.
     fn size(&self) -> Option<TableSize>;
+
+    /// As [`Stripes::set_timed`](stripes::Stripes::set_timed), unless its locks are another table's.
+    fn set_timed(&self, _: bool) -> Duration {
+        Duration::ZERO
+    }
 
     fn counted(&self) -> Option<&Counted> {
         None

@@ -269,6 +269,10 @@ impl HostTable for Table {
         })
     }
 
+    fn set_timed(&self, timed: bool) -> Duration {
+        self.stripes.set_timed(timed)
+    }
+
     fn size(&self) -> Option<TableSize> {
         let ids = self
             .stripes

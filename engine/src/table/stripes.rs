@@ -1,29 +1,34 @@
 //! Lock stripes, which a worker visits one at a time.
 
 use std::ops::Range;
+use std::time::Duration;
 
-use oxteam_base::Result;
-use parking_lot::{Mutex, MutexGuard};
+use oxteam_base::{Result, TimedGuard, TimedMutex};
 
 pub(crate) const STRIPES: usize = 32;
 
 /// Keeps neighbouring locks off each other's cache lines.
 #[repr(align(128))]
-struct Locked<T>(Mutex<T>);
+struct Locked<T>(TimedMutex<T>);
 
 pub(super) struct Stripes<T>(Vec<Locked<T>>);
 
 impl<T> Stripes<T> {
     pub fn new(stripes: impl IntoIterator<Item = T>) -> Self {
-        Self(stripes.into_iter().map(|stripe| Locked(Mutex::new(stripe))).collect())
+        Self(stripes.into_iter().map(|stripe| Locked(TimedMutex::new(stripe))).collect())
     }
 
-    pub fn lock(&self, stripe: usize) -> MutexGuard<'_, T> {
+    pub fn lock(&self, stripe: usize) -> TimedGuard<'_, T> {
         self.0[stripe].0.lock()
     }
 
-    pub fn each(&self) -> impl Iterator<Item = MutexGuard<'_, T>> {
+    pub fn each(&self) -> impl Iterator<Item = TimedGuard<'_, T>> {
         self.0.iter().map(|stripe| stripe.0.lock())
+    }
+
+    /// As [`TimedMutex::set_timed`], for the stripe that was held longest.
+    pub fn set_timed(&self, timed: bool) -> Duration {
+        self.0.iter().map(|stripe| stripe.0.set_timed(timed)).max().unwrap_or_default()
     }
 
     /// Locks each stripe that has rows in the set (or `all`) once, putting busy ones off.

@@ -1,78 +1,14 @@
 //! The distinct ids of one batch, and a private copy of their rows.
 
-use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use oxteam_base::{Batch, Slot, Tensor, ValueType, mix64};
 
-use super::ABSENT;
 use super::stripes::STRIPES;
+use super::{ABSENT, Distinct};
 use crate::Program;
 use crate::optimizer::RowRef;
 use crate::program::TableSpec;
-
-const VACANT: u32 = u32::MAX;
-
-/// Numbers ids in the order in which they first occur.
-#[derive(Default)]
-pub(crate) struct Distinct {
-    /// Open addressing over positions in `ids`, at most half full.
-    buckets: Vec<u32>,
-    ids: Vec<u64>,
-    id_count: usize,
-    /// The position in `ids` of every id that was added.
-    positions: Vec<u32>,
-    added: usize,
-}
-
-impl Distinct {
-    /// Starts again, with room for `total` ids.
-    pub fn reset(&mut self, total: usize) {
-        self.buckets.clear();
-        self.buckets.resize((2 * total).next_power_of_two().max(2), VACANT);
-        if self.ids.len() < total {
-            self.ids.resize(total, 0);
-            self.positions.resize(total, 0);
-        }
-        (self.id_count, self.added) = (0, 0);
-    }
-
-    /// Returns where the ids' positions are in [`positions`](Self::positions).
-    #[inline]
-    pub fn add(&mut self, ids: impl ExactSizeIterator<Item = u64>) -> Range<usize> {
-        let range = self.added..self.added + ids.len();
-        let (buckets, known) = (&mut self.buckets[..], &mut self.ids[..]);
-        let (shift, mask) = (64 - buckets.len().trailing_zeros(), buckets.len() - 1);
-        let mut count = self.id_count;
-        for (id, position) in ids.zip(&mut self.positions[range.clone()]) {
-            // Whether an id is new cannot be predicted. So it is stored as if it were, and then
-            // both cases find it; only a collision branches.
-            known[count] = id;
-            let mut bucket =
-                ((id ^ (id >> 32)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> shift) as usize;
-            loop {
-                let new = buckets[bucket] == VACANT;
-                let candidate = select_unpredictable(new, count as u32, buckets[bucket]);
-                if known[candidate as usize] == id {
-                    (buckets[bucket], *position) = (candidate, candidate);
-                    count += usize::from(new);
-                    break;
-                }
-                bucket = (bucket + 1) & mask;
-            }
-        }
-        (self.id_count, self.added) = (count, range.end);
-        range
-    }
-
-    pub fn ids(&self) -> &[u64] {
-        &self.ids[..self.id_count]
-    }
-
-    pub fn positions(&self) -> &[u32] {
-        &self.positions[..self.added]
-    }
-}
 
 /// One slot's ids, as positions among the pulled rows.
 #[derive(Clone, Copy)]
@@ -142,7 +78,7 @@ impl WorkingSet {
         self.counts.resize(self.distinct.ids().len(), [0.0; 2]);
         let labels = table.clicks.map(|slot| &batch.columns[slot]);
         for &slot in &table.slots {
-            let positions = &self.distinct.positions[self.by_slot[slot].0.clone()];
+            let positions = &self.distinct.positions()[self.by_slot[slot].0.clone()];
             for row in 0..batch.rows() {
                 let click = labels.map_or(0.0, |labels| labels.number(row));
                 for position in &positions[batch.columns[slot].row_range(row)] {
@@ -155,11 +91,7 @@ impl WorkingSet {
 
     /// Takes ids that are known to be distinct.
     pub fn assume_ids(&mut self, ids: &[u64]) {
-        let Distinct { ids: own, id_count, positions, added, .. } = &mut self.distinct;
-        own.clear();
-        own.extend_from_slice(ids);
-        positions.resize(ids.len(), 0);
-        (*id_count, *added) = (ids.len(), 0);
+        self.distinct.assume(ids);
     }
 
     pub fn gather_ids(&mut self, ids: &[u64]) {
@@ -170,7 +102,7 @@ impl WorkingSet {
     #[inline]
     pub fn lookup<'a>(&'a self, slot: usize, column: &'a Tensor) -> Lookup<'a> {
         let (range, single) = self.by_slot[slot].clone();
-        Lookup { positions: &self.distinct.positions[range], column, single }
+        Lookup { positions: &self.distinct.positions()[range], column, single }
     }
 
     /// Where a slot's ids start among the positions.

@@ -67,7 +67,7 @@ pub(super) fn preset(
                 // As they print, without the digits that widening would add.
                 let [mean, spread] = [mean, spread].map(|value| value.to_string().parse().ok());
                 (settings.tasks, settings.mean, settings.deviation) =
-                    (vec![oxteam::Task::Regression], mean, spread);
+                    (vec![oxteam::PresetTask::Regression], mean, spread);
             }
         }
     }

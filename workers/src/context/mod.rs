@@ -64,6 +64,8 @@ pub struct WorkerContext<'a> {
     lines: Chunk,
 }
 
+oxteam_base::opaque_debug!(WorkerContext<'a>);
+
 impl WorkerContext<'_> {
     /// This worker's number, from 0.
     pub fn index(&self) -> usize {

@@ -1,0 +1,85 @@
+//! Cutting a plain file on several threads, since one cannot feed many readers.
+//!
+//! Each thread takes the rows that start in every n-th stretch of bytes. At the first stretch that
+//! is not plain sailing (a quote, a very long row, an error), the splitter goes on alone, so the
+//! rows, their lines and all errors are the ones that it would have found.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::mpsc::sync_channel;
+use std::thread;
+
+use oxteam_base::{Result, catch_panic};
+
+use super::block::{Block, FULL_BLOCK, PADDING};
+use super::splitter::{Cutter, Splitter};
+
+/// So many readers of a dataset that only loads keep one thread busy.
+const READERS_PER_THREAD: usize = 4;
+const MOST_THREADS: usize = 16;
+/// The first read beyond a stretch, for the end of its last row.
+const OVERHANG: usize = 4 << 10;
+const STRETCH: usize = FULL_BLOCK - OVERHANG;
+
+/// Hands `take` as many of the splitter's next blocks as can be cut side by side. Returns false if
+/// `take` has.
+pub(super) fn cut_ahead(
+    splitter: &mut Splitter<'_>,
+    readers: usize,
+    take: &mut impl FnMut(Block) -> Result<bool>,
+) -> Result<bool> {
+    let Some((file, first)) = splitter.plain_rest() else { return Ok(true) };
+    let threads = (readers / READERS_PER_THREAD).min(MOST_THREADS);
+    // The last stretch needs bytes to read beyond it.
+    let stretches =
+        (file.metadata()?.len().saturating_sub(first) / STRETCH as u64).saturating_sub(1);
+    if threads < 2 || stretches < threads as u64 {
+        return Ok(true);
+    }
+    let (cutter, mut offset, mut line) = (&splitter.cutter, first, splitter.cutter.line);
+    let goes_on = thread::scope(|scope| {
+        let spawn = |number: usize| {
+            let (sender, blocks) = sync_channel(1);
+            let work = move || {
+                (number as u64..stretches).step_by(threads).try_for_each(|stretch| {
+                    let from = first + stretch * STRETCH as u64;
+                    let cut = catch_panic(|| Ok(cut(file, from, cutter.clone())));
+                    sender.send(cut.ok()??).ok()
+                })
+            };
+            let builder = thread::Builder::new().name(format!("cutter-{number}"));
+            builder.spawn_scoped(scope, work).map(|_| blocks)
+        };
+        let queues = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>()?;
+        for (mut block, lines) in queues.iter().cycle().map_while(|blocks| blocks.recv().ok()) {
+            block.buffers.rows.iter_mut().for_each(|span| span.line += line);
+            (offset, line) = (block.position, line + lines);
+            if !take(block)? {
+                return Ok(false);
+            }
+        }
+        Ok::<_, oxteam_base::Error>(true)
+    })?;
+    splitter.move_to(offset, line).map(|()| goes_on)
+}
+
+/// The rows that start in the stretch at `from`, with their lines counted from 0, and all its lines.
+fn cut(file: &File, from: u64, mut cutter: Cutter<'_>) -> Option<(Block, u64)> {
+    // The byte before the stretch says whether a row starts with it.
+    let (mut buffers, base, mut filled) = (cutter.pool.take(), from - 1, 0);
+    let bytes = &mut buffers.bytes;
+    let end =
+        [FULL_BLOCK, FULL_BLOCK + (60 << 10), 2 * STRETCH].into_iter().find_map(|wanted| {
+            bytes.resize(bytes.len().max(wanted + PADDING), 0);
+            file.read_exact_at(&mut bytes[filled..wanted], base + filled as u64).ok()?;
+            filled = wanted;
+            memchr::memchr(b'\n', &bytes[STRETCH..filled]).map(|at| STRETCH + at + 1)
+        })?;
+    let start = memchr::memchr(b'\n', &bytes[..end])? + 1;
+    if cutter.finds_quotes(&bytes[start..end]) {
+        return None;
+    }
+    cutter.line = 0;
+    cutter.find_rows(&bytes[..end], start, false, &mut buffers.rows).ok()?;
+    Some((cutter.block(buffers, end - start, false, base + end as u64), cutter.line))
+}
