@@ -12,15 +12,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import chart
+
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/oxteam"
 WORKLOADS = ("lr", "dnn-small", "dnn-400", "dump", "load")
 PEERS = {"paddle": "PaddlePaddle", "torch": "PyTorch", "vw": "Vowpal Wabbit"}
+DNN_400_FLOPS_PER_ROW = 2_577_600
 # About 20 MB/s a file, far below what the workers produce.
 SLOW_CONVERTER = "while [ $(head -c 1000000 | wc -c) -gt 0 ]; do sleep 0.05; done"
 
@@ -108,7 +112,36 @@ def run_peers(work: Path, workload: str) -> Iterator[tuple[str, str, Sample]]:
         yield line["peer"].split("-")[0], line.get("dataset") or line.get("parallel", ""), sample
 
 
-def print_table(results: dict[tuple[str, str, str], list[Sample]], workloads: list[str]) -> None:
+def sgemm_ceiling(work: Path) -> float:
+    """One core's best GFLOP/s, of any library that PyTorch's environment has."""
+    command = [f"{work}/torch/bin/python", "-B", f"{ROOT}/benches/peers/sgemm.py"]
+    lines = map(json.loads, subprocess.check_output(command).splitlines())
+    return float(max(line.get("gflops", 0) for line in lines))
+
+
+def start_up(work: Path, workload: str) -> float:
+    """The median seconds of a whole process that trains on one row."""
+    with (
+        tempfile.NamedTemporaryFile() as data,
+        next((work / "data/train").iterdir()).open("rb") as part,
+    ):
+        data.write(part.readline())
+        data.flush()
+        config, times = ROOT / f"configs/bench-{workload}.toml", []
+        for _ in range(9):
+            started = time.perf_counter()
+            subprocess.check_output(
+                [BINARY, "train", config, "--quiet", f"--set=dataset.files={data.name}"]
+            )
+            times.append(time.perf_counter() - started)
+    return statistics.median(times)
+
+
+def print_table(
+    results: dict[tuple[str, str, str], list[Sample]], workloads: list[str]
+) -> list[tuple[str, str, float]]:
+    """Returns each workload and peer, with oxteam's lead."""
+    leads = []
     print("| Workload | Trainer | Rows/s | oxteam's lead | Test AUC | Peak MB |")
     print("|---|---|--:|--:|--:|--:|")
     for workload in workloads:
@@ -127,6 +160,9 @@ def print_table(results: dict[tuple[str, str, str], list[Sample]], workloads: li
                 f"{best.peak_mb:.0f}",
             ]
             print("| " + " | ".join(cells) + " |")
+            if trainer != "oxteam":
+                leads.append((workload, title, ours.rows_per_s / best.rows_per_s))
+    return leads
 
 
 def main() -> None:
@@ -134,6 +170,7 @@ def main() -> None:
     parser.add_argument("work", type=Path, metavar="WORK_DIR", help="the folder of setup.sh")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the leads")
     args = parser.parse_args()
     work = args.work.resolve()
     if args.rounds < 1 or not (work / "data/train").is_dir():
@@ -147,8 +184,15 @@ def main() -> None:
             results[workload, "oxteam", ""].append(run_oxteam(data_of(work, workload), workload))
             for peer, setting, sample in run_peers(work, workload):
                 results[workload, peer, setting].append(sample)
-    print_table(results, args.only)
+    leads = print_table(results, args.only)
+    if args.chart:
+        args.chart.write_text(chart.draw(leads))
 
+    if "dnn-400" in args.only:
+        ours = median(results["dnn-400", "oxteam", ""]).rows_per_s * DNN_400_FLOPS_PER_ROW / 1e9
+        ceiling = 2 * sgemm_ceiling(work)
+        print(f"\n`dnn-400`: {ours:.0f} GFLOP/s, {ours / ceiling:.0%} of two cores' {ceiling:.0f}")
+        print(f"\nStart-up of `dnn-400`: {start_up(work, 'dnn-400'):.3f} s")
     if "dnn-small" in args.only:
         dump: dict[str, object] = {"dump.fields": ["pred", "fc2"], "dump.converter": SLOW_CONVERTER}
         held = run_oxteam(work / "data", "dnn-small", dump)

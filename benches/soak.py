@@ -35,7 +35,7 @@ files = ["train/part-0"]
 [model]
 loss = "loss"
 outputs = ["logit"]
-tables = [{ name = "emb", dim = 8, clicks = "click", decay = 0.9, min_score = 0.01, memory_gb = 0.1 }]
+tables = [{ name = "emb", dim = 8, decay = 0.9, min_score = 0.01, memory_gb = 0.1 }]
 layers = [
   { name = "vectors", op = "embedding", inputs = ["S1..S10"], table = "emb" },
   { name = "hidden", op = "linear", inputs = ["vectors"], units = 16, activation = "relu" },
