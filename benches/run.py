@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -81,16 +82,22 @@ def run_oxteam(
         if dumping:
             settings["dump.path"] = scratch
         config = ROOT / f"configs/bench-{workload}.toml"
-        command = [str(BINARY), "train" if training else "infer", str(config), "--json", "--quiet"]
+        command = [str(BINARY), "train" if training else "infer", str(config), "--json"]
         command += [f"--set={key}={as_toml(value)}" for key, value in settings.items()]
         # GNU time forks from a small process; a child of this one would inherit its peak.
         peak = Path(scratch) / "peak"
         timed = ["/usr/bin/time", "--format=%M", f"--output={peak}", *launcher, *command]
-        report = json.loads(subprocess.run(timed, check=True, stdout=subprocess.PIPE).stdout)
+        done = subprocess.run(timed, check=False, capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(done.stderr)
+        report = json.loads(done.stdout)
         peak_mb = int(peak.read_text()) * 1024 / 1e6
         written = sum(part.read_bytes().count(b"\n") for part in Path(scratch).glob("part-*"))
     if report["rows_used"] != rows or (workload == "dump" and written != rows):
         raise SystemExit(f"{workload}: {rows} rows in, {written} lines out, and {report}")
+    if workload == "load":
+        [seconds] = re.findall(r"loaded \d+ rows into memory in ([\d.]+) s", done.stderr)
+        return Sample(rows / float(seconds), peak_mb, None)
     return Sample(report["rows_per_s"], peak_mb, report["eval"]["auc"] if training else None)
 
 

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
+use std::time::Instant;
 
 use oxteam_base::config::require;
 use oxteam_base::stream::{STDIN, StorageDesc};
@@ -222,11 +223,14 @@ impl Dataset {
             None => (None, if is_whole { Turns::ALL } else { self.turns() }),
         };
         let silent = is_whole && !self.turns().is_first();
+        let started = Instant::now();
         let loaded = Loaded::load(
             &self.start(epoch, None, Vec::new(), (turns, silent), cancel)?,
             by_row,
             is_whole,
         )?;
+        let seconds = started.elapsed().as_secs_f64();
+        tracing::info!("loaded {} rows into memory in {seconds:.3} s", loaded.rows);
         self.loaded.insert(loaded).settled = settled;
         Ok(())
     }

@@ -204,12 +204,12 @@ impl<'a, 'd> EpochRun<'a, 'd> {
 
     /// Between two segments: all ranks' statistics since the last call.
     pub fn close_window(&mut self) -> Result<Stats> {
-        let (program, mut window) =
-            (&*self.line.partition.whole, Stats::new(&self.line.partition.whole));
-        for Totals { stats, earlier, .. } in self.totals.iter_mut().flatten() {
-            let mut own = std::mem::replace(stats, Stats::new(program));
-            earlier.iter_mut().chain([&mut window]).for_each(|all| all.merge(&mut own));
-        }
+        let program = &*self.line.partition.whole;
+        let take = |Totals { stats, earlier, .. }: &mut Totals| {
+            earlier.iter_mut().for_each(|all| all.merge(stats));
+            std::mem::replace(stats, Stats::new(program))
+        };
+        let mut window = Stats::total(self.totals.iter_mut().flatten().map(take).collect())?;
         self.earlier.merge(&mut window);
         self.epoch.team.merge(&mut window, &mut 0, program, self.epoch.cancel).map(|()| window)
     }
@@ -283,11 +283,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
 
     /// All ranks' statistics and rows.
     fn merge(&self, own: impl Iterator<Item = Stats>) -> Result<(Stats, u64)> {
-        let add = |mut all: Stats, mut more: Stats| {
-            all.merge(&mut more);
-            all
-        };
-        let (mut stats, mut rows) = (own.reduce(add).unwrap_or_default(), self.own_rows());
+        let (mut stats, mut rows) = (Stats::total(own.collect())?, self.own_rows());
         self.epoch.team.merge(
             &mut stats,
             &mut rows,

@@ -7,7 +7,7 @@ mod journal;
 use std::collections::BTreeMap;
 
 use oxteam_base::config::require;
-use oxteam_base::{Dtype, Result, Rule, Tensor, ValueType};
+use oxteam_base::{Cancel, Dtype, Result, Rule, Tensor, ValueType, run_scoped};
 
 use self::auc::{Auc, Groups};
 use self::exact_sum::ExactSum;
@@ -199,6 +199,28 @@ impl Stats {
             Some(sum) => sum.add(value),
             None => self.accumulators.entry(name.to_owned()).or_default().add(value),
         }
+    }
+
+    /// Merges them all, on several threads if they are many: sorting their scores takes a while.
+    pub fn total(mut all: Vec<Self>) -> Result<Self> {
+        const EACH_THREAD: usize = 4;
+        let merge = |group: &mut [Self]| {
+            if let [first, rest @ ..] = group {
+                rest.iter_mut().for_each(|other| first.merge(other));
+            }
+            Ok(())
+        };
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        if all.len() >= 2 * EACH_THREAD {
+            let size = all.len().div_ceil(cores()).max(EACH_THREAD);
+            run_scoped(
+                &Cancel::default(),
+                "stats",
+                all.chunks_mut(size).map(|group| || merge(group)),
+            )?;
+            all = all.into_iter().step_by(size).collect();
+        }
+        merge(&mut all).map(|()| all.into_iter().next().unwrap_or_default())
     }
 
     /// Adds another worker's statistics.
