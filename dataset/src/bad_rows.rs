@@ -1,14 +1,15 @@
-//! What makes a parsed row bad, and what becomes of bad rows.
+//! What becomes of bad rows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use oxteam_base::{Batch, Cancel, Dtype, Error, Origin, Result, Rule, Tensor};
+use oxteam_base::{Batch, Cancel, Error, Origin, Result};
 use parking_lot::Mutex;
 
 use crate::complaint::Complaint;
 use crate::files::DataFile;
+use crate::rules::{broken_rules, describe_breach};
 use crate::{OnBadRow, Rejects, Schema, rejects};
 
 /// How many skipped rows of a pass are logged one by one.
@@ -108,71 +109,5 @@ impl<'a> BadRows<'a> {
             rejects::push_line(lines, cells.each_ref().map(String::as_str), &text());
         }
         Ok(())
-    }
-}
-
-/// The rules that some row of the batch breaks.
-pub(crate) fn broken_rules<'s>(schema: &'s Schema, batch: &Batch) -> Vec<&'s (usize, Rule)> {
-    let is_kept = |rule: &Rule, column: &Tensor| keeps(rule, column.floats(), column.ids());
-    schema.rules.iter().filter(|(slot, rule)| !is_kept(rule, &batch.columns[*slot])).collect()
-}
-
-/// The first of them that this row breaks.
-pub(crate) fn describe_breach(
-    schema: &Schema,
-    broken: &[&(usize, Rule)],
-    batch: &Batch,
-    row: usize,
-) -> Option<Complaint> {
-    broken.iter().find_map(|(slot, rule)| {
-        let found = breach(rule, &batch.columns[*slot], row)?;
-        let (name, (expected, hint)) = (&schema.slots()[*slot].name, describe(rule));
-        let hint = if found == "NaN" { "a `default` would stand in for it" } else { hint };
-        Some(Complaint::new(format!("slot `{name}`: expected {expected}"), found).hint(hint))
-    })
-}
-
-/// Folds without stopping early, so that the loops vectorise.
-fn keeps(rule: &Rule, floats: &[f32], ids: &[u64]) -> bool {
-    fn all<T: Copy>(values: &[T], good: impl Fn(T) -> bool) -> bool {
-        values.iter().fold(true, |all, value| all & good(*value))
-    }
-    // The baseline instruction set has no comparison of 64-bit vectors.
-    let below_by_sign = |limit: u64| {
-        let last = limit.wrapping_sub(1);
-        ids.iter().fold(last, |signs, id| signs | id | last.wrapping_sub(*id)) >> 63 == 0
-    };
-    match *rule {
-        Rule::Finite => all(floats, f32::is_finite),
-        Rule::Weight => all(floats, |x| (0.0..=f32::MAX).contains(&x)),
-        Rule::Probability => all(floats, |x| (0.0..=1.0).contains(&x)) && all(ids, |id| id <= 1),
-        Rule::Class(limit) | Rule::TableRow(_, limit) => {
-            all(floats, |x| x >= 0.0 && x < limit as f32 && x.fract() == 0.0)
-                && (below_by_sign(limit) || all(ids, |id| id < limit))
-        }
-    }
-}
-
-/// The row's first value that breaks the rule.
-fn breach(rule: &Rule, column: &Tensor, row: usize) -> Option<String> {
-    let range = column.row_range(row);
-    if column.dtype() == Dtype::F32 {
-        column.floats()[range].iter().find(|x| !keeps(rule, &[**x], &[])).map(f32::to_string)
-    } else {
-        column.ids()[range].iter().find(|id| !keeps(rule, &[], &[**id])).map(u64::to_string)
-    }
-}
-
-/// What a rule expects, and a hint.
-fn describe(rule: &Rule) -> (String, &'static str) {
-    match rule {
-        Rule::Finite => ("a finite number".to_owned(), ""),
-        Rule::Weight => ("a finite weight, 0 or more".to_owned(), ""),
-        Rule::Probability => ("a label from 0 to 1".to_owned(), ""),
-        Rule::Class(classes) => (format!("a class from 0 to {}", classes - 1), ""),
-        Rule::TableRow(table, rows) => (
-            format!("an id below {rows}, the rows of table `{table}`"),
-            "a table without `rows` takes any id",
-        ),
     }
 }

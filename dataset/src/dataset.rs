@@ -125,7 +125,7 @@ impl Dataset {
         require(
             from_files || part == Part::All,
             "files",
-            "eval.holdout takes its rows from files; use Builder::eval_rows",
+            "eval.holdout takes its rows from files; use TrainerBuilder::eval_rows",
         )?;
         if from_files && self.loaded.is_none() {
             let files = files::resolve(&self.schema.desc.files, &self.settings.storage, cancel)?;
@@ -367,7 +367,7 @@ impl Dataset {
                     again: self.again,
                     titles_told: Arc::clone(&self.titles_told),
                 };
-                Feed::Files(Box::new(Cursor::open(reading, &order, shuffle, cancel)?))
+                Feed::Files(Box::new(Mutex::new(Cursor::open(reading, &order, shuffle, cancel)?)))
             }
             (None, Source::Rows(rows)) => {
                 Feed::Rows(rows, shuffle.map(|key| Permutation::new(rows.len(), key)))

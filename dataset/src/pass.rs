@@ -19,7 +19,7 @@ use crate::streaming::{Cursor, RawBatch};
 use crate::{Part, Ranks, Row, Schema, Tally};
 
 pub(crate) enum Feed<'a> {
-    Files(Box<Cursor>),
+    Files(Box<Mutex<Cursor>>),
     Loaded(&'a Loaded, Order),
     Rows(&'a [Row], Option<Permutation>),
     Reader(Mutex<Supply<'a>>),
@@ -164,6 +164,7 @@ impl Pass<'_> {
                     break among(all.len().div_ceil(batch_size) as u64, dealt.own);
                 }
                 Feed::Files(cursor) => cursor
+                    .lock()
                     .next(raw)?
                     .then(|| raw.rows().next())
                     .flatten()
@@ -187,7 +188,7 @@ impl Pass<'_> {
     /// Of rows that all ranks go through, only the first counts them as read.
     pub(crate) fn own_tally(&self, rows: u64) -> Tally {
         let read = match &self.feed {
-            Feed::Files(cursor) => cursor.rows_found(),
+            Feed::Files(cursor) => cursor.lock().rows_found(),
             Feed::Rows(all, _) => all.len() as u64,
             Feed::Reader(supply) => supply.lock().read,
             Feed::Loaded(loaded, _) => return loaded.own_tally(rows, self.turns.is_first()),
@@ -252,7 +253,7 @@ impl Deal for Pass<'_> {
                 batch.number = own;
                 return Ok(true);
             }
-            Feed::Files(_) => parser.parse(self.schema, raw, batch, complaints),
+            Feed::Files(_) => parser.parse(self.schema, raw, number, batch, complaints),
             Feed::Rows(all, order) => {
                 let first = number as usize * self.schema.desc.batch_size;
                 let places = first..all.len().min(first + self.schema.desc.batch_size);

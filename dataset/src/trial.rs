@@ -57,6 +57,7 @@ pub fn parse(desc: &DatasetDesc, bytes: &[u8]) -> Result<(Vec<Batch>, usize)> {
             Parser::default().parse(
                 &reading.schema,
                 &RawBatch::of(block),
+                0,
                 &mut batch,
                 &mut complaints,
             );

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use oxteam_base::{Error, Result};
 
-use crate::read::Number;
+use crate::parse::Number;
 use crate::{DumpLine, DumpReader};
 
 /// Comparisons that pairing may spend on lines with one ins_id, beyond a few for each line.

@@ -5,12 +5,14 @@
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
 mod channel;
+mod chunk;
 mod desc;
 mod diff;
 mod folder;
 mod lines;
 mod marker;
 mod number;
+mod parse;
 mod parts;
 mod read;
 mod regression;
@@ -18,10 +20,12 @@ mod remote;
 mod takeover;
 
 pub use channel::Dump;
+pub use chunk::Chunk;
 pub use desc::{DumpDesc, DumpEpochs, DumpFormat, DumpSample};
 pub use diff::{DumpDifference, diff_dumps};
-pub use lines::{Chunk, LineFormat};
+pub use lines::LineFormat;
 pub use marker::{PartState, new_run_id};
+pub use parse::{DumpField, DumpLine};
 pub use parts::{Destination, Ranks};
-pub use read::{DumpField, DumpLine, DumpReader};
+pub use read::DumpReader;
 pub use regression::assert_dump_matches;

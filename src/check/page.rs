@@ -9,8 +9,8 @@ use super::census::{Census, Distinct, SlotTotals};
 use crate::footprint::{Footprint, memory_limit, show_bytes};
 use crate::{LayerDesc, Shuffle};
 
-/// Read-ahead blocks, a dump's channel and the binary itself.
-const OVERHEAD_BYTES: f64 = 30e6;
+/// A dump's channel and the binary itself.
+const OVERHEAD_BYTES: f64 = 20e6;
 
 type Table = Vec<Vec<String>>;
 
@@ -241,12 +241,13 @@ impl Page<'_> {
                     * packed_bytes(self.main).max(self.main.stored_bytes.unwrap_or(0) as f64)
             }
         };
+        let read_ahead = oxteam_dataset::read_ahead_bytes(dataset, model.readers);
         let on_gpu = workers(false) + parameters(false);
         let parts = [
             ("parameters and optimizer state", parameters(true)),
             ("workers", workers(true)),
             (if dataset.in_memory { "rows in memory" } else { "shuffle buffer" }, rows),
-            ("queues and the program", OVERHEAD_BYTES),
+            ("queues and the program", OVERHEAD_BYTES + read_ahead as f64),
         ];
         let total: f64 = parts.iter().map(|(_, bytes)| bytes).sum();
         let limit = memory_limit().map(|limit| {

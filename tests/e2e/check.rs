@@ -24,7 +24,7 @@ fn it_shows_data_shapes_placement_and_memory_and_writes_nothing() {
         "hidden.w [5, 8]",
         "2 `hogwild` worker(s) on cpu",
         "1 epoch(s) of 63 batch(es)",
-        "total 54.0 MB",
+        "total 54.5 MB",
         "Ready to train",
     ];
     assert_says(&page, &saying);

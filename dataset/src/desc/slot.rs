@@ -97,6 +97,7 @@ pub struct SlotDesc {
     pub weighted: Option<bool>,
     /// What stands in for a missing value, spelt as in a file.
     #[serde(default, deserialize_with = "spelling")]
+    #[cfg_attr(feature = "schema", schemars(extend("type" = ["string", "number"])))]
     pub default: Option<String>,
     /// More texts that mean a missing value.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -120,6 +121,7 @@ pub struct SlotDesc {
     pub negative: Vec<String>,
     /// The slot's name in the file, if that differs; in libsvm its indices, in libffm its field.
     #[serde(default, deserialize_with = "spelling")]
+    #[cfg_attr(feature = "schema", schemars(extend("type" = ["string", "number"])))]
     pub column: Option<String>,
 }
 

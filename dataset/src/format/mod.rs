@@ -26,16 +26,17 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
-    /// Makes `raw` the batch, with an entry of `complaints` for each row. A row that has a
-    /// complaint holds placeholder values.
+    /// Makes `raw` the batch with the given number, with an entry of `complaints` for each row. A
+    /// row that has a complaint holds placeholder values.
     pub fn parse(
         &mut self,
         schema: &Schema,
         raw: &RawBatch,
+        number: u64,
         batch: &mut Batch,
         complaints: &mut Vec<Option<Complaint>>,
     ) {
-        batch.reset(raw.number);
+        batch.reset(number);
         batch.progress = raw.progress;
         complaints.clear();
         let mut rows = raw.rows();
@@ -45,7 +46,7 @@ impl Parser {
                 (*place, count) = (row, count + 1);
             }
             let (tile, first) = (&tile[..count], batch.rows());
-            let numbers = raw.number * schema.desc.batch_size as u64 + first as u64..;
+            let numbers = number * schema.desc.batch_size as u64 + first as u64..;
             let origin = |(row, number): (&RawRow<'_>, u64)| Origin {
                 file: row.block.file,
                 line: row.span.line,

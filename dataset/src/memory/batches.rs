@@ -34,8 +34,8 @@ fn follows(origin: &Origin, next: &Origin) -> bool {
     *next == Origin { file: origin.file, line: origin.line + 1, number: origin.number + 1 }
 }
 
-/// Writes arrays as a length and then whole words. A slot's ids take the bytes that its largest
-/// needs, and a slot with one value in every row needs no offsets.
+/// Writes arrays as a length and then whole words. A slot's ids take 1, 2, 3, 4 or 8 bytes, by its
+/// largest, and a slot with one value in every row needs no offsets.
 struct Packer<'a> {
     words: &'a mut [u64],
     at: usize,

@@ -7,7 +7,7 @@ use oxteam_base::{Batch, Error, Result, names};
 use super::Schema;
 use crate::complaint::Complaint;
 use crate::field::{Field, Kind};
-use crate::{Row, SlotDesc, SlotType, Width, bad_rows};
+use crate::{Row, SlotDesc, SlotType, Width, rules};
 
 impl Schema {
     /// The same columns, of which all but the `used` slots are skipped.
@@ -59,9 +59,9 @@ impl Schema {
     pub fn fill(&self, rows: &[Row], batch: &mut Batch) -> Result<()> {
         let mut complaints = Vec::new();
         crate::rows::fill(self, (0..).zip(rows), 0, batch, &mut complaints);
-        let broken = bad_rows::broken_rules(self, batch);
+        let broken = rules::broken_rules(self, batch);
         let complaint = |(row, own): (usize, Option<Complaint>)| {
-            Some((row, own.or_else(|| bad_rows::describe_breach(self, &broken, batch, row))?))
+            Some((row, own.or_else(|| rules::describe_breach(self, &broken, batch, row))?))
         };
         let first = complaints.into_iter().enumerate().find_map(complaint);
         first.map_or(Ok(()), |(row, complaint)| {

@@ -2,19 +2,16 @@
 //! their rows are taken.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Once};
 
 use crossbeam_channel::{Receiver, bounded};
-use oxteam_base::stream::{Input, StorageDesc};
-use oxteam_base::{Cancel, Error, ErrorKind, Result, Threads};
+use oxteam_base::{Cancel, Error, Result, Threads};
 
-use super::block::{Block, Pool};
-use super::splitter::{Splitter, Text};
-use super::stretches::cut_ahead;
-use crate::files::DataFile;
-use crate::format::parquet::ParquetFile;
-use crate::{Format, Part, Schema};
+use super::Reading;
+use super::block::{Block, FULL_BLOCK, Pool};
+use super::stretches::cutters;
+use crate::DatasetDesc;
 
 const BLOCKS_AHEAD: usize = 8;
 /// Keeps a batch's offsets within 32 bits.
@@ -22,60 +19,6 @@ const MAX_BATCH_BYTES: usize = 1 << 31;
 
 /// Consecutive rows of a block.
 pub(super) type Run = (Arc<Block>, Range<usize>);
-
-/// What a pass reads, and how.
-pub(crate) struct Reading {
-    pub schema: Arc<Schema>,
-    pub files: Arc<[DataFile]>,
-    pub storage: StorageDesc,
-    pub part: Part,
-    /// The files will be read again.
-    pub again: bool,
-    /// Completed once title lines have been mentioned.
-    pub titles_told: Arc<Once>,
-}
-
-impl Reading {
-    /// Hands each block of file number `index` to `take`, until that returns false.
-    pub fn read_file(
-        &self,
-        index: usize,
-        input: Input,
-        pool: &Pool,
-        mut take: impl FnMut(Block) -> Result<bool>,
-    ) -> Result<()> {
-        let (schema, file) = (&*self.schema, &self.files[index]);
-        let cannot_read = |error: Error| error.context(format!("cannot read {file}"));
-        if schema.desc.format == Format::Parquet {
-            let mut source = ParquetFile::open(schema, input).map_err(cannot_read)?;
-            while let Some(block) = source.next_block(index as u32, pool).map_err(cannot_read)?
-                && take(block)?
-            {}
-            return Ok(());
-        }
-        let at_line = |error: Error, line: u64| match error.kind() {
-            ErrorKind::Data => error.context(format!("{file}:{line}")),
-            _ => cannot_read(error),
-        };
-        let text = Text::new(input).map_err(cannot_read)?;
-        let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
-        if let titles @ 1.. =
-            splitter.skip_head().map_err(|error| at_line(error, splitter.cutter.line))?
-        {
-            self.titles_told.call_once(|| {
-                tracing::warn!("{file} has {titles} line(s) above its header, which are left out")
-            });
-        }
-        let mut is_first = true;
-        while let Some(block) =
-            splitter.next_block().map_err(|error| at_line(error, splitter.cutter.line))?
-            && take(block)?
-            && (!std::mem::take(&mut is_first)
-                || cut_ahead(&mut splitter, schema.readers(), &mut take)?)
-        {}
-        Ok(())
-    }
-}
 
 /// A block and the stored bytes that it stands for, or `None` at the end of a file.
 type Message = Result<Option<(Block, u64)>>;
@@ -134,8 +77,7 @@ impl Lanes {
             found: Arc::default(),
             stop: stop.clone(),
         };
-        // Even without interleaving there are two lanes, so that the next file is read ahead.
-        let lanes = desc.interleave.max(2).min(order.len());
+        let lanes = most_lanes(desc).min(order.len());
         for lane in 0..lanes {
             let ((sender, blocks), (permits, taken)) =
                 (bounded(BLOCKS_AHEAD), bounded(BLOCKS_AHEAD));
@@ -153,7 +95,7 @@ impl Lanes {
                         found.fetch_add(block.rows().len() as u64, Ordering::Relaxed);
                         post(Ok(Some((block, bytes))))
                     };
-                    let outcome = read_part(&reading, file, &pool, &stop, send);
+                    let outcome = reading.read_part(file, &pool, &stop, send);
                     // An error keeps its place, so that which is reported does not depend on timing.
                     let failed = outcome.is_err();
                     if !post(outcome.map(|()| None))? || failed {
@@ -221,24 +163,14 @@ fn receive(lane: &Lane, spent: &mut Vec<Permit>, stop: &Cancel) -> Message {
     message
 }
 
-/// Sends the rows of one file that belong to the dataset's part.
-fn read_part(
-    reading: &Reading,
-    index: usize,
-    pool: &Pool,
-    stop: &Cancel,
-    send: impl Fn(Block, u64) -> Result<bool>,
-) -> Result<()> {
-    let file = &reading.files[index];
-    let input = file.open(&reading.schema.desc, &reading.storage, reading.again, stop);
-    let input = input.map_err(|error| error.context(format!("cannot read {file}")))?;
-    let (mut numbers, mut position) = (0.., 0);
-    reading.read_file(index, input, pool, |mut block| {
-        if reading.part != Part::All {
-            let in_part = |row: u64| reading.part.has(index as u32, row);
-            block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
-        }
-        let bytes = block.position - std::mem::replace(&mut position, block.position);
-        send(block, bytes)
-    })
+/// Even without interleaving there are two, so that the next file is read ahead.
+fn most_lanes(desc: &DatasetDesc) -> usize {
+    desc.interleave.max(2)
+}
+
+/// The memory of the blocks that wait for so many readers, or that those have in hand.
+pub fn read_ahead_bytes(desc: &DatasetDesc, readers: usize) -> usize {
+    // A cutter fills one block while another waits.
+    let of_lane = BLOCKS_AHEAD + 1 + 2 * cutters(desc, readers);
+    (most_lanes(desc).saturating_mul(of_lane).saturating_add(readers)).saturating_mul(FULL_BLOCK)
 }

@@ -1,29 +1,30 @@
-//! The shared cursor that deals a file list out as numbered raw batches.
+//! The cursor that deals a file list out as raw batches.
 //!
-//! Its lock covers only the dealing of row ranges; parsing happens on the worker that takes them.
+//! It deals only ranges of rows; parsing happens on the worker that takes them, outside any lock.
 
 pub(crate) mod block;
 mod lanes;
-pub(crate) mod splitter;
+mod reading;
+mod splitter;
 mod stretches;
+pub(crate) mod text;
 mod window;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result, Subscription, Threads};
-use parking_lot::Mutex;
 
 use self::block::{Block, RawRow};
-pub(crate) use self::lanes::Reading;
+pub use self::lanes::read_ahead_bytes;
 use self::lanes::{Lanes, Permit, Run};
+pub(crate) use self::reading::Reading;
 use self::window::{Places, ShuffleBuffer};
 use crate::permutation::{Permutation, derive_key};
 
 /// A batch's rows, not yet parsed.
 #[derive(Default)]
 pub(crate) struct RawBatch {
-    pub number: u64,
     runs: Vec<Run>,
     /// Instead of runs, places in a shuffled window.
     shuffled: Option<Places>,
@@ -61,14 +62,9 @@ impl RawBatch {
     }
 }
 
-struct Position {
+pub(crate) struct Cursor {
     lanes: Lanes,
     buffer: Option<ShuffleBuffer>,
-    next_batch: u64,
-}
-
-pub(crate) struct Cursor {
-    position: Mutex<Position>,
     total_bytes: Option<u64>,
     /// Fires with the run's cancel, and also when the cursor is dropped.
     stop: Cancel,
@@ -97,7 +93,8 @@ impl Cursor {
         let lanes = Lanes::start(reading, &order, &mut threads, &stop)
             .inspect_err(|error| stop.fail(error.clone()))?;
         Ok(Self {
-            position: Mutex::new(Position { lanes, buffer, next_batch: 0 }),
+            lanes,
+            buffer,
             total_bytes: total_bytes.filter(|total| *total > 0),
             stop,
             _follows_run: follows_run,
@@ -106,11 +103,11 @@ impl Cursor {
     }
 
     /// Takes the rows of the next batch. Returns false at the end of the list.
-    pub fn next(&self, raw: &mut RawBatch) -> Result<bool> {
+    pub fn next(&mut self, raw: &mut RawBatch) -> Result<bool> {
         raw.clear();
         // A failure is sticky, so that no other reader mistakes it for the end of a file.
         self.stop.check()?;
-        let Position { lanes, buffer, next_batch } = &mut *self.position.lock();
+        let Self { lanes, buffer, .. } = self;
         let disk_bytes = match buffer {
             None => {
                 lanes.deal(&mut raw.runs).map(|(rows, _)| (rows > 0).then_some(lanes.disk_bytes))
@@ -127,14 +124,12 @@ impl Cursor {
             return Ok(false);
         };
         raw.progress = self.total_bytes.map(|total| (disk_bytes / total as f64).min(1.0));
-        raw.number = *next_batch;
-        *next_batch += 1;
         Ok(true)
     }
 
     /// The rows found in the files so far.
     pub fn rows_found(&self) -> u64 {
-        self.position.lock().lanes.found.load(Ordering::Relaxed)
+        self.lanes.found.load(Ordering::Relaxed)
     }
 }
 

@@ -1,8 +1,9 @@
 //! Cutting a plain file on several threads, since one cannot feed many readers.
 //!
 //! Each thread takes the rows that start in every n-th stretch of bytes. At the first stretch that
-//! is not plain sailing (a quote, a very long row, an error), the splitter goes on alone, so the
-//! rows, their lines and all errors are the ones that it would have found.
+//! is not plain sailing (a quote, a very long row, an error), or if a thread cannot be started,
+//! the splitter goes on alone. So the rows, their lines and all errors are the ones that it
+//! would have found.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -13,6 +14,7 @@ use oxteam_base::{Result, catch_panic};
 
 use super::block::{Block, FULL_BLOCK, PADDING};
 use super::splitter::{Cutter, Splitter};
+use crate::DatasetDesc;
 
 /// So many readers of a dataset that only loads keep one thread busy.
 const READERS_PER_THREAD: usize = 4;
@@ -21,15 +23,19 @@ const MOST_THREADS: usize = 16;
 const OVERHANG: usize = 4 << 10;
 const STRETCH: usize = FULL_BLOCK - OVERHANG;
 
+/// The threads for each file. Interleaved files are read side by side, and share the work.
+pub(super) fn cutters(desc: &DatasetDesc, readers: usize) -> usize {
+    (readers / READERS_PER_THREAD).min(MOST_THREADS) / desc.interleave.max(1)
+}
+
 /// Hands `take` as many of the splitter's next blocks as can be cut side by side. Returns false if
 /// `take` has.
 pub(super) fn cut_ahead(
     splitter: &mut Splitter<'_>,
-    readers: usize,
+    threads: usize,
     take: &mut impl FnMut(Block) -> Result<bool>,
 ) -> Result<bool> {
     let Some((file, first)) = splitter.plain_rest() else { return Ok(true) };
-    let threads = (readers / READERS_PER_THREAD).min(MOST_THREADS);
     // The last stretch needs bytes to read beyond it.
     let stretches =
         (file.metadata()?.len().saturating_sub(first) / STRETCH as u64).saturating_sub(1);
@@ -50,7 +56,7 @@ pub(super) fn cut_ahead(
             let builder = thread::Builder::new().name(format!("cutter-{number}"));
             builder.spawn_scoped(scope, work).map(|_| blocks)
         };
-        let queues = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>()?;
+        let queues = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>().unwrap_or_default();
         for (mut block, lines) in queues.iter().cycle().map_while(|blocks| blocks.recv().ok()) {
             block.buffers.rows.iter_mut().for_each(|span| span.line += line);
             (offset, line) = (block.position, line + lines);

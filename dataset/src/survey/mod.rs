@@ -171,13 +171,13 @@ impl Survey {
         let (schema, files) = (Arc::clone(&reading.schema), Arc::clone(&reading.files));
         schema.strangers_told.call_once(|| ());
         let order: Vec<usize> = (0..files.len()).collect();
-        let (cursor, mut batch) =
+        let (mut cursor, mut batch) =
             (Cursor::open(reading, &order, None, cancel)?, Batch::new(schema.slots()));
         let (mut raw, mut parser, mut complaints) =
             (RawBatch::default(), Parser::default(), Vec::new());
         let (mut read, mut bad, mut first) = (0, 0, None);
         while read < self.sampled && cursor.next(&mut raw)? {
-            parser.parse(&schema, &raw, &mut batch, &mut complaints);
+            parser.parse(&schema, &raw, 0, &mut batch, &mut complaints);
             read += batch.rows();
             for (origin, complaint) in batch.origins.iter().zip(&complaints) {
                 let Some(complaint) = complaint else { continue };

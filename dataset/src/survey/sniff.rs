@@ -10,7 +10,7 @@ use crate::format::csv::dialect::{Dialect, HeadRow};
 use crate::format::csv::layout::{HEAD_ROWS, Margins};
 use crate::format::parquet::{self, ParquetFile};
 use crate::spelling::{has_decimal_comma, is_integer, is_missing, parse_float};
-use crate::streaming::splitter::{BYTE_ORDER_MARK, Text};
+use crate::streaming::text::{BYTE_ORDER_MARK, Text};
 use crate::{DatasetDesc, Format, SlotDesc};
 
 const LINES: usize = 200;

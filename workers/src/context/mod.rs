@@ -1,6 +1,7 @@
 //! The phases of a step, as a worker sees them.
 
 mod pipeline;
+mod show;
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -14,7 +15,7 @@ use crate::barrier::Barrier;
 use crate::epoch::Totals;
 use crate::heter::{Relay, Verdict};
 use crate::profile::Phase;
-use crate::{BatchEvent, DumpTap, Epoch, Segment, Team};
+use crate::{DumpTap, Epoch, Segment, Team};
 
 /// What the workers of one stage share during a segment.
 pub(crate) struct Shift<'a> {
@@ -29,7 +30,7 @@ pub(crate) struct Shift<'a> {
 
 /// How far the current batch has come.
 #[derive(Clone, Copy, PartialEq)]
-enum Stage {
+enum Progress {
     Finished,
     Read,
     Pulled,
@@ -56,7 +57,7 @@ pub struct WorkerContext<'a> {
     totals: &'a mut Totals,
     /// The batch's loss, if a later stage has it.
     verdict: Option<Verdict>,
-    stage: Stage,
+    progress: Progress,
     /// Batches are shown one late, while the device works on the next.
     lagging: bool,
     /// A finished batch is still to be shown.
@@ -94,7 +95,7 @@ impl WorkerContext<'_> {
 
     /// The current batch's mean loss, once it is computed. On a GPU, this waits for the device.
     pub fn loss(&mut self) -> Result<Option<f64>> {
-        if matches!(self.stage, Stage::Computed | Stage::Applied) {
+        if matches!(self.progress, Progress::Computed | Progress::Applied) {
             self.checked_loss()
         } else {
             Ok(None)
@@ -111,7 +112,7 @@ impl WorkerContext<'_> {
     /// checkpoint. A batch
     /// whose rows were all skipped has none, and passes through the other phases untouched.
     pub fn read(&mut self) -> Result<bool> {
-        self.expect(&[Stage::Finished], "read")?;
+        self.expect(&[Progress::Finished], "read")?;
         let segment = self.segment();
         let pauses = |batch: u64| segment.pauses_before(batch);
         let loaded = match self.inlet() {
@@ -126,15 +127,15 @@ impl WorkerContext<'_> {
         }
         self.totals.reached_end |= !loaded;
         self.totals.rows_used += self.scope.left_out() as u64;
-        self.stage = if loaded { Stage::Read } else { Stage::Finished };
+        self.progress = if loaded { Progress::Read } else { Progress::Finished };
         Ok(loaded)
     }
 
     /// Copies the dense weights and the batch's table rows from the root scope.
     pub fn pull(&mut self) -> Result<()> {
-        self.expect(&[Stage::Read], "pull")?;
+        self.expect(&[Progress::Read], "pull")?;
         self.timed_on_device(Phase::Pull, |this| this.scope.pull())?;
-        self.stage = Stage::Pulled;
+        self.progress = Progress::Pulled;
         Ok(())
     }
 
@@ -145,7 +146,7 @@ impl WorkerContext<'_> {
     }
 
     fn compute_with(&mut self, on_bucket: Option<&mut OnBucket<'_>>) -> Result<()> {
-        self.expect(&[Stage::Pulled], "compute")?;
+        self.expect(&[Progress::Pulled], "compute")?;
         if self.scope.rows() > 0 {
             match self.outlet() {
                 Some(outlet) => self.compute_around(outlet, on_bucket)?,
@@ -162,7 +163,7 @@ impl WorkerContext<'_> {
         if !self.scope.runs_ahead() {
             self.checked_loss()?;
         }
-        self.stage = Stage::Computed;
+        self.progress = Progress::Computed;
         Ok(())
     }
 
@@ -175,18 +176,18 @@ impl WorkerContext<'_> {
 
     /// Updates the root scope from this batch's gradients.
     pub fn apply(&mut self) -> Result<()> {
-        self.expect(&[Stage::Computed], "apply")?;
+        self.expect(&[Progress::Computed], "apply")?;
         if self.scope.rows() > 0 {
             self.timed(Phase::Apply, |this| this.scope.apply())?;
         }
-        self.stage = Stage::Applied;
+        self.progress = Progress::Applied;
         Ok(())
     }
 
     /// Dumps the batch, logs fetches, calls the callback, and meets the others if
     /// `trainer.thread_barrier` is set.
     pub fn finish_batch(&mut self) -> Result<()> {
-        self.expect(&[Stage::Computed, Stage::Applied], "finish_batch")?;
+        self.expect(&[Progress::Computed, Progress::Applied], "finish_batch")?;
         if !self.lagging {
             self.show_batch()?;
             return self
@@ -195,7 +196,7 @@ impl WorkerContext<'_> {
                 .as_ref()
                 .map_or(Ok(()), |barrier| self.wait(|| barrier.meet()));
         }
-        self.stage = Stage::Finished;
+        self.progress = Progress::Finished;
         if std::mem::replace(&mut self.unshown, true) {
             self.scope.switch_batch();
             let shown = self.show_batch();
@@ -236,7 +237,7 @@ impl<'a> WorkerContext<'a> {
             scope,
             totals,
             verdict: None,
-            stage: Stage::Finished,
+            progress: Progress::Finished,
             unshown: false,
             lines: Chunk::default(),
         };
@@ -246,7 +247,7 @@ impl<'a> WorkerContext<'a> {
 
     /// Called when the worker has returned.
     pub(crate) fn close(mut self) -> Result<()> {
-        self.expect(&[Stage::Finished], "its return")?;
+        self.expect(&[Progress::Finished], "its return")?;
         self.shift.barrier.iter().for_each(Barrier::leave);
         self.leave_gate();
         if self.unshown {
@@ -257,12 +258,6 @@ impl<'a> WorkerContext<'a> {
 
     pub(crate) fn segment(&self) -> &'a Segment<'a> {
         &self.shift.segment
-    }
-
-    fn show_batch(&mut self) -> Result<()> {
-        self.settle()?;
-        self.dump_batch(self.index == 0 && self.scope.rows() > 0)?;
-        self.announce_batch()
     }
 
     /// Waits for the device to end the batch, and checks its loss.
@@ -297,73 +292,6 @@ impl<'a> WorkerContext<'a> {
     pub(crate) fn help(&mut self, update: &Update) -> Result<bool> {
         let routes = self.shift.team.gpu_routes(self.epoch.cancel);
         self.applying(|scope| scope.help(update, &routes))
-    }
-
-    pub(crate) fn dumps_params(&self) -> bool {
-        self.dump.is_some_and(|(tap, _)| tap.has_params())
-    }
-
-    pub(crate) fn dump_rows(&mut self) -> Result<()> {
-        self.dump_batch(false)
-    }
-
-    fn dump_batch(&mut self, with_params: bool) -> Result<()> {
-        let mut lines = std::mem::take(&mut self.lines);
-        self.format_rows(&mut lines);
-        if with_params {
-            self.format_params(&mut lines, self.totals.finished)?;
-        }
-        self.send(self.batch_number(), &mut lines)?;
-        self.lines = lines;
-        Ok(())
-    }
-
-    pub(crate) fn format_rows(&mut self, lines: &mut Chunk) {
-        if let Some((tap, _)) = self.dump {
-            self.timed(Phase::Format, |this| tap.format_rows(this.scope, lines));
-        }
-    }
-
-    pub(crate) fn format_params(&mut self, lines: &mut Chunk, batch: u64) -> Result<()> {
-        let Some((tap, _)) = self.dump else { return Ok(()) };
-        self.timed(Phase::Format, |this| tap.format_params(this.scope, lines, batch))
-    }
-
-    pub(crate) fn send(&mut self, batch: u64, lines: &mut Chunk) -> Result<()> {
-        let Some((_, dump)) = self.dump else { return Ok(()) };
-        self.idle(Phase::Send, || dump.send(batch, lines))
-    }
-
-    /// Counts the batch's rows, and shows it to `fetch` and to the callback.
-    pub(crate) fn announce_batch(&mut self) -> Result<()> {
-        let (loss, rows, totals) = (self.checked_loss()?, self.scope.rows(), &mut *self.totals);
-        self.stage = Stage::Finished;
-        totals.rows_used += if self.shift.stage == 0 { rows as u64 } else { 0 };
-        if rows == 0 {
-            return Ok(());
-        }
-        totals.finished += 1;
-        if let Some(times) = &mut totals.times {
-            (times.batches, times.rows) = (times.batches + 1, times.rows + rows as u64);
-        }
-        if let Some(fetch) = self.epoch.fetch.get(self.shift.stage)
-            && self.index == 0
-            && totals.finished.is_multiple_of(fetch.period)
-        {
-            fetch.log(self.scope, totals, loss)?;
-        }
-        let (scope, batch) = (&*self.scope, self.scope.batch());
-        let event = BatchEvent {
-            epoch: self.epoch.number,
-            worker: self.index,
-            batch: batch.number,
-            rows,
-            loss,
-            progress: batch.progress,
-            scope,
-        };
-        let mut callbacks = self.epoch.on_batch.iter().filter(|_| self.shift.stage == 0);
-        callbacks.try_for_each(|callback| callback(&event))
     }
 
     /// Books the time of `wait` as waiting for other workers.
@@ -407,16 +335,16 @@ impl<'a> WorkerContext<'a> {
         result
     }
 
-    fn expect(&self, allowed: &[Stage], call: &str) -> Result<()> {
-        if allowed.contains(&self.stage) {
+    fn expect(&self, allowed: &[Progress], call: &str) -> Result<()> {
+        if allowed.contains(&self.progress) {
             return Ok(());
         }
-        let due = match self.stage {
-            Stage::Finished => "read",
-            Stage::Read => "pull",
-            Stage::Pulled => "compute",
-            Stage::Computed => "apply or finish_batch",
-            Stage::Applied => "finish_batch",
+        let due = match self.progress {
+            Progress::Finished => "read",
+            Progress::Read => "pull",
+            Progress::Pulled => "compute",
+            Progress::Computed => "apply or finish_batch",
+            Progress::Applied => "finish_batch",
         };
         Err(Error::new(
             ErrorKind::Other,

@@ -3,7 +3,7 @@
 use oxteam_base::Result;
 use oxteam_engine::{Half, OnBucket};
 
-use super::{Stage, WorkerContext};
+use super::{Progress, WorkerContext};
 use crate::heter::{Inlet, Outlet};
 use crate::profile::Phase;
 
@@ -74,7 +74,8 @@ impl<'a> WorkerContext<'a> {
     }
 
     pub(super) fn enter_gate(&self) {
-        let batch = if self.stage == Stage::Finished { u64::MAX } else { self.batch_number() };
+        let batch =
+            if self.progress == Progress::Finished { u64::MAX } else { self.batch_number() };
         self.shift.relay.iter().for_each(|relay| relay.gate.enter(batch, self.index));
     }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::complaint::{Complaint, quote};
-use crate::streaming::splitter::BYTE_ORDER_MARK;
+use crate::streaming::text::BYTE_ORDER_MARK;
 use crate::{DatasetDesc, Format};
 
 /// In one row, with any empty ones.

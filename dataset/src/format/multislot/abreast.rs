@@ -9,7 +9,11 @@ use pulp::cast;
 use pulp::x86::V3;
 
 use super::{Lines, TILE};
-use crate::number::POWERS_OF_TEN;
+use crate::number::{POWERS_OF_TEN, WINDOW};
+use crate::streaming::block::PADDING;
+
+// A failed row's place is a window past its end. A count and the three words of an id may follow.
+const _: () = assert!(WINDOW + 7 + 3 * 8 <= PADDING);
 
 /// A value for each row.
 type Each<T> = [T; TILE];

@@ -1,0 +1,91 @@
+//! One file of a pass, from its stored bytes to blocks of rows.
+
+use std::sync::{Arc, Once};
+
+use oxteam_base::stream::{Input, StorageDesc};
+use oxteam_base::{Cancel, Error, ErrorKind, Result};
+
+use super::block::{Block, Pool};
+use super::splitter::Splitter;
+use super::stretches::{cut_ahead, cutters};
+use super::text::Text;
+use crate::files::DataFile;
+use crate::format::parquet::ParquetFile;
+use crate::{Format, Part, Schema};
+
+/// What a pass reads, and how.
+pub(crate) struct Reading {
+    pub schema: Arc<Schema>,
+    pub files: Arc<[DataFile]>,
+    pub storage: StorageDesc,
+    pub part: Part,
+    /// The files will be read again.
+    pub again: bool,
+    /// Completed once title lines have been mentioned.
+    pub titles_told: Arc<Once>,
+}
+
+impl Reading {
+    /// Sends the rows of one file that belong to the dataset's part.
+    pub(super) fn read_part(
+        &self,
+        index: usize,
+        pool: &Pool,
+        stop: &Cancel,
+        send: impl Fn(Block, u64) -> Result<bool>,
+    ) -> Result<()> {
+        let file = &self.files[index];
+        let input = file.open(&self.schema.desc, &self.storage, self.again, stop);
+        let input = input.map_err(|error| error.context(format!("cannot read {file}")))?;
+        let (mut numbers, mut position) = (0.., 0);
+        self.read_file(index, input, pool, |mut block| {
+            if self.part != Part::All {
+                let in_part = |row: u64| self.part.has(index as u32, row);
+                block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
+            }
+            let bytes = block.position - std::mem::replace(&mut position, block.position);
+            send(block, bytes)
+        })
+    }
+
+    /// Hands each block of file number `index` to `take`, until that returns false.
+    pub fn read_file(
+        &self,
+        index: usize,
+        input: Input,
+        pool: &Pool,
+        mut take: impl FnMut(Block) -> Result<bool>,
+    ) -> Result<()> {
+        let (schema, file) = (&*self.schema, &self.files[index]);
+        let cannot_read = |error: Error| error.context(format!("cannot read {file}"));
+        if schema.desc.format == Format::Parquet {
+            let mut source = ParquetFile::open(schema, input).map_err(cannot_read)?;
+            while let Some(block) = source.next_block(index as u32, pool).map_err(cannot_read)?
+                && take(block)?
+            {}
+            return Ok(());
+        }
+        let at_line = |error: Error, line: u64| match error.kind() {
+            ErrorKind::Data => error.context(format!("{file}:{line}")),
+            _ => cannot_read(error),
+        };
+        let text = Text::new(input).map_err(cannot_read)?;
+        let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
+        if let titles @ 1.. =
+            splitter.skip_head().map_err(|error| at_line(error, splitter.cutter.line))?
+        {
+            self.titles_told.call_once(|| {
+                tracing::warn!("{file} has {titles} line(s) above its header, which are left out")
+            });
+        }
+        let mut is_first = true;
+        while let Some(block) =
+            splitter.next_block().map_err(|error| at_line(error, splitter.cutter.line))?
+            && take(block)?
+            && (!std::mem::take(&mut is_first)
+                || cut_ahead(&mut splitter, cutters(&schema.desc, schema.readers()), &mut take)?)
+        {
+        }
+        Ok(())
+    }
+}

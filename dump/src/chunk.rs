@@ -1,0 +1,98 @@
+//! The text that a worker hands to a writer.
+
+use crate::number::{self, ROOM};
+
+/// The lines of one batch.
+#[derive(Default)]
+pub struct Chunk {
+    /// Longer than the text, so that numbers are written straight into it.
+    buffer: Vec<u8>,
+    len: usize,
+    pub(crate) lines: u64,
+}
+
+impl Chunk {
+    /// Its text.
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[..self.len]
+    }
+
+    /// The memory that it holds.
+    pub(crate) fn footprint(&self) -> usize {
+        size_of::<Self>() + self.buffer.len()
+    }
+
+    /// Empties it, and keeps its memory.
+    pub fn clear(&mut self) {
+        (self.len, self.lines) = (0, 0);
+    }
+
+    /// Adds a line of cells between tabs: any `name`, and floats that read back to the same bits.
+    pub fn push_cells<'a>(&mut self, name: Option<&[u8]>, floats: impl Iterator<Item = &'a [f32]>) {
+        name.into_iter().for_each(|name| self.push_escaped(name));
+        for (index, values) in floats.filter(|values| !values.is_empty()).enumerate() {
+            self.push(if index > 0 || name.is_some() { b"\t" } else { b"" });
+            self.push_each(values, b'\t', ROOM, number::shortest);
+        }
+        self.end_line();
+    }
+
+    #[inline]
+    fn room(&mut self, size: usize) -> &mut [u8] {
+        if self.buffer.len() < self.len + size {
+            self.buffer.resize((self.len + size).next_multiple_of(4096), 0);
+        }
+        &mut self.buffer[self.len..]
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, text: &[u8]) {
+        self.room(text.len())[..text.len()].copy_from_slice(text);
+        self.len += text.len();
+    }
+
+    #[inline]
+    pub(crate) fn push_integer(&mut self, value: u64) {
+        self.len += number::integer(self.room(ROOM), value);
+    }
+
+    /// A user's text, in which a tab or a line break would tear the line apart.
+    #[inline]
+    pub(crate) fn push_escaped(&mut self, mut text: &[u8]) {
+        while let Some(at) = text.iter().position(|byte| matches!(byte, b'\t' | b'\n' | b'\r')) {
+            self.push(&text[..at]);
+            self.push(match text[at] {
+                b'\t' => br"\t",
+                b'\n' => br"\n",
+                _ => br"\r",
+            });
+            text = &text[at + 1..];
+        }
+        self.push(text);
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_each<T: Copy>(
+        &mut self,
+        values: &[T],
+        separator: u8,
+        room: usize,
+        write: impl Fn(&mut [u8], T) -> usize,
+    ) {
+        for values in values.chunks(64) {
+            let (out, mut at) = (self.room(values.len() * room), 0);
+            for value in values {
+                at += write(&mut out[at..], *value);
+                out[at] = separator;
+                at += 1;
+            }
+            self.len += at;
+        }
+        self.len -= usize::from(!values.is_empty());
+    }
+
+    pub(crate) fn end_line(&mut self) {
+        self.push(b"\n");
+        self.lines += 1;
+    }
+}
