@@ -24,7 +24,7 @@ use crate::{
 
 /// Adds to a [`TrainerDesc`] what TOML cannot hold. [`MultiTrainer::builder`] makes one.
 #[must_use]
-pub struct Builder {
+pub struct TrainerBuilder {
     desc: TrainerDesc,
     source: Source,
     eval_source: Option<Source>,
@@ -36,9 +36,9 @@ pub struct Builder {
     cluster: Option<Cluster>,
 }
 
-oxteam_base::opaque_debug!(Builder);
+oxteam_base::opaque_debug!(TrainerBuilder);
 
-impl Builder {
+impl TrainerBuilder {
     pub(crate) fn new(desc: TrainerDesc) -> Self {
         Self {
             eval_source: None,

@@ -156,8 +156,8 @@ pub struct TrainerOptions {
     pub overwrite: bool,
     /// The first training run goes on from the folder's newest whole checkpoint, if there is one.
     pub resume: bool,
-    /// Start from any weights that [`SavedModel::open`](crate::SavedModel::open) takes, and from
-    /// their optimizer state if they have one.
+    /// Start from the weights of a saved model, a checkpoint or a folder of PaddlePaddle's files,
+    /// and from their optimizer state if they have one.
     pub init_from: Option<PathBuf>,
     /// Let a forward-only run use weights that were never trained or loaded.
     pub untrained: bool,

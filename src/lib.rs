@@ -31,7 +31,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
-//! [`Builder`] takes what TOML cannot hold: rows from memory, a [`Reader`], [`Op`] or
+//! [`TrainerBuilder`] takes what TOML cannot hold: rows from memory, a [`Reader`], [`Op`] or
 //! [`DeviceWorker`] of your own, and callbacks. The library never prints or exits; it logs through
 //! [`tracing`](https://docs.rs/tracing).
 
@@ -56,7 +56,7 @@ mod predictor;
 mod report;
 mod trainer;
 
-pub use builder::Builder;
+pub use builder::TrainerBuilder;
 pub use cancel_handle::CancelHandle;
 pub use check::CheckReport;
 pub use checkpoint::CheckpointDesc;

@@ -55,7 +55,7 @@ impl PredictorBuilder {
         self
     }
 
-    /// Registers an op that the model was trained with, as [`Builder::op`](crate::Builder::op) does.
+    /// Registers an op that the model was trained with, as [`TrainerBuilder::op`](crate::TrainerBuilder::op) does.
     pub fn op<O: Op>(
         mut self,
         name: &str,

@@ -17,8 +17,8 @@ use crate::lifecycle::{self, Initialized, Mode};
 use crate::model::{Base, Inference, Restored, Saver};
 use crate::output::Claim;
 use crate::{
-    Builder, CancelHandle, DumpDesc, EpochEvent, Error, Metrics, Reader, Report, Result, RootScope,
-    Row, SavedModel, Scope, TrainerDesc, model,
+    CancelHandle, DumpDesc, EpochEvent, Error, Metrics, Reader, Report, Result, RootScope, Row,
+    SavedModel, Scope, TrainerBuilder, TrainerDesc, model,
 };
 
 pub(crate) type EpochCallback = dyn FnMut(&EpochEvent<'_>) -> Result<()> + Send;
@@ -71,8 +71,8 @@ impl MultiTrainer {
     }
 
     /// For a trainer with rows, readers, ops, workers or callbacks of the application's own.
-    pub fn builder(desc: TrainerDesc) -> Builder {
-        Builder::new(desc)
+    pub fn builder(desc: TrainerDesc) -> TrainerBuilder {
+        TrainerBuilder::new(desc)
     }
 
     /// Trains for `trainer.epochs`, evaluating after each, dumps, and saves the model if
@@ -194,7 +194,7 @@ impl MultiTrainer {
     }
 
     /// Makes later runs read from this reader.
-    pub fn set_reader(&mut self, reader: impl Reader + 'static) {
+    pub fn set_rows_from(&mut self, reader: impl Reader + 'static) {
         self.set_source(Source::Reader(Box::new(reader)), Vec::new());
     }
 

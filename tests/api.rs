@@ -23,7 +23,7 @@ const _: () = {
     shared::<collective::Cluster>();
     shared::<collective::Group>();
     shared::<heter::Split>();
-    moved::<Builder>();
+    moved::<TrainerBuilder>();
     moved::<DumpReader>();
     moved::<MultiTrainer>();
     moved::<PredictorBuilder>();

@@ -105,7 +105,7 @@ impl Error {
     }
 
     /// Says where the error happened, in front of the message.
-    #[doc(hidden)]
+    #[must_use]
     pub fn context(mut self, place: impl fmt::Display) -> Self {
         self.0.message = format!("{place}: {}", self.0.message);
         self

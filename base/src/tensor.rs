@@ -165,6 +165,7 @@ impl Tensor {
     }
 
     /// For a variable-length tensor, row `i` holds items `offsets[i]..offsets[i + 1]`.
+    #[doc(hidden)]
     #[inline]
     pub fn offsets(&self) -> Option<&[u32]> {
         (!self.offsets.is_empty()).then_some(&self.offsets)

@@ -14,7 +14,7 @@ use crate::builder::Blueprint;
 use crate::lifecycle::{Mode, Outputs};
 use crate::{Error, OnBadRow, Result, TrainerDesc};
 
-/// What [`Builder::check`](crate::Builder::check) found. It displays as the page that
+/// What [`TrainerBuilder::check`](crate::TrainerBuilder::check) found. It displays as the page that
 /// `oxteam check` prints.
 #[derive(Clone, Debug)]
 pub struct CheckReport(String);

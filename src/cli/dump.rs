@@ -10,6 +10,7 @@ use crate::console;
 #[derive(clap::Subcommand)]
 pub enum DumpCommand {
     /// Compare two dumps, whatever their line order and file count; exit 1 if they differ
+    #[command(after_help = "Example:\n  oxteam dump diff baseline out/dump --tolerance 1e-5")]
     Diff {
         /// A dump's folder, or one file
         a: PathBuf,

@@ -41,12 +41,12 @@ enum Command {
     Init(init::InitArgs),
     /// Train, evaluate and dump
     #[command(
-        after_help = "Examples:\n  oxteam train ctr.toml --set trainer.epochs=3 --set checkpoint.every_seconds=600 --resume\n  mpirun -n 4 oxteam train ctr.toml"
+        after_help = "Examples:\n  oxteam train ctr.toml --set trainer.epochs=3 --set checkpoint.every_seconds=600 --resume\n  mpirun -n 4 --bind-to none oxteam train ctr.toml"
     )]
     Train(run::TrainArgs),
-    /// Run forward only, with the weights of trainer.init_from or else OUTPUT/model
+    /// Run forward only over labelled rows, with the weights of trainer.init_from or else OUTPUT/model
     #[command(
-        after_help = "Example:\n  oxteam infer ctr.toml --set dataset.files=new.csv --set dump.fields=pred --set dump.path=scores"
+        after_help = "Example:\n  oxteam infer ctr.toml --set dataset.files=yesterday.csv --set dump.fields=pred --set dump.path=scores"
     )]
     Infer(run::RunArgs),
     /// Check a config and read all its data; show shapes, placement, stages and a memory estimate
@@ -62,6 +62,7 @@ enum Command {
     #[command(after_help = "Example:\n  oxteam inspect out/checkpoints")]
     Inspect(saved::InspectArgs),
     /// Write a model or checkpoint as ONNX, PaddlePaddle's parameters or TSV
+    #[command(after_help = "Example:\n  oxteam export out/model --format onnx --output ctr.onnx")]
     Export(saved::ExportArgs),
     /// Work with dump folders
     #[command(subcommand)]
@@ -71,6 +72,7 @@ enum Command {
     Synth(synth::SynthArgs),
     /// Report the CPU, GPUs, CUDA libraries and MPI, and test every op on each GPU; under mpirun,
     /// test that the ranks reach each other
+    #[command(after_help = "Examples:\n  oxteam doctor --require-gpu\n  mpirun -n 2 oxteam doctor")]
     Doctor(doctor::DoctorArgs),
     /// Print a JSON schema of the config, for editors
     #[command(

@@ -60,7 +60,14 @@ pub fn inspect(args: &InspectArgs) -> Result<()> {
     let table = match (&args.table, &tables[..]) {
         (Some(table), _) => table,
         (None, [only]) => &only.name,
-        _ => return Err(Error::config("say which table the ids are of, with --table")),
+        (None, []) => return Err(Error::config("the model has no table to look ids up in")),
+        (None, several) => {
+            let names: Vec<&str> = several.iter().map(|table| table.name.as_str()).collect();
+            return Err(Error::config(format!(
+                "say which table the ids are of, with --table: {}",
+                names.join(", ")
+            )));
+        }
     };
     let fixed_rows = tables.iter().find(|known| known.name == *table).and_then(|table| table.rows);
     let id_of = |text: &String| match args

@@ -12,7 +12,12 @@ pub struct CompletionsArgs {
 
 /// In the draft that most editors know.
 pub fn schema() -> Result<()> {
-    let schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<TrainerDesc>();
+    let mut schema =
+        SchemaSettings::draft07().into_generator().into_root_schema_for::<TrainerDesc>();
+    // Only examples, since an application may register more.
+    if let Some(op) = schema.pointer_mut("/definitions/LayerDesc/properties/op") {
+        op["examples"] = oxteam_engine::builtin_ops().names().collect();
+    }
     console::print(&serde_json::to_string_pretty(&schema).map_err(Error::other)?)
 }
 

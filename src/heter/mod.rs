@@ -54,7 +54,7 @@ impl StageDesc {
 }
 
 /// The stages of a description, whose default device is `trainer.device`. Nothing is read or
-/// allocated. With ops of your own, use [`Builder::split`](crate::Builder::split).
+/// allocated. With ops of your own, use [`TrainerBuilder::split`](crate::TrainerBuilder::split).
 pub fn split(desc: &TrainerDesc) -> Result<Split> {
     MultiTrainer::builder(desc.clone()).split()
 }

@@ -53,7 +53,7 @@ pub(crate) fn evaluate(trainer: &mut MultiTrainer) -> Result<Metrics> {
     });
     trainer.cancel.end_run();
     metrics?.map(|scored| scored.metrics).ok_or_else(|| {
-        Error::config("there is nothing to evaluate on; add [eval] or Builder::eval_rows")
+        Error::config("there is nothing to evaluate on; add [eval] or TrainerBuilder::eval_rows")
     })
 }
 

@@ -123,4 +123,7 @@ fn shells_and_editors_can_learn_the_commands_and_keys() {
         schema["definitions"]["LayerDesc"]["required"],
         serde_json::json!(["name", "op", "inputs"])
     );
+    let property = |of: &str, name: &str| &schema["definitions"][of]["properties"][name];
+    assert!(property("LayerDesc", "op")["examples"].as_array().unwrap().contains(&"linear".into()));
+    assert_eq!(property("SlotDesc", "default")["type"], serde_json::json!(["string", "number"]));
 }

@@ -192,7 +192,7 @@ impl Op for Fault {
 
 #[test]
 fn an_error_or_a_panic_anywhere_is_the_cause_that_is_reported() {
-    type Inject = fn(Builder, Fault) -> Builder;
+    type Inject = fn(TrainerBuilder, Fault) -> TrainerBuilder;
     let places: [(&str, Inject); 4] = [
         ("sigmoid", |builder, fault| builder.reader(fault)),
         ("faulty", |builder, fault| {

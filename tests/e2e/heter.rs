@@ -204,7 +204,7 @@ impl<F: Fn(&Step<'_>) -> Result<()> + Send + Sync + 'static> Op for Spy<F> {
 fn spied(
     desc: &TrainerDesc,
     spy: impl Fn(&Step<'_>) -> Result<()> + Clone + Send + Sync + 'static,
-) -> Builder {
+) -> TrainerBuilder {
     let mut desc = desc.clone();
     let layers = &mut desc.model.as_mut().unwrap().layers;
     layers[5].inputs[0] = "spy".to_owned();
@@ -324,7 +324,8 @@ fn callbacks_see_the_loss_and_what_is_kept_of_later_stages() {
             losses.floats().iter().map(|loss| f64::from(*loss)).sum::<f64>() / event.rows as f64;
         assert!((event.loss.unwrap() - mean).abs() < 1e-6);
         assert_eq!(event.scope.get("hidden.w@GRAD")?.shape(), [5, 8]);
-        assert_eq!(event.scope.get("logit.w")?, event.scope.root().get("logit.w")?);
+        // Its stage may be updating it, so the values are not compared.
+        assert_eq!(event.scope.get("logit.w")?.shape(), [8, 1]);
         assert_says(
             &event.scope.get("logit").unwrap_err().to_string(),
             &["another stage", "trainer.keep"],

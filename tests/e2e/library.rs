@@ -189,7 +189,7 @@ fn cancelling_ends_an_endless_run_and_the_trainer_runs_again() {
     within_deadline(move || {
         assert_eq!(trainer.train().unwrap_err().kind(), ErrorKind::Cancelled);
         assert!(!folder.is_dump_complete());
-        trainer.set_reader(Counter(10, 0));
+        trainer.set_rows_from(Counter(10, 0));
         trainer.cancel_handle().cancel();
         assert_eq!(trainer.train().unwrap_err().kind(), ErrorKind::Cancelled);
         assert_eq!(trainer.train().unwrap().dump_lines, 10);

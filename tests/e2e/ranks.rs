@@ -8,7 +8,7 @@ use oxteam::*;
 use crate::launchers::on_threads;
 use crate::support::*;
 
-fn builder(folder: &Folder, cluster: &Cluster, overrides: &[&str]) -> Builder {
+fn builder(folder: &Folder, cluster: &Cluster, overrides: &[&str]) -> TrainerBuilder {
     // NCCL needs a GPU for each rank, and the stand-in has two.
     let nccl = format!("trainer.nccl={}", cluster.size() <= 2);
     MultiTrainer::builder(folder.desc(&[&[nccl.as_str()], overrides].concat())).cluster(cluster)
@@ -19,7 +19,7 @@ fn on_ranks<T: Send + 'static>(
     folder: &Folder,
     size: usize,
     overrides: &[&'static str],
-    job: impl Fn(Builder, usize) -> Result<T> + Send + Sync + 'static,
+    job: impl Fn(TrainerBuilder, usize) -> Result<T> + Send + Sync + 'static,
 ) -> Vec<Result<T>> {
     let (folder, overrides) = (folder.clone(), overrides.to_vec());
     on_threads(size, move |cluster| job(builder(&folder, &cluster, &overrides), cluster.rank()))

@@ -295,7 +295,7 @@ fn an_applications_rows_and_reader_resume() {
     fn row(n: u64) -> Row {
         Row::new().floats([(n % 2) as f32]).floats([0.5, n as f32 / 300.0]).ids([n % 50])
     }
-    let sources: [fn(Builder) -> Builder; 2] =
+    let sources: [fn(TrainerBuilder) -> TrainerBuilder; 2] =
         [|builder| builder.reader(Counter(0)), |builder| builder.rows((0..300).map(row))];
     for source in sources {
         let train = |folder: &Folder, stop_at: u64| {

@@ -16,7 +16,7 @@ fn builder(
     options: TrainerOptions,
     dataset: impl Fn(DatasetDesc) -> DatasetDesc,
     rows: usize,
-) -> Builder {
+) -> TrainerBuilder {
     let desc = TrainerDesc::new(dataset(DatasetDesc::new(cases::slots()))).trainer(options);
     let mut rng = fastrand::Rng::with_seed(1);
     MultiTrainer::builder(desc.model(case.model.clone()).optimizer(case.optimizer.clone()))
