@@ -57,11 +57,40 @@ pub(crate) struct Progress {
     pub best: Option<(Record, u32)>,
 }
 
+impl Progress {
+    /// Whether a run could have written it. Sums and differences of its counts rely on that.
+    pub fn is_possible(&self) -> bool {
+        let Self { tally, so_far, shuffles, .. } = self;
+        let files = self.dump.iter().chain(&self.first_dump).flatten();
+        let mut counts = [self.epoch, self.batches_per_step, self.records]
+            .map(|count| count as u64)
+            .into_iter()
+            .chain([self.steps, self.batches, so_far.rows_used, shuffles.passes])
+            .chain([tally.read, tally.used])
+            .chain(tally.skipped_by_reason.values().copied())
+            .chain(files.map(|file| file.lines));
+        let total = counts.try_fold(0, u64::checked_add);
+        total.is_some_and(|total| total < 1 << 62) && self.sampled_out <= tally.used
+    }
+}
+
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.epoch_ended {
             true => write!(f, "the end of epoch {}", self.epoch + 1),
             false => write!(f, "epoch {}, after {} rows", self.epoch + 1, self.so_far.rows_used),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counts_that_no_run_reaches_are_impossible() {
+        assert!(Progress::default().is_possible());
+        assert!(!Progress { sampled_out: 1, ..Progress::default() }.is_possible());
+        assert!(!Progress { steps: u64::MAX, epoch: 1, ..Progress::default() }.is_possible());
     }
 }

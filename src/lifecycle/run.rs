@@ -143,8 +143,8 @@ impl<'a> Run<'a> {
         let lines = |files: &[PartState]| files.iter().map(|file| file.lines).sum::<u64>();
         let own = (lines(&saved.and(dumped)?), self.progress.seconds);
         let all = self.trainer.job.gather("the end of the run", &own, &self.cancel)?;
-        self.report.dump_lines = all.iter().map(|(lines, _)| lines).sum::<u64>()
-            - lines(&self.progress.first_dump.concat());
+        let total: u64 = all.iter().map(|(lines, _)| lines).sum();
+        self.report.dump_lines = total.saturating_sub(lines(&self.progress.first_dump.concat()));
         self.report.seconds = all.iter().map(|(_, seconds)| *seconds).fold(0.0, f64::max);
         Ok(())
     }

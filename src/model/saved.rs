@@ -246,8 +246,14 @@ impl Link {
             })
         };
         [STATE, CONFIG, METRICS].into_iter().try_for_each(|name| listed(name)?.verify(folder))?;
-        let read =
-            || serde_json::from_slice::<State>(&fs::read(folder.join(STATE))?).map_err(damaged);
+        let read = || {
+            let state: State =
+                serde_json::from_slice(&fs::read(folder.join(STATE))?).map_err(damaged)?;
+            match state.progress.as_ref().is_none_or(Progress::is_possible) {
+                true => Ok(state),
+                false => Err(damaged("its counts do not add up")),
+            }
+        };
         let state = read().cannot("read", &folder.join(STATE))?;
         state
             .shards
