@@ -8,6 +8,8 @@ export RUSTUP_TOOLCHAIN=nightly RUSTFLAGS=-Zsanitizer=address
 CARGO_BUILD_TARGET=$(rustc --print host-tuple)
 # MPI keeps memory to the end, and some tests ask for more than there is.
 export CARGO_BUILD_TARGET ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1
+# UCX, under MPICH, would patch the memory calls that the sanitizer has replaced, and crash.
+export UCX_MEM_EVENTS=no
 
 cargo test --locked --no-fail-fast --lib --test conformance
 cargo test --locked --test e2e -- --ignored mpi::
