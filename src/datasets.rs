@@ -98,14 +98,14 @@ impl Datasets {
     }
 
     /// Goes on with the rows as a checkpoint has left them, once they are prepared.
-    pub fn resume(&mut self, progress: &Progress) {
+    pub fn resume(&mut self, progress: &Progress, same_eval: bool) {
         self.main.restore(progress.shuffles);
         if progress.epoch > 0 || progress.epoch_ended || self.main.schema().desc().in_memory {
             self.main.assume_bad_rows_known();
         }
         self.eval
             .iter_mut()
-            .filter(|_| progress.epoch > 0)
+            .filter(|_| same_eval && (progress.epoch > 0 || progress.evaluated_at > 0))
             .for_each(Dataset::assume_bad_rows_known);
     }
 

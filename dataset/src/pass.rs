@@ -45,14 +45,6 @@ pub struct Bookmark {
     hash: u64,
 }
 
-impl Bookmark {
-    /// Of a pass that ends here, after so many good rows.
-    pub fn tally(self, used: u64) -> Tally {
-        let read = used + self.skipped_by_reason.values().sum::<u64>();
-        Tally { read, used, skipped_by_reason: self.skipped_by_reason }
-    }
-}
-
 /// One reading of a dataset, shared by its readers.
 pub struct Pass<'a> {
     pub(crate) schema: &'a Schema,
@@ -83,6 +75,17 @@ impl Pass<'_> {
         account(self.own_tally(rows), self.schema, self.part, self.ranks, &self.cancel)
     }
 
+    /// In place of [`finish`](Self::finish), for a pass that ends at a pause. Only the rows that it
+    /// has dealt count as read, and those that were skipped as they were loaded.
+    pub fn cut_short(&self, rows: u64) -> Result<Tally> {
+        let Bookmark { skipped_by_reason, .. } = self.bookmark()?;
+        let read = rows + skipped_by_reason.values().sum::<u64>();
+        let tally = Tally { read, used: rows, skipped_by_reason };
+        // Loading has judged the share among all rows.
+        let is_judged = matches!(self.feed, Feed::Loaded(..));
+        tally.check(if is_judged { 1.0 } else { self.schema.desc.max_bad_share }).map(|()| tally)
+    }
+
     /// Starts or stops timing the lock under which batches are dealt, and returns how long it was
     /// held since the last start. That includes any wait for the files.
     pub fn time_lock(&self, timed: bool) -> Duration {
@@ -96,8 +99,7 @@ impl Pass<'_> {
 
     /// For a pause, in which no batch is in progress.
     pub fn bookmark(&self) -> Result<Bookmark> {
-        let own =
-            Tally { skipped_by_reason: self.bad_rows.skipped_by_reason(), ..Tally::default() };
+        let own = self.own_tally(0);
         let total = self.ranks.map(|ranks| ranks.total(&own, &self.cancel)).transpose()?;
         Ok(Bookmark {
             skipped_by_reason: total.unwrap_or(own).skipped_by_reason,

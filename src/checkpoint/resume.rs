@@ -198,9 +198,17 @@ impl Resumption {
 
     /// Whether its evaluations compare with those before.
     pub fn judges_alike(&self, desc: &TrainerDesc) -> Result<bool> {
+        Ok(self.evaluates_alike(desc)? && self.keeps(desc, "eval.metric")?)
+    }
+
+    /// Whether its evaluations read the same files.
+    pub fn evaluates_alike(&self, desc: &TrainerDesc) -> Result<bool> {
+        self.keeps(desc, "eval.files")
+    }
+
+    fn keeps(&self, desc: &TrainerDesc, key: &str) -> Result<bool> {
         let (before, now) = (Keys::of(&self.before, &[])?, Keys::of(desc, &[])?);
-        let mut changed = before.differences(&now).map(|(key, ..)| key);
-        Ok(!changed.any(|key| key.starts_with("eval.files") || key == "eval.metric"))
+        Ok(!before.differences(&now).any(|(changed, ..)| changed.starts_with(key)))
     }
 
     /// Logs where the run goes on, and with which other constants.

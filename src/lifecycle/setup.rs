@@ -132,7 +132,7 @@ fn prepare_checkpoints(
         (job.team.group.rank() == 0).then(|| resumption.report(desc)).transpose()?;
         let Progress { ranks, uneven_sharing, data, .. } = std::mem::take(progress);
         *progress = Progress { ranks, uneven_sharing, data, ..resumption.progress.clone() };
-        datasets.resume(progress);
+        datasets.resume(progress, resumption.evaluates_alike(desc)?);
         let has_model = setup.outputs.model_path.as_ref().is_some_and(|path| path.exists());
         let still_holds = job.gather("the search for the best model", &has_model, cancel)?[0]
             && resumption.judges_alike(desc)?;

@@ -186,6 +186,38 @@ fn the_page_has_every_part_and_names_stay_text() {
 }
 
 #[test]
+fn an_early_stop_within_an_epoch_accounts_for_bad_rows() {
+    for in_memory in ["dataset.in_memory=false", "dataset.in_memory=true"] {
+        let folder = folder();
+        folder.write("data.txt", "bad\n".to_owned() + &lines(0..800));
+        folder.write("test.txt", "worse\n".to_owned() + &lines(5000..5200));
+        let stops = [
+            "eval.patience=1",
+            "eval.min_delta=9",
+            "dump.epochs=all",
+            "dataset.on_bad_row=skip",
+            in_memory,
+        ];
+        let run =
+            [WATCHED, &stops, &["checkpoint.every_batches=9999", "trainer.resume=true"]].concat();
+        for _ in 0..2 {
+            let report = folder.train(&run).report();
+            assert_eq!(
+                (&report["stopped_early"], &report["rows_skipped"]),
+                (&true.into(), &1.into())
+            );
+            let rejects = folder.read("out/rejects.tsv");
+            assert_eq!(["data.txt", "test.txt"].map(|file| rejects.matches(file).count()), [1, 1]);
+        }
+
+        folder.write("data.txt", "bad\n".repeat(40) + &lines(0..800));
+        folder
+            .train(&[WATCHED, &stops, &["trainer.overwrite=true"]].concat())
+            .fails(1, &["40 of", "max_bad_share"]);
+    }
+}
+
+#[test]
 fn an_early_stop_is_earned_and_leaves_a_checkpoint_that_stays_stopped() {
     let folder = folder();
     let run = [

@@ -227,11 +227,8 @@ impl<'a, 'd> EpochRun<'a, 'd> {
     /// Accounts for the rows, and merges the totals of all workers and ranks. An epoch that is
     /// `cut_short` counts as read the rows that it has dealt.
     pub fn finish(mut self, cut_short: bool) -> Result<EpochTotals> {
-        let account = |pass: &Pass<'_>| match cut_short {
-            true => pass.bookmark().map(Err),
-            false => pass.finish(self.own_rows()).map(Ok),
-        };
-        let tally = self.pass.map(account).transpose()?;
+        let whole = self.pass.filter(|_| !cut_short).map(|pass| pass.finish(self.own_rows()));
+        let whole = whole.transpose()?;
         let mut profile = self.epoch.profiled.then(Profile::default);
         for (station, totals) in self.line.stations.iter().zip(&mut self.totals) {
             totals[0].times.iter_mut().for_each(|it| it.offer(station.threads, self.elapsed));
@@ -244,7 +241,8 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         let stats: Vec<Stats> =
             [&mut self.earlier].into_iter().chain(open).map(std::mem::take).collect();
         let (stats, rows_used) = self.merge(stats.into_iter())?;
-        let tally = tally.map(|tally| tally.unwrap_or_else(|bookmark| bookmark.tally(rows_used)));
+        let short = self.pass.filter(|_| cut_short).map(|pass| pass.cut_short(rows_used));
+        let tally = whole.or(short.transpose()?);
         Ok(EpochTotals { stats, rows_used, tally: tally.unwrap_or_default(), profile })
     }
 
