@@ -353,23 +353,47 @@ impl Field {
         rows: &[R],
         plain: impl Fn(&R, usize) -> Option<T>,
     ) -> usize {
-        let (values, width) = (values(column), self.width.unwrap_or(1));
-        let (start, mut done) = (values.len(), 0);
-        values.resize(start + rows.len() * width, T::default());
-        if width == 1 {
-            for (row, value) in rows.iter().zip(&mut values[start..]) {
-                let Some(read) = plain(row, 0) else { break };
-                (*value, done) = (read, done + 1);
-            }
-        } else {
-            'rows: for (row, values) in rows.iter().zip(values[start..].chunks_exact_mut(width)) {
-                for (place, value) in values.iter_mut().enumerate() {
-                    let Some(read) = plain(row, place) else { break 'rows };
-                    *value = read;
+        let width = self.width.unwrap_or(1);
+        self.fill_regular(
+            column,
+            values,
+            rows.len(),
+            #[inline(always)]
+            |values| {
+                let mut done = 0;
+                if width == 1 {
+                    for (row, value) in rows.iter().zip(values) {
+                        let Some(read) = plain(row, 0) else { break };
+                        (*value, done) = (read, done + 1);
+                    }
+                    return done;
                 }
-                done += 1;
-            }
-        }
+                for (row, values) in rows.iter().zip(values.chunks_exact_mut(width)) {
+                    for (place, value) in values.iter_mut().enumerate() {
+                        let Some(read) = plain(row, place) else { return done };
+                        *value = read;
+                    }
+                    done += 1;
+                }
+                done
+            },
+        )
+    }
+
+    /// Makes room for `rows` rows with the slot's width, or else one value. It keeps as many as
+    /// `fill` says that it has written, and returns that number.
+    #[inline(always)]
+    pub fn fill_regular<T: Copy + Default>(
+        &self,
+        column: &mut Tensor,
+        values: impl Fn(&mut Tensor) -> &mut Vec<T>,
+        rows: usize,
+        fill: impl FnOnce(&mut [T]) -> usize,
+    ) -> usize {
+        let (values, width) = (values(column), self.width.unwrap_or(1));
+        let start = values.len();
+        values.resize(start + rows * width, T::default());
+        let done = fill(&mut values[start..]);
         values.truncate(start + done * width);
         if self.width.is_none() {
             column.offsets_mut().extend(start as u32 + 1..(start + done) as u32 + 1);

@@ -75,11 +75,11 @@ pub fn parse(desc: &DatasetDesc, bytes: &[u8]) -> Result<(Vec<Batch>, usize)> {
     Ok((batches, bad))
 }
 
-/// The numbers of good and bad rows of MultiSlot text that has only numbers.
+/// The numbers of good and bad rows of MultiSlot or CSV text that has only numbers.
 ///
 /// # Panics
 ///
-/// If they or any value differ with two blanks for each space, which no quick reader takes.
+/// If they or any value differ with blanks around each separator, which no quick reader takes.
 pub fn parse_either_way(desc: &DatasetDesc, bytes: &[u8]) -> Result<(usize, usize)> {
     let rows_of = |bytes: &[u8]| {
         let (batches, bad) = parse(desc, bytes)?;
@@ -96,7 +96,9 @@ pub fn parse_either_way(desc: &DatasetDesc, bytes: &[u8]) -> Result<(usize, usiz
         let rows = batches.iter().flat_map(|batch| (0..batch.rows()).map(move |at| row(batch, at)));
         Ok::<_, Error>((rows.collect::<Vec<_>>(), bad))
     };
-    let spaced = bytes.split(|byte| *byte == b' ').collect::<Vec<_>>().join(&b"\t "[..]);
+    let (separator, padded): (u8, &[u8]) =
+        if desc.format == Format::Csv { (b',', b" , ") } else { (b' ', b"\t ") };
+    let spaced = bytes.split(|byte| *byte == separator).collect::<Vec<_>>().join(padded);
     let (quick, careful) = (rows_of(bytes)?, rows_of(&spaced)?);
     assert_eq!(quick, careful);
     Ok((quick.0.len(), quick.1))

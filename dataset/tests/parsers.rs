@@ -250,6 +250,16 @@ fn spell_number(is_id: bool, style: usize, rng: &mut Rng) -> String {
 
 #[test]
 fn multislot_reads_the_same_bits_abreast_and_token_by_token() {
+    check_abreast(Format::MultiSlot);
+}
+
+#[test]
+fn csv_reads_the_same_bits_abreast_and_cell_by_cell() {
+    check_abreast(Format::Csv);
+}
+
+fn check_abreast(format: Format) {
+    let separator = if format == Format::Csv { "," } else { " " };
     let (mut rng, mut all_bad) = (Rng::with_seed(11), 0);
     for _ in 0..400 {
         let slots: Vec<_> = (0..rng.usize(1..4))
@@ -258,15 +268,19 @@ fn multislot_reads_the_same_bits_abreast_and_token_by_token() {
         let desc = DatasetDesc::new(slots.iter().zip(0..).map(|((is_id, width, _), number)| {
             SlotDesc::new(format!("s{number}"), if *is_id { SlotType::Id } else { SlotType::Float })
                 .width(*width)
-        }));
+        }))
+        .format(format)
+        .header(false);
         let line = |rng: &mut Rng| {
             let mut tokens = Vec::new();
             for (is_id, width, style) in &slots {
-                tokens.push(width.to_string());
+                tokens.extend((format == Format::MultiSlot).then(|| width.to_string()));
                 tokens.extend((0..*width).map(|_| spell_number(*is_id, *style, rng)));
             }
-            tokens.truncate(tokens.len() - usize::from(rng.usize(..200) == 0));
-            tokens.join(" ") + ["\n", "\r\n", " \n"][rng.usize(..3)]
+            tokens.truncate(1.max(tokens.len() - usize::from(rng.usize(..200) == 0)));
+            // A blank would keep a CSV row's last cell from being read abreast.
+            tokens.join(separator)
+                + ["\n", "\r\n", " \n"][rng.usize(..if format == Format::Csv { 2 } else { 3 })]
         };
         let text: String = (0..rng.usize(1..70)).map(|_| line(&mut rng)).collect();
         let (good, bad) = parse_either_way(&desc, text.as_bytes()).unwrap();

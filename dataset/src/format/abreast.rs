@@ -1,6 +1,6 @@
 //! A slot's numbers in all rows of a tile at once, with a row in each vector lane.
 //!
-//! This takes only the plainest spelling, with single spaces. If any row has another, nothing is
+//! This takes only the plainest spelling, with no padding. If any row has another, nothing is
 //! taken, and the rows are read one by one.
 
 use std::arch::x86_64::__m256i;
@@ -8,22 +8,20 @@ use std::arch::x86_64::__m256i;
 use pulp::cast;
 use pulp::x86::V3;
 
-use super::{Lines, TILE};
+use super::TILE;
+use super::numbers::{Each, Places, word};
 use crate::number::{POWERS_OF_TEN, WINDOW};
 use crate::streaming::block::PADDING;
 
 // A failed row's place is a window past its end. A count and the three words of an id may follow.
 const _: () = assert!(WINDOW + 7 + 3 * 8 <= PADDING);
 
-/// A value for each row.
-type Each<T> = [T; TILE];
-
-pub(super) fn ids(lines: &mut Lines<'_>, width: usize, values: &mut [u64]) -> bool {
+pub(super) fn ids(places: &mut impl Places, width: usize, values: &mut [u64]) -> bool {
     with_avx2(
         #[inline(always)]
         |simd| {
             read_slot(
-                lines,
+                places,
                 width,
                 values,
                 #[inline(always)]
@@ -33,12 +31,12 @@ pub(super) fn ids(lines: &mut Lines<'_>, width: usize, values: &mut [u64]) -> bo
     )
 }
 
-pub(super) fn floats(lines: &mut Lines<'_>, width: usize, values: &mut [f32]) -> bool {
+pub(super) fn floats(places: &mut impl Places, width: usize, values: &mut [f32]) -> bool {
     with_avx2(
         #[inline(always)]
         |simd| {
             read_slot(
-                lines,
+                places,
                 width,
                 values,
                 #[inline(always)]
@@ -61,57 +59,23 @@ fn with_avx2(read: impl FnOnce(V3) -> bool) -> bool {
 /// `read` moves each place past a number, and gives those numbers and the bytes that follow them.
 #[inline(always)]
 fn read_slot<T: Copy>(
-    lines: &mut Lines<'_>,
+    places: &mut impl Places,
     width: usize,
     values: &mut [T],
     read: impl Fn(&[u8], &mut Each<u32>) -> Option<(Each<T>, Each<u32>)>,
 ) -> bool {
-    let Lines { text, starts: mut at, mut ends, len } = *lines;
-    // The lanes that a short tile leaves over repeat its first row.
-    at[len..].fill(lines.starts[0]);
-    ends[len..].fill(lines.ends[0]);
-    if !skip_count(text, &mut at, width) {
-        return false;
-    }
     for place in 0..width {
-        let Some((numbers, next)) = read(text, &mut at) else { return false };
-        let mut plain = true;
-        for row in 0..TILE {
-            plain &=
-                (at[row] == ends[row]) | ((at[row] < ends[row]) & (next[row] == u32::from(b' ')));
-            at[row] += 1;
-        }
-        if !plain {
+        let Some(mut at) = places.starts(place) else { return false };
+        let Some((numbers, next)) = read(places.text(), &mut at) else { return false };
+        if !places.ends_at(place, &at, &next) {
             return false;
         } else if width == 1 {
-            values.copy_from_slice(&numbers[..len]);
+            values.copy_from_slice(&numbers[..values.len()]);
         } else {
             values.chunks_exact_mut(width).zip(numbers).for_each(|(row, x)| row[place] = x);
         }
     }
-    lines.starts = at;
     true
-}
-
-/// The eight bytes at a place. All places that are ever asked for lie within the text's padding.
-#[inline(always)]
-fn word(text: &[u8], at: u32) -> u64 {
-    u64::from_le_bytes(text[at as usize..at as usize + 8].as_chunks().0[0])
-}
-
-/// Moves past `count` and a space, if every row goes on with them.
-#[inline(always)]
-fn skip_count(text: &[u8], at: &mut Each<u32>, count: usize) -> bool {
-    let (mut spelt, mut length, mut left) = (u64::from(b' '), 1, count as u64);
-    while left > 0 {
-        (spelt, length, left) = (spelt << 8 | (u64::from(b'0') + left % 10), length + 1, left / 10);
-    }
-    let mut differences = 0;
-    for at in at.iter() {
-        differences |= word(text, *at) ^ spelt;
-    }
-    at.iter_mut().for_each(|at| *at += length);
-    length < 8 && differences << (64 - 8 * length) == 0
 }
 
 #[inline(always)]

@@ -1,9 +1,12 @@
 //! From raw rows to a batch's columns.
 
+#[cfg(target_arch = "x86_64")]
+mod abreast;
 pub(crate) mod csv;
 mod headings;
 pub(crate) mod keyed;
 pub(crate) mod multislot;
+mod numbers;
 pub(crate) mod parquet;
 
 use oxteam_base::{Batch, Origin};

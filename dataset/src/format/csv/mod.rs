@@ -1,15 +1,18 @@
 //! CSV and TSV. A tile of rows is first cut into cells, which are then read slot by slot.
 
 pub(crate) mod dialect;
+mod grid;
 pub(crate) mod layout;
 
 use oxteam_base::{Batch, Tensor};
 use wide::u8x16;
 
 pub(crate) use self::dialect::UNCLOSED_QUOTE;
+use self::grid::Grid;
 pub(crate) use self::layout::Layout;
 use self::layout::{prefix_cells, separator_hint};
 use super::TILE;
+use super::numbers::{Floats, Ids, Respite};
 use crate::Schema;
 use crate::complaint::{Complaint, quote};
 use crate::field::{Field, Kind, plain_category, plain_float, plain_id};
@@ -23,6 +26,8 @@ pub(crate) struct Cells {
     starts: Vec<u32>,
     /// Rows that had quotes or decimal commas, without them.
     rewritten: Vec<u8>,
+    /// By field.
+    respites: Vec<Respite>,
 }
 
 /// A row that is cut into cells.
@@ -138,11 +143,21 @@ pub(super) fn parse_tile(
             rows.iter().for_each(|row| texts.push(row.map_or(&[], |row| row.cell(cell))));
         }
     }
-    for (index, field) in schema.fields.iter().enumerate() {
+    let grid = Grid::of(raw, rows);
+    cells.respites.resize(schema.fields.len(), Respite::default());
+    for (index, (field, respite)) in schema.fields.iter().zip(&mut cells.respites).enumerate() {
         for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
             rows.iter().for_each(|row| {
                 texts.push(row.map_or(&[], |row| row.cell(row.layout.starts[index])))
             });
+        }
+        let mut abreast = |grid: &Grid<'_>| match field.kind {
+            Kind::Id => grid.read(Ids, field, index, &mut batch.columns[field.column]),
+            Kind::Float => grid.read(Floats, field, index, &mut batch.columns[field.column]),
+            _ => false,
+        };
+        if field.is_plain() && grid.as_ref().is_some_and(|grid| respite.attempt(|| abreast(grid))) {
+            continue;
         }
         let mut slot =
             Slot { field, index, rows, first_row, columns: &mut batch.columns, complaints };

@@ -3,31 +3,28 @@
 //! A tile of rows is parsed slot by slot. Each loop then has one job and one column to fill, and
 //! its rows do not wait for each other as the tokens of one row must.
 
-#[cfg(target_arch = "x86_64")]
-mod abreast;
 mod line;
+mod spaced;
 
 use oxteam_base::{Batch, Tensor, Texts};
 
 use self::line::Line;
 use super::TILE;
+use super::numbers::{Floats, Ids, Numbers, Respite};
 use crate::Schema;
 use crate::complaint::{Complaint, quote};
 use crate::field::{Field, Kind};
-use crate::number::{WINDOW, leading_float, leading_id};
+use crate::number::WINDOW;
 use crate::spelling::parse_id;
 use crate::streaming::block::{Content, PADDING, RawRow};
-
-/// A slot that could not be read abreast is not tried for so many tiles.
-const RESPITE: u8 = 15;
 
 /// One reader's memory for tiles.
 #[derive(Default)]
 pub(super) struct Scratch {
     /// The rows of a tile that do not lie in one block.
     text: Vec<u8>,
-    /// By field, what is left of its respite.
-    respites: Vec<u8>,
+    /// By field.
+    respites: Vec<Respite>,
 }
 
 /// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
@@ -39,7 +36,7 @@ pub(super) fn parse_tile(
     batch: &mut Batch,
     complaints: &mut [Option<Complaint>],
 ) {
-    respites.resize(schema.fields.len(), 0);
+    respites.resize(schema.fields.len(), Respite::default());
     let first_row = batch.rows() - rows.len();
     let mut tile = Tile { lines: Lines::new(rows, text), complaints, first_row };
     let [ins_id, content, logkey] = schema.desc.prefixes();
@@ -93,64 +90,6 @@ pub(crate) fn lacks_optional(schema: &Schema, row: &[u8]) -> bool {
     }
     let prefixes = schema.desc.prefixes().into_iter().filter(|has| *has).count();
     slots == prefixes + schema.present(true).filter(|(_, is_there)| *is_there).count()
-}
-
-/// A kind of slot whose usual spellings have a quick reader.
-trait Numbers: Copy {
-    type Value: Copy + Default;
-    fn leading(self, window: &[u8; WINDOW]) -> Option<(Self::Value, usize)>;
-    fn values(column: &mut Tensor) -> &mut Vec<Self::Value>;
-
-    /// Fills `values` with `width` for each line, or returns false and leaves the lines alone.
-    fn abreast(self, lines: &mut Lines<'_>, width: usize, values: &mut [Self::Value]) -> bool;
-}
-
-#[derive(Clone, Copy)]
-struct Ids;
-
-impl Numbers for Ids {
-    type Value = u64;
-
-    #[inline(always)]
-    fn leading(self, window: &[u8; WINDOW]) -> Option<(u64, usize)> {
-        leading_id(window)
-    }
-
-    #[inline(always)]
-    fn values(column: &mut Tensor) -> &mut Vec<u64> {
-        column.ids_mut()
-    }
-
-    fn abreast(self, lines: &mut Lines<'_>, width: usize, values: &mut [u64]) -> bool {
-        cfg_select! {
-            target_arch = "x86_64" => abreast::ids(lines, width, values),
-            _ => false,
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Floats;
-
-impl Numbers for Floats {
-    type Value = f32;
-
-    #[inline(always)]
-    fn leading(self, window: &[u8; WINDOW]) -> Option<(f32, usize)> {
-        leading_float(window)
-    }
-
-    #[inline(always)]
-    fn values(column: &mut Tensor) -> &mut Vec<f32> {
-        column.floats_mut()
-    }
-
-    fn abreast(self, lines: &mut Lines<'_>, width: usize, values: &mut [f32]) -> bool {
-        cfg_select! {
-            target_arch = "x86_64" => abreast::floats(lines, width, values),
-            _ => false,
-        }
-    }
 }
 
 /// The unparsed rest of each row of a tile, as places in one text.
@@ -261,7 +200,7 @@ impl<'a> Tile<'_, 'a> {
         field: &Field,
         columns: &mut [Tensor],
         numbers: N,
-        respite: &mut u8,
+        respite: &mut Respite,
     ) {
         let own = field.column;
         let regular = if field.drop_zeros {
@@ -289,37 +228,36 @@ impl<'a> Tile<'_, 'a> {
         field: &Field,
         column: &mut Tensor,
         numbers: N,
-        respite: &mut u8,
+        respite: &mut Respite,
     ) -> usize {
-        let (values, width) = (N::values(column), field.width.unwrap_or(1));
+        let (lines, width) = (&mut self.lines, field.width.unwrap_or(1));
         // A width that the text cannot hold must not be allocated for.
-        if 2 * width > self.lines.get(0).0.len() {
+        if 2 * width > lines.get(0).0.len() {
             return 0;
         }
-        let (lines, start) = (&mut self.lines, values.len());
-        values.resize(start + lines.len * width, N::Value::default());
-        let rows = if *respite == 0 && numbers.abreast(lines, width, &mut values[start..]) {
-            lines.len
-        } else {
-            *respite = respite.checked_sub(1).unwrap_or(RESPITE);
-            let mut fill = |(row, values): (usize, &mut [N::Value])| {
-                let mut rest = lines.get(row);
-                match rest.0.strip_prefix(b"1 ") {
-                    Some(after) if width == 1 => rest = Line(after),
-                    _ => rest.take(Ids).filter(|count| *count == width as u64).map(drop)?,
+        field.fill_regular(
+            column,
+            N::values,
+            lines.len,
+            #[inline(always)]
+            |values| {
+                if respite.attempt(|| spaced::read(numbers, lines, width, values)) {
+                    return lines.len;
                 }
-                for value in values {
-                    *value = rest.take(numbers)?;
-                }
-                lines.set(row, rest);
-                Some(())
-            };
-            values[start..].chunks_exact_mut(width).enumerate().map_while(&mut fill).count()
-        };
-        values.truncate(start + rows * width);
-        if field.width.is_none() {
-            column.offsets_mut().extend(start as u32 + 1..(start + rows) as u32 + 1);
-        }
-        rows
+                let mut fill = |(row, values): (usize, &mut [N::Value])| {
+                    let mut rest = lines.get(row);
+                    match rest.0.strip_prefix(b"1 ") {
+                        Some(after) if width == 1 => rest = Line(after),
+                        _ => rest.take(Ids).filter(|count| *count == width as u64).map(drop)?,
+                    }
+                    for value in values {
+                        *value = rest.take(numbers)?;
+                    }
+                    lines.set(row, rest);
+                    Some(())
+                };
+                values.chunks_exact_mut(width).enumerate().map_while(&mut fill).count()
+            },
+        )
     }
 }

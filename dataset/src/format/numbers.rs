@@ -1,0 +1,103 @@
+//! The quick readers of ids and floats, for the formats that have a slot in one place in every row.
+
+use oxteam_base::Tensor;
+
+use super::TILE;
+#[cfg(target_arch = "x86_64")]
+use super::abreast;
+use crate::number::{WINDOW, leading_float, leading_id};
+
+/// A value for each row of a tile. Those that a short tile leaves over repeat its first row.
+pub(super) type Each<T> = [T; TILE];
+
+/// Where one slot's values lie in the rows of a tile. They are asked for in order.
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+pub(super) trait Places {
+    /// It has a block's padding after any row.
+    fn text(&self) -> &[u8];
+
+    /// Of each row's value with that number.
+    fn starts(&mut self, place: usize) -> Option<Each<u32>>;
+
+    /// Whether those values all end `at` these places, which have the bytes `next`.
+    fn ends_at(&mut self, place: usize, at: &Each<u32>, next: &Each<u32>) -> bool;
+}
+
+/// The eight bytes at a place. All places that are ever asked for lie within the text's padding.
+#[inline(always)]
+pub(super) fn word(text: &[u8], at: u32) -> u64 {
+    u64::from_le_bytes(text[at as usize..at as usize + 8].as_chunks().0[0])
+}
+
+/// A kind of slot whose usual spellings have a quick reader.
+pub(super) trait Numbers: Copy {
+    type Value: Copy + Default;
+    fn leading(self, window: &[u8; WINDOW]) -> Option<(Self::Value, usize)>;
+    fn values(column: &mut Tensor) -> &mut Vec<Self::Value>;
+
+    /// Fills `values` with `width` for each row, unless any has another spelling.
+    fn abreast(self, places: &mut impl Places, width: usize, values: &mut [Self::Value]) -> bool;
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Ids;
+
+impl Numbers for Ids {
+    type Value = u64;
+
+    #[inline(always)]
+    fn leading(self, window: &[u8; WINDOW]) -> Option<(u64, usize)> {
+        leading_id(window)
+    }
+
+    #[inline(always)]
+    fn values(column: &mut Tensor) -> &mut Vec<u64> {
+        column.ids_mut()
+    }
+
+    fn abreast(self, places: &mut impl Places, width: usize, values: &mut [u64]) -> bool {
+        cfg_select! {
+            target_arch = "x86_64" => abreast::ids(places, width, values),
+            _ => false,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Floats;
+
+impl Numbers for Floats {
+    type Value = f32;
+
+    #[inline(always)]
+    fn leading(self, window: &[u8; WINDOW]) -> Option<(f32, usize)> {
+        leading_float(window)
+    }
+
+    #[inline(always)]
+    fn values(column: &mut Tensor) -> &mut Vec<f32> {
+        column.floats_mut()
+    }
+
+    fn abreast(self, places: &mut impl Places, width: usize, values: &mut [f32]) -> bool {
+        cfg_select! {
+            target_arch = "x86_64" => abreast::floats(places, width, values),
+            _ => false,
+        }
+    }
+}
+
+/// The tiles for which a slot is not read abreast, since that has just failed.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Respite(u8);
+
+impl Respite {
+    const TILES: u8 = 15;
+
+    #[inline(always)]
+    pub fn attempt(&mut self, read: impl FnOnce() -> bool) -> bool {
+        let is_read = self.0 == 0 && read();
+        self.0 = if is_read { 0 } else { self.0.checked_sub(1).unwrap_or(Self::TILES) };
+        is_read
+    }
+}
