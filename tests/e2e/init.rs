@@ -178,6 +178,12 @@ fn classes_and_numbers_can_be_labels_too() {
 }
 
 #[test]
+fn labels_that_a_config_cannot_spell_are_refused() {
+    let data = b"y,x\nk\xe4ufer,1\nk\xf6ufer,2\nk\xe4ufer,3\n";
+    init(data, &["--label", "y"]).1.fails(1, &["not UTF-8", "save the file"]);
+}
+
+#[test]
 fn decimal_commas_between_tabs_must_be_asked_for() {
     let data =
         rows(500, |rng, n| format!("{}\t{}", n % 2, rng.f32() + (n % 2) as f32).replace('.', ","));

@@ -16,7 +16,7 @@ use crate::streaming::block::PADDING;
 // A failed row's place is a window past its end. A count and the three words of an id may follow.
 const _: () = assert!(WINDOW + 7 + 3 * 8 <= PADDING);
 
-pub(super) fn ids(places: &mut impl Places, width: usize, values: &mut [u64]) -> bool {
+pub(super) fn ids(places: impl Places, width: usize, values: &mut [u64]) -> bool {
     with_avx2(
         #[inline(always)]
         |simd| {
@@ -31,7 +31,7 @@ pub(super) fn ids(places: &mut impl Places, width: usize, values: &mut [u64]) ->
     )
 }
 
-pub(super) fn floats(places: &mut impl Places, width: usize, values: &mut [f32]) -> bool {
+pub(super) fn floats(places: impl Places, width: usize, values: &mut [f32]) -> bool {
     with_avx2(
         #[inline(always)]
         |simd| {
@@ -59,15 +59,17 @@ fn with_avx2(read: impl FnOnce(V3) -> bool) -> bool {
 /// `read` moves each place past a number, and gives those numbers and the bytes that follow them.
 #[inline(always)]
 fn read_slot<T: Copy>(
-    places: &mut impl Places,
+    places: impl Places,
     width: usize,
     values: &mut [T],
     read: impl Fn(&[u8], &mut Each<u32>) -> Option<(Each<T>, Each<u32>)>,
 ) -> bool {
+    let Some(mut at) = places.first_starts() else { return false };
     for place in 0..width {
-        let Some(mut at) = places.starts(place) else { return false };
         let Some((numbers, next)) = read(places.text(), &mut at) else { return false };
-        if !places.ends_at(place, &at, &next) {
+        let is_whole = places.ends_at(place, &at, &next);
+        at.iter_mut().for_each(|at| *at += 1);
+        if !is_whole {
             return false;
         } else if width == 1 {
             values.copy_from_slice(&numbers[..values.len()]);
@@ -75,6 +77,7 @@ fn read_slot<T: Copy>(
             values.chunks_exact_mut(width).zip(numbers).for_each(|(row, x)| row[place] = x);
         }
     }
+    places.finish(at);
     true
 }
 

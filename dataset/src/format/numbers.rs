@@ -10,17 +10,20 @@ use crate::number::{WINDOW, leading_float, leading_id};
 /// A value for each row of a tile. Those that a short tile leaves over repeat its first row.
 pub(super) type Each<T> = [T; TILE];
 
-/// Where one slot's values lie in the rows of a tile. They are asked for in order.
+/// Where one slot's values lie in the rows of a tile. One byte parts each from the next.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub(super) trait Places {
     /// It has a block's padding after any row.
     fn text(&self) -> &[u8];
 
-    /// Of each row's value with that number.
-    fn starts(&mut self, place: usize) -> Option<Each<u32>>;
+    /// Of each row's first value.
+    fn first_starts(&self) -> Option<Each<u32>>;
 
-    /// Whether those values all end `at` these places, which have the bytes `next`.
-    fn ends_at(&mut self, place: usize, at: &Each<u32>, next: &Each<u32>) -> bool;
+    /// Whether the values with that number all end `at` these places, which have the bytes `next`.
+    fn ends_at(&self, place: usize, at: &Each<u32>, next: &Each<u32>) -> bool;
+
+    /// All values have been read, and what follows them starts there.
+    fn finish(self, following: Each<u32>);
 }
 
 /// The eight bytes at a place. All places that are ever asked for lie within the text's padding.
@@ -36,7 +39,7 @@ pub(super) trait Numbers: Copy {
     fn values(column: &mut Tensor) -> &mut Vec<Self::Value>;
 
     /// Fills `values` with `width` for each row, unless any has another spelling.
-    fn abreast(self, places: &mut impl Places, width: usize, values: &mut [Self::Value]) -> bool;
+    fn abreast(self, places: impl Places, width: usize, values: &mut [Self::Value]) -> bool;
 }
 
 #[derive(Clone, Copy)]
@@ -55,7 +58,7 @@ impl Numbers for Ids {
         column.ids_mut()
     }
 
-    fn abreast(self, places: &mut impl Places, width: usize, values: &mut [u64]) -> bool {
+    fn abreast(self, places: impl Places, width: usize, values: &mut [u64]) -> bool {
         cfg_select! {
             target_arch = "x86_64" => abreast::ids(places, width, values),
             _ => false,
@@ -79,7 +82,7 @@ impl Numbers for Floats {
         column.floats_mut()
     }
 
-    fn abreast(self, places: &mut impl Places, width: usize, values: &mut [f32]) -> bool {
+    fn abreast(self, places: impl Places, width: usize, values: &mut [f32]) -> bool {
         cfg_select! {
             target_arch = "x86_64" => abreast::floats(places, width, values),
             _ => false,

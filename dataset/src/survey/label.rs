@@ -94,6 +94,12 @@ pub(super) fn describe(
         }
         _ if nearly(known(&answers)) && !(has(-1.0) && has(0.0) && has(1.0)) => answers,
         [(often, common), (seldom, rare), ..] if nearly(often + seldom) => {
+            let is_verbatim = |class: &&String| texts.contains(&Some(class.as_bytes()));
+            if let Some(class) = [common, rare].into_iter().find(|class| !is_verbatim(class)) {
+                return refuse(format!(
+                    "has the text {class:?}, which is not UTF-8; save the file as UTF-8"
+                ));
+            }
             let number = |text: &String| parse_float(text.as_bytes());
             let common_is_greater =
                 number(common).zip(number(rare)).is_some_and(|(common, rare)| common > rare);

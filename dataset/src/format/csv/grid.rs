@@ -1,6 +1,5 @@
 //! A tile whose cells all lie in one block as the file has them, so that numbers can be read abreast.
 
-use std::array::from_fn;
 use std::ptr;
 
 use oxteam_base::Tensor;
@@ -17,6 +16,8 @@ pub(super) struct Grid<'a> {
     /// Each row's place in the text, and its cells' places in the row.
     rows: Each<(u32, &'a [u32])>,
     len: usize,
+    /// The cell after the last that was read, and where it starts.
+    following: Option<(usize, Each<u32>)>,
 }
 
 impl<'a> Grid<'a> {
@@ -32,37 +33,39 @@ impl<'a> Grid<'a> {
             layout: first.layout,
             rows: places,
             len: raw.len(),
+            following: None,
         })
     }
 
     /// Appends all rows to the column of field number `index`, or none.
     pub fn read<N: Numbers>(
-        &self,
+        &mut self,
         numbers: N,
         field: &Field,
         index: usize,
         column: &mut Tensor,
     ) -> bool {
-        let (mut cells, width) =
-            (Columns { grid: self, first: self.layout.starts[index] }, field.width.unwrap_or(1));
-        let fill =
-            |values: &mut _| if numbers.abreast(&mut cells, width, values) { self.len } else { 0 };
-        field.fill_regular(column, N::values, self.len, fill) > 0
+        let (first, width, len) = (self.layout.starts[index], field.width.unwrap_or(1), self.len);
+        let cells = Columns { grid: self, first, width };
+        let fill = |values: &mut _| if numbers.abreast(cells, width, values) { len } else { 0 };
+        field.fill_regular(column, N::values, len, fill) > 0
     }
 
     #[inline(always)]
     fn starts(&self, cell: usize) -> Each<u32> {
-        from_fn(
-            #[inline(always)]
-            |row| self.rows[row].0 + self.rows[row].1[cell],
-        )
+        let mut starts = [0; TILE];
+        for (start, (row, cells)) in starts.iter_mut().zip(&self.rows) {
+            *start = row + cells[cell];
+        }
+        starts
     }
 }
 
 /// One slot's cells.
 struct Columns<'g, 'a> {
-    grid: &'g Grid<'a>,
+    grid: &'g mut Grid<'a>,
     first: usize,
+    width: usize,
 }
 
 impl Places for Columns<'_, '_> {
@@ -72,13 +75,24 @@ impl Places for Columns<'_, '_> {
     }
 
     #[inline(always)]
-    fn starts(&mut self, place: usize) -> Option<Each<u32>> {
-        Some(self.grid.starts(self.first + place))
+    fn first_starts(&self) -> Option<Each<u32>> {
+        match &self.grid.following {
+            Some((cell, starts)) if *cell == self.first => Some(*starts),
+            _ => Some(self.grid.starts(self.first)),
+        }
     }
 
     #[inline(always)]
-    fn ends_at(&mut self, place: usize, at: &Each<u32>, _: &Each<u32>) -> bool {
-        let following = self.grid.starts(self.first + place + 1);
-        at.iter().zip(following).fold(true, |all, (at, following)| all & (at + 1 == following))
+    fn ends_at(&self, place: usize, at: &Each<u32>, _: &Each<u32>) -> bool {
+        let (cell, mut differences) = (self.first + place + 1, 0);
+        for (at, (row, cells)) in at.iter().zip(&self.grid.rows) {
+            differences |= (at + 1) ^ (row + cells[cell]);
+        }
+        differences == 0
+    }
+
+    #[inline(always)]
+    fn finish(self, following: Each<u32>) {
+        self.grid.following = Some((self.first + self.width, following));
     }
 }

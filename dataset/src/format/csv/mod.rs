@@ -143,7 +143,7 @@ pub(super) fn parse_tile(
             rows.iter().for_each(|row| texts.push(row.map_or(&[], |row| row.cell(cell))));
         }
     }
-    let grid = Grid::of(raw, rows);
+    let mut grid = Grid::of(raw, rows);
     cells.respites.resize(schema.fields.len(), Respite::default());
     for (index, (field, respite)) in schema.fields.iter().zip(&mut cells.respites).enumerate() {
         for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
@@ -151,12 +151,12 @@ pub(super) fn parse_tile(
                 texts.push(row.map_or(&[], |row| row.cell(row.layout.starts[index])))
             });
         }
-        let mut abreast = |grid: &Grid<'_>| match field.kind {
+        let mut abreast = |grid: &mut Grid<'_>| match field.kind {
             Kind::Id => grid.read(Ids, field, index, &mut batch.columns[field.column]),
             Kind::Float => grid.read(Floats, field, index, &mut batch.columns[field.column]),
             _ => false,
         };
-        if field.is_plain() && grid.as_ref().is_some_and(|grid| respite.attempt(|| abreast(grid))) {
+        if field.is_plain() && grid.as_mut().is_some_and(|grid| respite.attempt(|| abreast(grid))) {
             continue;
         }
         let mut slot =

@@ -9,8 +9,9 @@ mod spaced;
 use oxteam_base::{Batch, Tensor, Texts};
 
 use self::line::Line;
+use self::spaced::Spaced;
 use super::TILE;
-use super::numbers::{Floats, Ids, Numbers, Respite};
+use super::numbers::{Each, Floats, Ids, Numbers, Respite};
 use crate::Schema;
 use crate::complaint::{Complaint, quote};
 use crate::field::{Field, Kind};
@@ -98,7 +99,7 @@ struct Lines<'a> {
     text: &'a [u8],
     starts: [u32; TILE],
     /// Where the line endings are.
-    ends: [u32; TILE],
+    ends: Each<u32>,
     len: usize,
 }
 
@@ -119,6 +120,8 @@ impl<'a> Lines<'a> {
             copy.extend([0; PADDING]);
             &*copy
         };
+        let first_end = ends[0];
+        ends[rows.len()..].fill(first_end);
         Self { text, starts, ends, len: rows.len() }
     }
 
@@ -241,7 +244,7 @@ impl<'a> Tile<'_, 'a> {
             lines.len,
             #[inline(always)]
             |values| {
-                if respite.attempt(|| spaced::read(numbers, lines, width, values)) {
+                if respite.attempt(|| numbers.abreast(Spaced { lines, width }, width, values)) {
                     return lines.len;
                 }
                 let mut fill = |(row, values): (usize, &mut [N::Value])| {

@@ -2,53 +2,39 @@
 
 use super::Lines;
 use crate::format::TILE;
-use crate::format::numbers::{Each, Numbers, Places, word};
+use crate::format::numbers::{Each, Places, word};
 
-/// Fills `values` with `width` for each line, or returns false and leaves the lines alone.
-#[inline(always)]
-pub(super) fn read<N: Numbers>(
-    numbers: N,
-    lines: &mut Lines<'_>,
-    width: usize,
-    values: &mut [N::Value],
-) -> bool {
-    let mut slot = Spaced { text: lines.text, at: lines.starts, ends: lines.ends, width };
-    slot.at[lines.len..].fill(lines.starts[0]);
-    slot.ends[lines.len..].fill(lines.ends[0]);
-    let is_read = numbers.abreast(&mut slot, width, values);
-    if is_read {
-        lines.starts = slot.at;
-    }
-    is_read
+pub(super) struct Spaced<'l, 'a> {
+    pub lines: &'l mut Lines<'a>,
+    pub width: usize,
 }
 
-struct Spaced<'a> {
-    text: &'a [u8],
-    at: Each<u32>,
-    ends: Each<u32>,
-    width: usize,
-}
-
-impl Places for Spaced<'_> {
+impl Places for Spaced<'_, '_> {
     #[inline(always)]
     fn text(&self) -> &[u8] {
-        self.text
+        self.lines.text
     }
 
     #[inline(always)]
-    fn starts(&mut self, place: usize) -> Option<Each<u32>> {
-        (place > 0 || skip_count(self.text, &mut self.at, self.width)).then_some(self.at)
+    fn first_starts(&self) -> Option<Each<u32>> {
+        let Lines { text, starts: mut at, len, .. } = *self.lines;
+        at[len..].fill(self.lines.starts[0]);
+        skip_count(text, &mut at, self.width).then_some(at)
     }
 
     #[inline(always)]
-    fn ends_at(&mut self, _: usize, at: &Each<u32>, next: &Each<u32>) -> bool {
-        let (ends, mut plain) = (&self.ends, true);
+    fn ends_at(&self, _: usize, at: &Each<u32>, next: &Each<u32>) -> bool {
+        let (ends, mut plain) = (&self.lines.ends, true);
         for row in 0..TILE {
             plain &=
                 (at[row] == ends[row]) | ((at[row] < ends[row]) & (next[row] == u32::from(b' ')));
-            self.at[row] = at[row] + 1;
         }
         plain
+    }
+
+    #[inline(always)]
+    fn finish(self, following: Each<u32>) {
+        self.lines.starts = following;
     }
 }
 
