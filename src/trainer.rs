@@ -11,7 +11,6 @@ use oxteam_workers::{BatchCallback, Line, WorkerRegistry};
 use crate::checkpoint::Resumption;
 use crate::datasets::Datasets;
 use crate::heter::Stages;
-use crate::history::Record;
 use crate::job::Job;
 use crate::lifecycle::{self, Initialized, Mode};
 use crate::model::{Base, Inference, Restored, Saver};
@@ -54,8 +53,8 @@ pub struct MultiTrainer {
     /// The workers' scopes of the last run.
     pub(crate) line: Option<Line>,
     pub(crate) stages: Stages,
-    /// What its runs have measured, and their batches, which the next run goes on from.
-    pub(crate) history: (Vec<Record>, u64),
+    /// The records and the batches of its runs, which the next run goes on from.
+    pub(crate) history: (usize, u64),
     pub(crate) workers: WorkerRegistry,
     pub(crate) on_batch: Vec<Box<BatchCallback>>,
     pub(crate) on_epoch: Vec<Box<EpochCallback>>,

@@ -2,11 +2,12 @@
 
 mod chart;
 mod events;
+mod outline;
 mod page;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, BufWriter, IntoInnerError, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -14,6 +15,7 @@ use oxteam_base::IoContext;
 use oxteam_engine::TableSize;
 use serde::{Deserialize, Serialize};
 
+use self::outline::Outline;
 pub(crate) use self::page::{Calibration, Summary};
 use crate::{Error, Metrics, Result};
 
@@ -101,27 +103,32 @@ pub(crate) struct History {
     folder: PathBuf,
     lines: File,
     events: File,
-    pub records: Vec<Record>,
+    outline: Outline,
+    /// The records in the files.
+    pub count: usize,
 }
 
 impl History {
-    /// The first so many records of an earlier run, as far as they are still there.
-    pub fn read(folder: &Path, count: usize) -> Vec<Record> {
-        let lines = File::open(folder.join(LINES))
-            .into_iter()
-            .flat_map(|file| BufReader::new(file).lines());
-        lines.map_while(|line| serde_json::from_str(&line.ok()?).ok()).take(count).collect()
-    }
-
-    /// Starts the files again with these records. An older page goes, as it is another run's.
-    pub fn open(folder: &Path, records: Vec<Record>) -> Result<Self> {
+    /// Starts the files again with the first `count` records of an earlier run, as far as they are
+    /// still there. An older page goes, as it is another run's.
+    pub fn open(folder: &Path, count: usize) -> Result<Self> {
         fs::create_dir_all(folder).cannot("create", folder)?;
         let _ = fs::remove_file(folder.join(PAGE));
-        let lines = records.iter().map(line_of).collect::<Result<Vec<_>>>()?;
-        let events = [events::head()].into_iter().chain(records.iter().map(events::of_record));
-        let lines = replace(&folder.join(LINES), &lines.concat())?;
-        let events = replace(&folder.join(EVENTS), &events.collect::<Vec<_>>().concat())?;
-        Ok(Self { folder: folder.to_owned(), lines, events, records })
+        let earlier = || {
+            let lines = File::open(folder.join(LINES))
+                .into_iter()
+                .flat_map(|file| BufReader::new(file).lines());
+            lines.map_while(|line| serde_json::from_str::<Record>(&line.ok()?).ok()).take(count)
+        };
+        let events = [events::head()].into_iter().chain(earlier().map(|it| events::of_record(&it)));
+        let events = replace(&folder.join(EVENTS), events.map(Ok))?;
+        let (mut outline, mut count) = (Outline::default(), 0);
+        let carry_over = |record: Record| {
+            count += 1;
+            line_of(&record).inspect(|_| outline.push(record))
+        };
+        let lines = replace(&folder.join(LINES), earlier().map(carry_over))?;
+        Ok(Self { folder: folder.to_owned(), lines, events, outline, count })
     }
 
     pub fn push(&mut self, record: Record) -> Result<()> {
@@ -129,14 +136,16 @@ impl History {
         self.events
             .write_all(&events::of_record(&record))
             .cannot("write", &self.folder.join(EVENTS))?;
-        self.records.push(record);
+        self.outline.push(record);
+        self.count += 1;
         Ok(())
     }
 
     /// Returns the page's path.
     pub fn write_page(&self, summary: &Summary<'_>) -> Result<PathBuf> {
         let path = self.folder.join(PAGE);
-        replace(&path, page::write(summary, &self.records).as_bytes()).map(|_| path)
+        replace(&path, [Ok(page::write(summary, &self.outline.records()).into_bytes())])
+            .map(|_| path)
     }
 }
 
@@ -145,11 +154,16 @@ fn line_of(record: &Record) -> Result<Vec<u8>> {
 }
 
 /// A reader, or a run that resumes after a crash, finds the old content or the new.
-fn replace(path: &Path, content: &[u8]) -> Result<File> {
+fn replace(path: &Path, pieces: impl IntoIterator<Item = Result<Vec<u8>>>) -> Result<File> {
     let draft = path.with_file_name(".history.new");
-    let attempt = || {
-        let mut file = File::create(&draft)?;
-        file.write_all(content).and_then(|()| fs::rename(&draft, path)).map(|()| file)
+    let attempt = || -> Result<File> {
+        let mut file = BufWriter::new(File::create(&draft)?);
+        for piece in pieces {
+            file.write_all(&piece?)?;
+        }
+        let file = file.into_inner().map_err(IntoInnerError::into_error)?;
+        fs::rename(&draft, path)?;
+        Ok(file)
     };
     attempt().inspect_err(|_| _ = fs::remove_file(&draft)).cannot("write", path)
 }

@@ -119,10 +119,9 @@ impl<'a> Run<'a> {
         }
         let writes_history = training && job.team.group.rank() == 0 && job.ranks.rank == 0;
         if let Some(folder) = desc.trainer.output.as_ref().filter(|_| writes_history) {
-            let earlier = resumption
-                .map_or_else(|| history.0.clone(), |_| History::read(folder, progress.records));
-            progress.records = earlier.len();
-            self.watch.history = Some(History::open(folder, earlier)?);
+            let history =
+                History::open(folder, resumption.map_or(history.0, |_| progress.records))?;
+            progress.records = self.watch.history.insert(history).count;
         }
         self.keeper.iter_mut().for_each(Keeper::restart_periods);
         Ok(())
@@ -225,9 +224,9 @@ impl Drop for Run<'_> {
                 .fail(&Error::new(ErrorKind::Cancelled, "its run was dropped before the end"));
         }
         if self.setup.mode == Mode::Train {
-            let records = self.watch.history.take().map(|history| history.records);
-            let earlier = std::mem::take(&mut self.trainer.history.0);
-            self.trainer.history = (records.unwrap_or(earlier), self.progress.batches);
+            let records = self.watch.history.take().map(|history| history.count);
+            self.trainer.history =
+                (records.unwrap_or(self.trainer.history.0), self.progress.batches);
         }
         self.trainer.end_run();
     }

@@ -193,7 +193,7 @@ impl Watch {
         }
         let Some(history) = &mut self.history else { return Ok(()) };
         history.push(record)?;
-        progress.records = history.records.len();
+        progress.records = history.count;
         if self.page_written.is_some_and(|written| written.elapsed() >= PAGE_PERIOD) {
             let state = format!(
                 "Not finished: at batch {}, in epoch {}.",

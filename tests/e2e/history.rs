@@ -114,6 +114,20 @@ fn a_resumed_run_goes_on_with_its_history_and_its_best_model() {
 }
 
 #[test]
+fn a_trainers_next_run_goes_on_with_its_history() {
+    let folder = folder();
+    let mut desc = folder.desc(&WATCHED[..2]);
+    desc.trainer.output = Some(folder.path("out"));
+    let mut trainer = MultiTrainer::new(desc).unwrap();
+    let [first, both] = [(); 2].map(|()| trainer.train().map(|_| records(&folder)).unwrap());
+    assert!(both.starts_with(&first));
+    assert_eq!(
+        (&first.last().unwrap()["batches"], &both.last().unwrap()["batches"]),
+        (&100.into(), &200.into())
+    );
+}
+
+#[test]
 fn early_stopping_keeps_the_model_of_the_best_evaluation() {
     let folder = folder();
     // The held-out labels are the opposite, so each evaluation is worse than the first.
