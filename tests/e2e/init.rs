@@ -184,6 +184,11 @@ fn labels_that_a_config_cannot_spell_are_refused() {
 }
 
 #[test]
+fn a_header_without_names_is_refused() {
+    init("\"\n\"\x01\x01\x0b\n \n 2", &["--label", "1"]).1.fails(1, &["header names no column"]);
+}
+
+#[test]
 fn decimal_commas_between_tabs_must_be_asked_for() {
     let data =
         rows(500, |rng, n| format!("{}\t{}", n % 2, rng.f32() + (n % 2) as f32).replace('.', ","));

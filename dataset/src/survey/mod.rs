@@ -81,6 +81,9 @@ impl Survey {
         let piped =
             DatasetDesc { pipe_command: hints.pipe_command.clone(), ..DatasetDesc::default() };
         let mut outline = sniff::outline(&files, &piped, hints.label.as_deref(), storage, cancel)?;
+        if outline.desc.slots.iter().all(|slot| slot.kind == SlotType::Skip) {
+            return Err(Error::data("the header names no column; name them, or remove it"));
+        }
         outline.desc.decimal_comma =
             (hints.decimal_comma && outline.desc.format.separator().is_some()).then_some(true);
         outline.desc.pipe_command = piped.pipe_command;
