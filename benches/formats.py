@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from run import BINARY, ROOT
+from run import BINARY, ROOT, prepare
 
 DENSE, SPARSE = 13, 26
 NAMES = ["id", "label", *(f"I{n + 1}" for n in range(DENSE)), *(f"C{n + 1}" for n in range(SPARSE))]
@@ -138,14 +138,9 @@ def list_cases(source: Path, target: Path, baseline: Path | None) -> list[Case]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, metavar="WORK_DIR", help="the folder of setup.sh")
     parser.add_argument("--baseline", type=Path, help="another oxteam binary to time on MultiSlot")
-    parser.add_argument("--rounds", type=int, default=9)
-    args = parser.parse_args()
-    source, target = args.work.resolve() / "data/train", args.work.resolve() / "formats"
-    if args.rounds < 1 or not source.is_dir():
-        parser.error("run setup.sh on WORK_DIR first, and ask for one round or more")
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    args = prepare(parser, rounds=9)
+    source, target = args.work / "data/train", args.work / "formats"
     convert(source, target)
     rows = sum(part.read_bytes().count(b"\n") for part in source.iterdir())
 

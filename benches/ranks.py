@@ -15,7 +15,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from run import BINARY, ROOT, Sample, build_bench, median, run_oxteam
+from run import BINARY, ROOT, Sample, build_bench, median, prepare, run_oxteam
 
 OPEN_MPI = (
     "mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none"
@@ -108,14 +108,8 @@ def print_model(data: Path, two_ranks_rate: float) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, metavar="WORK_DIR", help="the folder of setup.sh")
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    work = args.work.resolve()
-    if args.rounds < 1 or not (work / "data/train").is_dir():
-        parser.error("run setup.sh on WORK_DIR first, and ask for one round or more")
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    args = prepare(argparse.ArgumentParser(description=__doc__), rounds=5)
+    work = args.work
     rate = print_training(work, args.rounds)
     print_collectives()
     print_model(work / "data", rate)

@@ -172,17 +172,24 @@ def print_table(
     return leads
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def prepare(parser: argparse.ArgumentParser, rounds: int) -> argparse.Namespace:
+    """Parses the command line, with `work` and `rounds` added, and builds the binary."""
     parser.add_argument("work", type=Path, metavar="WORK_DIR", help="the folder of setup.sh")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the leads")
+    parser.add_argument("--rounds", type=int, default=rounds)
     args = parser.parse_args()
-    work = args.work.resolve()
-    if args.rounds < 1 or not (work / "data/train").is_dir():
+    args.work = args.work.resolve()
+    if args.rounds < 1 or not (args.work / "data/train").is_dir():
         parser.error("run setup.sh on WORK_DIR first, and ask for one round or more")
     subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    return args
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="also draw the leads")
+    args = prepare(parser, rounds=3)
+    work = args.work
 
     results: dict[tuple[str, str, str], list[Sample]] = defaultdict(list)
     for round_ in range(args.rounds):

@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from run import BINARY, ROOT, data_of, run_oxteam
+from run import BINARY, ROOT, data_of, prepare, run_oxteam
 
 SLOTS, FILES, ROWS_PER_FILE, IDS_PER_SLOT = 100, 4, 10_000, 20_000
 TRAFFIC = """
@@ -89,12 +89,8 @@ def print_locks(work: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("work", type=Path, metavar="WORK_DIR", help="the folder of setup.sh")
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    work = args.work.resolve()
-    subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
+    args = prepare(argparse.ArgumentParser(description=__doc__), rounds=3)
+    work = args.work
     tenfold = work / "data-tenfold"
     if not (tenfold / "train").is_dir():
         (tenfold / "train").mkdir(parents=True)
