@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use oxteam_dataset::{DatasetDesc, Format, SlotDesc, trial};
+use oxteam_dataset::{Format, trial};
 
 libfuzzer_sys::fuzz_target!(|input: ([bool; 5], &[u8])| {
     let ([tabs, header, quotes, content, given_header], bytes) = input;
@@ -13,10 +13,6 @@ libfuzzer_sys::fuzz_target!(|input: ([bool; 5], &[u8])| {
         &[names, bytes].concat(),
     );
 
-    // Bytes become the characters of numbers, so that nearly every input reaches their readers.
-    let text: Vec<u8> =
-        bytes.iter().map(|byte| b"01234567891,1,.-\n"[usize::from(*byte) % 17]).collect();
-    let mut slots = [SlotDesc::id("id"), SlotDesc::float("x").width(1 + usize::from(content))];
-    slots.rotate_left(quotes.into());
-    let _ = trial::parse(&DatasetDesc::new(slots).format(Format::Csv).header(false), &text);
+    let (desc, text) = oxteam_fuzz::numbers(bytes, b',', content, quotes);
+    let _ = trial::parse(&desc.format(Format::Csv).header(false), &text);
 });

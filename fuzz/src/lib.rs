@@ -1,10 +1,21 @@
-//! Changes to whole files, for formats in which random bytes never get past the first check.
+//! Inputs for formats in which random bytes never get past the first check.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
+use oxteam_dataset::{DatasetDesc, SlotDesc};
+
+/// An id slot and a float slot, and `bytes` as the characters of numbers, so that nearly every
+/// input reaches their readers.
+pub fn numbers(bytes: &[u8], separator: u8, wide: bool, id_last: bool) -> (DatasetDesc, Vec<u8>) {
+    let characters = b"01234567891 1 .-\n".map(|it| if it == b' ' { separator } else { it });
+    let text = bytes.iter().map(|byte| characters[usize::from(*byte) % characters.len()]);
+    let mut slots = [SlotDesc::id("id"), SlotDesc::float("x").width(1 + usize::from(wide))];
+    slots.rotate_left(id_last.into());
+    (DatasetDesc::new(slots), text.collect())
+}
 
 /// One change. Places wrap around the file's length.
 #[derive(Arbitrary, Debug)]
