@@ -223,7 +223,7 @@ impl Job {
 
 /// Ranks on one machine divide its cores, unless the launcher has done so.
 fn share_cores(desc: &mut TrainerDesc, neighbours: usize) {
-    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    let allowed = oxteam_base::cores();
     let processors = std::fs::read_to_string("/proc/cpuinfo")
         .map_or(0, |text| text.lines().filter(|line| line.starts_with("processor")).count());
     let pinned_to = oxteam_collective::allowed_cores().filter(|cores| *cores < processors);

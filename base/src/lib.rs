@@ -17,7 +17,7 @@ pub use batch::{Batch, Origin, Rule, Slot, Texts, Transform};
 pub use cancel::{Cancel, Monitor, Subscription};
 pub use error::{Error, ErrorKind, IoContext, Result};
 pub use pages::{Pages, prefer_huge_pages};
-pub use supervisor::{Threads, catch_panic, run_scoped};
+pub use supervisor::{Threads, catch_panic, cores, run_scoped};
 pub use tensor::{Dtype, Tensor, ValueType};
 pub use timed_mutex::{TimedGuard, TimedMutex};
 

@@ -80,6 +80,11 @@ fn cannot_start(error: std::io::Error) -> Error {
     Error::from(error).context("cannot start a thread (lower dataset.readers or dump.file_num)")
 }
 
+/// The cores that this process may use, or one if the system does not say.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -119,7 +119,7 @@ fn is_optimizers(array: &StateArray) -> bool {
 
 /// The threads that read or write one file each.
 fn file_threads(files: usize) -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from).min(8).min(files)
+    oxteam_base::cores().min(8).min(files)
 }
 
 fn all_finite(values: &[f32]) -> bool {

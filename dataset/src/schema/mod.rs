@@ -113,9 +113,7 @@ impl Schema {
 
     /// The number of readers, and so of workers.
     pub fn readers(&self) -> usize {
-        self.desc
-            .readers
-            .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+        self.desc.readers.unwrap_or_else(oxteam_base::cores)
     }
 
     /// Stands in for a bad row until it is removed, so that the columns stay aligned.

@@ -210,9 +210,8 @@ impl Stats {
             }
             Ok(())
         };
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         if all.len() >= 2 * EACH_THREAD {
-            let size = all.len().div_ceil(cores()).max(EACH_THREAD);
+            let size = all.len().div_ceil(oxteam_base::cores()).max(EACH_THREAD);
             run_scoped(
                 &Cancel::default(),
                 "stats",

@@ -102,7 +102,7 @@ pub(super) fn gather_row(row: &mut [f32], widths: &[usize], arrays: &[&[f32]], p
 }
 
 pub(super) fn sort_ids(mut ids: Vec<u64>) -> Vec<u64> {
-    sort(&mut ids, std::thread::available_parallelism().map_or(1, usize::from));
+    sort(&mut ids, oxteam_base::cores());
     ids
 }
 

@@ -305,7 +305,7 @@ fn fixed_stripes(
     let each = (rows as usize).div_ceil(STRIPES * shard.size) * template.len();
     let mut stripes = Pages::several(STRIPES, 4 * each)?;
     // A thread is worth starting for a quarter of a million floats.
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(1 + (each >> 13));
+    let threads = oxteam_base::cores().min(1 + (each >> 13));
     let share = STRIPES.div_ceil(threads);
     let fill = |first: usize, stripes: &mut [Pages]| {
         for (stripe, pages) in (first as u64..).zip(stripes) {

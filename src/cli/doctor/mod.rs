@@ -87,7 +87,7 @@ fn examine_gpus(findings: &mut Findings, gpus: Vec<String>, usable: bool) -> Res
 }
 
 fn describe_cpu() -> String {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cores = oxteam_base::cores();
     format!(
         "{}, {cores} core(s) available, kernels use {}",
         std::env::consts::ARCH,

@@ -1,9 +1,8 @@
 //! One row's tokens, one after another.
 
-use super::Ids;
-use super::Numbers;
 use crate::complaint::{Complaint, quote};
 use crate::field::{Field, IfMissing};
+use crate::format::numbers::{Ids, Numbers};
 use crate::number::WINDOW;
 use crate::spelling::parse_id;
 
