@@ -55,6 +55,7 @@ impl Datasets {
             .filter(|_| skips)
             .map(|path| Arc::new(Rejects::new(path)));
         let settings = Settings {
+            pool: oxteam_base::Pool::default(), // SHIM: pass the pool of the trainer
             seed: desc.trainer.seed,
             storage: desc.storage.clone(),
             rejects: rejects.clone(),

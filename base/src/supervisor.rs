@@ -63,7 +63,7 @@ pub fn catch_panic<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(job)).unwrap_or_else(|payload| Err(panic_error(payload.as_ref())))
 }
 
-fn supervise(cancel: &Cancel, job: impl FnOnce() -> Result<()>) {
+pub(crate) fn supervise(cancel: &Cancel, job: impl FnOnce() -> Result<()>) {
     if let Err(error) = catch_panic(job) {
         cancel.fail(error);
     }
@@ -76,7 +76,7 @@ fn panic_error(payload: &(dyn Any + Send)) -> Error {
     Error::new(ErrorKind::Panic, format!("{name} panicked: {message}"))
 }
 
-fn cannot_start(error: std::io::Error) -> Error {
+pub(crate) fn cannot_start(error: std::io::Error) -> Error {
     Error::from(error).context("cannot start a thread (lower dataset.readers or dump.file_num)")
 }
 

@@ -47,6 +47,8 @@ pub struct Settings {
     pub rejects: Option<Arc<Rejects>>,
     /// The ranks that share the rows, if there are several.
     pub ranks: Option<Ranks>,
+    /// The threads for bulk work.
+    pub pool: oxteam_base::Pool,
 }
 
 /// The shuffles so far.

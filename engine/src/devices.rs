@@ -19,6 +19,8 @@ pub struct Devices {
     pub neighbours: Shard,
     /// The bytes of host memory that the process may use.
     pub memory_limit: Option<f64>,
+    /// The threads for bulk work.
+    pub pool: oxteam_base::Pool,
 }
 
 impl Devices {
