@@ -41,6 +41,7 @@ mod storage;
 mod support;
 mod system;
 mod transforms;
+mod tutorial;
 mod upkeep;
 mod warnings;
 mod weights;
