@@ -4,7 +4,7 @@ use std::fmt;
 
 use oxteam_base::{Error, Result};
 
-use crate::Bytes;
+use crate::bytes::Bytes;
 
 /// What an [`Array`]'s elements are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub enum ElementType {
     U8,
 }
 
-/// How the ranks' elements become one. Integers wrap around.
+/// How a reduction combines the ranks' elements. Integers wrap around on overflow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Reduce {
@@ -102,9 +102,9 @@ fn reduce<T: Element>(parts: &[Bytes], how: Reduce) -> Bytes {
     for first in parts[0].view::<T>().chunks(PIECE) {
         let start = result.len();
         result.extend_from_slice(first);
-        parts[1..]
-            .iter()
-            .for_each(|part| T::fold(&mut result[start..], &part.view()[start..], how));
+        for part in &parts[1..] {
+            T::fold(&mut result[start..], &part.view()[start..], how);
+        }
     }
     result.into()
 }
@@ -121,13 +121,10 @@ impl Array {
     /// Takes the values without copying them. There must be as many as the shape holds.
     pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self> {
         let shape = shape.into();
-        if shape.iter().try_fold(1, |count: usize, size| count.checked_mul(*size))
-            != Some(values.len())
-        {
-            return Err(Error::config(format!(
-                "the shape {shape:?} does not hold {} value(s)",
-                values.len()
-            )));
+        let count = values.len();
+        if shape.iter().copied().try_fold(1, usize::checked_mul) != Some(count) {
+            let problem = format!("the shape {shape:?} does not hold {count} value(s)");
+            return Err(Error::config(problem));
         }
         Ok(Self { element_type: T::TYPE, shape, bytes: values.into() })
     }
@@ -144,24 +141,30 @@ impl Array {
 
     /// Its elements, if they are of this type.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
-        match self.element_type == T::TYPE {
-            true => Ok(self.bytes.view()),
-            false => Err(Error::config(format!(
-                "the array holds {}, not {}",
-                self.element_type,
-                T::TYPE
-            ))),
+        let (held, wanted) = (self.element_type, T::TYPE);
+        if held != wanted {
+            return Err(Error::config(format!("the array holds {held}, not {wanted}")));
         }
+        Ok(self.bytes.view())
     }
 
-    /// Of this type, with another shape and content.
-    pub(crate) fn like(&self, shape: Vec<usize>, bytes: Bytes) -> Self {
-        Self { element_type: self.element_type, shape, bytes }
+    /// An array of the same type and shape, with other elements.
+    pub(crate) fn with_bytes(self, bytes: Bytes) -> Self {
+        Self { bytes, ..self }
+    }
+
+    /// An array of the same type and shape of row, with other rows.
+    pub(crate) fn with_rows(&self, rows: usize, bytes: Bytes) -> Self {
+        Self { element_type: self.element_type, shape: [&[rows], self.row_shape()].concat(), bytes }
+    }
+
+    pub(crate) fn row_shape(&self) -> &[usize] {
+        self.shape.get(1..).unwrap_or_default()
     }
 }
 
 impl<T: Element> From<Vec<T>> for Array {
-    /// With one dimension.
+    /// Makes an array of one dimension.
     fn from(values: Vec<T>) -> Self {
         Self { element_type: T::TYPE, shape: vec![values.len()], bytes: values.into() }
     }

@@ -4,33 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use oxteam_base::{Error, Result, setters};
+use oxteam_base::{Error, Result};
 use parking_lot::Mutex;
 
-use crate::mailbox::{Endpoint, Mailbox, Transport};
-use crate::mpi::Mpi;
-use crate::{Group, Launch};
-
-/// How the groups of a [`Cluster`] work.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct GroupOptions {
-    /// How long a call waits for the other ranks (ten minutes). Past it, every rank's calls fail.
-    pub timeout: Duration,
-    /// With a GPU's number, arrays travel through that GPU's memory and NCCL. Either all ranks
-    /// give one or none does, and no two may share a GPU.
-    pub gpu: Option<usize>,
-}
-
-impl Default for GroupOptions {
-    fn default() -> Self {
-        Self { timeout: Duration::from_secs(600), gpu: None }
-    }
-}
-
-impl GroupOptions {
-    setters! { value timeout: Duration, some gpu: usize }
-}
+use crate::group::{Group, GroupOptions};
+use crate::launcher::Launch;
+use crate::transport::Endpoint;
 
 /// One rank of a job: a thread or a process. Clones are the same rank.
 ///
@@ -47,24 +26,18 @@ struct Shared {
 
 #[derive(Default)]
 struct Registry {
-    /// By ring id, those that this rank is in.
+    /// The groups that this rank is in, by ring id.
     groups: BTreeMap<usize, Group>,
     options: GroupOptions,
     next_ring: usize,
-    /// All groups so far. It keeps their messages apart, even where ring ids repeat.
-    made: u64,
+    /// The id of the latest group. Unlike ring ids, these are never used again.
+    last_id: u64,
 }
 
 impl Cluster {
     /// The ranks of a job within this process, one for each of your threads.
     pub fn threads(size: usize) -> Vec<Self> {
-        let mailboxes: Arc<[Arc<Mailbox>]> = (0..size).map(|_| Arc::default()).collect();
-        let endpoint = |rank: usize| {
-            let (mailbox, transport) =
-                (Arc::clone(&mailboxes[rank]), Transport::Threads(Arc::clone(&mailboxes)));
-            Self::new(Endpoint { rank, size, mailbox, transport })
-        };
-        (0..size).map(endpoint).collect()
+        Endpoint::threads(size).map(Self::new).collect()
     }
 
     /// This process's rank under `mpirun` or `srun`. Without a launcher it is the only one, and
@@ -76,21 +49,11 @@ impl Cluster {
         Self::launched_within(GroupOptions::default().timeout)
     }
 
-    /// As [`launched`](Self::launched), which gives the other ranks ten minutes to start.
+    /// Like [`launched`](Self::launched), but waits `timeout` for the other ranks, not ten minutes.
     pub fn launched_within(timeout: Duration) -> Result<Self> {
         static LAUNCHED: OnceLock<Result<Cluster>> = OnceLock::new();
         let Some(launch) = Launch::detect() else { return Ok(Self::threads(1).remove(0)) };
-        let start = || {
-            let mpi = Mpi::start(launch, timeout)?;
-            let mailbox = Arc::clone(&mpi.mailbox);
-            Ok(Self::new(Endpoint {
-                rank: mpi.rank,
-                size: mpi.size,
-                mailbox,
-                transport: Transport::Mpi(mpi),
-            }))
-        };
-        LAUNCHED.get_or_init(start).clone()
+        LAUNCHED.get_or_init(|| Endpoint::mpi(launch, timeout).map(Self::new)).clone()
     }
 
     fn new(endpoint: Endpoint) -> Self {
@@ -111,11 +74,10 @@ impl Cluster {
     pub fn init(&self, options: GroupOptions) -> Result<Group> {
         let mut registry = self.0.registry.lock();
         if !registry.groups.is_empty() {
-            return Err(Error::config(
-                "the cluster is initialised already; call destroy_all first",
-            ));
+            let problem = "the cluster is initialised already; call destroy_all first";
+            return Err(Error::config(problem));
         }
-        let world = self.connect(&mut registry, "ring 0", &options)?;
+        let world = self.connect_all(&mut registry, "ring 0", &options)?;
         (registry.options, registry.next_ring) = (options, 1);
         Ok(registry.groups.entry(0).or_insert(world).clone())
     }
@@ -125,8 +87,8 @@ impl Cluster {
         self.0.registry.lock().groups.contains_key(&0)
     }
 
-    /// Makes a group under the next ring id. Every rank of the cluster calls it alike, and those
-    /// that are not in it get `None`. A member's rank is its place among `ranks` in ascending order.
+    /// Makes a group under the next ring id. Every rank of the cluster calls it with the same
+    /// `ranks`, and those that are not among them get `None`. Members are numbered in ascending order.
     pub fn new_group(&self, ranks: &[usize]) -> Result<Option<Group>> {
         let (world, mut members) = (self.group(0)?, ranks.to_vec());
         members.sort_unstable();
@@ -135,35 +97,30 @@ impl Cluster {
         let problem = (!usable).then(|| {
             format!("a group takes one rank or more, each once and below {}", self.size())
         });
-        world.agree(&format!("new_group of {members:?}"), problem)?;
+        world.agree(format!("new_group of {members:?}"), problem)?;
         let mut registry = self.0.registry.lock();
         let ring = registry.next_ring;
-        (registry.next_ring, registry.made) = (ring + 1, registry.made + 1);
+        (registry.next_ring, registry.last_id) = (ring + 1, registry.last_id + 1);
         if !members.contains(&self.rank()) {
             return Ok(None);
         }
-        let group = Group::connect(
-            &self.0.endpoint,
-            registry.made,
-            (ring, format!("ring {ring}")),
-            members,
-            &registry.options,
-        )?;
+        let (id, name) = (registry.last_id, format!("ring {ring}"));
+        let group = Group::connect(&self.0.endpoint, id, ring, &name, members, &registry.options)?;
         Ok(Some(registry.groups.entry(ring).or_insert(group).clone()))
     }
 
     /// The group of that ring id, if this rank is in it.
     pub fn group(&self, ring_id: usize) -> Result<Group> {
         let registry = self.0.registry.lock();
-        registry.groups.get(&ring_id).cloned().ok_or_else(|| match registry.groups.is_empty() {
-            true => Error::config("the cluster is not initialised; call init first"),
-            false => {
-                Error::config(format!("rank {} is in no group with ring id {ring_id}", self.rank()))
-            }
+        if registry.groups.is_empty() {
+            return Err(Error::config("the cluster is not initialised; call init first"));
+        }
+        registry.groups.get(&ring_id).cloned().ok_or_else(|| {
+            Error::config(format!("rank {} is in no group with ring id {ring_id}", self.rank()))
         })
     }
 
-    /// Ends a group on this rank, and with ring 0 all of them. Tasks that have started still finish.
+    /// Ends a group on this rank. Ending ring 0 ends them all. Tasks that have started still finish.
     pub fn destroy_group(&self, group: &Group) -> Result<()> {
         group.check_alive()?;
         let mut registry = self.0.registry.lock();
@@ -180,7 +137,7 @@ impl Cluster {
     /// A group of all ranks that has no ring id, and needs no `init`.
     #[doc(hidden)]
     pub fn private_group(&self, name: &str, options: &GroupOptions) -> Result<Group> {
-        self.connect(&mut self.0.registry.lock(), name, options)
+        self.connect_all(&mut self.0.registry.lock(), name, options)
     }
 
     /// Ends every rank's calls with this cause.
@@ -189,19 +146,14 @@ impl Cluster {
         self.0.endpoint.fail(cause);
     }
 
-    fn connect(
+    fn connect_all(
         &self,
         registry: &mut Registry,
         name: &str,
         options: &GroupOptions,
     ) -> Result<Group> {
-        registry.made += 1;
-        Group::connect(
-            &self.0.endpoint,
-            registry.made,
-            (0, name.to_owned()),
-            (0..self.size()).collect(),
-            options,
-        )
+        registry.last_id += 1;
+        let members = (0..self.size()).collect();
+        Group::connect(&self.0.endpoint, registry.last_id, 0, name, members, options)
     }
 }

@@ -1,18 +1,23 @@
-//! The calls of NCCL and of the CUDA driver that we need, loaded at run time. Their types and
-//! values are those of `nccl.h` and `cuda.h`.
+//! The NCCL calls that we need, loaded at run time. Their types and values are those of `nccl.h`.
+//!
+//! cudarc's binding is of no use here, since it never looks for `libnccl.so.2`, which is the only
+//! name that NVIDIA's wheel has.
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use cudarc::driver::sys::CUstream;
 use libloading::Library;
-use oxteam_base::{Error, ErrorKind, Result, libraries};
+use oxteam_base::libraries::nvidia_folders;
+use oxteam_base::{Error, Result};
 
-use crate::{ElementType, Reduce};
+use crate::array::{ElementType, Reduce};
+use crate::bytes::Bytes;
+use crate::error::device_error;
 
-pub(super) type Handle = *mut c_void;
-/// `CUDA_ERROR_NOT_READY`.
-pub(super) const NOT_READY: c_int = 600;
+/// `ncclComm_t`.
+pub(super) type Comm = *mut c_void;
 /// `ncclInProgress`.
 pub(super) const IN_PROGRESS: c_int = 7;
 const INVALID_USAGE: c_int = 5;
@@ -22,21 +27,21 @@ const OLDEST_VERSION: c_int = 2700;
 /// `ncclUniqueId`, which the ranks of one communicator share.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct UniqueId(pub [u8; 128]);
+pub(crate) struct UniqueId([u8; 128]);
 
 macro_rules! functions {
-    ($type:ident { $($field:ident = $name:literal ($($argument:ty),*) $(-> $result:ty)?;)* }) => {
-        pub(super) struct $type {
+    ($($field:ident = $name:literal ($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        pub(super) struct Nccl {
             $(pub $field: unsafe extern "C" fn($($argument),*) -> functions!(@ $($result)?),)*
         }
 
-        impl $type {
-            fn new(library: Library, title: &str) -> Result<Self> {
-                let lacks = |name: &str| device_error(format!("{title} is too old, as it lacks {name}; update it"));
+        impl Nccl {
+            fn new(library: Library) -> Result<Self> {
+                let lacks = |name| device_error(format!("NCCL is too old, as it lacks {name}; update it"));
                 // SAFETY: each type is the one in the header, and the library is never unloaded.
-                let this = unsafe { Self { $($field: *library.get($name.as_bytes()).map_err(|_| lacks($name))?),* } };
+                let nccl = unsafe { Self { $($field: *library.get($name.as_bytes()).map_err(|_| lacks($name))?),* } };
                 std::mem::forget(library);
-                Ok(this)
+                Ok(nccl)
             }
         }
     };
@@ -44,87 +49,42 @@ macro_rules! functions {
     (@ $result:ty) => { $result };
 }
 
-functions!(Driver {
-    init = "cuInit" (c_uint);
-    device_get = "cuDeviceGet" (*mut c_int, c_int);
-    device_count = "cuDeviceGetCount" (*mut c_int);
-    retain = "cuDevicePrimaryCtxRetain" (*mut Handle, c_int);
-    release = "cuDevicePrimaryCtxRelease_v2" (c_int);
-    push = "cuCtxPushCurrent_v2" (Handle);
-    pop = "cuCtxPopCurrent_v2" (*mut Handle);
-    allocate = "cuMemAlloc_v2" (*mut u64, usize);
-    free = "cuMemFree_v2" (u64);
-    upload = "cuMemcpyHtoDAsync_v2" (u64, *const u8, usize, Handle);
-    download = "cuMemcpyDtoHAsync_v2" (*mut u8, u64, usize, Handle);
-    stream_create = "cuStreamCreate" (*mut Handle, c_uint);
-    stream_destroy = "cuStreamDestroy_v2" (Handle);
-    stream_query = "cuStreamQuery" (Handle);
-    stream_synchronize = "cuStreamSynchronize" (Handle);
-});
-
-functions!(Nccl {
+functions! {
     version = "ncclGetVersion" (*mut c_int);
     error_string = "ncclGetErrorString" (c_int) -> *const c_char;
     unique_id = "ncclGetUniqueId" (*mut UniqueId);
-    init_rank = "ncclCommInitRank" (*mut Handle, c_int, UniqueId, c_int);
-    init_all = "ncclCommInitAll" (*mut Handle, c_int, *const c_int);
-    abort = "ncclCommAbort" (Handle);
-    async_error = "ncclCommGetAsyncError" (Handle, *mut c_int);
+    init_rank = "ncclCommInitRank" (*mut Comm, c_int, UniqueId, c_int);
+    init_all = "ncclCommInitAll" (*mut Comm, c_int, *const c_int);
+    abort = "ncclCommAbort" (Comm);
+    async_error = "ncclCommGetAsyncError" (Comm, *mut c_int);
     group_start = "ncclGroupStart" ();
     group_end = "ncclGroupEnd" ();
-    all_reduce = "ncclAllReduce" (u64, u64, usize, c_int, c_int, Handle, Handle);
-    reduce_scatter = "ncclReduceScatter" (u64, u64, usize, c_int, c_int, Handle, Handle);
-    broadcast = "ncclBroadcast" (u64, u64, usize, c_int, c_int, Handle, Handle);
-    all_gather = "ncclAllGather" (u64, u64, usize, c_int, Handle, Handle);
-    send = "ncclSend" (u64, usize, c_int, c_int, Handle, Handle);
-    receive = "ncclRecv" (u64, usize, c_int, c_int, Handle, Handle);
-});
-
-pub(super) fn device_error(message: String) -> Error {
-    Error::new(ErrorKind::Device, message)
+    all_reduce = "ncclAllReduce" (u64, u64, usize, c_int, c_int, Comm, CUstream);
+    reduce_scatter = "ncclReduceScatter" (u64, u64, usize, c_int, c_int, Comm, CUstream);
+    broadcast = "ncclBroadcast" (u64, u64, usize, c_int, c_int, Comm, CUstream);
+    all_gather = "ncclAllGather" (u64, u64, usize, c_int, Comm, CUstream);
+    send = "ncclSend" (u64, usize, c_int, c_int, Comm, CUstream);
+    receive = "ncclRecv" (u64, usize, c_int, c_int, Comm, CUstream);
 }
 
-fn open(path: &std::path::Path) -> Option<Library> {
-    // SAFETY: it is one of NVIDIA's libraries, whose initialisers have no preconditions.
-    unsafe { Library::new(path) }.ok()
-}
-
-// Libraries stay loaded for the life of the process, so the outcome of a search does too.
-pub(super) fn driver() -> Result<&'static Driver> {
-    static DRIVER: OnceLock<Result<Driver>> = OnceLock::new();
-    let load = || {
-        let missing = || {
-            device_error(
-                "NCCL needs a GPU, and no NVIDIA driver (libcuda.so.1) was found".to_owned(),
-            )
-        };
-        let library = ["libcuda.so.1", "libcuda.so"]
-            .iter()
-            .find_map(|name| open(name.as_ref()))
-            .ok_or_else(missing)?;
-        let driver = Driver::new(library, "the NVIDIA driver")?;
-        // SAFETY: cuInit may be repeated.
-        check_cuda(unsafe { (driver.init)(0) }, "start CUDA").map(|()| driver)
-    };
-    DRIVER.get_or_init(load).as_ref().map_err(Error::clone)
-}
-
-/// With its version and its path.
-pub(super) fn find_nccl() -> Result<&'static (Nccl, c_int, PathBuf)> {
+/// NCCL, with its version and its path. It stays loaded, so the search is made only once.
+fn find() -> Result<&'static (Nccl, c_int, PathBuf)> {
     static NCCL: OnceLock<Result<(Nccl, c_int, PathBuf)>> = OnceLock::new();
     let load = || {
-        let mut paths = [PathBuf::new()]
-            .into_iter()
-            .chain(libraries::nvidia_folders())
-            .map(|folder| folder.join("libnccl.so.2"));
-        let (library, path) = paths.find_map(|path| Some((open(&path)?, path))).ok_or_else(|| {
-            device_error("NCCL (libnccl.so.2) was not found; run `pip install nvidia-nccl-cu13` (or -cu12), or put its folder in LD_LIBRARY_PATH".to_owned())
-        })?;
-        let (nccl, mut version) = (Nccl::new(library, "NCCL")?, 0);
+        // The empty folder leaves the search to the system's loader.
+        let mut folders = [PathBuf::new()].into_iter().chain(nvidia_folders());
+        let found = folders.find_map(|folder| {
+            let path = folder.join("libnccl.so.2");
+            // SAFETY: it is one of NVIDIA's libraries, whose initialisers have no preconditions.
+            Some((unsafe { Library::new(&path) }.ok()?, path))
+        });
+        let missing = "NCCL (libnccl.so.2) was not found; run `pip install nvidia-nccl-cu13` (or -cu12), or put its folder in LD_LIBRARY_PATH";
+        let (library, path) = found.ok_or_else(|| device_error(missing))?;
+        let (nccl, mut version) = (Nccl::new(library)?, 0);
         // SAFETY: it writes one int.
         nccl.check(unsafe { (nccl.version)(&mut version) }, "tell its version")?;
         if version < OLDEST_VERSION {
-            return Err(device_error("NCCL is older than 2.7; update it".to_owned()));
+            return Err(device_error("NCCL is older than 2.7; update it"));
         }
         Ok((nccl, version, path))
     };
@@ -132,17 +92,15 @@ pub(super) fn find_nccl() -> Result<&'static (Nccl, c_int, PathBuf)> {
 }
 
 pub(super) fn nccl() -> Result<&'static Nccl> {
-    find_nccl().map(|(nccl, ..)| nccl)
+    find().map(|(nccl, ..)| nccl)
 }
 
-pub(super) fn check_cuda(code: c_int, action: &str) -> Result<()> {
-    if code == 0 {
-        Ok(())
-    } else {
-        Err(device_error(format!(
-            "cannot {action}: CUDA error {code}; `oxteam doctor` tests the GPUs"
-        )))
-    }
+/// The version and path of the NCCL that this process would use.
+pub fn probe_nccl() -> Result<String> {
+    let (_, code, path) = find()?;
+    // The codes of releases from 2.9 on have one more digit.
+    let scale = if *code >= 10_000 { 10_000 } else { 1000 };
+    Ok(format!("{}.{}.{}, {}", code / scale, code % scale / 100, code % 100, path.display()))
 }
 
 impl Nccl {
@@ -157,6 +115,21 @@ impl Nccl {
             "NCCL cannot {action}: {reason}; {advice}NCCL_DEBUG=WARN says more"
         )))
     }
+
+    /// Starts the calls of `queue` together, as is needed when one thread both sends and receives.
+    pub fn grouped(&self, queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: it takes no arguments, and the end below balances it.
+        self.check(unsafe { (self.group_start)() }, "start a group of calls")?;
+        let queued = queue();
+        // SAFETY: as above.
+        queued.and(self.check(unsafe { (self.group_end)() }, "start a group of calls"))
+    }
+}
+
+impl From<UniqueId> for Bytes {
+    fn from(id: UniqueId) -> Self {
+        id.0.to_vec().into()
+    }
 }
 
 impl UniqueId {
@@ -167,7 +140,7 @@ impl UniqueId {
     }
 
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        bytes.try_into().map(Self).map_err(|_| device_error("NCCL's id did not arrive".to_owned()))
+        bytes.try_into().map(Self).map_err(|_| device_error("NCCL's id did not arrive"))
     }
 }
 

@@ -2,7 +2,8 @@
 
 use oxteam_base::Result;
 
-use crate::{Array, ElementType, Group, Reduce, Task};
+use super::{Group, Task};
+use crate::array::{Array, ElementType, Reduce};
 
 macro_rules! calls {
     ($($(#[$doc:meta])* $name:ident, $background:ident = $begin:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {
@@ -27,7 +28,7 @@ calls! {
     /// The members' arrays, reduced element by element.
     all_reduce, all_reduce_async = begin_all_reduce(array: &Array, how: Reduce) -> Array;
 
-    /// The array of the member `root`. Of the others' arrays, only the type and the shape count.
+    /// The array of the member `root`. The others pass an array of the same type and shape.
     broadcast, broadcast_async = begin_broadcast(array: &Array, root: usize) -> Array;
 
     /// The members' arrays, joined along their first dimension in the order of the ranks.
@@ -36,9 +37,9 @@ calls! {
     /// This member's equal share of the rows of the reduced arrays.
     reduce_scatter, reduce_scatter_async = begin_reduce_scatter(array: &Array, how: Reduce) -> Array;
 
-    /// Gives member `j` the next `in_split_sizes[j]` rows, or an equal share, and returns the rows
-    /// that the members have given this one, in their order. `out_split_sizes` says how many each
-    /// must give; without it, any number will do.
+    /// Splits the rows among the members, `in_split_sizes[j]` for member `j` or else evenly, and
+    /// returns the rows that this one has received, in the order of the ranks. `out_split_sizes`
+    /// says how many each member must send; without it, any number will do.
     alltoall_single, alltoall_single_async = begin_alltoall_single(
         array: &Array, in_split_sizes: Option<&[usize]>, out_split_sizes: Option<&[usize]>
     ) -> Array;

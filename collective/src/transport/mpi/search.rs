@@ -19,10 +19,11 @@ pub(super) fn candidates(libraries: Libraries) -> Vec<PathBuf> {
     let on_path = listed("PATH").into_iter().filter(|bin| bin.join("mpiexec").exists());
     let mut folders = listed("LD_LIBRARY_PATH");
     for bin in daemon_folder().into_iter().chain(on_path) {
-        // A distribution has its own ideas of where libraries go.
-        match ["/usr/bin", "/bin"].map(Path::new).contains(&bin.as_path()) {
-            true => folders.push(PathBuf::new()),
-            false => folders.extend(["../lib", "../lib64"].map(|lib| bin.join(lib))),
+        // Only the system's loader knows where a distribution puts its libraries.
+        if bin == Path::new("/usr/bin") || bin == Path::new("/bin") {
+            folders.push(PathBuf::new());
+        } else {
+            folders.extend(["../lib", "../lib64"].map(|lib| bin.join(lib)));
         }
     }
     folders.push(PathBuf::new());
@@ -33,7 +34,7 @@ pub(super) fn candidates(libraries: Libraries) -> Vec<PathBuf> {
     paths
 }
 
-/// That of the program which has started this rank, perhaps through scripts.
+/// The folder of the daemon that has started this rank, directly or through scripts.
 fn daemon_folder() -> Option<PathBuf> {
     let (mut system, mut pid) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
     let wanted = ProcessRefreshKind::nothing().without_tasks().with_exe(UpdateKind::Always);

@@ -11,16 +11,16 @@ use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use oxteam_base::Result;
 
 use super::search::candidates;
-use crate::failure;
+use crate::error::collective_error;
 use crate::launcher::Libraries;
 
-/// Names the library to load, in place of the search.
+/// The environment variable that names the library to load, in place of a search.
 pub(super) const LIBRARY_VARIABLE: &str = "OXTEAM_MPI_LIBRARY";
 const THREAD_SERIALIZED: c_int = 2;
-/// Above `MPI_MAX_LIBRARY_VERSION_STRING` and `MPI_MAX_ERROR_STRING` of either.
+/// More than `MPI_MAX_LIBRARY_VERSION_STRING` and `MPI_MAX_ERROR_STRING` in either ABI.
 const TEXT_ROOM: usize = 16 << 10;
 
-/// A started send or receive. It is as wide as either kind of handle.
+/// An `MPI_Request`. It has room for the handle of either ABI.
 pub(super) type Request = usize;
 
 /// A loaded MPI library. No two threads may be in it at once.
@@ -39,14 +39,14 @@ pub(super) trait Api: Send {
         from: Option<usize>,
         tag: c_int,
     ) -> Result<Request>;
-    /// Whether the request has ended. It may be asked again.
+    /// Whether the request has ended. A request that has ended may be tested again.
     fn test(&mut self, request: &mut Request) -> Result<bool>;
     fn cancel(&mut self, request: &mut Request) -> Result<()>;
     fn finalize(&mut self);
     fn abort(&mut self, code: c_int);
 }
 
-/// The first of these libraries that is found.
+/// Loads the first of these libraries that is found, and returns it with its path.
 pub(super) fn load(names: Libraries) -> Result<(Box<dyn Api>, PathBuf)> {
     let given = std::env::var_os(LIBRARY_VARIABLE).map(PathBuf::from);
     let candidates = given.clone().map_or_else(|| candidates(names), |given| vec![given]);
@@ -55,11 +55,11 @@ pub(super) fn load(names: Libraries) -> Result<(Box<dyn Api>, PathBuf)> {
     let Some((library, path)) = candidates.into_iter().find_map(|path| Some((open(&path)?, path)))
     else {
         let wanted = given.map_or(names.concat().join(" or "), |given| given.display().to_string());
-        return Err(failure(format!(
+        return Err(collective_error(format!(
             "cannot load MPI ({wanted}); install Open MPI or MPICH, and put its library's folder in LD_LIBRARY_PATH or its path in {LIBRARY_VARIABLE}"
         )));
     };
-    // MPI's threads and exit handlers outlive any owner.
+    // It is never unloaded, since MPI's threads and exit handlers run until the process ends.
     let library: &Library = Box::leak(Box::new(library));
     let address = |name: &str| {
         symbol::<*mut c_void>(library, name).map(|address| address.expose_provenance())
@@ -69,12 +69,11 @@ pub(super) fn load(names: Libraries) -> Result<(Box<dyn Api>, PathBuf)> {
         Ok(world) if is_native => {
             let (byte, errors_return) =
                 (address("ompi_mpi_byte")?, address("ompi_mpi_errors_return")?);
-            Box::new(Loaded::new(
-                library,
-                Constants { world, byte, errors_return, any_source: -1, status_ignore: 0 },
-            )?)
+            let constants =
+                Constants { world, byte, errors_return, any_source: -1, status_ignore: 0 };
+            Box::new(Loaded::new(library, constants)?)
         }
-        // MPICH's mpi.h has this behind MPI_DUP_FN, so every library with its ABI has it.
+        // MPICH's mpi.h defines MPI_DUP_FN as this symbol, so every library with its ABI has it.
         _ if is_native && address("MPIR_Dup_fn").is_ok() => {
             let constants = Constants::<c_int> {
                 world: 0x4400_0000,
@@ -86,7 +85,7 @@ pub(super) fn load(names: Libraries) -> Result<(Box<dyn Api>, PathBuf)> {
             Box::new(Loaded::new(library, constants)?)
         }
         _ => {
-            return Err(failure(format!(
+            return Err(collective_error(format!(
                 "{} has the ABI of neither Open MPI nor MPICH; name a library that has in {LIBRARY_VARIABLE}",
                 path.display()
             )));
@@ -95,7 +94,7 @@ pub(super) fn load(names: Libraries) -> Result<(Box<dyn Api>, PathBuf)> {
     Ok((api, path))
 }
 
-/// MPI 5's own ABI has other handles, whichever implementation is behind it.
+/// MPI 5's standard ABI has handles of a third kind, whichever implementation is behind it.
 fn has_standard_abi(library: &Library) -> bool {
     type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
     let [mut major, mut minor] = [-1; 2];
@@ -109,9 +108,12 @@ fn has_standard_abi(library: &Library) -> bool {
 fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T> {
     // SAFETY: each caller asks for the type that mpi.h gives the symbol, and the library stays loaded.
     let found = unsafe { library.get::<T>(name.as_bytes()) };
-    found
-        .map(|symbol| *symbol)
-        .map_err(|_| failure(format!("the MPI library lacks {name}; install Open MPI or MPICH")))
+    let problem = || format!("the MPI library lacks {name}; install Open MPI or MPICH");
+    found.map(|symbol| *symbol).map_err(|_| collective_error(problem()))
+}
+
+fn count(bytes: usize) -> Result<c_int> {
+    bytes.try_into().map_err(|_| collective_error("a chunk is too long for MPI"))
 }
 
 #[derive(Clone, Copy)]
@@ -125,7 +127,7 @@ struct Constants<H> {
 
 macro_rules! functions {
     ($($field:ident = $name:literal ($($argument:ty),*);)*) => {
-        /// `H` is a handle.
+        /// A library's functions. `H` is the type of its handles.
         struct Loaded<H> {
             constants: Constants<H>,
             $($field: unsafe extern "C" fn($($argument),*) -> c_int,)*
@@ -156,6 +158,7 @@ functions! {
 }
 
 impl<H: Copy> Loaded<H> {
+    /// The first line of the text that `write` puts in a buffer, with single spaces.
     fn text(write: impl FnOnce(*mut c_char, *mut c_int) -> c_int) -> String {
         let mut text = vec![0u8; TEXT_ROOM];
         write(text.as_mut_ptr().cast(), &mut 0);
@@ -164,10 +167,12 @@ impl<H: Copy> Loaded<H> {
     }
 
     fn check(&self, code: c_int, action: &str) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
         // SAFETY: the buffer has room for any error's text.
-        let reason =
-            || Self::text(|text, length| unsafe { (self.error_string)(code, text, length) });
-        if code == 0 { Ok(()) } else { Err(failure(format!("MPI cannot {action}: {}", reason()))) }
+        let reason = Self::text(|text, length| unsafe { (self.error_string)(code, text, length) });
+        Err(collective_error(format!("MPI cannot {action}: {reason}")))
     }
 }
 
@@ -179,26 +184,23 @@ impl<H: Copy + Send> Api for Loaded<H> {
     }
 
     fn init(&mut self) -> Result<(usize, usize)> {
-        let (Constants { world, errors_return, .. }, [mut started, mut level, mut rank, mut size]) =
-            (&self.constants, [0; 4]);
+        let Constants { world, errors_return, .. } = self.constants;
+        let [mut started, mut level, mut rank, mut size] = [0; 4];
+        let check = |code| self.check(code, "start");
         // SAFETY: each call writes one int, and MPI is started once, before the calls that need it.
         unsafe {
-            self.check((self.initialized)(&mut started), "start")?;
+            check((self.initialized)(&mut started))?;
             if started != 0 {
-                return Err(failure(
-                    "this process has started MPI itself, and oxteam cannot share it",
-                ));
+                let problem = "this process has started MPI itself, and oxteam cannot share it";
+                return Err(collective_error(problem));
             }
-            self.check(
-                (self.init_thread)(null_mut(), null_mut(), THREAD_SERIALIZED, &mut level),
-                "start",
-            )?;
-            self.check((self.set_errhandler)(*world, *errors_return), "start")?;
-            self.check((self.comm_rank)(*world, &mut rank), "start")?;
-            self.check((self.comm_size)(*world, &mut size), "start")?;
+            check((self.init_thread)(null_mut(), null_mut(), THREAD_SERIALIZED, &mut level))?;
+            check((self.set_errhandler)(world, errors_return))?;
+            check((self.comm_rank)(world, &mut rank))?;
+            check((self.comm_size)(world, &mut size))?;
         }
         if level < THREAD_SERIALIZED {
-            return Err(failure(
+            return Err(collective_error(
                 "this MPI was built without threads, and oxteam needs MPI_THREAD_SERIALIZED",
             ));
         }
@@ -207,7 +209,7 @@ impl<H: Copy + Send> Api for Loaded<H> {
 
     unsafe fn start_send(&mut self, bytes: *const [u8], to: usize, tag: c_int) -> Result<Request> {
         let (Constants { world, byte, .. }, mut request) = (self.constants, 0);
-        let length = bytes.len().try_into().map_err(|_| failure("a piece is too long for MPI"))?;
+        let length = count(bytes.len())?;
         // SAFETY: the caller vouches for the bytes, and the request has room for a handle.
         let code = unsafe {
             (self.isend)(bytes.cast(), length, byte, to as c_int, tag, world, &mut request)
@@ -222,7 +224,7 @@ impl<H: Copy + Send> Api for Loaded<H> {
         tag: c_int,
     ) -> Result<Request> {
         let (Constants { world, byte, any_source, .. }, mut request) = (self.constants, 0);
-        let length = bytes.len().try_into().map_err(|_| failure("a piece is too long for MPI"))?;
+        let length = count(bytes.len())?;
         let from = from.map_or(any_source, |from| from as c_int);
         // SAFETY: as in `start_send`.
         let code =

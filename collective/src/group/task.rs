@@ -4,9 +4,10 @@ use std::thread::{self, JoinHandle};
 
 use oxteam_base::{Error, Result, catch_panic};
 
-use crate::{Group, failure};
+use super::Group;
+use crate::error::collective_error;
 
-/// A call of a [`Group`] that is under way. It has the group's deadline, and dropping it waits
+/// A call of a [`Group`] that is under way. It has the group's timeout, and dropping it waits
 /// for its end.
 #[must_use = "its result, or its error, comes from `wait`"]
 pub struct Task<T>(Option<JoinHandle<Result<T>>>);
@@ -20,7 +21,7 @@ impl<T: Send + 'static> Task<T> {
     ) -> Result<Self> {
         let started =
             thread::Builder::new().name("collective".to_owned()).spawn(|| catch_panic(work));
-        // The call has its place in the order, which the other ranks would wait at.
+        // The call is numbered already, so the other ranks would wait for it in vain.
         let started =
             started.map_err(Error::from).inspect_err(|error| group.shared.endpoint.fail(error));
         Ok(Self(Some(started?)))
@@ -33,10 +34,8 @@ impl<T: Send + 'static> Task<T> {
 
     /// Waits for the result.
     pub fn wait(mut self) -> Result<T> {
-        self.0
-            .take()
-            .and_then(|thread| thread.join().ok())
-            .unwrap_or_else(|| Err(failure("a task was lost")))
+        let outcome = self.0.take().and_then(|thread| thread.join().ok());
+        outcome.unwrap_or_else(|| Err(collective_error("a task was lost")))
     }
 }
 

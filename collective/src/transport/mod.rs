@@ -1,0 +1,153 @@
+//! Sending messages between ranks, which are threads or MPI processes, and waiting for them.
+
+mod mailbox;
+mod mpi;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxteam_base::stream::TICK;
+use oxteam_base::{Cancel, Error, ErrorKind, Result};
+
+use self::mailbox::{FAILURE, Mailbox};
+pub(crate) use self::mailbox::{Key, Message};
+use self::mpi::Mpi;
+pub use self::mpi::probe_mpi;
+use crate::error::collective_error;
+use crate::launcher::Launch;
+
+/// A wait spins for this long, yielding its core, before it sleeps. Ranks that keep in step answer
+/// sooner than a sleeping thread would wake.
+const SPIN_TIME: Duration = Duration::from_millis(2);
+/// The shortest sleep between two polls of MPI. It grows with the wait.
+const MIN_POLL_PERIOD: Duration = Duration::from_micros(50);
+
+enum Transport {
+    /// Every rank's mailbox.
+    Threads(Arc<[Arc<Mailbox>]>),
+    Mpi(&'static Mpi),
+}
+
+/// One rank's end of a transport.
+pub(crate) struct Endpoint {
+    pub rank: usize,
+    pub size: usize,
+    mailbox: Arc<Mailbox>,
+    transport: Transport,
+}
+
+pub(crate) struct WaitOptions<'a> {
+    pub timeout: Duration,
+    pub spins: bool,
+    pub cancel: Option<&'a Cancel>,
+    /// Names the call, for the error at the timeout.
+    pub waiting_in: &'a dyn Fn() -> String,
+}
+
+impl Endpoint {
+    pub fn threads(size: usize) -> impl Iterator<Item = Self> {
+        let mailboxes: Arc<[Arc<Mailbox>]> = (0..size).map(|_| Arc::default()).collect();
+        (0..size).map(move |rank| {
+            let transport = Transport::Threads(Arc::clone(&mailboxes));
+            Self { rank, size, mailbox: Arc::clone(&mailboxes[rank]), transport }
+        })
+    }
+
+    /// Starts MPI, which a process can do only once.
+    pub fn mpi(launch: Launch, timeout: Duration) -> Result<Self> {
+        let mpi = Mpi::start(launch, timeout)?;
+        let mailbox = Arc::clone(&mpi.mailbox);
+        Ok(Self { rank: mpi.rank, size: mpi.size, mailbox, transport: Transport::Mpi(mpi) })
+    }
+
+    /// Starts to send a message, and returns at once.
+    pub fn post(&self, to: usize, key: Key, message: Message) -> Result<()> {
+        match &self.transport {
+            _ if to == self.rank => self.mailbox.deliver(to, key, message),
+            Transport::Threads(mailboxes) => mailboxes[to].deliver(self.rank, key, message),
+            Transport::Mpi(mpi) => mpi.post(to, key, message)?,
+        }
+        Ok(())
+    }
+
+    /// Waits for one message from each of `senders`.
+    pub fn take(&self, senders: &[usize], key: Key, wait: &WaitOptions) -> Result<Vec<Message>> {
+        let (started, mut taken) = (Instant::now(), Vec::with_capacity(senders.len()));
+        loop {
+            if let Transport::Mpi(mpi) = &self.transport {
+                mpi.poll()?;
+            }
+            let mut arrived = self.mailbox.arrived.lock();
+            while let Some(from) = senders.get(taken.len())
+                && let Some(mut queue) = arrived.remove(&(*from, key))
+            {
+                taken.extend(queue.pop_front());
+                if !queue.is_empty() {
+                    arrived.insert((*from, key), queue);
+                }
+            }
+            if taken.len() == senders.len() {
+                return Ok(taken);
+            }
+            self.check()?;
+            let waited = started.elapsed();
+            let mut outcome = wait.cancel.map_or(Ok(()), Cancel::check);
+            if outcome.is_ok() && waited >= wait.timeout {
+                let mut late = senders[taken.len()..].to_vec();
+                late.retain(|from| !arrived.contains_key(&(*from, key)));
+                outcome = Err(self.timed_out(&late, wait));
+            }
+            let sleeps = !wait.spins || waited >= SPIN_TIME;
+            if outcome.is_ok() && sleeps {
+                // Nothing arrives over MPI unless a thread polls for it.
+                let polls = matches!(self.transport, Transport::Mpi(_)) && senders != [self.rank];
+                let period = if polls { MIN_POLL_PERIOD.max(waited / 200) } else { TICK };
+                self.mailbox.condvar(key).wait_for(&mut arrived, period.min(TICK));
+            }
+            drop(arrived);
+            outcome.inspect_err(|error| self.fail(error))?;
+            if !sleeps {
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// Fails once any rank has failed.
+    pub fn check(&self) -> Result<()> {
+        self.mailbox.failure.get().map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// Ends every rank's calls with this cause, unless they have another already.
+    pub fn fail(&self, cause: &Error) {
+        if self.size == 1 || self.mailbox.failure.set(cause.clone()).is_err() {
+            return;
+        }
+        // A body of one byte marks a config error. All ranks then exit with the same code, so that
+        // the job's code does not depend on which rank ends first.
+        let body = vec![0u8; (cause.kind() == ErrorKind::Config).into()].into();
+        let message = Message { header: cause.to_string().into_bytes().into(), body };
+        for to in 0..self.size {
+            // A rank that cannot be told runs into its own timeout.
+            let _ = self.post(to, FAILURE, message.clone());
+        }
+    }
+
+    fn timed_out(&self, late: &[usize], wait: &WaitOptions) -> Error {
+        const SHOWN: usize = 8;
+        let (seconds, what) = (wait.timeout.as_secs_f64(), (wait.waiting_in)());
+        if late == [self.rank] {
+            return collective_error(format!(
+                "nothing has come for {seconds} s in {what}; it is stuck (if it is only slow, raise the timeout)"
+            ));
+        }
+        let mut names: Vec<String> = late.iter().take(SHOWN).map(ToString::to_string).collect();
+        if late.len() > SHOWN {
+            names.push(format!("and {} more", late.len() - SHOWN));
+        }
+        collective_error(format!(
+            "rank {} has waited {seconds} s for rank {} in {what}; that rank is stopped or stuck, or makes other calls (if it is only slow, raise the timeout)",
+            self.rank,
+            names.join(", "),
+        ))
+    }
+}
