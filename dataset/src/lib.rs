@@ -1,50 +1,67 @@
-//! File lists, formats and readers: files in, numbered batches out, in one canonical order.
+//! Reads a dataset's files and gives numbered batches, in an order that no thread count changes.
 //! Applications depend on `oxteam`, never on this crate.
+//!
+//! The modules below are layers, lowest first. Each uses only those of earlier groups.
 
 #![forbid(unsafe_code)]
 
-mod bad_rows;
-mod canonical;
-mod complaint;
-mod dataset;
-mod desc;
-mod field;
-mod files;
-mod format;
-mod holdout;
-mod memory;
-mod number;
-mod pass;
-mod permutation;
-mod preload;
-mod profile;
-mod rejects;
-mod rows;
-mod rules;
-mod schema;
-mod sharing;
-mod spelling;
-mod stamp;
-mod streaming;
-mod survey;
-mod tally;
-mod transform;
-pub mod trial;
+mod error;
+mod text;
 
-pub use dataset::{Dataset, Settings, Shuffles, Source};
-pub use desc::{
-    DatasetDesc, Format, OnBadRow, Shard, Shuffle, SlotDesc, SlotType, Spelling, TextColumn, Width,
-};
-pub use field::category_id;
-pub use holdout::Part;
-pub use pass::{BatchReader, Bookmark, Pass};
-pub use preload::Preload;
+mod schema;
+
+mod parse;
+
+mod files;
+mod profile;
+
+mod bad_rows;
+
+mod order;
+
+mod source;
+
+mod dataset;
+mod infer;
+pub mod testing;
+
+pub use bad_rows::{Rejects, Tally};
+pub use dataset::{BatchReader, Dataset, Pass, PassState, Preload, Settings, Shuffles, Source};
+pub use files::{Fingerprint, Fingerprinter};
+pub use infer::{ColumnType, Hints, InferredDataset, Task};
+pub use order::{BatchShard, Exchange, Part, Ranks};
+pub use parse::Row;
 pub use profile::{InputCheck, InputProfile, Observer, SlotCheck};
-pub use rejects::Rejects;
-pub use rows::{Reader, Row};
-pub use schema::Schema;
-pub use sharing::{Exchange, Ranks};
-pub use stamp::{Stamp, Stamper};
-pub use streaming::read_ahead_bytes;
-pub use survey::{ColumnType, Hints, Survey, Task};
-pub use tally::Tally;
+pub use schema::{
+    DatasetDesc, Format, OnBadRow, Schema, Shard, Shuffle, SlotDesc, SlotType, Spelling,
+    TextColumn, Width, category_id,
+};
+pub use source::Reader;
+pub use source::stream::read_ahead_bytes;
+
+// SHIM: old names that other crates still use.
+pub use {Fingerprint as Stamp, Fingerprinter as Stamper};
+pub use {InferredDataset as Survey, PassState as Bookmark};
+#[expect(missing_docs)] // SHIM
+impl InferredDataset {
+    pub fn take(
+        files: &[std::path::PathBuf],
+        hints: &Hints,
+        storage: &oxteam_base::stream::StorageDesc,
+        cancel: &oxteam_base::Cancel,
+    ) -> oxteam_base::Result<Self> {
+        Self::from_files(files, hints, storage, cancel)
+    }
+}
+#[expect(missing_docs)] // SHIM
+impl Dataset {
+    pub fn stamper(&self) -> Fingerprinter {
+        self.fingerprinter()
+    }
+}
+#[expect(missing_docs)] // SHIM
+impl Pass<'_> {
+    pub fn bookmark(&self) -> oxteam_base::Result<PassState> {
+        self.state()
+    }
+}

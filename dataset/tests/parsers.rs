@@ -3,7 +3,7 @@
 
 use fastrand::Rng;
 use oxteam_base::{Batch, Texts};
-use oxteam_dataset::trial::{every_kind_of_slot, parse, parse_either_way};
+use oxteam_dataset::testing::{every_kind_of_slot, parse, parse_either_way};
 use oxteam_dataset::{DatasetDesc, Format, SlotDesc, SlotType, category_id};
 
 const TEXT_FORMATS: [Format; 7] = [
@@ -249,16 +249,16 @@ fn spell_number(is_id: bool, style: usize, rng: &mut Rng) -> String {
 }
 
 #[test]
-fn multislot_reads_the_same_bits_abreast_and_token_by_token() {
-    check_abreast(Format::MultiSlot);
+fn multislot_reads_the_same_bits_with_simd_and_token_by_token() {
+    check_simd(Format::MultiSlot);
 }
 
 #[test]
-fn csv_reads_the_same_bits_abreast_and_cell_by_cell() {
-    check_abreast(Format::Csv);
+fn csv_reads_the_same_bits_with_simd_and_cell_by_cell() {
+    check_simd(Format::Csv);
 }
 
-fn check_abreast(format: Format) {
+fn check_simd(format: Format) {
     let separator = if format == Format::Csv { "," } else { " " };
     let (mut rng, mut all_bad) = (Rng::with_seed(11), 0);
     for _ in 0..400 {

@@ -2,15 +2,15 @@
 
 #![no_main]
 
-use oxteam_dataset::{Hints, Schema, Survey};
+use oxteam_dataset::{Hints, InferredDataset, Schema};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
+    let files = [file.path().to_owned()];
     let hints = Hints { labels: vec!["1".to_owned()], ..Hints::default() };
-    match Survey::take(&[file.path().to_owned()], &hints, &Default::default(), &Default::default())
-    {
-        Ok(survey) => drop(Schema::new(&survey.desc).unwrap()),
+    match InferredDataset::from_files(&files, &hints, &Default::default(), &Default::default()) {
+        Ok(inferred) => drop(Schema::new(&inferred.desc).unwrap()),
         Err(error) => assert!(
             error.key().is_none() && error.kind() != oxteam_base::ErrorKind::Panic,
             "{error}"

@@ -2,10 +2,10 @@
 
 #![no_main]
 
-use oxteam_dataset::{Format, trial};
+use oxteam_dataset::{Format, testing};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for format in [Format::SlotValue, Format::ValueSlot, Format::LibSvm, Format::LibFfm] {
-        let _ = trial::parse(&trial::every_kind_of_slot(format), bytes);
+        let _ = testing::parse(&testing::every_kind_of_slot(format), bytes);
     }
 });

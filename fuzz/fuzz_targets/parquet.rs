@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use oxteam_dataset::{Format, trial};
+use oxteam_dataset::{Format, testing};
 
 libfuzzer_sys::fuzz_target!(
     // The reader turns its decoder's panics into errors. One that escapes still aborts.
@@ -13,6 +13,6 @@ libfuzzer_sys::fuzz_target!(
             let at = usize::from(at) % bytes.len();
             bytes[at] = byte;
         }
-        let _ = trial::parse(&trial::every_kind_of_slot(Format::Parquet), &bytes);
+        let _ = testing::parse(&testing::every_kind_of_slot(Format::Parquet), &bytes);
     }
 );

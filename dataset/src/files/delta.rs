@@ -11,7 +11,7 @@ use oxteam_base::{Cancel, Error, IoContext, Result};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::format::parquet::ParquetFile;
+use crate::parse::parquet::ParquetFile;
 
 /// The reader features that change nothing for us, or whose use is looked for by itself.
 const FEATURES: [&str; 5] =

@@ -1,6 +1,7 @@
 //! The files of a dataset: finding them, and opening them.
 
 mod delta;
+mod fingerprint;
 mod local;
 mod remote;
 mod tables;
@@ -14,8 +15,9 @@ use oxteam_base::stream::{Input, Remote, STDIN, StorageDesc, duration_of};
 use oxteam_base::{Cancel, Error, Result};
 use parking_lot::Mutex;
 
+pub use self::fingerprint::{Fingerprint, Fingerprinter};
 use self::tables::Tables;
-use crate::{DatasetDesc, Format};
+use crate::schema::{DatasetDesc, Format};
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
 
@@ -39,17 +41,17 @@ impl DataFile {
         Self::new(path, size, size.is_none())
     }
 
-    /// Its bytes, unpacked and through any `pipe_command`. With `again`, a stream is first copied
+    /// Its bytes, unpacked and through any `pipe_command`. With `rereads`, a stream is first copied
     /// to a temporary file, which later calls read.
     pub fn open(
         &self,
         desc: &DatasetDesc,
         storage: &StorageDesc,
-        again: bool,
+        rereads: bool,
         cancel: &Cancel,
     ) -> Result<Input> {
         let mut copy = self.copy.lock();
-        if self.is_stream && again && copy.is_none() {
+        if self.is_stream && rereads && copy.is_none() {
             *copy = Some(Input::open(&self.path, storage, cancel)?.into_file()?);
         }
         let stored = match &*copy {

@@ -4,10 +4,9 @@ use oxteam_base::Origin;
 use serde::Serialize;
 
 use super::example::{Example, rounded};
-use super::observer::Watched;
+use super::observer::SlotObserver;
 use super::sketch::Novelty;
 use super::{InputProfile, Observer, SlotProfile};
-use crate::field::IfMissing;
 
 /// A share is far off if it exceeds the training's by this much...
 const GAP: f64 = 0.3;
@@ -78,7 +77,7 @@ impl Observer {
     }
 }
 
-impl Watched {
+impl SlotObserver {
     fn judge(
         &self,
         trained: &SlotProfile,
@@ -112,7 +111,7 @@ impl Watched {
         let is_lost = counts.missing > usual + gap
             && is_unlikely(counts.missing, usual.max(rare(trained.rows)), seen.rows);
         let problem = if is_lost {
-            let has_default = matches!(self.field.if_missing, IfMissing::Use(_));
+            let has_default = self.field.has_default();
             Some(format!(
                 "{} of the rows have no value{}{}, against {} in training; check the column's name and place",
                 percent(counts.missing),
@@ -126,7 +125,7 @@ impl Watched {
             Some(format!(
                 "{} of the values are new to the model{}, against {} at the end of training; check the column's spelling and place",
                 percent(new.share),
-                such_as(&examples.strange),
+                such_as(&examples.unusual),
                 percent(new.expected)
             ))
         } else if let Some((outside, (low, high))) =
@@ -138,7 +137,7 @@ impl Watched {
                 percent(outside),
                 rounded(low),
                 rounded(high),
-                such_as(&examples.strange)
+                such_as(&examples.unusual)
             ))
         } else if let Some((outside, [low, high])) = rescaled(trained, seen) {
             Some(format!(

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 pub use self::check::{InputCheck, SlotCheck};
 use self::magnitudes::Magnitudes;
 pub use self::observer::Observer;
-pub(crate) use self::observer::RowSource;
+pub(crate) use self::observer::RowLookup;
 use self::sketch::Sketch;
 
 /// A summary of each slot's values. It is the same however the rows were shared among workers and ranks.

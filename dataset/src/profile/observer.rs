@@ -10,9 +10,9 @@ use super::example::Example;
 use super::magnitudes::{Magnitudes, exponent};
 use super::sketch::{ALWAYS_NOTED, hash};
 use super::{InputProfile, SlotProfile, union};
-use crate::field::{Field, IfMissing, Kind, Value};
-use crate::spelling::counts_from_zero;
-use crate::{Row, Schema};
+use crate::parse::Row;
+use crate::schema::{Field, IfMissing, Kind, Schema, Value};
+use crate::text::counts_from_zero;
 
 /// The batches of so many first rows are all sampled, and after them one in `SAMPLING`.
 const FIRST_ROWS: u64 = 32_768;
@@ -21,14 +21,14 @@ const SAMPLING: u64 = 64;
 const HEADER_ODDS: f64 = 1e-3;
 
 /// What messages need of the rows that a batch was made of.
-pub(crate) trait RowSource {
+pub(crate) trait RowLookup {
     fn locate(&self, origin: Origin) -> String;
 
     /// The row as it is written, if that is at hand.
     fn text(&self, origin: Origin) -> Option<Vec<u8>>;
 }
 
-impl RowSource for &[Row] {
+impl RowLookup for &[Row] {
     fn locate(&self, origin: Origin) -> String {
         format!("row {}", origin.line)
     }
@@ -40,28 +40,28 @@ impl RowSource for &[Row] {
 
 /// Makes the profile of some rows, and keeps examples of how they differ from the training's.
 pub struct Observer {
-    pub(super) slots: Vec<Watched>,
+    pub(super) slots: Vec<SlotObserver>,
     /// The first line of a file that looks like a header: its place, and why.
     pub(super) header: Mutex<Option<String>>,
     /// The rows of nothing but separators: their number, and the first one's number and place.
     pub(super) blank: Mutex<(u64, Option<(u64, String)>)>,
 }
 
-pub(super) struct Watched {
+pub(super) struct SlotObserver {
     pub field: Field,
     pub trained: Option<SlotProfile>,
     /// The exponents of the training's usual floats, which every sampled batch is compared with.
     usual: Option<RangeInclusive<i32>>,
     /// That of the sketch, which spares most ids the lock.
     limit: AtomicU32,
-    pub seen: Mutex<Seen>,
+    pub seen: Mutex<Observed>,
 }
 
 #[derive(Default)]
-pub(super) struct Seen {
+pub(super) struct Observed {
     pub profile: SlotProfile,
     /// The first value that is new or out of range, and the first row that has none.
-    pub strange: Option<Example>,
+    pub unusual: Option<Example>,
     pub missing: Option<Example>,
     /// The first float that is much larger or smaller than most of the training's.
     pub rescaled: Option<Example>,
@@ -72,7 +72,7 @@ impl Observer {
     pub fn new(schema: &Schema, trained: &InputProfile, is_input: impl Fn(&str) -> bool) -> Self {
         let has_values = |field: &&Field| !matches!(field.kind, Kind::Skip | Kind::Label(_));
         let fields = schema.fields.iter().filter(has_values).filter(|it| is_input(&it.name));
-        let watch = |field: &Field| Watched {
+        let watch = |field: &Field| SlotObserver {
             field: field.clone(),
             trained: trained.0.get(&field.name).cloned(),
             usual: trained.0.get(&field.name).and_then(|slot| slot.magnitudes.usual()),
@@ -88,7 +88,7 @@ impl Observer {
 
     /// The profile of the rows since the last call.
     pub fn take_profile(&self) -> InputProfile {
-        let take = |slot: &Watched| {
+        let take = |slot: &SlotObserver| {
             (slot.field.name.clone(), std::mem::take(&mut slot.seen.lock().profile))
         };
         let slots = self.slots.iter().map(take);
@@ -100,7 +100,7 @@ impl Observer {
         for (own, other) in self.slots.iter().zip(&other.slots) {
             let (mut own_seen, mut seen) = (own.seen.lock(), other.seen.lock());
             profile.0.get(&own.field.name).inspect(|profile| own_seen.profile.add(profile));
-            own_seen.strange = own_seen.strange.take().or(seen.strange.take());
+            own_seen.unusual = own_seen.unusual.take().or(seen.unusual.take());
             own_seen.rescaled = own_seen.rescaled.take().or(seen.rescaled.take());
             own_seen.missing = own_seen.missing.take().or(seen.missing.take());
         }
@@ -117,7 +117,7 @@ impl Observer {
     }
 
     /// Notes the batch with this number, which comes after so many rows.
-    pub(crate) fn note(&self, batch: &Batch, (number, rows): (u64, u64), source: &dyn RowSource) {
+    pub(crate) fn note(&self, batch: &Batch, (number, rows): (u64, u64), source: &dyn RowLookup) {
         let (is_sampled, mut hashes) = (rows < FIRST_ROWS || number % SAMPLING == 0, Vec::new());
         for slot in &self.slots {
             let column = &batch.columns[slot.field.column];
@@ -144,7 +144,7 @@ impl Observer {
     }
 
     /// Notes a row that has separators, and no value between them.
-    pub(crate) fn note_blank(&self, origin: Origin, source: &dyn RowSource) {
+    pub(crate) fn note_blank(&self, origin: Origin, source: &dyn RowLookup) {
         let (count, first) = &mut *self.blank.lock();
         *count += 1;
         if first.as_ref().is_none_or(|(number, _)| origin.number < *number) {
@@ -153,7 +153,7 @@ impl Observer {
     }
 
     /// Notes the first row of a file that is said to have no header.
-    pub(crate) fn note_first(&self, batch: &Batch, row: usize, source: &dyn RowSource) {
+    pub(crate) fn note_first(&self, batch: &Batch, row: usize, source: &dyn RowLookup) {
         let origin = batch.origins[row];
         let note = |sign: &str| {
             self.header.lock().get_or_insert_with(|| format!("{} {sign}", source.locate(origin)));
@@ -215,13 +215,13 @@ impl pulp::WithSimd for SmallHashes<'_> {
     }
 }
 
-impl Watched {
-    fn note_values(&self, batch: &Batch, source: &dyn RowSource) {
+impl SlotObserver {
+    fn note_values(&self, batch: &Batch, source: &dyn RowLookup) {
         let (column, default) = (&batch.columns[self.field.column], self.default());
         let tolerated = self.trained.as_ref().and_then(SlotProfile::tolerated);
         let mut own = SlotProfile { rows: batch.rows() as u64, ..SlotProfile::default() };
         let (transform, zero) = (self.field.transform, self.field.transform.of_one(0.0));
-        let (mut strange, mut missing, mut rescaled) = (None, None, None);
+        let (mut unusual, mut missing, mut rescaled) = (None, None, None);
         let [mut low, mut high] = [f32::INFINITY, f32::NEG_INFINITY];
         let mut exponents = Vec::with_capacity(column.floats().len());
         for row in 0..batch.rows() {
@@ -232,7 +232,7 @@ impl Watched {
                     (own.values, low, high) = (own.values + 1, low.min(*x), high.max(*x));
                     if tolerated.is_some_and(|[low, high]| !(low..=high).contains(x)) {
                         own.outside += 1;
-                        strange.get_or_insert((row, Some(Value::Float(*x))));
+                        unusual.get_or_insert((row, Some(Value::Float(*x))));
                     }
                     if *x != zero {
                         let exponent = exponent(transform.undo(*x));
@@ -242,10 +242,10 @@ impl Watched {
                         }
                     }
                 }
-            } else if let (None, Some(trained)) = (strange, &self.trained) {
+            } else if let (None, Some(trained)) = (unusual, &self.trained) {
                 let mut ids = column.ids()[column.row_range(row)].iter();
                 let new = ids.find(|id| trained.ids.lacks(hash(**id)));
-                strange = new.map(|id| (row, Some(Value::Id(*id))));
+                unusual = new.map(|id| (row, Some(Value::Id(*id))));
             }
         }
         if low <= high {
@@ -256,7 +256,7 @@ impl Watched {
         let seen = &mut *self.seen.lock();
         seen.profile.add(&own);
         for (kept, found) in [
-            (&mut seen.strange, strange),
+            (&mut seen.unusual, unusual),
             (&mut seen.missing, missing),
             (&mut seen.rescaled, rescaled),
         ] {

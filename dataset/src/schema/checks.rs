@@ -4,8 +4,8 @@ use oxteam_base::config::require;
 use oxteam_base::stream::scheme_of;
 use oxteam_base::{Error, Result, ValueType};
 
-use crate::field::MAX_VALUES;
-use crate::{DatasetDesc, Format, SlotDesc, SlotType, Spelling, TextColumn, Width};
+use crate::schema::field::MAX_VALUES;
+use crate::schema::{DatasetDesc, Format, SlotDesc, SlotType, Spelling, TextColumn, Width};
 
 const MAX_BATCH_SIZE: usize = 1 << 24;
 const MAX_THREADS: usize = 4096;

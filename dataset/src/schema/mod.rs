@@ -1,8 +1,12 @@
 //! A dataset's description, checked and resolved.
 
 mod checks;
+mod desc;
+mod field;
 mod numbering;
+mod rules;
 mod scoring;
+mod transform;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Once};
@@ -10,9 +14,13 @@ use std::sync::{Arc, Once};
 use oxteam_base::config::require;
 use oxteam_base::{Batch, Error, Result, Rule, Slot, ValueType, names};
 
+pub use self::desc::*;
+pub use self::field::category_id;
+pub(crate) use self::field::{
+    Field, IfMissing, Kind, Value, plain_category, plain_float, plain_id,
+};
 pub(crate) use self::numbering::{COMMENT, Numbering, QUERY};
-use crate::field::{Field, IfMissing, Kind};
-use crate::{DatasetDesc, Format, SlotDesc, SlotType, TextColumn};
+pub(crate) use self::transform::Transform;
 
 const MAX_BATCH_VALUES: usize = 1 << 30;
 
@@ -30,7 +38,7 @@ pub struct Schema {
     /// What the model demands of each slot that it reads.
     pub(crate) rules: Vec<(usize, Rule)>,
     /// Completed once a name or number that no slot takes has been mentioned.
-    pub(crate) strangers_told: Arc<Once>,
+    pub(crate) unknown_warned: Arc<Once>,
     /// Its rows are scored with a saved model, which needs only its inputs.
     pub(crate) is_scored: bool,
     slots: Vec<Slot>,
@@ -47,7 +55,7 @@ impl Schema {
             by_heading: HashMap::new(),
             numbering: Numbering::new(desc.format),
             rules: Vec::new(),
-            strangers_told: Arc::new(Once::new()),
+            unknown_warned: Arc::new(Once::new()),
             is_scored: false,
             slots: Vec::new(),
         };
@@ -119,6 +127,11 @@ impl Schema {
         self.desc.readers.unwrap_or_else(oxteam_base::cores)
     }
 
+    /// The fields that are not skipped, and so fill a batch's columns.
+    pub(crate) fn batch_fields(&self) -> impl Iterator<Item = &Field> {
+        self.fields.iter().filter(|field| field.kind != Kind::Skip)
+    }
+
     /// Stands in for a bad row until it is removed, so that the columns stay aligned.
     pub(crate) fn write_placeholder(&self, batch: &mut Batch, row: usize) {
         batch.columns.iter_mut().for_each(|column| column.write_placeholder(row));
@@ -133,15 +146,11 @@ impl Schema {
 
     /// The batch columns of `slots_shuffle`. Error keys are relative to the section.
     pub(crate) fn shuffled_columns(&self) -> Result<Vec<usize>> {
-        let used = || self.fields.iter().filter(|field| field.kind != Kind::Skip);
         let fields = names::resolve(&self.desc.slots_shuffle, "slots_shuffle", |name| {
-            used().find(|field| field.name == name).ok_or_else(|| {
-                let nearest = names::suggest(name, used().map(|field| &field.name));
-                Error::config(format!("no slot is named `{name}`; {nearest}"))
-            })
+            let found = self.batch_fields().find(|field| field.name == name);
+            found.ok_or_else(|| no_such_slot(name, self.batch_fields()))
         })?;
-        let own = |field: &Field| field.column..=field.column + usize::from(field.weighted);
-        let mut columns: Vec<usize> = fields.into_iter().flat_map(own).collect();
+        let mut columns: Vec<usize> = fields.into_iter().flat_map(Field::columns).collect();
         columns.sort_unstable();
         columns.dedup();
         Ok(columns)
@@ -170,14 +179,14 @@ impl Schema {
                 let alone = slot.kind != SlotType::Weight
                     || !self.slots.iter().any(|slot| slot.is_row_weight);
                 require(alone, "type", "only one slot can hold the row's weight")?;
-                self.offer(slot.kind, &field, shape.clone());
+                self.add_batch_slot(slot.kind, &field, shape.clone());
             }
             self.fields.push(field);
         }
         Ok(())
     }
 
-    fn offer(&mut self, kind: SlotType, field: &Field, shape: Option<Vec<usize>>) {
+    fn add_batch_slot(&mut self, kind: SlotType, field: &Field, shape: Option<Vec<usize>>) {
         let of_shape = |shape: Vec<usize>| match kind {
             SlotType::Id | SlotType::Category => ValueType::ids(shape),
             _ => ValueType::floats(shape),
@@ -218,10 +227,14 @@ impl Schema {
             _ => true,
         };
         if !has_names {
-            let nearest = names::suggest(name, self.fields.iter().map(|field| &field.name));
-            return Err(Error::config(format!("no slot is named `{name}`; {nearest}")));
+            return Err(no_such_slot(name, self.fields.iter()));
         }
         self.fields.push(Field::new(&SlotDesc::skip(name), name, None, 0, &self.desc)?);
         Ok(self.fields.last_mut())
     }
+}
+
+fn no_such_slot<'a>(name: &str, fields: impl Iterator<Item = &'a Field>) -> Error {
+    let nearest = names::suggest(name, fields.map(|field| &field.name));
+    Error::config(format!("no slot is named `{name}`; {nearest}"))
 }

@@ -5,8 +5,7 @@ use std::ops::RangeInclusive;
 use oxteam_base::config::require;
 use oxteam_base::{Error, Result};
 
-use crate::Format;
-use crate::field::Field;
+use crate::schema::{Field, Format};
 
 /// The names under which a slot reads what follows `#`, and `qid:`.
 pub(crate) const COMMENT: &str = "comment";

@@ -2,12 +2,10 @@
 
 use std::collections::HashSet;
 
-use oxteam_base::{Batch, Error, Result, names};
+use oxteam_base::{Result, names};
 
 use super::Schema;
-use crate::complaint::Complaint;
-use crate::field::{Field, Kind};
-use crate::{Row, SlotDesc, SlotType, Width, rules};
+use crate::schema::{Field, Kind, SlotDesc, SlotType, Width};
 
 impl Schema {
     /// The same columns, of which all but the `used` slots are skipped.
@@ -55,21 +53,7 @@ impl Schema {
 
     /// The slots that are not skipped.
     pub fn used_names(&self) -> impl Iterator<Item = &str> {
-        self.fields.iter().filter(|field| field.kind != Kind::Skip).map(|field| field.name.as_str())
-    }
-
-    /// Makes the rows one batch, or fails on the first bad one.
-    pub fn fill(&self, rows: &[Row], batch: &mut Batch) -> Result<()> {
-        let mut complaints = Vec::new();
-        crate::rows::fill(self, (0..).zip(rows), 0, batch, &mut complaints);
-        let broken = rules::broken_rules(self, batch);
-        let complaint = |(row, own): (usize, Option<Complaint>)| {
-            Some((row, own.or_else(|| rules::describe_breach(self, &broken, batch, row))?))
-        };
-        let first = complaints.into_iter().enumerate().find_map(complaint);
-        first.map_or(Ok(()), |(row, complaint)| {
-            Err(Error::data(format!("row {}: {complaint}", row + 1)))
-        })
+        self.batch_fields().map(|field| field.name.as_str())
     }
 
     /// The fields of a file that `lacks` the optional ones or not, each with whether it is there.

@@ -1,0 +1,116 @@
+//! What becomes of bad rows.
+
+mod rejects;
+mod tally;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use oxteam_base::{Batch, Cancel, Error, Origin, Result};
+use parking_lot::Mutex;
+
+pub use self::rejects::Rejects;
+pub use self::tally::Tally;
+use crate::error::RowError;
+use crate::files::DataFile;
+use crate::schema::{OnBadRow, Schema};
+
+/// How many skipped rows of a pass are logged one by one.
+const LOGGED: usize = 10;
+
+/// One pass's judge of rows.
+pub(crate) struct BadRows<'a> {
+    pub schema: &'a Schema,
+    files: Arc<[DataFile]>,
+    /// An earlier pass has logged and written these rows, so this one only counts them.
+    known: bool,
+    rejects: Option<&'a Rejects>,
+    logged: AtomicUsize,
+    by_reason: Mutex<BTreeMap<String, u64>>,
+    pub cancel: Cancel,
+}
+
+impl<'a> BadRows<'a> {
+    pub fn new(
+        schema: &'a Schema,
+        files: Arc<[DataFile]>,
+        rejects: Option<&'a Rejects>,
+        known: bool,
+        cancel: &Cancel,
+    ) -> Self {
+        let rejects = if known { None } else { rejects };
+        let (logged, by_reason) = Default::default();
+        Self { schema, files, known, rejects, logged, by_reason, cancel: cancel.clone() }
+    }
+
+    /// Rejects, in order, the rows that have a complaint or break one of the model's rules.
+    /// The rules are tried on whole columns first, and on single rows only after a breach.
+    pub fn remove_from(
+        &self,
+        batch: &mut Batch,
+        errors: &[Option<RowError>],
+        text_of_row: impl Fn(usize) -> Vec<u8>,
+    ) -> Result<()> {
+        let broken = self.schema.broken_rules(batch);
+        if broken.is_empty() && errors.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let (mut keep, mut lines) = (Vec::new(), Vec::new());
+        for (row, error) in errors.iter().enumerate() {
+            let error =
+                error.clone().or_else(|| self.schema.describe_violation(&broken, batch, row));
+            if let Some(error) = &error {
+                self.reject(batch.origins[row], error, || text_of_row(row), &mut lines)?;
+            }
+            keep.push(error.is_none());
+        }
+        batch.retain(&keep);
+        self.rejects.map_or(Ok(()), |file| file.append(&lines, &self.cancel))
+    }
+
+    /// A row's file and line, or its position if it has no file.
+    pub fn locate(&self, origin: Origin) -> String {
+        match self.files.get(origin.file as usize) {
+            Some(file) => file.locate(origin.line, self.schema.desc.format),
+            None => format!("row {}", origin.line),
+        }
+    }
+
+    pub fn assume_skipped(&self, by_reason: &BTreeMap<String, u64>) {
+        self.by_reason.lock().clone_from(by_reason);
+    }
+
+    pub fn skipped_by_reason(&self) -> BTreeMap<String, u64> {
+        self.by_reason.lock().clone()
+    }
+
+    #[cold]
+    fn reject(
+        &self,
+        origin: Origin,
+        error: &RowError,
+        text: impl FnOnce() -> Vec<u8>,
+        lines: &mut Vec<u8>,
+    ) -> Result<()> {
+        if self.schema.desc.on_bad_row == OnBadRow::Fail {
+            let advice = "fix the row, or set dataset.on_bad_row = \"skip\"";
+            return Err(Error::data(format!("{}: {error}; {advice}", self.locate(origin))));
+        }
+        *self.by_reason.lock().entry(error.reason().to_owned()).or_default() += 1;
+        if self.known {
+            return Ok(());
+        }
+        match self.logged.fetch_add(1, Ordering::Relaxed) {
+            ..LOGGED => tracing::warn!("skipped {}: {error}", self.locate(origin)),
+            LOGGED => tracing::warn!("further bad rows are not logged"),
+            _ => {}
+        }
+        if self.rejects.is_some() {
+            let file = self.files.get(origin.file as usize).map(DataFile::to_string);
+            let cells = [file.unwrap_or_default(), origin.line.to_string(), error.to_string()];
+            rejects::push_line(lines, cells.each_ref().map(String::as_str), &text());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! Where the rows of a pass went.
+
+use std::collections::BTreeMap;
+
+use oxteam_base::{Error, Result};
+
+/// The rows of one pass, or of several.
+#[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
+pub struct Tally {
+    /// Counted where row ends are found, and so apart from the other counts.
+    pub read: u64,
+    /// Rows that reached a worker, on their own or merged into another.
+    pub used: u64,
+    /// Bad rows, by what was wrong with them.
+    pub skipped_by_reason: BTreeMap<String, u64>,
+}
+
+impl Tally {
+    /// All bad rows.
+    pub fn skipped(&self) -> u64 {
+        self.skipped_by_reason.values().sum()
+    }
+
+    /// Adds another pass.
+    pub fn add(&mut self, other: &Self) {
+        self.read += other.read;
+        self.used += other.used;
+        for (reason, count) in &other.skipped_by_reason {
+            *self.skipped_by_reason.entry(reason.clone()).or_default() += count;
+        }
+    }
+
+    /// A copy with so many more `rows` used.
+    pub(crate) fn with_used(&self, rows: u64) -> Self {
+        Self { used: self.used + rows, ..self.clone() }
+    }
+
+    /// Fails unless every row is accounted for, and enough of them were good.
+    pub(crate) fn check(&self, max_bad_share: f64) -> Result<()> {
+        let (read, used, skipped) = (self.read, self.used, self.skipped());
+        if read != used + skipped {
+            return Err(Error::data(format!(
+                "{read} rows were read, but {used} were used and {skipped} skipped; ranks that share batches must see the same rows, and a worker of your own must finish each batch"
+            )));
+        }
+        let commonest = self.skipped_by_reason.iter().max_by_key(|(_, count)| **count);
+        match commonest {
+            Some((reason, count)) if used == 0 || skipped as f64 > max_bad_share * read as f64 => {
+                let advice = if used == 0 {
+                    "check dataset.slots"
+                } else {
+                    "fix them, or raise dataset.max_bad_share"
+                };
+                Err(Error::data(format!(
+                    "{skipped} of {read} rows are bad, and the limit is a share of {max_bad_share}; {advice} ({count} times: {reason})"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_that_is_neither_used_nor_skipped_is_an_error() {
+        let tally = |used| Tally { read: 10, used, skipped_by_reason: [("why".into(), 2)].into() };
+        assert!(tally(8).check(0.2).is_ok());
+        assert!(tally(7).check(1.0).unwrap_err().to_string().contains("10 rows were read"));
+    }
+}

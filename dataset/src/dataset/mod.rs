@@ -1,0 +1,355 @@
+//! A dataset from pass to pass: its files, its rows in memory, and the source of each pass.
+
+mod load;
+mod pass;
+mod preload;
+mod reader;
+
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
+
+use oxteam_base::config::require;
+use oxteam_base::stream::StorageDesc;
+use oxteam_base::{Cancel, Origin, Pool, Result};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+pub use self::pass::{Pass, PassState};
+pub use self::preload::Preload;
+pub use self::reader::BatchReader;
+use crate::bad_rows::{BadRows, Rejects};
+use crate::files::{self, DataFile, Fingerprint, Fingerprinter};
+use crate::order::{BatchShard, Part, Permutation, Ranks, derive_key};
+use crate::parse::Row;
+use crate::parse::block::{Block, BufferPool, RawRow};
+use crate::schema::{DatasetDesc, Schema, Shard, Shuffle};
+use crate::source::application::{ListSource, ReaderSource, SharedReader};
+use crate::source::memory::{Loaded, MemorySource};
+use crate::source::stream::{BlockReader, Cursor, StreamSource};
+use crate::source::{BatchSource, Reader};
+
+/// Where a dataset's rows come from.
+#[derive(Default)]
+pub enum Source {
+    /// The files of its description.
+    #[default]
+    Files,
+    /// The application's rows.
+    Rows(Vec<Row>),
+    /// The application's reader.
+    Reader(Box<dyn Reader>),
+}
+
+/// A [`Source`] in a form that the dataset can share with a pass.
+enum Input {
+    Files,
+    Rows(Arc<Vec<Row>>),
+    Reader(SharedReader),
+}
+
+/// What a dataset takes from the rest of a run's description.
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// Decides the shuffles.
+    pub seed: u64,
+    /// How remote files are reached.
+    pub storage: StorageDesc,
+    /// Where skipped rows go.
+    pub rejects: Option<Arc<Rejects>>,
+    /// The ranks that share the rows, if there are several.
+    pub ranks: Option<Ranks>,
+    /// The threads for bulk work.
+    pub pool: Pool,
+}
+
+/// The shuffles so far.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+pub struct Shuffles {
+    /// Each has a key of its own.
+    pub passes: u64,
+    /// Of the last passes, those that have moved the rows in memory between ranks.
+    pub spreads: u64,
+}
+
+/// Rows that can be read any number of times, as numbered batches that no thread count changes.
+pub struct Dataset {
+    schema: Arc<Schema>,
+    input: Input,
+    settings: Settings,
+    files: Arc<[DataFile]>,
+    part: Part,
+    shard: Shard,
+    /// Each file is read more than once.
+    rereads: bool,
+    loaded: Option<Loaded>,
+    /// Each has a shuffle of its own.
+    passes: u64,
+    /// The global shuffles of an earlier run, which the next pass repeats first.
+    shuffles_due: u64,
+    bad_rows_known: AtomicBool,
+    titles_warned: Arc<Once>,
+}
+
+impl Dataset {
+    /// Nothing is opened yet.
+    pub fn new(schema: Schema, source: Source, settings: Settings) -> Self {
+        Self {
+            schema: Arc::new(schema),
+            input: match source {
+                Source::Files => Input::Files,
+                Source::Rows(rows) => Input::Rows(Arc::new(rows)),
+                Source::Reader(reader) => Input::Reader(Arc::new(Mutex::new(reader))),
+            },
+            settings,
+            files: Arc::default(),
+            part: Part::All,
+            shard: Shard::None,
+            rereads: false,
+            loaded: None,
+            passes: 0,
+            shuffles_due: 0,
+            bad_rows_known: AtomicBool::new(false),
+            titles_warned: Arc::new(Once::new()),
+        }
+    }
+
+    /// A dataset that is laid out alike, and has other rows. `files` counts only for
+    /// [`Source::Files`].
+    #[must_use]
+    pub fn with_source(&self, source: Source, files: Vec<PathBuf>) -> Self {
+        let mut schema = Schema::clone(&self.schema);
+        schema.desc.files = files;
+        Self { passes: self.passes, ..Self::new(schema, source, self.settings.clone()) }
+    }
+
+    /// The layout of its rows.
+    pub fn schema(&self) -> &Schema {
+        &self.schema
+    }
+
+    /// Changes keys that say how rows are dealt, and keeps any rows in memory. Error keys are
+    /// relative to the section.
+    pub fn change(&mut self, change: impl FnOnce(&mut DatasetDesc)) -> Result<()> {
+        let mut desc = self.schema.desc.clone();
+        change(&mut desc);
+        self.schema = Arc::new(Schema::new(&desc)?.with_rules(&self.schema.rules));
+        Ok(())
+    }
+
+    /// Fixes the file list, and the part of it that so many passes will read. Rows in memory stay
+    /// if they are that part. Error keys are relative to the section.
+    pub fn prepare(&mut self, part: Part, passes: usize, cancel: &Cancel) -> Result<()> {
+        let from_files = matches!(self.input, Input::Files);
+        require(
+            from_files || part == Part::All,
+            "files",
+            "eval.holdout takes its rows from files; use TrainerBuilder::eval_rows",
+        )?;
+        if from_files && self.loaded.is_none() {
+            let files = files::resolve(&self.schema.desc.files, &self.settings.storage, cancel)?;
+            let same =
+                files.iter().map(|file| &file.path).eq(self.files.iter().map(|file| &file.path));
+            *self.bad_rows_known.get_mut() &= same;
+            self.files = files.into();
+        }
+        if let Some(ranks) = &self.settings.ranks {
+            let files = from_files.then_some(&self.files[..]);
+            self.shard = ranks.choose_shard(self.schema.desc.shard, files)?;
+            if from_files && self.shard != Shard::None {
+                ranks.compare_files(&self.files, cancel)?;
+            }
+        }
+        self.take_part(part, passes);
+        let rejects = self.settings.rejects.as_ref();
+        rejects.map_or(Ok(()), |rejects| rejects.check(self.paths()))
+    }
+
+    /// Takes the rows that `training` leaves out.
+    pub fn hold_out_of(&mut self, training: &Self, share: f64) {
+        if !Arc::ptr_eq(&self.files, &training.files) {
+            self.files = Arc::clone(&training.files);
+            self.loaded = None;
+            *self.bad_rows_known.get_mut() &= training.bad_rows_known.load(Ordering::Relaxed);
+        }
+        (self.shard, self.titles_warned) = (training.shard, Arc::clone(&training.titles_warned));
+        self.take_part(Part::HeldOut(share), 1);
+    }
+
+    fn take_part(&mut self, part: Part, passes: usize) {
+        if std::mem::replace(&mut self.part, part) != part {
+            self.loaded = None;
+        }
+        self.rereads = part != Part::All || (passes > 1 && !self.schema.desc.in_memory);
+    }
+
+    /// The files that [`prepare`](Self::prepare) found.
+    pub fn paths(&self) -> impl ExactSizeIterator<Item = &Path> {
+        self.files.iter().map(|file| file.path.as_path())
+    }
+
+    /// Their bytes as they are stored, if all of them say.
+    pub fn stored_bytes(&self) -> Option<u64> {
+        self.files.iter().map(|file| file.size).sum()
+    }
+
+    /// How ranks share the rows, unless the batches are those of one process.
+    pub fn uneven_sharing(&self) -> Option<Shard> {
+        let moves_rows = self.schema.desc.in_memory && self.schema.desc.shuffle == Shuffle::Global;
+        let is_uneven = self.shard != Shard::Batches || moves_rows;
+        (self.settings.ranks.is_some() && is_uneven).then_some(self.shard)
+    }
+
+    /// What the next pass's order depends on.
+    pub fn shuffles(&self) -> Shuffles {
+        let done = self.loaded.as_ref().map_or(0, |loaded| loaded.global_shuffles);
+        Shuffles { passes: self.passes, spreads: done.max(self.shuffles_due) }
+    }
+
+    /// Makes the next pass the one that followed these.
+    pub fn restore(&mut self, shuffles: Shuffles) {
+        (self.passes, self.shuffles_due) = (shuffles.passes, shuffles.spreads);
+    }
+
+    /// An earlier run has logged and written the bad rows.
+    pub fn assume_bad_rows_known(&mut self) {
+        *self.bad_rows_known.get_mut() = true;
+    }
+
+    /// Of the files that [`prepare`](Self::prepare) found, or the application's rows. Of ranks
+    /// that share them, only the first has any.
+    pub fn fingerprinter(&self) -> Fingerprinter {
+        let (files, rows) = match &self.input {
+            _ if !self.is_first_rank() && self.shard != Shard::None => (Arc::default(), None),
+            Input::Rows(rows) => (Arc::default(), Some(Fingerprint::of_rows(rows))),
+            _ => (Arc::clone(&self.files), None),
+        };
+        Box::new(move |cancel| {
+            rows.map_or_else(|| Fingerprint::of_files(&files, cancel), |rows| Ok(vec![rows]))
+        })
+    }
+
+    /// The text of a row, for a message, if its file is on disk and can simply be read again.
+    pub fn reread(&self, origin: Origin, cancel: &Cancel) -> Option<Vec<u8>> {
+        let (reader, index, mut text) = (self.block_reader(), origin.file as usize, None);
+        self.files.get(index).filter(|file| !file.is_stream && file.path.is_file())?;
+        let search = |block: Block| {
+            text = block.raw_rows().find(|row| row.span.line == origin.line).map(RawRow::to_text);
+            Ok(text.is_none())
+        };
+        let input = reader.open(index, cancel).ok()?;
+        reader.read_file(index, input, &BufferPool::default(), search).ok()?;
+        text
+    }
+
+    /// From now on, skipped rows go to no file.
+    pub fn keep_no_rejects(&mut self) {
+        self.settings.rejects = None;
+    }
+
+    /// Frees the rows in memory.
+    pub fn release(&mut self) {
+        self.loaded = None;
+    }
+
+    /// Starts a pass, loading the rows first if they are to be in memory.
+    pub fn open(&mut self, epoch: usize, cancel: &Cancel) -> Result<Pass<'_>> {
+        if self.schema.desc.in_memory {
+            self.load(epoch, cancel)?;
+        }
+        let (seed, kind) = (self.settings.seed, self.schema.desc.shuffle);
+        let shuffle = (kind != Shuffle::None).then(|| derive_key(seed, self.passes));
+        let due = std::mem::take(&mut self.shuffles_due);
+        if let (Some(loaded), Some(ranks), Shuffle::Global) =
+            (&mut self.loaded, &self.settings.ranks, kind)
+        {
+            for pass in self.passes.saturating_sub(due)..=self.passes {
+                loaded.shuffle_globally(&self.schema, ranks, derive_key(seed, pass), cancel)?;
+            }
+        }
+        self.passes += 1;
+        let shard = match &self.loaded {
+            Some(loaded) if !loaded.has_all_rows => BatchShard::ALL,
+            _ => self.batch_shard(),
+        };
+        self.start(epoch, shuffle, self.schema.shuffled_columns()?, (shard, false), cancel)
+    }
+
+    /// Starts a pass with the `shuffle` key and the `permuted` columns of `slots_shuffle`. With
+    /// `silent`, another rank logs and writes the same bad rows.
+    fn start(
+        &mut self,
+        epoch: usize,
+        shuffle: Option<u64>,
+        permuted: Vec<usize>,
+        (shard, silent): (BatchShard, bool),
+        cancel: &Cancel,
+    ) -> Result<Pass<'_>> {
+        let (schema, rejects) = (Arc::clone(&self.schema), self.settings.rejects.as_deref());
+        rejects.map_or(Ok(()), Rejects::clear)?;
+        let source: Box<dyn BatchSource> = match (self.loaded.clone(), &self.input) {
+            (Some(loaded), _) => {
+                Box::new(MemorySource::new(schema, loaded, shuffle, permuted, self.settings.seed))
+            }
+            (None, Input::Files) => {
+                let order = self.own_files(shuffle);
+                let cursor = Cursor::open(self.block_reader(), &order, shuffle, cancel)?;
+                Box::new(StreamSource { schema, cursor: Mutex::new(cursor) })
+            }
+            (None, Input::Rows(rows)) => {
+                let order = Permutation::new(rows.len(), shuffle);
+                Box::new(ListSource { schema, rows: Arc::clone(rows), order })
+            }
+            (None, Input::Reader(reader)) => {
+                reader.lock().start(epoch)?;
+                // A reader may give other rows in each pass.
+                *self.bad_rows_known.get_mut() = false;
+                Box::new(ReaderSource::new(schema, Arc::clone(reader), shuffle, cancel))
+            }
+        };
+        let known = *self.bad_rows_known.get_mut() || silent;
+        let has_lines = self.loaded.is_some() || matches!(self.input, Input::Files);
+        Ok(Pass {
+            schema: &self.schema,
+            source,
+            progress: Default::default(),
+            shard,
+            part: self.part,
+            ranks: self.settings.ranks.as_ref(),
+            is_shared: self.shard == Shard::Batches,
+            may_have_header: has_lines && !self.schema.desc.header,
+            bad_rows: BadRows::new(&self.schema, Arc::clone(&self.files), rejects, known, cancel),
+            bad_rows_known: &self.bad_rows_known,
+            observer: None,
+            cancel: cancel.clone(),
+        })
+    }
+
+    fn block_reader(&self) -> BlockReader {
+        BlockReader {
+            part: self.part,
+            rereads: self.rereads,
+            titles_warned: Arc::clone(&self.titles_warned),
+            ..BlockReader::new(self.schema.clone(), self.files.clone(), &self.settings.storage)
+        }
+    }
+
+    fn is_first_rank(&self) -> bool {
+        self.settings.ranks.as_ref().is_none_or(|ranks| ranks.rank == 0)
+    }
+
+    fn batch_shard(&self) -> BatchShard {
+        match (&self.settings.ranks, self.shard) {
+            (Some(ranks), Shard::Batches) => ranks.batch_shard(),
+            _ => BatchShard::ALL,
+        }
+    }
+
+    fn own_files(&self, shuffle: Option<u64>) -> Vec<usize> {
+        let global = if self.schema.desc.shuffle == Shuffle::Global { shuffle } else { None };
+        match (&self.settings.ranks, self.shard) {
+            (Some(ranks), Shard::Files) => ranks.own_files(&self.files, global),
+            _ => (0..self.files.len()).collect(),
+        }
+    }
+}

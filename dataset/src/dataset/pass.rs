@@ -1,0 +1,182 @@
+//! One pass over a dataset: handing its batches to readers, and accounting for every row.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use oxteam_base::{Cancel, Error, Result, TimedMutex};
+use serde::{Deserialize, Serialize};
+
+use crate::bad_rows::{BadRows, Tally};
+use crate::order::{BatchShard, Part, Ranks, SAME_ORDER};
+use crate::profile::Observer;
+use crate::schema::Schema;
+use crate::source::{BatchSource, Counted, Position, Scratch};
+
+/// What a checkpoint keeps of a paused pass, totalled over all ranks.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct PassState {
+    skipped_by_reason: BTreeMap<String, u64>,
+    hash: u64,
+}
+
+/// How far a pass has come.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// The position in the source, which counts the batches of other ranks too.
+    pub seen: Position,
+    /// The batches that this rank has taken.
+    pub own: Position,
+    has_ended: bool,
+}
+
+/// One pass over a dataset, which its readers share.
+pub struct Pass<'a> {
+    pub(super) schema: &'a Schema,
+    pub(super) source: Box<dyn BatchSource>,
+    pub(super) progress: TimedMutex<Progress>,
+    /// Which of the source's batches are this rank's.
+    pub(super) shard: BatchShard,
+    pub(super) part: Part,
+    pub(super) ranks: Option<&'a Ranks>,
+    /// All ranks go through the same input, and must see it in the same order.
+    pub(super) is_shared: bool,
+    /// The row on line 1 may be a header that the config does not mention.
+    pub(super) may_have_header: bool,
+    pub(super) bad_rows: BadRows<'a>,
+    /// Set once a pass has logged and written all bad rows.
+    pub(super) bad_rows_known: &'a AtomicBool,
+    pub(super) observer: Option<&'a Observer>,
+    pub(super) cancel: Cancel,
+}
+
+impl<'a> Pass<'a> {
+    /// Shows each batch to `observer`.
+    #[must_use]
+    pub fn observed_by(self, observer: Option<&'a Observer>) -> Self {
+        Self { observer, ..self }
+    }
+
+    /// Ends a pass in which this rank's readers got `rows` rows, and returns the tally of all
+    /// ranks. It fails if there were no rows, if too many were skipped, or if any is missing.
+    pub fn finish(&self, rows: u64) -> Result<Tally> {
+        self.bad_rows_known.store(true, Ordering::Relaxed);
+        if let (Some(ranks), true) = (self.ranks, self.is_shared) {
+            let seen = self.progress.lock().seen;
+            ranks.compare_orders(seen.hash, &self.cancel)?;
+        }
+        check_total(total(self.own_tally(rows), self.ranks, &self.cancel)?, self.schema, self.part)
+    }
+
+    /// Replaces [`finish`](Self::finish) for a pass that stops early. Only the `rows` that were
+    /// used and the rows that were skipped count as read.
+    pub fn cut_short(&self, rows: u64) -> Result<Tally> {
+        let PassState { skipped_by_reason, .. } = self.state()?;
+        let read = rows + skipped_by_reason.values().sum::<u64>();
+        let tally = Tally { read, used: rows, skipped_by_reason };
+        let max_bad_share = match self.source.counted() {
+            // Loading has already checked the share of bad rows among all rows.
+            Counted::Parsed { .. } => 1.0,
+            Counted::Read(_) => self.schema.desc.max_bad_share,
+        };
+        tally.check(max_bad_share).map(|()| tally)
+    }
+
+    /// Starts or stops timing the lock under which batches are taken, and returns how long it was
+    /// held since the last start. That includes any wait for the files.
+    pub fn time_lock(&self, timed: bool) -> Duration {
+        self.progress.set_timed(timed)
+    }
+
+    /// Whether this rank has no batch left.
+    pub fn has_ended(&self) -> bool {
+        self.progress.lock().has_ended
+    }
+
+    /// The state for a checkpoint. All ranks must call this, while no batch is in progress.
+    pub fn state(&self) -> Result<PassState> {
+        let Tally { skipped_by_reason, .. } = total(self.own_tally(0), self.ranks, &self.cancel)?;
+        Ok(PassState { skipped_by_reason, hash: self.total_hash()? })
+    }
+
+    /// Skips this rank's first `batches` without parsing them, and checks that they are the ones
+    /// which led to `state`.
+    pub fn resume(&self, batches: u64, state: &PassState) -> Result<()> {
+        let (mut progress, mut scratch) = (self.progress.lock(), Scratch::default());
+        while progress.own.batch < batches && self.take(&mut progress, &mut scratch)? {}
+        drop(progress);
+        if self.total_hash()? != state.hash {
+            return Err(Error::config(format!(
+                "the data has changed: the rows up to the checkpoint are not the same; {SAME_ORDER}"
+            )));
+        }
+        if self.ranks.is_none_or(|ranks| ranks.rank == 0) {
+            self.bad_rows.assume_skipped(&state.skipped_by_reason);
+        }
+        Ok(())
+    }
+
+    /// Takes this rank's next batch into `scratch`. Returns false if there is none.
+    pub(super) fn take(&self, progress: &mut Progress, scratch: &mut Scratch) -> Result<bool> {
+        self.cancel.check()?;
+        // A rank that owns no batch still reads to the end, so that the ranks' hashes agree.
+        scratch.number = self.shard.nth(progress.own.batch).unwrap_or(u64::MAX);
+        self.source.seek(&mut progress.seen, scratch.number, scratch)?;
+        let is_there = progress.seen.batch == scratch.number;
+        let hash = if is_there { self.source.next(scratch.number, scratch)? } else { None };
+        if let Some(hash) = hash {
+            progress.seen.advance(hash);
+            progress.own.advance(hash);
+        }
+        progress.has_ended = hash.is_none();
+        Ok(hash.is_some())
+    }
+
+    /// This rank's part of the tally, if its readers got so many `rows`. Of the ranks that go
+    /// through the same input, only the first counts it as read.
+    pub(super) fn own_tally(&self, rows: u64) -> Tally {
+        let is_first = self.shard.rank == 0;
+        match self.source.counted() {
+            Counted::Parsed { tally, .. } if is_first => tally.with_used(rows),
+            Counted::Parsed { .. } => Tally::default().with_used(rows),
+            Counted::Read(read) => Tally {
+                read: if is_first { read } else { 0 },
+                used: rows,
+                skipped_by_reason: self.bad_rows.skipped_by_reason(),
+            },
+        }
+    }
+
+    /// Rows in memory were hashed while loading. If all ranks hold them, only the first counts them.
+    pub(super) fn own_hash(&self) -> u64 {
+        match self.source.counted() {
+            Counted::Parsed { hash, .. } if self.shard.rank == 0 => hash,
+            _ => self.progress.lock().own.hash,
+        }
+    }
+
+    fn total_hash(&self) -> Result<u64> {
+        let Some(ranks) = self.ranks else { return Ok(self.own_hash()) };
+        let all = ranks.all_gather("the hashing of rows", &self.own_hash(), &self.cancel)?;
+        Ok(all.into_iter().fold(0, u64::wrapping_add))
+    }
+}
+
+/// The sum of all ranks' tallies.
+pub(super) fn total(own: Tally, ranks: Option<&Ranks>, cancel: &Cancel) -> Result<Tally> {
+    let Some(ranks) = ranks else { return Ok(own) };
+    let mut total = Tally::default();
+    ranks.all_gather("the counting of rows", &own, cancel)?.iter().for_each(|it| total.add(it));
+    Ok(total)
+}
+
+/// Returns the tally of a whole pass, unless that had no rows or fails [`Tally::check`].
+pub(super) fn check_total(tally: Tally, schema: &Schema, part: Part) -> Result<Tally> {
+    if tally.read > 0 || tally.used > 0 {
+        return tally.check(schema.desc.max_bad_share).map(|()| tally);
+    }
+    Err(Error::data(match part {
+        Part::HeldOut(_) => "no row is held out; raise eval.holdout, or give more rows",
+        _ => "the dataset has no rows; check its files, `header` and `pipe_command`",
+    }))
+}

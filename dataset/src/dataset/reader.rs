@@ -1,0 +1,84 @@
+//! One thread's reader of a pass.
+
+use oxteam_base::{Batch, Origin, Result};
+
+use super::Pass;
+use crate::profile::{Observer, RowLookup};
+use crate::source::Scratch;
+
+/// Takes batches from a pass, and parses them on the calling thread.
+pub struct BatchReader<'a> {
+    pass: &'a Pass<'a>,
+    scratch: Scratch,
+}
+
+impl Pass<'_> {
+    /// A reader for one thread. Together, a pass's readers get each batch once.
+    pub fn reader(&self) -> BatchReader<'_> {
+        BatchReader { pass: self, scratch: Scratch::default() }
+    }
+}
+
+impl BatchReader<'_> {
+    /// Replaces `batch` with the next one, which is empty if all its rows were skipped.
+    /// At the end of the pass it returns false and leaves `batch` as it is.
+    pub fn read(&mut self, batch: &mut Batch) -> Result<bool> {
+        self.read_unless(batch, &|_| false)
+    }
+
+    /// Like `read`, but first asks `pauses` whether to stop before this rank's batch of that
+    /// number, and returns false if so. No other reader takes a batch during that call.
+    pub fn read_unless(&mut self, batch: &mut Batch, pauses: &dyn Fn(u64) -> bool) -> Result<bool> {
+        let (pass, mut progress) = (self.pass, self.pass.progress.lock());
+        let own_number = progress.own.batch;
+        let is_taken = !pauses(own_number) && pass.take(&mut progress, &mut self.scratch)?;
+        drop(progress);
+        self.scratch.raw.release_permits();
+        if is_taken {
+            pass.source.fill(&mut self.scratch, batch, &pass.bad_rows)?;
+            if let Some(observer) = pass.observer {
+                self.observe(observer, batch);
+            }
+            self.scratch.raw.clear();
+            batch.number = own_number;
+        }
+        Ok(is_taken)
+    }
+
+    /// The batches that this rank's readers have taken.
+    pub fn batches(&self) -> u64 {
+        self.pass.progress.lock().own.batch
+    }
+
+    /// A row's file and line, for messages.
+    pub fn locate(&self, origin: Origin) -> String {
+        self.pass.bad_rows.locate(origin)
+    }
+
+    fn observe(&self, observer: &Observer, batch: &Batch) {
+        let (Some(first), desc) = (batch.origins.first(), &self.pass.schema.desc) else { return };
+        let number = first.number / desc.batch_size as u64;
+        observer.note(batch, (number, number * desc.batch_size as u64), self);
+        if desc.format.separator().is_none() || !observer.compares() {
+            return;
+        }
+        for row in self.scratch.raw.rows().filter(|row| row.is_blank()) {
+            let is_it = |it: &&Origin| (it.file, it.line) == (row.block.file, row.span.line);
+            batch.origins.iter().find(is_it).inspect(|it| observer.note_blank(**it, self));
+        }
+        if self.pass.may_have_header {
+            let firsts = (0..batch.rows()).filter(|row| batch.origins[*row].line == 1);
+            firsts.for_each(|row| observer.note_first(batch, row, self));
+        }
+    }
+}
+
+impl RowLookup for BatchReader<'_> {
+    fn locate(&self, origin: Origin) -> String {
+        self.pass.bad_rows.locate(origin)
+    }
+
+    fn text(&self, origin: Origin) -> Option<Vec<u8>> {
+        self.pass.source.row_text(origin, &self.scratch)
+    }
+}

@@ -1,0 +1,55 @@
+//! Why a row is bad.
+
+use std::fmt;
+
+/// What is wrong with a row, without its file and line.
+#[derive(Clone, Debug)]
+pub(crate) struct RowError(Box<Details>);
+
+#[derive(Clone, Debug)]
+struct Details {
+    reason: String,
+    found: String,
+    hint: String,
+}
+
+impl RowError {
+    /// `reason` says what was expected. Bad rows are counted by it, so it holds none of a row's text.
+    #[cold]
+    pub fn new(reason: impl Into<String>, found: impl fmt::Display) -> Self {
+        Self(Box::new(Details {
+            reason: reason.into(),
+            found: found.to_string(),
+            hint: String::new(),
+        }))
+    }
+
+    /// Adds the likely cause or cure, unless that is empty.
+    pub fn hint(mut self, hint: impl Into<String>) -> Self {
+        self.0.hint = hint.into();
+        self
+    }
+
+    pub fn reason(&self) -> &str {
+        &self.0.reason
+    }
+}
+
+impl fmt::Display for RowError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Details { reason, found, hint } = &*self.0;
+        write!(f, "{reason}, found {found}")?;
+        if hint.is_empty() { Ok(()) } else { write!(f, " ({hint})") }
+    }
+}
+
+/// Input text as an error shows it: short, and with control characters made visible.
+pub(crate) fn quote(text: &[u8]) -> String {
+    const SHOWN: usize = 60;
+    let shown = String::from_utf8_lossy(&text[..text.len().min(SHOWN)]);
+    match text.len() {
+        0 => "nothing".to_owned(),
+        1..=SHOWN => format!("{shown:?}"),
+        _ => format!("{shown:?}..."),
+    }
+}

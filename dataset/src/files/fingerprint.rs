@@ -1,0 +1,110 @@
+//! What tells a resumed run that its rows are still the same.
+
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use oxteam_base::stream::scheme_of;
+use oxteam_base::{Cancel, Error, IoContext, Result};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::files::DataFile;
+use crate::parse::Row;
+
+/// Files are hashed whole as far as all of them fit in this, and else in evenly spaced pieces.
+const BUDGET: u64 = 256 << 20;
+const PIECE: u64 = 64 << 10;
+
+/// Stamps a dataset, which takes some reading.
+pub type Fingerprinter = Box<dyn FnOnce(&Cancel) -> Result<Vec<Fingerprint>> + Send + Sync>;
+
+/// One file, or an application's rows.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Fingerprint {
+    /// Without its folder, so that data may move.
+    name: String,
+    size: Option<u64>,
+    hash: Option<u64>,
+    /// In seconds since 1970, where the hash leaves bytes out.
+    modified: Option<i64>,
+}
+
+impl Fingerprint {
+    pub(crate) fn of_files(files: &[DataFile], cancel: &Cancel) -> Result<Vec<Self>> {
+        let total: u64 = files.iter().filter_map(|file| file.size).sum();
+        let stride = PIECE * total.div_ceil(BUDGET).max(1);
+        files
+            .iter()
+            .map(|file| Self::of_file(file, stride, cancel).cannot("read", &file.path))
+            .collect()
+    }
+
+    fn of_file(file: &DataFile, stride: u64, cancel: &Cancel) -> Result<Self> {
+        // A shell numbers its pipes anew each time.
+        let name = file.path.file_name().filter(|_| !file.is_stream).unwrap_or("a pipe".as_ref());
+        let fingerprint = Self {
+            name: name.to_string_lossy().into_owned(),
+            size: file.size,
+            hash: None,
+            modified: None,
+        };
+        let (Some(size), None) = (file.size, scheme_of(&file.path)) else { return Ok(fingerprint) };
+        let (input, mut hash, mut bytes) =
+            (File::open(&file.path)?, Xxh3::new(), vec![0; PIECE as usize]);
+        for start in (0..size).step_by(stride as usize) {
+            cancel.check()?;
+            let piece = &mut bytes[..PIECE.min(size - start) as usize];
+            input.read_exact_at(piece, start)?;
+            hash.update(piece);
+        }
+        let modified = Some(input.metadata()?.mtime()).filter(|_| stride > PIECE && size > PIECE);
+        Ok(Self { hash: Some(hash.digest()), modified, ..fingerprint })
+    }
+
+    pub(crate) fn of_rows(rows: &[Row]) -> Self {
+        let hash = rows.iter().fold(0, |hash, row| row.hash(hash));
+        Self {
+            name: "the application's rows".to_owned(),
+            size: None,
+            hash: Some(hash),
+            modified: None,
+        }
+    }
+
+    /// Fails with the first difference.
+    pub fn compare(before: &[Self], now: &[Self]) -> Result<()> {
+        let absent_from = |all: &[Self], fingerprint: &Self| {
+            all.iter().all(|other| other.name != fingerprint.name)
+        };
+        for place in 0..before.len().max(now.len()) {
+            let change = match (before.get(place), now.get(place)) {
+                (Some(old), Some(new)) if old.name == new.name => match (old.size, new.size) {
+                    (Some(was), Some(is)) if was != is => {
+                        format!("{} had {was} bytes, and has {is}", new.name)
+                    }
+                    _ if old.hash.zip(new.hash).is_some_and(|(old, new)| old != new) => {
+                        format!("the content of {} is not the same", new.name)
+                    }
+                    _ => continue,
+                },
+                (Some(old), new) if new.is_none() || absent_from(now, old) => {
+                    format!("{} is gone", old.name)
+                }
+                (old, Some(new)) if old.is_none() || absent_from(before, new) => {
+                    format!("{} is new", new.name)
+                }
+                _ => "the files come in another order".to_owned(),
+            };
+            return Err(Error::config(format!("the data has changed: {change}")));
+        }
+        if let Some((_, new)) =
+            before.iter().zip(now).find(|(old, new)| old.modified != new.modified)
+        {
+            tracing::warn!(
+                "{} has been written or copied since the checkpoint; only its size and samples of it were compared",
+                new.name
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,119 @@
+//! Whether a column's cells hold lists, and what stands between their items.
+
+use std::collections::HashSet;
+
+use super::heading::Heading;
+use super::sample::ColumnSample;
+use crate::text::{is_missing, list_items, parse_float};
+
+/// Ordinary text hardly has these.
+const SURE: &[u8] = b"|^\x01\x02";
+const USUAL: &[u8] = b",; \t";
+/// These also stand within dates, codes and paths, whose parts are no list.
+const RARE: &[u8] = b"#~&+*!$%@=\\/_-:";
+/// So few different cells make good categories as they are.
+const FEW_CELLS: usize = 30;
+
+/// The character between the values of the column's cells, if they hold lists.
+pub(super) fn list_separator(column: &ColumnSample) -> Option<u8> {
+    if Heading(&column.heading).is_sequence() && !column.rows().flatten().any(is_barred) {
+        return Some(b' ');
+    }
+    let cells = some_cells(column);
+    [SURE, USUAL, RARE].concat().into_iter().find(|separator| separates(&cells, *separator))
+}
+
+/// A cell of a column whose values, once cut at `separator`, still seem to be made of parts: a
+/// database's array, a JSON object, a vector written out, or names with numbers.
+pub(super) fn unread_list(column: &ColumnSample, separator: Option<u8>) -> Option<&[u8]> {
+    let cells = some_cells(column);
+    let is_border = |byte: &u8| byte.is_ascii_punctuation() && !b"._-".contains(byte);
+    let parts: Vec<Vec<&[u8]>> = cells
+        .iter()
+        .map(|cell| cell.split(is_border).map(<[u8]>::trim_ascii).filter(|it| !it.is_empty()))
+        .map(Iterator::collect)
+        .collect();
+    let is_enclosed =
+        |cell: &&[u8]| matches!(cell, [b'{', .., b'}'] | [b'(', b'0'..=b'9', .., b']', b')']);
+    let has_weight = |item: &[u8]| {
+        let weight = memchr::memrchr(b'=', item).map(|at| &item[at + 1..]);
+        weight.is_some_and(|it| it.contains(&b'.') && parse_float(it).is_some())
+    };
+    let is_unread = cells.iter().all(is_enclosed)
+        || match separator {
+            Some(separator) => cells.iter().all(|cell| list_items(cell, separator).all(has_weight)),
+            // The parts of a time or an address change places too.
+            None => {
+                parts.iter().flatten().any(|part| parse_float(part).is_none())
+                    && items_change_places(&parts)
+            }
+        };
+    let several = cells.iter().zip(&parts).filter(|(_, parts)| parts.len() > 1);
+    let is_common = 2 * several.clone().count() > cells.len();
+    let example = several.map(|(cell, _)| *cell).next();
+    example.filter(|_| is_unread && is_common && is_varied(&cells))
+}
+
+fn some_cells(column: &ColumnSample) -> Vec<&[u8]> {
+    let stride = column.rows().len().div_ceil(4000).max(1);
+    column.rows().step_by(stride).flatten().filter(|cell| !is_missing(cell)).collect()
+}
+
+fn is_varied(cells: &[&[u8]]) -> bool {
+    cells.iter().collect::<HashSet<_>>().len() > FEW_CELLS
+}
+
+fn is_barred(cell: &[u8]) -> bool {
+    cell.contains(&b'|') && !cell.contains(&b' ')
+}
+
+fn separates(cells: &[&[u8]], separator: u8) -> bool {
+    if 20 * cells.iter().filter(|cell| cell.contains(&separator)).count() <= cells.len() {
+        return false;
+    }
+    let lists: Vec<Vec<&[u8]>> =
+        cells.iter().map(|cell| list_items(cell, separator).collect()).collect();
+    if 20 * lists.iter().filter(|list| list.len() > 1).count() <= lists.len() {
+        return false;
+    }
+    let items = || lists.iter().flatten().copied();
+    let is_number =
+        |item: &[u8]| item.split(|byte| *byte == b':').all(|part| parse_float(part).is_some());
+    if SURE.contains(&separator) {
+        true
+    } else if USUAL.contains(&separator) {
+        cells.iter().all(|cell| matches!(cell, [b'[', .., b']']))
+            || items().all(is_number)
+            || items().all(|item| tag(item) != item && !tag(item).contains(&b':'))
+            || (is_varied(cells) && (items_change_places(&lists) || are_codes(&lists)))
+    } else {
+        lists.iter().map(Vec::len).collect::<HashSet<_>>().len() > 2
+            && items().all(|item| !item.is_empty())
+            && is_varied(cells)
+            && (items().all(is_number) || items_change_places(&lists) || are_codes(&lists))
+    }
+}
+
+/// An item without its weight.
+fn tag(item: &[u8]) -> &[u8] {
+    let colon = memchr::memrchr(b':', item).filter(|at| parse_float(&item[at + 1..]).is_some());
+    &item[..colon.unwrap_or(item.len())]
+}
+
+/// In a list, what comes later in one cell comes first in another. The words of a name do not.
+fn items_change_places(lists: &[Vec<&[u8]>]) -> bool {
+    let first: HashSet<&[u8]> = lists.iter().filter_map(|list| Some(tag(list.first()?))).collect();
+    let later = lists.iter().flat_map(|list| list.iter().skip(1));
+    2 * later.clone().filter(|item| first.contains(tag(item))).count() > later.count()
+}
+
+/// Items of a large catalogue seldom come twice in a sample, but each has a digit, and the lists
+/// have many lengths.
+fn are_codes(lists: &[Vec<&[u8]>]) -> bool {
+    let is_code = |item: &&[u8]| {
+        item.iter().any(u8::is_ascii_digit)
+            && item.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(byte))
+    };
+    lists.iter().flatten().all(is_code)
+        && lists.iter().map(Vec::len).collect::<HashSet<_>>().len() > 2
+}

@@ -1,0 +1,251 @@
+//! The first rows of some files, as text by column.
+
+use std::collections::HashMap;
+
+use oxteam_base::{Cancel, Error, Result, Texts};
+
+use super::sniff::{commonest, counted_slots, words};
+use crate::parse::block::{Block, BufferPool, Content, RawRow};
+use crate::parse::csv;
+use crate::schema::Format;
+use crate::source::stream::BlockReader;
+use crate::text::parse_float;
+
+const MAX_ROWS: usize = 100_000;
+const MAX_BYTES: usize = 32 << 20;
+/// The sample is spread over this much, as a file may be sorted.
+const MAX_READ: usize = 512 << 20;
+const MAX_FILES: usize = 16;
+const MAX_COLUMNS: usize = 10_000;
+/// libsvm with up to so many indices, and more than ones as values, is a table of numbers.
+const MAX_DENSE_INDICES: usize = 256;
+
+#[derive(Default)]
+pub(super) struct ColumnSample {
+    pub heading: String,
+    /// Its index in libsvm, or its field in libffm.
+    pub number: Option<u64>,
+
+    values: Texts,
+    /// The values up to the end of each row.
+    ends: Vec<u32>,
+}
+
+impl ColumnSample {
+    fn new(heading: &str) -> Self {
+        Self { heading: heading.to_owned(), ..Self::default() }
+    }
+
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = impl ExactSizeIterator<Item = &[u8]>> {
+        (0..self.ends.len()).map(|row| {
+            let start = row.checked_sub(1).map_or(0, |before| self.ends[before]);
+            (start..self.ends[row]).map(|value| self.values.get(value as usize))
+        })
+    }
+
+    /// The same rows, with each value written anew.
+    pub fn map(&self, write: impl Fn(&[u8]) -> Vec<u8>) -> Self {
+        let mut values = Texts::default();
+        self.rows().flatten().for_each(|value| values.push(&write(value)));
+        Self { heading: self.heading.clone(), number: self.number, values, ends: self.ends.clone() }
+    }
+
+    /// Only the numbers, if every row is `0:x 1:y ...` to the same length.
+    pub fn as_dense_vectors(&self) -> Option<Self> {
+        let width = self.rows().next()?.len();
+        let is_at =
+            |(value, index): (&[u8], usize)| value.starts_with(format!("{index}:").as_bytes());
+        let is_dense = self.rows().all(|row| row.len() == width && row.zip(0..).all(is_at));
+        let number =
+            |pair: &[u8]| pair.rsplit(|byte| *byte == b':').next().unwrap_or(pair).to_vec();
+        (width > 1 && is_dense).then(|| self.map(number))
+    }
+
+    fn push(&mut self, row: usize, value: &[u8]) {
+        self.end_rows(row);
+        self.values.push(value);
+    }
+
+    /// Closes the rows below `rows`.
+    fn end_rows(&mut self, rows: usize) {
+        self.ends.resize(rows, self.values.ends.len() as u32);
+    }
+}
+
+pub(super) struct Sample {
+    pub columns: Vec<ColumnSample>,
+    /// The rows that were looked at, and those of them that fit the others.
+    pub seen: usize,
+    rows: usize,
+    /// The line of each of those.
+    pub lines: Vec<u64>,
+    pub estimate: Option<(f64, f64)>,
+    pub slow_files: usize,
+    by_heading: HashMap<Vec<u8>, usize>,
+}
+
+impl Sample {
+    pub fn take(reader: &BlockReader, headings: &[String], cancel: &Cancel) -> Result<Self> {
+        let (files, mut blocks) = (&reader.files, Vec::<Block>::new());
+        let chosen = files.len().min(MAX_FILES);
+        let (mut stored, mut rows, mut bytes) = (0, 0, 0);
+        for (turn, index) in (0..chosen).map(|turn| (turn + 1, turn * files.len() / chosen)) {
+            let input = reader.open(index, cancel).map_err(|error| error.context(&files[index]))?;
+            let (mut kept, mut stride, mut seen, mut position) = (Vec::new(), 1, 0usize, 0);
+            reader.read_file(index, input, &BufferPool::default(), |block| {
+                (rows, bytes, position) =
+                    (rows + block.rows().len(), bytes + block.size, block.position);
+                // Every `stride`-th block stays, and so does the latest.
+                if !seen.wrapping_sub(1).is_multiple_of(stride) {
+                    kept.pop();
+                }
+                let total =
+                    |size: fn(&Block) -> usize| chosen * kept.iter().map(size).sum::<usize>();
+                if kept.len() > 1
+                    && (total(|block| block.rows().len()) > MAX_ROWS
+                        || total(|block| block.size) > MAX_BYTES)
+                {
+                    kept = std::mem::take(&mut kept).into_iter().step_by(2).collect();
+                    stride *= 2;
+                }
+                kept.push(block);
+                seen += 1;
+                Ok(bytes < MAX_READ / chosen * turn)
+            })?;
+            blocks.extend(kept);
+            stored += position;
+        }
+        let all_stored: Option<u64> = files.iter().map(|file| file.size).sum();
+        let factor = all_stored.map(|all| (all as f64 / stored.max(1) as f64).max(1.0));
+        let is_slow =
+            bytes as f64 > 1.2 * stored as f64 || files.iter().any(|file| file.size.is_none());
+        let mut sample = Self {
+            columns: headings.iter().map(|heading| ColumnSample::new(heading)).collect(),
+            seen: blocks.iter().map(|block| block.rows().len()).sum(),
+            lines: Vec::new(),
+            rows: 0,
+            estimate: factor.map(|factor| (factor * rows as f64, factor * bytes as f64)),
+            slow_files: if is_slow { files.len() } else { 0 },
+            by_heading: HashMap::new(),
+        };
+        let rows: Vec<RawRow<'_>> = blocks.iter().flat_map(Block::raw_rows).collect();
+        sample.add_rows(reader, &rows);
+        if sample.columns.len() > MAX_COLUMNS {
+            return Err(Error::data(format!(
+                "the rows have more than {MAX_COLUMNS} columns; write their config by hand"
+            )));
+        }
+        sample.columns.iter_mut().for_each(|column| column.end_rows(sample.rows));
+        if sample.rows == 0 { Err(Error::data("the files have no rows")) } else { Ok(sample) }
+    }
+
+    /// Rows that do not fit the others are left to the try-out, which reports them.
+    fn add_rows(&mut self, reader: &BlockReader, rows: &[RawRow<'_>]) {
+        let (schema, mut cells) = (&*reader.schema, csv::Cells::default());
+        let format = schema.desc.format;
+        let first_lines = || rows.iter().take(1000).map(|row| row.padded(0));
+        let slots = (format == Format::MultiSlot).then(|| {
+            commonest(first_lines().filter_map(|line| Some(counted_slots(line)?.len()))).0
+        });
+        let is_dense = format == Format::LibSvm && is_dense(rows);
+        for row in rows {
+            match (&row.block.content, format) {
+                (Content::Columns(all), _) => {
+                    for (columns, sample) in all.0.iter().zip(&mut self.columns) {
+                        for value in
+                            columns.iter().flat_map(|column| column.row(row.span.start as usize))
+                        {
+                            let mut text = Vec::new();
+                            value.write(&mut text);
+                            sample.push(self.rows, &text);
+                        }
+                    }
+                }
+                (Content::Cells { .. }, _) => {
+                    let filled = |cells: &Vec<&[u8]>| cells.iter().any(|cell| !cell.is_empty());
+                    let Some(cells) = cells.of_fields(schema, *row).filter(filled) else {
+                        continue;
+                    };
+                    let named = self
+                        .columns
+                        .iter_mut()
+                        .zip(cells)
+                        .filter(|(column, _)| !column.heading.is_empty());
+                    named.for_each(|(column, cell)| column.push(self.rows, cell));
+                }
+                (_, Format::MultiSlot) => {
+                    let Some(found) =
+                        counted_slots(row.padded(0)).filter(|found| Some(found.len()) == slots)
+                    else {
+                        continue;
+                    };
+                    for (values, number) in found.iter().zip(1..) {
+                        let (row, column) =
+                            (self.rows, self.column(format!("c{number}").as_bytes()));
+                        values.iter().for_each(|value| column.push(row, value));
+                    }
+                }
+                (_, Format::LibSvm | Format::LibFfm) => {
+                    self.add_numbered(row.padded(0), format, is_dense)
+                }
+                _ => self.add_named(row.padded(0), format),
+            }
+            self.rows += 1;
+            self.lines.push(row.span.line);
+            if self.columns.len() > MAX_COLUMNS {
+                return;
+            }
+        }
+        if format.is_numbered() && !self.columns.is_empty() {
+            self.columns[1..].sort_by_key(|column| column.number);
+        }
+    }
+
+    fn add_named(&mut self, line: &[u8], format: Format) {
+        for word in words(line) {
+            let parts = match format {
+                Format::SlotValue => {
+                    memchr::memchr(b':', word).map(|at| (&word[..at], &word[at + 1..]))
+                }
+                _ => memchr::memrchr(b':', word).map(|at| (&word[at + 1..], &word[..at])),
+            };
+            let row = self.rows;
+            parts.inspect(|(name, value)| self.column(name).push(row, value));
+        }
+    }
+
+    fn add_numbered(&mut self, line: &[u8], format: Format, is_dense: bool) {
+        let row = self.rows;
+        words(line).next().inspect(|label| self.column(b"label").push(row, label));
+        for (word, number, rest) in pairs(line) {
+            let by_number = is_dense || format == Format::LibFfm;
+            let column = self.column(
+                if by_number { format!("f{number}") } else { "features".to_owned() }.as_bytes(),
+            );
+            column.number = by_number.then_some(number);
+            column.push(row, if by_number { rest } else { word });
+        }
+    }
+
+    fn column(&mut self, heading: &[u8]) -> &mut ColumnSample {
+        if !self.by_heading.contains_key(heading) {
+            self.by_heading.insert(heading.to_vec(), self.columns.len());
+            self.columns.push(ColumnSample::new(&String::from_utf8_lossy(heading)));
+        }
+        &mut self.columns[self.by_heading[heading]]
+    }
+}
+
+/// Each token after the label that starts with a number: itself, that number, and the rest.
+fn pairs(line: &[u8]) -> impl Iterator<Item = (&[u8], u64, &[u8])> {
+    words(line).skip(1).take_while(|word| word[0] != b'#').filter_map(|word| {
+        let colon = memchr::memchr(b':', word)?;
+        Some((word, str::from_utf8(&word[..colon]).ok()?.parse().ok()?, &word[colon + 1..]))
+    })
+}
+
+fn is_dense(rows: &[RawRow<'_>]) -> bool {
+    let all = || rows.iter().flat_map(|row| pairs(row.padded(0)));
+    all().all(|(_, number, _)| number <= MAX_DENSE_INDICES as u64)
+        && all().any(|(.., value)| parse_float(value) != Some(1.0))
+}

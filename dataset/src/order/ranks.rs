@@ -1,0 +1,79 @@
+//! The ranks that read one dataset, and the checks that they all see the same data.
+
+use std::io;
+use std::sync::Arc;
+
+use oxteam_base::{Cancel, Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::files::DataFile;
+
+pub(crate) const SAME_ORDER: &str =
+    "a pipe_command or a reader must give the same rows in the same order each time";
+
+/// The other ranks.
+pub trait Exchange: Send + Sync {
+    /// Gives each rank its entry of `parts`, and returns what each has given. `what` names the call.
+    fn exchange(&self, what: &str, parts: Vec<Vec<u8>>, cancel: &Cancel) -> Result<Vec<Vec<u8>>>;
+}
+
+/// A rank's place among several that train together.
+#[derive(Clone)]
+pub struct Ranks {
+    /// From 0.
+    pub rank: usize,
+    /// Their number.
+    pub size: usize,
+    /// The ranks take turns within each run of so many batches, which is one step.
+    pub period: usize,
+    /// The way to the others.
+    pub peers: Arc<dyn Exchange>,
+}
+
+impl Ranks {
+    /// Fails unless all ranks have seen the rows in one order.
+    pub(crate) fn compare_orders(&self, seen_hash: u64, cancel: &Cancel) -> Result<()> {
+        let all = self.all_gather("the comparison of rows", &seen_hash, cancel)?;
+        let Some(rank) = all.iter().position(|hash| *hash != all[0]) else { return Ok(()) };
+        Err(Error::data(format!(
+            "ranks 0 and {rank} share the batches, but have not read the same rows; {SAME_ORDER}, or dataset.shard must be \"files\""
+        )))
+    }
+
+    /// Fails unless all ranks have found the same files, going by their names and sizes.
+    pub(crate) fn compare_files(&self, files: &[DataFile], cancel: &Cancel) -> Result<()> {
+        let add = |hash: u64, file: &DataFile| {
+            xxh3_64_with_seed(
+                file.path.file_name().unwrap_or_default().as_encoded_bytes(),
+                hash ^ file.size.unwrap_or(0),
+            )
+        };
+        let bytes: u64 = files.iter().filter_map(|file| file.size).sum();
+        let found = format!(
+            "{} file(s) of {bytes} bytes (hash {:08x})",
+            files.len(),
+            files.iter().fold(0, add) as u32
+        );
+        let all = self.all_gather("the comparison of file lists", &found, cancel)?;
+        let Some(rank) = all.iter().position(|found| *found != all[0]) else { return Ok(()) };
+        Err(Error::config(format!(
+            "rank 0 finds {}, but rank {rank} finds {}; give all ranks the same files, or set dataset.shard = \"none\" if each has its own",
+            all[0], all[rank]
+        ))
+        .at("files"))
+    }
+
+    /// Every rank's value, by rank. `what` names the call in errors.
+    pub(crate) fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        own: &T,
+        cancel: &Cancel,
+    ) -> Result<Vec<T>> {
+        let message = serde_json::to_vec(own).map_err(io::Error::from)?;
+        let all = self.peers.exchange(what, vec![message; self.size], cancel)?;
+        all.iter().map(|part| Ok(serde_json::from_slice(part).map_err(io::Error::from)?)).collect()
+    }
+}

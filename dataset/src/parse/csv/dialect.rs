@@ -1,0 +1,239 @@
+//! Rows and cells, with RFC 4180 quoting.
+
+use std::ops::Range;
+
+use crate::error::{RowError, quote};
+use crate::schema::{DatasetDesc, Format};
+use crate::text::BYTE_ORDER_MARK;
+
+/// In one row, with any empty ones.
+const MAX_CELLS: usize = 1 << 18;
+/// No name, and no value that a layout is judged by, is longer.
+const HEAD_CELL: usize = 500;
+const PLAIN_QUOTES: &str = "if quotes are plain text here, set dataset.quotes = false";
+pub(crate) const UNCLOSED_QUOTE: &str =
+    "a quote is never closed (if quotes are plain text here, set dataset.quotes = false)";
+
+#[derive(Clone, Copy)]
+pub(crate) struct Dialect {
+    pub separator: u8,
+    /// The separator is written twice, and one alone is text.
+    pub doubled: bool,
+    pub quotes: bool,
+    /// In TSV a quote is often plain text, and two such quotes must not join the rows between them.
+    spans_lines: bool,
+}
+
+/// One of a file's first rows.
+pub(crate) struct HeadRow {
+    /// Its place in the text, with its line ending.
+    pub place: Range<usize>,
+    pub cells: Vec<Vec<u8>>,
+}
+
+impl Dialect {
+    /// Those that a file may be in, the likeliest first.
+    pub fn candidates(desc: &DatasetDesc) -> Vec<Self> {
+        let own = desc.format.separator().unwrap_or(b',');
+        let separators = match desc.separator {
+            Some(given) => vec![given as u8],
+            None => [own]
+                .into_iter()
+                .chain(b",;\t|".iter().copied().filter(|other| *other != own))
+                .collect(),
+        };
+        let (doubled, spans_lines) = (desc.doubled_separator, desc.format == Format::Csv);
+        separators
+            .into_iter()
+            .map(|separator| Self { separator, doubled, quotes: desc.quotes, spans_lines })
+            .collect()
+    }
+
+    /// The first line feed that is not inside a quoted cell.
+    pub fn find_row_end(self, bytes: &[u8]) -> Option<usize> {
+        if !(self.quotes && self.spans_lines) {
+            return memchr::memchr(b'\n', bytes);
+        }
+        // A last quote that follows plain text either closes a cell or is text itself.
+        let line = memchr::memchr(b'\n', bytes)?;
+        let before_last_quote =
+            memchr::memrchr(b'"', &bytes[..line]).map(|quote| bytes[..quote].last());
+        let is_text = |byte: u8| byte != b'"' && byte != self.separator && !self.is_padding(byte);
+        if before_last_quote.is_none_or(|byte| byte.is_some_and(|byte| is_text(*byte))) {
+            return Some(line);
+        }
+        let mut at = 0;
+        loop {
+            at += memchr::memchr2(b'\n', b'"', &bytes[at..])?;
+            if bytes[at] == b'\n' {
+                return Some(at);
+            }
+            let before = bytes[..at].iter().rfind(|byte| !self.is_padding(**byte));
+            at += 1;
+            if before.is_none_or(|byte| *byte == self.separator) {
+                at += closing_quote(&bytes[at..])? + 1;
+            }
+        }
+    }
+
+    /// Refuses a row whose cells would take far more memory than its text.
+    #[inline]
+    pub fn check_cells(self, row: &[u8]) -> Result<(), RowError> {
+        match if row.len() < MAX_CELLS {
+            0
+        } else {
+            memchr::memchr_iter(self.separator, row).count()
+        } {
+            ..MAX_CELLS => Ok(()),
+            found => Err(RowError::new(
+                format!("expected fewer than {MAX_CELLS} separators, the limit of one row"),
+                found,
+            )),
+        }
+    }
+
+    /// Appends each cell to `out`, without its padding and quotes, and calls `ended` after it.
+    pub fn unquote(
+        self,
+        mut row: &[u8],
+        out: &mut Vec<u8>,
+        mut ended: impl FnMut(&mut Vec<u8>),
+    ) -> Result<(), RowError> {
+        loop {
+            row = self.trim_start(row);
+            let rest = match row {
+                [b'"', inside @ ..] if self.quotes => {
+                    let unclosed =
+                        || RowError::new("expected a closing quote", quote(row)).hint(PLAIN_QUOTES);
+                    let length = closing_quote(inside).ok_or_else(unclosed)?;
+                    // Doubled quotes leave an empty piece between them.
+                    for (index, piece) in
+                        inside[..length].split(|byte| *byte == b'"').step_by(2).enumerate()
+                    {
+                        out.extend((index > 0).then_some(b'"'));
+                        out.extend_from_slice(piece);
+                    }
+                    self.trim_start(&inside[length + 1..])
+                }
+                _ => {
+                    let is_end = |at: &usize| self.after_separator(&row[*at..]).is_some();
+                    let length = (0..row.len()).find(is_end).unwrap_or(row.len());
+                    out.extend_from_slice(self.trim(&row[..length]));
+                    &row[length..]
+                }
+            };
+            ended(out);
+            match self.after_separator(rest) {
+                Some(rest) => row = rest,
+                None if rest.is_empty() => return Ok(()),
+                None => {
+                    let reason = "expected a cell to end at its closing quote";
+                    let spark = "a quote within a cell is written \"\", and not \\\"; Spark does so with the option escape='\"'";
+                    let hint = if memchr::memmem::find(row, b"\\\"").is_some() {
+                        spark
+                    } else {
+                        PLAIN_QUOTES
+                    };
+                    return Err(RowError::new(reason, quote(row)).hint(hint));
+                }
+            }
+        }
+    }
+
+    /// What follows the separator that `text` starts with.
+    #[inline(always)]
+    fn after_separator(self, text: &[u8]) -> Option<&[u8]> {
+        let rest = text.strip_prefix(&[self.separator])?;
+        if self.doubled { rest.strip_prefix(&[self.separator]) } else { Some(rest) }
+    }
+
+    /// The cells of a row that has no quotes.
+    pub fn count_cells(self, row: &[u8]) -> usize {
+        1 + memchr::memchr_iter(self.separator, row).count() / (1 + usize::from(self.doubled))
+    }
+
+    /// The rows of whole lines that are not blank. One whose quotes are wrong is a single cell.
+    pub fn rows(self, text: &[u8]) -> impl Iterator<Item = HeadRow> {
+        let mut next = 0;
+        let rows = std::iter::from_fn(move || {
+            let rest = &text[next..];
+            let rest = rest.strip_prefix(BYTE_ORDER_MARK).unwrap_or(rest);
+            let length = self.find_row_end(rest)?;
+            let place = next..text.len() - rest.len() + length + 1;
+            let row = rest[..length].strip_suffix(b"\r").unwrap_or(&rest[..length]);
+            let mut cells = Vec::new();
+            let keep = |cell: &mut Vec<u8>| cells.push(cell.drain(..).take(HEAD_CELL).collect());
+            if self
+                .check_cells(row)
+                .and_then(|()| self.unquote(row, &mut Vec::new(), keep))
+                .is_err()
+            {
+                cells = vec![row[..row.len().min(HEAD_CELL)].to_vec()];
+            }
+            next = place.end;
+            Some(HeadRow { place, cells })
+        });
+        rows.filter(|row| row.filled() > 0)
+    }
+
+    #[inline]
+    pub fn trim(self, cell: &[u8]) -> &[u8] {
+        let cell = self.trim_start(cell);
+        &cell[..cell.len() - cell.iter().rev().take_while(|byte| self.is_padding(**byte)).count()]
+    }
+
+    #[inline]
+    fn trim_start(self, text: &[u8]) -> &[u8] {
+        &text[text.iter().take_while(|byte| self.is_padding(**byte)).count()..]
+    }
+
+    #[inline(always)]
+    fn is_padding(self, byte: u8) -> bool {
+        (byte == b' ' || byte == b'\t') && byte != self.separator
+    }
+}
+
+impl HeadRow {
+    /// The cells up to the last that is not empty.
+    pub fn filled(&self) -> usize {
+        self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.cells.iter().map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect()
+    }
+
+    /// Takes away the `# ` that NumPy puts before a header, unless it can be part of a name.
+    pub fn uncomment(&mut self, next: &Self) {
+        match &self.cells[..] {
+            [mark, names @ ..] if mark == b"#" && names.len() == next.cells.len() => {
+                self.cells.remove(0);
+            }
+            [first, others @ ..]
+                if first.starts_with(b"# ") && others.iter().all(|other| *other != first[2..]) =>
+            {
+                self.cells[0].drain(..2);
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether it is a spreadsheet's `sep=;` line.
+    pub fn is_separator_line(&self, text: &[u8]) -> bool {
+        let line = &text[self.place.clone()];
+        let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line);
+        line.starts_with(b"sep=") && line.trim_ascii_end().len() <= 5
+    }
+}
+
+/// The first quote that is not half of a doubled one.
+fn closing_quote(bytes: &[u8]) -> Option<usize> {
+    let mut at = 0;
+    loop {
+        at += memchr::memchr(b'"', &bytes[at..])?;
+        if bytes.get(at + 1) != Some(&b'"') {
+            return Some(at);
+        }
+        at += 2;
+    }
+}

@@ -1,0 +1,324 @@
+//! How one file's cells are laid out, judged by its first rows.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::sync::Once;
+
+use oxteam_base::Error;
+
+use super::dialect::{Dialect, HeadRow};
+use crate::parse::headings::{Headings, Mismatch};
+use crate::schema::{Field, IfMissing, Kind, Schema};
+use crate::text::{BYTE_ORDER_MARK, parse_float};
+
+/// The header is among so many first rows, and the file's shape is judged by as many after it.
+pub(crate) const HEAD_ROWS: usize = 30;
+
+pub(crate) struct Layout {
+    pub dialect: Dialect,
+    /// Each field's first cell, after any leading one. That of a field which is not there is 0.
+    pub(super) starts: Vec<usize>,
+    /// Whether the file lacks each field.
+    pub(super) absent: Vec<bool>,
+    pub(super) shape: RowShape,
+    /// For each cell, whether a comma in it may be a decimal one. Empty if none may.
+    pub(super) decimal_commas: Vec<bool>,
+    /// As written; it may come again where files were joined.
+    header: Option<Vec<u8>>,
+    /// A row with no value at all would be bad, and so counts as a blank line.
+    needs_a_value: bool,
+    joining_warned: Once,
+}
+
+/// How many cells a row has, and the empty ones that it may have around them.
+pub(crate) struct RowShape {
+    /// Every row starts with an empty cell.
+    pub leading: bool,
+    pub cells: RangeInclusive<usize>,
+    /// The most cells, if those beyond `cells` are empty.
+    pub with_empty: usize,
+}
+
+pub(crate) struct Detected {
+    pub layout: Layout,
+    /// The offset that follows the header.
+    pub data_start: usize,
+    /// Rows above the header.
+    pub titles: usize,
+}
+
+/// An error, and the offset of the row that it is about.
+pub(crate) type LayoutError = (usize, Error);
+
+impl RowShape {
+    /// Of `rows`, which should have so many `cells`.
+    pub fn of(rows: &[HeadRow], cells: RangeInclusive<usize>, dialect: Dialect) -> Self {
+        let most = *cells.end();
+        let all = |holds: &dyn Fn(&HeadRow) -> bool| !rows.is_empty() && rows.iter().all(holds);
+        let trailing = all(&|row| row.cells.len() > most && row.filled() <= most);
+        let leading = !trailing && all(&|row| row.cells.len() > most && row.cells[0].is_empty());
+        // Elsewhere a stray separator in a cell would pass, whenever the last cell is empty.
+        let with_empty = match dialect.separator {
+            b'\t' | b' ' => usize::MAX,
+            _ if trailing => rows.iter().map(|row| row.cells.len()).min().unwrap_or(most),
+            _ => most,
+        };
+        Self { leading, cells, with_empty }
+    }
+
+    /// Of the `rows` below `header`, unless it is too short for them.
+    pub fn below(
+        header: &HeadRow,
+        rows: &[HeadRow],
+        dialect: Dialect,
+    ) -> Result<Self, LayoutError> {
+        let (names, shape) =
+            (header.cells.len(), Self::of(rows, header.filled()..=header.cells.len(), dialect));
+        let longer: Vec<_> = rows.iter().filter(|row| row.cells.len() == names + 1).collect();
+        if shape.leading
+            || 2 * longer.len() <= rows.len()
+            || longer.iter().all(|row| row.filled() <= names)
+        {
+            return Ok(shape);
+        }
+        let problem = format!(
+            "the header is one column short: it has {names} names and the rows have {} cells, so which name goes with which column is unclear; add the missing name (a column of row names often lacks one)",
+            names + 1
+        );
+        Err((header.place.start, Error::data(problem)))
+    }
+
+    fn fit(&self, row: &HeadRow) -> bool {
+        let lead = usize::from(self.leading);
+        (*self.cells.start()..=self.with_empty).contains(&(row.cells.len() - lead))
+            && row.filled() - lead <= *self.cells.end()
+    }
+}
+
+impl Layout {
+    /// `head` is the file's first whole lines.
+    pub fn detect(schema: &Schema, head: &[u8]) -> Result<Detected, LayoutError> {
+        let read = |dialect: Dialect| {
+            let mut rows: Vec<HeadRow> = dialect.rows(head).take(2 * HEAD_ROWS).collect();
+            let declared = rows.first().is_some_and(|row| row.is_separator_line(head));
+            let data_start = if declared { rows.remove(0).place.end } else { 0 };
+            let names_a_mark = schema.fields.iter().any(|field| field.heading.starts_with('#'));
+            if let ([first, next, ..], true) = (&mut rows[..], schema.desc.header && !names_a_mark)
+            {
+                first.uncomment(next);
+            }
+            (dialect, rows, data_start)
+        };
+        let candidates: Vec<_> = Dialect::candidates(&schema.desc).into_iter().map(read).collect();
+        if schema.desc.header && candidates.iter().any(|(_, rows, _)| !rows.is_empty()) {
+            return Self::by_header(schema, head, &candidates);
+        }
+
+        let place = |lacks: &dyn Fn(&Field) -> bool| {
+            let (mut starts, mut cells) = (Vec::new(), prefix_cells(schema));
+            for field in &schema.fields {
+                starts.push((!lacks(field)).then_some(cells));
+                cells += if lacks(field) { 0 } else { field.cells() };
+            }
+            (starts, cells)
+        };
+        let shape = |(dialect, rows, _): &Candidate, cells: usize| {
+            RowShape::of(rows, cells..=cells, *dialect)
+        };
+        let fitting = |candidate: &Candidate, cells: usize| {
+            let shape = shape(candidate, cells);
+            candidate.1.iter().filter(|row| shape.fit(row)).count()
+        };
+        let most_fitting = |(_, cells): &(Vec<Option<usize>>, usize)| {
+            candidates.iter().map(|candidate| fitting(candidate, *cells)).max()
+        };
+        let shorter =
+            [place(&|field| field.optional), place(&|field| schema.can_do_without(field))];
+        let (starts, cells) = shorter.into_iter().fold(place(&|_| false), |best, other| {
+            if most_fitting(&other) > most_fitting(&best) { other } else { best }
+        });
+        // The last of equals wins, and the format's own separator comes first.
+        let best = candidates.iter().rev().max_by_key(|candidate| fitting(candidate, cells));
+        let best = best.filter(|_| cells > 1).unwrap_or(&candidates[0]);
+        let (dialect, rows, data_start) = best;
+        let is_header = |row: &&HeadRow| {
+            row.filled() > 1 && !has_number(row) && match_names(schema, &row.names()).is_ok()
+        };
+        if let Some(row) = rows.first().filter(is_header) {
+            let problem = "this row holds the slots' names; set dataset.header = true";
+            return Err((row.place.start, Error::data(problem)));
+        }
+        let layout = Self::new(schema, *dialect, starts, shape(best, cells), None);
+        Ok(Detected { layout, data_start: *data_start, titles: 0 })
+    }
+
+    fn by_header(
+        schema: &Schema,
+        head: &[u8],
+        candidates: &[Candidate],
+    ) -> Result<Detected, LayoutError> {
+        let mut nearest: Option<(Mismatch, &HeadRow)> = None;
+        for (index, (dialect, rows, _)) in
+            (0..HEAD_ROWS).flat_map(|index| candidates.iter().map(move |it| (index, it)))
+        {
+            let Some((titles, [header, below @ ..])) = rows.split_at_checked(index) else {
+                continue;
+            };
+            let starts = match match_names(schema, &header.names()[..header.filled()]) {
+                Ok(starts) => starts,
+                Err(mismatch) => {
+                    let rank =
+                        |(mismatch, row): (&Mismatch, &HeadRow)| (mismatch.found, row.filled());
+                    let is_nearer = |(best, row): &(Mismatch, &HeadRow)| {
+                        rank((&mismatch, header)) > rank((best, row))
+                            && (index == 0 || mismatch.found > best.found)
+                    };
+                    if nearest.as_ref().is_none_or(is_nearer) {
+                        nearest = Some((mismatch, header));
+                    }
+                    continue;
+                }
+            };
+            if let Some(row) = titles.iter().find(|row| looks_like_data(row, header)) {
+                let problem = "this looks like data, but the header comes later; put the header first, or leave lines out with dataset.skip_lines";
+                return Err((row.place.start, Error::data(problem)));
+            }
+            let shape = RowShape::below(header, below, *dialect)?;
+            let written = head[header.place.clone()].trim_ascii_end();
+            let written = written.strip_prefix(BYTE_ORDER_MARK).unwrap_or(written);
+            let repeatable = (header.filled() > 1).then(|| written.to_vec());
+            let layout = Self::new(schema, *dialect, starts, shape, repeatable);
+            return Ok(Detected { layout, data_start: header.place.end, titles: titles.len() });
+        }
+        let (at, problem) = nearest.map_or((0, String::new()), |(mismatch, row)| {
+            let hint = match separator_hint(schema, &head[row.place.clone()]) {
+                _ if mismatch.found > 0 => String::new(),
+                Some(hint) => format!(" ({hint})"),
+                None => " (if the file has no header, set dataset.header = false)".to_owned(),
+            };
+            (row.place.start, mismatch.problem + &hint)
+        });
+        Err((at, Error::data(problem)))
+    }
+
+    fn new(
+        schema: &Schema,
+        dialect: Dialect,
+        places: Vec<Option<usize>>,
+        shape: RowShape,
+        header: Option<Vec<u8>>,
+    ) -> Self {
+        let starts: Vec<usize> = places.iter().map(|place| place.unwrap_or(0)).collect();
+        let mut decimal_commas = Vec::new();
+        if schema.desc.decimal_comma.unwrap_or(dialect.separator == b';') {
+            decimal_commas.resize(*shape.cells.end(), false);
+            let holds_values = |field: &&Field| {
+                field.kind != Kind::Skip
+                    && field.separator != Some(b',')
+                    && !field.is_ins_id
+                    && !field.is_content
+            };
+            for (field, start) in
+                schema.fields.iter().zip(&starts).filter(|(field, _)| holds_values(field))
+            {
+                decimal_commas[*start..start + field.cells()].fill(true);
+            }
+        }
+        let needs_a_value =
+            schema.fields.iter().any(|field| matches!(field.if_missing, IfMissing::Refuse));
+        Self {
+            dialect,
+            starts,
+            absent: places.iter().map(Option::is_none).collect(),
+            shape,
+            decimal_commas,
+            header,
+            needs_a_value,
+            joining_warned: Once::new(),
+        }
+    }
+
+    /// Whether a line is neither blank nor the header again.
+    #[inline]
+    pub fn is_data(&self, row: &[u8]) -> Result<bool, Error> {
+        let separator = self.dialect.separator;
+        if row.iter().all(|byte| *byte == separator || byte.is_ascii_whitespace()) {
+            let cells = self.dialect.count_cells(row);
+            return Ok(!self.needs_a_value && cells > 1 && self.shape.cells.contains(&cells));
+        }
+        let row = row.trim_ascii_end();
+        let Some(header) = self.header.as_ref().filter(|header| header.len() == row.len()) else {
+            return Ok(true);
+        };
+        let sum = |text: &[u8]| text.iter().map(|byte| u64::from(byte | 0x20)).sum::<u64>();
+        let names = |text: &[u8]| {
+            text.split(|byte| *byte == separator)
+                .map(|name| name.trim_ascii().to_ascii_lowercase())
+                .collect::<BTreeSet<_>>()
+        };
+        match () {
+            () if header.eq_ignore_ascii_case(row) => Ok(false),
+            () if sum(header) != sum(row) || names(header) != names(row) => Ok(true),
+            () => Err(Error::data(
+                "the header comes again with its columns in another order; give the files one by one instead of joining them",
+            )),
+        }
+    }
+
+    /// Two stray quotes make one valid row of all the lines between them. Fails if that has plainly
+    /// happened to `row`, which has so many `lines`, and warns if it may have.
+    #[cold]
+    pub fn check_joined(&self, row: &[u8], lines: usize, first_line: u64) -> Result<(), Error> {
+        let cells = *self.shape.cells.end();
+        let is_row = |line: &&[u8]| self.dialect.count_cells(line) == cells;
+        if cells == 1 || 10 * row.split(|byte| *byte == b'\n').filter(is_row).count() < 9 * lines {
+            return Ok(());
+        }
+        let problem = format!(
+            "a quoted cell runs over {lines} lines that look like rows (if quotes are plain text here, set dataset.quotes = false)"
+        );
+        if lines > 2 && lines * cells >= 8 {
+            return Err(Error::data(problem));
+        }
+        self.joining_warned
+            .call_once(|| tracing::warn!("at line {first_line} of a file, {problem}"));
+        Ok(())
+    }
+}
+
+/// A file's first rows in one dialect, and the offset that they follow.
+type Candidate = (Dialect, Vec<HeadRow>, usize);
+
+/// The cells that come before the slots.
+pub(super) fn prefix_cells(schema: &Schema) -> usize {
+    schema.desc.prefixes().into_iter().map(usize::from).sum()
+}
+
+fn match_names(schema: &Schema, names: &[String]) -> Result<Vec<Option<usize>>, Mismatch> {
+    let prefixes = prefix_cells(schema);
+    if names.len() < prefixes {
+        return Err(Mismatch {
+            found: 0,
+            problem: "the header has no room for the ins_id, content and logkey".to_owned(),
+        });
+    }
+    Headings { names, source: "the header", prefixes, is_list: &|_| false }.place(schema)
+}
+
+fn has_number(row: &HeadRow) -> bool {
+    row.cells.iter().any(|cell| parse_float(cell).is_some_and(f32::is_finite))
+}
+
+/// Whether a row above `header` is more than a title.
+pub(crate) fn looks_like_data(row: &HeadRow, header: &HeadRow) -> bool {
+    let values = row.cells.iter().filter(|cell| !cell.is_empty()).count();
+    row.cells.len() >= header.filled() && 2 * values > header.filled() && has_number(row)
+}
+
+/// Names the separator that a row seems to use, if the config rules that one out.
+pub(super) fn separator_hint(schema: &Schema, row: &[u8]) -> Option<String> {
+    let count = |separator: &u8| memchr::memchr_iter(*separator, row).count();
+    let given = count(&(schema.desc.separator? as u8));
+    let other = b",;\t|".iter().copied().max_by_key(count).filter(|other| count(other) > given)?;
+    Some(format!("the row looks separated by {:?}, so set dataset.separator", other as char))
+}

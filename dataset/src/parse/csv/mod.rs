@@ -1,0 +1,313 @@
+//! CSV and TSV. A tile of rows is first cut into cells, which are then read slot by slot.
+
+pub(crate) mod dialect;
+mod grid;
+pub(crate) mod layout;
+
+use oxteam_base::{Batch, Tensor};
+use wide::u8x16;
+
+pub(crate) use self::dialect::UNCLOSED_QUOTE;
+use self::grid::Grid;
+pub(crate) use self::layout::Layout;
+use self::layout::{prefix_cells, separator_hint};
+use super::TILE;
+use super::numbers::{Floats, Ids, SimdBackoff};
+use crate::error::{RowError, quote};
+use crate::parse::block::{Content, PADDING, RawRow};
+use crate::schema::{Field, Kind, Schema, plain_category, plain_float, plain_id};
+use crate::text::has_decimal_comma;
+
+/// The cells of a tile.
+#[derive(Default)]
+pub(crate) struct Cells {
+    /// For each row, where each cell starts, and where one more would.
+    starts: Vec<u32>,
+    /// Rows that had quotes or decimal commas, without them.
+    rewritten: Vec<u8>,
+    /// By field.
+    backoffs: Vec<SimdBackoff>,
+}
+
+/// A row that is cut into cells.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    text: &'a [u8],
+    starts: &'a [u32],
+    layout: &'a Layout,
+    form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    /// As in the file, where cells may have padding.
+    Plain,
+    /// As in the file, where any quotes are the first and last bytes of a cell.
+    Quoted,
+    /// Only the cells' texts, in [`Cells::rewritten`].
+    Rewritten,
+}
+
+impl<'a> Row<'a> {
+    /// A cell's text and all that follows it, and the text's length.
+    #[inline(always)]
+    fn open_ended(&self, cell: usize) -> (&'a [u8], usize) {
+        let (start, next) = (self.starts[cell], self.starts[cell + 1]);
+        let (text, length) = (&self.text[start as usize..], (next - start - 1) as usize);
+        if self.form == Form::Quoted {
+            // Marked as rare, so that it stays a branch and plain rows pay nothing for it.
+            std::hint::cold_path();
+            return text.strip_prefix(b"\"").map_or((text, length), |text| (text, length - 2));
+        }
+        (text, length)
+    }
+
+    fn cell(&self, cell: usize) -> &'a [u8] {
+        let (text, length) = self.open_ended(cell);
+        let is_exact = self.form == Form::Rewritten
+            || (self.form == Form::Quoted && self.text[self.starts[cell] as usize] == b'"');
+        if is_exact { &text[..length] } else { self.layout.dialect.trim(&text[..length]) }
+    }
+
+    /// Without its margins, if it has the right number of cells.
+    #[inline]
+    fn checked(mut self, schema: &Schema, raw: RawRow<'_>) -> Result<Self, RowError> {
+        let shape = &self.layout.shape;
+        if shape.leading {
+            if !self.cell(0).is_empty() {
+                return Err(RowError::new(
+                    "expected an empty first cell, as in the first rows",
+                    quote(self.cell(0)),
+                ));
+            }
+            self.starts = &self.starts[1..];
+        }
+        let (count, most) = (self.starts.len() - 1, *shape.cells.end());
+        if (*shape.cells.start()..=shape.with_empty).contains(&count)
+            && (most..count).all(|cell| self.cell(cell).is_empty())
+        {
+            return Ok(self);
+        }
+        let source = if schema.desc.header { "the header has" } else { "dataset.slots lists" };
+        let may_be_a_title =
+            !schema.desc.header && raw.span.line == 1 + schema.desc.skip_lines as u64;
+        let title_hint = may_be_a_title.then(|| "dataset.skip_lines leaves out a title".to_owned());
+        let hint = separator_hint(schema, raw.padded(0)).or(title_hint).unwrap_or_default();
+        Err(RowError::new(format!("expected {most} cells, as {source}"), count).hint(hint))
+    }
+}
+
+/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
+/// complaint goes into `errors`.
+pub(super) fn parse_tile(
+    schema: &Schema,
+    raw: &[RawRow<'_>],
+    cells: &mut Cells,
+    batch: &mut Batch,
+    errors: &mut [Option<RowError>],
+) {
+    cells.starts.clear();
+    cells.rewritten.clear();
+    let mut cuts = [None; TILE];
+    for ((raw, cut), error) in raw.iter().zip(&mut cuts).zip(errors.iter_mut()) {
+        let Content::Cells { layout, quotes } = &raw.block.content else { continue };
+        let first = cells.starts.len();
+        match cells.cut(*raw, layout, *quotes) {
+            Ok(form) => *cut = Some((first, cells.starts.len(), &**layout, form)),
+            Err(new) => *error = Some(new),
+        }
+    }
+    cells.rewritten.extend([0; PADDING]);
+    let mut rows = [None; TILE];
+    for (((raw, cut), row), error) in raw.iter().zip(cuts).zip(&mut rows).zip(errors.iter_mut()) {
+        let Some((first, end, layout, form)) = cut else { continue };
+        let text = if form == Form::Rewritten { &cells.rewritten } else { raw.padded(PADDING) };
+        match (Row { text, starts: &cells.starts[first..end], layout, form }).checked(schema, *raw)
+        {
+            Ok(checked) => *row = Some(checked),
+            Err(new) => *error = Some(new),
+        }
+    }
+    let (rows, first_row) = (&rows[..raw.len()], batch.rows() - raw.len());
+
+    let [ins_id, content, logkey] = schema.desc.prefixes();
+    let ins_id_cell = if logkey { prefix_cells(schema) - 1 } else { 0 };
+    for (texts, present, cell) in [
+        (&mut batch.ins_ids, ins_id || logkey, ins_id_cell),
+        (&mut batch.contents, content, ins_id.into()),
+    ] {
+        if present {
+            rows.iter().for_each(|row| texts.push(row.map_or(&[], |row| row.cell(cell))));
+        }
+    }
+    let mut grid = Grid::of(raw, rows);
+    cells.backoffs.resize(schema.fields.len(), SimdBackoff::default());
+    for (index, (field, backoff)) in schema.fields.iter().zip(&mut cells.backoffs).enumerate() {
+        for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
+            for row in rows {
+                let row = row.filter(|row| !row.layout.absent[index]);
+                texts.push(row.map_or(&[], |row| row.cell(row.layout.starts[index])));
+            }
+        }
+        let mut read_simd = |grid: &mut Grid<'_>| match field.kind {
+            Kind::Id => grid.read(Ids, field, index, &mut batch.columns[field.column]),
+            Kind::Float => grid.read(Floats, field, index, &mut batch.columns[field.column]),
+            _ => false,
+        };
+        if field.is_plain() && grid.as_mut().is_some_and(|grid| backoff.attempt(|| read_simd(grid)))
+        {
+            continue;
+        }
+        let mut slot = Slot { field, index, rows, first_row, columns: &mut batch.columns, errors };
+        match field.kind {
+            Kind::Skip => {}
+            _ if !field.is_plain() => (0..rows.len()).for_each(|place| slot.fill_slowly(place)),
+            Kind::Id => slot.fill(Tensor::ids_mut, plain_id),
+            Kind::Category { seed } if !field.is_canonical => {
+                slot.fill(Tensor::ids_mut, |text, length| plain_category(&text[..length], seed))
+            }
+            Kind::Category { .. } | Kind::Buckets { .. } => {
+                slot.fill(Tensor::ids_mut, |text, length| field.read_plain(text, length)?.id())
+            }
+            #[expect(clippy::redundant_closure, reason = "only a closure can be forced inline")]
+            Kind::Float => slot.fill(
+                Tensor::floats_mut,
+                #[inline(always)]
+                |text, length| plain_float(text, length),
+            ),
+            Kind::Label(_) => slot
+                .fill(Tensor::floats_mut, |text, length| field.read_plain(text, length)?.float()),
+        }
+    }
+}
+
+/// One slot of a tile.
+struct Slot<'t, 'a> {
+    field: &'t Field,
+    index: usize,
+    rows: &'t [Option<Row<'a>>],
+    first_row: usize,
+    columns: &'t mut [Tensor],
+    errors: &'t mut [Option<RowError>],
+}
+
+impl Slot<'_, '_> {
+    /// `plain` reads a cell's usual spelling. A row with any other goes the general way.
+    #[inline(never)]
+    fn fill<T: Copy + Default>(
+        &mut self,
+        values: impl Fn(&mut Tensor) -> &mut Vec<T>,
+        plain: impl Fn(&[u8], usize) -> Option<T>,
+    ) {
+        let (field, index, mut done) = (self.field, self.index, 0);
+        while done < self.rows.len() {
+            done += field.fill_plain(
+                &mut self.columns[field.column],
+                &values,
+                &self.rows[done..],
+                #[inline(always)]
+                |row, place| {
+                    let row = row.as_ref()?;
+                    let (text, length) = row.open_ended(row.layout.starts[index] + place);
+                    plain(text, length)
+                },
+            );
+            if done < self.rows.len() {
+                self.fill_slowly(done);
+                done += 1;
+            }
+        }
+    }
+
+    fn fill_slowly(&mut self, place: usize) {
+        let (field, number) = (self.field, self.first_row + place);
+        let Some(row) = self.rows[place] else {
+            return field.write_placeholder(self.columns, number);
+        };
+        let first = row.layout.starts[self.index];
+        field.fill_row(self.columns, number, &mut self.errors[place], |columns| {
+            (first..first + field.cells())
+                .try_for_each(|cell| field.push_cell(row.cell(cell), columns))
+        });
+    }
+}
+
+impl Cells {
+    /// Each field's first cell, unless the row is bad.
+    pub fn of_fields<'a>(&'a mut self, schema: &Schema, raw: RawRow<'a>) -> Option<Vec<&'a [u8]>> {
+        let Content::Cells { layout, quotes } = &raw.block.content else { return None };
+        self.starts.clear();
+        self.rewritten.clear();
+        let form = self.cut(raw, layout, *quotes).ok()?;
+        let text = if form == Form::Rewritten { &self.rewritten } else { raw.padded(PADDING) };
+        let row = Row { text, starts: &self.starts, layout, form }.checked(schema, raw).ok()?;
+        Some(layout.starts.iter().map(|cell| row.cell(*cell)).collect())
+    }
+
+    /// Appends a row's starts.
+    #[inline]
+    fn cut(&mut self, row: RawRow<'_>, layout: &Layout, quotes: bool) -> Result<Form, RowError> {
+        let (text, commas) = (row.padded(0), &layout.decimal_commas);
+        layout.dialect.check_cells(text)?;
+        if !layout.dialect.doubled && (commas.is_empty() || memchr::memchr(b',', text).is_none()) {
+            let first = self.starts.len();
+            find_starts(row.padded(PADDING), layout.dialect.separator, &mut self.starts);
+            let is_wrapped = |ends: &&[u32]| {
+                matches!(text[ends[0] as usize..ends[1] as usize - 1], [b'"', .., b'"'])
+            };
+            match if quotes { memchr::memchr_iter(b'"', text).count() } else { 0 } {
+                0 => return Ok(Form::Plain),
+                quotes
+                    if quotes == 2 * self.starts[first..].windows(2).filter(is_wrapped).count() =>
+                {
+                    return Ok(Form::Quoted);
+                }
+                _ => self.starts.truncate(first),
+            }
+        }
+        let mut start = self.rewritten.len();
+        let mut commas = layout.shape.leading.then_some(&false).into_iter().chain(commas);
+        self.starts.push(start as u32);
+        layout.dialect.unquote(text, &mut self.rewritten, |out| {
+            let cell = &mut out[start..];
+            if commas.next() == Some(&true)
+                && cell.split(|byte| b" |:;".contains(byte)).any(has_decimal_comma)
+            {
+                cell.iter_mut().filter(|byte| **byte == b',').for_each(|comma| *comma = b'.');
+            }
+            out.push(b'\n');
+            start = out.len();
+            self.starts.push(start as u32);
+        })?;
+        Ok(Form::Rewritten)
+    }
+}
+
+/// Appends where each cell of a padded row starts. A mask of 64 bytes at a time spares the
+/// processor a guess about each cell's length.
+#[inline]
+fn find_starts(padded: &[u8], separator: u8, starts: &mut Vec<u32>) {
+    let (length, separators) = (padded.len() - PADDING, u8x16::splat(separator));
+    starts.push(0);
+    for (at, chunk) in (0..length).step_by(64).zip(padded.as_chunks::<64>().0) {
+        let quarters = chunk
+            .as_chunks()
+            .0
+            .iter()
+            .rev()
+            .map(|bytes| u8x16::from_array(*bytes).simd_eq(separators).to_bitmask());
+        let mut mask = quarters.fold(0, |mask: u64, quarter| mask << 16 | u64::from(quarter));
+        mask &= !u64::MAX.unbounded_shl((length - at) as u32);
+        let end = starts.len() + mask.count_ones() as usize;
+        // Writing a few too many costs less than a branch on how many there are.
+        while starts.len() < end {
+            starts.extend_from_slice(&std::array::from_fn::<_, 12, _>(|_| {
+                let start = at as u32 + mask.trailing_zeros() + 1;
+                mask &= mask.wrapping_sub(1);
+                start
+            }));
+        }
+        starts.truncate(end);
+    }
+    starts.push(length as u32 + 1);
+}

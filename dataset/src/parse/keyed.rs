@@ -1,0 +1,273 @@
+//! Formats whose tokens say which slot they belong to: `slot:value`, `value:slot`, libsvm and
+//! libffm. Tokens may come in any order.
+
+use oxteam_base::{Batch, Tensor};
+
+use crate::error::{RowError, quote};
+use crate::parse::block::RawRow;
+use crate::schema::{COMMENT, Field, Format, Kind, QUERY, Schema, plain_float, plain_id};
+use crate::text::{WINDOW, parse_id};
+
+/// One row's values of the slots that take numbered positions, by field.
+#[derive(Default)]
+pub(super) struct DenseValues(Vec<Vec<Option<f32>>>);
+
+/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its complaint
+/// goes into `errors`.
+pub(super) fn parse_tile(
+    schema: &Schema,
+    rows: &[RawRow<'_>],
+    numbers: &mut DenseValues,
+    batch: &mut Batch,
+    errors: &mut [Option<RowError>],
+) {
+    for ((row, error), number) in rows.iter().zip(errors).zip(batch.rows() - rows.len()..) {
+        let mut parsed = Parsed { schema, columns: &mut batch.columns, ins_id: b"", content: b"" };
+        let outcome = match schema.desc.format {
+            Format::SlotValue => parsed.named::<true>(row.padded(WINDOW)),
+            Format::ValueSlot => parsed.named::<false>(row.padded(WINDOW)),
+            _ => parsed.numbered(row.padded(WINDOW), numbers),
+        };
+        let Parsed { ins_id, content, columns, .. } = parsed;
+        *error = outcome
+            .and_then(|()| {
+                schema.fields.iter().try_for_each(|field| field.end_row(columns, number))
+            })
+            .err();
+        if schema.desc.has_ins_id() {
+            batch.ins_ids.push(ins_id);
+        }
+        if schema.desc.has_content() {
+            batch.contents.push(content);
+        }
+        if error.is_some() {
+            schema.write_placeholder(batch, number);
+        }
+    }
+}
+
+/// A piece of a row, with all that follows it in memory.
+#[derive(Clone, Copy)]
+struct Token<'a> {
+    open_ended: &'a [u8],
+    length: usize,
+}
+
+impl<'a> Token<'a> {
+    #[inline(always)]
+    fn text(self) -> &'a [u8] {
+        &self.open_ended[..self.length]
+    }
+
+    /// What stands before and after the byte at `at`.
+    #[inline(always)]
+    fn split(self, at: usize) -> (Self, Self) {
+        (
+            Self { length: at, ..self },
+            Self { open_ended: &self.open_ended[at + 1..], length: self.length - at - 1 },
+        )
+    }
+
+    #[inline(always)]
+    fn at_first_colon(self) -> Option<(Self, Self)> {
+        self.text().iter().position(|byte| *byte == b':').map(|at| self.split(at))
+    }
+
+    #[inline(always)]
+    fn at_last_colon(self) -> Option<(Self, Self)> {
+        self.text().iter().rposition(|byte| *byte == b':').map(|at| self.split(at))
+    }
+
+    #[inline(always)]
+    fn number(self) -> Option<u64> {
+        plain_id(self.open_ended, self.length)
+            .or_else(|| parse_id(self.text()).filter(|_| !self.text().starts_with(b"-")))
+    }
+
+    #[inline(always)]
+    fn float(self) -> Option<f32> {
+        plain_float(self.open_ended, self.length).or_else(|| fast_float2::parse(self.text()).ok())
+    }
+}
+
+/// The tokens of a row that `WINDOW` bytes follow, the first of which ends its line.
+#[inline(always)]
+fn tokens(mut rest: &[u8]) -> impl Iterator<Item = Token<'_>> {
+    const ONES: u64 = 0x0101_0101_0101_0101;
+    std::iter::from_fn(move || {
+        while rest.len() > WINDOW && rest[0] <= b' ' {
+            rest = &rest[1..];
+        }
+        if rest.len() <= WINDOW {
+            return None;
+        }
+        let mut length = 0;
+        for word in rest.as_chunks().0 {
+            let word = u64::from_le_bytes(*word);
+            // The first byte below 0x21 gets its top bit set; borrows only spoil later ones.
+            let blanks = word.wrapping_sub(ONES * 0x21) & !word & (ONES * 0x80);
+            length += blanks.trailing_zeros() as usize / 8;
+            if blanks != 0 {
+                break;
+            }
+        }
+        let token = Token { open_ended: rest, length };
+        rest = &rest[length + 1..];
+        Some(token)
+    })
+}
+
+/// A row on its way into the columns.
+struct Parsed<'a, 'b> {
+    schema: &'b Schema,
+    columns: &'b mut [Tensor],
+    ins_id: &'a [u8],
+    content: &'a [u8],
+}
+
+impl<'a> Parsed<'a, '_> {
+    fn named<const NAME_FIRST: bool>(&mut self, row: &'a [u8]) -> Result<(), RowError> {
+        let (fields, mut last) = (&self.schema.fields, None);
+        for token in tokens(row) {
+            let parts = if NAME_FIRST {
+                token.at_first_colon()
+            } else {
+                token.at_last_colon().map(|(value, name)| (name, value))
+            };
+            let expected =
+                if NAME_FIRST { "expected `slot:value`" } else { "expected `value:slot`" };
+            let (name, value) =
+                parts.ok_or_else(|| RowError::new(expected, quote(token.text())))?;
+            // Most rows list the slots in order.
+            let is_named = |index: &usize| {
+                fields
+                    .get(*index)
+                    .is_some_and(|field| field.heading.bytes().eq(name.text().iter().copied()))
+            };
+            let guess = last.map_or([0, 0], |last| [last + 1, last]).into_iter().find(is_named);
+            match guess.or_else(|| self.schema.by_heading.get(name.text()).copied()) {
+                Some(index) => {
+                    last = Some(index);
+                    self.push(&fields[index], value)?;
+                }
+                None => self.leave_out(name.text()),
+            }
+        }
+        let other = if NAME_FIRST {
+            "if values come first, set dataset.format = \"value:slot\""
+        } else {
+            "if names come first, set dataset.format = \"slot:value\""
+        };
+        let text = &row[..row.len() - WINDOW];
+        last.map(drop)
+            .ok_or_else(|| RowError::new("expected the name of a slot", quote(text)).hint(other))
+    }
+
+    fn numbered(&mut self, row: &'a [u8], numbers: &mut DenseValues) -> Result<(), RowError> {
+        let (schema, mut tokens) = (self.schema, tokens(row).peekable());
+        let is_ffm = schema.desc.format == Format::LibFfm;
+        let named =
+            |name: &str| schema.by_heading.get(name.as_bytes()).map(|index| &schema.fields[*index]);
+        numbers.0.resize_with(schema.fields.len(), Vec::new);
+        for (field, numbers) in schema.fields.iter().zip(&mut numbers.0) {
+            numbers.clear();
+            if field.numbers.is_some() && field.kind.holds_numbers() {
+                numbers.resize(field.cells(), None);
+            }
+        }
+        let is_label = |token: &Token<'_>| {
+            !schema.fields[0].optional
+                || !(token.text().contains(&b':') || token.text().starts_with(b"#"))
+        };
+        tokens.next_if(is_label).map_or(Ok(()), |label| self.push(&schema.fields[0], label))?;
+        for token in tokens {
+            if let [b'#', comment @ ..] = &token.open_ended[..token.open_ended.len() - WINDOW] {
+                let comment =
+                    Token { open_ended: comment.trim_ascii(), length: comment.trim_ascii().len() };
+                named(COMMENT).map_or(Ok(()), |field| self.push(field, comment))?;
+                break;
+            }
+            let expected =
+                if is_ffm { "expected `field:index:value`" } else { "expected `index:value`" };
+            let wrong = || RowError::new(expected, quote(token.text()));
+            let (key, rest) = token.at_first_colon().ok_or_else(wrong)?;
+            if key.text() == QUERY.as_bytes() {
+                named(QUERY).map_or(Ok(()), |field| self.push(field, rest))?;
+                continue;
+            }
+            let (index, value) =
+                if is_ffm { rest.at_first_colon().ok_or_else(wrong)? } else { (key, rest) };
+            let (number, value) = key.number().zip(value.float()).ok_or_else(wrong)?;
+            let Some(found) = schema.numbering.find(number) else {
+                self.leave_out(key.text());
+                continue;
+            };
+            let field = &schema.fields[found];
+            match field.numbers.as_ref().filter(|_| field.kind.holds_numbers()) {
+                Some(range) => {
+                    if numbers.0[found][(number - range.start()) as usize].replace(value).is_some()
+                    {
+                        return Err(field.expected("each of its numbers once", token.text()));
+                    }
+                }
+                // Without weights, an id is there or not.
+                None if value == 0.0 && !field.weighted => {}
+                None => self.push_weighted(field, index, value)?,
+            }
+        }
+        for (field, numbers) in schema.fields.iter().zip(&numbers.0) {
+            for number in numbers {
+                let has_default = field.has_default();
+                let value = match number.filter(|x| !(has_default && x.is_nan())) {
+                    None if has_default => None,
+                    number => Some(field.value_of(number.unwrap_or(0.0))?),
+                };
+                field.push(value, 1.0, self.columns)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn push(&mut self, field: &Field, value: Token<'a>) -> Result<(), RowError> {
+        if !field.weighted {
+            return self.push_weighted(field, value, 1.0);
+        }
+        self.note_text(field, value);
+        field.push_text(value.text(), self.columns)
+    }
+
+    #[inline(always)]
+    fn push_weighted(
+        &mut self,
+        field: &Field,
+        value: Token<'a>,
+        weight: f32,
+    ) -> Result<(), RowError> {
+        self.note_text(field, value);
+        let value = match field.read_plain(value.open_ended, value.length) {
+            None => field.read(value.text())?,
+            plain => plain,
+        };
+        if field.kind == Kind::Skip { Ok(()) } else { field.push(value, weight, self.columns) }
+    }
+
+    #[inline(always)]
+    fn note_text(&mut self, field: &Field, value: Token<'a>) {
+        if field.is_ins_id {
+            self.ins_id = value.text();
+        }
+        if field.is_content {
+            self.content = value.text();
+        }
+    }
+
+    fn leave_out(&self, name: &[u8]) {
+        self.schema.unknown_warned.call_once(|| {
+            tracing::warn!(
+                "the data has {}, which no slot takes; it and any others like it are left out",
+                quote(name)
+            )
+        });
+    }
+}

@@ -1,0 +1,87 @@
+//! From raw rows to a batch's columns.
+
+pub(crate) mod block;
+pub(crate) mod csv;
+mod headings;
+mod keyed;
+pub(crate) mod multislot;
+mod numbers;
+pub(crate) mod parquet;
+mod row;
+#[cfg(target_arch = "x86_64")]
+mod simd;
+
+use oxteam_base::{Batch, Origin};
+
+pub use self::row::Row;
+use crate::error::RowError;
+use crate::parse::block::RawRow;
+use crate::schema::{Format, Schema};
+
+/// Rows are parsed slot by slot, so few at a time that their text stays in the first-level cache.
+const TILE: usize = 32;
+
+/// One reader's parsing scratch.
+#[derive(Default)]
+pub(crate) struct Parser {
+    tiles: multislot::Scratch,
+    cells: csv::Cells,
+    numbers: keyed::DenseValues,
+    text: Vec<u8>,
+}
+
+impl Parser {
+    /// Makes `raw` the batch with the given number, with an entry of `errors` for each row. A
+    /// row that has a complaint holds placeholder values.
+    pub fn parse<'a>(
+        &mut self,
+        schema: &Schema,
+        mut rows: impl Iterator<Item = RawRow<'a>>,
+        number: u64,
+        batch: &mut Batch,
+        errors: &mut Vec<Option<RowError>>,
+    ) {
+        batch.reset(number);
+        errors.clear();
+        while let Some(row) = rows.next() {
+            let (mut tile, mut count) = ([row; TILE], 1);
+            for (place, row) in tile[1..].iter_mut().zip(&mut rows) {
+                (*place, count) = (row, count + 1);
+            }
+            let (tile, first) = (&tile[..count], batch.rows());
+            let numbers = number * schema.desc.batch_size as u64 + first as u64..;
+            let origin = |(row, number): (&RawRow<'_>, u64)| Origin {
+                file: row.block.file,
+                line: row.span.line,
+                number,
+            };
+            batch.origins.extend(tile.iter().zip(numbers).map(origin));
+            errors.resize_with(batch.rows(), || None);
+            let errors = &mut errors[first..];
+            match schema.desc.format {
+                Format::MultiSlot => {
+                    prefetch(tile);
+                    multislot::parse_tile(schema, tile, &mut self.tiles, batch, errors)
+                }
+                Format::Csv | Format::Tsv => {
+                    csv::parse_tile(schema, tile, &mut self.cells, batch, errors)
+                }
+                Format::Parquet => parquet::parse_tile(schema, tile, &mut self.text, batch, errors),
+                Format::SlotValue | Format::ValueSlot | Format::LibSvm | Format::LibFfm => {
+                    keyed::parse_tile(schema, tile, &mut self.numbers, batch, errors)
+                }
+            }
+        }
+        schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
+    }
+}
+
+/// Touches the rows' cache lines in order. Those misses overlap, as a slot-by-slot parser's cannot.
+#[inline]
+fn prefetch(tile: &[RawRow<'_>]) {
+    const LINES: usize = 16;
+    let touch = |row: &RawRow<'_>| {
+        row.padded(63).as_chunks::<64>().0.iter().take(LINES).fold(0, |all, line| all | line[0])
+    };
+    std::hint::black_box(tile.iter().map(touch).fold(0, |all, byte| all | byte));
+}

@@ -1,0 +1,251 @@
+//! Reading a Parquet file, a block of rows at a time.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::ops::Range;
+
+use oxteam_base::stream::Input;
+use oxteam_base::{Error, ErrorKind, Result, catch_panic};
+use parquet::column::reader::ColumnReader;
+use parquet::errors::ParquetError;
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
+
+use super::{Column, Columns, Scalar, names};
+use crate::parse::block::{Block, BufferPool, Buffers, Content, Span};
+use crate::parse::headings::Headings;
+use crate::schema::{Kind, Schema};
+
+/// A block is about this large once decoded, going by the block before it.
+const BLOCK_BYTES: usize = 1 << 20;
+const BLOCK_ROWS: Range<usize> = 16..8192;
+
+/// Whether a file starts as Parquet does. A page header or a footer follows the magic, not text.
+pub(crate) fn has_magic(start: &[u8]) -> bool {
+    matches!(start, [b'P', b'A', b'R', b'1', 0x15, ..])
+}
+
+/// The leaf columns of one field, and how it takes them.
+#[derive(Default)]
+struct Projection {
+    leaves: Range<usize>,
+    is_canonical: bool,
+    /// They are the members of one Spark ML vector.
+    is_vector: bool,
+    /// Of a slot that takes all of a vector's numbers, zeros included.
+    dense_width: Option<usize>,
+}
+
+pub(crate) struct ParquetFile {
+    reader: SerializedFileReader<File>,
+    /// By field.
+    projections: Vec<Projection>,
+    next_group: usize,
+    /// The readers of the current row group, as `projections` lists them, and its rows that are left.
+    group: Vec<Vec<(ColumnReader, ColumnDescPtr)>>,
+    rows_left: usize,
+    rows_done: u64,
+    block_rows: usize,
+    bytes_per_row: f64,
+}
+
+impl ParquetFile {
+    /// With no columns chosen yet.
+    pub fn new(mut input: Input) -> Result<Self> {
+        if input.peek(4)? != b"PAR1" {
+            return Err(Error::data(
+                "this is no Parquet file; check dataset.format and dataset.files",
+            ));
+        }
+        let file = input.into_file()?;
+        let length = file.metadata()?.len();
+        let reader = guarded(|| SerializedFileReader::new(file))?;
+        let bytes_per_row =
+            length as f64 / reader.metadata().file_metadata().num_rows().max(1) as f64;
+        let (projections, group) = Default::default();
+        Ok(Self {
+            reader,
+            projections,
+            next_group: 0,
+            group,
+            rows_left: 0,
+            rows_done: 0,
+            block_rows: BLOCK_ROWS.start,
+            bytes_per_row,
+        })
+    }
+
+    /// With the columns that the slots take.
+    pub fn open(schema: &Schema, input: Input) -> Result<Self> {
+        let file = Self::new(input)?;
+        let (leaves, names) = (file.names(), file.names_for(schema));
+        let is_vector = |leaf: usize| {
+            names.get(leaf).is_some_and(|name| names::vector_name(&leaves[leaf..]) == Some(name))
+        };
+        let is_list = |leaf: usize| file.is_list(leaf) || is_vector(leaf);
+        let headings =
+            Headings { names: &names, source: "the file", prefixes: 0, is_list: &is_list };
+        let starts = headings.place(schema).map_err(|mismatch| Error::data(mismatch.problem))?;
+        let projections = schema.fields.iter().zip(starts).map(|(field, start)| {
+            let Some(start) = start.filter(|_| field.is_used()) else {
+                return Projection::default();
+            };
+            let is_vector = is_vector(start);
+            let width = if is_vector { names::VECTOR.len() } else { headings.width(field, start) };
+            Projection {
+                leaves: start..start + width,
+                is_canonical: field.is_canonical,
+                is_vector,
+                dense_width: field.width.filter(|_| field.kind == Kind::Float),
+            }
+        });
+        let projections = projections.collect();
+        Ok(Self { projections, ..file })
+    }
+
+    /// The name of each leaf column: that of its top-level field, or within a struct its path.
+    pub fn names(&self) -> Vec<String> {
+        names::of_leaves(self.leaves())
+    }
+
+    /// The names as a person would list the columns: a vector has one.
+    pub fn headings(&self) -> Vec<String> {
+        let (names, mut headings) = (self.names(), Vec::new());
+        let mut rest = &names[..];
+        while let [first, ..] = rest {
+            let vector = names::vector_name(rest);
+            headings.push(vector.unwrap_or(first).to_owned());
+            rest = &rest[vector.map_or(1, |_| names::VECTOR.len())..];
+        }
+        headings
+    }
+
+    /// The leaves' names, with a leaf's short name where a slot has that and would find no column otherwise.
+    fn names_for(&self, schema: &Schema) -> Vec<String> {
+        let mut names = self.names();
+        let lowercase = |name: &String| name.to_lowercase();
+        let known: HashSet<_> = names.iter().map(lowercase).collect();
+        let used = schema.fields.iter().filter(|field| field.is_used());
+        let unknown = &used.map(|field| lowercase(&field.heading)).collect::<HashSet<_>>() - &known;
+        for leaf in 0..names.len() {
+            let vector = names::vector_name(&names[leaf..]).map(str::to_owned);
+            let short = vector.or_else(|| names::short_name(self.leaves(), leaf));
+            if let Some(short) = short.filter(|short| unknown.contains(&lowercase(short))) {
+                names[leaf] = short;
+            }
+        }
+        names
+    }
+
+    /// Gives `take` each row's values in these columns, as texts. A null is an empty one, and a
+    /// column that the file lacks has none.
+    pub fn for_each_row<const N: usize>(
+        self,
+        columns: [&str; N],
+        mut take: impl FnMut([Vec<String>; N]),
+    ) -> Result<()> {
+        let names = self.names();
+        let leaves = columns.map(|column| {
+            let leaf = names.iter().position(|name| name == column);
+            Projection { leaves: leaf.map_or(0..0, |leaf| leaf..leaf + 1), ..Projection::default() }
+        });
+        let mut file = Self { block_rows: BLOCK_ROWS.end, projections: leaves.into(), ..self };
+        let text = |value: Scalar<'_>| {
+            let mut text = Vec::new();
+            value.write(&mut text);
+            String::from_utf8_lossy(&text).into_owned()
+        };
+        while let Some((Columns(all), rows)) = guarded(|| file.decode())? {
+            for row in 0..rows {
+                take(std::array::from_fn(|index| {
+                    all[index].iter().flat_map(|column| column.row(row)).map(text).collect()
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_list(&self, leaf: usize) -> bool {
+        self.leaves().column(leaf).max_rep_level() > 0
+    }
+
+    /// The next rows, or `None` at the end.
+    pub fn next_block(&mut self, file: u32, pool: &BufferPool) -> Result<Option<Block>> {
+        let Some((columns, rows)) = guarded(|| self.decode())? else {
+            let promised = self.reader.metadata().file_metadata().num_rows();
+            let whole = self.rows_done.cast_signed() == promised;
+            return if whole {
+                Ok(None)
+            } else {
+                Err(damaged(format!("it has {} of its {promised} rows", self.rows_done)))
+            };
+        };
+        let size: usize = columns.0.iter().flatten().map(Column::size).sum();
+        self.block_rows =
+            (rows * BLOCK_BYTES / size.max(1)).clamp(BLOCK_ROWS.start, BLOCK_ROWS.end);
+        let spans = (0..rows as u32).zip(self.rows_done + 1..).map(|(start, line)| Span {
+            start,
+            end: start,
+            line,
+        });
+        let mut buffers: Buffers = pool.take();
+        buffers.rows.extend(spans);
+        self.rows_done += rows as u64;
+        let position = (self.rows_done as f64 * self.bytes_per_row) as u64;
+        Ok(Some(Block {
+            flushes: false,
+            buffers,
+            content: Content::Columns(columns),
+            file,
+            size,
+            position,
+            pool: pool.clone(),
+        }))
+    }
+
+    fn decode(&mut self) -> parquet::errors::Result<Option<(Columns, usize)>> {
+        while self.rows_left == 0 {
+            if self.next_group == self.reader.num_row_groups() {
+                return Ok(None);
+            }
+            let group = self.reader.get_row_group(self.next_group)?;
+            let open =
+                |leaf: usize| Ok((group.get_column_reader(leaf)?, self.leaves().column(leaf)));
+            let readers = self.projections.iter().map(|it| it.leaves.clone().map(open).collect());
+            self.group = readers.collect::<parquet::errors::Result<_>>()?;
+            self.rows_left = group.metadata().num_rows().try_into()?;
+            self.next_group += 1;
+        }
+        let rows = self.block_rows.min(self.rows_left);
+        self.rows_left -= rows;
+        let columns = self.group.iter_mut().zip(&self.projections).map(|(readers, projections)| {
+            let leaves = readers
+                .iter_mut()
+                .map(|(reader, leaf)| Column::read(reader, leaf, rows, projections.is_canonical));
+            let leaves = leaves.collect::<parquet::errors::Result<Vec<_>>>()?;
+            match projections.is_vector {
+                true => Ok(vec![Column::vector(&leaves, rows, projections.dense_width)?]),
+                false => Ok(leaves),
+            }
+        });
+        Ok(Some((Columns(columns.collect::<parquet::errors::Result<_>>()?), rows)))
+    }
+
+    fn leaves(&self) -> &SchemaDescriptor {
+        self.reader.metadata().file_metadata().schema_descr()
+    }
+}
+
+/// The decoder panics on some damaged files.
+fn guarded<T>(decode: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
+    catch_panic(|| decode().map_err(damaged)).map_err(|error| match error.kind() {
+        ErrorKind::Panic => damaged("its pages cannot be decoded"),
+        _ => error,
+    })
+}
+
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    Error::data(format!(
+        "the Parquet file is truncated, damaged or of a kind that is not supported ({cause}); copy or export it again"
+    ))
+}

@@ -1,0 +1,191 @@
+//! Apache Parquet. The lane threads decode the columns that slots take, and workers convert them.
+
+mod column;
+mod file;
+mod names;
+mod typed;
+
+use std::io::Write;
+
+use oxteam_base::{Batch, Tensor};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub(crate) use self::column::{Column, Scalar};
+pub(crate) use self::file::{ParquetFile, has_magic};
+use super::TILE;
+use crate::error::RowError;
+use crate::parse::block::{Content, RawRow};
+use crate::schema::{Field, Kind, Schema, Value, plain_category};
+
+/// Some rows of one file: the columns that each field takes.
+pub(crate) struct Columns(pub Vec<Vec<Column>>);
+
+impl Columns {
+    /// A row's values, with tabs between fields.
+    pub fn to_text(&self, row: usize) -> Vec<u8> {
+        let mut text = Vec::new();
+        for (index, columns) in self.0.iter().filter(|columns| !columns.is_empty()).enumerate() {
+            text.extend((index > 0).then_some(b'\t'));
+            write_values(columns, row, &mut text);
+        }
+        text
+    }
+}
+
+/// With spaces between them.
+fn write_values(columns: &[Column], row: usize, text: &mut Vec<u8>) {
+    for (index, value) in columns.iter().flat_map(|column| column.row(row)).enumerate() {
+        text.extend((index > 0).then_some(b' '));
+        value.write(text);
+    }
+}
+
+impl Scalar<'_> {
+    /// As a text file would have it, so that both give the same model.
+    pub fn write(self, text: &mut Vec<u8>) {
+        // Writing to a vector cannot fail.
+        let _ = match self {
+            Self::Null => Ok(()),
+            Self::Text(bytes) => text.write_all(bytes),
+            Self::Signed(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
+            Self::Unsigned(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
+            // Beyond these a float has lost an id's last digits, which this spelling shows.
+            Self::Single(x) if x.is_finite() && x.abs() > 16_777_216.0 => {
+                write_exponent(text, &format!("{x:e}"))
+            }
+            Self::Double(x) if x.is_finite() && x.abs() > 9_007_199_254_740_992.0 => {
+                write_exponent(text, &format!("{x:e}"))
+            }
+            Self::Single(x) => write!(text, "{x}"),
+            Self::Double(x) => write!(text, "{x}"),
+            Self::Pair(index, x) => write!(text, "{index}:{x}"),
+        };
+    }
+}
+
+fn write_exponent(text: &mut Vec<u8>, number: &str) -> std::io::Result<()> {
+    text.write_all(number.replace('e', "e+").as_bytes())
+}
+
+/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
+/// complaint goes into `errors`.
+pub(super) fn parse_tile(
+    schema: &Schema,
+    rows: &[RawRow<'_>],
+    text: &mut Vec<u8>,
+    batch: &mut Batch,
+    errors: &mut [Option<RowError>],
+) {
+    let first_row = batch.rows() - rows.len();
+    for (index, field) in schema.fields.iter().enumerate().filter(|(_, field)| field.is_used()) {
+        let mut own = [(&[][..], 0); TILE];
+        for (own, raw) in own.iter_mut().zip(rows) {
+            if let Content::Columns(all) = &raw.block.content {
+                *own = (&all.0[index][..], raw.span.start as usize);
+            }
+        }
+        let own = &own[..rows.len()];
+        for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
+            for (columns, row) in own {
+                text.clear();
+                write_values(columns, *row, text);
+                texts.push(text);
+            }
+        }
+        let mut done = if field.kind == Kind::Skip { own.len() } else { 0 };
+        while done < own.len() {
+            done += fill_plain(field, &own[done..], &mut batch.columns[field.column]);
+            let Some((columns, row)) = own.get(done) else { break };
+            field.fill_row(&mut batch.columns, first_row + done, &mut errors[done], |out| {
+                columns.iter().try_for_each(|column| {
+                    column.row(*row).try_for_each(|value| match value {
+                        Scalar::Null if column.is_list() => field.push_missing_item(out),
+                        value => push(field, value, text, out),
+                    })
+                })
+            });
+            done += 1;
+        }
+    }
+}
+
+/// Appends the leading rows whose columns each hold one value of the slot's own type.
+fn fill_plain(field: &Field, rows: &[(&[Column], usize)], column: &mut Tensor) -> usize {
+    match field.kind {
+        _ if !field.is_plain() || rows[0].0.iter().any(Column::is_list) => 0,
+        Kind::Id => field.fill_plain(column, Tensor::ids_mut, rows, |(columns, row), place| {
+            match columns.get(place)?.single(*row) {
+                Scalar::Signed(id) => Some(id.cast_unsigned()),
+                Scalar::Unsigned(id) => Some(id),
+                _ => None,
+            }
+        }),
+        Kind::Float => {
+            field.fill_plain(column, Tensor::floats_mut, rows, |(columns, row), place| {
+                let x = match columns.get(place)?.single(*row) {
+                    Scalar::Signed(whole) => whole as f32,
+                    Scalar::Single(x) => x,
+                    Scalar::Double(x) => x as f32,
+                    _ => return None,
+                };
+                (!x.is_nan()).then_some(x)
+            })
+        }
+        Kind::Category { seed } => {
+            field.fill_plain(column, Tensor::ids_mut, rows, |(columns, row), place| {
+                match columns.get(place)?.single(*row) {
+                    Scalar::Text(text) if field.is_canonical => {
+                        field.read_plain(text, text.len())?.id()
+                    }
+                    Scalar::Text(text) => plain_category(text, seed),
+                    Scalar::Signed(code) => {
+                        Some(xxh3_64_with_seed(itoa::Buffer::new().format(code).as_bytes(), seed))
+                    }
+                    _ => None,
+                }
+            })
+        }
+        _ => 0,
+    }
+}
+
+#[inline(always)]
+fn push(
+    field: &Field,
+    value: Scalar<'_>,
+    text: &mut Vec<u8>,
+    columns: &mut [Tensor],
+) -> Result<(), RowError> {
+    let float = |x: f32| match field.read_number(x).filter(|_| !x.is_nan()) {
+        // Where a number has no place, NaN is how data frames say that a value is missing.
+        None if x.is_nan() && (field.kind != Kind::Float || field.has_default()) => Some(None),
+        value => value.map(Some),
+    };
+    let direct = match (value, &field.kind) {
+        (Scalar::Null, _) if field.separator.is_some() => return Ok(()),
+        (Scalar::Null, _) => Some(None),
+        (Scalar::Text(cell), _) => return field.push_cell(cell, columns),
+        _ if field.has_missing_markers() => None,
+        (Scalar::Pair(index, x), Kind::Id) if field.weighted => {
+            return field.push(Some(Value::Id(index)), x as f32, columns);
+        }
+        (Scalar::Pair(..), _) => None,
+        (Scalar::Signed(id), Kind::Id) => Some(Some(Value::Id(id.cast_unsigned()))),
+        (Scalar::Unsigned(id), Kind::Id) => Some(Some(Value::Id(id))),
+        (Scalar::Signed(whole), _) => float(whole as f32),
+        (Scalar::Unsigned(whole), _) => float(whole as f32),
+        (Scalar::Single(x), _) => float(x),
+        (Scalar::Double(x), _) => float(x as f32),
+    };
+    if let Some(value) = direct {
+        return field.push(value, 1.0, columns);
+    }
+    text.clear();
+    value.write(text);
+    match value {
+        Scalar::Single(x) if field.kind == Kind::Id && x.abs() > 16_777_216.0 => {
+            Err(field.expected("an id", text).hint(crate::text::ROUNDED_ID))
+        }
+        _ => field.push_text(text, columns),
+    }
+}

@@ -1,0 +1,69 @@
+//! Dates, times and UUIDs, which Parquet stores as counts and bytes.
+
+use chrono::DateTime;
+use parquet::basic::{ConvertedType, LogicalType, TimeUnit};
+use parquet::data_type::{ByteArray, Int96};
+use parquet::schema::types::ColumnDescriptor;
+
+use crate::text::TypedValue;
+
+const NANOS: i128 = 1_000_000_000;
+const DAY: i128 = 86_400 * NANOS;
+
+/// What the integers of a column count.
+#[derive(Clone, Copy)]
+pub(super) struct Ticks {
+    nanos: i128,
+    since_midnight: bool,
+}
+
+impl Ticks {
+    pub fn of(leaf: &ColumnDescriptor) -> Option<Self> {
+        let nanos = |unit: &TimeUnit| match unit {
+            TimeUnit::MILLIS => 1_000_000,
+            TimeUnit::MICROS => 1_000,
+            TimeUnit::NANOS => 1,
+        };
+        // Older writers give only the converted type.
+        let (nanos, since_midnight) = match (leaf.logical_type_ref(), leaf.converted_type()) {
+            (Some(LogicalType::Timestamp(time)), _) => (nanos(&time.unit), false),
+            (Some(LogicalType::Time(time)), _) => (nanos(&time.unit), true),
+            (_, ConvertedType::DATE) => (DAY, false),
+            (_, ConvertedType::TIMESTAMP_MILLIS) => (1_000_000, false),
+            (_, ConvertedType::TIMESTAMP_MICROS) => (1_000, false),
+            (_, ConvertedType::TIME_MILLIS) => (1_000_000, true),
+            (_, ConvertedType::TIME_MICROS) => (1_000, true),
+            _ => return None,
+        };
+        Some(Self { nanos, since_midnight })
+    }
+
+    /// A count that is beyond the calendar stays a number.
+    pub fn spell(self, count: i128) -> ByteArray {
+        let nanos = count * self.nanos;
+        let time = i64::try_from(nanos.div_euclid(NANOS))
+            .ok()
+            .and_then(|seconds| DateTime::from_timestamp(seconds, nanos.rem_euclid(NANOS) as u32));
+        let typed = time.map(|time| match self.since_midnight {
+            true => TypedValue::TimeOfDay(time.time()),
+            false => TypedValue::Instant(time.naive_utc()),
+        });
+        typed.map_or_else(|| count.to_string(), TypedValue::spelt).into_bytes().into()
+    }
+}
+
+/// Its words are the nanoseconds of a day, and that day's Julian number.
+pub(super) fn spell_int96(time: Int96) -> ByteArray {
+    const JULIAN_1970: i128 = 2_440_588;
+    let words = time.data();
+    let within = i128::from(words[1]) << 32 | i128::from(words[0]);
+    let days = i128::from(words[2].cast_signed()) - JULIAN_1970;
+    Ticks { nanos: 1, since_midnight: false }.spell(days * DAY + within)
+}
+
+pub(super) fn spell_uuid(bytes: ByteArray) -> ByteArray {
+    match bytes.data().try_into() {
+        Ok(bits) => TypedValue::Uuid(u128::from_be_bytes(bits)).spelt().into_bytes().into(),
+        Err(_) => bytes,
+    }
+}

@@ -1,0 +1,114 @@
+//! One file of a pass, from its stored bytes to blocks of rows.
+
+use std::sync::{Arc, Once};
+
+use oxteam_base::stream::{Input, StorageDesc, scheme_of};
+use oxteam_base::{Cancel, Error, ErrorKind, Result};
+
+use super::parallel::{split_in_parallel, split_threads};
+use super::splitter::Splitter;
+use super::text::TextReader;
+use crate::files::DataFile;
+use crate::order::Part;
+use crate::parse::block::{Block, BufferPool};
+use crate::parse::parquet::ParquetFile;
+use crate::schema::{Format, Schema};
+
+/// What a pass reads, and how.
+pub(crate) struct BlockReader {
+    pub schema: Arc<Schema>,
+    pub files: Arc<[DataFile]>,
+    pub storage: StorageDesc,
+    pub part: Part,
+    /// The files will be read again.
+    pub rereads: bool,
+    /// Completed once title lines have been mentioned.
+    pub titles_warned: Arc<Once>,
+}
+
+impl BlockReader {
+    /// A reader of all rows, for files that are read only once.
+    pub fn new(schema: Arc<Schema>, files: Arc<[DataFile]>, storage: &StorageDesc) -> Self {
+        let (storage, titles_warned) = (storage.clone(), Arc::new(Once::new()));
+        Self { schema, files, storage, part: Part::All, rereads: false, titles_warned }
+    }
+
+    pub fn open(&self, index: usize, cancel: &Cancel) -> Result<Input> {
+        self.files[index].open(&self.schema.desc, &self.storage, self.rereads, cancel)
+    }
+
+    /// Sends the rows of one file that belong to the dataset's part.
+    pub(super) fn read_part(
+        &self,
+        index: usize,
+        pool: &BufferPool,
+        stop: &Cancel,
+        send: impl Fn(Block, u64) -> Result<bool>,
+    ) -> Result<()> {
+        let file = &self.files[index];
+        let input =
+            self.open(index, stop).and_then(|input| match (file.size, scheme_of(&file.path)) {
+                (Some(listed), None) => input.check_length(listed).map(|()| input),
+                _ => Ok(input),
+            });
+        let input = input.map_err(|error| error.context(format!("cannot read {file}")))?;
+        let input = input.prompt(self.schema.is_scored && !self.schema.desc.in_memory);
+        let (mut numbers, mut position) = (0.., 0);
+        self.read_file(index, input, pool, |mut block| {
+            if self.part != Part::All {
+                let in_part = |row: u64| self.part.has(index as u32, row);
+                block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
+            }
+            let bytes = block.position - std::mem::replace(&mut position, block.position);
+            send(block, bytes)
+        })
+    }
+
+    /// Hands each block of file number `index` to `take`, until that returns false.
+    pub fn read_file(
+        &self,
+        index: usize,
+        mut input: Input,
+        pool: &BufferPool,
+        mut take: impl FnMut(Block) -> Result<bool>,
+    ) -> Result<()> {
+        let (schema, file) = (&*self.schema, &self.files[index]);
+        let cannot_read = |error: Error| error.context(format!("cannot read {file}"));
+        if schema.desc.format == Format::Parquet {
+            // Hive and Spark leave such files for tasks that had no rows.
+            if input.peek(1).map_err(cannot_read)?.is_empty() {
+                return Ok(());
+            }
+            let mut source = ParquetFile::open(schema, input).map_err(cannot_read)?;
+            while let Some(block) = source.next_block(index as u32, pool).map_err(cannot_read)?
+                && take(block)?
+            {}
+            return Ok(());
+        }
+        let at_line = |error: Error, line: u64| match error.kind() {
+            ErrorKind::Data => error.context(format!("{file}:{line}")),
+            _ => cannot_read(error),
+        };
+        let text = TextReader::new(input).map_err(cannot_read)?;
+        let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
+        if let titles @ 1.. =
+            splitter.skip_head().map_err(|error| at_line(error, splitter.builder.line))?
+        {
+            self.titles_warned.call_once(|| {
+                tracing::warn!("{file} has {titles} line(s) above its header, which are left out")
+            });
+        }
+        let mut is_first = true;
+        while let Some(block) =
+            splitter.next_block().map_err(|error| at_line(error, splitter.builder.line))?
+            && take(block)?
+            && (!std::mem::take(&mut is_first)
+                || split_in_parallel(
+                    &mut splitter,
+                    split_threads(&schema.desc, schema.readers()),
+                    &mut take,
+                )?)
+        {}
+        Ok(())
+    }
+}

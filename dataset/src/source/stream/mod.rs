@@ -1,0 +1,161 @@
+//! Streaming a list of files.
+//!
+//! Read-ahead threads cut the files into blocks of rows. The cursor hands out ranges of those rows,
+//! and the reader that takes them parses them outside any lock.
+
+mod block_reader;
+mod parallel;
+mod read_ahead;
+mod shuffle;
+mod splitter;
+mod text;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use oxteam_base::{Batch, Cancel, Error, ErrorKind, Origin, Result, Subscription, Threads};
+use parking_lot::Mutex;
+
+pub(crate) use self::block_reader::BlockReader;
+pub use self::read_ahead::read_ahead_bytes;
+use self::read_ahead::{Permit, ReadAhead, RowRange};
+use self::shuffle::{ShuffleBuffer, WindowRange};
+pub(crate) use self::text::TextReader;
+use super::{BatchSource, Counted, Scratch};
+use crate::bad_rows::BadRows;
+use crate::order::{Permutation, derive_key};
+use crate::parse::block::RawRow;
+use crate::schema::Schema;
+
+pub(crate) struct StreamSource {
+    pub schema: Arc<Schema>,
+    pub cursor: Mutex<Cursor>,
+}
+
+impl BatchSource for StreamSource {
+    fn next(&self, number: u64, Scratch { raw, .. }: &mut Scratch) -> Result<Option<u64>> {
+        self.cursor.lock().next(raw)?;
+        Ok(raw.rows().next().map(|row| row.hash(number)))
+    }
+
+    fn fill(&self, scratch: &mut Scratch, batch: &mut Batch, bad_rows: &BadRows) -> Result<()> {
+        let Scratch { number, raw, parser, errors, .. } = scratch;
+        parser.parse(&self.schema, raw.rows(), *number, batch, errors);
+        batch.progress = raw.progress;
+        let text_of_row = |row| raw.rows().nth(row).map(RawRow::to_text).unwrap_or_default();
+        bad_rows.remove_from(batch, errors, text_of_row)
+    }
+
+    fn row_text(&self, Origin { file, line, .. }: Origin, scratch: &Scratch) -> Option<Vec<u8>> {
+        let found = scratch.raw.rows().find(|row| (row.block.file, row.span.line) == (file, line));
+        found.map(RawRow::to_text)
+    }
+
+    fn counted(&self) -> Counted<'_> {
+        Counted::Read(self.cursor.lock().files.found.load(Ordering::Relaxed))
+    }
+}
+
+/// A batch's rows, not yet parsed.
+#[derive(Default)]
+pub(crate) struct RawBatch {
+    runs: Vec<RowRange>,
+    /// Instead of runs, places in a shuffled window.
+    shuffled: Option<WindowRange>,
+    pub progress: Option<f64>,
+    permits: Vec<Permit>,
+}
+
+impl RawBatch {
+    pub fn rows(&self) -> impl Iterator<Item = RawRow<'_>> {
+        let in_order = self.runs.iter().flat_map(|(block, range)| {
+            block.rows()[range.clone()].iter().map(|span| RawRow { block, span })
+        });
+        let shuffled = self.shuffled.iter();
+        in_order.chain(
+            shuffled.flat_map(|(window, places)| places.clone().map(|place| window.row(place))),
+        )
+    }
+
+    /// Lets the files be read on, in place of the blocks that this batch has begun.
+    pub fn release_permits(&mut self) {
+        self.permits.clear();
+    }
+
+    /// Lets go of the blocks.
+    pub fn clear(&mut self) {
+        self.release_permits();
+        self.runs.clear();
+        self.shuffled = None;
+    }
+}
+
+pub(crate) struct Cursor {
+    files: ReadAhead,
+    buffer: Option<ShuffleBuffer>,
+    total_bytes: Option<u64>,
+    /// Fires with the run's cancel, and also when the cursor is dropped.
+    stop: Cancel,
+    _follows_run: Subscription,
+    _threads: Threads,
+}
+
+impl Cursor {
+    /// Reads the files that `order` numbers. With a `shuffle` key, they and the rows of the shuffle
+    /// buffer come in its order.
+    pub fn open(
+        reader: BlockReader,
+        order: &[usize],
+        shuffle: Option<u64>,
+        cancel: &Cancel,
+    ) -> Result<Self> {
+        let ((stop, follows_run), desc) = (cancel.child(), &reader.schema.desc);
+        let permutation = Permutation::new(order.len(), shuffle.map(|key| derive_key(key, 1)));
+        let order: Vec<usize> = (0..order.len()).map(|at| order[permutation.at(at)]).collect();
+        let buffer =
+            shuffle.map(|key| ShuffleBuffer::new(key, desc.shuffle_buffer, desc.batch_size));
+        let total_bytes: Option<u64> = order.iter().map(|file| reader.files[*file].size).sum();
+        let mut threads = Threads::new(&stop);
+        let files = ReadAhead::start(reader, &order, &mut threads, &stop)
+            .inspect_err(|error| stop.fail(error.clone()))?;
+        Ok(Self {
+            files,
+            buffer,
+            total_bytes: total_bytes.filter(|total| *total > 0),
+            stop,
+            _follows_run: follows_run,
+            _threads: threads,
+        })
+    }
+
+    /// Takes the rows of the next batch. Returns false at the end of the list.
+    pub fn next(&mut self, raw: &mut RawBatch) -> Result<bool> {
+        raw.clear();
+        // A failure is sticky, so that no other reader mistakes it for the end of a file.
+        self.stop.check()?;
+        let Self { files, buffer, .. } = self;
+        let disk_bytes = match buffer {
+            None => files
+                .take_batch(&mut raw.runs)
+                .map(|(rows, _)| (rows > 0).then_some(files.disk_bytes)),
+            Some(buffer) => buffer.next(files).map(|next| {
+                let (places, disk_bytes) = next?;
+                raw.shuffled = Some(places);
+                Some(disk_bytes)
+            }),
+        };
+        raw.permits.append(&mut files.spent);
+        let Some(disk_bytes) = disk_bytes.inspect_err(|error| self.stop.fail(error.clone()))?
+        else {
+            return Ok(false);
+        };
+        raw.progress = self.total_bytes.map(|total| (disk_bytes / total as f64).min(1.0));
+        Ok(true)
+    }
+}
+
+impl Drop for Cursor {
+    fn drop(&mut self) {
+        self.stop.fail(Error::new(ErrorKind::Cancelled, "the pass has ended"));
+    }
+}

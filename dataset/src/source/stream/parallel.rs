@@ -1,0 +1,89 @@
+//! Cutting a plain file on several threads, since one cannot feed many readers.
+//!
+//! Each thread takes the rows that start in every n-th stretch of bytes. At the first stretch that
+//! is not plain sailing (a quote, a very long row, an error), or if a thread cannot be started,
+//! the splitter goes on alone. So the rows, their lines and all errors are the ones that it
+//! would have found.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::mpsc::sync_channel;
+use std::thread;
+
+use oxteam_base::{Result, catch_panic};
+
+use super::splitter::{BlockBuilder, Splitter};
+use crate::parse::block::{Block, FULL_BLOCK, PADDING};
+use crate::schema::DatasetDesc;
+
+/// So many readers of a dataset that only loads keep one thread busy.
+const READERS_PER_THREAD: usize = 4;
+const MOST_THREADS: usize = 16;
+/// The first read beyond a stretch, for the end of its last row.
+const OVERHANG: usize = 4 << 10;
+const CHUNK: usize = FULL_BLOCK - OVERHANG;
+
+/// The threads for each file. Interleaved files are read side by side, and share the work.
+pub(super) fn split_threads(desc: &DatasetDesc, readers: usize) -> usize {
+    (readers / READERS_PER_THREAD).min(MOST_THREADS) / desc.interleave.max(1)
+}
+
+/// Hands `take` as many of the splitter's next blocks as can be cut side by side. Returns false if
+/// `take` has.
+pub(super) fn split_in_parallel(
+    splitter: &mut Splitter<'_>,
+    threads: usize,
+    take: &mut impl FnMut(Block) -> Result<bool>,
+) -> Result<bool> {
+    let Some((file, first)) = splitter.plain_rest() else { return Ok(true) };
+    // The last stretch needs bytes to read beyond it.
+    let chunks = (file.metadata()?.len().saturating_sub(first) / CHUNK as u64).saturating_sub(1);
+    if threads < 2 || chunks < threads as u64 {
+        return Ok(true);
+    }
+    let (builder, mut offset, mut line) = (&splitter.builder, first, splitter.builder.line);
+    let goes_on = thread::scope(|scope| {
+        let spawn = |number: usize| {
+            let (sender, blocks) = sync_channel(1);
+            let work = move || {
+                (number as u64..chunks).step_by(threads).try_for_each(|chunk| {
+                    let from = first + chunk * CHUNK as u64;
+                    let read_chunk = catch_panic(|| Ok(read_chunk(file, from, builder.clone())));
+                    sender.send(read_chunk.ok()??).ok()
+                })
+            };
+            let builder = thread::Builder::new().name(format!("splitter-{number}"));
+            builder.spawn_scoped(scope, work).map(|_| blocks)
+        };
+        let queues = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>().unwrap_or_default();
+        for (mut block, lines) in queues.iter().cycle().map_while(|blocks| blocks.recv().ok()) {
+            block.buffers.rows.iter_mut().for_each(|span| span.line += line);
+            (offset, line) = (block.position, line + lines);
+            if !take(block)? {
+                return Ok(false);
+            }
+        }
+        Ok::<_, oxteam_base::Error>(true)
+    })?;
+    splitter.move_to(offset, line).map(|()| goes_on)
+}
+
+/// The rows that start in the stretch at `from`, with their lines counted from 0, and all its lines.
+fn read_chunk(file: &File, from: u64, mut builder: BlockBuilder<'_>) -> Option<(Block, u64)> {
+    // The byte before the stretch says whether a row starts with it.
+    let (mut buffers, base, mut filled) = (builder.pool.take(), from - 1, 0);
+    let bytes = &mut buffers.bytes;
+    let end = [FULL_BLOCK, FULL_BLOCK + (60 << 10), 2 * CHUNK].into_iter().find_map(|wanted| {
+        bytes.resize(bytes.len().max(wanted + PADDING), 0);
+        file.read_exact_at(&mut bytes[filled..wanted], base + filled as u64).ok()?;
+        filled = wanted;
+        memchr::memchr(b'\n', &bytes[CHUNK..filled]).map(|at| CHUNK + at + 1)
+    })?;
+    let start = memchr::memchr(b'\n', &bytes[..end])? + 1;
+    if builder.finds_quotes(&bytes[start..end]) {
+        return None;
+    }
+    builder.line = 0;
+    builder.find_rows(&bytes[..end], start, false, &mut buffers.rows).ok()?;
+    Some((builder.block(buffers, end - start, false, base + end as u64), builder.line))
+}

@@ -1,0 +1,181 @@
+//! Threads that read, inflate and find row ends ahead of the workers, and the order in which
+//! their rows are taken.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crossbeam_channel::{Receiver, bounded};
+use oxteam_base::{Cancel, Error, Result, Threads};
+
+use super::BlockReader;
+use super::parallel::split_threads;
+use crate::parse::block::{Block, BufferPool, FULL_BLOCK};
+use crate::schema::DatasetDesc;
+
+const BLOCKS_AHEAD: usize = 8;
+/// Keeps a batch's offsets within 32 bits.
+const MAX_BATCH_BYTES: usize = 1 << 31;
+
+/// Consecutive rows of a block.
+pub(super) type RowRange = (Arc<Block>, Range<usize>);
+
+/// A block and the stored bytes that it stands for, or `None` at the end of a file.
+type Message = Result<Option<(Block, u64)>>;
+
+/// A message's place among those that a lane may be ahead by. Dropping it wakes the lane's thread,
+/// which may then take over the core, so that is put off until the cursor's lock is free.
+pub(super) struct Permit(Receiver<()>);
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let _ = self.0.try_recv();
+    }
+}
+
+/// Every n-th file of the list, read by one thread.
+struct FileQueue {
+    blocks: Receiver<(Message, Permit)>,
+    files_left: usize,
+    /// The block being dealt, its next row, and the stored bytes of each row.
+    current: Option<(Arc<Block>, usize, f64)>,
+}
+
+/// The rows of the files, before any shuffle buffer.
+pub(super) struct ReadAhead {
+    queues: Vec<FileQueue>,
+    turn: usize,
+    batch_size: usize,
+    /// Lanes take turns after each batch, not only after each file.
+    interleaved: bool,
+    /// Of the messages that have been received.
+    pub spent: Vec<Permit>,
+    /// Stored bytes that have been dealt.
+    pub disk_bytes: f64,
+    /// Rows that the threads have found.
+    pub found: Arc<AtomicU64>,
+    stop: Cancel,
+}
+
+impl ReadAhead {
+    /// `order` lists the files' numbers.
+    pub fn start(
+        reader: BlockReader,
+        order: &[usize],
+        threads: &mut Threads,
+        stop: &Cancel,
+    ) -> Result<Self> {
+        let (reader, pool) = (Arc::new(reader), BufferPool::default());
+        let desc = &reader.schema.desc;
+        let mut this = Self {
+            queues: Vec::new(),
+            turn: 0,
+            batch_size: desc.batch_size,
+            interleaved: desc.interleave > 1,
+            spent: Vec::with_capacity(BLOCKS_AHEAD),
+            disk_bytes: 0.0,
+            found: Arc::default(),
+            stop: stop.clone(),
+        };
+        let queues = most_queues(desc).min(order.len());
+        for queue in 0..queues {
+            let ((sender, blocks), (permits, receiver)) =
+                (bounded(BLOCKS_AHEAD), bounded(BLOCKS_AHEAD));
+            let mine: Vec<usize> = order[queue..].iter().step_by(queues).copied().collect();
+            this.queues.push(FileQueue { blocks, files_left: mine.len(), current: None });
+            let (reader, pool, found, stop) =
+                (Arc::clone(&reader), pool.clone(), Arc::clone(&this.found), stop.clone());
+            threads.spawn(format!("read-ahead-{queue}"), move || {
+                let post = |message: Message| {
+                    Ok(stop.send(&permits, ())?
+                        && stop.send(&sender, (message, Permit(receiver.clone())))?)
+                };
+                for file in mine {
+                    let send = |block: Block, bytes: u64| {
+                        found.fetch_add(block.rows().len() as u64, Ordering::Relaxed);
+                        post(Ok(Some((block, bytes))))
+                    };
+                    let outcome = reader.read_part(file, &pool, &stop, send);
+                    // An error keeps its place, so that which is reported does not depend on timing.
+                    let failed = outcome.is_err();
+                    if !post(outcome.map(|()| None))? || failed {
+                        break;
+                    }
+                }
+                Ok(())
+            })?;
+        }
+        Ok(this)
+    }
+
+    /// Appends a batch's worth of rows, or what is left. Returns their number and their bytes.
+    pub fn take_batch(&mut self, runs: &mut Vec<RowRange>) -> Result<(usize, usize)> {
+        let (mut taken, mut bytes) = (0, 0);
+        while taken < self.batch_size && !self.queues.is_empty() {
+            self.turn %= self.queues.len();
+            let queue = &mut self.queues[self.turn];
+            if let Some((block, from, disk_bytes)) = queue.current.take() {
+                let rows = block.rows().len();
+                let to = rows.min(from + self.batch_size - taken);
+                taken += to - from;
+                bytes += block.size * (to - from) / rows;
+                self.disk_bytes += disk_bytes * (to - from) as f64;
+                queue.current = (to < rows).then(|| (Arc::clone(&block), to, disk_bytes));
+                let flushes = block.flushes && to == rows;
+                match runs.last_mut() {
+                    Some((last, range)) if Arc::ptr_eq(last, &block) => range.end = to,
+                    _ => runs.push((block, from..to)),
+                }
+                if bytes > MAX_BATCH_BYTES {
+                    return Err(Error::data(
+                        "one batch holds more than 2 GiB of text; lower dataset.batch_size",
+                    ));
+                }
+                if flushes {
+                    break;
+                }
+            } else if let Some((block, disk_bytes)) = receive(queue, &mut self.spent, &self.stop)? {
+                match block.rows().len() {
+                    0 if block.flushes && taken > 0 => break,
+                    0 => self.disk_bytes += disk_bytes as f64,
+                    rows => {
+                        queue.current = Some((Arc::new(block), 0, disk_bytes as f64 / rows as f64))
+                    }
+                }
+            } else if queue.files_left == 1 {
+                self.queues.remove(self.turn);
+            } else {
+                queue.files_left -= 1;
+                self.turn += usize::from(!self.interleaved);
+            }
+        }
+        self.turn += usize::from(self.interleaved);
+        Ok((taken, bytes))
+    }
+}
+
+fn receive(queue: &FileQueue, spent: &mut Vec<Permit>, stop: &Cancel) -> Message {
+    let received = queue.blocks.try_recv().map(Some).or_else(|_| {
+        spent.clear();
+        stop.recv_input(&queue.blocks)
+    })?;
+    let Some((message, permit)) = received else {
+        // A lane hangs up early only while it dies, and its cause is about to arrive.
+        let _ = stop.closed().recv();
+        return stop.check().map(|()| None);
+    };
+    spent.push(permit);
+    message
+}
+
+/// Even without interleaving there are two, so that the next file is read ahead.
+fn most_queues(desc: &DatasetDesc) -> usize {
+    desc.interleave.max(2)
+}
+
+/// The memory of the blocks that wait for so many readers, or that those have in hand.
+pub fn read_ahead_bytes(desc: &DatasetDesc, readers: usize) -> usize {
+    // A cutter fills one block while another waits.
+    let of_queue = BLOCKS_AHEAD + 1 + 2 * split_threads(desc, readers);
+    (most_queues(desc).saturating_mul(of_queue).saturating_add(readers)).saturating_mul(FULL_BLOCK)
+}

@@ -1,0 +1,138 @@
+//! A text file's bytes, whatever its encoding and line endings.
+
+use std::fs::File;
+use std::io::Read;
+
+use oxteam_base::stream::Input;
+use oxteam_base::{Error, Result};
+
+use crate::parse::block::{FULL_BLOCK, PADDING};
+use crate::parse::parquet;
+
+/// A file's blocks start small, so that work starts at once and tiny files stay cheap.
+const FIRST_BLOCK: usize = 32 << 10;
+const MAX_ROW: usize = 64 << 20;
+/// The lines that a file's layout is judged by, unless they are very long.
+const HEAD_LINES: usize = 64;
+
+/// Bytes in which every line ends in a line feed.
+pub(crate) struct TextReader {
+    pub(super) input: Input,
+    /// Read and not yet used.
+    pub carried: Vec<u8>,
+    block_size: usize,
+    /// Lines end in a bare carriage return. The first bytes decide.
+    carriage_returns: Option<bool>,
+    pub ended: bool,
+    /// The last read left a prompt input with nothing more to give for now.
+    pub(super) is_idle: bool,
+}
+
+impl TextReader {
+    pub fn new(mut input: Input) -> Result<Self> {
+        if parquet::has_magic(&input.peek(8)?) {
+            return Err(Error::data("this is a Parquet file; set dataset.format = \"parquet\""));
+        }
+        let (input, carried) = (input.text()?, Vec::new());
+        Ok(Self {
+            input,
+            carried,
+            block_size: FIRST_BLOCK,
+            carriage_returns: None,
+            ended: false,
+            is_idle: false,
+        })
+    }
+
+    /// Reads until the carried bytes hold the first lines, and returns those that are whole.
+    pub fn head(&mut self) -> Result<&[u8]> {
+        self.head_of_at_least(1)
+    }
+
+    /// As [`head`](Self::head), which makes do with so many lines if a prompt input is idle.
+    pub(super) fn head_of_at_least(&mut self, least: usize) -> Result<&[u8]> {
+        loop {
+            let lines = memchr::memchr_iter(b'\n', &self.carried).take(HEAD_LINES).count();
+            let enough = if self.carried.len() < 2 * FULL_BLOCK { HEAD_LINES } else { 1 };
+            if self.ended || lines >= enough || (self.is_idle && lines >= least) {
+                let end = memchr::memrchr(b'\n', &self.carried).map_or(0, |last| last + 1);
+                return Ok(&self.carried[..end]);
+            }
+            check_row_length(self.carried.len())?;
+            let mut bytes = std::mem::take(&mut self.carried);
+            let carried = bytes.len();
+            let filled = self.read_more(&mut bytes, carried, carried)?;
+            bytes.truncate(filled);
+            self.carried = bytes;
+        }
+    }
+
+    /// Reads a block's worth after the first `carried` bytes, and returns the length of both. It
+    /// does not wait for a prompt input once a line has ended after the `searched` bytes.
+    pub(super) fn read_more(
+        &mut self,
+        bytes: &mut Vec<u8>,
+        carried: usize,
+        searched: usize,
+    ) -> Result<usize> {
+        // Doubling keeps the rescans of a long row linear in total.
+        let wanted = self.block_size.max(2 * carried).min(MAX_ROW + 1);
+        self.block_size = FULL_BLOCK.min(2 * self.block_size);
+        if let Some(more @ 1..) = (wanted + 1 + PADDING).checked_sub(bytes.len()) {
+            bytes
+                .try_reserve_exact(more)
+                .map_err(|error| Error::from(std::io::Error::from(error)))?;
+            bytes.resize(bytes.len() + more, 0);
+        }
+        let mut filled = carried;
+        while !self.ended {
+            self.is_idle = self.input.is_idle_after(&bytes[searched..filled])?;
+            if self.is_idle || filled >= wanted {
+                break;
+            }
+            let count = self.input.read(&mut bytes[filled..wanted])?;
+            filled += count;
+            self.ended = count == 0;
+        }
+        let new = &mut bytes[carried..filled];
+        let count = |byte: u8| memchr::memchr_iter(byte, new).count();
+        if *self.carriage_returns.get_or_insert_with(|| count(b'\r') > 2 * count(b'\n')) {
+            new.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        }
+        if self.ended && bytes[..filled].last().is_some_and(|last| *last != b'\n') {
+            bytes[filled] = b'\n';
+            filled += 1;
+        }
+        Ok(filled)
+    }
+
+    /// If the rest can be read in any order: the file, and the offset of the first carried byte.
+    pub(super) fn plain_rest(&self) -> Option<(&File, u64)> {
+        let file =
+            self.input.plain().filter(|_| self.carriage_returns == Some(false) && !self.ended)?;
+        Some((file, self.input.position() - self.carried.len() as u64))
+    }
+
+    /// Drops up to `count` lines, and returns how many there were.
+    pub fn skip_lines(&mut self, count: usize) -> Result<usize> {
+        let mut skipped = 0;
+        while skipped < count
+            && let ends = memchr::memchr_iter(b'\n', self.head()?).take(count - skipped)
+            && let Some((last, end)) = ends.enumerate().last()
+        {
+            self.carried.drain(..=end);
+            skipped += last + 1;
+        }
+        Ok(skipped)
+    }
+}
+
+pub(super) fn check_row_length(length: usize) -> Result<()> {
+    if length <= MAX_ROW {
+        return Ok(());
+    }
+    Err(Error::data(format!(
+        "the row is longer than {} MiB; is this a text file with one row per line, whose quotes are all closed?",
+        MAX_ROW >> 20
+    )))
+}
