@@ -1,6 +1,6 @@
 //! A numbered batch of parsed rows, and the slots that describe it.
 
-use crate::{Tensor, ValueType};
+use crate::tensor::{Tensor, ValueType};
 
 /// One input column, as the dataset offers it to a model.
 #[derive(Clone, Debug, PartialEq)]
@@ -9,26 +9,26 @@ pub struct Slot {
     pub name: String,
     /// What a row holds.
     pub value_type: ValueType,
-    /// The ids are hashes of text, which a fixed table takes modulo its rows.
+    /// Whether the ids are hashes of text. A table of fixed size takes them modulo its row count.
     pub hashed: bool,
-    /// The next slot holds a weight for each of its ids.
+    /// Whether the next slot holds a weight for each id of this one.
     pub weighted: bool,
-    /// It holds each row's weight in the loss.
+    /// Whether the slot holds each row's weight in the loss.
     pub is_row_weight: bool,
-    /// What the dataset has done to its floats.
+    /// How the dataset has transformed the slot's floats.
     pub transform: Transform,
 }
 
-/// How a file's number becomes a slot's, in this order.
+/// The steps that turn a number in a file into a slot's value. They apply in the fields' order.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Transform {
-    /// Takes the place of a NaN.
+    /// The value that replaces a NaN.
     pub default: Option<f32>,
-    /// Is added.
+    /// Added to the value.
     pub offset: Option<f32>,
-    /// Multiplies.
+    /// Multiplies the value.
     pub scale: Option<f32>,
-    /// ln(1 + |x|), with the sign of x.
+    /// Whether x becomes ln(1 + |x|), with the sign of x.
     pub log1p: bool,
 }
 
@@ -57,7 +57,7 @@ pub enum Rule {
     Weight,
     /// A whole number below this many classes.
     Class(u64),
-    /// A row of the named fixed table, which has this many.
+    /// An index into a table of fixed size, given by the table's name and its row count.
     TableRow(String, u64),
 }
 
@@ -122,7 +122,7 @@ pub struct Batch {
     pub contents: Texts,
     /// Each row's file, line and number.
     pub origins: Vec<Origin>,
-    /// The share of the epoch's input that ends with this batch, where that is known.
+    /// The fraction of the epoch's input that is done after this batch, if that is known.
     pub progress: Option<f64>,
 }
 

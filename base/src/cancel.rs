@@ -1,4 +1,4 @@
-//! Cancellation that wakes sleepers and remembers the first cause.
+//! Cancellation that wakes blocked threads and remembers the first cause.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender, bounded, select};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::stream::TICK;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
-/// How long a run that is to stop waits for a stream that does nothing. Docker kills after ten seconds.
-const STOP_PATIENCE: Duration = Duration::from_secs(7);
+/// The longest that a blocked thread sleeps before it checks for cancellation again.
+pub const TICK: Duration = Duration::from_millis(50);
+/// How long a run that was asked to stop still waits for an idle stream. Docker kills a container
+/// ten seconds after it has asked it to stop.
+const STOP_GRACE: Duration = Duration::from_secs(7);
 
 type Hook = Box<dyn FnOnce(&Error) + Send>;
 
@@ -26,7 +28,7 @@ struct Shared {
     /// Never sent on: dropping it disconnects `closed`, which wakes every `select!`.
     open: Mutex<Option<Sender<()>>>,
     closed: Receiver<()>,
-    /// When an orderly stop was asked for. Children share it.
+    /// When a graceful stop was requested. Signals made by [`Cancel::child`] share it.
     stop_requested: Arc<OnceLock<Instant>>,
 }
 
@@ -59,7 +61,7 @@ impl Cancel {
         }
     }
 
-    /// The first cause, once there is one.
+    /// Fails with the first cause if the run has been cancelled.
     #[inline]
     pub fn check(&self) -> Result<()> {
         self.0.cause.get().map_or(Ok(()), |cause| Err(cause.clone()))
@@ -70,12 +72,13 @@ impl Cancel {
         self.0.stop_requested.get_or_init(Instant::now);
     }
 
-    /// As [`check`](Self::check), in a wait for `what`, which has done nothing since `moved`.
-    pub(crate) fn check_idle(&self, what: &str, moved: Instant) -> Result<()> {
+    /// Like [`check`](Self::check), but also fails if a stop was requested and the stream named
+    /// `what` has been idle for the grace period.
+    pub(crate) fn check_idle(&self, what: &str, last_progress: Instant) -> Result<()> {
         self.check()?;
         match self.0.stop_requested.get() {
-            Some(requested) if moved.max(*requested).elapsed() >= STOP_PATIENCE => {
-                let seconds = STOP_PATIENCE.as_secs();
+            Some(requested) if last_progress.max(*requested).elapsed() >= STOP_GRACE => {
+                let seconds = STOP_GRACE.as_secs();
                 let problem = format!(
                     "the run was stopped without a new checkpoint, as it waited {seconds} s for {what}"
                 );
@@ -98,8 +101,8 @@ impl Cancel {
         Subscription { shared: Arc::downgrade(&self.0), id }
     }
 
-    /// A signal that fires with this one for as long as the subscription lives, and can also
-    /// fire alone.
+    /// A new signal that is cancelled along with this one, for as long as the subscription lives.
+    /// Cancelling the new signal leaves this one alone.
     pub fn child(&self) -> (Self, Subscription) {
         let child = Self::new(Arc::clone(&self.0.stop_requested));
         let follower = child.clone();
@@ -122,7 +125,8 @@ impl Cancel {
         }
     }
 
-    /// As [`recv`](Self::recv), for rows that may never come, which a run that is to stop gives up on.
+    /// Like [`recv`](Self::recv), for input that may never arrive. Once a stop has been requested,
+    /// it fails after a grace period.
     pub fn recv_input<T>(&self, channel: &Receiver<T>) -> Result<Option<T>> {
         let started = Instant::now();
         loop {
@@ -134,13 +138,13 @@ impl Cancel {
         }
     }
 
-    /// Disconnects on cancellation, for a `select!` of the caller's own.
+    /// A channel that disconnects on cancellation, for use in the caller's own `select!`.
     pub fn closed(&self) -> &Receiver<()> {
         &self.0.closed
     }
 }
 
-/// Removes its hook when dropped.
+/// Keeps a hook registered with a [`Cancel`] until it is dropped.
 pub struct Subscription {
     shared: Weak<Shared>,
     id: u64,
@@ -162,7 +166,7 @@ pub struct Monitor<T> {
 }
 
 impl<T: Send + 'static> Monitor<T> {
-    /// Guards `state` until `cancel` fires.
+    /// Guards `state`. Waits on it fail once `cancel` is cancelled.
     pub fn new(state: T, cancel: &Cancel) -> Self {
         let shared = Arc::new((Mutex::new(state), Condvar::new()));
         let woken = Arc::clone(&shared);

@@ -2,7 +2,8 @@
 
 use serde::de::DeserializeOwned;
 
-use crate::{Error, Result, names};
+use crate::error::{Error, Result};
+use crate::names;
 
 /// Reads a config struct. An error carries the offending key and the nearest valid names.
 pub fn from_table<T: DeserializeOwned>(table: toml::Table) -> Result<T> {
@@ -13,7 +14,7 @@ pub fn from_table<T: DeserializeOwned>(table: toml::Table) -> Result<T> {
     })
 }
 
-/// Turns serde's wording into a config's, with a suggestion in place of the full list.
+/// Rewords a serde error for a config's author, with a suggestion in place of the list of all names.
 fn reword(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let wrong = quoted.next().unwrap_or_default();
@@ -38,7 +39,7 @@ fn reword(message: &str) -> String {
     }
 }
 
-/// Fails with `problem` under `key` unless `holds`.
+/// Fails with `problem` as an error of the config key `key`, unless the condition `holds`.
 pub fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::config(problem).at(key)) }
 }
@@ -77,3 +78,4 @@ macro_rules! setters {
         }
     };
 }
+pub(crate) use setters;

@@ -84,7 +84,7 @@ impl Error {
         self.0.key.as_deref()
     }
 
-    /// Puts the error under a config key, in front of any key that it already has.
+    /// Prefixes the error's config key: `at("dump")` turns `path` into `dump.path`.
     #[doc(hidden)]
     pub fn at(mut self, key: impl fmt::Display) -> Self {
         let key = key.to_string();
@@ -97,7 +97,7 @@ impl Error {
         self
     }
 
-    /// For an error that is reported where there is no config.
+    /// Removes the config key, for an error that is reported where the user gave no config.
     #[doc(hidden)]
     pub fn without_key(mut self) -> Self {
         self.0.key = None;
@@ -144,7 +144,7 @@ impl std::error::Error for Error {
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
-        // One of ours that travelled through a `Read` or `Write` comes back out unchanged.
+        // An `Error` that was wrapped to pass through `Read` or `Write` is unwrapped again.
         error.downcast::<Self>().unwrap_or_else(|error| {
             let mut this = Self::new(ErrorKind::Io, error.to_string());
             this.0.source = Some(Arc::new(error));

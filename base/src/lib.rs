@@ -1,18 +1,22 @@
 //! What every oxteam crate shares: host tensors and batches, errors and cancellation, and file
 //! and pipe streams. Applications depend on `oxteam`, never on this crate.
 
-mod batch;
-mod cancel;
-pub mod config;
+mod debug;
 mod error;
 pub mod libraries;
-pub mod names;
-mod pages;
-mod pool;
-pub mod stream;
-mod supervisor;
 mod tensor;
 mod timed_mutex;
+
+mod batch;
+mod cancel;
+pub mod names;
+mod pages;
+
+pub mod config;
+mod supervisor;
+
+mod pool;
+pub mod stream;
 
 pub use batch::{Batch, Origin, Rule, Slot, Texts, Transform};
 pub use cancel::{Cancel, Monitor, Subscription};
@@ -30,16 +34,4 @@ pub fn mix64(mut x: u64) -> u64 {
     x = (x ^ (x >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     x = (x ^ (x >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     x ^ (x >> 31)
-}
-
-/// Implements `Debug` as the name alone, for types whose insides mean nothing to an application.
-#[macro_export]
-macro_rules! opaque_debug {
-    ($($name:ident $(<$parameter:tt>)?),+) => {$(
-        impl$(<$parameter>)? std::fmt::Debug for $name$(<$parameter>)? {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                f.debug_struct(stringify!($name)).finish_non_exhaustive()
-            }
-        }
-    )+};
 }

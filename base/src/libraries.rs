@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-/// The toolkit's usual folders, then those of NVIDIA's wheels in each Python that is in sight.
+/// The CUDA toolkit's usual library folders, followed by those of NVIDIA's pip packages in each
+/// Python installation that the environment points to.
 pub fn nvidia_folders() -> Vec<PathBuf> {
     let variable = |name: &str| {
         std::env::var_os(name).map_or_else(Vec::new, |list| std::env::split_paths(&list).collect())

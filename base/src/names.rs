@@ -1,10 +1,10 @@
 //! Name ranges such as `C1..C26`, and suggestions for misspelt names.
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const MAX_RANGE: u64 = 100_000;
-/// The likeness, from 0 to 1, from which a name counts as a misspelling of another.
-const NEAR: f64 = 0.55;
+/// A name that is at least this similar to another, from 0 to 1, counts as a misspelling of it.
+const MIN_SIMILARITY: f64 = 0.55;
 
 /// Expands `C1..C26` to `C1`, `C2`, ... `C26`, keeping zero padding. Other names stay as they are.
 pub fn expand(name: &str) -> Result<Vec<String>> {
@@ -25,7 +25,7 @@ pub fn expand(name: &str) -> Result<Vec<String>> {
     }
 }
 
-/// The opposite: `c2`, `c3` and `c4` as `c2..c4`.
+/// The inverse of [`expand`]: `c2`, `c3` and `c4` become `c2..c4`.
 pub fn as_ranges(names: &[String]) -> Vec<String> {
     let range = |run: &[String]| format!("{}..{}", run[0], run[run.len() - 1]);
     let is_range = |run: &[String]| expand(&range(run)).is_ok_and(|expanded| expanded == run);
@@ -35,7 +35,7 @@ pub fn as_ranges(names: &[String]) -> Vec<String> {
     names.chunk_by(|a, b| is_range(&[a.clone(), b.clone()])).flat_map(spell).collect()
 }
 
-/// Looks up every name that the list under the config key `key` stands for.
+/// Expands the ranges in `given`, the value of the config key `key`, and looks up each name.
 pub fn resolve<T>(given: &[String], key: &str, find: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
     let mut found = Vec::new();
     for (index, entry) in given.iter().enumerate() {
@@ -63,14 +63,14 @@ pub fn check(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// A clause that offers the valid names nearest to `wrong`.
+/// The end of an error message, which offers the valid names that are nearest to `wrong`.
 pub fn suggest<S: AsRef<str>>(wrong: &str, valid: impl IntoIterator<Item = S>) -> String {
     const SHOWN: usize = 16;
     let wrong = wrong.to_lowercase();
     let mut scored: Vec<(f64, String)> = valid
         .into_iter()
         .map(|name| {
-            (likeness(&wrong, &name.as_ref().to_lowercase()), format!("`{}`", name.as_ref()))
+            (similarity(&wrong, &name.as_ref().to_lowercase()), format!("`{}`", name.as_ref()))
         })
         .collect();
     scored.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -81,7 +81,7 @@ pub fn suggest<S: AsRef<str>>(wrong: &str, valid: impl IntoIterator<Item = S>) -
         let names: Vec<&str> = scored.iter().take(count).map(|(_, name)| name.as_str()).collect();
         names.join(separator)
     };
-    if best >= NEAR {
+    if best >= MIN_SIMILARITY {
         let close = scored.iter().take(3).take_while(|(score, _)| *score >= best - 0.1).count();
         format!("did you mean {}?", list(close, " or "))
     } else if scored.len() <= SHOWN {
@@ -93,10 +93,10 @@ pub fn suggest<S: AsRef<str>>(wrong: &str, valid: impl IntoIterator<Item = S>) -
 
 /// Whether `wrong` looks like a misspelling of `valid`.
 pub fn is_near(wrong: &str, valid: &str) -> bool {
-    likeness(&wrong.to_lowercase(), valid) >= NEAR
+    similarity(&wrong.to_lowercase(), valid) >= MIN_SIMILARITY
 }
 
-fn likeness(wrong: &str, valid: &str) -> f64 {
+fn similarity(wrong: &str, valid: &str) -> f64 {
     let edits = strsim::normalized_damerau_levenshtein(wrong, valid);
     let contained =
         wrong.len().min(valid.len()) >= 3 && (valid.contains(wrong) || wrong.contains(valid));

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use memmap2::{MmapMut, MmapOptions};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 const HUGE_PAGE: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
 
-/// Zeroed bytes that start on a cache line. Huge pages spare tables their TLB misses and
-/// in-memory datasets their page faults; and a refused allocation is an error, not an abort.
+/// Zeroed bytes that start on a cache line. Huge pages reduce the TLB misses of tables and the page
+/// faults of in-memory datasets. Unlike with a `Vec`, a failed allocation is an error, not an abort.
 pub struct Pages {
     start: NonNull<u8>,
     len: usize,
@@ -30,7 +30,7 @@ impl Pages {
         Ok(Self::several(1, len)?.remove(0))
     }
 
-    /// The same, with its tail on small pages, so that it takes no more memory than it has bytes.
+    /// `len` zero bytes, not rounded up to a whole huge page. The tail lies on normal pages.
     pub fn exactly(len: usize) -> Result<Self> {
         Ok(Self::map(1, len, CACHE_LINE)?.remove(0))
     }
@@ -51,13 +51,13 @@ impl Pages {
         if total >= HUGE_PAGE {
             total = total.checked_next_multiple_of(unit).ok_or_else(too_large)?;
         }
-        // Small pages come far cheaper all at once than one fault at a time.
+        // Populating normal pages in one call is far cheaper than a page fault for each.
         let mut options = MmapOptions::new();
         let options = if total < HUGE_PAGE { options.populate() } else { &mut options };
         let mut mapping = options.len(total).map_anon().map_err(refused)?;
         #[cfg(target_os = "linux")]
         if total >= HUGE_PAGE {
-            // Only a hint: without it the memory is the same, on small pages.
+            // Only a hint: without it the memory is the same, on normal pages.
             let _ = mapping.advise(memmap2::Advice::HugePage);
         }
         let starts: Vec<NonNull<u8>> = mapping
@@ -73,23 +73,20 @@ impl Pages {
     }
 }
 
-/// Asks for huge pages under a large vector's memory, best before that is first written.
+/// Asks the kernel to back a large vector with huge pages. Call it before writing to the vector.
 pub fn prefer_huge_pages<T>(values: &mut Vec<T>) {
     let (start, bytes) =
         (values.as_mut_ptr().cast::<std::ffi::c_void>(), values.capacity() * size_of::<T>());
-    // Below this, the last page's unused part would weigh too much.
+    // For a smaller vector, the unused part of the last huge page would waste too much memory.
     if bytes >= 4 * HUGE_PAGE {
         #[cfg(target_os = "linux")]
         {
+            use rustix::mm::{Advice, madvise};
             let lead = start.addr() % rustix::param::page_size();
             // SAFETY: this advice changes no content or permission, of the vector or of whatever
             // shares its first and last page.
             let _ = unsafe {
-                rustix::mm::madvise(
-                    start.wrapping_byte_sub(lead),
-                    lead + bytes,
-                    rustix::mm::Advice::LinuxHugepage,
-                )
+                madvise(start.wrapping_byte_sub(lead), lead + bytes, Advice::LinuxHugepage)
             };
         }
     }

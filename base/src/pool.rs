@@ -1,12 +1,13 @@
 //! The thread pool for bulk work, such as loading, sorting and saving.
 
 use std::sync::{Arc, OnceLock};
-use std::thread::{Builder, JoinHandle};
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use crate::supervisor::{cannot_start, supervise};
-use crate::{Cancel, Error, Result, catch_panic, cores};
+use crate::cancel::Cancel;
+use crate::debug::opaque_debug;
+use crate::error::{Error, ErrorKind, Result};
+use crate::supervisor::{Threads, catch_panic, cores, supervise};
 
 /// A `rayon` pool with a thread for each core. Clones share the threads, which start at the first
 /// use and are joined when the last clone is dropped.
@@ -15,7 +16,7 @@ use crate::{Cancel, Error, Result, catch_panic, cores};
 #[derive(Clone, Default)]
 pub struct Pool(Arc<OnceLock<Result<Running>>>);
 
-crate::opaque_debug!(Pool);
+opaque_debug!(Pool);
 
 impl Pool {
     /// Runs `job` with this pool behind `rayon`'s parallel iterators. Outside this call they would
@@ -53,37 +54,29 @@ type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 /// Fields drop in order: the pool tells its threads to end, and then they are joined.
 struct Running {
     pool: ThreadPool,
-    _threads: JoinOnDrop,
+    _threads: Threads,
 }
 
 impl Running {
     fn start() -> Result<Self> {
-        let mut threads = JoinOnDrop(Vec::new());
+        // Nothing watches this signal, because a job's failure is caught before it ends a thread.
+        let mut threads = Threads::new(&Cancel::default());
         let builder = ThreadPoolBuilder::new().num_threads(cores()).spawn_handler(|thread| {
             let name = format!("pool-{}", thread.index());
-            threads.0.push(Builder::new().name(name).spawn(|| thread.run())?);
-            Ok(())
+            let run = move || {
+                thread.run();
+                Ok(())
+            };
+            threads.spawn(name, run).map_err(std::io::Error::other)
         });
-        let pool = builder.build().map_err(|error| cannot_start(std::io::Error::other(error)))?;
+        let pool = builder.build().map_err(|error| Error::new(ErrorKind::Io, error.to_string()))?;
         Ok(Self { pool, _threads: threads })
-    }
-}
-
-struct JoinOnDrop(Vec<JoinHandle<()>>);
-
-impl Drop for JoinOnDrop {
-    fn drop(&mut self) {
-        for thread in self.0.drain(..) {
-            // Jobs' panics are caught before they can end a thread.
-            let _ = thread.join();
-        }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ErrorKind;
 
     #[test]
     fn more_jobs_than_threads_all_run() {

@@ -4,9 +4,10 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread::{self, JoinHandle};
 
-use crate::{Cancel, Error, ErrorKind, Result};
+use crate::cancel::Cancel;
+use crate::error::{Error, ErrorKind, Result};
 
-/// Background threads. Their owner must make them return before dropping this, which joins them.
+/// Background threads, which are joined on drop. Their owner must first make them return.
 pub struct Threads {
     cancel: Cancel,
     handles: Vec<JoinHandle<()>>,
@@ -34,13 +35,13 @@ impl Threads {
 impl Drop for Threads {
     fn drop(&mut self) {
         for handle in self.handles.drain(..) {
-            // `supervise` has already reported whatever the thread died of.
+            // `supervise` has already reported the thread's error or panic.
             let _ = handle.join();
         }
     }
 }
 
-/// Runs each job on a thread named `NAME-i`, waits for all, and returns the run's first cause.
+/// Runs each job on a thread named `NAME-i`, waits for all, and returns the run's first error.
 pub fn run_scoped<J: FnOnce() -> Result<()> + Send>(
     cancel: &Cancel,
     name: &str,
@@ -76,7 +77,7 @@ fn panic_error(payload: &(dyn Any + Send)) -> Error {
     Error::new(ErrorKind::Panic, format!("{name} panicked: {message}"))
 }
 
-pub(crate) fn cannot_start(error: std::io::Error) -> Error {
+fn cannot_start(error: std::io::Error) -> Error {
     Error::from(error).context("cannot start a thread (lower dataset.readers or dump.file_num)")
 }
 

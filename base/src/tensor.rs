@@ -14,7 +14,7 @@ pub enum Dtype {
     U64,
 }
 
-/// What one row of a value holds: one item of this shape, or a run of any number of them.
+/// What one row of a value holds: one item of a given shape, or a variable-length list of them.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ValueType {
     dtype: Dtype,
@@ -34,7 +34,7 @@ impl ValueType {
         Self { dtype: Dtype::U64, ..Self::floats(shape) }
     }
 
-    /// As many items per row as `slot` has values in that row.
+    /// Makes the type variable-length: a row has as many items as `slot` has values in that row.
     #[doc(hidden)]
     pub fn in_runs_of(self, slot: &str) -> Self {
         Self { runs_of: Some(slot.to_owned()), ..self }
@@ -65,7 +65,7 @@ impl ValueType {
         self.runs_of.is_some()
     }
 
-    /// The slot whose run lengths a variable-length value shares.
+    /// For a variable-length type, the slot that gives each row its number of items.
     #[doc(hidden)]
     pub fn runs_of(&self) -> Option<&str> {
         self.runs_of.as_deref()
@@ -114,7 +114,7 @@ impl Tensor {
         self.dtype
     }
 
-    /// The number of items, then the shape of one.
+    /// The number of items, followed by the shape of one item.
     pub fn shape(&self) -> Vec<usize> {
         [&[self.items()], self.item_shape()].concat()
     }
@@ -190,7 +190,7 @@ impl Tensor {
         &mut self.offsets
     }
 
-    /// An element, whether it is a float or an id.
+    /// The element at this index as a float, even if it is an id.
     #[inline]
     pub fn number(&self, at: usize) -> f32 {
         if self.dtype == Dtype::F32 { self.floats[at] } else { self.ids[at] as f32 }
@@ -198,12 +198,12 @@ impl Tensor {
 
     /// Whether every row holds exactly one element.
     pub fn has_one_value_per_row(&self) -> bool {
-        // A fold that does not stop early vectorises.
+        // Unlike `all`, a fold does not stop early, so the compiler can vectorise it.
         self.width == 1
             && self.offsets.iter().zip(0..).fold(true, |all, (at, row)| all & (*at == row))
     }
 
-    /// Closes the row of a slot whose values were just pushed.
+    /// Ends the row whose values were just pushed. Only a variable-length tensor needs this.
     #[inline]
     pub fn end_row(&mut self) {
         if !self.offsets.is_empty() {
@@ -219,7 +219,8 @@ impl Tensor {
         self.ids.truncate(items * self.width);
     }
 
-    /// Makes `row` the last row, and zeros or an empty run, whatever was written of it.
+    /// Makes `row` the last row, and replaces what was written of it with zeros, or with no items
+    /// in a variable-length tensor.
     pub fn write_placeholder(&mut self, row: usize) {
         self.truncate(row);
         match self.dtype {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
-/// Unless it is being timed, it costs what a plain mutex does.
+/// A mutex that measures how long it is held. With timing off, it is as fast as a plain one.
 #[derive(Default)]
 pub struct TimedMutex<T>(Mutex<(T, Option<Duration>)>);
 
@@ -16,7 +16,7 @@ pub struct TimedGuard<'a, T> {
 }
 
 impl<T> TimedMutex<T> {
-    /// Not timed yet.
+    /// A mutex with timing off.
     pub fn new(value: T) -> Self {
         Self(Mutex::new((value, None)))
     }

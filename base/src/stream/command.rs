@@ -1,4 +1,4 @@
-//! A user's shell command, in a process group that dies with it.
+//! A user's shell command, in a process group that is killed when the command or oxteam ends.
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::CommandExt;
@@ -10,20 +10,21 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::{TICK, is_transient, wait_for};
-use crate::{Cancel, Error, ErrorKind, Result};
+use crate::cancel::Cancel;
+use crate::error::{Error, ErrorKind, Result};
 
 /// How much of the end of stderr an error quotes.
 const STDERR_TAIL: usize = 2000;
-/// How long processes that a finished command left in the background may take to follow it.
-const STRAGGLER_GRACE: Duration = Duration::from_secs(3);
+/// How long the background processes of a command that has exited get to exit too.
+const BACKGROUND_GRACE: Duration = Duration::from_secs(3);
 
-/// A user's command line.
+/// A user's command line, with its timeout.
 #[derive(Clone)]
-pub(super) struct ShellLine {
-    /// What messages call it.
+pub(super) struct CommandSpec {
+    /// What error messages call the command, such as `converter`.
     pub role: &'static str,
     pub text: String,
-    /// How long it may neither read nor write, and the config key that says so.
+    /// How long the command may go without reading or writing, and the config key that sets this.
     pub timeout: Duration,
     pub timeout_key: &'static str,
 }
@@ -33,28 +34,28 @@ pub(super) struct ShellCommand {
     label: String,
     timeout: (Duration, &'static str),
     child: Child,
-    group: Group,
+    group: ProcessGroup,
     /// `None` once every process of the command has closed it.
     stderr: Option<PipeReader>,
     stderr_tail: Vec<u8>,
 }
 
 impl ShellCommand {
-    /// Starts `line`. It gets `path` as `$1`, so no path is ever parsed by a shell.
-    pub fn start(line: &ShellLine, path: &Path, stdin: Stdio, stdout: Stdio) -> Result<Self> {
-        let label = format!("{} `{}`", line.role, line.text.replace('\n', " "));
-        let spawn = || -> io::Result<(Group, Child, PipeReader)> {
+    /// Starts the command. It gets `path` as `$1`, so that no shell ever parses the path.
+    pub fn start(spec: &CommandSpec, path: &Path, stdin: Stdio, stdout: Stdio) -> Result<Self> {
+        let label = format!("{} `{}`", spec.role, spec.text.replace('\n', " "));
+        let spawn = || -> io::Result<(ProcessGroup, Child, PipeReader)> {
             let (stderr, stderr_end) = io::pipe()?;
             rustix::io::ioctl_fionbio(&stderr, true)?;
-            let (group, mut shell) = (Group::new()?, shell());
-            shell.args(["-c", &line.text, "sh"]).arg(path);
+            let (group, mut shell) = (ProcessGroup::new()?, shell());
+            shell.args(["-c", &spec.text, "sh"]).arg(path);
             shell.stdin(stdin).stdout(stdout).stderr(stderr_end);
             let child = shell.process_group(group.id().as_raw_pid()).spawn()?;
             Ok((group, child, stderr))
         };
         let (group, child, stderr) =
             spawn().map_err(|error| Error::from(error).context(format!("cannot start {label}")))?;
-        let timeout = (line.timeout, line.timeout_key);
+        let timeout = (spec.timeout, spec.timeout_key);
         Ok(Self { label, timeout, child, group, stderr: Some(stderr), stderr_tail: Vec::new() })
     }
 
@@ -74,7 +75,7 @@ impl ShellCommand {
         Ok(self.child.try_wait()?.is_some())
     }
 
-    /// Waits for the command to succeed. `stalled` is asked every tick whether to give up.
+    /// Waits for the command to succeed. An error of `stalled`, called every tick, ends the wait.
     pub fn finish(
         &mut self,
         cancel: &Cancel,
@@ -86,7 +87,7 @@ impl ShellCommand {
             self.wait_for([])?;
         }
         let exited = Instant::now();
-        while self.stderr.is_some() && exited.elapsed() < STRAGGLER_GRACE {
+        while self.stderr.is_some() && exited.elapsed() < BACKGROUND_GRACE {
             cancel.check()?;
             self.wait_for([])?;
         }
@@ -107,10 +108,10 @@ impl ShellCommand {
         Ok(())
     }
 
-    /// Fails if the command has done nothing since `moved` for too long.
-    pub fn check_idle(&self, moved: Instant) -> Result<()> {
+    /// Fails if the timeout has passed since `last_progress`.
+    pub fn check_idle(&self, last_progress: Instant) -> Result<()> {
         let (timeout, key) = self.timeout;
-        if moved.elapsed() < timeout {
+        if last_progress.elapsed() < timeout {
             return Ok(());
         }
         let seconds = timeout.as_secs_f64();
@@ -121,17 +122,16 @@ impl ShellCommand {
     /// An error that quotes the command and the end of its stderr.
     pub fn error(&self, what: &str) -> Error {
         let said = String::from_utf8_lossy(&self.stderr_tail);
-        let said = if said.trim().is_empty() {
-            String::new()
-        } else {
-            format!("; its stderr: {}", said.trim())
+        let said = match said.trim() {
+            "" => String::new(),
+            said => format!("; its stderr: {said}"),
         };
         Error::new(ErrorKind::Command, format!("{} {what}{said}", self.label))
     }
 
     fn drain_stderr(&mut self) -> Result<()> {
         let mut buffer = [0; 4096];
-        // Bounded, so that a command that never stops talking cannot hold the caller.
+        // Bounded, so that a command that never stops writing to stderr cannot block the caller.
         for _ in 0..64 {
             let Some(stderr) = &mut self.stderr else { break };
             match stderr.read(&mut buffer) {
@@ -161,23 +161,18 @@ impl Drop for ShellCommand {
     }
 }
 
-/// A process group, led by a shell that kills it when our end of a pipe closes. So the group
-/// dies with this process, even if that is killed outright.
-struct Group {
+/// A process group whose leader is a shell that kills the group when our end of its stdin closes.
+/// So the group ends with this process, even after a SIGKILL.
+struct ProcessGroup {
     leader: Child,
 }
 
-impl Group {
+impl ProcessGroup {
     fn new() -> io::Result<Self> {
         let mut leader = Command::new("/bin/sh");
         leader.args(["-c", "read -r _; kill -s KILL 0"]).process_group(0);
-        Ok(Self {
-            leader: leader
-                .stdin(Stdio::piped())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()?,
-        })
+        leader.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        Ok(Self { leader: leader.spawn()? })
     }
 
     /// The leader is reaped only on drop, so until then no other process can have this id.
@@ -191,7 +186,7 @@ impl Group {
     }
 }
 
-impl Drop for Group {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.kill();
         let _ = self.leader.wait();
@@ -199,19 +194,19 @@ impl Drop for Group {
 }
 
 /// Our end of a command's standard input, which never blocks.
-pub(super) struct Feed {
+pub(super) struct StdinPipe {
     pipe: Option<PipeWriter>,
-    /// A second reader. It shows what the command left unread, and rules out SIGPIPE.
-    witness: PipeReader,
+    /// A copy of the command's end. It shows how much is unread, and prevents SIGPIPE.
+    read_end: PipeReader,
 }
 
-impl Feed {
-    /// The feed, and the end to give to the command.
+impl StdinPipe {
+    /// Returns our end of a new pipe, and the command's end.
     pub fn new() -> io::Result<(Self, Stdio)> {
-        let (witness, pipe) = io::pipe()?;
+        let (read_end, pipe) = io::pipe()?;
         rustix::io::ioctl_fionbio(&pipe, true)?;
-        let stdin = witness.try_clone()?.into();
-        Ok((Self { pipe: Some(pipe), witness }, stdin))
+        let stdin = read_end.try_clone()?.into();
+        Ok((Self { pipe: Some(pipe), read_end }, stdin))
     }
 
     /// Writes as much as fits.
@@ -222,13 +217,13 @@ impl Feed {
         }
     }
 
-    /// What to wait for after a write of nothing.
+    /// What to poll for when the pipe is full.
     pub fn writable(&self) -> Option<PollFd<'_>> {
         self.pipe.as_ref().map(|pipe| PollFd::new(pipe, PollFlags::OUT))
     }
 
     pub fn unread(&self) -> io::Result<u64> {
-        Ok(rustix::io::ioctl_fionread(&self.witness)?)
+        Ok(rustix::io::ioctl_fionread(&self.read_end)?)
     }
 
     pub fn close(&mut self) {

@@ -1,11 +1,11 @@
-//! Decompressors that read a stream to its end, and say what is wrong with one that is not whole.
+//! Decompressors that read a stream to its end, and report one that is truncated or damaged.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use flate2::bufread::{GzDecoder, ZlibDecoder};
 
 use super::Stream;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const BUFFER: usize = 128 << 10;
 /// What `zstd --long=31` needs, and the format's own limit.
@@ -16,36 +16,66 @@ const MAX_CHUNK: usize = 16 << 20;
 type Buffered = BufReader<Stream>;
 
 pub(super) fn gzip(stream: Stream) -> Stream {
-    Box::new(Named("gzip", Members::new(stream, GzDecoder::new, GzDecoder::into_inner)))
+    Box::new(Explained("gzip", Members::new(stream, GzDecoder::new, GzDecoder::into_inner)))
 }
 
 pub(super) fn zstd(stream: Stream) -> Result<Stream> {
     let mut decoder = zstd::Decoder::new(stream)?;
     decoder.window_log_max(ZSTD_WINDOW_LOG)?;
-    Ok(Box::new(Named("zstd", decoder)))
+    Ok(Box::new(Explained("zstd", decoder)))
 }
 
 /// Hadoop's `.deflate` files.
 pub(super) fn zlib(stream: Stream) -> Stream {
-    Box::new(Named("deflate", Members::new(stream, ZlibDecoder::new, ZlibDecoder::into_inner)))
+    Box::new(Explained("deflate", Members::new(stream, ZlibDecoder::new, ZlibDecoder::into_inner)))
 }
 
-/// Hadoop's `.snappy` and `.lz4` files.
+/// Hadoop's `.snappy` and `.lz4` files. A block starts with its decompressed length, and has one or
+/// more chunks, each of which starts with its compressed length.
 pub(super) fn hadoop_blocks(stream: Stream) -> Stream {
-    let stream = BufReader::with_capacity(BUFFER, stream);
-    let blocks = HadoopBlocks { stream, left: 0, is_snappy: None, chunk: Cursor::default() };
-    Box::new(Named("Hadoop Snappy or LZ4", blocks))
+    let mut stream = BufReader::with_capacity(BUFFER, stream);
+    let read_length = |stream: &mut Buffered| {
+        let mut bytes = [0; 4];
+        stream.read_exact(&mut bytes).map(|()| u32::from_be_bytes(bytes) as usize)
+    };
+    let (mut left_in_block, mut is_snappy) = (0, None);
+    let next_chunk = move |plain: &mut Vec<u8>| {
+        while left_in_block == 0 {
+            if stream.fill_buf()?.is_empty() {
+                return Ok(false);
+            }
+            left_in_block = read_length(&mut stream)?;
+        }
+        let length = read_length(&mut stream)?;
+        if length > MAX_CHUNK {
+            return Err(io::Error::other("a chunk is too long"));
+        }
+        let mut compressed = vec![0; length];
+        stream.read_exact(&mut compressed)?;
+        plain.resize(left_in_block.min(MAX_CHUNK), 0);
+        let mut snappy = || snap::raw::Decoder::new().decompress(&compressed, plain);
+        // The format does not name its codec, so the first chunk decides.
+        let count = if *is_snappy.get_or_insert_with(|| snappy().is_ok()) {
+            snappy()?
+        } else {
+            lz4_flex::block::decompress_into(&compressed, plain).map_err(io::Error::other)?
+        };
+        plain.truncate(count);
+        left_in_block -= count;
+        Ok(true)
+    };
+    Box::new(Explained("Hadoop Snappy or LZ4", Chunked(next_chunk, Cursor::default())))
 }
 
-/// Gives a decompressor's errors a cause that a user can act on.
-struct Named<R>(&'static str, R);
+/// Rewrites a decompressor's errors to name the codec and to say what the user can do.
+struct Explained<R>(&'static str, R);
 
-impl<R: Read> Read for Named<R> {
+impl<R: Read> Read for Explained<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.1.read(buffer).map_err(|error| {
-            let from_below = error.raw_os_error().is_some()
+            let is_from_source = error.raw_os_error().is_some()
                 || error.get_ref().is_some_and(|inner| inner.is::<Error>());
-            if from_below {
+            if is_from_source {
                 return error;
             }
             // zstd's crate gives only the text of an error.
@@ -66,7 +96,8 @@ impl<R: Read> Read for Named<R> {
     }
 }
 
-/// Compressed members back to back, and then any zeros, which tapes and block devices pad with.
+/// Reads concatenated compressed streams, which gzip calls members. Unlike `MultiGzDecoder`, it
+/// accepts the trailing zeros that tapes and block devices pad with.
 struct Members<D> {
     current: Option<D>,
     open: fn(Buffered) -> D,
@@ -90,7 +121,7 @@ impl<D: Read> Read for Members<D> {
             if rest.fill_buf()?.first().is_some_and(|byte| *byte != 0) {
                 self.current = Some((self.open)(rest));
             } else if rest.bytes().find(|byte| !matches!(byte, Ok(0))).transpose()?.is_some() {
-                // Such a gap is what a failed copy leaves in the place of members.
+                // A failed copy leaves such a gap where members should be.
                 return Err(io::Error::other("it goes on after a run of zeros"));
             }
         }
@@ -98,57 +129,23 @@ impl<D: Read> Read for Members<D> {
     }
 }
 
-/// A block is its plain length, and then chunks that each follow their compressed length.
-struct HadoopBlocks {
-    stream: Buffered,
-    /// The plain bytes that the block's further chunks hold.
-    left: usize,
-    /// Only a file's name tells the codec, so the first chunk decides.
-    is_snappy: Option<bool>,
-    chunk: Cursor<Vec<u8>>,
-}
+/// A stream that is decoded a chunk at a time. The function replaces the content of its argument
+/// with the next chunk, or returns false at the end.
+pub(super) struct Chunked<F>(pub F, pub Cursor<Vec<u8>>);
 
-impl HadoopBlocks {
-    fn length(&mut self) -> io::Result<usize> {
-        let mut bytes = [0; 4];
-        self.stream.read_exact(&mut bytes)?;
-        Ok(u32::from_be_bytes(bytes) as usize)
-    }
-
-    /// Returns false at the end.
-    fn next_chunk(&mut self) -> io::Result<bool> {
-        while self.left == 0 {
-            if self.stream.fill_buf()?.is_empty() {
-                return Ok(false);
-            }
-            self.left = self.length()?;
-        }
-        let length = self.length()?;
-        if length > MAX_CHUNK {
-            return Err(io::Error::other("a chunk is too long"));
-        }
-        let (mut compressed, mut plain) = (vec![0; length], std::mem::take(self.chunk.get_mut()));
-        self.stream.read_exact(&mut compressed)?;
-        plain.resize(self.left.min(MAX_CHUNK), 0);
-        let mut snappy = || snap::raw::Decoder::new().decompress(&compressed, &mut plain);
-        let count = if *self.is_snappy.get_or_insert_with(|| snappy().is_ok()) {
-            snappy()?
-        } else {
-            lz4_flex::block::decompress_into(&compressed, &mut plain).map_err(io::Error::other)?
-        };
-        plain.truncate(count);
-        (self.left, self.chunk) = (self.left - count, Cursor::new(plain));
-        Ok(true)
-    }
-}
-
-impl Read for HadoopBlocks {
+impl<F: FnMut(&mut Vec<u8>) -> io::Result<bool>> Read for Chunked<F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let Self(next, chunk) = self;
         loop {
-            let count = self.chunk.read(buffer)?;
-            if count > 0 || buffer.is_empty() || !self.next_chunk()? {
+            let count = chunk.read(buffer)?;
+            if count > 0 || buffer.is_empty() {
                 return Ok(count);
             }
+            let mut bytes = std::mem::take(chunk).into_inner();
+            if !next(&mut bytes)? {
+                return Ok(0);
+            }
+            *chunk = Cursor::new(bytes);
         }
     }
 }

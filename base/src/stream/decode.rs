@@ -3,11 +3,11 @@
 use std::io::{self, Cursor, Read};
 
 use super::Stream;
-use super::compression::{self, BUFFER};
-use crate::{Error, Result};
+use super::compression::{self, BUFFER, Chunked};
+use crate::error::{Error, Result};
 
-/// Compressions that need a `pipe_command`: their first bytes, their name and that command.
-const FOREIGN: [(&[u8], &str, &str); 6] = [
+/// Codecs that need a `pipe_command`: their magic bytes, their name and that command.
+const UNSUPPORTED_CODECS: [(&[u8], &str, &str); 6] = [
     (b"\x1f\x8b\x08", "gzip twice", "gzip -d"),
     (b"\xfd7zXZ\0", "xz", "xz -d"),
     (b"\x04\x22\x4d\x18", "LZ4", "lz4 -d"),
@@ -15,11 +15,11 @@ const FOREIGN: [(&[u8], &str, &str); 6] = [
     (b"\x89LZO\0", "lzop", "lzop -d"),
     (b"\xff\x06\0\0sNaPpY", "framed Snappy", "snzip -d"),
 ];
-/// Random bytes have 17 of the 27 kinds of control byte among their first.
+/// A file whose start has this many of the 27 control bytes is binary. Random bytes have about 17.
 const BINARY_CONTROLS: usize = 9;
 const EXPORT: &str = "oxteam does not read it, so export it as Parquet or CSV";
-const UNPACK: &str = "unpack it and name the folder, so that every file in it is read";
-/// Binary files that hold no rows of text: their first bytes, what they are, and what to do.
+const EXTRACT: &str = "unpack it and name the folder, so that every file in it is read";
+/// Binary files that hold no rows of text: their magic bytes, what they are, and what to do.
 const UNREADABLE: [(&[u8], &str, &str); 12] = [
     (b"ARROW1\0", "an Arrow or Feather file", EXPORT),
     (b"ORC", "an ORC file", EXPORT),
@@ -30,8 +30,8 @@ const UNREADABLE: [(&[u8], &str, &str); 12] = [
     (b"\x80\x05\x95", "a Python pickle", EXPORT),
     (b"\x89HDF", "an HDF5 file", EXPORT),
     (b"SQLite format 3\0", "an SQLite database", EXPORT),
-    (b"7z\xbc\xaf", "a 7z archive", UNPACK),
-    (b"Rar!\x1a", "a RAR archive", UNPACK),
+    (b"7z\xbc\xaf", "a 7z archive", EXTRACT),
+    (b"Rar!\x1a", "a RAR archive", EXTRACT),
     (
         b"PK\x03\x04",
         "a zip archive or a spreadsheet",
@@ -39,10 +39,11 @@ const UNREADABLE: [(&[u8], &str, &str); 12] = [
     ),
 ];
 
-/// So many first bytes tell what kind of file it is.
-pub(super) const TELLING_BYTES: usize = 263;
+/// How many bytes at a file's start are enough to recognise its kind. tar needs the most.
+pub(super) const SNIFF_BYTES: usize = 263;
 
-/// Up to `count` first bytes, or fewer that are `enough`, which the stream will still give.
+/// Returns up to `count` bytes from the start of the stream without consuming them. It stops
+/// early once `enough` accepts the bytes so far.
 pub(super) fn peek(
     stream: &mut Stream,
     count: usize,
@@ -61,21 +62,23 @@ pub(super) fn peek(
     Ok(first)
 }
 
-/// The stream without its gzip or zstd, and whether it had either.
-pub(super) fn unpack(mut stream: Stream) -> Result<(Stream, bool)> {
-    let unpacked: Stream = match peek(&mut stream, 4, |_| Ok(false))?[..] {
+/// Decompresses a gzip or zstd stream, and passes any other on. Also returns whether it was compressed.
+pub(super) fn decompress(mut stream: Stream) -> Result<(Stream, bool)> {
+    let decompressed: Stream = match peek(&mut stream, 4, |_| Ok(false))?[..] {
         [0x1f, 0x8b, ..] => compression::gzip(stream),
-        // A frame, or a skippable one, which parallel compressors put first.
+        // A zstd frame, or a skippable frame, which parallel compressors put first.
         [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => compression::zstd(stream)?,
         _ => return Ok((stream, false)),
     };
-    Ok((unpacked, true))
+    Ok((decompressed, true))
 }
 
-/// The stream as UTF-8, and whether it was UTF-16 or in one of Hadoop's codecs. Those come here,
-/// after any `pipe_command`, which gets them as they are. What is plainly no text is refused.
+/// Decodes UTF-16 and Hadoop's codecs to UTF-8, and refuses binary data. `first` is the start of
+/// the stream. Also returns whether anything was decoded.
+///
+/// This runs after any `pipe_command`, so such a command gets Hadoop's files still compressed.
 pub(super) fn as_text(stream: Stream, first: &[u8]) -> Result<(Stream, bool)> {
-    // The kinds of control byte. Text has a few at most, as separators.
+    // Text has at most a few distinct control bytes, as separators.
     let controls = (0..=8).chain(14..=31).filter(|control| first.contains(control)).count();
     if first.get(257..262) == Some(b"ustar") && first[99] == 0 {
         return Err(Error::data(
@@ -91,9 +94,9 @@ pub(super) fn as_text(stream: Stream, first: &[u8]) -> Result<(Stream, bool)> {
         first.len() >= magic.len()
             && first.iter().zip(magic).all(|(a, b)| a == b || (*b == b'9' && a.is_ascii_digit()))
     };
-    if let Some((_, name, command)) = FOREIGN.iter().find(|(magic, ..)| is(magic)) {
+    if let Some((_, name, command)) = UNSUPPORTED_CODECS.iter().find(|(magic, ..)| is(magic)) {
         return Err(Error::data(format!(
-            "the file is packed with {name}; save it as plain text, or set dataset.pipe_command = \"{command}\""
+            "the file is compressed with {name}; save it as plain text, or set dataset.pipe_command = \"{command}\""
         )));
     }
     // Text can start as zlib's header does, but then its first bytes do not inflate.
@@ -110,7 +113,8 @@ pub(super) fn as_text(stream: Stream, first: &[u8]) -> Result<(Stream, bool)> {
         [0x78, ..] if str::from_utf8(first).is_err() && inflates() => {
             return Ok((compression::zlib(stream), true));
         }
-        // Two lengths, the second too small to be text in UTF-16; or an empty file.
+        // Hadoop's block and chunk lengths, the second too small to be UTF-16 text. An empty
+        // Hadoop file is four zeros.
         [0, _, _, _, 0, 0..=8, a, b, ..] if first[..4] != [0; 4] && [first[5], a, b] != [0; 3] => {
             return Ok((compression::hadoop_blocks(stream), true));
         }
@@ -128,49 +132,31 @@ pub(super) fn as_text(stream: Stream, first: &[u8]) -> Result<(Stream, bool)> {
         }
         _ => return Ok((stream, false)),
     };
-    Ok((Box::new(Utf16 { stream, unit, undecoded: Vec::new(), decoded: Cursor::default() }), true))
+    Ok((from_utf16(stream, unit), true))
 }
 
-struct Utf16 {
-    stream: Stream,
-    unit: fn([u8; 2]) -> u16,
-    /// Part of a character, whose rest has not been read.
-    undecoded: Vec<u8>,
-    decoded: Cursor<Vec<u8>>,
-}
-
-impl Utf16 {
-    /// Returns false at the end.
-    fn decode_more(&mut self) -> io::Result<bool> {
-        let damaged = || {
-            io::Error::other(Error::data("the UTF-16 text is truncated or damaged; save it again"))
-        };
-        if self.stream.by_ref().take(BUFFER as u64).read_to_end(&mut self.undecoded)? == 0 {
-            return if self.undecoded.is_empty() { Ok(false) } else { Err(damaged()) };
+/// `unit` reads a code unit in the stream's byte order.
+fn from_utf16(mut stream: Stream, unit: fn([u8; 2]) -> u16) -> Stream {
+    let damaged =
+        || io::Error::other(Error::data("the UTF-16 text is truncated or damaged; save it again"));
+    // Between chunks, this holds the start of a character whose rest has not been read.
+    let mut undecoded = Vec::new();
+    let next_chunk = move |decoded: &mut Vec<u8>| {
+        if stream.by_ref().take(BUFFER as u64).read_to_end(&mut undecoded)? == 0 {
+            return if undecoded.is_empty() { Ok(false) } else { Err(damaged()) };
         }
-        let (mut pairs, _) = self.undecoded.as_chunks::<2>();
+        let (mut pairs, _) = undecoded.as_chunks::<2>();
         if let [whole @ .., last] = pairs
-            && (0xD800..0xDC00).contains(&(self.unit)(*last))
+            && (0xD800..0xDC00).contains(&unit(*last))
         {
             pairs = whole;
         }
-        let text: Result<String, _> =
-            char::decode_utf16(pairs.iter().copied().map(self.unit)).collect();
-        self.decoded = Cursor::new(text.map_err(|_| damaged())?.into_bytes());
-        self.undecoded.drain(..2 * pairs.len());
+        let text: Result<String, _> = char::decode_utf16(pairs.iter().copied().map(unit)).collect();
+        *decoded = text.map_err(|_| damaged())?.into_bytes();
+        undecoded.drain(..2 * pairs.len());
         Ok(true)
-    }
-}
-
-impl Read for Utf16 {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let count = self.decoded.read(buffer)?;
-            if count > 0 || buffer.is_empty() || !self.decode_more()? {
-                return Ok(count);
-            }
-        }
-    }
+    };
+    Box::new(Chunked(next_chunk, Cursor::default()))
 }
 
 #[cfg(test)]
@@ -178,7 +164,7 @@ mod tests {
     use super::*;
 
     fn decoded(bytes: Vec<u8>) -> Result<String> {
-        Ok(io::read_to_string(crate::stream::Input::from_bytes(bytes).unpacked()?.text()?)?)
+        Ok(io::read_to_string(crate::stream::Input::from_bytes(bytes).decompressed()?.text()?)?)
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Reading a file: from disk, standard input or another system, unpacked, and through a command.
+//! Reading a file: local, remote or standard input, decompressed, and through a command.
 
 use std::fs::File;
 use std::io::{self, Cursor, Read, Write};
@@ -12,31 +12,32 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 
-use super::command::ShellLine;
+use super::command::CommandSpec;
 use super::piped::Piped;
 use super::{Remote, StorageDesc, Stream, TICK, decode, is_transient, wait_for};
-use crate::{Cancel, Error, ErrorKind, IoContext, Result};
+use crate::cancel::Cancel;
+use crate::error::{Error, ErrorKind, IoContext, Result};
 
 /// The path that stands for standard input.
 pub const STDIN: &str = "-";
 
-/// The bytes of one input file. The end is reported only if all of it was read.
+/// The bytes of one input file. If the file turns out to be truncated, reading fails.
 pub struct Input {
     stream: Stream,
-    extent: Arc<Extent>,
-    /// A file on disk whose bytes are the stream's.
+    progress: Arc<Progress>,
+    /// The local file, if the stream gives its bytes unchanged.
     plain: Option<File>,
-    /// A pipe or terminal whose bytes are the stream's.
+    /// The pipe or terminal, if the stream gives its bytes unchanged.
     pipe: Option<File>,
-    is_prompt: bool,
+    is_interactive: bool,
 }
 
-/// Of the stored bytes.
+/// How far the reading has got, in bytes as they are stored.
 #[derive(Default)]
-struct Extent {
+struct Progress {
     position: AtomicU64,
-    /// An end before this means that the file has shrunk.
-    least: AtomicU64,
+    /// The file's length when it was opened. An earlier end means that it has shrunk.
+    min_length: AtomicU64,
 }
 
 impl Input {
@@ -46,63 +47,73 @@ impl Input {
             return Ok(Self::counted(remote.read(path, cancel)?, None));
         }
         let stdin = path == Path::new(STDIN);
-        let file = match stdin {
-            true => File::from(io::stdin().as_fd().try_clone_to_owned()?),
-            // Non-blocking, or opening a named pipe would wait for its writer beyond any cancel.
-            false => File::options()
-                .read(true)
-                .custom_flags(OFlags::NONBLOCK.bits() as i32)
-                .open(path)?,
+        let file = if stdin {
+            File::from(io::stdin().as_fd().try_clone_to_owned()?)
+        } else {
+            // Opening a named pipe would otherwise block, uncancellably, until it has a writer.
+            File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(path)?
         };
         let metadata = file.metadata()?;
         let may_block = !metadata.is_file();
         let plain = (!may_block && !stdin).then(|| file.try_clone()).transpose()?;
-        let least = if plain.is_some() { metadata.len() } else { 0 };
+        let min_length = if plain.is_some() { metadata.len() } else { 0 };
         let pipe = may_block.then(|| file.try_clone()).transpose()?;
         let stream = RawFile { file, may_block, cancel: cancel.clone() };
         let input = Self { pipe, ..Self::counted(stream, plain) };
-        input.extent.least.store(least, Ordering::Relaxed);
+        input.progress.min_length.store(min_length, Ordering::Relaxed);
         Ok(input)
     }
 
     /// Fails if a file on disk was shorter when it was opened than the `listed` bytes.
     pub fn check_length(&self, listed: u64) -> Result<()> {
-        match self.extent.least.load(Ordering::Relaxed) {
+        match self.progress.min_length.load(Ordering::Relaxed) {
             length if length < listed => Err(has_shrunk(listed, length)),
             _ => Ok(()),
         }
     }
 
-    /// All of a file that [`into_file`](Self::into_file) gave.
+    /// Reads a file that [`into_file`](Self::into_file) returned, from its start.
     pub fn from_file(file: File) -> Self {
         Self::counted(AtOffset(file, 0), None)
     }
 
-    /// These bytes.
+    /// Reads bytes from memory.
     pub fn from_bytes(bytes: Vec<u8>) -> Self {
         Self::counted(Cursor::new(bytes), None)
     }
 
     fn counted(stream: impl Read + Send + 'static, plain: Option<File>) -> Self {
-        let extent = Arc::<Extent>::default();
-        let stream = Box::new(Counted(stream, Arc::clone(&extent)));
-        Self { stream, extent, plain, pipe: None, is_prompt: false }
+        let progress = Arc::<Progress>::default();
+        let stream = Box::new(Counted(stream, Arc::clone(&progress)));
+        Self { stream, progress, plain, pipe: None, is_interactive: false }
     }
 
-    /// A prompt input is one whose writer may wait for answers to the lines that it has written.
+    /// Marks an input whose writer may wait for the answers to its lines before it writes more.
     #[must_use]
-    pub fn prompt(self, is_prompt: bool) -> Self {
-        Self { is_prompt, ..self }
+    pub fn interactive(self, is_interactive: bool) -> Self {
+        Self { is_interactive, ..self }
     }
 
-    /// Whether the bytes that were `read` have a whole line, and a prompt pipe has no more for now.
+    // SHIM
+    #[doc(hidden)]
+    pub fn prompt(self, is_interactive: bool) -> Self {
+        self.interactive(is_interactive)
+    }
+
+    // SHIM
+    #[doc(hidden)]
+    pub fn unpacked(self) -> Result<Self> {
+        self.decompressed()
+    }
+
+    /// Whether `read` holds a whole line, and this is an interactive pipe that has no more for now.
     pub fn is_idle_after(&self, read: &[u8]) -> io::Result<bool> {
-        is_idle_after(self.pipe.as_ref().filter(|_| self.is_prompt), read)
+        Ok(self.is_interactive && is_idle_after(self.pipe.as_ref(), read)?)
     }
 
-    /// With another stream in place of its own, which has other bytes if it was `changed`.
+    /// Replaces the stream. `changed` says that the new one gives other bytes than the old one.
     fn with_stream(self, stream: Stream, changed: bool) -> Self {
-        let [plain, pipe] = [self.plain, self.pipe].map(|file| file.filter(|_| !changed));
+        let (plain, pipe) = if changed { (None, None) } else { (self.plain, self.pipe) };
         Self { stream, plain, pipe, ..self }
     }
 
@@ -110,14 +121,14 @@ impl Input {
         std::mem::replace(&mut self.stream, Box::new(io::empty()))
     }
 
-    /// Without any gzip or zstd.
-    pub fn unpacked(mut self) -> Result<Self> {
-        let (stream, was_packed) = decode::unpack(self.take_stream())?;
-        Ok(self.with_stream(stream, was_packed))
+    /// Decompresses the input if it is gzip or zstd.
+    pub fn decompressed(mut self) -> Result<Self> {
+        let (stream, was_compressed) = decode::decompress(self.take_stream())?;
+        Ok(self.with_stream(stream, was_compressed))
     }
 
-    /// What the shell command `text` makes of it, which gets `path` as `$1` and may be idle for
-    /// `timeout` at most.
+    /// Pipes the input through the shell command `text`, which gets `path` as `$1`. Reading fails
+    /// if the command is idle for `timeout`.
     pub fn piped(
         self,
         text: &str,
@@ -126,40 +137,40 @@ impl Input {
         cancel: &Cancel,
     ) -> Result<Self> {
         let (role, timeout_key) = ("pipe_command", "dataset.pipe_timeout");
-        let line = ShellLine { role, text: text.to_owned(), timeout, timeout_key };
-        let stream = Box::new(Piped::start(&line, path, Some(self.stream), cancel)?);
+        let spec = CommandSpec { role, text: text.to_owned(), timeout, timeout_key };
+        let stream = Box::new(Piped::start(&spec, path, Some(self.stream), cancel)?);
         Ok(Self { stream, plain: None, pipe: None, ..self })
     }
 
-    /// As UTF-8, if it is UTF-16.
+    /// Decodes UTF-16 and Hadoop's codecs to UTF-8, and refuses binary data.
     pub fn text(mut self) -> Result<Self> {
-        let first = self.peek(decode::TELLING_BYTES)?;
+        let first = self.peek(decode::SNIFF_BYTES)?;
         let (stream, was_decoded) = decode::as_text(self.take_stream(), &first)?;
         Ok(self.with_stream(stream, was_decoded))
     }
 
-    /// The file on disk, if its bytes are the stream's.
+    /// The local file, if the stream gives its bytes unchanged.
     pub fn plain(&self) -> Option<&File> {
         self.plain.as_ref()
     }
 
-    /// Goes on at this offset of the [`plain`](Self::plain) file.
+    /// Continues at this offset of the [`plain`](Self::plain) file, if there is one.
     pub fn move_to(&mut self, offset: u64) -> Result<()> {
         if let Some(file) = &self.plain {
-            self.extent.position.store(offset, Ordering::Relaxed);
+            self.progress.position.store(offset, Ordering::Relaxed);
             self.stream =
-                Box::new(Counted(AtOffset(file.try_clone()?, offset), Arc::clone(&self.extent)));
+                Box::new(Counted(AtOffset(file.try_clone()?, offset), Arc::clone(&self.progress)));
         }
         Ok(())
     }
 
-    /// Up to `count` first bytes, which will still be read.
+    /// Returns up to `count` bytes from the start without consuming them.
     pub fn peek(&mut self, count: usize) -> Result<Vec<u8>> {
-        let pipe = self.pipe.as_ref().filter(|_| self.is_prompt);
+        let pipe = if self.is_interactive { self.pipe.as_ref() } else { None };
         Ok(decode::peek(&mut self.stream, count, |read| is_idle_after(pipe, read))?)
     }
 
-    /// As a file that can be read in any order: a temporary copy, unless it is one already.
+    /// The input as a seekable file. Any but a [`plain`](Self::plain) one is copied to a temporary file.
     pub fn into_file(mut self) -> Result<File> {
         if let Some(file) = self.plain {
             return Ok(file);
@@ -172,9 +183,9 @@ impl Input {
         Ok(file)
     }
 
-    /// How many of the stored bytes have been taken.
+    /// How many bytes have been read, counted before any decompression.
     pub fn position(&self) -> u64 {
-        self.extent.position.load(Ordering::Relaxed)
+        self.progress.position.load(Ordering::Relaxed)
     }
 }
 
@@ -185,23 +196,21 @@ impl Read for Input {
 }
 
 fn is_idle_after(pipe: Option<&File>, read: &[u8]) -> io::Result<bool> {
-    /// A writer that is only catching up has more within this time.
-    const PATIENCE: Duration = Duration::from_millis(1);
-    match pipe.filter(|_| read.contains(&b'\n')) {
-        Some(pipe) => Ok(!wait_for(&mut [PollFd::new(pipe, PollFlags::IN)], PATIENCE)?),
-        None => Ok(false),
-    }
+    /// A writer that is not waiting for an answer writes more within this time.
+    const WAIT: Duration = Duration::from_millis(1);
+    let Some(pipe) = pipe else { return Ok(false) };
+    Ok(read.contains(&b'\n') && !wait_for(&mut [PollFd::new(pipe, PollFlags::IN)], WAIT)?)
 }
 
-struct Counted<R>(R, Arc<Extent>);
+struct Counted<R>(R, Arc<Progress>);
 
 impl<R: Read> Read for Counted<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (count, Extent { position, least }) = (self.0.read(buffer)?, &*self.1);
+        let (count, Progress { position, min_length }) = (self.0.read(buffer)?, &*self.1);
         let before = position.fetch_add(count as u64, Ordering::Relaxed);
-        let least = least.load(Ordering::Relaxed);
-        if count == 0 && !buffer.is_empty() && before < least {
-            return Err(io::Error::other(has_shrunk(least, before)));
+        let min_length = min_length.load(Ordering::Relaxed);
+        if count == 0 && !buffer.is_empty() && before < min_length {
+            return Err(io::Error::other(has_shrunk(min_length, before)));
         }
         Ok(count)
     }
@@ -214,7 +223,7 @@ fn has_shrunk(had: u64, found: u64) -> Error {
     Error::new(ErrorKind::Io, problem)
 }
 
-/// Keeps its own place, which clones of a file would share.
+/// Reads a file at an offset of its own, because clones of a `File` share one offset.
 struct AtOffset(File, u64);
 
 impl Read for AtOffset {

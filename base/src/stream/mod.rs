@@ -2,11 +2,11 @@
 
 mod command;
 mod compression;
+mod copier;
 mod decode;
 mod input;
 mod output;
 mod piped;
-mod relay;
 mod storage;
 
 use std::io;
@@ -14,21 +14,19 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, Timespec, poll};
 
+pub use crate::cancel::TICK;
 pub use input::{Input, STDIN};
 pub use output::{Output, try_lock};
 pub use storage::{Remote, SchemeDesc, StorageDesc, scheme_of, split_remote};
 
 type Stream = Box<dyn io::Read + Send>;
 
-/// The longest that a blocked stream goes without looking at cancellation and at its command.
-pub const TICK: Duration = Duration::from_millis(50);
-
-/// A time-out in seconds; `inf` is one that never ends.
+/// Converts a config's timeout in seconds. `inf` becomes a timeout that never expires.
 pub fn duration_of(seconds: f64) -> Duration {
     Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
-/// Sleeps until one of `fds` is ready, or for `limit`. Returns whether the first one is.
+/// Sleeps until one of `fds` is ready, or for `limit`. Returns whether `fds[0]` is ready.
 fn wait_for(fds: &mut [PollFd<'_>], limit: Duration) -> io::Result<bool> {
     let limit = Timespec::try_from(limit).map_err(io::Error::other)?;
     match poll(fds, Some(&limit)) {

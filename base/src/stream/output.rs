@@ -1,4 +1,4 @@
-//! Writing a file, here or on another system, directly or through a converter command.
+//! Writing a file, local or remote, directly or through a converter command.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom, Write};
@@ -11,15 +11,17 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 
-use super::command::{Feed, ShellCommand, ShellLine};
-use super::relay::Relay;
+use super::command::{CommandSpec, ShellCommand, StdinPipe};
+use super::copier::OutputCopier;
 use super::{Remote, TICK, is_transient, wait_for};
-use crate::{Cancel, Error, ErrorKind, IoContext, Result};
+use crate::cancel::Cancel;
+use crate::error::{Error, ErrorKind, IoContext, Result};
 
 const LOCK_ATTEMPTS: usize = 50;
 const LOCK_PAUSE: Duration = Duration::from_millis(20);
 
-/// A locked file that is written in segments, each through a fresh converter if there is one.
+/// A locked file that is written in segments. If it has a converter command, each segment goes
+/// through a new process of it, so that the file is valid at the end of every segment.
 pub struct Output {
     path: PathBuf,
     file: File,
@@ -27,8 +29,8 @@ pub struct Output {
     /// The length that a regular file has unless another process has changed it.
     expected: Arc<AtomicU64>,
     /// What the bytes go through: a converter, a remote system's client, or both.
-    converter: Option<ShellLine>,
-    /// For a remote file, whose length cannot be asked for, the bytes written.
+    converter: Option<CommandSpec>,
+    /// The bytes written to a remote file, whose length cannot be queried.
     sent: Option<u64>,
     running: Option<Converter>,
     cancel: Cancel,
@@ -36,9 +38,9 @@ pub struct Output {
 
 struct Converter {
     command: ShellCommand,
-    stdin: Feed,
-    /// To a regular file. Declared after the command, which must end first.
-    _relay: Option<Relay>,
+    stdin: StdinPipe,
+    /// Only for a regular file. It is declared after the command, which must be dropped first.
+    _copier: Option<OutputCopier>,
 }
 
 impl Output {
@@ -66,7 +68,7 @@ impl Output {
         })
     }
 
-    /// A new file on another system, which takes a single segment.
+    /// Creates a remote file, which can take only one segment.
     pub fn remote(path: &Path, remote: &Remote, cancel: &Cancel) -> Result<Self> {
         let mut output = Self::open(Path::new("/dev/null"), cancel)?;
         (output.path, output.converter, output.sent) =
@@ -86,7 +88,7 @@ impl Output {
             None => line.to_owned(),
         };
         let (role, timeout_key) = ("converter", "dump.converter_timeout");
-        self.converter = Some(ShellLine { role, text, timeout, timeout_key });
+        self.converter = Some(CommandSpec { role, text, timeout, timeout_key });
         Ok(())
     }
 
@@ -95,7 +97,7 @@ impl Output {
         Ok(self.sent.unwrap_or(self.file.metadata().cannot("read", &self.path)?.len()))
     }
 
-    /// Up to `count` bytes before `end`, of a regular file that is so long.
+    /// Up to `count` bytes before the offset `end`. `None` if the file is shorter or not regular.
     pub fn bytes_before(&self, end: u64, count: u64) -> Result<Option<Vec<u8>>> {
         if !self.regular || self.length()? < end {
             return Ok(None);
@@ -105,8 +107,8 @@ impl Output {
         File::open(&self.path).and_then(read).cannot("read", &self.path).map(|()| Some(bytes))
     }
 
-    /// Cuts the file back to `length` bytes.
-    pub fn cut(&mut self, length: u64) -> Result<()> {
+    /// Truncates a regular file to `length` bytes.
+    pub fn truncate(&mut self, length: u64) -> Result<()> {
         if self.regular {
             self.file.set_len(length).cannot("truncate", &self.path)?;
             self.file.seek(SeekFrom::End(0)).cannot("truncate", &self.path)?;
@@ -117,17 +119,19 @@ impl Output {
 
     /// Starts the converter, unless there is none or it is running.
     pub fn begin_segment(&mut self) -> Result<()> {
-        if let (Some(line), None) = (&self.converter, &self.running) {
+        if let (Some(spec), None) = (&self.converter, &self.running) {
             let start = || -> Result<Converter> {
-                let (stdin, from) = Feed::new()?;
+                let (stdin, from) = StdinPipe::new()?;
                 let (file, expected) = (self.file.try_clone()?, Arc::clone(&self.expected));
-                let (relay, to) = match self.regular {
-                    true => Relay::start(file, &self.path, expected, &self.cancel)
-                        .map(|(relay, to)| (Some(relay), to))?,
-                    false => (None, file.into()),
+                let (copier, to) = if self.regular {
+                    let (copier, to) =
+                        OutputCopier::start(file, &self.path, expected, &self.cancel)?;
+                    (Some(copier), to)
+                } else {
+                    (None, file.into())
                 };
-                let command = ShellCommand::start(line, &self.path, from, to)?;
-                Ok(Converter { command, stdin, _relay: relay })
+                let command = ShellCommand::start(spec, &self.path, from, to)?;
+                Ok(Converter { command, stdin, _copier: copier })
             };
             self.running = Some(start().cannot("write", &self.path)?);
         }
@@ -153,7 +157,8 @@ impl Output {
         self.explain(checked)
     }
 
-    /// Names the file, unless the run has failed already, as it does if the relay cannot write.
+    /// Adds the file's name to an error. An earlier failure of the run, such as the copier's, is
+    /// returned instead, because it is the real cause.
     fn explain(&self, outcome: Result<()>) -> Result<()> {
         self.cancel.check().and(outcome.cannot("write", &self.path))
     }
@@ -165,7 +170,7 @@ impl Output {
         }
     }
 
-    /// Waits for the converter to succeed. The file is then whole, and the next write starts another.
+    /// Waits for the converter to succeed. The next write starts a new segment.
     pub fn end_segment(&mut self) -> Result<()> {
         if let Some(converter) = self.running.take() {
             let finished = converter.finish(&self.file, &self.cancel);
@@ -174,7 +179,7 @@ impl Output {
         self.check_untouched().cannot("write", &self.path)
     }
 
-    /// Fails unless the path still leads to the file, and that has just what was written.
+    /// Fails if another process has removed or replaced the file, or changed its length.
     fn check_untouched(&self) -> Result<()> {
         if !self.regular {
             return Ok(());
@@ -207,9 +212,10 @@ impl Drop for Output {
     }
 }
 
-/// Locks a file, unless another holds it. Without locks in the file system, it is used unguarded.
+/// Locks a file, and returns false if the lock is taken. On a file system without locks it
+/// returns true.
 pub fn try_lock(file: &File) -> bool {
-    // A killed run's lock lives on in any child that it had forked, until that starts its program.
+    // Retry, because a child that a killed run had forked holds the lock until it calls `exec`.
     for _ in 0..LOCK_ATTEMPTS {
         match file.try_lock() {
             Err(std::fs::TryLockError::WouldBlock) => std::thread::sleep(LOCK_PAUSE),
@@ -220,13 +226,13 @@ pub fn try_lock(file: &File) -> bool {
 }
 
 fn write_file(mut file: &File, mut bytes: &[u8], cancel: &Cancel) -> Result<()> {
-    let mut moved = Instant::now();
+    let mut last_progress = Instant::now();
     while !bytes.is_empty() {
         match file.write(bytes) {
             Ok(0) => return Err(io::Error::from(io::ErrorKind::WriteZero).into()),
-            Ok(count) => (bytes, moved) = (&bytes[count..], Instant::now()),
+            Ok(count) => (bytes, last_progress) = (&bytes[count..], Instant::now()),
             Err(error) if is_transient(&error) => {
-                cancel.check_idle("its reader", moved)?;
+                cancel.check_idle("its reader", last_progress)?;
                 wait_for(&mut [PollFd::new(file, PollFlags::OUT)], TICK)?;
             }
             Err(error) => return Err(error.into()),
@@ -237,17 +243,17 @@ fn write_file(mut file: &File, mut bytes: &[u8], cancel: &Cancel) -> Result<()> 
 
 impl Converter {
     fn write(&mut self, mut bytes: &[u8], cancel: &Cancel) -> Result<()> {
-        let mut moved = Instant::now();
+        let mut last_progress = Instant::now();
         while !bytes.is_empty() {
             let sent = self.stdin.try_write(bytes)?;
             bytes = &bytes[sent..];
             if sent > 0 {
-                moved = Instant::now();
+                last_progress = Instant::now();
                 continue;
             }
-            cancel.check_idle("its converter", moved)?;
+            cancel.check_idle("its converter", last_progress)?;
             self.check(cancel)?;
-            self.command.check_idle(moved)?;
+            self.command.check_idle(last_progress)?;
             self.command.wait_for([self.stdin.writable()])?;
         }
         Ok(())
@@ -263,14 +269,14 @@ impl Converter {
 
     fn finish(mut self, file: &File, cancel: &Cancel) -> Result<()> {
         self.stdin.close();
-        let (mut seen, mut moved) = ((0, 0), Instant::now());
+        let (mut seen, mut last_progress) = ((0, 0), Instant::now());
         self.command.finish(cancel, |command| {
             let now = (self.stdin.unread()?, file.metadata()?.len());
             if now != seen {
-                (seen, moved) = (now, Instant::now());
+                (seen, last_progress) = (now, Instant::now());
             }
-            cancel.check_idle("its converter", moved)?;
-            command.check_idle(moved)
+            cancel.check_idle("its converter", last_progress)?;
+            command.check_idle(last_progress)
         })?;
         if self.stdin.unread()? > 0 { Err(self.stopped_early()) } else { Ok(()) }
     }

@@ -1,21 +1,21 @@
 //! A command's output as a stream.
 
-use std::io::{self, Cursor, PipeReader, Read};
+use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::command::{Feed, ShellCommand, ShellLine};
+use super::command::{CommandSpec, ShellCommand, StdinPipe};
 use super::{Stream, is_transient};
-use crate::{Cancel, Result};
+use crate::cancel::Cancel;
+use crate::error::Result;
 
-/// Reading it also feeds the command, so no second thread is needed. The end is reported only
-/// once the command has succeeded.
+/// Reading also writes the source to the command's stdin, so no second thread is needed. The end
+/// of the stream is reported only once the command has succeeded.
 pub(super) struct Piped {
-    source: Option<(Stream, Feed)>,
-    unsent: Cursor<Vec<u8>>,
+    source: Option<(BufReader<Stream>, StdinPipe)>,
     stdout: PipeReader,
     command: ShellCommand,
     ended: bool,
@@ -24,40 +24,39 @@ pub(super) struct Piped {
 
 impl Piped {
     pub fn start(
-        line: &ShellLine,
+        spec: &CommandSpec,
         path: &Path,
         source: Option<Stream>,
         cancel: &Cancel,
     ) -> Result<Self> {
         let (source, stdin) = match source {
-            Some(source) => Feed::new().map(|(feed, stdin)| (Some((source, feed)), stdin))?,
+            Some(source) => {
+                let (pipe, stdin) = StdinPipe::new()?;
+                (Some((BufReader::with_capacity(64 << 10, source), pipe)), stdin)
+            }
             None => (None, Stdio::null()),
         };
         let (stdout, stdout_end) = io::pipe()?;
         rustix::io::ioctl_fionbio(&stdout, true).map_err(io::Error::from)?;
-        let command = ShellCommand::start(line, path, stdin, stdout_end.into())?;
-        let (unsent, cancel) = (Cursor::default(), cancel.clone());
-        Ok(Self { source, unsent, stdout, command, ended: false, cancel })
+        let command = ShellCommand::start(spec, path, stdin, stdout_end.into())?;
+        Ok(Self { source, stdout, command, ended: false, cancel: cancel.clone() })
     }
 
-    /// Passes on some of the source. Returns whether any moved.
+    /// Writes some of the source to the command. Returns whether that made progress.
     fn feed(&mut self) -> Result<bool> {
         let Some((source, stdin)) = &mut self.source else { return Ok(false) };
-        if self.unsent.position() as usize == self.unsent.get_ref().len() {
-            self.unsent.set_position(0);
-            self.unsent.get_mut().clear();
-            if source.take(64 << 10).read_to_end(self.unsent.get_mut())? == 0 {
-                self.source = None;
-                return Ok(true);
-            }
+        let unsent = source.fill_buf()?;
+        if unsent.is_empty() {
+            self.source = None;
+            return Ok(true);
         }
-        let sent = stdin.try_write(&self.unsent.get_ref()[self.unsent.position() as usize..])?;
-        self.unsent.set_position(self.unsent.position() + sent as u64);
+        let sent = stdin.try_write(unsent)?;
+        source.consume(sent);
         Ok(sent > 0)
     }
 
     fn next(&mut self, buffer: &mut [u8]) -> Result<usize> {
-        let mut moved = Instant::now();
+        let mut last_progress = Instant::now();
         while !self.ended && !buffer.is_empty() {
             self.cancel.check()?;
             let fed = self.feed()?;
@@ -70,9 +69,9 @@ impl Piped {
                 }
                 Ok(count) => return Ok(count),
                 Err(error) if !is_transient(&error) => return Err(error.into()),
-                Err(_) if fed => moved = Instant::now(),
+                Err(_) if fed => last_progress = Instant::now(),
                 Err(_) => {
-                    self.command.check_idle(moved)?;
+                    self.command.check_idle(last_progress)?;
                     let output = PollFd::new(&self.stdout, PollFlags::IN);
                     let input = self.source.as_ref().and_then(|(_, stdin)| stdin.writable());
                     self.command.wait_for([Some(output), input])?;

@@ -8,14 +8,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::command::ShellLine;
+use super::command::CommandSpec;
 use super::duration_of;
 use super::piped::Piped;
-use crate::config::require;
-use crate::{Cancel, Error, IoContext, Result, setters};
+use crate::cancel::Cancel;
+use crate::config::{require, setters};
+use crate::error::{Error, IoContext, Result};
 
 const HADOOP_SCHEMES: [&str; 2] = ["hdfs", "afs"];
-/// What Hadoop's client takes as a pattern.
+/// The characters that Hadoop's client treats as a glob pattern.
 const HADOOP_WILDCARDS: [char; 7] = ['\\', '*', '?', '[', ']', '{', '}'];
 
 /// How paths such as `hdfs://...` and `s3://...` are reached: the `[storage]` section.
@@ -26,7 +27,7 @@ const HADOOP_WILDCARDS: [char; 7] = ['\\', '*', '?', '[', ']', '{', '}'];
 pub struct StorageDesc {
     /// The client for `hdfs:` and `afs:` paths, with any options of its own.
     pub hadoop: String,
-    /// Seconds that a client may neither read nor write before the run fails.
+    /// The run fails if a client goes this many seconds without reading or writing.
     pub timeout: f64,
     /// The commands of other schemes, by name.
     pub schemes: BTreeMap<String, SchemeDesc>,
@@ -48,7 +49,7 @@ impl StorageDesc {
         self
     }
 
-    /// Error keys are relative to the section.
+    /// Validates the section. The keys in its errors lack the `storage.` prefix.
     #[doc(hidden)]
     pub fn check(&self) -> Result<()> {
         require(!self.hadoop.trim().is_empty(), "hadoop", "is empty; name the client")?;
@@ -81,7 +82,7 @@ impl SchemeDesc {
     }
 }
 
-/// The scheme of a path on another system.
+/// The scheme of a remote path, such as `hdfs`, or `None` for a local path.
 pub fn scheme_of(path: &Path) -> Option<&str> {
     let (scheme, rest) = path.to_str()?.split_once(':')?;
     let well_formed = scheme.starts_with(|c: char| c.is_ascii_alphabetic())
@@ -89,7 +90,7 @@ pub fn scheme_of(path: &Path) -> Option<&str> {
     (HADOOP_SCHEMES.contains(&scheme) || (well_formed && rest.starts_with("//"))).then_some(scheme)
 }
 
-/// A remote path as its scheme and host, and what follows them.
+/// Splits a remote path after its host: `afs://host/a` gives `afs://host` and `/a`.
 pub fn split_remote(path: &str) -> (&str, &str) {
     let after_scheme = path.find(':').map_or(0, |colon| colon + 1);
     let end = match path[after_scheme..].strip_prefix("//") {
@@ -104,7 +105,7 @@ pub fn split_remote(path: &str) -> (&str, &str) {
 pub struct Remote {
     scheme: String,
     commands: SchemeDesc,
-    /// Hadoop's client, if the commands are its.
+    /// The command line of Hadoop's client, if this scheme uses it.
     hadoop: Option<String>,
     timeout: f64,
 }
@@ -139,7 +140,7 @@ impl Remote {
 
     /// Fails unless files can be read.
     pub fn check_readable(&self) -> Result<()> {
-        self.line("read", &self.commands.read).map(drop)
+        self.spec("read", &self.commands.read).map(drop)
     }
 
     /// Fails unless files can be written, and older ones found and removed.
@@ -147,13 +148,13 @@ impl Remote {
         let SchemeDesc { read, list, write, remove } = &self.commands;
         [("write", write), ("list", list), ("remove", remove), ("read", read)]
             .into_iter()
-            .try_for_each(|(key, command)| self.line(key, command).map(drop))
+            .try_for_each(|(key, command)| self.spec(key, command).map(drop))
     }
 
     /// The files at or below `path`, each with its size if the client gives that.
     pub fn list(&self, path: &Path, cancel: &Cancel) -> Result<Vec<(PathBuf, Option<u64>)>> {
-        let line = self.line("list", &self.commands.list)?;
-        let printed = run(&line, path, cancel).cannot("list", path)?;
+        let spec = self.spec("list", &self.commands.list)?;
+        let printed = run(&spec, path, cancel).cannot("list", path)?;
         let base = path.to_string_lossy();
         let in_full = |name: &str| match scheme_of(Path::new(name)) {
             Some(_) => PathBuf::from(name),
@@ -175,34 +176,32 @@ impl Remote {
     /// Makes a folder and its parents, on a system that has folders.
     pub fn create_folder(&self, path: &Path, cancel: &Cancel) -> Result<()> {
         let Some(client) = &self.hadoop else { return Ok(()) };
-        let line = self.line("write", &Some(format!("{client} -mkdir -p \"$1\"")))?;
-        run(&line, path, cancel).map(drop)
+        let spec = self.spec("write", &Some(format!("{client} -mkdir -p \"$1\"")))?;
+        run(&spec, path, cancel).map(drop)
     }
 
     /// Removes a file.
     pub fn remove(&self, path: &Path, cancel: &Cancel) -> Result<()> {
-        run(&self.line("remove", &self.commands.remove)?, &self.literal(path), cancel).map(drop)
+        run(&self.spec("remove", &self.commands.remove)?, &self.literal(path), cancel).map(drop)
     }
 
     pub(super) fn read(&self, path: &Path, cancel: &Cancel) -> Result<Piped> {
-        Piped::start(&self.line("read", &self.commands.read)?, &self.literal(path), None, cancel)
+        Piped::start(&self.spec("read", &self.commands.read)?, &self.literal(path), None, cancel)
     }
 
-    pub(super) fn writer(&self) -> Result<ShellLine> {
-        self.line("write", &self.commands.write)
+    pub(super) fn writer(&self) -> Result<CommandSpec> {
+        self.spec("write", &self.commands.write)
     }
 
-    /// `path` as the client must be given it to mean that one file.
+    /// Escapes the wildcards in `path` for Hadoop's client, so that it names one file.
     fn literal(&self, path: &Path) -> PathBuf {
-        let Some(text) = path.to_str().filter(|_| self.hadoop.is_some()) else {
-            return path.into();
-        };
+        let (Some(text), Some(_)) = (path.to_str(), &self.hadoop) else { return path.into() };
         let (host, rest) = split_remote(text);
         let escape = |c: char| HADOOP_WILDCARDS.contains(&c).then_some('\\').into_iter().chain([c]);
         host.chars().chain(rest.chars().flat_map(escape)).collect::<String>().into()
     }
 
-    fn line(&self, key: &str, command: &Option<String>) -> Result<ShellLine> {
+    fn spec(&self, key: &str, command: &Option<String>) -> Result<CommandSpec> {
         let scheme = &self.scheme;
         let text = command.clone().filter(|text| !text.trim().is_empty()).ok_or_else(|| {
             Error::config(format!(
@@ -210,14 +209,14 @@ impl Remote {
             ))
         })?;
         let timeout = duration_of(self.timeout);
-        Ok(ShellLine { role: "the client", text, timeout, timeout_key: "storage.timeout" })
+        Ok(CommandSpec { role: "the client", text, timeout, timeout_key: "storage.timeout" })
     }
 }
 
-/// What a command prints.
-fn run(line: &ShellLine, path: &Path, cancel: &Cancel) -> Result<String> {
+/// Runs a command, and returns what it prints.
+fn run(spec: &CommandSpec, path: &Path, cancel: &Cancel) -> Result<String> {
     let mut printed = Vec::new();
-    Piped::start(line, path, None, cancel)?.read_to_end(&mut printed)?;
+    Piped::start(spec, path, None, cancel)?.read_to_end(&mut printed)?;
     Ok(String::from_utf8_lossy(&printed).into_owned())
 }
 

@@ -1,4 +1,5 @@
-//! Copying a command's output to a file, so that the length which the file should have is known.
+//! Copying a command's output to a file. Counting the bytes on the way gives the length that the
+//! file should have, which reveals changes by other processes.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -10,16 +11,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use rustix::event::{PollFd, PollFlags};
 
 use super::{TICK, is_transient, wait_for};
-use crate::{Cancel, IoContext, Result, Threads};
+use crate::cancel::Cancel;
+use crate::error::{IoContext, Result};
+use crate::supervisor::Threads;
 
-/// Dropping it copies what is left in the pipe. A failure cancels the run.
-pub(super) struct Relay {
+/// A thread that does the copying, and cancels the run if it fails. On drop, it copies what is
+/// left in the pipe.
+pub(super) struct OutputCopier {
     ended: Arc<AtomicBool>,
     _thread: Threads,
 }
 
-impl Relay {
-    /// The relay, and the end to give to the command. It adds the bytes that it copies to `written`.
+impl OutputCopier {
+    /// Returns the copier and the command's stdout. The bytes copied are counted in `written`.
     pub fn start(
         mut file: File,
         path: &Path,
@@ -32,7 +36,8 @@ impl Relay {
         let (has_ended, path, cancel) = (Arc::clone(&ended), path.to_owned(), cancel.clone());
         let copy = move || -> Result<()> {
             let (mut buffer, mut is_last) = (vec![0; 64 << 10], false);
-            // A process that has left the command's group may go on with the pipe for ever.
+            // Do not wait for the pipe to close: a process that has left the command's process
+            // group may keep it open for ever.
             while !is_last {
                 cancel.check()?;
                 is_last = has_ended.load(Ordering::Acquire);
@@ -59,7 +64,7 @@ impl Relay {
     }
 }
 
-impl Drop for Relay {
+impl Drop for OutputCopier {
     fn drop(&mut self) {
         self.ended.store(true, Ordering::Release);
     }
