@@ -20,11 +20,11 @@ pub struct DumpDesc {
     pub path: Option<PathBuf>,
     /// The number of files over all ranks. Every rank writes at least one.
     pub file_num: usize,
-    /// Takes the place of the rank in file names.
+    /// A name that replaces the rank's number in the names of the files.
     pub filename: Option<String>,
     /// A shell command that each file's lines go through.
     pub converter: Option<String>,
-    /// Seconds that a converter may neither read nor write before the run fails.
+    /// The run fails if a converter goes this many seconds without reading or writing.
     pub converter_timeout: f64,
     /// Add to the folder's earlier dump instead of replacing it.
     pub append: bool,
@@ -40,8 +40,8 @@ pub struct DumpDesc {
     pub epochs: DumpEpochs,
     /// Each file keeps the order of the input.
     pub ordered: bool,
-    /// Lines start with the instance id and the content. By default they do if the dataset has
-    /// either or is in memory, and otherwise start with a tab.
+    /// Whether lines start with the instance id and the content. By default they do if the dataset
+    /// has either or is in memory. Otherwise they start with a tab.
     pub prefix: Option<bool>,
 }
 
@@ -91,7 +91,7 @@ impl DumpDesc {
         some prefix: bool,
     }
 
-    /// Error keys are relative to the section.
+    /// Validates the section. The keys in its errors lack the `dump.` prefix.
     pub(crate) fn check(&self) -> Result<()> {
         let something = !(self.fields.is_empty() && self.params.is_empty());
         require(
@@ -115,8 +115,7 @@ impl DumpDesc {
             "filename",
             "must be a file name, without a folder",
         )?;
-        let path = self.path.as_deref().map(|path| path.to_string_lossy());
-        require(path.is_none_or(|path| !path.is_empty()), "path", "is empty; name a folder")
+        require(self.path != Some(PathBuf::new()), "path", "is empty; name a folder")
     }
 }
 
@@ -142,7 +141,7 @@ pub enum DumpFormat {
     Paddle,
     /// Earlier PaddlePaddle: `name:count:v:v`.
     PaddleLegacy,
-    /// As `Paddle`, with floats that read back to the same bits.
+    /// Like `Paddle`, but with floats that read back to the same bits.
     Exact,
     /// Bare values with fixed decimals: spaces between values, tabs between fields.
     Simple,
@@ -156,6 +155,6 @@ pub enum DumpFormat {
 pub enum DumpEpochs {
     /// Only the last one.
     Last,
-    /// Each, one after the other.
+    /// Every epoch, one after the other.
     All,
 }

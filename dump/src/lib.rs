@@ -1,33 +1,20 @@
-//! Dumps: per-row values formatted on the workers, and a bounded channel to writer threads;
-//! reading and comparing what they wrote.
+//! Dumps, which are text files of per-row values: formatting, writing, reading and comparing them.
 //! Applications depend on `oxteam`, never on this crate.
 
 #![cfg_attr(not(test), forbid(unsafe_code))]
 
-mod channel;
-mod chunk;
-mod complete;
 mod desc;
-mod diff;
-mod folder;
-mod lines;
 mod marker;
-mod number;
-mod parse;
-mod parts;
-mod read;
-mod regression;
-mod remote;
-mod sort;
-mod takeover;
 
-pub use channel::Dump;
-pub use chunk::Chunk;
+mod format;
+mod read;
+
+mod diff;
+mod write;
+
 pub use desc::{DumpDesc, DumpEpochs, DumpFormat, DumpSample};
-pub use diff::{DumpDifference, diff_dumps};
-pub use lines::LineFormat;
+pub use diff::{DumpDifference, assert_dump_matches, diff_dumps};
+pub use format::{Chunk, LineFormat};
 pub use marker::{PartState, new_run_id};
-pub use parse::{DumpField, DumpLine};
-pub use parts::{Destination, Ranks};
-pub use read::DumpReader;
-pub use regression::assert_dump_matches;
+pub use read::{DumpField, DumpLine, DumpReader};
+pub use write::{Destination, Dump, Ranks};

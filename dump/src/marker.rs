@@ -1,21 +1,20 @@
-//! The content of `_SUCCESS-<rank>`, which says that a dump is complete.
-
-use std::io;
+//! Marker files, which lie beside the part files and say what state a rank's dump is in.
 
 use oxteam_base::stream::Output;
 use oxteam_base::{Error, Result, mix64};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::Ranks;
-
-const ENDING_BYTES: u64 = 64 << 10;
-/// The starts of the markers' names, which end in a rank.
+const TAIL_BYTES: u64 = 64 << 10;
+// A marker's name is one of these prefixes, followed by the rank.
+/// Written last. It lists the finished files.
 pub(crate) const SUCCESS: &str = "_SUCCESS-";
+/// Exists while a run appends. It lists the files as they were before, so that a failure can be undone.
 pub(crate) const APPENDING: &str = "_APPENDING-";
+/// An empty file that exists from a run's start until its success.
 pub(crate) const INCOMPLETE: &str = "_INCOMPLETE-";
 
-/// How much a part file holds at the end of a segment.
+/// How much a part file holds at a point from which a run can resume.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize, Serialize)]
 pub struct PartState {
     /// The file's name in the folder.
@@ -23,40 +22,41 @@ pub struct PartState {
     pub name: String,
     /// Lines written, before any converter.
     pub lines: u64,
-    /// The file's length; on another system, before any converter.
+    /// The file's length. For a remote file, the bytes written before any converter.
     pub bytes: u64,
-    /// A hash of the bytes just before that length, which tells the file from another run's.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) ending: Option<u64>,
+    /// A hash of the last bytes within that length, to detect that another run has rewritten the file.
+    #[serde(rename = "ending", default, skip_serializing_if = "Option::is_none")]
+    pub(crate) tail_hash: Option<u64>,
 }
 
-/// A run cuts the files that a marker or a checkpoint names, so none may lie elsewhere.
+/// A run truncates the files that a marker or a checkpoint names, so all must be in the folder.
 fn name_in_folder<'de, D: serde::Deserializer<'de>>(from: D) -> Result<String, D::Error> {
     let name = String::deserialize(from)?;
-    match name.contains('/') {
-        true => Err(serde::de::Error::custom(format!("{name} is outside the dump folder"))),
-        false => Ok(name),
+    if name.contains('/') {
+        return Err(serde::de::Error::custom(format!("{name} is outside the dump folder")));
     }
+    Ok(name)
 }
 
 impl PartState {
     pub(crate) fn empty(name: String) -> Self {
-        Self { name, lines: 0, bytes: 0, ending: None }
+        Self { name, lines: 0, bytes: 0, tail_hash: None }
     }
 
-    /// What `file` has as its `ending` at this length.
-    pub(crate) fn ending_in(&self, file: &Output) -> Result<Option<u64>> {
-        Ok(file.bytes_before(self.bytes, ENDING_BYTES)?.map(|bytes| xxh3_64(&bytes)))
+    /// Computes the `tail_hash` of `file` at this state's length.
+    pub(crate) fn hash_tail(&self, file: &Output) -> Result<Option<u64>> {
+        Ok(file.bytes_before(self.bytes, TAIL_BYTES)?.map(|bytes| xxh3_64(&bytes)))
     }
 }
 
+/// The JSON content of a `_SUCCESS` or `_APPENDING` marker.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Marker {
-    run_id: String,
+    pub run_id: String,
     pub rank: usize,
     pub ranks: usize,
     pub files: Vec<PartState>,
-    /// The files have been through a converter since their bytes were counted.
+    /// Whether the bytes were counted before a converter, and so are not the lengths of the files.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub converted_later: bool,
 }
@@ -71,19 +71,4 @@ impl Marker {
 pub fn new_run_id() -> u64 {
     let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
     mix64(now ^ mix64(std::process::id().into()))
-}
-
-pub(crate) fn to_bytes(
-    ranks: Ranks,
-    files: Vec<PartState>,
-    converted_later: bool,
-) -> io::Result<Vec<u8>> {
-    let run_id = format!("{:016x}", ranks.job.unwrap_or_else(new_run_id));
-    let files = files.into_iter().map(|file| PartState { ending: None, ..file }).collect();
-    let marker = Marker { run_id, rank: ranks.rank, ranks: ranks.size, files, converted_later };
-    Ok((serde_json::to_string_pretty(&marker)? + "\n").into_bytes())
-}
-
-pub(crate) fn files_of(bytes: &[u8]) -> Result<Vec<PartState>> {
-    Marker::parse(bytes).map(|marker| marker.files)
 }

@@ -2,12 +2,14 @@
 
 use std::cmp::Ordering;
 
-use crate::DumpLine;
-use crate::parse::Number;
+use crate::read::{DumpField, DumpLine, Number};
 
+/// The first difference between two lines.
 pub(super) struct Mismatch {
     pub field: Option<String>,
+    /// Where in the line it is, as a part of a sentence.
     pub what: String,
+    /// What each side has there.
     pub shown: [String; 2],
 }
 
@@ -32,9 +34,8 @@ fn is_close(a: Number, b: Number, tolerance: f64) -> bool {
 }
 
 pub(super) fn is_same(a: &DumpLine, b: &DumpLine, tolerance: f64) -> bool {
-    let shape = |(a, b): (&crate::DumpField, &crate::DumpField)| {
-        a.name() == b.name() && a.values.len() == b.values.len()
-    };
+    let shape =
+        |(a, b): (&DumpField, &DumpField)| a.name() == b.name() && a.values.len() == b.values.len();
     values(a).zip(values(b)).all(|(a, b)| is_close(a, b, tolerance))
         && a.content() == b.content()
         && a.fields().len() == b.fields().len()
@@ -43,11 +44,8 @@ pub(super) fn is_same(a: &DumpLine, b: &DumpLine, tolerance: f64) -> bool {
 
 pub(super) fn mismatch(a: &DumpLine, b: &DumpLine, tolerance: f64) -> Option<Mismatch> {
     if a.content() != b.content() {
-        return Some(Mismatch {
-            field: None,
-            what: ", content".to_owned(),
-            shown: [a, b].map(|line| format!("{:?}", line.content())),
-        });
+        let shown = [a, b].map(|line| format!("{:?}", line.content()));
+        return Some(Mismatch { field: None, what: ", content".to_owned(), shown });
     }
     (0..a.fields().len().max(b.fields().len())).find_map(|index| {
         let fields = [a, b].map(|line| line.fields().get(index));
@@ -56,24 +54,17 @@ pub(super) fn mismatch(a: &DumpLine, b: &DumpLine, tolerance: f64) -> Option<Mis
             if a.batch().is_some() { String::new() } else { format!(", field `{name}`") };
         let (what, shown) = match fields {
             [Some(a), Some(b)] if a.name() == b.name() && a.values.len() == b.values.len() => {
-                let at = a
-                    .values
-                    .iter()
-                    .zip(&b.values)
-                    .position(|(a, b)| !is_close(*a, *b, tolerance))?;
-                (
-                    format!("{of_field}, value {} of {}", at + 1, a.values.len()),
-                    [a, b].map(|field| field.values[at].to_string()),
-                )
+                let mut pairs = a.values.iter().zip(&b.values);
+                let at = pairs.position(|(a, b)| !is_close(*a, *b, tolerance))?;
+                let what = format!("{of_field}, value {} of {}", at + 1, a.values.len());
+                (what, [a, b].map(|field| field.values[at].to_string()))
             }
             [Some(a), Some(b)] if a.name() == b.name() => {
                 (of_field, [a, b].map(|field| format!("{} value(s)", field.values.len())))
             }
             _ => (
                 format!(", field {}", index + 1),
-                fields.map(|field| {
-                    field.map_or("none".to_owned(), |field| format!("`{}`", field.name()))
-                }),
+                fields.map(|it| it.map_or("none".to_owned(), |it| format!("`{}`", it.name()))),
             ),
         };
         Some(Mismatch { field: Some(name.to_owned()), what, shown })

@@ -1,21 +1,25 @@
 //! Comparing two dumps, whatever their line order and file count, in bounded memory.
 
 mod compare;
+mod external_sort;
 mod pairing;
+mod parallel;
+mod regression;
 mod sorted;
 
 use std::fmt;
 use std::path::Path;
 
-use oxteam_base::{Error, Result};
+use oxteam_base::{Error, Pool, Result};
 
 use self::compare::is_same;
 use self::pairing::{Unmatched, pair_up};
-use self::sorted::{Record, SortedLines};
-use crate::DumpLine;
-use crate::complete::FinishedDump;
+use self::parallel::map_in_blocks;
+pub use self::regression::assert_dump_matches;
+use self::sorted::{Record, SortedLines, parse};
+use crate::read::{DumpLine, FinishedDump, Place, locate};
 
-/// The bytes that each side may take for sorting, and both for pairing up the lines of one key.
+/// The bytes that each dump may take while it is sorted, and both while the lines of one key are paired.
 const MEMORY: usize = 64 << 20;
 
 /// The first way in which two dumps differ, by ins_id and then by field. It displays as a
@@ -63,6 +67,9 @@ pub fn diff_dumps(
     Comparison { paths: [a.as_ref(), b.as_ref()], tolerance, memory: MEMORY }.run()
 }
 
+/// The next line of each dump, if it has one.
+type Pair = [Option<(Place, Vec<u8>)>; 2];
+
 struct Comparison<'a> {
     paths: [&'a Path; 2],
     tolerance: f64,
@@ -71,6 +78,10 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     fn run(&self) -> Result<Option<DumpDifference>> {
+        Pool::default().install(|| self.compare())
+    }
+
+    fn compare(&self) -> Result<Option<DumpDifference>> {
         let open = || -> Result<_> {
             Ok([FinishedDump::open(self.paths[0])?, FinishedDump::open(self.paths[1])?])
         };
@@ -86,22 +97,26 @@ impl Comparison<'_> {
         dumps.iter().try_for_each(FinishedDump::check_lines).map(|()| None)
     }
 
-    /// Whether they match line by line, which takes no sorting.
+    /// Whether the dumps match line by line, which needs no sorting.
     fn match_in_order(&self, [a, b]: &mut [FinishedDump; 2]) -> Result<bool> {
-        loop {
-            let (left, right) = match (a.reader.next_text()?, b.reader.next_text()?) {
-                (Some(left), Some(right)) => (left, right),
-                (left, right) => return Ok(left == right),
-            };
-            let line = a.reader.at_line(DumpLine::parse_distinctly(&left))?;
-            if left != right {
-                let other = b.reader.at_line(DumpLine::parse_distinctly(&right))?;
-                let same_key = (line.ins_id(), line.batch()) == (other.ins_id(), other.batch());
-                if !(same_key && is_same(&line, &other, self.tolerance)) {
-                    return Ok(false);
-                }
+        let files = [a.reader.files.clone(), b.reader.files.clone()];
+        let next_pair = || match [a.reader.next_text()?, b.reader.next_text()?] {
+            [None, None] => Ok(None),
+            pair => Ok(Some(pair)),
+        };
+        let size = |pair: &Pair| pair.iter().flatten().map(|(_, text)| text.len()).sum();
+        let matches = |pair: Pair| {
+            let [Some(left), Some(right)] = pair else { return Ok(false) };
+            let line = parse(&files[0], &left)?;
+            if left.1 == right.1 {
+                return Ok(true);
             }
-        }
+            let other = parse(&files[1], &right)?;
+            let same_key = (line.ins_id(), line.batch()) == (other.ins_id(), other.batch());
+            Ok(same_key && is_same(&line, &other, self.tolerance))
+        };
+        let mut outcomes = map_in_blocks(next_pair, size, matches);
+        outcomes.find(|outcome| !matches!(outcome, Ok(true))).unwrap_or(Ok(true))
     }
 
     fn compare_sorted(&self, dumps: &mut [FinishedDump; 2]) -> Result<Option<DumpDifference>> {
@@ -116,15 +131,15 @@ impl Comparison<'_> {
         Ok(None)
     }
 
-    /// Takes all lines of a key. If they are too many for memory, it pairs up the lower half of
-    /// those that fit, whose partners are then likely to be among them, and reads on.
+    /// Compares all lines of a key. If they do not fit in memory, it pairs up the lower half of
+    /// those that do, whose partners are likely to have been read, and then reads on.
     fn compare_key(
         &self,
         key: &[u8],
         sides: &mut [SortedLines; 2],
         dumps: &[FinishedDump; 2],
     ) -> Result<Option<DumpDifference>> {
-        // About what a line takes once it is parsed.
+        // About the bytes that a line takes once it is parsed.
         let weight = |record: &Record| 400 + 8 * record.text().len();
         let (mut held, mut counts, mut bytes) = ([Vec::new(), Vec::new()], [0_u64; 2], 0);
         let (mut unmatched, mut in_pieces, mut sample) = (None, false, Vec::new());
@@ -139,7 +154,7 @@ impl Comparison<'_> {
                 bytes += weight(&record);
                 held[side].push(record);
             }
-            // From here on, only the counts matter.
+            // Once a difference is certain, only the counts matter.
             if counts[0] != counts[1] || unmatched.is_some() {
                 held.iter_mut().for_each(Vec::clear);
             } else if bytes > self.memory && sides[0].next_key() == Some(key) {
@@ -148,7 +163,7 @@ impl Comparison<'_> {
                 bytes = held.iter().flatten().map(weight).sum();
             }
         }
-        let at = |side: usize, place| dumps[side].reader.locate(place);
+        let at = |side: usize, place| locate(&dumps[side].reader.files, place);
         if counts[0] != counts[1] {
             let [a, b] = [0, 1].map(|side| match counts[side] {
                 0 => format!("no line in {}", self.paths[side].display()),
@@ -173,9 +188,9 @@ impl Comparison<'_> {
     }
 }
 
-/// A difference among the lines that have the key of this one.
+/// Describes a difference among the lines that have the same key as the line `text`.
 fn describe(text: &[u8], field: Option<String>, what: &str) -> Result<DumpDifference> {
-    let line = DumpLine::parse_distinctly(text)?;
+    let line = DumpLine::parse_unambiguously(text)?;
     let (key, field) = match (line.batch(), line.fields(), line.ins_id()) {
         (Some(batch), [parameter], _) => {
             let name = parameter.name();

@@ -1,4 +1,4 @@
-//! Pairing up lines that have one key.
+//! Pairing up the lines of both dumps that share a key, such as an ins_id.
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
@@ -7,18 +7,19 @@ use oxteam_base::{Error, Result};
 
 use super::compare::{Mismatch, is_same, mismatch, order, values};
 use super::sorted::Record;
-use crate::DumpLine;
+use crate::read::{DumpLine, Place};
 
-/// Comparisons that pairing may spend on lines with one ins_id, beyond a few for each line.
+/// How many comparisons the pairing of one key may take, on top of 64 for each line.
 const PAIRING_BUDGET: usize = 20_000_000;
 
 /// A line without a partner, and the line that is most like it.
 pub(super) struct Unmatched {
-    pub places: [(usize, u64); 2],
+    pub places: [Place; 2],
     pub mismatch: Mismatch,
 }
 
-/// Of equally many lines on both sides, pairs up the lowest `count` of the first, and removes the pairs.
+/// Finds a partner on the second side for each of the lowest `count` lines of the first side, and
+/// removes the pairs. Both sides have equally many lines.
 pub(super) fn pair_up(
     sides: &mut [Vec<Record>; 2],
     count: usize,
@@ -31,7 +32,7 @@ pub(super) fn pair_up(
     let [a, b] = sides.each_mut().map(|records| {
         let mut lines = records
             .drain(..)
-            .map(|record| Ok((DumpLine::parse_distinctly(record.text())?, record)))
+            .map(|record| Ok((DumpLine::parse_unambiguously(record.text())?, record)))
             .collect::<Result<Vec<_>>>()?;
         lines.sort_by(|a, b| order(&a.0, &b.0));
         Ok::<_, Error>(lines)
@@ -66,29 +67,32 @@ pub(super) fn pair_up(
     Ok(Some(Unmatched { places: [line.1.place(), other.1.place()], mismatch }))
 }
 
-/// A matching of left lines with right ones. In sorted order, nearly all find theirs at once.
+/// A bipartite matching of left lines with right lines. As both sides are sorted, nearly every line
+/// matches the first free one.
 struct Pairing<F> {
     matches: F,
     free: VecDeque<usize>,
-    /// The left line of each right one.
+    /// For each right line, the left line that it is paired with.
     partners: Vec<Option<usize>>,
     budget: usize,
 }
 
 impl<F: Fn(usize, usize) -> bool> Pairing<F> {
-    /// Finds a partner for `left`; with `exchanges`, even if earlier lines must change theirs.
+    /// Finds a partner for `left`. With `exchanges`, it searches breadth first for an augmenting
+    /// path, along which paired lines change their partners.
     fn pair(&mut self, left: usize, exchanges: bool) -> bool {
-        // Left lines that could give up their partner: each with that partner and who would get it.
-        let mut seekers = vec![(left, None::<(usize, usize)>)];
+        // The left lines to visit, each with its partner and the index of the line that wants that.
+        let mut queue = vec![(left, None::<(usize, usize)>)];
         let (mut next, mut taken) = (0, None::<Vec<usize>>);
-        while let Some(&(seeker, _)) = seekers.get(next).filter(|_| self.budget > 0) {
-            let found = self.free.iter().position(|right| (self.matches)(seeker, *right));
+        while next < queue.len() && self.budget > 0 {
+            let (line, _) = queue[next];
+            let found = self.free.iter().position(|right| (self.matches)(line, *right));
             self.budget = self.budget.saturating_sub(found.unwrap_or(self.free.len()));
             if let Some(right) = found.and_then(|place| self.free.remove(place)) {
                 let mut step = Some((right, next));
                 while let Some((right, index)) = step {
-                    self.partners[right] = Some(seekers[index].0);
-                    step = seekers[index].1;
+                    self.partners[right] = Some(queue[index].0);
+                    step = queue[index].1;
                 }
                 return true;
             }
@@ -96,8 +100,8 @@ impl<F: Fn(usize, usize) -> bool> Pairing<F> {
             let taken =
                 taken.get_or_insert_with(|| (0..self.partners.len()).filter(is_taken).collect());
             self.budget = self.budget.saturating_sub(taken.len());
-            for right in taken.extract_if(.., |right| (self.matches)(seeker, *right)) {
-                seekers.extend(self.partners[right].map(|holder| (holder, Some((right, next)))));
+            for right in taken.extract_if(.., |right| (self.matches)(line, *right)) {
+                queue.extend(self.partners[right].map(|holder| (holder, Some((right, next)))));
             }
             next += 1;
         }

@@ -6,16 +6,19 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Seek, Write};
 use std::ops::Range;
 
-/// So many runs of one level are merged into one of the next, which bounds the open files.
+use rayon::slice::ParallelSliceMut;
+
+/// This many runs of one level are merged into one run of the next, which bounds the open files.
 const FAN_IN: usize = 16;
 const BUFFER: usize = 256 << 10;
 
+/// It sorts with `rayon`, so it must be used inside `Pool::install`.
 pub(crate) struct Sorter {
-    /// The bytes that it holds before it writes a run.
+    /// How many bytes it holds before it spills them to a file, as a sorted run.
     memory: usize,
     bytes: Vec<u8>,
     records: Vec<Range<usize>>,
-    /// Each with its level, which never rises along the list.
+    /// The runs, each with its level: how often its records were merged. Higher levels come first.
     runs: Vec<(u32, File)>,
 }
 
@@ -48,7 +51,7 @@ impl Sorter {
     }
 
     fn sort(&mut self) {
-        self.records.sort_unstable_by_key(|at| &self.bytes[at.clone()]);
+        self.records.par_sort_unstable_by_key(|at| &self.bytes[at.clone()]);
     }
 
     fn spill(&mut self) -> io::Result<()> {
@@ -67,7 +70,7 @@ impl Sorter {
     }
 }
 
-/// Each record follows its length. The file has no name, and so goes however the process ends.
+/// Writes each record after its length. The file has no name, so even a kill leaves nothing behind.
 fn write_run(records: impl Iterator<Item = io::Result<impl AsRef<[u8]>>>) -> io::Result<File> {
     let mut out = BufWriter::with_capacity(BUFFER, tempfile::tempfile()?);
     for record in records {
@@ -126,10 +129,13 @@ mod tests {
         let mut expected = records.clone();
         expected.sort();
         for memory in [100, 5000, usize::MAX] {
-            let mut sorter = Sorter::new(memory);
-            records.iter().try_for_each(|record| sorter.push(record)).unwrap();
-            assert!(sorter.runs.len() < 3 * FAN_IN);
-            assert_eq!(sorter.finish().unwrap().map(Result::unwrap).collect::<Vec<_>>(), expected);
+            let sorted = oxteam_base::Pool::default().install(|| {
+                let mut sorter = Sorter::new(memory);
+                records.iter().try_for_each(|record| sorter.push(record))?;
+                assert!(sorter.runs.len() < 3 * FAN_IN);
+                Ok(sorter.finish()?.collect::<io::Result<Vec<_>>>()?)
+            });
+            assert_eq!(sorted.unwrap(), expected);
         }
     }
 }

@@ -1,19 +1,27 @@
 //! Reading dumps back: ours in every format, and PaddlePaddle's.
 
+mod finished;
+mod line;
+
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use oxteam_base::stream::{Input, StorageDesc};
 use oxteam_base::{Cancel, Error, IoContext, Result};
 
-use crate::DumpLine;
-use crate::marker::{self, SUCCESS};
+pub(crate) use self::finished::FinishedDump;
+pub(crate) use self::line::Number;
+pub use self::line::{DumpField, DumpLine};
+use crate::marker::{Marker, SUCCESS};
 
-/// Far above a row's line, and enough for a parameter of a hundred million values.
+/// The longest line, in bytes. It is enough for a parameter of a hundred million values.
 const MAX_LINE: u64 = 1 << 30;
 
+/// A file's index in [`DumpReader::files`], and a line's number in that file.
+pub(crate) type Place = (usize, u64);
+
 /// The lines of a dump, file by file. It takes every `dump.format` and PaddlePaddle's own files,
-/// plain or packed with gzip or zstd.
+/// plain or compressed with gzip or zstd.
 ///
 /// ```no_run
 /// # use oxteam_dump::DumpReader;
@@ -26,10 +34,10 @@ const MAX_LINE: u64 = 1 << 30;
 /// ```
 pub struct DumpReader {
     pub(crate) files: Vec<PathBuf>,
-    /// The open file's number and the lines that it has given.
-    pub(crate) place: (usize, u64),
-    /// The lines of each file that has been read to its end.
-    pub(crate) line_counts: Vec<u64>,
+    /// Where the last line came from.
+    place: Place,
+    /// The number of lines in each file that has been read to its end.
+    line_counts: Vec<u64>,
     input: Option<BufReader<Input>>,
 }
 
@@ -39,11 +47,8 @@ impl DumpReader {
     /// Opens one file, or all the `part-*` files of a folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let is_dir = path
-            .metadata()
-            .map_err(|error| Error::config(error.to_string()))
-            .cannot("read", path)?
-            .is_dir();
+        let metadata = path.metadata().map_err(|error| Error::config(error.to_string()));
+        let is_dir = metadata.cannot("read", path)?.is_dir();
         let files = if is_dir { starting_with(path, "part-")? } else { vec![path.to_owned()] };
         if files.is_empty() {
             return Err(Error::config(format!(
@@ -58,7 +63,7 @@ impl DumpReader {
     }
 
     /// The next line that is not empty, without its line ending.
-    pub(crate) fn next_text(&mut self) -> Result<Option<Vec<u8>>> {
+    pub(crate) fn next_text(&mut self) -> Result<Option<(Place, Vec<u8>)>> {
         while let Some(path) = self.files.get(self.place.0) {
             let mut line = Vec::new();
             let mut read = || -> Result<usize> {
@@ -66,7 +71,7 @@ impl DumpReader {
                     Some(input) => input,
                     none => none.insert(BufReader::new(
                         Input::open(path, &StorageDesc::default(), &Cancel::default())?
-                            .unpacked()?,
+                            .decompressed()?,
                     )),
                 };
                 match input.take(MAX_LINE).read_until(b'\n', &mut line)? {
@@ -86,45 +91,38 @@ impl DumpReader {
                 line.pop_if(|last| *last == ending);
             }
             if !line.is_empty() {
-                return Ok(Some(line));
+                return Ok(Some((self.place, line)));
             }
         }
         Ok(None)
     }
-
-    pub(crate) fn locate(&self, (file, line): (usize, u64)) -> String {
-        format!("{}:{line}", self.files[file].display())
-    }
-
-    /// Puts an error at the line that was just read.
-    pub(crate) fn at_line<T>(&self, outcome: Result<T>) -> Result<T> {
-        outcome.map_err(|error| error.context(self.locate(self.place)))
-    }
 }
 
-/// It ends after its first error.
+/// The iterator ends after its first error.
 impl Iterator for DumpReader {
     type Item = Result<DumpLine>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let line =
-            self.next_text().transpose()?.and_then(|text| self.at_line(DumpLine::parse(&text)));
+        let line = self.next_text().transpose()?.and_then(|(place, text)| {
+            DumpLine::parse(&text).map_err(|error| error.context(locate(&self.files, place)))
+        });
         Some(line.inspect_err(|_| self.files.clear()))
     }
 }
 
-/// Fails if a file that a marker lists is gone. One that was packed later has a longer name.
+/// A place as `path:line`.
+pub(crate) fn locate(files: &[PathBuf], (file, line): Place) -> String {
+    format!("{}:{line}", files[file].display())
+}
+
+/// Fails if a file that a marker lists is gone. One that was compressed later has a suffix.
 fn check_markers(folder: &Path, files: &[PathBuf]) -> Result<()> {
     for marker in starting_with(folder, SUCCESS)? {
-        let listed =
-            marker::files_of(&std::fs::read(&marker).cannot("read", &marker)?).unwrap_or_default();
-        let is_there = |name: &str| {
-            files.iter().any(|file| {
-                file.file_name()
-                    .is_some_and(|found| found.as_encoded_bytes().starts_with(name.as_bytes()))
-            })
-        };
-        if let Some(lost) = listed.iter().find(|state| !is_there(&state.name)) {
+        let bytes = std::fs::read(&marker).cannot("read", &marker)?;
+        let mut listed = Marker::parse(&bytes).into_iter().flat_map(|marker| marker.files);
+        if let Some(lost) =
+            listed.find(|it| !files.iter().any(|file| name_starts_with(file, &it.name)))
+        {
             return Err(Error::data(format!(
                 "{} lists {}, which is missing",
                 marker.display(),
@@ -135,19 +133,17 @@ fn check_markers(folder: &Path, files: &[PathBuf]) -> Result<()> {
     Ok(())
 }
 
-/// In the order of their names.
+/// The files in `folder` whose names begin with `start`, sorted by name.
 pub(crate) fn starting_with(folder: &Path, start: &str) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in folder.read_dir().cannot("list", folder)? {
-        let entry = entry.cannot("list", folder)?;
-        files.extend(
-            entry
-                .file_name()
-                .as_encoded_bytes()
-                .starts_with(start.as_bytes())
-                .then(|| entry.path()),
-        );
+        files.push(entry.cannot("list", folder)?.path());
     }
+    files.retain(|file| name_starts_with(file, start));
     files.sort();
     Ok(files)
+}
+
+fn name_starts_with(file: &Path, start: &str) -> bool {
+    file.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(start.as_bytes()))
 }

@@ -1,11 +1,11 @@
 //! The text that a worker hands to a writer.
 
-use crate::number::{self, ROOM};
+use super::number::{self, MAX_LEN};
 
 /// The lines of one batch.
 #[derive(Default)]
 pub struct Chunk {
-    /// Longer than the text, so that numbers are written straight into it.
+    /// The text, followed by spare bytes into which numbers are formatted in place.
     buffer: Vec<u8>,
     len: usize,
     pub(crate) lines: u64,
@@ -17,7 +17,7 @@ impl Chunk {
         &self.buffer[..self.len]
     }
 
-    /// The memory that it holds.
+    /// The bytes of memory that it takes.
     pub(crate) fn footprint(&self) -> usize {
         size_of::<Self>() + self.buffer.len()
     }
@@ -27,12 +27,12 @@ impl Chunk {
         (self.len, self.lines) = (0, 0);
     }
 
-    /// Adds a line of cells between tabs: any `name`, and floats that read back to the same bits.
+    /// Adds a tab-separated line: `name` if given, then the floats, which read back to the same bits.
     pub fn push_cells<'a>(&mut self, name: Option<&[u8]>, floats: impl Iterator<Item = &'a [f32]>) {
         name.into_iter().for_each(|name| self.push_escaped(name));
         for (index, values) in floats.filter(|values| !values.is_empty()).enumerate() {
             self.push(if index > 0 || name.is_some() { b"\t" } else { b"" });
-            self.push_each(values, b'\t', ROOM, number::shortest);
+            self.push_each(values, b'\t', MAX_LEN, number::shortest);
         }
         self.end_line();
     }
@@ -53,10 +53,10 @@ impl Chunk {
 
     #[inline]
     pub(crate) fn push_integer(&mut self, value: u64) {
-        self.len += number::integer(self.room(ROOM), value);
+        self.len += number::integer(self.room(MAX_LEN), value);
     }
 
-    /// A user's text, in which a tab or a line break would tear the line apart.
+    /// Adds a user's text, escaping the tabs and line breaks that would split the line.
     #[inline]
     pub(crate) fn push_escaped(&mut self, mut text: &[u8]) {
         while let Some(at) = text.iter().position(|byte| matches!(byte, b'\t' | b'\n' | b'\r')) {
@@ -71,6 +71,7 @@ impl Chunk {
         self.push(text);
     }
 
+    /// Adds `values` with `separator` between them. `write` formats one in at most `room` bytes.
     #[inline(always)]
     pub(crate) fn push_each<T: Copy>(
         &mut self,

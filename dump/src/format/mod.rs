@@ -1,11 +1,15 @@
-//! Field and parameter lines, which workers format themselves so that writers only write.
+//! Formatting the lines of rows and parameters. Workers do this, so that writer threads only write.
+
+mod chunk;
+mod number;
 
 use oxteam_base::config::require;
 use oxteam_base::{Batch, Dtype, Result, Tensor, mix64};
 use xxhash_rust::xxh64::xxh64;
 
-use crate::number::{self, ROOM};
-use crate::{Chunk, DumpDesc, DumpFormat, DumpSample};
+pub use self::chunk::Chunk;
+use self::number::MAX_LEN;
+use crate::desc::{DumpDesc, DumpFormat, DumpSample};
 
 /// How a run's dump lines are written, and which rows get one.
 pub struct LineFormat {
@@ -14,13 +18,13 @@ pub struct LineFormat {
     prefix: bool,
     sample: Option<(DumpSample, u64)>,
     seed: u64,
-    /// `TAB name :` for each field.
+    /// `\tNAME:` for each field.
     labels: Vec<String>,
 }
 
 impl LineFormat {
-    /// Checks `desc`, whose `fields` are given with their ranges expanded. Error keys are
-    /// relative to the section.
+    /// Validates `desc`. `fields` are its fields with ranges such as `C1..C26` expanded. The keys
+    /// in errors lack the `dump.` prefix.
     pub fn new(
         desc: &DumpDesc,
         fields: &[&str],
@@ -45,7 +49,7 @@ impl LineFormat {
         })
     }
 
-    /// Adds a line for each sampled row. `field` gives the value of the field of that number.
+    /// Adds a line for each sampled row. `field(i)` gives the tensor of the i-th field.
     pub fn write_rows<'a>(
         &self,
         chunk: &mut Chunk,
@@ -78,7 +82,7 @@ impl LineFormat {
                     _ => chunk.push_each(
                         &tensor.ids()[range],
                         separator(self.format),
-                        ROOM,
+                        MAX_LEN,
                         number::integer,
                     ),
                 }
@@ -87,7 +91,7 @@ impl LineFormat {
         }
     }
 
-    /// Adds a line with a whole parameter. The simple format has none of its own, and uses Paddle's.
+    /// Adds a line with a whole parameter. The simple format borrows Paddle's form for it.
     pub fn write_param(&self, chunk: &mut Chunk, batch: u64, name: &str, values: &[f32]) {
         let legacy = self.format == DumpFormat::PaddleLegacy;
         chunk.push(if legacy { b"(" } else { b"(0," });
@@ -95,11 +99,8 @@ impl LineFormat {
         chunk.push(b",");
         chunk.push(name.as_bytes());
         chunk.push(if legacy { b"):" } else { b")" });
-        self.push_floats(
-            chunk,
-            values,
-            if self.format == DumpFormat::Simple { DumpFormat::Paddle } else { self.format },
-        );
+        let is_simple = self.format == DumpFormat::Simple;
+        self.push_floats(chunk, values, if is_simple { DumpFormat::Paddle } else { self.format });
         chunk.end_line();
     }
 
@@ -117,12 +118,14 @@ impl LineFormat {
         let (separator, decimals) = (separator(format), self.decimals);
         match format {
             DumpFormat::Paddle | DumpFormat::PaddleLegacy => {
-                chunk.push_each(values, separator, ROOM, number::general)
+                chunk.push_each(values, separator, MAX_LEN, number::general)
             }
-            DumpFormat::Exact => chunk.push_each(values, separator, ROOM, number::shortest),
-            DumpFormat::Simple => chunk.push_each(values, separator, ROOM + decimals, |out, x| {
-                number::fixed(out, x, decimals)
-            }),
+            DumpFormat::Exact => chunk.push_each(values, separator, MAX_LEN, number::shortest),
+            DumpFormat::Simple => {
+                chunk.push_each(values, separator, MAX_LEN + decimals, |out, x| {
+                    number::fixed(out, x, decimals)
+                })
+            }
         }
     }
 }

@@ -5,10 +5,9 @@ use std::path::Path;
 
 use oxteam_base::{Error, IoContext, Result};
 
-use crate::complete::FinishedDump;
-use crate::diff_dumps;
+use super::diff_dumps;
 use crate::marker::{APPENDING, INCOMPLETE, SUCCESS};
-use crate::read::starting_with;
+use crate::read::{FinishedDump, starting_with};
 
 const BLESS: &str = "OXTEAM_BLESS";
 
@@ -52,7 +51,7 @@ fn bless(dump: &Path, baseline: &Path) -> Result<()> {
             baseline.display()
         )));
     }
-    // The markers of a baseline that was copied whole would not fit the new files.
+    // A baseline that was copied with its markers must lose them, as they describe the old files.
     for start in [SUCCESS, APPENDING, INCOMPLETE, "part-"] {
         let old = starting_with(baseline, start)?;
         old.iter().try_for_each(|old| fs::remove_file(old).cannot("remove", old))?;

@@ -1,48 +1,53 @@
-//! The channel from the workers to the writer threads.
+//! Writing a dump, through a channel from the workers to writer threads.
 //!
 //! Batch `b` of an epoch goes to writer `b` modulo the number of writers. The channel is bounded
 //! in bytes, so a slow disk or converter slows the workers down instead of filling memory.
+
+mod local;
+mod parts;
+mod plan;
+mod remote;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
-use oxteam_base::stream::{Output, TICK, duration_of};
+use oxteam_base::stream::{TICK, duration_of};
 use oxteam_base::{Cancel, Error, ErrorKind, Monitor, Result, Threads};
 use parking_lot::Mutex;
 
-use crate::folder::Folder;
-use crate::remote::RemoteFolder;
-use crate::{Chunk, Destination, DumpDesc, PartState};
+use self::local::{LocalFolder, OpenPart};
+pub use self::parts::{Destination, Ranks};
+use self::remote::RemoteFolder;
+use crate::desc::DumpDesc;
+use crate::format::Chunk;
+use crate::marker::PartState;
 
-/// The memory of chunks that are sent and not yet written.
+/// The limit on the memory of chunks that have been sent and not yet written.
 const BYTES_IN_FLIGHT: usize = 16 << 20;
 const CHUNKS_PER_WRITER: usize = 256;
 
-struct Flow {
+/// The chunks that have been sent and not yet written.
+#[derive(Default)]
+struct Backlog {
     bytes: usize,
     /// Written chunks, for reuse.
     spare: Vec<Chunk>,
     /// With `ordered`, the batch that each writer needs next.
     expected: Vec<u64>,
-    /// Chunks that writers hold back until an earlier one arrives.
+    /// The part of `bytes` that writers hold back until an earlier batch arrives.
     held_bytes: usize,
 }
 
-struct Part {
-    output: Output,
-    state: PartState,
-}
-
 struct Shared {
-    flow: Monitor<Flow>,
-    parts: Vec<Mutex<Part>>,
+    backlog: Monitor<Backlog>,
+    parts: Vec<Mutex<OpenPart>>,
     ordered: bool,
     cancel: Cancel,
 }
 
 enum Sink {
-    Local(Folder),
+    Local(LocalFolder),
     Remote(RemoteFolder),
 }
 
@@ -68,65 +73,54 @@ impl Dump {
     pub fn check(desc: &DumpDesc, to: &Destination<'_>, cancel: &Cancel) -> Result<()> {
         match RemoteFolder::of(desc, to, cancel)? {
             Some(_) => Ok(()),
-            None => Folder::survey(desc, to, desc.append, cancel).map(drop),
+            None => LocalFolder::plan(desc, to, desc.append, cancel).map(drop),
         }
     }
 
-    /// Removes the folder's older dump, whichever ranks wrote it, but for the files to `keep`.
+    /// Removes the folder's older dump, whichever ranks wrote it, except the files to `keep`.
     pub fn clear(
         desc: &DumpDesc,
         to: &Destination<'_>,
         keep: &[PartState],
         cancel: &Cancel,
     ) -> Result<()> {
-        // The number of files does not matter, and all ranks' together may be beyond one rank's limit.
-        let (own, desc, to) = (
-            to.ranks,
-            &desc.clone().file_num(1),
-            &Destination { ranks: crate::Ranks::ALONE, ..*to },
-        );
+        // Act as the only rank, which owns every file. `file_num` could exceed one rank's limit.
+        let (own, desc) = (to.ranks, &desc.clone().file_num(1));
+        let to = &Destination { ranks: Ranks::ALONE, ..*to };
         match RemoteFolder::of(desc, to, cancel)? {
             Some(folder) => folder.clear(desc, to).map(drop),
-            None => Folder::clear(desc, to, own, keep, cancel),
+            None => LocalFolder::clear(desc, to, own, keep, cancel),
         }
     }
 
-    /// Prepares the folder and starts the writers. With `resume`, the files are cut back to the
-    /// end of that segment and continued.
+    /// Prepares the folder and starts the writers. With `resume`, the files are truncated to
+    /// those states and continued.
     pub fn open(
         desc: &DumpDesc,
         to: &Destination<'_>,
         resume: Option<&[PartState]>,
         cancel: &Cancel,
     ) -> Result<Self> {
-        let (sink, mut parts) = match RemoteFolder::of(desc, to, cancel)? {
-            Some(folder) => {
-                folder.prepare(desc, to, resume).map(|parts| (Sink::Remote(folder), parts))
+        let (mut parts, sink) = match RemoteFolder::of(desc, to, cancel)? {
+            Some(folder) => (folder.prepare(desc, to, resume)?, Sink::Remote(folder)),
+            None => {
+                let (folder, parts) = LocalFolder::prepare(desc, to, resume, cancel)?;
+                (parts, Sink::Local(folder))
             }
-            None => Folder::prepare(desc, to, resume, cancel)
-                .map(|(folder, parts)| (Sink::Local(folder), parts)),
-        }?;
-        for (output, _) in &mut parts {
+        };
+        for OpenPart { output, .. } in &mut parts {
             if let Some(line) = &desc.converter {
                 output.convert_with(line, duration_of(desc.converter_timeout))?;
             }
-            // Even a file that gets no line goes through its converter, so that it is valid gzip, say.
+            // Start the converter now, so that a file without lines is still valid gzip, for example.
             output.begin_segment()?;
         }
-        let (writers, first_states) =
-            (parts.len(), sink.all_states(parts.iter().map(|(_, state)| state.clone()).collect()));
-        let flow = Flow {
-            bytes: 0,
-            spare: Vec::new(),
-            expected: (0..writers as u64).collect(),
-            held_bytes: 0,
-        };
+        let writers = parts.len();
+        let first_states = sink.all_states(parts.iter().map(|part| part.state.clone()).collect());
+        let backlog = Backlog { expected: (0..writers as u64).collect(), ..Backlog::default() };
         let shared = Arc::new(Shared {
-            flow: Monitor::new(flow, cancel),
-            parts: parts
-                .into_iter()
-                .map(|(output, state)| Mutex::new(Part { output, state }))
-                .collect(),
+            backlog: Monitor::new(backlog, cancel),
+            parts: parts.into_iter().map(Mutex::new).collect(),
             ordered: desc.ordered,
             cancel: cancel.clone(),
         });
@@ -146,60 +140,62 @@ impl Dump {
     /// Sends a batch's lines, waiting for room, and leaves `chunk` empty for the next batch.
     /// An ordered dump needs a chunk for every batch, even an empty one.
     pub fn send(&self, batch: u64, chunk: &mut Chunk) -> Result<()> {
-        let Shared { flow, ordered, cancel, .. } = &*self.shared;
+        let Shared { backlog, ordered, cancel, .. } = &*self.shared;
         if chunk.lines == 0 && !ordered {
             return Ok(());
         }
         let writer = (batch % self.queues.len() as u64) as usize;
-        // The chunk that held ones wait for is let in once nothing else can make room.
-        let admitted = |flow: &Flow| {
-            let unblocks =
-                flow.bytes == flow.held_bytes && (!ordered || flow.expected[writer] == batch);
-            unblocks || flow.bytes + chunk.footprint() <= BYTES_IN_FLIGHT
+        // Once all chunks in flight are held back, only the one that they wait for can make room,
+        // so it may exceed the limit. So may a chunk that is too large by itself.
+        let admitted = |backlog: &Backlog| {
+            let unblocks = backlog.bytes == backlog.held_bytes
+                && (!ordered || backlog.expected[writer] == batch);
+            unblocks || backlog.bytes + chunk.footprint() <= BYTES_IN_FLIGHT
         };
-        let mut flow = flow.wait_until(admitted)?;
-        flow.bytes += chunk.footprint();
-        let full = std::mem::replace(chunk, flow.spare.pop().unwrap_or_default());
-        drop(flow);
-        // A writer hangs up only as it fails, and its cause then ends the run.
+        let mut backlog = backlog.wait_until(admitted)?;
+        backlog.bytes += chunk.footprint();
+        let full = std::mem::replace(chunk, backlog.spare.pop().unwrap_or_default());
+        drop(backlog);
+        // A writer closes its queue only when it fails, and its own error then ends the run.
         cancel.send(&self.queues[writer], (batch, full)).map(drop)
     }
 
-    /// For an epoch that is resumed at this batch.
+    /// Makes an ordered dump expect this batch next, for an epoch that is resumed there.
     pub fn start_at(&self, batch: u64) {
         let writers = self.queues.len() as u64;
-        self.shared.flow.update(|flow| {
+        self.shared.backlog.update(|backlog| {
             (batch..batch + writers)
-                .for_each(|next| flow.expected[(next % writers) as usize] = next)
+                .for_each(|next| backlog.expected[(next % writers) as usize] = next)
         });
     }
 
-    /// The files as they were opened.
+    /// The states of the files when they were opened.
     pub fn first_states(&self) -> &[PartState] {
         &self.first_states
     }
 
-    /// Waits until every line is with its file or converter, and starts the batch numbers again.
+    /// Waits until every line has reached its file or converter, and then expects batch 0 again.
     pub fn end_epoch(&self) -> Result<()> {
-        let mut flow = self.shared.flow.wait_until(|flow| flow.bytes == flow.held_bytes)?;
-        if flow.held_bytes > 0 {
+        let mut backlog =
+            self.shared.backlog.wait_until(|backlog| backlog.bytes == backlog.held_bytes)?;
+        if backlog.held_bytes > 0 {
             return Err(Error::new(ErrorKind::Other, "a batch never reached the ordered dump"));
         }
-        flow.expected.iter_mut().zip(0..).for_each(|(expected, writer)| *expected = writer);
+        backlog.expected.iter_mut().zip(0..).for_each(|(expected, writer)| *expected = writer);
         Ok(())
     }
 
-    /// Drains the channel and lets the converters finish, so that each file is whole and could be
-    /// cut back to the returned state. No batch may be in progress. Converters start again on demand.
+    /// Drains the channel and lets the converters finish, so that a run can later resume from
+    /// the returned states. No batch may be in progress. Converters start again on demand.
     pub fn end_segment(&self) -> Result<Vec<PartState>> {
-        drop(self.shared.flow.wait_until(|flow| flow.bytes == flow.held_bytes)?);
+        drop(self.shared.backlog.wait_until(|backlog| backlog.bytes == backlog.held_bytes)?);
         let mut parts: Vec<_> = self.shared.parts.iter().map(Mutex::lock).collect();
         parts.iter_mut().for_each(|part| part.output.close_input());
         let mut states = Vec::new();
         for part in &mut parts {
             part.output.end_segment()?;
             part.state.bytes = part.output.length()?;
-            part.state.ending = part.state.ending_in(&part.output)?;
+            part.state.tail_hash = part.state.hash_tail(&part.output)?;
             states.push(part.state.clone());
         }
         // A writer may have found its converter dead just before the locks were taken.
@@ -213,12 +209,12 @@ impl Dump {
         self.shared.parts.iter().try_for_each(|part| part.lock().output.sync()).map(|()| states)
     }
 
-    /// Ends the last segment, syncs the files and writes the marker, whose list it returns.
+    /// Ends the last segment, syncs the files and writes `_SUCCESS`. Returns their states.
     pub fn finish(self) -> Result<Vec<PartState>> {
         let states = self.sync()?;
         match &self.sink {
-            Sink::Local(folder) => folder.mark_complete(states.clone()),
-            Sink::Remote(folder) => folder.mark_complete(states.clone()),
+            Sink::Local(folder) => folder.mark_complete(&states),
+            Sink::Remote(folder) => folder.mark_complete(&states),
         }?;
         Ok(states)
     }
@@ -239,12 +235,12 @@ impl Shared {
                     continue;
                 }
             };
-            let early = |flow: &mut Flow| {
-                let early = flow.expected[writer] != batch;
-                flow.held_bytes += if early { chunk.footprint() } else { 0 };
-                early
+            let is_early = |backlog: &mut Backlog| {
+                let is_early = backlog.expected[writer] != batch;
+                backlog.held_bytes += if is_early { chunk.footprint() } else { 0 };
+                is_early
             };
-            if self.ordered && self.flow.update(early) {
+            if self.ordered && self.backlog.update(is_early) {
                 held.insert(batch, chunk);
                 continue;
             }
@@ -265,12 +261,13 @@ impl Shared {
         part.output.write(chunk.bytes())?;
         part.state.lines += chunk.lines;
         drop(part);
-        Ok(self.flow.update(|flow| {
-            flow.bytes -= chunk.footprint();
+        Ok(self.backlog.update(|backlog| {
+            backlog.bytes -= chunk.footprint();
             chunk.clear();
-            flow.spare.push(chunk);
-            flow.expected[writer] += self.parts.len() as u64;
-            held.remove(&flow.expected[writer]).inspect(|next| flow.held_bytes -= next.footprint())
+            backlog.spare.push(chunk);
+            backlog.expected[writer] += self.parts.len() as u64;
+            held.remove(&backlog.expected[writer])
+                .inspect(|next| backlog.held_bytes -= next.footprint())
         }))
     }
 }
@@ -278,7 +275,7 @@ impl Shared {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{LineFormat, Ranks};
+    use crate::format::LineFormat;
 
     fn open(desc: &DumpDesc, path: &std::path::Path, resume: Option<&[PartState]>) -> Dump {
         let (ranks, storage) = (Ranks::ALONE, &Default::default());
@@ -323,7 +320,7 @@ mod tests {
             &cancel,
         )
         .unwrap()
-        .unpacked()
+        .decompressed()
         .unwrap();
         assert_eq!(std::io::read_to_string(&mut input).unwrap(), "(0,0,p)0\n(0,1,p)0,0,0\n");
     }

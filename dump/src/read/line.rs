@@ -22,7 +22,7 @@ pub struct DumpField {
     pub(crate) values: Vec<Number>,
 }
 
-/// Whole numbers are kept apart, since a float cannot hold every id.
+/// A value in a dump. Whole numbers have a variant of their own, as a float cannot hold every id.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Number {
     Whole(u64),
@@ -62,9 +62,9 @@ impl DumpLine {
         Self::parse_text(&with_escapes(text))
     }
 
-    /// The same, but for a `\x` in the line, which becomes `\x5cx`. So lines whose texts are the
-    /// same have the same bytes.
-    pub(crate) fn parse_distinctly(text: &[u8]) -> Result<Self> {
+    /// Like [`parse`](Self::parse), but a literal `\x` becomes `\x5cx`. That way the text `\xff`
+    /// and the invalid byte 0xff compare as different.
+    pub(crate) fn parse_unambiguously(text: &[u8]) -> Result<Self> {
         if !text.contains(&b'\\') {
             return Self::parse(text);
         }
@@ -83,19 +83,15 @@ impl DumpLine {
             batch: None,
             fields,
         };
-        let first = if cells
-            .get(1)
-            .is_some_and(|cell| cells[0].is_empty() && DumpField::parse(cell).is_ok())
-        {
-            1
-        } else {
-            2
-        };
+        // A line without an ins_id and a content starts with a tab, and then its first field.
+        let no_prefix = matches!(cells[..], ["", field, ..] if DumpField::parse(field).is_ok());
+        let first = if no_prefix { 1 } else { 2 };
         if let Some(first) = (first..cells.len()).find(|cell| named(cells[*cell]).is_some()) {
             let fields =
                 cells[first..].iter().map(|cell| DumpField::parse(cell)).collect::<Result<_>>()?;
             return Ok(line(&cells[..first], fields));
         }
+        // The simple format, whose fields have no names.
         let bare = |first: usize| {
             let field = |(cell, name): (&&str, usize)| {
                 Some(DumpField { name: name.to_string(), values: numbers(cell, &[' ']).ok()? })
@@ -109,17 +105,14 @@ impl DumpLine {
             .ok_or_else(|| Error::data(format!("expected a dump's line, found {}", shorten(text))))
     }
 
-    /// `(device,batch,name)v,v`, or `(batch,name):v:v`.
+    /// Parses a parameter's line: `(device,batch,name)v,v`, or the legacy `(batch,name):v:v`.
     fn parameter(text: &str) -> Option<Self> {
         let (head, values) = text.strip_prefix('(')?.split_once(')')?;
         let mut head = head.rsplit(',');
         let (name, batch) = (head.next()?.to_owned(), head.next()?.parse().ok()?);
         let values = numbers(values.trim_start_matches(':'), &[',', ':']).ok()?;
-        Some(Self {
-            batch: Some(batch),
-            fields: vec![DumpField { name, values }],
-            ..Self::default()
-        })
+        let fields = vec![DumpField { name, values }];
+        Some(Self { batch: Some(batch), fields, ..Self::default() })
     }
 }
 
@@ -138,14 +131,13 @@ fn named(cell: &str) -> Option<(&str, usize, &str)> {
     Some((name, count, parts.next().or((count == 0).then_some(""))?))
 }
 
+/// The error is the text that is no number.
 fn numbers<'a>(text: &'a str, separators: &[char]) -> Result<Vec<Number>, &'a str> {
-    let number = |text: &'a str| {
-        text.parse()
-            .map(Number::Whole)
-            .or_else(|_| text.parse().map(Number::Float))
-            .map_err(|_| text)
+    let number = |text: &'a str| match text.parse() {
+        Ok(whole) => Ok(Number::Whole(whole)),
+        Err(_) => text.parse().map(Number::Float).map_err(|_| text),
     };
-    text.split(separators).filter(|_| !text.is_empty()).map(number).collect()
+    if text.is_empty() { Ok(Vec::new()) } else { text.split(separators).map(number).collect() }
 }
 
 fn shorten(text: &str) -> String {
@@ -160,7 +152,7 @@ impl DumpField {
 
     /// Its values as floats.
     pub fn floats(&self) -> Vec<f32> {
-        // By way of the text, since rounding to 64 bits and then to 32 can end on another float.
+        // Parse the text again, since rounding to f64 and then to f32 can give another float.
         self.values.iter().map(|value| value.to_string().parse().unwrap_or(f32::NAN)).collect()
     }
 
@@ -183,7 +175,8 @@ impl DumpField {
         }
         let values = numbers(text, &[',', ':'])
             .map_err(|found| wrong(&format!("a number in field `{name}`"), found))?;
-        // Early PaddlePaddle, which wrote colons, counted one item of a longer run.
+        // In the legacy format with colons, PaddlePaddle gave the width of one item as the count of
+        // a variable-length value.
         if values.len() != count && !(text.contains(':') && values.len().is_multiple_of(count)) {
             return Err(Error::data(format!(
                 "field `{name}` says that it has {count} value(s), and has {}",

@@ -1,21 +1,21 @@
-//! Numbers as text. Each function writes at the front of `out`, may scribble on the rest of it,
+//! Numbers as text. Each function writes at the front of `out`, may overwrite the rest of it,
 //! and returns the length.
 
 use std::hint::select_unpredictable;
 use std::io::Write;
 
-/// What any function here may need, apart from the decimals of [`fixed`].
-pub(crate) const ROOM: usize = 48;
+/// The bytes of `out` that any function here may need. [`fixed`] needs its decimals on top.
+pub(crate) const MAX_LEN: usize = 48;
 
-/// `POWERS[k + LEAST]` is 10^k, exactly for k from 0 to 22.
-const LEAST: i32 = 46;
+/// `POWERS[k + BIAS]` is 10^k, exactly for k from 0 to 22.
+const BIAS: i32 = 46;
 const POWERS: [f64; 100] = {
     let mut powers = [1.0; 100];
     let mut k = 1;
-    while LEAST as usize + k < powers.len() {
-        powers[LEAST as usize + k] = 10.0 * powers[LEAST as usize + k - 1];
-        if k <= LEAST as usize {
-            powers[LEAST as usize - k] = 1.0 / powers[LEAST as usize + k];
+    while BIAS as usize + k < powers.len() {
+        powers[BIAS as usize + k] = 10.0 * powers[BIAS as usize + k - 1];
+        if k <= BIAS as usize {
+            powers[BIAS as usize - k] = 1.0 / powers[BIAS as usize + k];
         }
         k += 1;
     }
@@ -35,7 +35,7 @@ const TRIPLES: [u32; 1000] = {
 
 #[inline(always)]
 fn power(k: i32) -> f64 {
-    POWERS[(k + LEAST) as usize]
+    POWERS[(k + BIAS) as usize]
 }
 
 #[inline(always)]
@@ -74,7 +74,7 @@ pub(crate) fn general(out: &mut [u8], x: f32) -> usize {
     let count = 8 - digits.leading_zeros() as usize / 8;
     let text = digits | 0x3030_3030_3030;
 
-    // 0.00ddd and dd.ddd are the same three stores at other places, which spares a branch.
+    // 0.00ddd and dd.ddd take the same three stores at different offsets, which avoids a branch.
     let (small, scientific) = ((-4..0).contains(&exponent), !(-4..6).contains(&exponent));
     let point = select_unpredictable(small | scientific, 1, (exponent + 1) as usize) % 8;
     let first = select_unpredictable(small, exponent.unsigned_abs() as usize + 1, 0) % 8;
@@ -97,7 +97,7 @@ pub(crate) fn general(out: &mut [u8], x: f32) -> usize {
     sign + length + put(&mut out[length..], &[b'e', mark, b'0' + size / 10, b'0' + size % 10])
 }
 
-/// A positive `x` as `digits × 10^(exponent - 5)`, with exactly six digits.
+/// Rounds a positive `x` to `digits × 10^(exponent - 5)`, with exactly six digits.
 #[inline(always)]
 fn six_digits(x: f32) -> (usize, i32) {
     let wide = f64::from(x);
@@ -109,7 +109,7 @@ fn six_digits(x: f32) -> (usize, i32) {
     const SHIFTER: f64 = (1u64 << 52) as f64;
     let shifted = scaled + SHIFTER;
     let digits = shifted.to_bits() as u32 as usize;
-    // The product is exact while the power of five fits in the 29 bits that a float leaves.
+    // The product is exact while the power of five fits in the 29 bits that f64 has over f32.
     // Elsewhere it is a few units in the last place off, which matters only next to a tie.
     if !(-7..=5).contains(&exponent) && ((shifted - SHIFTER) - scaled).abs() > 0.499_999 {
         return six_digits_slowly(x);
@@ -152,7 +152,7 @@ pub(crate) fn fixed(out: &mut [u8], x: f32, decimals: usize) -> usize {
         write!(rest, "{x:.decimals$}").expect("the caller leaves room for the largest float");
         return room - rest.len();
     }
-    // Exact, as in `six_digits`.
+    // This product is exact, for the same reason as in `six_digits`.
     let mut scaled = (size * power(decimals as i32)).round_ties_even() as u64;
     let sign = put(out, if x < 0.0 { b"-" } else { b"" });
     let whole = (scaled.checked_ilog10().unwrap_or(0) as usize).saturating_sub(decimals) + 1;
@@ -216,7 +216,7 @@ mod tests {
     #[test]
     fn general_matches_c() {
         for x in awkward_floats() {
-            assert_eq!(ours(|out| general(out, x), ROOM), c_format(c"%.*g", 6, x), "{x:e}");
+            assert_eq!(ours(|out| general(out, x), MAX_LEN), c_format(c"%.*g", 6, x), "{x:e}");
         }
     }
 
@@ -226,7 +226,7 @@ mod tests {
             awkward_floats().zip((0..16).cycle()).filter(|(x, _)| f64::from(x.abs()) >= 1e-8)
         {
             assert_eq!(
-                ours(|out| fixed(out, x, decimals), ROOM + decimals),
+                ours(|out| fixed(out, x, decimals), MAX_LEN + decimals),
                 c_format(c"%.*f", decimals, x),
                 "{x:e}"
             );
@@ -237,7 +237,7 @@ mod tests {
     fn shortest_reads_back_to_the_same_bits() {
         for x in awkward_floats().filter(|x| !x.is_nan()) {
             assert_eq!(
-                ours(|out| shortest(out, x), ROOM).parse::<f32>().unwrap().to_bits(),
+                ours(|out| shortest(out, x), MAX_LEN).parse::<f32>().unwrap().to_bits(),
                 x.to_bits()
             );
         }

@@ -1,12 +1,11 @@
-//! Whether a dump is all that its run was to write. One without any marker is taken as it is.
+//! Checking a dump against its markers. A dump without any marker counts as finished.
 
 use std::path::Path;
 
 use oxteam_base::{Error, IoContext, Result};
 
-use crate::DumpReader;
+use super::{DumpReader, name_starts_with, starting_with};
 use crate::marker::{APPENDING, INCOMPLETE, Marker, SUCCESS};
-use crate::read::starting_with;
 
 /// A dump whose run has finished on every rank.
 pub(crate) struct FinishedDump {
@@ -15,7 +14,8 @@ pub(crate) struct FinishedDump {
 }
 
 impl FinishedDump {
-    /// A single part file needs no other rank, but must not be of a run that has not finished.
+    /// Opens a folder, which must have the markers of all ranks, or a single file. Either fails if
+    /// a marker says that the run has not finished.
     pub fn open(path: &Path) -> Result<Self> {
         let (reader, mut markers) = (DumpReader::open(path)?, Vec::new());
         if path.is_dir() {
@@ -24,7 +24,7 @@ impl FinishedDump {
                 let bytes = std::fs::read(&file).cannot("read", &file)?;
                 markers.push(Marker::parse(&bytes).cannot("read", &file)?);
             }
-        } else if path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"part-")) {
+        } else if name_starts_with(path, "part-") {
             check_finished(&path.with_file_name("."))?;
         }
         let ranks = markers.iter().map(|marker| marker.ranks).max().unwrap_or(0);
@@ -37,7 +37,8 @@ impl FinishedDump {
         }
     }
 
-    /// Once all has been read, fails if a file has lost lines. Packing it only loses bytes.
+    /// After all lines have been read, fails if a file has both fewer lines and fewer bytes than
+    /// its marker says. Compressing a file reduces only its bytes, and a converter may drop lines.
     pub fn check_lines(&self) -> Result<()> {
         let DumpReader { files, line_counts, .. } = &self.reader;
         let markers = self.markers.iter().filter(|marker| !marker.converted_later);
