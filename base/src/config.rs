@@ -14,7 +14,7 @@ pub fn from_table<T: DeserializeOwned>(table: toml::Table) -> Result<T> {
     })
 }
 
-/// Rewords a serde error for a config's author, with a suggestion in place of the list of all names.
+/// Rewords a serde error for a config's author, with a suggestion in place of all valid names.
 fn reword(message: &str) -> String {
     let mut quoted = message.split('`').skip(1).step_by(2);
     let wrong = quoted.next().unwrap_or_default();

@@ -12,7 +12,7 @@ const HUGE_PAGE: usize = 2 << 20;
 const CACHE_LINE: usize = 64;
 
 /// Zeroed bytes that start on a cache line. Huge pages reduce the TLB misses of tables and the page
-/// faults of in-memory datasets. Unlike with a `Vec`, a failed allocation is an error, not an abort.
+/// faults of in-memory datasets. A failed allocation is an error, where a `Vec` would abort.
 pub struct Pages {
     start: NonNull<u8>,
     len: usize,

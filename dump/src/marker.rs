@@ -9,7 +9,7 @@ const TAIL_BYTES: u64 = 64 << 10;
 // A marker's name is one of these prefixes, followed by the rank.
 /// Written last. It lists the finished files.
 pub(crate) const SUCCESS: &str = "_SUCCESS-";
-/// Exists while a run appends. It lists the files as they were before, so that a failure can be undone.
+/// Exists while a run appends. It lists the files' earlier states, so that a failure can be undone.
 pub(crate) const APPENDING: &str = "_APPENDING-";
 /// An empty file that exists from a run's start until its success.
 pub(crate) const INCOMPLETE: &str = "_INCOMPLETE-";
@@ -24,7 +24,7 @@ pub struct PartState {
     pub lines: u64,
     /// The file's length. For a remote file, the bytes written before any converter.
     pub bytes: u64,
-    /// A hash of the last bytes within that length, to detect that another run has rewritten the file.
+    /// A hash of the last bytes within that length, to detect a rewrite by another run.
     #[serde(rename = "ending", default, skip_serializing_if = "Option::is_none")]
     pub(crate) tail_hash: Option<u64>,
 }

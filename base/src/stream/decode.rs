@@ -62,7 +62,7 @@ pub(super) fn peek(
     Ok(first)
 }
 
-/// Decompresses a gzip or zstd stream, and passes any other on. Also returns whether it was compressed.
+/// Decompresses the stream if it is gzip or zstd. Also returns whether it was.
 pub(super) fn decompress(mut stream: Stream) -> Result<(Stream, bool)> {
     let decompressed: Stream = match peek(&mut stream, 4, |_| Ok(false))?[..] {
         [0x1f, 0x8b, ..] => compression::gzip(stream),

@@ -170,7 +170,7 @@ impl Input {
         Ok(decode::peek(&mut self.stream, count, |read| is_idle_after(pipe, read))?)
     }
 
-    /// The input as a seekable file. Any but a [`plain`](Self::plain) one is copied to a temporary file.
+    /// The input as a seekable file. Unless it is [`plain`](Self::plain), that is a temporary copy.
     pub fn into_file(mut self) -> Result<File> {
         if let Some(file) = self.plain {
             return Ok(file);

@@ -19,7 +19,7 @@ pub use self::regression::assert_dump_matches;
 use self::sorted::{Record, SortedLines, parse};
 use crate::read::{DumpLine, FinishedDump, Place, locate};
 
-/// The bytes that each dump may take while it is sorted, and both while the lines of one key are paired.
+/// The bytes of memory for sorting one dump, and also for pairing up the lines of one key.
 const MEMORY: usize = 64 << 20;
 
 /// The first way in which two dumps differ, by ins_id and then by field. It displays as a

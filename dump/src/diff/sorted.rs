@@ -40,7 +40,7 @@ impl Record {
         let key = out.len();
         push_text(&mut out, line.content());
         for value in values(line).take(SORTED_VALUES) {
-            // Treat -0 as 0 and all NaNs as one, and map the bits so that they sort as the floats do.
+            // Treat -0 as 0 and all NaNs as one, and make the bits sort as the floats do.
             let value = value.as_float();
             let bits = if value.is_nan() { f64::NAN } else { value + 0.0 }.to_bits();
             out.extend(if bits >> 63 == 0 { bits | 1 << 63 } else { !bits }.to_be_bytes());

@@ -27,7 +27,7 @@ impl Chunk {
         (self.len, self.lines) = (0, 0);
     }
 
-    /// Adds a tab-separated line: `name` if given, then the floats, which read back to the same bits.
+    /// Adds a tab-separated line: `name` if given, then floats that read back to the same bits.
     pub fn push_cells<'a>(&mut self, name: Option<&[u8]>, floats: impl Iterator<Item = &'a [f32]>) {
         name.into_iter().for_each(|name| self.push_escaped(name));
         for (index, values) in floats.filter(|values| !values.is_empty()).enumerate() {

@@ -184,7 +184,7 @@ impl LocalFolder {
         states
     }
 
-    /// Without this marker, a failed run's files would pass for those of a program that writes none.
+    /// Without this marker, a failed run's files would pass for a dump that has no markers.
     fn mark_incomplete(&self) -> Result<()> {
         let path = self.path.join(self.ranks.marker(INCOMPLETE));
         File::create(&path).map(drop).cannot("create", &path)

@@ -112,7 +112,7 @@ impl Dump {
             if let Some(line) = &desc.converter {
                 output.convert_with(line, duration_of(desc.converter_timeout))?;
             }
-            // Start the converter now, so that a file without lines is still valid gzip, for example.
+            // Start the converter now, so that even a file without lines is valid gzip, say.
             output.begin_segment()?;
         }
         let writers = parts.len();

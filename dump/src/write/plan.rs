@@ -17,7 +17,7 @@ pub(crate) struct FolderPlan {
 
 impl FolderPlan {
     /// Plans for a folder with the files `present`. It refuses to replace a file that another rank
-    /// has finished, or that may not be a dump's. `read_marker` returns `None` for a damaged marker.
+    /// has finished, or that may not be a dump's. `read_marker` gives `None` for a bad marker.
     pub fn new(
         desc: &DumpDesc,
         to: &Destination<'_>,
