@@ -3,37 +3,31 @@
 
 #![forbid(unsafe_code)]
 
-mod barrier;
+mod step;
+
+mod hooks;
+mod ranks;
+
+mod pipeline;
+mod store;
+
 mod context;
-mod epoch;
-mod event;
-mod fetch;
+
 mod heter;
 mod hogwild;
-mod line;
-mod profile;
-mod ramp;
-mod segment;
-mod step_size;
 mod sync;
-mod taps;
-mod team;
-mod transfers;
-mod vitals;
-mod worker;
 
-pub use context::WorkerContext;
-pub use epoch::{Epoch, EpochRun, EpochTotals, SoFar};
-pub use event::{BatchCallback, BatchEvent};
-pub use fetch::FetchTap;
+mod epoch;
+
+mod shim; // SHIM
+
+pub use context::{DeviceWorker, WorkerContext};
+pub use epoch::{
+    Epoch, EpochProgress, EpochRun, EpochTotals, StageScopes, WorkerKind, WorkerRegistry,
+    WorkerScopes,
+};
 pub use hogwild::HogwildOptions;
-pub use line::{Line, Station};
-pub use profile::{Profile, StageTimes};
-pub use ramp::Ramp;
-pub(crate) use segment::Segment;
-pub use step_size::StepSize;
-pub use taps::{DumpTap, keepable};
-pub use team::{RowExchange, Team};
-pub use transfers::Transfers;
-pub use vitals::Pace;
-pub use worker::{Crew, DeviceWorker, WorkerRegistry};
+pub use hooks::{BatchCallback, BatchEvent, DumpHook, FetchHook, kept_values};
+pub use ranks::{Communicator, PeerLinks, RowExchange};
+pub use shim::*; // SHIM
+pub use step::{Profile, Ramp, StepSize, UpdateStats};

@@ -1,37 +1,31 @@
-//! The Hogwild worker: each batch updates its table rows at once, and the layers get one update
-//! for as many batches as are in flight.
+//! The Hogwild worker. Each batch updates its table rows at once, and the dense weights get one
+//! update for as many batches as are in flight.
 //!
-//! A gradient of the layers that is many updates old ruins a model, most of all early in training.
-//! So one batch is in flight at first, and that number grows until every worker has one.
+//! A dense gradient that is many updates old ruins a model, most of all early in training. So only
+//! one batch is in flight at first, and that number grows until every worker has one.
 
 mod throttle;
 
 use std::sync::Arc;
 
 use oxteam_base::Result;
+use oxteam_engine::Scope;
 
 use self::throttle::Throttle;
-use crate::{Crew, DeviceWorker, WorkerContext};
+use crate::context::{DeviceWorker, WorkerContext};
+use crate::step::StageRun;
 
-/// How Hogwild workers take turns.
+/// How Hogwild workers are scheduled.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HogwildOptions {
-    /// All workers start at once, and each batch updates the layers too.
+    /// All workers start at once, and every batch updates the dense weights by itself.
     pub plain: bool,
     /// Batches pull and update in the order that equally fast cores would give.
     pub deterministic: bool,
 }
 
-pub(crate) fn crew(crew: &Crew<'_>) -> Vec<Box<dyn DeviceWorker>> {
-    let HogwildOptions { plain, deterministic } = crew.hogwild;
-    if crew.workers == 1 || !crew.training || (plain && !deterministic) {
-        return (0..crew.workers).map(|_| Box::new(PlainWorker) as _).collect();
-    }
-    let throttle = Arc::new(Throttle::new(crew));
-    (0..crew.workers).map(|_| Box::new(ThrottledWorker(Arc::clone(&throttle))) as _).collect()
-}
-
-/// It never waits for another worker.
+/// A worker that never waits for another.
+#[derive(Clone)]
 pub(crate) struct PlainWorker;
 
 impl DeviceWorker for PlainWorker {
@@ -46,12 +40,22 @@ impl DeviceWorker for PlainWorker {
     }
 }
 
-struct ThrottledWorker(Arc<Throttle>);
+#[derive(Clone)]
+pub(crate) struct ThrottledWorker(Arc<Throttle>);
+
+impl ThrottledWorker {
+    /// Returns `None` where no batch would ever have to wait. `scope` is any of the stage's.
+    pub fn if_needed(stage: &StageRun<'_>, options: HogwildOptions, scope: &Scope) -> Option<Self> {
+        let waits =
+            stage.workers > 1 && stage.training && (!options.plain || options.deterministic);
+        waits.then(|| Self(Arc::new(Throttle::new(stage, options, scope))))
+    }
+}
 
 impl DeviceWorker for ThrottledWorker {
     fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
         let throttle = &*self.0;
-        // A batch is parsed before it is admitted, which is the work that spare workers can do.
+        // A batch is parsed before it is admitted, which gives the spare workers something to do.
         while context.read()? {
             let batch = context.batch_number();
             let permit = context.wait(|| throttle.admit(batch))?;
@@ -60,10 +64,10 @@ impl DeviceWorker for ThrottledWorker {
             context.compute()?;
             context.wait(|| throttle.await_turn(batch))?;
             context.apply_in_group(permit.group_size)?;
-            if permit.is_counted {
-                // On a GPU, the update has so far only been noted.
-                context.settle()?;
-                throttle.count_update(|| context.applying(|scope| scope.root().flush()))?;
+            if permit.is_awaited {
+                // On a GPU, the update has not even been queued yet.
+                context.step.synchronize()?;
+                throttle.count_update(|| context.shared.store.flush(&mut context.step))?;
             }
             context.finish_batch()?;
         }

@@ -1,51 +1,102 @@
-//! The sync worker: one update per step of consecutive batches, summed in their order,
-//! so that the result does not depend on the number of workers.
+//! The sync worker, which makes one update for each step of consecutive batches. Their gradients
+//! are summed in the batches' order, so the result does not depend on the number of workers.
 
-mod ledger;
-mod lockstep;
-mod ranks;
+mod accumulator;
 
 use std::sync::Arc;
 
 use oxteam_base::Result;
+use oxteam_dump::Chunk;
 
-use self::ledger::{Ledger, Share};
-use crate::hogwild::PlainWorker;
-use crate::{Crew, DeviceWorker, WorkerContext};
+use self::accumulator::{GradientAccumulator, Submission};
+use crate::context::{DeviceWorker, Shared, WorkerContext};
+use crate::step::StageRun;
+use crate::store::{Assignment, Contribution, Next};
 
-/// On a single rank.
-pub(crate) struct SyncWorker(Arc<Ledger>);
-
-impl SyncWorker {
-    pub fn crew(crew: &Crew<'_>) -> Vec<Box<dyn DeviceWorker>> {
-        if crew.team.has_peers() {
-            return ranks::crew(crew);
-        }
-        let ledger = Arc::new(Ledger::new(crew.step.batches, None, crew));
-        (0..crew.workers).map(|_| Box::new(Self(Arc::clone(&ledger))) as _).collect()
-    }
-}
+#[derive(Clone)]
+pub(crate) struct SyncWorker(Arc<GradientAccumulator>);
 
 impl DeviceWorker for SyncWorker {
     fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
-        if !context.is_training() {
-            return PlainWorker.run(context);
+        if context.is_training() { self.train(context) } else { infer(context) }
+    }
+}
+
+impl SyncWorker {
+    pub fn new(stage: &StageRun<'_>) -> Self {
+        Self(Arc::new(GradientAccumulator::new(stage)))
+    }
+
+    /// A batch is parsed before its step is due. That cannot deadlock: batches are handed out in
+    /// order, so the earliest unfinished one always belongs to the step that may run.
+    fn train(&self, context: &mut WorkerContext<'_>) -> Result<()> {
+        let (accumulator, segment) = (&self.0, &context.shared.stage.segment);
+        let turns = segment.size.turns();
+        loop {
+            let mut assignment = match next(context)? {
+                Next::Work(assignment) => assignment,
+                Next::End(positions) => return accumulator.finish(context, positions * turns),
+            };
+            let first = segment.position(assignment.batch).step * turns;
+            for update in first..first + turns {
+                accumulator.advance_to(context, update)?;
+                let submission = contribute(context, &mut assignment, update)?;
+                accumulator.submit(context, submission)?;
+            }
         }
-        let (ledger, size) = (&*self.0, self.0.lanes as u64);
-        // A batch is parsed before its step is due. That cannot deadlock: batches are dealt in
-        // order, so the earliest unfinished one always belongs to the step that may run.
-        while context.read()? {
-            let batch = context.batch_number();
-            ledger.advance_to(batch / size, context)?;
-            let mut share = Share::new((batch % size) as usize, Some(batch), vec![ledger.spare()]);
+    }
+}
+
+/// Reads a batch, or else takes on a position in which only other ranks have one.
+fn next(context: &mut WorkerContext<'_>) -> Result<Next> {
+    if context.read()? {
+        return Ok(Next::Work(Assignment::of_batch(context.batch_number())));
+    }
+    let (Shared { stage, store, links, .. }, batches) = (context.shared, context.batches());
+    let next = store.after_last_batch(&mut context.step, batches)?;
+    match &next {
+        Next::Work(assignment) => links.send_no_rows(assignment.batch)?,
+        Next::End(positions) => links.end_of_steps(positions / stage.segment.own_batches)?,
+    }
+    Ok(next)
+}
+
+/// Does the assignment's part of an update, which may be only to serve other ranks.
+fn contribute(
+    context: &mut WorkerContext<'_>,
+    assignment: &mut Assignment,
+    update: u64,
+) -> Result<Submission> {
+    let (Shared { stage, store, hooks, .. }, batch) = (context.shared, assignment.batch);
+    let mut contribution = Contribution::default();
+    let is_due = store.serve(&mut context.step, assignment, update, &mut contribution)?;
+    // Where parameters are dumped, the batch's lines wait for theirs, which follow the update.
+    let mut held_lines = (is_due && hooks.dumps_params()).then(Chunk::default);
+    if is_due && !assignment.is_idle {
+        context.pull()?;
+        context.compute()?;
+        let WorkerContext { step, lines, .. } = context;
+        store.push(step, &mut contribution)?;
+        step.count_update(stage.segment.size.per_update);
+        hooks.format_rows(step, held_lines.as_mut().unwrap_or(lines));
+        if held_lines.is_none() {
+            hooks.send_lines(step, batch, lines)?;
+        }
+        hooks.finish_batch(step)?;
+    }
+    Ok(Submission { batch, contribution, held_lines })
+}
+
+fn infer(context: &mut WorkerContext<'_>) -> Result<()> {
+    let (Shared { stage, store, .. }, mut unused) = (context.shared, Contribution::default());
+    while let Next::Work(mut assignment) = next(context)? {
+        let step = stage.segment.position(assignment.batch).step;
+        store.serve(&mut context.step, &mut assignment, step, &mut unused)?;
+        if !assignment.is_idle {
             context.pull()?;
             context.compute()?;
-            context.export_gradients(&mut share.gradients[0], true)?;
-            ledger.finish_batch(&mut share, context)?;
-            ledger.hand_in(share, context)?;
+            context.finish_batch()?;
         }
-        let batches = context.batches();
-        ledger.end_at(batches);
-        ledger.advance_to(batches.div_ceil(size), context)
     }
+    Ok(())
 }

@@ -1,8 +1,10 @@
 //! Where the workers' time went.
 
 use std::fmt;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use oxteam_collective::Channel;
 use oxteam_engine::Plan;
 use serde::{Deserialize, Serialize};
 
@@ -15,8 +17,8 @@ pub(crate) enum Phase {
     Metrics,
     Apply,
     Format,
-    Send,
-    Wait,
+    WaitForDump,
+    WaitForWorkers,
     WaitForRanks,
 }
 
@@ -33,7 +35,7 @@ const PHASES: [&str; 9] = [
 ];
 const TRAFFIC: [&str; 4] = ["ids", "table rows", "table gradients", "layer gradients"];
 const LOCKS: [&str; 3] = ["the cursor", "a table's stripe", "a chunk of a layer"];
-/// The phases that come before the ops in a step.
+/// The number of phases that come before the ops in a step.
 const BEFORE_OPS: usize = 2;
 
 /// The times of one stage, over some of its workers.
@@ -50,8 +52,8 @@ pub struct StageTimes {
     traffic: [[u64; 2]; TRAFFIC.len()],
     /// How long the busiest lock of each kind was held.
     locks: [Duration; LOCKS.len()],
-    /// What its threads could have worked.
-    offered: Duration,
+    /// The time that the stage's threads could have worked.
+    pub(crate) available: Duration,
 }
 
 impl StageTimes {
@@ -68,21 +70,20 @@ impl StageTimes {
             rows: 0,
             traffic: Default::default(),
             locks: Default::default(),
-            offered: Duration::ZERO,
+            available: Duration::ZERO,
         }
-    }
-
-    pub(crate) fn offer(&mut self, threads: usize, elapsed: Duration) {
-        self.offered += elapsed * threads as u32;
     }
 
     pub(crate) fn add_locks(&mut self, held: [Duration; LOCKS.len()]) {
         self.locks.iter_mut().zip(held).for_each(|(mine, more)| *mine += more);
     }
 
-    pub(crate) fn add_traffic(&mut self, more: [[u64; 2]; TRAFFIC.len()]) {
-        let counts = self.traffic.as_flattened_mut().iter_mut();
-        counts.zip(more.as_flattened()).for_each(|(mine, theirs)| *mine += theirs);
+    /// Moves the channels' counts into these. The channels are in the order of `TRAFFIC`.
+    pub(crate) fn take_traffic(&mut self, channels: [&Channel; TRAFFIC.len()]) {
+        for ([bytes, messages], channel) in self.traffic.iter_mut().zip(channels) {
+            *bytes += channel.traffic.bytes.swap(0, Ordering::Relaxed);
+            *messages += channel.traffic.messages.swap(0, Ordering::Relaxed);
+        }
     }
 
     fn entries(&self) -> impl Iterator<Item = (&str, Duration)> {
@@ -96,17 +97,18 @@ impl StageTimes {
         mine.zip(other.ops.iter().chain(&other.phases)).for_each(|(mine, theirs)| *mine += *theirs);
         self.batches += other.batches;
         self.rows += other.rows;
-        self.offered += other.offered;
+        self.available += other.available;
         self.add_locks(other.locks);
-        self.add_traffic(other.traffic);
+        let counts = self.traffic.as_flattened_mut().iter_mut();
+        counts.zip(other.traffic.as_flattened()).for_each(|(mine, theirs)| *mine += theirs);
     }
 
-    /// Its threads' seconds: busy, in transfers, and waiting. A stage books no waits of its
-    /// workers, since a thread then serves another.
+    /// The seconds that the threads spent busy, in transfers, and idle. The last is what is left
+    /// over, since the workers of a pipeline do not time their waits.
     fn split(&self) -> [f64; 3] {
         let (worked, transfer) =
             (self.seconds(), self.phases[Phase::Transfer as usize].as_secs_f64());
-        [worked - transfer, transfer, (self.offered.as_secs_f64() - worked).max(0.0)]
+        [worked - transfer, transfer, (self.available.as_secs_f64() - worked).max(0.0)]
     }
 
     fn seconds(&self) -> f64 {
@@ -114,7 +116,7 @@ impl StageTimes {
     }
 
     fn load(&self) -> f64 {
-        self.seconds() / self.offered.as_secs_f64()
+        self.seconds() / self.available.as_secs_f64()
     }
 }
 
@@ -151,8 +153,8 @@ impl fmt::Display for StageTimes {
     }
 }
 
-/// The time that the workers spent reading, in each op and dumping. It prints as a table, or as
-/// one for each stage and one of how busy they were.
+/// The time that the workers spent reading, in each op and dumping. It prints as a table. A
+/// pipeline has a table for each stage, and one more that shows how busy the stages were.
 #[derive(Clone, Debug, Default)]
 pub struct Profile(Vec<StageTimes>);
 
@@ -162,12 +164,12 @@ impl Profile {
         self.0.iter().flat_map(StageTimes::entries)
     }
 
-    /// Of several stages, the one whose threads waited least, from 1.
+    /// In a pipeline, the number (from 1) of the stage whose threads waited least.
     pub fn bottleneck(&self) -> Option<usize> {
         self.busiest().map(|times| times.stage + 1)
     }
 
-    /// Adds other workers, epochs or ranks.
+    /// Adds the times of other workers, epochs or ranks.
     #[doc(hidden)]
     pub fn add(&mut self, more: impl IntoIterator<Item = StageTimes>) {
         for times in more {
@@ -184,7 +186,10 @@ impl Profile {
     }
 
     fn busiest(&self) -> Option<&StageTimes> {
-        self.0.iter().filter(|_| self.0.len() > 1).max_by(|a, b| a.load().total_cmp(&b.load()))
+        if self.0.len() < 2 {
+            return None;
+        }
+        self.0.iter().max_by(|a, b| a.load().total_cmp(&b.load()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! What an application hears after each batch.
+//! The callback that an application gets after each batch.
 
 use oxteam_base::Result;
 use oxteam_engine::Scope;
@@ -23,5 +23,5 @@ pub struct BatchEvent<'a> {
     pub scope: &'a Scope,
 }
 
-/// Called on the workers' threads.
+/// A function that is called after each batch, on the worker's thread.
 pub type BatchCallback = dyn Fn(&BatchEvent<'_>) -> Result<()> + Send + Sync;

@@ -3,23 +3,23 @@
 //! Early updates are large, and each changes what the next should be, so they must follow one
 //! another. Later gradients are mostly noise, and lose little by being taken together.
 
-/// It allows one batch at first, and one more for every so many that have been trained on.
+/// A schedule that allows one batch at first, and one more with each level.
 #[derive(Clone, Copy)]
 pub struct Ramp {
-    /// That number, at the start.
+    /// The batches of training from one level to the next, at the start.
     pub batches_per_level: u64,
 }
 
-/// Further on, level n is not reached before this many times n² batches.
+/// Later levels take longer: level n is not reached before this many times n² batches.
 const SQUARES: u64 = 4;
 
 impl Ramp {
-    /// The batches that it allows a model that has been trained on so many.
+    /// How many batches may work together, once the model has been `trained` on that many batches.
     pub fn width(self, trained: u64) -> u64 {
         1 + (trained / self.batches_per_level).min((trained / SQUARES).isqrt())
     }
 
-    /// The batches after which it first allows so many.
+    /// The batches of training after which that width is first allowed.
     pub fn start_of(self, width: u64) -> u64 {
         (width - 1).saturating_mul(self.batches_per_level.max(SQUARES * (width - 1)))
     }

@@ -1,7 +1,7 @@
-//! What carries the `send` and `recv` layers of a program.
+//! The links to other ranks that a program's `send` and `recv` layers use.
 //!
 //! Their messages are matched by batch number, so each side may have any number of workers. The
-//! receiver answers each, which tells the sender of a wrong shape and keeps it from running ahead.
+//! receiver acknowledges each, which tells the sender of a wrong shape and keeps it from running ahead.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
@@ -11,14 +11,14 @@ use oxteam_collective::{Bytes, Channel, Cluster, Group};
 use oxteam_engine::{PeerLink, Peers};
 use parking_lot::Mutex;
 
-/// Batches that a `send` which does not wait may have under way.
+/// A `send` that does not wait may have this many batches under way.
 const UNANSWERED: usize = 4;
 
 /// Gives the stop signal of the run in progress.
 pub type CurrentCancel = Arc<dyn Fn() -> Cancel + Send + Sync>;
 
 /// The links of one program.
-pub struct Transfers {
+pub struct PeerLinks {
     links: Mutex<Vec<Arc<Link>>>,
     cancel: CurrentCancel,
 }
@@ -27,14 +27,14 @@ struct Link {
     ring_id: usize,
     peer: usize,
     sending: bool,
-    /// Among the program's links in that direction with that peer.
+    /// Its number among the program's links in that direction with that peer.
     ordinal: u32,
     group: OnceLock<Group>,
     cancel: CurrentCancel,
     unanswered: Mutex<VecDeque<u64>>,
 }
 
-impl Peers for Transfers {
+impl Peers for PeerLinks {
     fn link(&self, ring_id: usize, peer: usize, sending: bool) -> Arc<dyn PeerLink> {
         let mut links = self.links.lock();
         let ordinal = links
@@ -42,27 +42,19 @@ impl Peers for Transfers {
             .filter(|link| (link.ring_id, link.peer, link.sending) == (ring_id, peer, sending))
             .count() as u32;
         let (group, unanswered) = Default::default();
-        links
-            .push_mut(Arc::new(Link {
-                ring_id,
-                peer,
-                sending,
-                ordinal,
-                group,
-                cancel: Arc::clone(&self.cancel),
-                unanswered,
-            }))
-            .clone()
+        let cancel = Arc::clone(&self.cancel);
+        let link = Link { ring_id, peer, sending, ordinal, group, cancel, unanswered };
+        links.push_mut(Arc::new(link)).clone()
     }
 }
 
-impl Transfers {
-    /// With no link yet.
+impl PeerLinks {
+    /// An empty list, to which building a program adds a link for each such layer.
     pub fn new(cancel: CurrentCancel) -> Self {
         Self { links: Mutex::default(), cancel }
     }
 
-    /// Whether the program has no such layer.
+    /// Whether the program has no `send` or `recv` layer.
     pub fn is_empty(&self) -> bool {
         self.links.lock().is_empty()
     }
@@ -88,7 +80,7 @@ impl Transfers {
     }
 }
 
-/// The lanes of a batch's messages.
+// The tags of a batch's messages.
 const SHAPE: u64 = 0;
 const FLOATS: u64 = 1;
 const ANSWER: u64 = 2;
@@ -102,18 +94,21 @@ impl Link {
         Ok((group.until(&(self.cancel)()).named_channel(self.ordinal, what), group))
     }
 
+    /// The answer is empty, unless it reports a wrong shape.
     fn await_answer(&self, batch: u64) -> Result<()> {
-        let objection = self.channel()?.0.take_from(self.peer, [batch, ANSWER])?;
-        if objection.is_empty() {
-            Ok(())
-        } else {
-            Err(Error::new(ErrorKind::Collective, String::from_utf8_lossy(&objection)))
+        let problem = self.channel()?.0.take_from(self.peer, [batch, ANSWER])?;
+        if problem.is_empty() {
+            return Ok(());
         }
+        Err(Error::new(ErrorKind::Collective, String::from_utf8_lossy(&problem)))
     }
 
+    /// Waits for the oldest answers, until at most `most` are outstanding.
     fn keep_unanswered(&self, most: usize) -> Result<()> {
-        let next =
-            || Some(self.unanswered.lock()).filter(|batches| batches.len() > most)?.pop_front();
+        let next = || {
+            let mut batches = self.unanswered.lock();
+            if batches.len() > most { batches.pop_front() } else { None }
+        };
         std::iter::from_fn(next).try_for_each(|batch| self.await_answer(batch))
     }
 }
@@ -132,10 +127,8 @@ impl PeerLink for Link {
 
     fn receive(&self, batch: u64, shape: &[usize], floats: &mut [f32]) -> Result<()> {
         let (channel, group) = self.channel()?;
-        let (sent, values) = (
-            channel.take_from(self.peer, [batch, SHAPE])?,
-            channel.take_from(self.peer, [batch, FLOATS])?,
-        );
+        let sent = channel.take_from(self.peer, [batch, SHAPE])?;
+        let values = channel.take_from(self.peer, [batch, FLOATS])?;
         let (sent, expected) = (String::from_utf8_lossy(&sent), format!("{shape:?}"));
         if sent == expected {
             floats.copy_from_slice(values.view());

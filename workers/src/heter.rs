@@ -1,11 +1,13 @@
-//! The asynchronous pipeline: each stage updates after each batch, and never drains.
+//! The heter worker's asynchronous pipeline, in which each stage updates after each batch and the
+//! pipeline never drains. Without `trainer.staleness`, its stages run the sync worker instead.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use oxteam_base::{Monitor, Result};
 
-use crate::{Crew, DeviceWorker, WorkerContext};
+use crate::context::{DeviceWorker, WorkerContext};
+use crate::step::StageRun;
 
 /// The batches whose updates a stage has made.
 struct Applied {
@@ -13,23 +15,21 @@ struct Applied {
     later: BTreeSet<u64>,
 }
 
-/// A batch starts once the weights lack the updates of no more than `staleness` earlier batches.
-pub(super) struct StaleWorker {
+/// Starts a batch once the weights lack the updates of no more than `staleness` earlier batches.
+#[derive(Clone)]
+pub(crate) struct BoundedStalenessWorker {
     applied: Arc<Monitor<Applied>>,
     staleness: u64,
 }
 
-impl StaleWorker {
-    pub fn crew(crew: &Crew<'_>, staleness: u64) -> Vec<Box<dyn DeviceWorker>> {
-        let applied = Applied { all_before: crew.first_step, later: BTreeSet::new() };
-        let applied = Arc::new(Monitor::new(applied, crew.cancel));
-        (0..crew.workers)
-            .map(|_| Box::new(Self { applied: Arc::clone(&applied), staleness }) as _)
-            .collect()
+impl BoundedStalenessWorker {
+    pub fn new(stage: &StageRun<'_>, staleness: u64) -> Self {
+        let applied = Applied { all_before: stage.segment.first_step, later: BTreeSet::new() };
+        Self { applied: Arc::new(Monitor::new(applied, stage.cancel)), staleness }
     }
 }
 
-impl DeviceWorker for StaleWorker {
+impl DeviceWorker for BoundedStalenessWorker {
     fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
         while context.read()? {
             let batch = context.batch_number();
@@ -38,7 +38,7 @@ impl DeviceWorker for StaleWorker {
             context.pull()?;
             context.compute()?;
             context.apply()?;
-            context.settle()?;
+            context.step.synchronize()?;
             self.applied.update(|applied| {
                 applied.later.insert(batch);
                 while applied.later.remove(&applied.all_before) {

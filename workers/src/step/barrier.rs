@@ -34,7 +34,7 @@ impl Barrier {
         self.0.wait_until(|round| round.number != joined).map(drop)
     }
 
-    /// The others no longer wait for this member.
+    /// From now on, the others do not wait for this member.
     pub fn leave(&self) {
         self.0.update(|round| {
             round.members -= 1;

@@ -4,12 +4,12 @@ use std::fmt::Write;
 
 use oxteam_base::config::require;
 use oxteam_base::{Dtype, Result, Tensor, names};
-use oxteam_engine::{Partition, Program, Role, Scope, ValueId};
+use oxteam_engine::{Partition, Program, Role, ValueId};
 
-use crate::epoch::Totals;
-use crate::taps::{find, is_parameter, unreadable};
+use super::values::{find, is_parameter, unreadable};
+use crate::step::Step;
 
-/// The values of a fetched tensor that a log line shows.
+/// A log line shows at most this many of a tensor's values.
 const FETCHED_VALUES: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -18,30 +18,30 @@ enum Fetched {
     Metric(usize),
 }
 
-/// What worker 0 logs every so many of its batches.
-pub struct FetchTap {
+/// What worker 0 logs once in every `period` of its batches.
+pub struct FetchHook {
     items: Vec<Fetched>,
-    pub(crate) period: u64,
+    period: u64,
 }
 
-impl FetchTap {
+impl FetchHook {
     /// Error keys are relative to the `[trainer]` section.
     pub fn new(given: &[String], period: u64, program: &Program, training: bool) -> Result<Self> {
         require(period > 0, "print_period", "must be 1 or more")?;
-        let objection = |id| match program.role(id) {
+        let refusal = |id| match program.role(id) {
             Role::Table(_) => Some("is a table (fetch its embedding layer)"),
             _ => unreadable(program, id, training),
         };
         let items = names::resolve(given, "fetch", |name| {
             match program.metric_names().position(|metric| metric == name) {
                 Some(metric) => Ok(Fetched::Metric(metric)),
-                None => find(program, name, &objection).map(Fetched::Value),
+                None => find(program, name, &refusal).map(Fetched::Value),
             }
         })?;
         Ok(Self { items, period })
     }
 
-    /// What a stage has of it.
+    /// The part of it that a stage computes, and so logs.
     pub fn of_stage(&self, partition: &Partition, stage: usize) -> Self {
         let is_own = |item: &Fetched| match *item {
             Fetched::Value(id) => partition.home(id) == stage,
@@ -61,8 +61,8 @@ impl FetchTap {
         self.items.iter().any(|item| matches!(item, Fetched::Metric(_)))
     }
 
-    /// Whether it logs anything that a later batch changes.
-    pub(crate) fn has_running_values(&self, program: &Program) -> bool {
+    /// Whether it logs a metric or a parameter, which a later batch would change.
+    pub(super) fn reads_shared_state(&self, program: &Program) -> bool {
         self.items
             .iter()
             .any(|item| !matches!(item, Fetched::Value(id) if !is_parameter(program, *id)))
@@ -70,13 +70,9 @@ impl FetchTap {
 
     /// Logs `batch: [2], loss[1]:[0.69], p[2]:[0.5 0.4]`. The loss is the batch's mean, and a
     /// metric covers this worker's batches so far.
-    pub(crate) fn log(
-        &self,
-        scope: &mut Scope,
-        totals: &mut Totals,
-        loss: Option<f64>,
-    ) -> Result<()> {
-        if self.items.is_empty() {
+    pub(super) fn log_if_due(&self, step: &mut Step<'_>, loss: Option<f64>) -> Result<()> {
+        let Step { worker, scope, totals, .. } = step;
+        if *worker > 0 || self.items.is_empty() || !totals.finished.is_multiple_of(self.period) {
             return Ok(());
         }
         scope.collect(&mut totals.stats)?;
@@ -90,9 +86,11 @@ impl FetchTap {
                     let name = program.metric_names().nth(index).unwrap_or_default();
                     (name, (1, (stats.metric(program, index) as f32).to_string()))
                 }
-                Fetched::Value(id) => match loss.filter(|_| program.loss() == Some(id)) {
-                    Some(loss) => (program.name(id), (1, (loss as f32).to_string())),
-                    None => (program.name(id), show(&*scope.read(id)?)),
+                Fetched::Value(id) => match loss {
+                    Some(loss) if program.loss() == Some(id) => {
+                        (program.name(id), (1, (loss as f32).to_string()))
+                    }
+                    _ => (program.name(id), show(&*scope.read(id)?)),
                 },
             };
             let _ = write!(line, ", {name}[{count}]:[{values}]");

@@ -1,0 +1,250 @@
+//! An epoch in progress: its segments, and the totals of all its workers and ranks.
+
+use std::time::{Duration, Instant};
+
+use oxteam_base::{Error, ErrorKind, Result};
+use oxteam_dataset::{Bookmark, Pass, Tally};
+use oxteam_engine::{Health, Stats};
+use serde::{Deserialize, Serialize};
+
+use super::launch::Launch;
+use super::{Epoch, StageScopes, WorkerScopes};
+use crate::hooks::FetchHook;
+use crate::step::{Profile, Segment, StageTimes, StepSize, UpdateStats, WorkerTotals};
+
+/// What all workers of all ranks did in an epoch.
+pub struct EpochTotals {
+    /// The loss, metrics and accumulators.
+    pub stats: Stats,
+    /// Rows that went through the model, or that negative sampling left out.
+    pub rows_used: u64,
+    /// What became of the pass's rows. Only the ranks that read know it.
+    pub tally: Tally,
+    /// Where this rank's time went, if the epoch was profiled.
+    pub profile: Option<Profile>,
+}
+
+/// What all ranks have done of an epoch that has paused. Checkpoints store it.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct EpochProgress {
+    /// The statistics, which are stored apart from the rest.
+    #[serde(skip)]
+    pub stats: Vec<u64>,
+    /// Rows that went through the model, or that negative sampling left out.
+    pub rows_used: u64,
+    /// The batches of worker 0, by which fetched values and dumped parameters are numbered.
+    first_workers_batches: u64,
+    rows: Bookmark,
+}
+
+/// An epoch in progress, which runs in one segment or several. Its other methods are called
+/// between two segments.
+pub struct EpochRun<'a, 'd> {
+    epoch: &'a Epoch<'a>,
+    /// Only the ranks of the first stage have one.
+    pass: Option<&'a Pass<'d>>,
+    scopes: &'a mut WorkerScopes,
+    /// By stage of this rank, and then by worker.
+    totals: Vec<Vec<WorkerTotals>>,
+    /// This rank's statistics from before the window that is open.
+    earlier: Stats,
+    size: StepSize,
+    steps: u64,
+    elapsed: Duration,
+}
+
+impl<'a, 'd> EpochRun<'a, 'd> {
+    /// A stage's worker `i` will run in that stage's scope `i`.
+    pub fn new(
+        epoch: &'a Epoch<'a>,
+        pass: Option<&'a Pass<'d>>,
+        scopes: &'a mut WorkerScopes,
+    ) -> Self {
+        let (partition, program) = (&scopes.partition, &*scopes.partition.whole);
+        let of_stage = |StageScopes { stage, scopes, .. }: &StageScopes| {
+            let logs_metrics = epoch.fetch.get(*stage).is_some_and(FetchHook::has_metrics);
+            let times = || StageTimes::new(scopes[0].plan(), *stage, partition.describe(*stage));
+            let of_worker = |worker: usize| WorkerTotals {
+                stats: Stats::new(program),
+                earlier: (logs_metrics && worker == 0).then(|| Stats::new(program)),
+                health: Health::new(epoch.probes, program),
+                times: epoch.profiled.then(times),
+                ..WorkerTotals::default()
+            };
+            (0..scopes.len()).map(of_worker).collect()
+        };
+        let (totals, earlier) =
+            (scopes.stations.iter().map(of_stage).collect(), Stats::new(program));
+        Self {
+            epoch,
+            pass,
+            scopes,
+            totals,
+            earlier,
+            size: epoch.step,
+            steps: 0,
+            elapsed: Duration::ZERO,
+        }
+    }
+
+    /// The steps of the epoch so far.
+    pub fn steps(&self) -> u64 {
+        self.steps
+    }
+
+    /// Changes the size of later steps. The batches so far must make whole steps of the new size.
+    pub fn resize_steps(&mut self, size: StepSize) {
+        self.steps /= (size.batches / self.size.batches) as u64;
+        self.size = size;
+    }
+
+    /// Goes on from a checkpoint that was taken after this many steps.
+    pub fn resume(&mut self, steps: u64, progress: &EpochProgress) -> Result<()> {
+        self.steps = steps;
+        let Some(pass) = self.pass else { return Ok(()) };
+        let group = &self.scopes.stations[0].team.group;
+        let batches = steps * self.scopes.step_size(self.size, group.size()).own_batches(group);
+        pass.resume(batches, &progress.rows)?;
+        if let Some((_, dump)) = self.epoch.dump {
+            dump.start_at(batches);
+        }
+        let first = &mut self.totals[0][0];
+        first.finished = progress.first_workers_batches;
+        if self.epoch.team.group.rank() == 0 {
+            self.earlier = Stats::from_words(&self.scopes.partition.whole, &progress.stats);
+            first.rows_used = progress.rows_used;
+        }
+        Ok(())
+    }
+
+    /// Runs a segment of `most_steps`, or until soon after a rank that reads `wants_pause`.
+    /// Returns whether the epoch has ended.
+    pub fn run(
+        &mut self,
+        most_steps: u64,
+        wants_pause: &(dyn Fn() -> bool + Sync),
+    ) -> Result<bool> {
+        let Self { epoch, size, steps: first_step, .. } = *self;
+        let (launch, started) =
+            (Launch { epoch, size, first_step, most_steps, wants_pause }, Instant::now());
+        self.time_locks(true);
+        let outcome = launch.run(self.pass, self.scopes, &mut self.totals);
+        self.time_locks(false);
+        let segment = outcome?;
+        // Checkpoints and evaluations must see every batch that has been counted.
+        self.scopes.stations[0].scopes[0].root().flush()?;
+        self.elapsed += started.elapsed();
+        if self.totals[0].iter().all(|totals| !totals.reached_end) {
+            let problem = "every worker returned before the end of the data";
+            return Err(Error::new(ErrorKind::Other, problem));
+        }
+        self.agree_on_end(&segment)
+    }
+
+    /// Returns all ranks' statistics since the last call.
+    pub fn close_window(&mut self) -> Result<Stats> {
+        let program = &*self.scopes.partition.whole;
+        let take = |WorkerTotals { stats, earlier, .. }: &mut WorkerTotals| {
+            earlier.iter_mut().for_each(|all| all.merge(stats));
+            std::mem::replace(stats, Stats::new(program))
+        };
+        let mut window = Stats::total(self.totals.iter_mut().flatten().map(take).collect())?;
+        self.earlier.merge(&mut window);
+        self.epoch.team.merge_stats(&mut window, &mut 0, program, self.epoch.cancel)?;
+        Ok(window)
+    }
+
+    /// Moves what the workers of this rank's first stage have noted of their updates into `stats`.
+    pub fn collect_update_stats(&mut self, stats: &mut UpdateStats) {
+        self.totals[0].iter_mut().for_each(|it| stats.merge(std::mem::take(&mut it.updates)));
+    }
+
+    /// Moves what this rank's workers have sampled into `health`.
+    pub fn collect_health(&mut self, health: &mut Health) {
+        let empty = Health::new(self.epoch.probes, &self.scopes.partition.whole);
+        for totals in self.totals.iter_mut().flatten() {
+            health.merge(&std::mem::replace(&mut totals.health, empty.clone()));
+        }
+    }
+
+    /// What a checkpoint needs. Its statistics include the closed windows only if `whole` is set.
+    pub fn progress(&self, whole: bool) -> Result<EpochProgress> {
+        let open = self.totals.iter().flatten().map(|totals| &totals.stats);
+        let own = whole.then_some(&self.earlier).into_iter().chain(open).cloned().collect();
+        let (mut stats, rows_used) = self.merge_ranks(own)?;
+        let rows = self.pass.map(Pass::bookmark).transpose()?.unwrap_or_default();
+        let first_workers_batches = self.totals[0][0].finished;
+        Ok(EpochProgress { stats: stats.to_words(), rows_used, first_workers_batches, rows })
+    }
+
+    /// Accounts for the rows, and merges the totals of all workers and ranks. An epoch that is
+    /// `cut_short` counts only the rows that it has handed out as read.
+    pub fn finish(mut self, cut_short: bool) -> Result<EpochTotals> {
+        let mut tally = match self.pass {
+            Some(pass) if !cut_short => pass.finish(self.own_rows())?,
+            _ => Tally::default(),
+        };
+        let open = self.totals.iter_mut().flatten().map(|totals| &mut totals.stats);
+        let own = [&mut self.earlier].into_iter().chain(open).map(std::mem::take).collect();
+        let (stats, rows_used) = self.merge_ranks(own)?;
+        if cut_short && let Some(pass) = self.pass {
+            tally = pass.cut_short(rows_used)?;
+        }
+        let profile = self.epoch.profiled.then(|| self.take_profile());
+        Ok(EpochTotals { stats, rows_used, tally, profile })
+    }
+
+    /// Finds the step at which the segment has ended, and returns whether that ends the epoch.
+    fn agree_on_end(&mut self, segment: &Segment<'_>) -> Result<bool> {
+        // Several ranks have found the epoch's end already, from their requests for rows.
+        if let Some(pass) = self.pass
+            && !self.scopes.stations[0].team.has_peers()
+            && pass.has_ended()
+        {
+            segment.end_epoch_at(pass.reader().batches().div_ceil(segment.own_batches));
+        }
+        let mut end = vec![segment.end(), segment.ends_epoch().into()];
+        if !self.scopes.all_read() {
+            let all = self.epoch.team.share("the end of a segment", end, self.epoch.cancel)?;
+            end = all[0].view().to_vec();
+        }
+        self.steps = end[0];
+        Ok(end[1] == 1)
+    }
+
+    /// In a profiled run, notes how long locks have been held, and starts or stops timing them.
+    fn time_locks(&mut self, timed: bool) {
+        for (local, totals) in self.scopes.stations.iter().zip(&mut self.totals) {
+            let Some(times) = &mut totals[0].times else { continue };
+            let [stripe, chunk] = local.scopes[0].root().time_locks(timed);
+            let cursor = match self.pass {
+                Some(pass) if local.stage == 0 => pass.time_lock(timed),
+                _ => Duration::ZERO,
+            };
+            times.add_locks([cursor, stripe, chunk]);
+        }
+    }
+
+    fn take_profile(&mut self) -> Profile {
+        let mut profile = Profile::default();
+        for (local, totals) in self.scopes.stations.iter().zip(&mut self.totals) {
+            if let Some(times) = &mut totals[0].times {
+                times.available = self.elapsed * local.threads as u32;
+            }
+            profile.add(totals.iter_mut().filter_map(|totals| totals.times.take()));
+        }
+        profile
+    }
+
+    fn own_rows(&self) -> u64 {
+        self.totals.iter().flatten().map(|totals| totals.rows_used).sum()
+    }
+
+    /// All ranks' statistics and rows, given this rank's statistics.
+    fn merge_ranks(&self, own: Vec<Stats>) -> Result<(Stats, u64)> {
+        let (mut stats, mut rows) = (Stats::total(own)?, self.own_rows());
+        let program = &self.scopes.partition.whole;
+        self.epoch.team.merge_stats(&mut stats, &mut rows, program, self.epoch.cancel)?;
+        Ok((stats, rows))
+    }
+}

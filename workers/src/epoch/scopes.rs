@@ -1,0 +1,49 @@
+//! The workers' scopes, which outlive an epoch.
+
+use std::sync::Arc;
+
+use oxteam_engine::{Partition, Scope};
+
+use crate::ranks::Communicator;
+use crate::step::StepSize;
+
+/// A scope for each of this rank's workers, by stage. A program that is not split has one stage,
+/// which every rank runs.
+pub struct WorkerScopes {
+    /// The program, split into stages.
+    pub partition: Arc<Partition>,
+    /// Each stage's ranks, ascending. Those of the first read the data, and rank 0 is among them.
+    pub ranks: Vec<Vec<usize>>,
+    /// The stages that this rank runs, in order. There is at least one.
+    pub stations: Vec<StageScopes>, // SHIM: to be `stages`
+    /// The number of workers in the first stage, on the rank that has the most.
+    pub most_workers: usize,
+}
+
+/// The scopes of one stage on this rank.
+pub struct StageScopes {
+    /// The stage's number, from 0.
+    pub stage: usize,
+    /// The ranks that share the stage's batches and tables.
+    pub team: Arc<Communicator>, // SHIM: to be `communicator`
+    /// How many workers compute at once.
+    pub threads: usize,
+    /// One scope for each worker.
+    pub scopes: Vec<Scope>,
+}
+
+impl WorkerScopes {
+    pub(super) fn is_training(&self) -> bool {
+        self.stations[0].scopes[0].plan().is_training()
+    }
+
+    /// A run that does not train has no updates, and a step is one batch for each of a stage's ranks.
+    pub(super) fn step_size(&self, in_training: StepSize, ranks: usize) -> StepSize {
+        if self.is_training() { in_training } else { StepSize::fixed(ranks) }
+    }
+
+    /// Whether every rank reads data.
+    pub fn all_read(&self) -> bool {
+        self.ranks.iter().flatten().all(|rank| self.ranks[0].contains(rank))
+    }
+}

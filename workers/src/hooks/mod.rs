@@ -1,0 +1,99 @@
+//! What watches a finished batch: the dump, `trainer.fetch`, the health checks and the callbacks.
+
+mod callback;
+mod dump;
+mod fetch;
+mod health;
+mod values;
+
+use oxteam_base::Result;
+use oxteam_dump::{Chunk, Dump};
+use oxteam_engine::Probes;
+
+pub use self::callback::{BatchCallback, BatchEvent};
+pub use self::dump::DumpHook;
+pub use self::fetch::FetchHook;
+pub use self::values::kept_values;
+use crate::step::{BatchState, Phase, Step};
+
+/// The hooks of one stage. Only the first stage has a dump and callbacks.
+pub(crate) struct Hooks<'a> {
+    pub dump: Option<(&'a DumpHook, &'a Dump)>,
+    pub fetch: Option<&'a FetchHook>,
+    pub callbacks: &'a [Box<BatchCallback>],
+    pub probes: &'a Probes,
+}
+
+impl Hooks<'_> {
+    pub fn dumps_params(&self) -> bool {
+        self.dump.is_some_and(|(hook, _)| hook.has_params())
+    }
+
+    /// Whether this worker's hooks read anything that the next batch would change.
+    pub fn read_shared_state(&self, step: &Step<'_>) -> bool {
+        let fetches = |fetch: &FetchHook| fetch.reads_shared_state(step.scope.plan().program());
+        self.dumps_params() || (step.worker == 0 && self.fetch.is_some_and(fetches))
+    }
+
+    /// Runs all hooks on a batch whose update has been applied. `lines` is the worker's buffer.
+    pub fn run(&self, step: &mut Step<'_>, lines: &mut Chunk) -> Result<()> {
+        step.synchronize()?;
+        self.format_rows(step, lines);
+        if step.worker == 0 && step.scope.rows() > 0 {
+            self.format_params(step, lines, step.totals.finished)?;
+        }
+        self.send_lines(step, step.batch_number(), lines)?;
+        self.finish_batch(step)
+    }
+
+    pub fn format_rows(&self, step: &mut Step<'_>, lines: &mut Chunk) {
+        if let Some((hook, _)) = self.dump {
+            step.timed(Phase::Format, |step| hook.format_rows(step.scope, lines));
+        }
+    }
+
+    pub fn format_params(&self, step: &mut Step<'_>, lines: &mut Chunk, label: u64) -> Result<()> {
+        let Some((hook, _)) = self.dump else { return Ok(()) };
+        step.timed(Phase::Format, |step| hook.format_params(step.scope, lines, label))
+    }
+
+    pub fn send_lines(&self, step: &mut Step<'_>, batch: u64, lines: &mut Chunk) -> Result<()> {
+        let Some((_, dump)) = self.dump else { return Ok(()) };
+        step.wait(Phase::WaitForDump, || dump.send(batch, lines))
+    }
+
+    /// Counts the batch as finished, and runs every hook but the dump.
+    pub fn finish_batch(&self, step: &mut Step<'_>) -> Result<()> {
+        let (loss, rows) = (step.checked_loss()?, step.scope.rows());
+        step.state = BatchState::Finished;
+        if rows == 0 {
+            return Ok(());
+        }
+        if step.stage.index == 0 {
+            step.totals.rows_used += rows as u64;
+        }
+        step.totals.finished += 1;
+        if let Some(times) = &mut step.totals.times {
+            times.batches += 1;
+            times.rows += rows as u64;
+        }
+        health::observe(self.probes, step, loss)?;
+        if let Some(fetch) = self.fetch {
+            fetch.log_if_due(step, loss)?;
+        }
+        let event = BatchEvent {
+            epoch: step.stage.epoch,
+            worker: step.worker,
+            batch: step.batch_number(),
+            rows,
+            loss,
+            progress: step.scope.batch().progress,
+            scope: step.scope,
+        };
+        self.callbacks.iter().try_for_each(|callback| callback(&event))
+    }
+
+    pub fn end_segment(&self, step: &mut Step<'_>) -> Result<()> {
+        health::end_segment(self.probes, step)
+    }
+}

@@ -1,0 +1,197 @@
+//! A step, which is read, pull, compute and apply, and what one worker needs for it.
+
+mod barrier;
+mod loss;
+mod profile;
+mod ramp;
+mod segment;
+mod semaphore;
+mod size;
+mod totals;
+
+use std::time::Instant;
+
+use oxteam_base::{Cancel, Error, ErrorKind, Result};
+use oxteam_dataset::BatchReader;
+use oxteam_engine::{Gradients, Half, OnBucket, Scope};
+
+pub(crate) use self::barrier::Barrier;
+pub(crate) use self::loss::BatchLoss;
+pub use self::profile::Profile;
+pub(crate) use self::profile::{Phase, StageTimes};
+pub use self::ramp::Ramp;
+pub(crate) use self::segment::{Position, Segment};
+pub(crate) use self::semaphore::Semaphore;
+pub use self::size::StepSize;
+pub use self::totals::UpdateStats;
+pub(crate) use self::totals::WorkerTotals;
+
+/// One stage's run of one segment on this rank, which all of its workers share.
+pub(crate) struct StageRun<'a> {
+    pub epoch: usize,
+    /// The stage's number, from 0.
+    pub index: usize,
+    /// What messages call the stage.
+    pub name: String,
+    pub workers: usize,
+    pub training: bool,
+    /// The value of `trainer.staleness`.
+    pub staleness: Option<u64>,
+    pub segment: Segment<'a>,
+    /// Where the workers meet after each batch, under `trainer.thread_barrier`.
+    pub barrier: Option<Barrier>,
+    /// A stage of a pipeline has more workers than threads, and this limits how many compute.
+    pub threads: Option<Semaphore>,
+    pub cancel: &'a Cancel,
+}
+
+/// The last phase that the current batch has been through.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum BatchState {
+    Read,
+    Pulled,
+    Computed,
+    Applied,
+    Finished,
+}
+
+/// One worker's state during its steps: the current batch, how far it has come, and the totals.
+pub(crate) struct Step<'a> {
+    pub stage: &'a StageRun<'a>,
+    pub worker: usize,
+    /// Only the first stage reads the dataset.
+    pub reader: Option<BatchReader<'a>>,
+    pub scope: &'a mut Scope,
+    pub totals: &'a mut WorkerTotals,
+    pub state: BatchState,
+    /// The batch's loss, if a later stage computes it.
+    pub remote_loss: Option<BatchLoss>,
+    /// The number of updates that had been made when the batch was pulled.
+    pub pulled_at: u64,
+    /// A buffer for the batch's gradients on their way to other ranks.
+    pub outgoing: Gradients,
+}
+
+impl<'a> Step<'a> {
+    /// In a pipeline, this waits for one of the stage's threads.
+    pub fn new(
+        stage: &'a StageRun<'a>,
+        worker: usize,
+        reader: Option<BatchReader<'a>>,
+        scope: &'a mut Scope,
+        totals: &'a mut WorkerTotals,
+    ) -> Self {
+        scope.set_epoch(stage.epoch);
+        totals.reached_end = false;
+        let step = Self {
+            stage,
+            worker,
+            reader,
+            scope,
+            totals,
+            state: BatchState::Finished,
+            remote_loss: None,
+            pulled_at: 0,
+            outgoing: Gradients::default(),
+        };
+        step.acquire_thread();
+        step
+    }
+
+    pub fn batch_number(&self) -> u64 {
+        self.scope.batch().number
+    }
+
+    /// Fails unless the batch is in a state that allows `call`.
+    pub fn expect(&self, allowed: &[BatchState], call: &str) -> Result<()> {
+        if allowed.contains(&self.state) {
+            return Ok(());
+        }
+        let due = match self.state {
+            BatchState::Read => "pull",
+            BatchState::Pulled => "compute",
+            BatchState::Computed => "apply or finish_batch",
+            BatchState::Applied => "finish_batch",
+            BatchState::Finished => "read",
+        };
+        let problem = format!("worker {} must call {due} before {call}", self.worker);
+        Err(Error::new(ErrorKind::Other, problem))
+    }
+
+    /// Parses the segment's next batch into the scope, if there is one.
+    pub fn read(&mut self) -> Result<bool> {
+        self.timed(Phase::Read, |Self { stage, scope, reader, .. }| {
+            let Some(reader) = reader else { return Ok(false) };
+            scope.load(|batch| reader.read_unless(batch, &|next| stage.segment.ends_before(next)))
+        })
+    }
+
+    pub fn compute(&mut self, half: Half, on_bucket: Option<&mut OnBucket<'_>>) -> Result<()> {
+        let times = self.totals.times.as_mut().map(|times| &mut times.ops[..]);
+        self.scope.compute(half, times, on_bucket).map_err(|error| error.context(self.locate(0)))
+    }
+
+    /// Adds the computed batch to the statistics.
+    pub fn measure(&mut self) -> Result<()> {
+        self.timed_on_device(Phase::Metrics, |step| step.scope.measure(&mut step.totals.stats))
+    }
+
+    /// Waits until the device has finished the batch, and checks its loss.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.timed(Phase::Apply, |step| step.scope.settle())?;
+        self.checked_loss().map(drop)
+    }
+
+    /// Notes how stale the batch's gradients are, just before they take part in an update.
+    pub fn count_update(&mut self, group_size: usize) {
+        let staleness = self.scope.updates().saturating_sub(self.pulled_at);
+        self.totals.updates.add(staleness, group_size);
+    }
+
+    /// Does `work`, and adds its time to `phase` if the run is profiled.
+    pub fn timed<T>(&mut self, phase: Phase, work: impl FnOnce(&mut Self) -> T) -> T {
+        let started = self.totals.times.is_some().then(Instant::now);
+        let result = work(self);
+        if let (Some(times), Some(started)) = (&mut self.totals.times, started) {
+            times.phases[phase as usize] += started.elapsed();
+        }
+        result
+    }
+
+    /// As `timed`, but a profiled run also waits for the work that was queued on the device.
+    pub fn timed_on_device(
+        &mut self,
+        phase: Phase,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.timed(phase, |step| {
+            work(step)?;
+            if step.totals.times.is_some() { step.scope.wait() } else { Ok(()) }
+        })
+    }
+
+    /// Blocks in `wait`. In a pipeline, another worker has the thread meanwhile, so no time is counted.
+    pub fn wait<T>(&mut self, phase: Phase, wait: impl FnOnce() -> T) -> T {
+        let Some(threads) = &self.stage.threads else { return self.timed(phase, |_| wait()) };
+        threads.release();
+        let outcome = wait();
+        self.acquire_thread();
+        outcome
+    }
+
+    fn acquire_thread(&self) {
+        let Some(threads) = &self.stage.threads else { return };
+        let has_batch = self.state != BatchState::Finished;
+        threads.acquire(if has_batch { self.batch_number() } else { u64::MAX }, self.worker);
+    }
+
+    /// Says where a row of the batch came from, for an error.
+    fn locate(&self, row: usize) -> String {
+        let batch = self.scope.batch();
+        let place = match &self.reader {
+            Some(reader) => format!("at {}", reader.locate(batch.origins[row])),
+            None => format!("in {}", self.stage.name),
+        };
+        format!("epoch {}, batch {}, {place}", self.stage.epoch + 1, batch.number)
+    }
+}

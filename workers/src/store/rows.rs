@@ -1,0 +1,148 @@
+//! How ranks fetch rows of sharded tables from one another.
+//!
+//! Each rank has at most one batch in each position of a step. The workers that hold one position
+//! on all ranks ask each other for rows and serve each other, so there is no server thread. A rank
+//! with no batch in a position still serves it. The epoch ends at the first step that starts with
+//! no batch on any rank.
+
+use oxteam_base::Result;
+use oxteam_collective::{Bytes, Channel, Group};
+use parking_lot::Mutex;
+
+use super::{Assignment, Contribution, Next, ParameterStore};
+use crate::step::{Phase, Position, Step};
+
+// A request is a header, which holds these flags and the batch's number of rows, and then the ids.
+const HAS_BATCH: u64 = 1 << 62;
+const WANTS_PAUSE: u64 = 1 << 63;
+
+fn any_has(requests: &[Bytes], flag: u64) -> bool {
+    requests.iter().any(|request| request.view::<u64>()[0] & flag != 0)
+}
+
+/// Only the first position of a step asks for a pause.
+fn pause_flag(step: &Step<'_>, position: Position) -> u64 {
+    if position.index == 0 && (step.stage.segment.wants_pause)() { WANTS_PAUSE } else { 0 }
+}
+
+/// Requests are matched by step and position, and rows and gradients by update and position.
+fn request_tag(position: Position) -> [u64; 2] {
+    [position.step, position.index as u64]
+}
+
+pub(super) struct RowService {
+    pub rank: usize,
+    ranks: usize,
+    pub requests: Channel,
+    pub rows: Channel,
+    /// The number of the first missing batch that no worker has taken on.
+    next_idle: Mutex<u64>,
+}
+
+impl RowService {
+    pub fn new(group: &Group) -> Self {
+        Self {
+            rank: group.rank(),
+            ranks: group.size(),
+            requests: group.channel("the request for rows of step"),
+            rows: group.channel("the table rows of step"),
+            next_idle: Mutex::default(),
+        }
+    }
+
+    /// The tag of the current batch's rows and gradients.
+    pub fn tag_of_batch(&self, step: &Step<'_>) -> [u64; 2] {
+        let segment = &step.stage.segment;
+        let position = segment.position(step.batch_number());
+        [segment.size.update_of(position.step, self.rank), position.index as u64]
+    }
+
+    /// Sends each rank the ids that the current batch needs from it.
+    pub fn request(&self, step: &mut Step<'_>) -> Result<()> {
+        let position = step.stage.segment.position(step.batch_number());
+        let header = step.scope.rows() as u64 | HAS_BATCH | pause_flag(step, position);
+        let mut requests = vec![vec![header]; self.ranks];
+        step.timed(Phase::Pull, |step| step.scope.ask_for_rows(&mut requests));
+        for (owner, request) in requests.into_iter().enumerate() {
+            self.requests.post(owner, request_tag(position), request.into())?;
+        }
+        Ok(())
+    }
+
+    /// Tells all ranks that this one has no batch in `position`, and returns their requests.
+    pub fn request_nothing(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
+        let header = Bytes::from(vec![pause_flag(step, position)]);
+        for rank in 0..self.ranks {
+            self.requests.post(rank, request_tag(position), header.clone())?;
+        }
+        self.await_requests(step, position)
+    }
+
+    pub fn await_requests(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
+        let requests =
+            step.wait(Phase::WaitForRanks, || self.requests.take(request_tag(position)))?;
+        if any_has(&requests, WANTS_PAUSE) {
+            step.stage.segment.pause_after(position.step);
+        }
+        Ok(requests)
+    }
+
+    /// Takes on the next position after this rank's `batches`, unless the segment ends there.
+    pub fn next_idle(&self, step: &mut Step<'_>, batches: u64) -> Result<Next> {
+        // The lock is held until the requests have arrived, so that no worker goes beyond the end.
+        let mut next = step.wait(Phase::WaitForWorkers, || self.next_idle.lock());
+        let segment = &step.stage.segment;
+        let batch = next.max(batches).max(segment.first_step * segment.own_batches);
+        if segment.ends_before(batch) {
+            return Ok(Next::End(segment.end() * segment.own_batches));
+        }
+        let position = segment.position(batch);
+        let requests = self.request_nothing(step, position)?;
+        *next = batch + 1;
+        if position.index == 0 && !any_has(&requests, HAS_BATCH) {
+            segment.end_epoch_at(position.step);
+            return Ok(Next::End(batch));
+        }
+        Ok(Next::Work(Assignment { batch, is_idle: true, requests }))
+    }
+
+    /// Sends its rows to each rank whose batch belongs to `update`, and adds a part for each rank
+    /// to `contribution`.
+    pub fn serve(
+        &self,
+        step: &mut Step<'_>,
+        position: Position,
+        update: u64,
+        requests: &[Bytes],
+        contribution: &mut Contribution,
+        store: &ParameterStore<'_>,
+    ) -> Result<()> {
+        let Contribution { parts, awaited, .. } = contribution;
+        let first = awaited.len();
+        awaited.resize(first + self.ranks, false);
+        parts.resize_with(first + self.ranks, || store.spare());
+        // This rank serves itself last, so that the others' rows travel meanwhile.
+        for rank in (1..=self.ranks).map(|offset| (self.rank + offset) % self.ranks) {
+            let is_due = step.stage.segment.size.update_of(position.step, rank) == update;
+            let request: &[u64] = if is_due { requests[rank].view() } else { &[0] };
+            let (header, ids, part) = (request[0], &request[1..], &mut parts[first + rank]);
+            part.reset(step.scope.plan(), (header % HAS_BATCH) as usize);
+            if header & HAS_BATCH != 0 {
+                awaited[first + rank] = true;
+                let rows = step.timed(Phase::Pull, |step| step.scope.serve(ids, part))?;
+                self.rows.post(rank, [update, position.index as u64], rows.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the current batch's rows from their owners.
+    pub fn receive(&self, step: &mut Step<'_>) -> Result<()> {
+        let tag = self.tag_of_batch(step);
+        let answers = step.wait(Phase::WaitForRanks, || self.rows.take(tag))?;
+        for (owner, rows) in answers.iter().enumerate() {
+            step.timed(Phase::Pull, |step| step.scope.accept_rows(owner, rows.view()));
+        }
+        Ok(())
+    }
+}
