@@ -37,33 +37,17 @@
 
 #![forbid(unsafe_code)]
 
-mod builder;
-mod cancel_handle;
-mod check;
-mod checkpoint;
 pub mod collective;
 mod config;
-mod datasets;
-mod desc;
-mod footprint;
-pub mod heter;
-mod history;
-mod inputs;
-mod job;
-pub mod lifecycle;
-mod lint;
-mod model;
-mod output;
-mod predictor;
+
 mod report;
+
+mod store;
+
+mod predict;
 mod trainer;
 
-pub use builder::TrainerBuilder;
-pub use cancel_handle::CancelHandle;
-pub use check::CheckReport;
-pub use checkpoint::CheckpointDesc;
-pub use desc::{EvalDesc, TrainerDesc, TrainerOptions};
-pub use model::{ExportFormat, SavedModel};
+pub use config::{CheckpointDesc, EvalDesc, TrainerDesc, TrainerOptions};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
@@ -80,9 +64,10 @@ pub use oxteam_engine::{
     Scope, Step, TableDesc, WhenFull,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
-pub use predictor::{Predictor, PredictorBuilder};
+pub use predict::{Predictor, PredictorBuilder};
 pub use report::{EpochEvent, Metrics, Report};
-pub use trainer::MultiTrainer;
+pub use store::{ExportFormat, SavedModel};
+pub use trainer::{CancelHandle, CheckReport, MultiTrainer, TrainerBuilder, heter, lifecycle};
 
 /// Compiles and runs the Rust examples of the manual.
 #[cfg(doctest)]

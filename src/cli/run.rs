@@ -100,7 +100,7 @@ fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
     let cluster = options
         .mpi_size
         .is_none()
-        .then(|| Cluster::launched_within(options.patience()))
+        .then(|| Cluster::launched_within(options.rank_timeout()))
         .transpose()?
         .filter(|cluster| cluster.size() > 1);
     let Some(cluster) = cluster else { return run_rank(args, mode, desc?, None) };
@@ -109,7 +109,7 @@ fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
         cluster
             .private_group(
                 "the end of the job",
-                &GroupOptions::default().timeout(options.patience()),
+                &GroupOptions::default().timeout(options.rank_timeout()),
             )
             .map(drop)
     };

@@ -1,109 +1,25 @@
-//! From a TOML file and `--set` overrides to a `TrainerDesc`.
+//! The description of a run: its sections, and reading, checking, comparing and printing it.
 
-mod keys;
-mod lookalikes;
+mod confusables;
+mod desc;
+mod flat;
+mod lint;
 mod optimizer;
+mod options;
 mod overrides;
+mod parse;
 mod print;
-mod record;
+mod resolved;
+mod sections;
 mod text;
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-
-use oxteam_base::IoContext;
-use oxteam_base::config::from_table;
-use oxteam_base::stream::{STDIN, scheme_of};
-use toml::{Table, Value};
-
-pub(crate) use self::keys::Keys;
-use self::overrides::Override;
-pub(crate) use self::print::print;
-pub(crate) use self::record::{resolved, write_resolved};
-pub(crate) use self::text::ConfigText;
-use crate::{Error, Result, TrainerDesc};
-
-/// The keys that hold a path or a list of them.
-const PATH_KEYS: [(&str, &str); 6] = [
-    ("dataset", "files"),
-    ("dataset", "rejects"),
-    ("eval", "files"),
-    ("trainer", "output"),
-    ("trainer", "init_from"),
-    ("dump", "path"),
-];
-
-pub(crate) fn read(path: &Path, overrides: &[String]) -> Result<TrainerDesc> {
-    let bytes = std::fs::read(path)
-        .map_err(|error| Error::config(error.to_string()))
-        .cannot("read the config", path)?;
-    let text = String::from_utf8(bytes)
-        .map_err(|_| Error::config("it is not UTF-8 text; save it as UTF-8"));
-    parse(path, &text.cannot("read the config", path)?, overrides)
-}
-
-pub(crate) fn parse(path: &Path, text: &str, overrides: &[String]) -> Result<TrainerDesc> {
-    let mut source = ConfigText::new(path, text);
-    let mut table = source.parse()?;
-    rebase_paths(&mut table, path.parent().unwrap_or(Path::new("")))?;
-    let mut overrides: Vec<Override> =
-        overrides.iter().map(|text| Override::parse(text)).collect::<Result<_>>()?;
-    loop {
-        let mut changed = table.clone();
-        source.overrides.clear();
-        for change in &overrides {
-            source.overrides.push((change.apply(&mut changed)?, change.text.clone()));
-        }
-        let error = match optimizer::complete(changed).and_then(from_table::<TrainerDesc>) {
-            Ok(desc) => return Ok(TrainerDesc { text: Some(Arc::new(source)), ..desc }),
-            Err(error) => error,
-        };
-        // `dump.filename=2024` is TOML, but means a string; `dataset.files=a.txt` means a list.
-        let at_fault =
-            source.overrides.iter().rposition(|(key, _)| Some(key.as_str()) == error.key());
-        let error = source.annotate(error);
-        at_fault.map_or(Err(error.clone()), |index| overrides[index].reinterpret(error))?;
-    }
-}
-
-fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
-    let rebase = |value: &mut Value| {
-        if let Value::String(path) = value
-            && !["", STDIN].contains(&path.as_str())
-            && scheme_of(Path::new(path)).is_none()
-        {
-            let joined = join(folder, Path::new(path)).into_os_string().into_string();
-            *path = joined.map_err(|_| {
-                Error::config(format!("the config's folder {} is not UTF-8", folder.display()))
-            })?;
-        }
-        Ok(())
-    };
-    for (section, key) in PATH_KEYS {
-        match table.get_mut(section).and_then(|section| section.get_mut(key)) {
-            Some(Value::Array(paths)) => paths.iter_mut().try_for_each(rebase),
-            Some(path) if key != "files" => rebase(path),
-            _ => Ok::<_, Error>(()),
-        }?;
-    }
-    Ok(())
-}
-
-/// As a person would write it: `configs` and `../out` give `out`, unless `configs` is a link.
-fn join(mut folder: &Path, mut path: &Path) -> PathBuf {
-    while let (Ok(rest), Some(_), Some(parent)) =
-        (path.strip_prefix(".."), folder.file_name(), folder.parent())
-        && !folder.is_symlink()
-    {
-        (folder, path) = (parent, rest);
-    }
-    let joined = folder.join(path);
-    match joined.to_str() {
-        Some("") => ".".into(),
-        Some(STDIN) => Path::new(".").join(STDIN),
-        _ => joined,
-    }
-}
+pub use self::desc::TrainerDesc;
+pub(crate) use self::flat::FlatConfig;
+pub(crate) use self::lint::config_warnings;
+pub use self::options::{StageDesc, TrainerOptions};
+pub(crate) use self::parse::parse_config;
+pub(crate) use self::resolved::{resolved_config, write_resolved};
+pub use self::sections::{CheckpointDesc, EvalDesc};
 
 /// The names and indices of a key such as `model.layers[2].units`.
 fn segments(key: &str) -> impl Iterator<Item = &str> {

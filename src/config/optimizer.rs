@@ -1,9 +1,10 @@
 //! An `[optimizer]` section that only changes the preset's.
 
 use oxteam_base::config::from_table;
+use oxteam_base::{Error, Result};
 use toml::{Table, Value};
 
-use crate::{Error, Result, TrainerDesc};
+use super::desc::TrainerDesc;
 
 const RATE: &str = "learning_rate";
 

@@ -1,10 +1,9 @@
 //! `--set section.key=VALUE`.
 
-use oxteam_base::names;
+use oxteam_base::{Error, Result, names};
 use toml::{Table, Value};
 
 use super::segments;
-use crate::{Error, Result};
 
 pub(super) struct Override {
     /// As it was given.

@@ -1,14 +1,15 @@
 //! A description as TOML that is meant to be read and edited.
 
+use oxteam_base::{Error, Result};
 use toml::{Table, Value};
 
-use crate::{Error, Result, TrainerDesc};
+use super::desc::TrainerDesc;
 
 /// These keys come first, in this order.
 const LEADING: [&str; 7] = ["name", "op", "inputs", "type", "learning_rate", "loss", "outputs"];
 
 /// The sections of these names that it has. Each slot, table, layer and metric is on a line of its own.
-pub(crate) fn print(desc: &TrainerDesc, names: &[&str]) -> Result<String> {
+pub(crate) fn print_sections(desc: &TrainerDesc, names: &[&str]) -> Result<String> {
     let (all, mut lines) = (Table::try_from(desc).map_err(Error::other)?, Vec::new());
     for (name, table) in names.iter().filter_map(|name| Some((name, all.get(*name)?.as_table()?))) {
         lines.push(format!("\n[{name}]"));

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use oxteam_base::{Error, Result};
 use toml::de::{DeTable, DeValue};
 
-use super::{lookalikes, segments};
-use crate::{Error, Result};
+use super::{confusables, segments};
 
 #[derive(Debug)]
 pub(crate) struct ConfigText {
@@ -29,7 +29,7 @@ impl ConfigText {
         self.text.parse().map_err(|error: toml::de::Error| {
             let span = error.span().unwrap_or(0..0);
             let (problem, span) = self
-                .lookalike_at_fault(span.start)
+                .confusable_at_fault(span.start)
                 .unwrap_or((error.message().trim().to_owned(), span));
             Error::config(format!("the config is not valid TOML: {problem}"))
                 .with_excerpt(self.excerpt(span))
@@ -38,14 +38,14 @@ impl ConfigText {
 
     /// What to say of a look-alike, and its place, if one causes the syntax error at `at`: with
     /// that character alone left in its line, the line is wrong, and with none it is right.
-    fn lookalike_at_fault(&self, at: usize) -> Option<(String, Range<usize>)> {
+    fn confusable_at_fault(&self, at: usize) -> Option<(String, Range<usize>)> {
         let at = self.text.floor_char_boundary(at);
         let start = self.text[..at].rfind('\n').map_or(0, |end| end + 1);
         let line = self.text[start..].lines().next()?;
         let is_right = |kept: Option<usize>| {
             let mut text = self.text[..start].to_owned();
             for (place, c) in line.char_indices() {
-                match lookalikes::plain(c) {
+                match confusables::plain(c) {
                     Some(plain) if kept != Some(place) => text += plain,
                     _ => text.push(c),
                 }
@@ -59,9 +59,9 @@ impl ConfigText {
         if !is_right(None) {
             return None;
         }
-        let mut odd = line.char_indices().filter(|(_, c)| lookalikes::plain(*c).is_some());
+        let mut odd = line.char_indices().filter(|(_, c)| confusables::plain(*c).is_some());
         let (place, c) = odd.find(|(place, _)| !is_right(Some(*place)))?;
-        Some((lookalikes::advice(c), start + place..start + place + c.len_utf8()))
+        Some((confusables::advice(c), start + place..start + place + c.len_utf8()))
     }
 
     /// Shows where the error's key was set: in an override, or on a line.
@@ -77,12 +77,12 @@ impl ConfigText {
         };
         match (self.overrides.iter().rfind(|(overridden, _)| to_blame(overridden)), span) {
             (Some((_, given)), _) => {
-                error.with_excerpt(format!("  --> --set {given}{}", lookalikes::note(given)))
+                error.with_excerpt(format!("  --> --set {given}{}", confusables::note(given)))
             }
             (None, Some(span)) => {
                 let marked = self.text.get(span.clone()).and_then(|text| text.lines().next());
                 error.with_excerpt(
-                    self.excerpt(span) + &lookalikes::note(marked.unwrap_or_default()),
+                    self.excerpt(span) + &confusables::note(marked.unwrap_or_default()),
                 )
             }
             (None, None) => error.with_excerpt(format!("  --> {}", self.path.display())),

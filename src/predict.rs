@@ -1,0 +1,310 @@
+//! Scoring rows with a saved model.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxteam_base::config::require;
+use oxteam_base::stream::StorageDesc;
+use oxteam_base::{
+    Batch, Cancel, Dtype, Error, ErrorKind, Monitor, Pool, Result, Tensor, ValueType, catch_panic,
+    names, run_scoped,
+};
+use oxteam_dataset::{
+    Dataset, DatasetDesc, InputCheck, InputProfile, Observer, OnBadRow, Part, Row, Schema,
+    Settings, Shuffle, Source,
+};
+use oxteam_dump::Chunk;
+use oxteam_engine::{
+    Half, LayerSetup, Op, OpRegistry, Plan, RootScope, Scope, ValueId, builtin_ops,
+};
+use parking_lot::{Mutex, RwLock};
+
+use crate::config::{TrainerDesc, parse_config};
+use crate::report::{enforce_strict, no_profile_error, truncate_warnings};
+use crate::store::SavedModel;
+
+/// A saved model in memory, which any number of threads can score rows with on the CPU.
+///
+/// It never changes: an id that a growing table has not met gives zeros.
+pub struct Predictor {
+    schema: Schema,
+    storage: StorageDesc,
+    pool: Pool,
+    root: Arc<RootScope>,
+    plan: Arc<Plan>,
+    outputs: Vec<ValueId>,
+    /// One for each call that has been in progress at a time.
+    idle: Mutex<Vec<Scope>>,
+    trained: InputProfile,
+    /// Of the rows since the last [`take_input_check`](Self::take_input_check).
+    recent: RwLock<RecentRows>,
+    strict: bool,
+}
+
+struct RecentRows {
+    observer: Observer,
+    calls: AtomicU64,
+    rows: AtomicU64,
+}
+
+impl RecentRows {
+    fn new(schema: &Schema, trained: &InputProfile) -> Self {
+        let observer = Observer::new(schema, trained, |_| !trained.is_empty());
+        Self { observer, calls: AtomicU64::new(0), rows: AtomicU64::new(0) }
+    }
+}
+
+oxteam_base::opaque_debug!(Predictor);
+
+/// Loads a [`Predictor`] with more than its defaults. [`Predictor::builder`] makes one.
+#[must_use]
+pub struct PredictorBuilder {
+    path: PathBuf,
+    outputs: Vec<String>,
+    overrides: Vec<String>,
+    ops: OpRegistry,
+    strict: bool,
+}
+
+oxteam_base::opaque_debug!(PredictorBuilder);
+
+impl PredictorBuilder {
+    /// Gives these of the model's layers, in the place of its `outputs`.
+    pub fn outputs(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { outputs: layers.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Overrides a key of `[dataset]` or `[storage]`, as `--set` does, for files that are laid
+    /// out otherwise than the training's.
+    pub fn set(mut self, change: impl Into<String>) -> Self {
+        self.overrides.push(change.into());
+        self
+    }
+
+    /// Makes [`Predictor::predict_files`] fail, and not only warn, if a column is far from what the
+    /// model was trained on.
+    pub fn strict(self, strict: bool) -> Self {
+        Self { strict, ..self }
+    }
+
+    /// Registers an op that the model was trained with, as [`TrainerBuilder::op`](crate::TrainerBuilder::op) does.
+    pub fn op<O: Op>(
+        mut self,
+        name: &str,
+        setup: impl Fn(&mut LayerSetup<'_>) -> Result<(O, ValueType)> + Send + Sync + 'static,
+    ) -> Self {
+        self.ops.add(name, setup);
+        self
+    }
+
+    /// Verifies the files and reads the weights.
+    pub fn build(self) -> Result<Predictor> {
+        let saved = SavedModel::open(&self.path)?;
+        let mut inference = saved.inference(&self.outputs)?;
+        if inference.model.outputs.is_empty() {
+            return Err(Error::config(
+                "the model was trained without model.outputs; name the layers to give, as with --outputs",
+            ));
+        }
+        let TrainerDesc { dataset, storage, .. } = self.scoring_layout(inference.dataset)?;
+        inference.dataset = dataset;
+
+        let pool = Pool::default();
+
+        let (schema, program, root) = inference.load(&saved, &self.ops, None, &pool)?;
+        let find = |name: &str| {
+            program.find(name).ok_or_else(|| Error::data(format!("the model has no `{name}`")))
+        };
+        let outputs = names::resolve(&inference.model.outputs, "outputs", find)?;
+        let plan = Plan::new(&root, false, &[], &outputs)?;
+        let trained = saved.inputs()?.merged().before;
+        if self.strict && trained.is_empty() {
+            return Err(no_profile_error());
+        }
+        Ok(Predictor {
+            recent: RwLock::new(RecentRows::new(&schema, &trained)),
+            schema,
+            storage,
+            pool,
+            root,
+            plan,
+            outputs,
+            idle: Mutex::default(),
+            trained,
+            strict: self.strict,
+        })
+    }
+
+    /// The saved layout of the rows with the overrides applied, set to read every row in order.
+    fn scoring_layout(&self, saved: DatasetDesc) -> Result<TrainerDesc> {
+        let is_about_files =
+            |change: &&String| change.starts_with("dataset.") || change.starts_with("storage.");
+        if let Some(change) = self.overrides.iter().find(|change| !is_about_files(change)) {
+            return Err(Error::config(format!(
+                "{change}: only keys of dataset and storage can be set for scoring"
+            )));
+        }
+        let merges = saved.merge_by_lineid;
+        let layout =
+            saved.shuffle(Shuffle::None).interleave(1).on_bad_row(OnBadRow::Fail).in_memory(merges);
+        let text = toml::to_string(&TrainerDesc::new(layout)).map_err(Error::other)?;
+        let desc = parse_config(Path::new("the model's layout"), &text, &self.overrides)?;
+        require(
+            desc.dataset.shuffle == Shuffle::None,
+            "dataset.shuffle",
+            "scores come in the order of the rows; leave it out",
+        )?;
+        desc.storage.check().map_err(|error| error.at("storage"))?;
+        Ok(desc)
+    }
+}
+
+impl Predictor {
+    /// Loads a model folder or a checkpoint.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::builder(path).build()
+    }
+
+    /// For other outputs, another layout of files, or ops of the application's own.
+    pub fn builder(path: impl AsRef<Path>) -> PredictorBuilder {
+        PredictorBuilder {
+            path: path.as_ref().to_owned(),
+            outputs: Vec::new(),
+            overrides: Vec::new(),
+            ops: builtin_ops(),
+            strict: false,
+        }
+    }
+
+    /// The slots that each [`Row`] must have, in order. Labels are not among them.
+    pub fn inputs(&self) -> impl Iterator<Item = &str> {
+        self.schema.used_names()
+    }
+
+    /// The layers that [`predict`](Self::predict) gives, in order.
+    pub fn outputs(&self) -> impl Iterator<Item = &str> {
+        self.outputs.iter().map(|id| self.plan.program().name(*id))
+    }
+
+    /// Each output, with a row for each of `rows`. Their numbers are as a file would have them,
+    /// before any transform. A bad row is an error that gives its place, from 1.
+    pub fn predict(&self, rows: &[Row]) -> Result<Vec<Tensor>> {
+        let idle = self.idle.lock().pop();
+        let mut scope = idle.map_or_else(|| Scope::new(&self.root, &self.plan, 0), Ok)?;
+        let fill = |batch: &mut Batch| {
+            self.schema.fill(rows, batch)?;
+            let recent = self.recent.read();
+            let calls = recent.calls.fetch_add(1, Ordering::Relaxed);
+            let before = recent.rows.fetch_add(rows.len() as u64, Ordering::Relaxed);
+            recent.observer.note_rows(rows, batch, (calls, before));
+            Ok(true)
+        };
+        let scored = catch_panic(|| self.score(&mut scope, fill)).map(|_| {
+            let empty = |id: &ValueId| Tensor::empty(self.plan.program().value_type(*id));
+            self.outputs
+                .iter()
+                .map(|id| if rows.is_empty() { empty(id) } else { scope.value(*id).clone() })
+                .collect()
+        });
+        // A panic may have left its buffers half moved.
+        if !scored.as_ref().is_err_and(|error| error.kind() == ErrorKind::Panic) {
+            self.idle.lock().push(scope);
+        }
+        scored
+    }
+
+    /// How the rows that were scored since the last call compare with the training's. It is empty
+    /// for a model that has no profile of its inputs.
+    pub fn take_input_check(&self) -> InputCheck {
+        let fresh = RecentRows::new(&self.schema, &self.trained);
+        let RecentRows { observer, .. } = std::mem::replace(&mut *self.recent.write(), fresh);
+        observer.check(&observer.take_profile(), &|_| None)
+    }
+
+    /// Scores files on all cores, and writes a line for each row, in order: any ins_id and then the
+    /// outputs' values, between tabs. Returns the number of lines. At the end it logs a warning for
+    /// each column that is far from the training's.
+    pub fn predict_files(
+        &self,
+        files: impl IntoIterator<Item = impl Into<PathBuf>>,
+        mut out: impl Write + Send,
+    ) -> Result<u64> {
+        self.score_files(files.into_iter().map(Into::into).collect(), &mut out)
+    }
+
+    fn score_files(&self, files: Vec<PathBuf>, out: &mut (dyn Write + Send)) -> Result<u64> {
+        let program = self.plan.program();
+        if let Some(id) =
+            self.outputs.iter().find(|id| program.value_type(**id).dtype() != Dtype::F32)
+        {
+            return Err(Error::config(format!(
+                "`{}` holds ids, and only floats are printed; for a key beside each score, make its column the ins_id",
+                program.name(*id)
+            )));
+        }
+        let (storage, pool, cancel) = (self.storage.clone(), self.pool.clone(), Cancel::default());
+        let settings = Settings { storage, pool, ..Settings::default() };
+        let mut dataset = Dataset::new(self.schema.clone(), Source::Files, settings)
+            .with_source(Source::Files, files);
+        dataset.prepare(Part::All, 1, &cancel).map_err(Error::without_key)?;
+        let RecentRows { observer, .. } = RecentRows::new(&self.schema, &self.trained);
+        let pass = dataset.open(0, &cancel)?.observed_by(Some(&observer));
+        // The next batch to be written, and the rows so far.
+        let (turn, out) = (Monitor::new((0, 0), &cancel), Mutex::new(out));
+        let cannot_write =
+            |error: std::io::Error| Error::from(error).context("cannot write the predictions");
+        let work = || {
+            let (mut scope, mut reader, mut lines) =
+                (Scope::new(&self.root, &self.plan, 0)?, pass.reader(), Chunk::default());
+            while self.score(&mut scope, |batch| reader.read(batch))? {
+                self.format_lines(&scope, &mut lines);
+                drop(turn.wait_until(|(next, _)| *next == scope.batch().number)?);
+                // Whoever writes to a pipe may be waiting for these lines.
+                let mut out = out.lock();
+                out.write_all(lines.bytes()).and_then(|()| out.flush()).map_err(cannot_write)?;
+                turn.update(|(next, rows)| {
+                    (*next, *rows) = (*next + 1, *rows + scope.rows() as u64)
+                });
+            }
+            Ok(())
+        };
+        run_scoped(&cancel, "predictor", (0..self.schema.readers()).map(|_| work))?;
+        let rows = turn.update(|(_, rows)| *rows);
+        if let skipped @ 1.. = pass.finish(rows)?.skipped() {
+            tracing::warn!("{skipped} bad row(s) were skipped, and have no line");
+        }
+        drop(pass);
+        let seen = observer.take_profile();
+        let check = observer.check(&seen, &|origin| dataset.reread(origin, &cancel));
+        self.recent.read().observer.absorb(&observer, &seen);
+        let warnings = truncate_warnings(check.warnings);
+        enforce_strict(self.strict, &warnings)?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(rows)
+    }
+
+    /// Replaces `lines` with one for each row of the scope's batch.
+    fn format_lines(&self, scope: &Scope, lines: &mut Chunk) {
+        lines.clear();
+        for row in 0..scope.rows() {
+            let outputs = self.outputs.iter().map(|id| scope.value(*id));
+            let values = outputs.map(|tensor| &tensor.floats()[tensor.row_range(row)]);
+            lines.push_cells(self.schema.desc().has_ins_id().then(|| scope.ins_id(row)), values);
+        }
+    }
+
+    /// Runs the model on the batch that `read` makes, if it makes one.
+    fn score(
+        &self,
+        scope: &mut Scope,
+        read: impl FnOnce(&mut Batch) -> Result<bool>,
+    ) -> Result<bool> {
+        let loaded = scope.load(read)?;
+        if loaded && scope.rows() > 0 {
+            scope.pull().and_then(|()| scope.compute(Half::Both, None, None))?;
+        }
+        Ok(loaded)
+    }
+}

@@ -1,0 +1,178 @@
+//! What a training run has measured: `metrics.jsonl`, TensorBoard's events, and `report.html`.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, BufWriter, IntoInnerError, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use indexmap::IndexMap;
+use oxteam_base::{Error, IoContext, Result};
+use oxteam_engine::TableSize;
+use serde::{Deserialize, Serialize};
+
+use super::Metrics;
+use super::page::{Summary, render_page};
+use super::tensorboard::EventFile;
+use super::thinned::ThinnedHistory;
+
+const LINES: &str = "metrics.jsonl";
+const PAGE: &str = "report.html";
+
+/// The rows that a record is about.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum RecordKind {
+    /// Training, since the last window.
+    Window,
+    /// Training, over a whole epoch.
+    Epoch,
+    /// All held-out rows.
+    Eval,
+}
+
+impl RecordKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Window => "window",
+            Self::Epoch => "epoch",
+            Self::Eval => "eval",
+        }
+    }
+}
+
+/// A line of `metrics.jsonl`.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Record {
+    pub over: RecordKind,
+    /// From 1.
+    pub epoch: usize,
+    /// Of training so far.
+    pub batches: u64,
+    /// Seconds since 1970.
+    pub time: f64,
+    pub rows: u64,
+    pub rows_per_s: Option<f64>,
+    /// Of a window: the mean number of other batches' updates between a batch's pull and its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub staleness: Option<f64>,
+    /// Of a window: the mean number of batches in an update of the layers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group_size: Option<f64>,
+    /// The loss, and then the metrics in the model's order. One that is undefined is `None`.
+    pub metrics: IndexMap<String, Option<f64>>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub tables: BTreeMap<String, TableSize>,
+}
+
+impl Record {
+    pub fn new(
+        over: RecordKind,
+        (epoch, batches): (usize, u64),
+        metrics: &Metrics,
+        seconds: f64,
+    ) -> Self {
+        let finite = |value: f64| value.is_finite().then_some(value);
+        let values = metrics.loss.map(|loss| ("loss", loss)).into_iter().chain(metrics.iter());
+        Self {
+            over,
+            epoch: epoch + 1,
+            batches,
+            time: unix_time(),
+            rows: metrics.rows,
+            rows_per_s: finite((metrics.rows as f64 / seconds).round()),
+            staleness: None,
+            group_size: None,
+            metrics: values.map(|(name, value)| (name.to_owned(), finite(value))).collect(),
+            tables: BTreeMap::new(),
+        }
+    }
+
+    pub fn get(&self, name: &str) -> Option<f64> {
+        *self.metrics.get(name)?
+    }
+
+    pub fn to_metrics(&self) -> Metrics {
+        let values = self.metrics.iter().filter(|(name, _)| *name != "loss");
+        let values = values.map(|(name, value)| (name.clone(), value.unwrap_or(f64::NAN)));
+        Metrics::from_parts(self.rows, self.get("loss"), values.collect())
+    }
+}
+
+/// The files of one output folder.
+pub(crate) struct History {
+    folder: PathBuf,
+    lines: File,
+    events: EventFile,
+    thinned: ThinnedHistory,
+    /// The records in the files.
+    pub count: usize,
+}
+
+impl History {
+    /// Goes on after the first `count` records of an earlier run, as far as they are
+    /// still there. An older page goes, as it is another run's.
+    pub fn open(folder: &Path, count: usize, resumes: bool) -> Result<Self> {
+        fs::create_dir_all(folder).cannot("create", folder)?;
+        let _ = fs::remove_file(folder.join(PAGE));
+        let earlier = || {
+            let lines = File::open(folder.join(LINES))
+                .into_iter()
+                .flat_map(|file| BufReader::new(file).lines());
+            lines
+                .map_while(|line| serde_json::from_slice::<Record>(line.ok()?.as_bytes()).ok())
+                .take(count)
+        };
+        let (mut thinned, mut count, mut last) =
+            (ThinnedHistory::default(), 0, resumes.then_some(0));
+        let carry_over = |record: Record| {
+            (count, last) = (count + 1, Some(record.batches));
+            line_of(&record).inspect(|_| thinned.push(record))
+        };
+        let lines = replace(&folder.join(LINES), earlier().map(carry_over))?;
+        let events = EventFile::open(folder, earlier(), last)?;
+        Ok(Self { folder: folder.to_owned(), lines, events, thinned, count })
+    }
+
+    pub fn push(&mut self, record: Record) -> Result<()> {
+        self.lines.write_all(&line_of(&record)?).cannot("write", &self.folder.join(LINES))?;
+        self.events.push(&record)?;
+        self.thinned.push(record);
+        self.count += 1;
+        Ok(())
+    }
+
+    /// Returns the page's path.
+    pub fn write_page(&self, summary: &Summary<'_>) -> Result<PathBuf> {
+        let path = self.folder.join(PAGE);
+        replace(&path, [Ok(render_page(summary, &self.thinned.records()).into_bytes())])
+            .map(|_| path)
+    }
+}
+
+/// In seconds since 1970.
+pub(super) fn unix_time() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_millis() as f64 / 1e3)
+}
+
+fn line_of(record: &Record) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string(record).map_err(Error::other)? + "\n").into_bytes())
+}
+
+/// A reader, or a run that resumes after a crash, finds the old content or the new.
+pub(super) fn replace(
+    path: &Path,
+    pieces: impl IntoIterator<Item = Result<Vec<u8>>>,
+) -> Result<File> {
+    let staging = path.with_file_name(".history.new");
+    let attempt = || -> Result<File> {
+        let mut file = BufWriter::new(File::create(&staging)?);
+        for piece in pieces {
+            file.write_all(&piece?)?;
+        }
+        let file = file.into_inner().map_err(IntoInnerError::into_error)?;
+        fs::rename(&staging, path)?;
+        Ok(file)
+    };
+    attempt().inspect_err(|_| _ = fs::remove_file(&staging)).cannot("write", path)
+}

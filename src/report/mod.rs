@@ -1,0 +1,154 @@
+//! What a run reports: its metrics for the caller, and its history and HTML page on disk.
+
+mod chart;
+mod drift;
+mod history;
+mod page;
+mod tensorboard;
+mod thinned;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use oxteam_base::Result;
+use oxteam_engine::{Program, RootScope, Stats};
+use oxteam_workers::Profile;
+use serde::ser::{Serialize, SerializeMap, Serializer};
+
+pub(crate) use self::drift::{enforce_strict, no_profile_error, truncate_warnings};
+pub(crate) use self::history::{History, Record, RecordKind};
+pub(crate) use self::page::{Calibration, Summary};
+
+/// The loss, metrics and accumulators of one pass over a dataset, merged over its workers.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// The rows that they cover.
+    pub rows: u64,
+    /// The mean loss per row, if the model has a loss.
+    pub loss: Option<f64>,
+    values: Vec<(String, f64)>,
+}
+
+impl Metrics {
+    /// Of the `dealt` rows, negative sampling may have left some out.
+    pub(crate) fn new(dealt: u64, stats: &mut Stats, program: &Program) -> Self {
+        let rows = if program.loss().is_some() { stats.rows() } else { dealt };
+        Self { rows, loss: stats.loss(), values: stats.named_values(program) }
+    }
+
+    pub(crate) fn from_parts(rows: u64, loss: Option<f64>, values: Vec<(String, f64)>) -> Self {
+        Self { rows, loss, values }
+    }
+
+    /// A metric or accumulator. It is NaN where it is undefined, as AUC is on a single class.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
+    }
+
+    /// The model's metrics in their order, then the accumulators by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.values.iter().map(|(name, value)| (name.as_str(), *value))
+    }
+}
+
+impl fmt::Display for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} rows", self.rows)?;
+        let mut values = self.loss.map(|loss| ("loss", loss)).into_iter().chain(self.iter());
+        values.try_for_each(|(name, value)| match value {
+            _ if value.is_nan() => write!(f, ", {name} undefined"),
+            _ if value != 0.0 && !(1e-3..1e15).contains(&value.abs()) => {
+                write!(f, ", {name} {value:.3e}")
+            }
+            _ => write!(f, ", {name} {value:.5}"),
+        })
+    }
+}
+
+impl Serialize for Metrics {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut map = serializer.serialize_map(None)?;
+        map.serialize_entry("rows", &self.rows)?;
+        map.serialize_entry("loss", &self.loss)?;
+        self.iter().try_for_each(|(name, value)| map.serialize_entry(name, &value))?;
+        map.end()
+    }
+}
+
+/// The outcome of a run, which after a resume includes what came before. It serialises to the line that `--json` prints.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// Rows read over all epochs: always those used, skipped and sampled out.
+    pub rows_read: u64,
+    /// Rows that went through the model, on their own or merged into another.
+    pub rows_used: u64,
+    /// Bad rows.
+    pub rows_skipped: u64,
+    /// The bad rows, by what was wrong with them.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub skipped_by_reason: BTreeMap<String, u64>,
+    /// Negatives that `model.negative_sampling` left out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rows_sampled_out: u64,
+    /// Lines that this run dumped.
+    pub dump_lines: u64,
+    /// From the first read to the last dump byte, without set-up, evaluation and saving.
+    pub seconds: f64,
+    /// Rows used, or sampled out, per second.
+    pub rows_per_s: f64,
+    /// The last epoch on the dataset, in training and in a forward-only run alike.
+    pub train: Metrics,
+    /// The evaluation after the last epoch.
+    pub eval: Option<Metrics>,
+    /// With `eval.patience`, the evaluation of the model that is saved.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best: Option<Metrics>,
+    /// Whether that patience ran out.
+    #[serde(skip_serializing_if = "is_default")]
+    pub stopped_early: bool,
+    /// Columns that are unlike what the model was trained on, and signs that it has learnt
+    /// nothing, each with its likely cause.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+    /// The page of the run's curves.
+    #[serde(skip)]
+    pub page_path: Option<PathBuf>,
+    /// The folder of the dump.
+    #[serde(skip)]
+    pub dump_path: Option<PathBuf>,
+    /// The file that bad rows went to; of several ranks', the first.
+    #[serde(skip)]
+    pub rejects_path: Option<PathBuf>,
+    /// The folder of the saved model.
+    #[serde(skip)]
+    pub model_path: Option<PathBuf>,
+    /// The folder of the run's newest checkpoint.
+    #[serde(skip)]
+    pub checkpoint_path: Option<PathBuf>,
+    /// Where the time went, with `trainer.debug`.
+    #[serde(skip)]
+    pub profile: Option<Profile>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// An epoch that has just ended, and been evaluated.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct EpochEvent<'a> {
+    /// The epoch, from 0.
+    pub epoch: usize,
+    /// Its duration, without the evaluation.
+    pub seconds: f64,
+    /// Its loss and metrics.
+    pub train: &'a Metrics,
+    /// The evaluation that followed it.
+    pub eval: Option<&'a Metrics>,
+    /// The parameters, which no worker is changing now.
+    pub root: &'a RootScope,
+}

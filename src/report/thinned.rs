@@ -1,0 +1,57 @@
+//! As much of a history as its page can show, so that memory does not grow with a run's length.
+
+use super::history::Record;
+
+/// Of each kind. At least half as many are kept, which are as many as a chart's line has.
+const MOST_RECORDS: usize = 800;
+
+/// Of each kind of record, every so many and the last.
+#[derive(Default)]
+pub(super) struct ThinnedHistory([Kind; 3]);
+
+#[derive(Default)]
+struct Kind {
+    /// Each with its number among its kind.
+    kept: Vec<(usize, Record)>,
+    halvings: u32,
+}
+
+impl ThinnedHistory {
+    pub fn push(&mut self, record: Record) {
+        let Kind { kept, halvings } = &mut self.0[record.over as usize];
+        let number = kept.last().map_or(0, |(last, _)| last + 1);
+        *halvings += u32::from(number == MOST_RECORDS << *halvings);
+        kept.retain(|(number, _)| number.is_multiple_of(1 << *halvings));
+        kept.push((number, record));
+    }
+
+    /// In the order of their batches.
+    pub fn records(&self) -> Vec<Record> {
+        let kept = self.0.iter().flat_map(|kind| &kind.kept);
+        let mut records: Vec<Record> = kept.map(|(_, record)| record.clone()).collect();
+        records.sort_by_key(|record| record.batches);
+        records
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::report::Metrics;
+    use crate::report::history::RecordKind;
+
+    #[test]
+    fn a_long_history_is_thinned_evenly_and_keeps_its_ends_and_its_rare_records() {
+        let (mut thinned, metrics) =
+            (ThinnedHistory::default(), Metrics::from_parts(1, None, Vec::new()));
+        for batch in 0..5000 {
+            thinned.push(Record::new(RecordKind::Window, (0, batch), &metrics, 1.0));
+            if batch == 1001 {
+                thinned.push(Record::new(RecordKind::Eval, (0, batch), &metrics, 1.0));
+            }
+        }
+        let mut expected: Vec<u64> = (0..5000).step_by(8).chain([1001, 4999]).collect();
+        expected.sort_unstable();
+        assert_eq!(thinned.records().iter().map(|it| it.batches).collect::<Vec<_>>(), expected);
+    }
+}

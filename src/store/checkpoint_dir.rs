@@ -1,0 +1,151 @@
+//! The folder of a run's checkpoints, which are numbered in the order of their taking.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fs;
+use std::io::ErrorKind::{NotADirectory, NotFound};
+use std::path::{Path, PathBuf};
+
+use oxteam_base::{ErrorKind, IoContext, Result};
+
+use super::deltas::{RETIRED, dependent_of, path_to_base, sibling_name};
+use super::folder::{remove_folder, remove_leftover};
+use crate::config::TrainerOptions;
+
+const PREFIX: &str = "checkpoint-";
+
+pub(crate) struct CheckpointDir {
+    pub folder: PathBuf,
+    /// Of each checkpoint that has been read, the number of its base if that is here too.
+    bases: HashMap<u64, Option<u64>>,
+}
+
+impl CheckpointDir {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, bases: HashMap::new() }
+    }
+
+    /// `OUTPUT/checkpoints`, if the run has an output folder.
+    pub fn of(options: &TrainerOptions) -> Option<Self> {
+        Some(Self::new(options.output.as_ref()?.join("checkpoints")))
+    }
+
+    /// The oldest first.
+    pub fn list(&self) -> Result<Vec<PathBuf>> {
+        let listed = self.entries()?.into_iter().filter(|(_, path)| path.extension().is_none());
+        Ok(listed.map(|(_, path)| path).collect())
+    }
+
+    /// After any that is there, whole or not.
+    pub fn next_name(&self) -> Result<String> {
+        let last = self.entries()?.last().map_or(0, |(number, _)| *number);
+        Ok(format!("{PREFIX}{:06}", last.saturating_add(1)))
+    }
+
+    /// Removes all but the newest `keep` and their bases. The run does not depend on that, so a
+    /// failure is a warning.
+    pub fn prune(&mut self, keep: usize) {
+        if let Err(error) = self.remove_older(keep) {
+            tracing::warn!("{error}; the older checkpoint stays for now");
+        }
+    }
+
+    /// Takes every checkpoint off the list.
+    pub fn clear(&mut self) -> Result<()> {
+        self.remove_older(0)
+    }
+
+    /// Deltas go before their bases. One that another folder's delta needs is only retired.
+    fn remove_older(&mut self, keep: usize) -> Result<()> {
+        let (mut kept, mut outcome) = (0, Ok(()));
+        let (mut needed_here, mut needed_elsewhere) = (BTreeSet::new(), BTreeSet::new());
+        for (number, path) in self.entries()?.into_iter().rev() {
+            let is_listed = path.extension().is_none();
+            if is_listed && (kept < keep || needed_here.contains(&number)) {
+                // A damaged one is no checkpoint to count on.
+                if let Some(base) = self.base_of(number, &path)? {
+                    needed_here.extend(base);
+                    kept += 1;
+                }
+                continue;
+            } else if !is_listed && path.extension() != Some(RETIRED.as_ref()) {
+                continue;
+            }
+            let dependent = dependent_of(&path)?;
+            if dependent.is_none() && !needed_elsewhere.contains(&number) {
+                self.bases.remove(&number);
+                outcome = outcome.and(remove_folder(&path));
+                continue;
+            }
+            needed_elsewhere.extend(self.base_of(number, &path)?.flatten());
+            if is_listed {
+                outcome = outcome.and(retire(&path, dependent));
+            }
+        }
+        outcome
+    }
+
+    /// `None` for one that is damaged. Each is read once, or saving would slow down as they add up.
+    fn base_of(&mut self, number: u64, path: &Path) -> Result<Option<Option<u64>>> {
+        if let Some(base) = self.bases.get(&number) {
+            return Ok(Some(*base));
+        }
+        let base = match path_to_base(path) {
+            Err(error) if error.kind() == ErrorKind::Data => return Ok(None),
+            relative_path => {
+                relative_path?.and_then(|relative_path| number_in(sibling_name(&relative_path)?))
+            }
+        };
+        self.bases.insert(number, base);
+        Ok(Some(base))
+    }
+
+    /// Removes what a killed run was writing or removing.
+    pub fn remove_leftovers(&self) -> Result<()> {
+        let is_leftover =
+            |name: &String| name.strip_prefix('.').is_some_and(|name| name.starts_with(PREFIX));
+        let leftovers = self.names()?.into_iter().filter(is_leftover);
+        leftovers.for_each(|name| remove_leftover(&self.folder.join(name)));
+        Ok(())
+    }
+
+    /// Takes a checkpoint off the list, and keeps its files.
+    pub fn mark_damaged(path: &Path) -> Result<()> {
+        fs::rename(path, path.with_extension("damaged")).cannot("rename", path)
+    }
+
+    /// By number, with those that are retired or set aside.
+    fn entries(&self) -> Result<Vec<(u64, PathBuf)>> {
+        let numbered = |name: String| Some((number_in(&name)?, self.folder.join(name)));
+        let mut all: Vec<_> = self.names()?.into_iter().filter_map(numbered).collect();
+        all.sort_by_key(|(number, _)| *number);
+        Ok(all)
+    }
+
+    fn names(&self) -> Result<Vec<String>> {
+        let entries = match fs::read_dir(&self.folder) {
+            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
+            entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+        };
+        let entries = entries.cannot("list", &self.folder)?;
+        Ok(entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+    }
+}
+
+fn number_in(name: &str) -> Option<u64> {
+    name.strip_prefix(PREFIX)?.split('.').next()?.parse().ok()
+}
+
+/// Takes a checkpoint off the list, to where the deltas on it still find it.
+fn retire(path: &Path, dependent: Option<PathBuf>) -> Result<()> {
+    let retired = path.with_extension(RETIRED);
+    fs::rename(path, &retired).cannot("rename", path)?;
+    if let Some(delta) = dependent {
+        tracing::warn!(
+            "{} is a delta on {}, which stays as {} for as long as it is needed. That delta has nothing of what is trained here from now on",
+            delta.display(),
+            path.display(),
+            retired.display()
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,95 @@
+//! A checkpoint's small files, which can be read without touching its weights.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use oxteam_base::config::from_table;
+use oxteam_base::{Error, IoContext, Result};
+
+use super::format::{
+    CONFIG, CheckpointState, INPUTS, MANIFEST, METRICS, Manifest, STATE, WEIGHTS, as_damage,
+    check_version, too_new,
+};
+use super::pinned::{PinnedFile, open_listed};
+use super::progress::Progress;
+use super::tensor_file::{FileRecord, TensorFile};
+use super::weight_set::WeightSet;
+use crate::config::TrainerDesc;
+
+/// A checkpoint's manifest and state. Its small files are verified before they are believed.
+///
+/// Only an error of the kind `Data` means that it is damaged.
+pub(super) struct CheckpointMetadata {
+    pub path: PathBuf,
+    records: Vec<FileRecord>,
+    pub state: CheckpointState,
+}
+
+impl CheckpointMetadata {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
+        open_listed(&path)?.read_to_end(&mut bytes).cannot("read", &path)?;
+        let parse = || {
+            let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(as_damage)?;
+            check_version(json["format_version"].as_i64())?;
+            serde_json::from_slice::<Manifest>(&bytes).map_err(as_damage)
+        };
+        let records = parse().cannot("read", &path)?.files;
+        let parse = |text: String| {
+            let state: CheckpointState =
+                serde_json::from_slice(text.as_bytes()).map_err(too_new)?;
+            match state.progress.as_ref().is_none_or(Progress::is_possible) {
+                true => Ok(state),
+                false => Err(as_damage("its counts do not add up")),
+            }
+        };
+        let state = read_text(folder, &records, STATE, parse)?;
+        Ok(Self { path: folder.to_owned(), records, state })
+    }
+
+    pub fn config(&self) -> Result<TrainerDesc> {
+        let parse = |text: String| from_table(text.parse().map_err(too_new)?).map_err(too_new);
+        read_text(&self.path, &self.records, CONFIG, parse)
+    }
+
+    pub fn metrics(&self) -> Result<TensorFile> {
+        TensorFile::of(&verified(&self.path, &self.records, METRICS)?)
+    }
+
+    pub fn weight_set(&self, held: &mut usize) -> Result<WeightSet> {
+        let names = self.state.shards.iter().map(|shard| shard.file.as_str()).chain([WEIGHTS]);
+        let records = names.map(|name| listed(&self.path, &self.records, name).cloned());
+        let inputs = self.records.iter().find(|record| record.name == INPUTS);
+        let records = records.chain(inputs.cloned().map(Ok));
+        WeightSet::open(
+            &self.path,
+            records.collect::<Result<_>>()?,
+            self.state.shards.clone(),
+            held,
+        )
+    }
+}
+
+fn listed<'a>(folder: &Path, records: &'a [FileRecord], name: &str) -> Result<&'a FileRecord> {
+    records.iter().find(|record| record.name == name).ok_or_else(|| {
+        let manifest = folder.join(MANIFEST);
+        Error::data(format!("{} is damaged: it does not list {name}", manifest.display()))
+    })
+}
+
+fn verified(folder: &Path, records: &[FileRecord], name: &str) -> Result<PinnedFile> {
+    let (record, file) =
+        (listed(folder, records, name)?, PinnedFile::new(folder.join(name), true)?);
+    record.verify(&file).map(|()| file)
+}
+
+fn read_text<T>(
+    folder: &Path,
+    records: &[FileRecord],
+    name: &str,
+    parse: impl FnOnce(String) -> Result<T>,
+) -> Result<T> {
+    let file = verified(folder, records, name)?;
+    let read = || parse(std::io::read_to_string(&*file.open()?)?);
+    read().cannot("read", &file.path)
+}

@@ -1,0 +1,98 @@
+//! The ties between a delta and its base, both ways.
+//!
+//! A delta names its base in its state. One that is saved elsewhere than beside its base also leaves
+//! a note in that, so that the base's run knows not to remove it.
+
+use std::fs;
+use std::io::ErrorKind::NotFound;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+
+use oxteam_base::{Error, ErrorKind, IoContext, Result};
+
+use super::checkpoint_metadata::CheckpointMetadata;
+
+/// The extension of a checkpoint that stays only for other folders' deltas.
+pub(crate) const RETIRED: &str = "base";
+pub(super) const NOTE_PREFIX: &str = "needed-by-";
+
+/// The way from a delta to its base, and `None` for a full checkpoint.
+pub(crate) fn path_to_base(checkpoint: &Path) -> Result<Option<PathBuf>> {
+    Ok(CheckpointMetadata::open(checkpoint)?.state.base.map(|(relative_path, _)| relative_path))
+}
+
+/// The name of a base that is in the same folder as its delta.
+pub(crate) fn sibling_name(relative_path: &Path) -> Option<&str> {
+    match relative_path.components().collect::<Vec<_>>()[..] {
+        [Component::ParentDir, Component::Normal(name)] => name.to_str(),
+        _ => None,
+    }
+}
+
+pub(super) fn open_base(delta: &Path, relative_path: &Path, id: u64) -> Result<CheckpointMetadata> {
+    let named = delta.join(relative_path);
+    let problem = match find(&named, id)? {
+        Some(found) => return Ok(found),
+        None if named.exists() => "has been replaced",
+        None => "is missing",
+    };
+    // Another folder may only be unmounted or moved, which says nothing of the delta's bytes.
+    Err(match sibling_name(relative_path) {
+        Some(_) => Error::data(format!("{} {problem}", named.display())),
+        None => Error::new(
+            ErrorKind::Io,
+            format!("{} {problem}; put it back, or remove the deltas on it", named.display()),
+        ),
+    })
+}
+
+/// The checkpoint of that id, under its name or its name once it is retired.
+fn find(named: &Path, id: u64) -> Result<Option<CheckpointMetadata>> {
+    for path in [named.with_added_extension(RETIRED), named.to_owned()] {
+        let path = match path.canonicalize() {
+            Err(error) if error.kind() == NotFound => continue,
+            found => found.cannot("read", &path)?,
+        };
+        let checkpoint = CheckpointMetadata::open(&path)?;
+        if checkpoint.state.id == id {
+            return Ok(Some(checkpoint));
+        }
+    }
+    Ok(None)
+}
+
+/// Notes in `base` that `delta` needs it. Both paths are without links.
+pub(super) fn leave_note(base: &Path, delta: &Path, delta_id: u64) {
+    let note = base.join(format!("{NOTE_PREFIX}{delta_id:016x}"));
+    if let Err(error) = fs::write(&note, relative(base, delta).as_os_str().as_bytes()) {
+        tracing::warn!(
+            "cannot write {}: {error}; {} needs that checkpoint, and nothing keeps its run from removing it",
+            note.display(),
+            delta.display()
+        );
+    }
+}
+
+/// A delta that has left a note in this checkpoint, and is still there.
+pub(crate) fn dependent_of(checkpoint: &Path) -> Result<Option<PathBuf>> {
+    for entry in checkpoint.read_dir().cannot("list", checkpoint)? {
+        let name = entry.cannot("list", checkpoint)?.file_name();
+        let id = name.to_str().and_then(|name| name.strip_prefix(NOTE_PREFIX));
+        let Some(Ok(id)) = id.map(|id| u64::from_str_radix(id, 16)) else { continue };
+        let note = checkpoint.join(name);
+        let relative_path = fs::read(&note).cannot("read", &note)?;
+        let delta = checkpoint.join(std::ffi::OsStr::from_bytes(&relative_path));
+        // One that cannot be read now may yet be whole.
+        if let Some(found) = find(&delta, id).map_or(Some(delta), |found| Some(found?.path)) {
+            return Ok(Some(found));
+        }
+    }
+    Ok(None)
+}
+
+/// The way from one folder to another, which holds as long as they move together.
+pub(super) fn relative(from: &Path, to: &Path) -> PathBuf {
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let up = from.components().skip(shared).map(|_| Component::ParentDir);
+    up.chain(to.components().skip(shared)).collect()
+}

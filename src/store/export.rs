@@ -1,0 +1,151 @@
+//! A saved model in other systems' formats.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use oxteam_base::{Error, IoContext, Pool, Result, names};
+use oxteam_dump::Chunk;
+use oxteam_engine::{OnnxData, ParamKind, Program, RootScope, builtin_ops, to_onnx};
+
+use super::folder::{publish, sibling};
+use super::inference::single_rank;
+use super::save::Saver;
+use super::saved::SavedModel;
+use super::{CHUNK_FLOATS, paddle};
+
+/// Tables beyond this go into a file beside an ONNX model.
+const ONNX_TABLE_BYTES: u64 = 256 << 20;
+
+/// What [`SavedModel::export`] writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ExportFormat {
+    /// An ONNX file and, for large tables, `FILE.data` beside it.
+    Onnx,
+    /// A folder with one of PaddlePaddle's files for each variable. A checkpoint's has the optimizer's too.
+    Paddle,
+    /// The same variables in one file.
+    PaddleCombined,
+    /// A folder with `TABLE.tsv` for each table: a line for each id, with its row.
+    Tsv,
+    /// An inference model, as a run saves it.
+    Model,
+}
+
+impl SavedModel {
+    /// Writes it to a path that does not exist yet. The weights must fit in memory.
+    pub fn export(&self, format: ExportFormat, to: impl AsRef<Path>) -> Result<()> {
+        self.export_to(format, to.as_ref())
+    }
+
+    fn export_to(&self, format: ExportFormat, to: &Path) -> Result<()> {
+        refuse_existing(to)?;
+        let (mut inference, mut optimizer) = (self.inference(&[])?, None);
+        // The other formats take all of a checkpoint's parameters, not only those of the outputs.
+        if !matches!(format, ExportFormat::Onnx | ExportFormat::Model)
+            && let Some((desc, _)) = self.run()
+        {
+            inference.dataset = desc.dataset.layout();
+            inference.model = desc.model.clone().unwrap_or_default();
+            if format != ExportFormat::Tsv {
+                optimizer = desc.optimizer.as_ref();
+            }
+        }
+        let (pool, group) = (Pool::default(), single_rank()?);
+        let (_, program, root) = inference.load(self, &builtin_ops(), optimizer, &pool)?;
+        match format {
+            ExportFormat::Onnx => export_onnx(&root, &program, &inference.model.outputs, to),
+            ExportFormat::Paddle => publish(to, &group, &|staging| {
+                paddle::write(&root, optimizer, &mut |name, write| {
+                    write_file(&file_in(staging, name)?, write)
+                })
+            }),
+            ExportFormat::PaddleCombined => {
+                write_file(to, |out| paddle::write(&root, optimizer, &mut |_, write| write(out)))
+            }
+            ExportFormat::Tsv if inference.model.tables.is_empty() => {
+                Err(Error::config("the model has no table"))
+            }
+            ExportFormat::Tsv => publish(to, &group, &|staging| {
+                for table in &inference.model.tables {
+                    let path = file_in(staging, &format!("{}.tsv", table.name))?;
+                    write_file(&path, |out| write_rows(&root, &table.name, table.dim, out))?;
+                }
+                Ok(())
+            }),
+            ExportFormat::Model => {
+                Saver::new(&root, &self.inputs()?, group, &pool).save_model(to, &inference)
+            }
+        }
+    }
+}
+
+fn export_onnx(root: &RootScope, program: &Program, outputs: &[String], to: &Path) -> Result<()> {
+    let outputs = names::resolve(outputs, "model.outputs", |name| {
+        program.find(name).ok_or_else(|| Error::data(format!("there is no `{name}`")))
+    })?;
+    if outputs.is_empty() {
+        return Err(Error::config("the model has no outputs; train with model.outputs set"));
+    }
+    let table_bytes = |name: &str| {
+        Ok(match root.kind(name)? {
+            ParamKind::FixedTable { rows, dim } => 4 * rows * dim as u64,
+            ParamKind::GrowingTable { dim } => 4 * (root.ids(name)?.len() * dim) as u64,
+            ParamKind::Dense(_) => 0,
+        })
+    };
+    if root.names().map(table_bytes).sum::<Result<u64>>()? <= ONNX_TABLE_BYTES {
+        return write_file(to, |out| Ok(out.write_all(&to_onnx(root, &outputs, None)?)?));
+    }
+    let name = &format!("{}.data", to.file_name().unwrap_or_default().display());
+    refuse_existing(&to.with_file_name(name))?;
+    write_file(to, |model| {
+        write_file(&to.with_file_name(name), |out| {
+            Ok(model.write_all(&to_onnx(root, &outputs, Some(OnnxData { name, out }))?)?)
+        })
+    })
+}
+
+fn write_rows(root: &RootScope, table: &str, dim: usize, out: &mut dyn Write) -> Result<()> {
+    let mut lines = Chunk::default();
+    for ids in root.ids(table)?.chunks(CHUNK_FLOATS.div_ceil(dim)) {
+        lines.clear();
+        for (id, row) in ids.iter().zip(root.rows(table, ids)?.floats().chunks(dim)) {
+            lines.push_cells(Some(id.to_string().as_bytes()), [row].into_iter());
+        }
+        out.write_all(lines.bytes())?;
+    }
+    Ok(())
+}
+
+fn refuse_existing(path: &Path) -> Result<()> {
+    match path.symlink_metadata() {
+        Ok(_) => Err(Error::config(format!(
+            "{} exists; remove it, or export to another place",
+            path.display()
+        ))),
+        Err(_) => Ok(()),
+    }
+}
+
+/// A model's names are its user's text, and must not lead out of the folder.
+fn file_in(folder: &Path, name: &str) -> Result<std::path::PathBuf> {
+    match name.contains(['/', '\0']) || [".", ".."].contains(&name) {
+        true => Err(Error::config(format!("`{name}` cannot be the name of a file"))),
+        false => Ok(folder.join(name)),
+    }
+}
+
+/// The file appears whole or not at all.
+fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+    let staging = sibling(path, "new")?;
+    let attempt = || {
+        staging.parent().into_iter().try_for_each(fs::create_dir_all)?;
+        let mut out = BufWriter::new(File::create(&staging)?);
+        write(&mut out)?;
+        out.flush().and_then(|()| out.get_ref().sync_all())?;
+        Ok::<_, Error>(fs::rename(&staging, path)?)
+    };
+    attempt().inspect_err(|_| _ = fs::remove_file(&staging)).cannot("write", path)
+}

@@ -1,0 +1,182 @@
+//! Folders that appear, change and go in one step.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+
+use oxteam_base::{Error, IoContext, Result};
+use oxteam_collective::{Bytes, Group};
+use oxteam_dump::new_run_id;
+
+use super::deltas::NOTE_PREFIX;
+use super::format::{CONFIG, INPUTS, MANIFEST, METRICS, MODEL_FILE, STATE, WEIGHTS};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum FolderKind {
+    Model,
+    Checkpoint,
+}
+
+impl FolderKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Model => "model",
+            Self::Checkpoint => "checkpoint",
+        }
+    }
+}
+
+/// Fails if saving to `folder` would destroy something of another kind.
+pub(crate) fn check_replaceable(folder: &Path, kind: FolderKind) -> Result<()> {
+    let refuse = |problem: String| {
+        Err(Error::config(format!(
+            "{} {problem}; move it away, or save elsewhere",
+            folder.display()
+        )))
+    };
+    if !folder.exists() {
+        return Ok(());
+    }
+    let Ok(entries) = fs::read_dir(folder) else {
+        return refuse(format!("exists and is not a saved {}", kind.name()));
+    };
+    let own: &[&str] = if kind == FolderKind::Model {
+        &[MODEL_FILE, INPUTS, WEIGHTS]
+    } else {
+        &[MANIFEST, STATE, CONFIG, METRICS, INPUTS, WEIGHTS]
+    };
+    let is_ours = |name: &str| {
+        own.contains(&name)
+            || name.starts_with(NOTE_PREFIX)
+            || (name.starts_with("shard-") && name.ends_with(".safetensors"))
+    };
+    match entries
+        .flatten()
+        .map(|entry| entry.file_name())
+        .find(|name| !name.to_str().is_some_and(is_ours))
+    {
+        Some(name) => refuse(format!(
+            "holds {}, which is no part of a saved {} and would be lost",
+            name.display(),
+            kind.name()
+        )),
+        None => Ok(()),
+    }
+}
+
+/// All ranks `write` into a draft beside the folder, which then takes its place. So a failure or a
+/// kill leaves what was there.
+pub(super) fn publish(
+    folder: &Path,
+    group: &Group,
+    write: &dyn Fn(&Path) -> Result<()>,
+) -> Result<()> {
+    // A link to a folder stays one.
+    let folder = &folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+    let (staging, is_first) = (sibling(folder, "new")?, group.rank() == 0);
+    let barrier = |what: &str| group.exchange(what, |_| Bytes::default()).map(drop);
+    if is_first {
+        if staging.exists() {
+            discard(&staging, folder)?;
+        }
+        fs::create_dir_all(&staging).cannot("create", &staging)?;
+    }
+    let written = barrier("the start of a save").and_then(|()| write(&staging));
+    match written.and_then(|()| if is_first { replace(folder, &staging) } else { Ok(()) }) {
+        Ok(()) => barrier("the end of a save"),
+        Err(error) => {
+            // The first error is the one to report.
+            if is_first {
+                let _ = fs::remove_dir_all(&staging);
+            }
+            Err(error)
+        }
+    }
+}
+
+fn replace(folder: &Path, staging: &Path) -> Result<()> {
+    sync(staging)?;
+    let old = discarded_name(folder)?;
+    if folder.exists() && swap(staging, folder) {
+        // The new one is in its place. Should this fail, the next save tries again.
+        let _ = fs::rename(staging, &old);
+    } else {
+        if folder.exists() {
+            fs::rename(folder, &old).cannot("replace", folder)?;
+        }
+        let put_back = |_: &std::io::Error| _ = fs::rename(&old, folder);
+        fs::rename(staging, folder).inspect_err(put_back).cannot("create", folder)?;
+    }
+    sync(&folder.join(".."))?;
+    discarded(folder).iter().for_each(|old| remove_leftover(old));
+    Ok(())
+}
+
+/// Whether a missing folder is between the two renames that some file systems need to replace it.
+pub(super) fn is_being_replaced(folder: &Path) -> bool {
+    sibling(folder, "new").is_ok_and(|staging| staging.exists()) && !discarded(folder).is_empty()
+}
+
+/// Some file systems cannot.
+#[cfg(target_os = "linux")]
+fn swap(a: &Path, b: &Path) -> bool {
+    use rustix::fs::{CWD, RenameFlags, renameat_with};
+    renameat_with(CWD, a, CWD, b, RenameFlags::EXCHANGE).is_ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+fn swap(_: &Path, _: &Path) -> bool {
+    false
+}
+
+/// Puts a folder's entries on the disk, where the file system has such a call.
+fn sync(folder: &Path) -> Result<()> {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
+        synced => synced.cannot("write", folder),
+    }
+}
+
+/// It vanishes whole, and is then emptied. Only the first can fail.
+pub(crate) fn remove_folder(folder: &Path) -> Result<()> {
+    discard(folder, folder)
+}
+
+/// Removes a version of the folder `owner`.
+fn discard(version: &Path, owner: &Path) -> Result<()> {
+    let old = discarded_name(owner)?;
+    fs::rename(version, &old).cannot("remove", version)?;
+    remove_leftover(&old);
+    Ok(())
+}
+
+/// A hidden name of its own, so that what could not be emptied is in nobody's way.
+fn discarded_name(folder: &Path) -> Result<PathBuf> {
+    sibling(folder, &format!("old-{:016x}", new_run_id()))
+}
+
+/// The folder's earlier versions that are still on the disk.
+fn discarded(folder: &Path) -> Vec<PathBuf> {
+    let Ok(old) = sibling(folder, "old") else { return Vec::new() };
+    let start = old.file_name().unwrap_or_default().as_encoded_bytes();
+    let is_version = |name: &OsString| {
+        let rest = name.as_encoded_bytes().strip_prefix(start);
+        rest.is_some_and(|rest| matches!((rest.first(), rest.len()), (None, _) | (Some(b'-'), 17)))
+    };
+    let entries = old.with_file_name(".").read_dir().into_iter().flatten().flatten();
+    let names = entries.map(|entry| entry.file_name()).filter(is_version);
+    names.map(|name| old.with_file_name(name)).collect()
+}
+
+/// NFS and FUSE refuse this while another process has one of the files open.
+pub(crate) fn remove_leftover(folder: &Path) {
+    if let Err(error) = fs::remove_dir_all(folder) {
+        tracing::warn!("cannot remove {}, which is no longer needed: {error}", folder.display());
+    }
+}
+
+pub(super) fn sibling(path: &Path, suffix: &str) -> Result<PathBuf> {
+    let unnamed = || Error::config(format!("{} does not name a place to save to", path.display()));
+    Ok(path
+        .with_file_name(format!(".{}.{suffix}", path.file_name().ok_or_else(unnamed)?.display())))
+}

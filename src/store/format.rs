@@ -1,0 +1,131 @@
+//! The files of a saved model or checkpoint: their names, their metadata and their tensors' names.
+
+use std::path::PathBuf;
+
+use indexmap::IndexSet;
+use oxteam_base::{Error, Result};
+use oxteam_dataset::DatasetDesc;
+use oxteam_engine::{ModelDesc, RootScope, StateArray};
+use serde::{Deserialize, Serialize};
+
+use super::progress::Progress;
+use super::tensor_file::FileRecord;
+
+pub(super) const FORMAT_VERSION: u32 = 1;
+
+/// The dense parameters, and the tables that are too small for shard files.
+pub(super) const WEIGHTS: &str = "weights.safetensors";
+/// The profile of the training rows. It is absent if there were none, and from older saves.
+pub(super) const INPUTS: &str = "inputs.json";
+/// Only a model has this file.
+pub(super) const MODEL_FILE: &str = "model.toml";
+
+// Only a checkpoint has these files.
+pub(super) const MANIFEST: &str = "manifest.json";
+pub(super) const STATE: &str = "state.json";
+pub(super) const CONFIG: &str = "config.toml";
+pub(super) const METRICS: &str = "metrics.safetensors";
+
+/// The tensor in `metrics.safetensors` that holds the epoch's statistics.
+pub(super) const METRIC_WORDS: &str = "words";
+
+/// A checkpoint's `manifest.json`.
+#[derive(Deserialize, Serialize)]
+pub(super) struct Manifest {
+    pub format_version: u32,
+    #[serde(default)]
+    pub files: Vec<FileRecord>,
+}
+
+/// A model's `model.toml`: a manifest and an [`InferenceModel`]. Their fields are repeated here,
+/// because `#[serde(flatten)]` would compile a second deserializer for every config struct.
+#[derive(Deserialize, Serialize)]
+pub(super) struct ModelFile {
+    pub format_version: u32,
+    #[serde(default)]
+    pub files: Vec<FileRecord>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shards: Vec<ShardFile>,
+    #[serde(default)]
+    pub optional_slots: Vec<String>,
+    pub dataset: DatasetDesc,
+    pub model: ModelDesc,
+}
+
+/// A checkpoint's `state.json`.
+#[derive(Deserialize, Serialize)]
+pub(super) struct CheckpointState {
+    /// A random number, by which a delta recognises its base.
+    pub id: u64,
+    pub updates: u64,
+    /// The exact seed. The one in `config.toml` is cut to the 63 bits that TOML can hold.
+    pub seed: u64,
+    /// The number of passes over the data so far, which seeds the next shuffle.
+    pub passes: u64,
+    /// The names of the optimizer's state arrays.
+    pub optimizer_state: Vec<String>,
+    pub shards: Vec<ShardFile>,
+    /// In a delta, the relative path and the id of the checkpoint that has the other rows.
+    pub base: Option<(PathBuf, u64)>,
+    /// `None` in a checkpoint that was saved between runs.
+    pub progress: Option<Progress>,
+}
+
+/// A file with part of one large table. Its tensors are named as in `weights.safetensors`.
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct ShardFile {
+    pub table: String,
+    pub file: String,
+    /// The index of its first row among the table's saved rows, which are sorted by id.
+    pub first_row: u64,
+    pub rows: u64,
+}
+
+pub(super) fn keys_name(table: &str) -> String {
+    format!("{table}.keys")
+}
+
+pub(super) fn values_name(table: &str) -> String {
+    format!("{table}.values")
+}
+
+/// The name of a tensor of weights, followed by those of its state arrays.
+pub(super) fn array_names(weights: &str, state: &[StateArray]) -> Vec<String> {
+    let state = state.iter().map(|array| format!("{weights}@{}", array.name));
+    [weights.to_owned()].into_iter().chain(state).collect()
+}
+
+/// The distinct names of the optimizer's state arrays, over all parameters.
+pub(super) fn optimizer_state(root: &RootScope) -> Vec<String> {
+    let arrays = root.names().flat_map(|name| root.state(name)).filter(is_optimizer_state);
+    let names: IndexSet<&str> = arrays.map(|array| array.name).collect();
+    names.into_iter().map(str::to_owned).collect()
+}
+
+/// The only other kind of state is a table's counts of its ids.
+pub(super) fn is_optimizer_state(array: &StateArray) -> bool {
+    array.name != "counts"
+}
+
+pub(super) fn check_version(version: Option<i64>) -> Result<()> {
+    match version {
+        Some(version) if version > FORMAT_VERSION.into() => Err(Error::config(format!(
+            "it has format version {version}, and this oxteam reads up to {FORMAT_VERSION}; upgrade oxteam"
+        ))),
+        Some(1..) => Ok(()),
+        _ => Err(Error::data("it has no format version")),
+    }
+}
+
+pub(super) fn as_damage(error: impl std::fmt::Display) -> Error {
+    Error::data(error.to_string())
+}
+
+/// The error for a file that cannot be parsed although its checksum is right.
+pub(super) fn too_new(error: impl std::fmt::Display) -> Error {
+    Error::config(format!("{error}; a newer oxteam may have written it"))
+}
+
+pub(super) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
+    Ok((serde_json::to_string_pretty(value).map_err(Error::other)? + "\n").into_bytes())
+}

@@ -1,0 +1,188 @@
+//! What saved weights hold, read from their files without loading them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use oxteam_base::{Error, Result, names};
+use oxteam_dataset::SlotType;
+use oxteam_engine::TableDesc;
+
+use super::format::{keys_name, values_name};
+use super::inference::InferenceModel;
+use super::saved::{Metadata, SavedModel};
+use super::tensor_file::{FLOATS, IDS, StoredTensor, TensorFile};
+use super::weight_set::WeightSet;
+
+impl SavedModel {
+    /// A table's row for each id, or `None` where it has none. The first call reads the files
+    /// that hold the table, and fails on one that is damaged.
+    pub fn rows(&self, table: &str, ids: &[u64]) -> Result<Vec<Option<Vec<f32>>>> {
+        let (mut rows, mut found) = (vec![None; ids.len()], false);
+        for weight_set in self.chain.iter().rev() {
+            weight_set.verify_table(table)?;
+            let shards = weight_set.shards.iter().filter(|shard| shard.table == table);
+            found |= find_rows(&weight_set.main, table, 0, ids, &mut rows)?;
+            for shard in shards {
+                found |=
+                    find_rows(&weight_set.shard(shard)?, table, shard.first_row, ids, &mut rows)?;
+            }
+        }
+        if !found {
+            let entries =
+                self.chain[0].entries().into_iter().filter(|(_, entry)| entry.shape.len() == 2);
+            let nearest = names::suggest(table, entries.map(|(name, _)| name));
+            return Err(Error::config(format!(
+                "{} has no table `{table}`; {nearest}",
+                self.path.display()
+            )));
+        }
+        Ok(rows)
+    }
+
+    /// The model's tables, if it has a description.
+    pub fn tables(&self) -> impl Iterator<Item = &TableDesc> {
+        let model = match &self.metadata {
+            Metadata::Model(inference) => Some(&inference.model),
+            _ => self.run().and_then(|(desc, _)| desc.model.as_ref()),
+        };
+        model.into_iter().flat_map(|model| &model.tables)
+    }
+}
+
+/// Fills in the rows that are still missing. Returns whether the file has the table.
+fn find_rows(
+    file: &TensorFile,
+    table: &str,
+    first_row: u64,
+    ids: &[u64],
+    rows: &mut [Option<Vec<f32>>],
+) -> Result<bool> {
+    let keys = file.get(&keys_name(table), IDS)?;
+    let values = file.get(&keys.map_or(table.to_owned(), |_| values_name(table)), FLOATS)?;
+    let Some((values, &[count, dim])) = values.map(|values| (values, &values.shape[..])) else {
+        return Ok(false);
+    };
+    for (id, row) in ids.iter().zip(rows).filter(|(_, row)| row.is_none()) {
+        let place = match keys {
+            Some(keys) => search(keys, count, *id)?,
+            None => id
+                .checked_sub(first_row)
+                .filter(|place| *place < count as u64)
+                .map(|place| place as usize),
+        };
+        *row = place.map(|place| values.read(place * dim..(place + 1) * dim)).transpose()?;
+    }
+    Ok(true)
+}
+
+fn search(keys: &StoredTensor, count: usize, id: u64) -> Result<Option<usize>> {
+    let mut range = 0..count;
+    while !range.is_empty() {
+        let middle = range.start.midpoint(range.end);
+        match keys.read::<u64>(middle..middle + 1)?[0].cmp(&id) {
+            std::cmp::Ordering::Less => range.start = middle + 1,
+            std::cmp::Ordering::Equal => return Ok(Some(middle)),
+            std::cmp::Ordering::Greater => range.end = middle,
+        }
+    }
+    Ok(None)
+}
+
+/// A parameter of one link, over all its files.
+#[derive(Default)]
+struct Entry {
+    shape: Vec<usize>,
+    dtype: String,
+    keyed: bool,
+    bytes: usize,
+    shards: usize,
+}
+
+impl WeightSet {
+    fn entries(&self) -> BTreeMap<String, Entry> {
+        let mut entries: BTreeMap<String, Entry> = BTreeMap::new();
+        let shards: Vec<TensorFile> =
+            self.shards.iter().filter_map(|shard| self.shard(shard).ok()).collect();
+        for (index, file) in [&self.main].into_iter().chain(&shards).enumerate() {
+            for (name, stored) in &file.by_name {
+                let weights = name.split('@').next().unwrap_or(name);
+                let table = weights.rsplit_once('.').map(|(table, _)| table);
+                let table = table.filter(|table| {
+                    [keys_name(table), values_name(table)]
+                        .iter()
+                        .all(|name| file.by_name.contains_key(name))
+                });
+                let entry = entries.entry(table.unwrap_or(weights).to_owned()).or_default();
+                entry.bytes += stored.shape.iter().product::<usize>() * stored.dtype.bitsize() / 8;
+                if *name == table.map_or(weights.to_owned(), values_name) {
+                    let before = entry.shape.first().copied().unwrap_or(0);
+                    (entry.shape, entry.dtype, entry.keyed) =
+                        (stored.shape.clone(), stored.dtype.to_string(), table.is_some());
+                    entry.shape.iter_mut().take(1).for_each(|rows| *rows += before);
+                    entry.shards += usize::from(index > 0);
+                }
+            }
+        }
+        entries
+    }
+}
+
+impl fmt::Display for SavedModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = match (&self.metadata, self.chain.len()) {
+            (Metadata::Model(_), _) => "an inference model",
+            (Metadata::Checkpoint { .. }, 1) => "a checkpoint",
+            (Metadata::Checkpoint { .. }, _) => "a delta checkpoint",
+            (Metadata::Safetensors, _) => "a safetensors file",
+            (Metadata::Paddle, _) => "PaddlePaddle's parameters",
+        };
+        writeln!(f, "{}: {kind}", self.path.display())?;
+        if let Some(state) = self.state() {
+            writeln!(f, "step       {}", state.updates)?;
+            state.progress.iter().try_for_each(|progress| writeln!(f, "position   {progress}"))?;
+            let arrays = if state.optimizer_state.is_empty() {
+                "no state".to_owned()
+            } else {
+                state.optimizer_state.join(", ")
+            };
+            writeln!(f, "optimizer  {arrays}")?;
+        }
+        if let Ok(InferenceModel { dataset, model, .. }) = self.inference(&[]) {
+            let used = dataset.slots.iter().filter(|slot| slot.kind != SlotType::Skip);
+            writeln!(
+                f,
+                "inputs     {}",
+                used.map(|slot| slot.name.as_str()).collect::<Vec<_>>().join(", ")
+            )?;
+            writeln!(f, "outputs    {}", model.outputs.join(", "))?;
+        }
+        let tables: Vec<&str> = self.tables().map(|table| table.name.as_str()).collect();
+        for (index, weight_set) in self.chain.iter().enumerate().rev() {
+            if index + 1 < self.chain.len() {
+                write!(f, "\n\non {}:", weight_set.folder.display())?;
+            }
+            let entries = weight_set.entries();
+            let width = entries.keys().map(|name| name.chars().count()).max().unwrap_or(0).max(6);
+            write!(f, "\n{:width$}  type  {:20}  {:>14}", "tensor", "shape", "bytes")?;
+            for (name, entry) in &entries {
+                write!(
+                    f,
+                    "\n{name:width$}  {:4}  {:20}  {:14}",
+                    entry.dtype,
+                    format!("{:?}", entry.shape),
+                    entry.bytes
+                )?;
+                match (entry.keyed, index) {
+                    (true, 1..) => f.write_str("  changed rows")?,
+                    (true, _) => f.write_str("  growing table")?,
+                    _ if tables.contains(&name.as_str()) => f.write_str("  fixed table")?,
+                    _ => {}
+                }
+                if entry.shards > 0 {
+                    write!(f, ", in {} shards", entry.shards)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! Reading one version of a folder that a run may replace or remove at any moment.
+
+use std::fs::File;
+use std::io::ErrorKind::NotFound;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxteam_base::{Error, ErrorKind, IoContext, Result};
+
+use super::folder::is_being_replaced;
+
+const ATTEMPTS: usize = 200;
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// Calls `open` on what `locate` finds, until that has stayed in its place throughout a call.
+pub(super) fn open_one_version<T>(
+    path: &Path,
+    locate: impl Fn() -> Result<PathBuf>,
+    open: impl Fn(&Path) -> Result<T>,
+) -> Result<T> {
+    for _ in 0..ATTEMPTS {
+        let found = locate()?;
+        // While it is open, no other folder can get its inode.
+        let _held = found.is_dir().then(|| File::open(&found));
+        let before = inode(&found);
+        let outcome = open(&found);
+        if before.is_none() && (found != path || is_being_replaced(path)) {
+            std::thread::sleep(PAUSE);
+        } else if before == inode(&found) {
+            return outcome;
+        }
+    }
+    Err(replaced(path))
+}
+
+fn inode(path: &Path) -> Option<(u64, u64)> {
+    path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+/// A file that gives the bytes that it had when it was first opened, or an error.
+pub(super) struct PinnedFile {
+    pub path: PathBuf,
+    /// An open file outlives its name.
+    held: Option<Arc<File>>,
+    identity: [i64; 3],
+}
+
+impl PinnedFile {
+    /// Unless it is to be `held`, it takes no descriptor, and fails once it has been replaced.
+    pub fn new(path: PathBuf, held: bool) -> Result<Self> {
+        let file = open_listed(&path)?;
+        let identity = identity(&file).cannot("read", &path)?;
+        Ok(Self { path, held: held.then(|| Arc::new(file)), identity })
+    }
+
+    pub fn open(&self) -> Result<Arc<File>> {
+        if let Some(file) = &self.held {
+            return Ok(Arc::clone(file));
+        }
+        let file = match File::open(&self.path) {
+            Err(error) if error.kind() == NotFound => return Err(replaced(&self.path)),
+            opened => opened.cannot("read", &self.path)?,
+        };
+        if identity(&file).cannot("read", &self.path)? != self.identity {
+            return Err(replaced(&self.path));
+        }
+        Ok(Arc::new(file))
+    }
+}
+
+/// Opens a file that its folder must have. So its absence is damage, and no other failure is.
+pub(super) fn open_listed(path: &Path) -> Result<File> {
+    match File::open(path) {
+        Err(error) if error.kind() == NotFound => {
+            Err(Error::data(format!("{} is missing", path.display())))
+        }
+        opened => opened.cannot("read", path),
+    }
+}
+
+/// An inode's number alone may be given to the next file.
+fn identity(file: &File) -> std::io::Result<[i64; 3]> {
+    file.metadata().map(|it| [it.ino() as i64, it.mtime(), it.mtime_nsec()])
+}
+
+fn replaced(path: &Path) -> Error {
+    let problem = "was replaced or removed while it was read; try again, or read a copy";
+    Error::new(ErrorKind::Io, format!("{} {problem}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_is_not_held_fails_once_it_is_replaced() {
+        let folder = tempfile::tempdir().unwrap();
+        let [path, next] = ["shard", "next"].map(|name| folder.path().join(name));
+        fs::write(&path, "old").and_then(|()| fs::write(&next, "new")).unwrap();
+        let pinned = PinnedFile::new(path.clone(), false).unwrap();
+        assert_eq!(std::io::read_to_string(&*pinned.open().unwrap()).unwrap(), "old");
+        fs::rename(next, path).unwrap();
+        assert_eq!(pinned.open().unwrap_err().kind(), ErrorKind::Io);
+    }
+
+    #[test]
+    fn a_folder_that_is_replaced_while_it_is_opened_is_opened_again() {
+        let temp = tempfile::tempdir().unwrap();
+        let (folder, calls) = (temp.path().join("model"), Cell::new(0));
+        fs::create_dir(&folder).unwrap();
+        let open = |path: &Path| {
+            if calls.replace(calls.get() + 1) == 0 {
+                fs::remove_dir(path).and_then(|()| fs::create_dir(path))?;
+            }
+            Ok(calls.get())
+        };
+        assert_eq!(open_one_version(&folder, || Ok(folder.clone()), open).unwrap(), 2);
+    }
+}

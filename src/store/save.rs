@@ -1,0 +1,209 @@
+//! Writing a model or a checkpoint. The files are the same on any number of ranks.
+
+use std::path::{Path, PathBuf};
+
+use oxteam_base::{Error, IoContext, Pool, Result};
+use oxteam_collective::{Bytes, Group};
+use oxteam_dump::new_run_id;
+use oxteam_engine::{ParamKind, Program, RootScope};
+use safetensors::Dtype;
+
+use super::deltas::{dependent_of, leave_note, relative};
+use super::exchange::GlobalTables;
+use super::folder::{FolderKind, check_replaceable, publish};
+use super::format::{
+    CONFIG, CheckpointState, FORMAT_VERSION, INPUTS, MANIFEST, METRIC_WORDS, METRICS, MODEL_FILE,
+    Manifest, ModelFile, STATE, ShardFile, keys_name, optimizer_state, to_json, values_name,
+};
+use super::inference::InferenceModel;
+use super::inputs::InputProfiles;
+use super::progress::Progress;
+use super::tensor_file;
+use super::tensor_file::{FileRecord, TensorWriter};
+use super::write_weights::{Contents, WeightWriter};
+use crate::config::TrainerDesc;
+
+/// A table that takes more than this goes into files of its own, of this size.
+const SHARD_BYTES: usize = 256 << 20;
+
+/// A checkpoint that has every row as it was when changes were last forgotten.
+#[derive(Clone)]
+pub(crate) struct DeltaBase {
+    /// Without links.
+    pub folder: PathBuf,
+    pub id: u64,
+    /// The deltas in its chain, itself included.
+    pub depth: usize,
+}
+
+/// One rank's part in a save. All ranks save together, while no worker runs.
+pub(crate) struct Saver<'a> {
+    root: &'a RootScope,
+    inputs: &'a InputProfiles,
+    group: Group,
+    pool: &'a Pool,
+    pub(super) shard_bytes: usize,
+}
+
+impl<'a> Saver<'a> {
+    pub fn new(
+        root: &'a RootScope,
+        inputs: &'a InputProfiles,
+        group: Group,
+        pool: &'a Pool,
+    ) -> Self {
+        Self { root, inputs, group, pool, shard_bytes: SHARD_BYTES }
+    }
+
+    pub fn save_model(&self, folder: &Path, inference: &InferenceModel) -> Result<()> {
+        self.save(folder, FolderKind::Model, &|staging| {
+            let names = self.root.names().filter(|name| inference.uses(name)).collect();
+            let contents = Contents { names, with_state: false, only_changed: false };
+            let (shards, mut files) = self.write_weights(staging, contents)?;
+            if self.group.rank() > 0 {
+                return Ok(());
+            }
+            files.extend(write_inputs(staging, &self.inputs.merged())?);
+            let InferenceModel { optional_slots, dataset, model } = inference.clone();
+            let format_version = FORMAT_VERSION;
+            let file = ModelFile { format_version, files, shards, optional_slots, dataset, model };
+            let text = toml::to_string(&file).map_err(Error::other)?;
+            FileRecord::write(&staging.join(MODEL_FILE), text.as_bytes()).map(drop)
+        })
+    }
+
+    /// With a `base` it saves a delta, whose tables have only their changed rows. Returns the new
+    /// checkpoint, as the base of the next delta.
+    pub fn save_checkpoint(
+        &self,
+        folder: &Path,
+        desc: &TrainerDesc,
+        passes: u64,
+        progress: Option<&Progress>,
+        base: Option<&DeltaBase>,
+    ) -> Result<DeltaBase> {
+        let own = Bytes::from(vec![new_run_id(), self.root.has_been_swept().into()]);
+        let all = self.group.exchange("the naming of a checkpoint", |_| own.clone())?;
+        let id = all[0].view()[0];
+        // A delta cannot record that rows were removed.
+        let any_rank_evicted = all.iter().any(|rank| rank.view::<u64>()[1] != 0);
+        let base = if any_rank_evicted { None } else { base };
+
+        self.save(folder, FolderKind::Checkpoint, &|staging| {
+            let names = self.root.names().collect();
+            let contents = Contents { names, with_state: true, only_changed: base.is_some() };
+            let (shards, files) = self.write_weights(staging, contents)?;
+            if self.group.rank() > 0 {
+                return Ok(());
+            }
+            let canonical = staging.canonicalize().cannot("write", staging)?;
+            let state = CheckpointState {
+                id,
+                updates: self.root.updates(),
+                seed: desc.trainer.seed,
+                passes,
+                optimizer_state: optimizer_state(self.root),
+                shards,
+                base: base.map(|base| (relative(&canonical, &base.folder), base.id)),
+                progress: progress.cloned(),
+            };
+            self.write_metadata(staging, desc, &state, files)
+        })?;
+        self.root.forget_changes();
+
+        let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+        // A run knows which of its own checkpoints its deltas need, so those need no note.
+        if let Some(base) = base
+            && self.group.rank() == 0
+            && (progress.is_none() || base.folder.parent() != folder.parent())
+        {
+            leave_note(&base.folder, &folder, id);
+        }
+        Ok(DeltaBase { folder, id, depth: base.map_or(0, |base| base.depth + 1) })
+    }
+
+    fn save(
+        &self,
+        folder: &Path,
+        kind: FolderKind,
+        write: &dyn Fn(&Path) -> Result<()>,
+    ) -> Result<()> {
+        if self.group.rank() == 0 {
+            check_replaceable(folder, kind)?;
+            if let Ok(Some(delta)) = dependent_of(folder) {
+                tracing::warn!(
+                    "{} is a delta on {}, and cannot be opened once that is replaced",
+                    delta.display(),
+                    folder.display()
+                );
+            }
+        }
+        publish(folder, &self.group, write).map_err(|error| {
+            error.context(format!("cannot save the {} to {}", kind.name(), folder.display()))
+        })
+    }
+
+    fn write_weights(
+        &self,
+        folder: &Path,
+        contents: Contents<'_>,
+    ) -> Result<(Vec<ShardFile>, Vec<FileRecord>)> {
+        let tables = GlobalTables::new(self.root, &self.group, self.pool);
+        WeightWriter { tables, contents, shard_bytes: self.shard_bytes }.write(folder)
+    }
+
+    /// Writes a checkpoint's small files, and last the manifest of those and of `files`.
+    fn write_metadata(
+        &self,
+        folder: &Path,
+        desc: &TrainerDesc,
+        state: &CheckpointState,
+        mut files: Vec<FileRecord>,
+    ) -> Result<()> {
+        let config = toml::to_string(&desc.recorded()).map_err(Error::other)?;
+        files.extend(write_inputs(folder, self.inputs)?);
+        files.push(write_statistics(&folder.join(METRICS), state.progress.as_ref())?);
+        files.push(FileRecord::write(&folder.join(CONFIG), config.as_bytes())?);
+        files.push(FileRecord::write(&folder.join(STATE), &to_json(state)?)?);
+        let manifest = Manifest { format_version: FORMAT_VERSION, files };
+        FileRecord::write(&folder.join(MANIFEST), &to_json(&manifest)?).map(drop)
+    }
+}
+
+fn write_inputs(folder: &Path, inputs: &InputProfiles) -> Result<Option<FileRecord>> {
+    if inputs.before.is_empty() && inputs.run.is_empty() {
+        return Ok(None);
+    }
+    let json = serde_json::to_vec(inputs).map_err(Error::other)?;
+    FileRecord::write(&folder.join(INPUTS), &json).map(Some)
+}
+
+/// Refuses parameters that the files could not tell apart. With `deltas`, fixed tables have keys too.
+pub(crate) fn check_parameter_names(program: &Program, deltas: bool) -> Result<()> {
+    let mut tensors = Vec::new();
+    for id in program.value_ids() {
+        let (Some(kind), name) = (program.param_kind(id), program.name(id)) else { continue };
+        let grows = matches!(kind, ParamKind::GrowingTable { .. });
+        if !grows {
+            tensors.push(name.to_owned());
+        }
+        if grows || (deltas && matches!(kind, ParamKind::FixedTable { .. })) {
+            tensors.extend([keys_name(name), values_name(name)]);
+        }
+    }
+    tensor_file::check_names(tensors.iter().map(String::as_str))
+}
+
+fn write_statistics(path: &Path, progress: Option<&Progress>) -> Result<FileRecord> {
+    let pieces = progress.iter().flat_map(|progress| &progress.stats_pieces);
+    let tensors: Vec<(&str, &[u64])> =
+        [(METRIC_WORDS, progress.map_or(&[][..], |progress| &progress.so_far.stats))]
+            .into_iter()
+            .chain(pieces.map(|(kind, words)| (kind.name(), &words[..])))
+            .collect();
+    let shapes =
+        tensors.iter().map(|(name, words)| (name.to_string(), Dtype::U64, vec![words.len()]));
+    let mut file = TensorWriter::create(path, shapes.collect())?;
+    tensors.iter().try_for_each(|(name, words)| file.append(name, words))?;
+    file.finish()
+}

@@ -1,0 +1,234 @@
+//! Finding out what a path holds, and whether it is whole.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use oxteam_base::config::from_table;
+use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Pool, Result};
+use oxteam_collective::Group;
+
+use super::checkpoint_dir::CheckpointDir;
+use super::checkpoint_metadata::CheckpointMetadata;
+use super::deltas::open_base;
+use super::format::{
+    CheckpointState, MANIFEST, METRIC_WORDS, MODEL_FILE, ModelFile, STATE, WEIGHTS, as_damage,
+    check_version,
+};
+use super::inference::InferenceModel;
+use super::inputs::InputProfiles;
+use super::paddle;
+use super::pinned::open_one_version;
+use super::progress::Progress;
+use super::statistics::{StatsKind, StatsPiece};
+use super::tensor_file::{IDS, StoredTensor, TensorFile};
+use super::weight_set::{HELD_SHARDS, WeightSet};
+use crate::config::TrainerDesc;
+
+/// A model, a checkpoint or a file of weights on disk. It displays as the page of `oxteam inspect`.
+pub struct SavedModel {
+    pub(super) path: PathBuf,
+    /// A full save, and then each delta on it.
+    pub(super) chain: Vec<WeightSet>,
+    pub(super) metadata: Metadata,
+}
+
+oxteam_base::opaque_debug!(SavedModel);
+
+pub(super) enum Metadata {
+    Model(Box<InferenceModel>),
+    Checkpoint { state: Box<CheckpointState>, desc: Box<TrainerDesc> },
+    Safetensors,
+    Paddle,
+}
+
+impl SavedModel {
+    /// Opens a model folder, a checkpoint, the newest of a folder of checkpoints, a safetensors
+    /// file, or PaddlePaddle's parameter files. It reads no weights yet, and goes on to read those of
+    /// this version even if a run replaces it.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_path(path.as_ref())
+    }
+
+    fn open_path(path: &Path) -> Result<Self> {
+        let locate = || {
+            let is_saved = [MODEL_FILE, STATE].iter().any(|name| path.join(name).exists());
+            let newest =
+                if is_saved { None } else { CheckpointDir::new(path.to_owned()).list()?.pop() };
+            Ok(newest.unwrap_or_else(|| path.to_owned()))
+        };
+        let open = |found: &Path| match found == path {
+            true => Self::open_any(path),
+            false => Self::open_checkpoint(found),
+        };
+        open_one_version(path, locate, open)
+    }
+
+    fn open_any(path: &Path) -> Result<Self> {
+        let entries = path
+            .metadata()
+            .map_err(|error| Error::config(error.to_string()))
+            .cannot("read", path)?;
+        let has = |name: &str| path.join(name).exists();
+        let plain = |main: TensorFile, metadata: Metadata| {
+            let weight_set = WeightSet {
+                folder: path.to_owned(),
+                main,
+                shards: Vec::new(),
+                files: Default::default(),
+            };
+            Self { path: path.to_owned(), chain: vec![weight_set], metadata }
+        };
+        if has(MODEL_FILE) {
+            return Self::open_model(path);
+        } else if has(STATE) || (has(MANIFEST) && has(WEIGHTS)) {
+            return Self::open_checkpoint(path);
+        } else if let Some(tensors) = paddle::open(path)? {
+            return Ok(plain(tensors, Metadata::Paddle));
+        } else if !entries.is_dir() {
+            return Ok(plain(TensorFile::open(path)?, Metadata::Safetensors));
+        }
+        let inner = ["model", "checkpoints"].into_iter().filter(|name| has(name));
+        let inner: Vec<String> = inner.map(|name| path.join(name).display().to_string()).collect();
+        let advice = if inner.is_empty() {
+            String::new()
+        } else {
+            format!("; did you mean {}?", inner.join(" or "))
+        };
+        Err(Error::config(format!(
+            "{} holds no {MODEL_FILE}, no checkpoint and none of PaddlePaddle's parameters{advice}",
+            path.display()
+        )))
+    }
+
+    fn open_model(folder: &Path) -> Result<Self> {
+        let path = folder.join(MODEL_FILE);
+        let read = || {
+            let table: toml::Table = fs::read_to_string(&path)?.parse().map_err(as_damage)?;
+            check_version(table.get("format_version").and_then(toml::Value::as_integer))?;
+            from_table::<ModelFile>(table).map_err(as_damage)
+        };
+        let ModelFile { files, shards, optional_slots, dataset, model, .. } =
+            read().cannot("read", &path)?;
+        let inference = InferenceModel { optional_slots, dataset, model };
+        let chain = vec![WeightSet::open(folder, files, shards, &mut { HELD_SHARDS })?];
+        Ok(Self { path: folder.to_owned(), chain, metadata: Metadata::Model(Box::new(inference)) })
+    }
+
+    /// Opens a checkpoint and its bases. Only an error of the kind `Data` means that it is damaged.
+    pub(crate) fn open_checkpoint(folder: &Path) -> Result<Self> {
+        let (own, mut held) = (CheckpointMetadata::open(folder)?, HELD_SHARDS);
+        let (mut desc, mut chain) = (own.config()?, vec![own.weight_set(&mut held)?]);
+        let mut newest_first = vec![own];
+        while let Some(delta) = newest_first.last()
+            && let Some((relative_path, id)) = &delta.state.base
+        {
+            let needed = |error: Error| {
+                error.context(format!("{} is a delta, and needs its base", delta.path.display()))
+            };
+            if newest_first.iter().any(|later| later.state.id == *id) {
+                return Err(needed(Error::data("that is a delta on it in turn")));
+            }
+            let base = open_base(&delta.path, relative_path, *id).map_err(needed)?;
+            chain.push(base.weight_set(&mut held).map_err(needed)?);
+            newest_first.push(base);
+        }
+        chain.reverse();
+        let (words, pieces) = read_statistics(&newest_first).cannot("read", folder)?;
+        let mut state = newest_first.swap_remove(0).state;
+        desc.trainer.seed = state.seed;
+        if let Some(progress) = &mut state.progress {
+            (progress.so_far.stats, progress.stats_pieces) = (words, pieces);
+        }
+        let metadata = Metadata::Checkpoint { state: Box::new(state), desc: Box::new(desc) };
+        Ok(Self { path: folder.to_owned(), chain, metadata })
+    }
+
+    /// The folder or file that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The updates that a checkpoint's weights have had.
+    pub fn step(&self) -> Option<u64> {
+        self.state().map(|state| state.updates)
+    }
+
+    /// Reads every file, and fails on one whose checksum is not the manifest's.
+    pub fn verify(&self) -> Result<()> {
+        self.verify_share(0, 1, &Pool::default())
+    }
+
+    /// Each rank reads its share of the files, and all get the same outcome.
+    pub(crate) fn open_on_all_ranks(
+        open: impl FnOnce() -> Result<Self>,
+        group: &Group,
+        pool: &Pool,
+    ) -> Result<Result<Self>> {
+        let own = open()
+            .and_then(|saved| saved.verify_share(group.rank(), group.size(), pool).map(|()| saved));
+        // A problem travels as its place among these, and its message.
+        let kinds = [ErrorKind::Io, ErrorKind::Config, ErrorKind::Data];
+        let problem = own.as_ref().err().map_or(Vec::new(), |error| {
+            let kind = kinds.iter().position(|kind| *kind == error.kind()).unwrap_or(0);
+            [&[kind as u8], error.to_string().as_bytes()].concat()
+        });
+        let all = group.exchange("the checking of saved files", |_| problem.clone().into())?;
+        Ok(match all.iter().position(|problem| !problem.is_empty()) {
+            Some(rank) if rank != group.rank() => Err(Error::new(
+                kinds[usize::from(all[rank][0])],
+                format!("on rank {rank}, {}", String::from_utf8_lossy(&all[rank][1..])),
+            )),
+            _ => own,
+        })
+    }
+
+    pub(crate) fn verify_share(&self, rank: usize, ranks: usize, pool: &Pool) -> Result<()> {
+        let files = self.chain.iter().flat_map(|weights| weights.files.values());
+        pool.run(&Cancel::default(), files.skip(rank).step_by(ranks).map(|file| || file.verify()))
+    }
+
+    pub(super) fn state(&self) -> Option<&CheckpointState> {
+        if let Metadata::Checkpoint { state, .. } = &self.metadata { Some(state) } else { None }
+    }
+
+    /// Of a checkpoint, its run's description and how far that had come.
+    pub(crate) fn run(&self) -> Option<(&TrainerDesc, Option<&Progress>)> {
+        let Metadata::Checkpoint { state, desc } = &self.metadata else { return None };
+        Some((desc, state.progress.as_ref()))
+    }
+
+    /// What its inputs were like in training, if it says.
+    pub(crate) fn inputs(&self) -> Result<InputProfiles> {
+        self.chain.last().map_or(Ok(InputProfiles::default()), WeightSet::inputs)
+    }
+
+    /// The model as it is needed for scoring, with other `outputs` if any are given.
+    pub(crate) fn inference(&self, outputs: &[String]) -> Result<InferenceModel> {
+        match &self.metadata {
+            Metadata::Model(inference) => inference.pruned(outputs),
+            Metadata::Checkpoint { desc, .. } => InferenceModel::of(desc, outputs),
+            _ => Err(Error::config(format!(
+                "{} holds only weights, with no description of their model; train or infer with trainer.init_from",
+                self.path.display()
+            ))),
+        }
+    }
+}
+
+/// The epoch's statistics from the newest checkpoint that has them whole, and the pieces to apply
+/// to them, oldest first.
+fn read_statistics(newest_first: &[CheckpointMetadata]) -> Result<(Vec<u64>, Vec<StatsPiece>)> {
+    let mut pieces = Vec::new();
+    for checkpoint in newest_first {
+        let file = checkpoint.metrics()?;
+        let read = |name: &str| file.get(name, IDS)?.map(StoredTensor::read_all).transpose();
+        for kind in StatsKind::ALL.into_iter().rev() {
+            pieces.extend(read(kind.name())?.map(|words| (kind, words)));
+        }
+        if !file.by_name.contains_key(StatsKind::AddedOpen.name()) {
+            pieces.reverse();
+            return Ok((read(METRIC_WORDS)?.unwrap_or_default(), pieces));
+        }
+    }
+    Err(Error::data("its metrics add to those of a base that it does not have"))
+}

@@ -1,0 +1,91 @@
+//! One folder of saved weights: a model, a full checkpoint or a delta.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use oxteam_base::{Error, IoContext, Result};
+
+use super::format::{INPUTS, ShardFile, WEIGHTS, too_new};
+use super::inputs::InputProfiles;
+use super::pinned::PinnedFile;
+use super::tensor_file::{FileRecord, TensorFile};
+
+/// The shards that one model keeps open, which is well below the usual limit of 1,024 files.
+pub(super) const HELD_SHARDS: usize = 256;
+
+/// One folder or file of weights.
+pub(super) struct WeightSet {
+    pub folder: PathBuf,
+    pub main: TensorFile,
+    pub shards: Vec<ShardFile>,
+    /// Those with weights, and the profile of the inputs, by name.
+    pub files: BTreeMap<String, WeightFile>,
+}
+
+pub(super) struct WeightFile {
+    file: PinnedFile,
+    record: Option<FileRecord>,
+    verified: OnceLock<()>,
+}
+
+impl WeightFile {
+    pub fn verify(&self) -> Result<()> {
+        self.record.iter().try_for_each(|record| record.verify(&self.file))?;
+        self.verified.get_or_init(|| ());
+        Ok(())
+    }
+}
+
+impl WeightSet {
+    /// It keeps up to `held` shards open, and takes them off that number.
+    pub fn open(
+        folder: &Path,
+        records: Vec<FileRecord>,
+        shards: Vec<ShardFile>,
+        held: &mut usize,
+    ) -> Result<Self> {
+        let unlisted = shards.iter().map(|shard| shard.file.as_str()).chain([WEIGHTS]);
+        let mut names: BTreeMap<String, Option<FileRecord>> =
+            unlisted.map(|name| (name.to_owned(), None)).collect();
+        names.extend(records.into_iter().map(|record| (record.name.clone(), Some(record))));
+        let mut files = BTreeMap::new();
+        for (name, record) in names {
+            if name.contains('/') {
+                let problem = format!("{} lists {name}, which is outside it", folder.display());
+                return Err(Error::data(problem));
+            }
+            let file = PinnedFile::new(folder.join(&name), name == WEIGHTS || *held > 0)?;
+            *held = held.saturating_sub(usize::from(name != WEIGHTS));
+            files.insert(name, WeightFile { file, record, verified: OnceLock::new() });
+        }
+        let main = TensorFile::of(&files[WEIGHTS].file)?;
+        Ok(Self { folder: folder.to_owned(), main, shards, files })
+    }
+
+    pub fn inputs(&self) -> Result<InputProfiles> {
+        let Some(stored) = self.files.get(INPUTS) else { return Ok(InputProfiles::default()) };
+        stored.verify()?;
+        let read = || {
+            // Threads may share the file, and with it a position.
+            let file = stored.file.open()?;
+            let mut bytes = vec![0; file.metadata()?.len() as usize];
+            file.read_exact_at(&mut bytes, 0)?;
+            serde_json::from_slice(&bytes).map_err(too_new)
+        };
+        read().cannot("read", &stored.file.path)
+    }
+
+    pub fn shard(&self, shard: &ShardFile) -> Result<TensorFile> {
+        TensorFile::of(&self.files[&shard.file].file)
+    }
+
+    /// Verifies the files that may hold a table's rows, unless that has been done.
+    pub fn verify_table(&self, table: &str) -> Result<()> {
+        let shards = self.shards.iter().filter(|shard| shard.table == table);
+        let names = shards.map(|shard| shard.file.as_str()).chain([WEIGHTS]);
+        let files = names.filter_map(|name| self.files.get(name));
+        files.filter(|file| file.verified.get().is_none()).try_for_each(WeightFile::verify)
+    }
+}

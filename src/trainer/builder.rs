@@ -1,0 +1,271 @@
+//! Putting a trainer together from a description and the application's own parts.
+
+use std::sync::Arc;
+
+use oxteam_base::config::require;
+use oxteam_base::{Pool, Result, ValueType, catch_panic};
+use oxteam_collective::Cluster;
+use oxteam_dataset::{Reader, Row, Schema, Source};
+use oxteam_engine::{Devices, LayerSetup, Op, OpRegistry, Partition, Program, builtin_ops};
+use oxteam_workers::{BatchCallback, BatchEvent, DeviceWorker, Transfers, WorkerRegistry};
+
+use super::cancel_handle::CancelHandle;
+use super::check::{CheckReport, check_run};
+use super::datasets::Datasets;
+use super::distributed::Distributed;
+use super::heter::Split;
+use super::lifecycle::Mode;
+use super::memory::MemoryEstimate;
+use super::output_folder::OutputFolder;
+use super::outputs::RequestedValues;
+use super::resume::ResumePoint;
+use super::stages::{Stages, choose_worker, warn_of_single_stage};
+use super::{EpochCallback, MultiTrainer, Weights};
+use crate::config::{TrainerDesc, config_warnings};
+use crate::report::EpochEvent;
+use crate::store::InputProfiles;
+
+/// Adds to a [`TrainerDesc`] what TOML cannot hold. [`MultiTrainer::builder`] makes one.
+#[must_use]
+pub struct TrainerBuilder {
+    desc: TrainerDesc,
+    source: Source,
+    eval_source: Option<Source>,
+    ops: OpRegistry,
+    workers: WorkerRegistry,
+    on_batch: Vec<Box<BatchCallback>>,
+    on_epoch: Vec<Box<EpochCallback>>,
+    cancel: CancelHandle,
+    cluster: Option<Cluster>,
+}
+
+oxteam_base::opaque_debug!(TrainerBuilder);
+
+impl TrainerBuilder {
+    pub(crate) fn new(desc: TrainerDesc) -> Self {
+        Self {
+            eval_source: None,
+            desc,
+            source: Source::Files,
+            ops: builtin_ops(),
+            workers: WorkerRegistry::default(),
+            on_batch: Vec::new(),
+            on_epoch: Vec::new(),
+            cancel: CancelHandle::default(),
+            cluster: None,
+        }
+    }
+
+    /// Takes the dataset's rows from memory, instead of from its files.
+    pub fn rows(self, rows: impl IntoIterator<Item = Row>) -> Self {
+        Self { source: Source::Rows(rows.into_iter().collect()), ..self }
+    }
+
+    /// Takes the dataset's rows from a reader, instead of from its files.
+    pub fn reader(self, reader: impl Reader + 'static) -> Self {
+        Self { source: Source::Reader(Box::new(reader)), ..self }
+    }
+
+    /// Evaluates on rows from memory, instead of on the files of `[eval]`.
+    pub fn eval_rows(self, rows: impl IntoIterator<Item = Row>) -> Self {
+        Self { eval_source: Some(Source::Rows(rows.into_iter().collect())), ..self }
+    }
+
+    /// Evaluates on a reader's rows, instead of on the files of `[eval]`.
+    pub fn eval_reader(self, reader: impl Reader + 'static) -> Self {
+        Self { eval_source: Some(Source::Reader(Box::new(reader))), ..self }
+    }
+
+    /// Registers an op that layers can name. `setup` is its shape rule: it checks one layer, and
+    /// returns the kernels and the type of the output.
+    pub fn op<O: Op>(
+        mut self,
+        name: &str,
+        setup: impl Fn(&mut LayerSetup<'_>) -> Result<(O, ValueType)> + Send + Sync + 'static,
+    ) -> Self {
+        self.ops.add(name, setup);
+        self
+    }
+
+    /// Registers a kind of worker that `trainer.worker` can name. `make` is called once per worker
+    /// and epoch, and again after each checkpoint.
+    pub fn worker<W: DeviceWorker + 'static>(
+        mut self,
+        name: &str,
+        make: impl Fn() -> W + Send + Sync + 'static,
+    ) -> Self {
+        self.workers.add(name, make);
+        self
+    }
+
+    /// Adds a callback that runs on the worker's thread after each batch of the dataset (not of
+    /// the evaluation). Its error ends the run.
+    pub fn on_batch(
+        mut self,
+        callback: impl Fn(&BatchEvent<'_>) -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        self.on_batch.push(Box::new(callback));
+        self
+    }
+
+    /// Adds a callback that runs on the caller's thread after each epoch. Its error ends the run.
+    pub fn on_epoch(
+        mut self,
+        callback: impl FnMut(&EpochEvent<'_>) -> Result<()> + Send + 'static,
+    ) -> Self {
+        self.on_epoch.push(Box::new(callback));
+        self
+    }
+
+    /// Makes the trainer one rank of this cluster, instead of the launcher's. All its ranks must
+    /// then build a trainer, and call it alike.
+    pub fn cluster(self, cluster: &Cluster) -> Self {
+        Self { cluster: Some(cluster.clone()), ..self }
+    }
+
+    /// The handle of the trainer to be, for callbacks that want to stop it.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        self.cancel.clone()
+    }
+
+    /// Checks the description, builds the model, and gives the parameters their first values.
+    /// Under a launcher it starts MPI, and waits for the other ranks.
+    pub fn build(mut self) -> Result<MultiTrainer> {
+        let desc = self.desc.clone();
+        let cluster = match self.cluster.take() {
+            Some(cluster) => cluster,
+            None if desc.trainer.mpi_size.is_some() => Cluster::threads(1).remove(0),
+            None => Cluster::launched_within(desc.trainer.rank_timeout())?,
+        };
+        self.assemble(&cluster)
+            .map_err(|error| desc.annotate(error))
+            .inspect_err(|error| cluster.fail(error))
+    }
+
+    /// Checks the description and reads all its rows, as `oxteam check` does. It fails where a run
+    /// would, but allocates no parameter, opens no GPU, starts no MPI and writes nothing.
+    pub fn check(mut self) -> Result<CheckReport> {
+        let (parts, cancel) = (self.parts(None), self.cancel.current());
+        let report = parts.and_then(|parts| catch_panic(|| check_run(&self.desc, parts, &cancel)));
+        report.map_err(|error| self.desc.annotate(error))
+    }
+
+    /// The stages that the layers' devices make, as [`heter::split`](crate::heter::split) gives them.
+    pub fn split(mut self) -> Result<Split> {
+        let split = self.partition().and_then(|(partition, _)| {
+            if !partition.is_split() {
+                warn_of_single_stage();
+            }
+            let training = partition.whole.loss().is_some();
+            let plans =
+                RequestedValues::new(&self.desc, &partition, training)?.plans(&partition)?;
+            Ok(Split::new(&partition, &plans))
+        });
+        split.map_err(|error| self.desc.annotate(error))
+    }
+
+    fn partition(&mut self) -> Result<(Partition, Arc<Transfers>)> {
+        let Self { desc, ops, cancel, .. } = self;
+        desc.expand()?;
+        Devices::parse(&desc.trainer.device, false).map_err(|error| error.at("trainer.device"))?;
+        let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
+        let handle = cancel.clone();
+        let transfers = Arc::new(Transfers::new(Arc::new(move || handle.current())));
+        ops.add_transfers(&(Arc::clone(&transfers) as _));
+        let model = desc.model.clone().unwrap_or_default();
+        let program = Program::new(&model, schema.slots(), ops, desc.optimizer.as_ref())?;
+        let partition = Partition::new(Arc::new(program), &desc.trainer.device)
+            .map_err(|error| error.at("model"))?;
+        require(
+            transfers.is_empty() || !partition.is_split(),
+            "model.layers",
+            "`send` and `recv` layers need all layers on one device; stages pass their values on by themselves",
+        )?;
+        Ok((partition, transfers))
+    }
+
+    /// Checks the description and joins the other ranks. Without a cluster, as for `oxteam check`,
+    /// it connects to nobody and looks for no checkpoint.
+    fn parts(&mut self, cluster: Option<&Cluster>) -> Result<TrainerParts> {
+        self.desc.trainer.check().map_err(|error| error.at("trainer"))?;
+        self.workers
+            .get(self.desc.trainer.worker_name())
+            .map_err(|error| error.at("trainer.worker"))?;
+        let (partition, transfers) = self.partition()?;
+        let (desc, cancel, pool) = (&mut self.desc, &self.cancel.current(), Pool::default());
+        choose_worker(&mut desc.trainer, &partition)?;
+        let program = Arc::clone(&partition.whole);
+        let mut dist = Distributed::join(desc, cluster, transfers, cancel)?;
+        if dist.is_rank_zero() {
+            config_warnings(desc, &program)?.iter().for_each(|it| tracing::warn!("{it}"));
+        }
+
+        let (mut output_folder, mut resume_point) = (OutputFolder::default(), None);
+        if cluster.is_some() && desc.trainer.resume {
+            if dist.is_rank_zero() {
+                output_folder.lock(&desc.trainer)?;
+            }
+            resume_point = ResumePoint::find(desc, &dist, &pool, cancel)?;
+        }
+        let stages = Stages::new(&desc.trainer, partition, &dist, &pool)?;
+        dist.set_readers(stages.readers());
+
+        // Joining the other ranks may have set the number of readers, so the schema is made anew.
+        let schema = Schema::new(&desc.dataset)?.with_rules(program.rules());
+        let resumed = resume_point.as_ref().map(|point| &point.progress);
+        let locked_step_size =
+            resumed.and_then(|it| it.locked_step_size(stages.all[0].ranks.len()));
+        let sources = (std::mem::take(&mut self.source), self.eval_source.take());
+        let mut datasets = Datasets::new(desc, &dist, &pool, locked_step_size, schema, sources)?;
+        let measures = program.loss().is_some() || program.metric_names().next().is_some();
+        require(
+            measures || datasets.eval(Mode::Train).is_none(),
+            "eval",
+            "there is nothing to evaluate; give the model a loss or metrics",
+        )?;
+        MemoryEstimate::new(desc, &stages, datasets.main.schema().readers()).check()?;
+        Ok(TrainerParts { stages, datasets, dist, pool, output_folder, resume_point })
+    }
+
+    fn assemble(mut self, cluster: &Cluster) -> Result<MultiTrainer> {
+        let TrainerParts { stages, datasets, dist, pool, output_folder, resume_point } =
+            self.parts(Some(cluster))?;
+        let Self { desc, workers, on_batch, on_epoch, cancel, .. } = self;
+        let mut trainer = MultiTrainer {
+            root: stages.new_root(desc.trainer.seed, &dist)?,
+            desc,
+            weights: Weights::Fresh,
+            inputs: InputProfiles::default(),
+            datasets,
+            dist: Arc::new(dist),
+            stages: Arc::new(stages),
+            pool,
+            output_folder,
+            resume_point: None,
+            base: None,
+            scopes: None,
+            records_so_far: 0,
+            batches_so_far: 0,
+            workers,
+            on_batch,
+            on_epoch,
+            cancel,
+        };
+        if let Some(point) = resume_point {
+            trainer.resume_from(point)?;
+        } else if let Some(path) = trainer.desc.trainer.init_from.clone() {
+            trainer.init_from(&path).map_err(|error| error.at("trainer.init_from"))?;
+        }
+        Ok(trainer)
+    }
+}
+
+/// What a valid description turns into, before any parameter is allocated or any device is opened.
+pub(super) struct TrainerParts {
+    pub stages: Stages,
+    pub datasets: Datasets,
+    pub dist: Distributed,
+    pool: Pool,
+    output_folder: OutputFolder,
+    resume_point: Option<ResumePoint>,
+}

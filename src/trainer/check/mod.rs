@@ -1,0 +1,88 @@
+//! Checking a description and its data, without allocating the model or writing anything.
+
+mod page;
+mod scan;
+
+use std::fmt;
+
+use oxteam_base::config::require;
+use oxteam_base::{Cancel, Error, Result};
+use oxteam_dataset::{OnBadRow, Shuffle};
+use oxteam_dump::{Destination, Dump};
+
+use self::page::render_check;
+use self::scan::DataScan;
+use super::builder::TrainerParts;
+use super::lifecycle::Mode;
+use super::memory::MemoryEstimate;
+use super::outputs::Outputs;
+use crate::config::TrainerDesc;
+
+/// What [`TrainerBuilder::check`](crate::TrainerBuilder::check) found. It displays as the page that
+/// `oxteam check` prints.
+#[derive(Clone, Debug)]
+pub struct CheckReport(String);
+
+impl fmt::Display for CheckReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+pub(super) fn check_run(
+    desc: &TrainerDesc,
+    mut parts: TrainerParts,
+    cancel: &Cancel,
+) -> Result<CheckReport> {
+    let mode = if desc.optimizer.is_some() { Mode::Train } else { Mode::Infer };
+    let outputs = Outputs::new(desc, &parts.stages.partition, mode)?;
+    parts.stages.check_listed_ranks(&desc.trainer)?;
+    let plans = outputs.values.plans(&parts.stages.partition)?;
+    if let Some(path) = &desc.trainer.init_from {
+        require(path.exists(), "trainer.init_from", format!("{} does not exist", path.display()))?;
+    }
+    let datasets = &mut parts.datasets;
+    // Every bad row is counted before any of them ends the check.
+    datasets.change(|dataset| {
+        (dataset.on_bad_row, dataset.max_bad_share) = (OnBadRow::Skip, 1.0);
+        dataset.in_memory = dataset.merge_by_lineid;
+        (dataset.shuffle, dataset.slots_shuffle) = (Shuffle::None, Vec::new());
+    })?;
+    datasets.prepare(mode, 1, cancel)?;
+    if let (Some(dump), Some(path)) = (&desc.dump, &outputs.dump_path) {
+        let (ranks, storage, inputs) = (parts.dist.file_ranks, &desc.storage, &datasets.inputs());
+        Dump::check(dump, &Destination { path, ranks, storage, inputs }, cancel)?;
+    }
+    datasets.keep_no_rejects();
+
+    let main = DataScan::run(&mut datasets.main, cancel)?;
+    check_bad_rows(desc, &main)?;
+    let in_eval = |error: Error| error.context("in the evaluation's rows");
+    let eval =
+        datasets.eval(mode).map(|eval| DataScan::run(eval, cancel)).transpose().map_err(in_eval)?;
+    eval.iter().try_for_each(|eval| check_bad_rows(desc, eval)).map_err(in_eval)?;
+    let schema = datasets.main.schema();
+    let memory = MemoryEstimate::new(desc, &parts.stages, schema.readers());
+    Ok(CheckReport(render_check(&memory, schema.slots(), &plans, &main, eval.as_ref())))
+}
+
+/// Fails if a run would.
+fn check_bad_rows(desc: &TrainerDesc, scan: &DataScan) -> Result<()> {
+    let (read, skipped) = (scan.tally.read, scan.tally.skipped());
+    let advice = match desc.dataset.on_bad_row {
+        OnBadRow::Fail if skipped > 0 => "fix them, or set dataset.on_bad_row = \"skip\"",
+        _ if skipped as f64 > desc.dataset.max_bad_share * read as f64 => {
+            "fix them, or raise dataset.max_bad_share"
+        }
+        _ => return Ok(()),
+    };
+    let reasons = scan
+        .tally
+        .skipped_by_reason
+        .iter()
+        .map(|(reason, count)| format!("\n{count:>10}  {reason}"));
+    Err(Error::data(format!(
+        "{skipped} of {read} rows are bad; {advice}{}",
+        reasons.collect::<String>()
+    )))
+}

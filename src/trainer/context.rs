@@ -1,0 +1,73 @@
+//! What every part of a run needs to know.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use oxteam_base::{Cancel, Pool, Result};
+use oxteam_engine::{Program, RootScope};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::MultiTrainer;
+use super::distributed::Distributed;
+use super::stages::Stages;
+use crate::config::TrainerDesc;
+use crate::store::{InferenceModel, InputProfiles, Saver};
+
+/// The parts of a trainer that stay the same throughout a run. It borrows nothing, so that the
+/// rest of the trainer can be changed beside it.
+pub(super) struct RunContext {
+    pub desc: TrainerDesc,
+    pub program: Arc<Program>,
+    pub root: Arc<RootScope>,
+    pub dist: Arc<Distributed>,
+    pub stages: Arc<Stages>,
+    pub pool: Pool,
+    pub cancel: Cancel,
+}
+
+impl RunContext {
+    pub fn new(trainer: &MultiTrainer) -> Self {
+        Self {
+            desc: trainer.desc.clone(),
+            program: Arc::clone(&trainer.stages.partition.whole),
+            root: Arc::clone(&trainer.root),
+            dist: Arc::clone(&trainer.dist),
+            stages: Arc::clone(&trainer.stages),
+            pool: trainer.pool.clone(),
+            cancel: trainer.cancel.current(),
+        }
+    }
+
+    /// [`Distributed::all_gather`], which ends early if the run is cancelled.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(
+        &self,
+        what: &str,
+        own: &T,
+    ) -> Result<Vec<T>> {
+        self.dist.all_gather(what, own, &self.cancel)
+    }
+
+    pub fn saver<'a>(&'a self, inputs: &'a InputProfiles) -> Saver<'a> {
+        Saver::new(&self.root, inputs, self.dist.group(&self.cancel), &self.pool)
+    }
+
+    /// Saves the inference model, with `inputs` as the profile of its training rows.
+    pub fn save_model(&self, folder: &Path, inputs: &InputProfiles) -> Result<()> {
+        self.saver(inputs).save_model(folder, &InferenceModel::of(&self.desc, &[])?)
+    }
+
+    /// Fails unless each stage's ranks have the same bits in its dense parameters.
+    pub fn check_replicas(&self, when: &str) -> Result<()> {
+        self.stages.own().try_for_each(|(stage, team)| {
+            team.check_replicas(RootScope::of_stage(&self.root, stage), when, &self.cancel)
+        })
+    }
+
+    /// Logs the warnings on rank 0 only, as all ranks have the same ones.
+    pub fn warn(&self, warnings: &[String]) {
+        if self.dist.is_rank_zero() {
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The memory that a model needs, and the memory that there is.
+
+use oxteam_base::{Dtype, Error, Result};
+use oxteam_engine::{INDEX_BYTES, ParamKind, Program, Role, ValueId};
+use rustix::process::{Resource, getrlimit};
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::stages::{StagePlacement, Stages};
+use super::step_schedule::full_step_size;
+use crate::config::TrainerDesc;
+
+/// Sizes in bytes, as floats so that no product overflows.
+pub(super) struct MemoryEstimate<'a> {
+    pub desc: &'a TrainerDesc,
+    pub program: &'a Program,
+    pub stages: &'a Stages,
+    pub readers: usize,
+}
+
+impl<'a> MemoryEstimate<'a> {
+    pub fn new(desc: &'a TrainerDesc, stages: &'a Stages, readers: usize) -> Self {
+        Self { desc, program: &stages.partition.whole, stages, readers }
+    }
+
+    /// Those of this rank's stages.
+    pub fn parameters(&self) -> impl Iterator<Item = (ValueId, ParamKind)> {
+        let own = self.program.value_ids().filter(|id| self.placed(*id).team.is_some());
+        own.filter_map(|id| Some((id, self.program.param_kind(id)?)))
+    }
+
+    /// With its state. A growing table is taken to hold so many `ids`, all admitted, or what its budget allows.
+    pub fn bytes_of(&self, id: ValueId, ids: f64) -> f64 {
+        let (ranks, state) = (self.placed(id).ranks.len() as f64, self.program.state_of(id));
+        let row =
+            |dim: usize| 4.0 * state.iter().fold(dim, |floats, array| floats + array.width) as f64;
+        match (self.program.param_kind(id), self.program.table(id)) {
+            (Some(ParamKind::Dense(shape)), _) => row(1) * shape.iter().product::<usize>() as f64,
+            (Some(ParamKind::FixedTable { rows, dim }), _) => row(dim) * rows as f64 / ranks,
+            (_, Some((table, _))) => (ids * (INDEX_BYTES as f64 + row(table.dim)))
+                .min(table.memory_gb.map_or(f64::MAX, |gb| gb * 1e9)),
+            _ => 0.0,
+        }
+    }
+
+    pub fn is_on_host(&self, id: ValueId) -> bool {
+        let (placed, is_table) = (self.placed(id), matches!(self.program.role(id), Role::Table(_)));
+        let must_be =
+            placed.ranks.len() > 1 || self.program.table(id).is_none_or(|(_, on_host)| on_host);
+        !placed.devices.are_gpus() || (is_table && must_be)
+    }
+
+    /// A stage's workers on one rank, if all have as many readers as this one.
+    pub fn workers(&self, stage: usize) -> usize {
+        let ranks =
+            self.stages.all.iter().flat_map(|stage| &stage.ranks).max().map_or(1, |last| last + 1);
+        self.stages.workers(stage, 0, &vec![self.readers; ranks])
+    }
+
+    /// What the workers on the host, or on GPUs, hold: a copy and a gradient of their layers'
+    /// parameters and, if none shared a buffer, their values for a batch. `items` gives the mean
+    /// number of values in a row of the named slot, or `None` to leave batches out.
+    pub fn worker_bytes(&self, on_host: bool, items: Option<&dyn Fn(&str) -> f64>) -> f64 {
+        let program = self.program;
+        // A step holds each of its batches' gradients until its update.
+        let options = &self.desc.trainer;
+        let held = |id: ValueId| {
+            let ranks = self.placed(id).ranks.len();
+            let default = match ranks * self.readers {
+                1 => 1,
+                workers => full_step_size(program, workers).next_power_of_two(),
+            };
+            let each = options.batches_per_step.unwrap_or(default).div_ceil(ranks);
+            let is_held = options.combines_batches() && items.is_some() && program.is_trained(id);
+            if is_held { each as f64 } else { 0.0 }
+        };
+        let gradient_bytes = |id: ValueId| match (program.param_kind(id), items) {
+            (Some(ParamKind::Dense(shape)), _) => 4.0 * shape.iter().product::<usize>() as f64,
+            (Some(_), Some(items)) => program.ids_per_row(id, items) * self.batch_bytes(id, items),
+            _ => 0.0,
+        };
+        let bytes = |id: ValueId| match program.role(program.primal(id)) {
+            Role::Param(_) => gradient_bytes(program.primal(id)),
+            Role::Table(_) => 0.0,
+            _ => items.map_or(0.0, |items| self.batch_bytes(id, items)),
+        };
+        let is_counted = |id: &ValueId| {
+            self.placed(*id).team.is_some() && self.placed(*id).devices.are_gpus() != on_host
+        };
+        let workers: Vec<usize> =
+            (0..self.stages.all.len()).map(|stage| self.workers(stage)).collect();
+        let ids = program.value_ids().filter(is_counted);
+        ids.map(|id| {
+            bytes(id) * workers[self.stages.partition.home(id)] as f64
+                + held(id) * gradient_bytes(id)
+        })
+        .sum()
+    }
+
+    /// A value of each row, for a full batch.
+    pub fn batch_bytes(&self, id: ValueId, items: &dyn Fn(&str) -> f64) -> f64 {
+        let of = self.program.value_type(id);
+        let item = of.width() as f64 * if of.dtype() == Dtype::F32 { 4.0 } else { 8.0 };
+        of.runs_of().map_or(item, |slot| item * items(slot) + 4.0)
+            * self.desc.dataset.batch_size as f64
+    }
+
+    /// A table with a budget is bound to fill it.
+    fn most_ids(&self, id: ValueId) -> f64 {
+        if self.program.table(id).is_some_and(|(table, _)| table.memory_gb.is_some()) {
+            1e30
+        } else {
+            0.0
+        }
+    }
+
+    fn placed(&self, id: ValueId) -> &StagePlacement {
+        &self.stages.all[self.stages.partition.home(id)]
+    }
+
+    /// Refuses a model whose parameters the host cannot hold, before any is allocated.
+    pub fn check(&self) -> Result<()> {
+        let on_host = || {
+            self.parameters()
+                .filter(|(id, _)| self.is_on_host(*id))
+                .map(|(id, _)| (self.bytes_of(id, self.most_ids(id)), id))
+        };
+        let needed = on_host().map(|(bytes, _)| bytes).sum::<f64>() + self.worker_bytes(true, None);
+        let largest = on_host().max_by(|a, b| a.0.total_cmp(&b.0));
+        let (Some(limit), Some((_, largest))) =
+            (memory_limit().filter(|limit| needed > *limit), largest)
+        else {
+            return Ok(());
+        };
+        let advice = match self.program.role(largest) {
+            Role::Table(_) if self.most_ids(largest) > 0.0 => "lower its memory_gb",
+            Role::Table(_) => "without `rows`, a table holds only the ids that occur",
+            _ => "make its layer smaller, or lower dataset.readers",
+        };
+        Err(Error::config(format!(
+            "the parameters would take {}, and this process may use {} of memory; the largest is `{}` ({advice})",
+            show_bytes(needed),
+            show_bytes(limit),
+            self.program.name(largest)
+        ))
+        .at("model"))
+    }
+}
+
+/// The least of the machine's memory and that of each cgroup above the process, with the swap, and
+/// of its address space.
+pub(super) fn memory_limit() -> Option<f64> {
+    let with_swap = || {
+        let (mut system, own) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+        system.refresh_memory();
+        let nothing = ProcessRefreshKind::nothing().without_tasks();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, nothing);
+        let cgroup = system.process(own).and_then(|process| process.cgroup_limits());
+        let memory = cgroup.map_or(system.total_memory(), |cgroup| cgroup.total_memory);
+        (memory > 0).then(|| memory + system.total_swap())
+    };
+    let limits = [with_swap(), getrlimit(Resource::As).current];
+    limits.into_iter().flatten().min().map(|bytes| bytes as f64)
+}
+
+pub(super) fn show_bytes(bytes: f64) -> String {
+    let units = [("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)];
+    let unit = units.into_iter().find(|(_, size)| bytes >= *size);
+    unit.map_or(format!("{:.0} B", bytes.abs()), |(name, size)| {
+        format!("{:.1} {name}", bytes / size)
+    })
+}

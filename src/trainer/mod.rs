@@ -1,0 +1,339 @@
+//! The trainer that an application holds between runs, and the runs themselves.
+
+mod builder;
+mod cancel_handle;
+mod check;
+mod checkpoint_writer;
+mod context;
+mod datasets;
+mod distributed;
+mod early_stopping;
+pub mod heter;
+mod inputs;
+pub mod lifecycle;
+mod memory;
+mod output_folder;
+mod outputs;
+mod rejects;
+mod resume;
+mod stages;
+mod step_schedule;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oxteam_base::{Cancel, Error, Pool, Result, catch_panic};
+use oxteam_dataset::{Reader, Row, Shuffles, Source};
+use oxteam_dump::DumpDesc;
+use oxteam_engine::{RootScope, Scope};
+use oxteam_workers::{BatchCallback, Line, WorkerRegistry};
+
+pub use self::builder::TrainerBuilder;
+pub use self::cancel_handle::CancelHandle;
+pub use self::check::CheckReport;
+use self::context::RunContext;
+use self::datasets::Datasets;
+use self::distributed::Distributed;
+use self::lifecycle::evaluation::evaluate_between_runs;
+use self::lifecycle::{Initialized, Mode};
+use self::output_folder::OutputFolder;
+use self::resume::ResumePoint;
+use self::stages::Stages;
+use crate::config::TrainerDesc;
+use crate::report::{EpochEvent, Metrics, Report};
+use crate::store::{DeltaBase, InputProfiles, LoadReport, SavedModel, load_weights};
+
+type EpochCallback = dyn FnMut(&EpochEvent<'_>) -> Result<()> + Send;
+
+/// Where the parameters' values come from.
+enum Weights {
+    Fresh,
+    /// Loaded from a file that lacks these.
+    Partial(Vec<String>),
+    Trained,
+}
+
+/// Runs one [`DeviceWorker`](crate::DeviceWorker) thread per dataset reader, each in its own
+/// [`Scope`] under one [`RootScope`].
+///
+/// The parameters and the optimizer's state last as long as the trainer, which can run any
+/// number of times, with other files, readers and dumps each time.
+///
+/// On several ranks, all must make the same calls to run, load rows and save. After one of them has
+/// failed, so does every later one.
+pub struct MultiTrainer {
+    desc: TrainerDesc,
+    root: Arc<RootScope>,
+    weights: Weights,
+    /// The profile of the rows that the weights have been trained on.
+    inputs: InputProfiles,
+    datasets: Datasets,
+    dist: Arc<Distributed>,
+    stages: Arc<Stages>,
+    /// The threads for bulk work, which the datasets and the root scope share.
+    pool: Pool,
+    output_folder: OutputFolder,
+    /// The checkpoint that the first training run is to go on from.
+    resume_point: Option<ResumePoint>,
+    /// The checkpoint that the next delta would build on.
+    base: Option<DeltaBase>,
+    /// The workers' scopes of the last run.
+    scopes: Option<Line>,
+    /// The lines of `metrics.jsonl` that earlier runs have written, and that the next one keeps.
+    records_so_far: usize,
+    /// The batches of earlier training runs, from which the next one counts on.
+    batches_so_far: u64,
+    workers: WorkerRegistry,
+    on_batch: Vec<Box<BatchCallback>>,
+    on_epoch: Vec<Box<EpochCallback>>,
+    cancel: CancelHandle,
+}
+
+oxteam_base::opaque_debug!(MultiTrainer);
+
+impl MultiTrainer {
+    /// Checks the description, builds the model, and gives the parameters their first values.
+    pub fn new(desc: TrainerDesc) -> Result<Self> {
+        Self::builder(desc).build()
+    }
+
+    /// For a trainer with rows, readers, ops, workers or callbacks of the application's own.
+    pub fn builder(desc: TrainerDesc) -> TrainerBuilder {
+        TrainerBuilder::new(desc)
+    }
+
+    /// Trains for `trainer.epochs`, evaluating after each, dumps, and saves the model if
+    /// `trainer.output` is set.
+    pub fn train(&mut self) -> Result<Report> {
+        self.initialize(Mode::Train)?.init_trainer_env()?.init_other_env()?.run()?.finalize()
+    }
+
+    /// Runs the model forward over the dataset once, and dumps. No parameter changes.
+    ///
+    /// A trainer that has neither trained nor loaded weights takes those of `OUTPUT/model`. With
+    /// none there either, it refuses, unless `trainer.untrained` is set.
+    pub fn infer(&mut self) -> Result<Report> {
+        self.initialize(Mode::Infer)?.init_trainer_env()?.init_other_env()?.run()?.finalize()
+    }
+
+    /// The first of the [`lifecycle`] steps that `train` and `infer` go through: checks the run
+    /// and lists its files. Nothing is written yet.
+    pub fn initialize(&mut self, mode: Mode) -> Result<Initialized<'_>> {
+        Initialized::new(self, mode)
+    }
+
+    /// Scores the evaluation rows with the weights as they are.
+    pub fn evaluate(&mut self) -> Result<Metrics> {
+        let metrics = evaluate_between_runs(self);
+        self.dist.propagate(metrics)
+    }
+
+    /// Writes what `model.outputs` needs to a folder, replacing an older model. A
+    /// [`Predictor`](crate::Predictor) loads it, and `trainer.init_from` can name it.
+    pub fn save_inference_model(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.dist.propagate(RunContext::new(self).save_model(folder.as_ref(), &self.inputs))
+    }
+
+    /// Writes a checkpoint of all parameters and the optimizer's state to a folder, replacing an
+    /// older one. `trainer.init_from` goes on from it.
+    pub fn save_persistables(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        self.save_checkpoint(folder.as_ref(), None)
+    }
+
+    /// As [`save_persistables`](Self::save_persistables), with only the table rows that have changed
+    /// since the last checkpoint was saved or loaded. It needs that one to stay where it is. After
+    /// a table has shrunk or evicted, it saves all rows.
+    pub fn save_delta(&mut self, folder: impl AsRef<Path>) -> Result<()> {
+        let none = || {
+            Error::config(
+                "a delta needs a base; call save_persistables first, or start from a checkpoint of the same model",
+            )
+        };
+        let base = self.base.clone().ok_or_else(none)?;
+        if folder.as_ref().exists() {
+            return Err(Error::config(format!(
+                "{} exists, and may be a base; give each delta a new folder",
+                folder.as_ref().display()
+            )));
+        }
+        self.save_checkpoint(folder.as_ref(), Some(&base))
+    }
+
+    fn save_checkpoint(&mut self, folder: &Path, base: Option<&DeltaBase>) -> Result<()> {
+        let (context, passes) = (RunContext::new(self), self.datasets.main.shuffles().passes);
+        let saved =
+            context.saver(&self.inputs).save_checkpoint(folder, &self.desc, passes, None, base);
+        self.base = Some(self.dist.propagate(saved)?);
+        Ok(())
+    }
+
+    /// This trainer's rank, from 0.
+    pub fn rank(&self) -> usize {
+        self.dist.rank()
+    }
+
+    /// The description, with any changes made through this trainer.
+    pub fn desc(&self) -> &TrainerDesc {
+        &self.desc
+    }
+
+    /// The parameters.
+    pub fn root_scope(&self) -> &RootScope {
+        &self.root
+    }
+
+    /// The scope of worker `index` as the last run left it, with that worker's last batch. Of
+    /// several stages, it is this rank's first.
+    pub fn worker_scope(&self, index: usize) -> Result<&Scope> {
+        let scopes = self.scopes.as_ref().map_or(&[][..], |all| &all.stations[0].scopes);
+        let missing = || {
+            Error::config(format!("there is no worker {index}; the last run had {}", scopes.len()))
+        };
+        scopes.get(index).ok_or_else(missing)
+    }
+
+    /// A handle that stops a run from another thread.
+    pub fn cancel_handle(&self) -> CancelHandle {
+        self.cancel.clone()
+    }
+
+    /// Sets the number of readers, and so of workers, for later runs.
+    pub fn set_readers(&mut self, readers: usize) -> Result<()> {
+        self.datasets.change(|dataset| dataset.readers = Some(readers))?;
+        self.desc.dataset.readers = Some(readers);
+        Ok(())
+    }
+
+    /// Makes later runs read these files, folders or glob patterns.
+    pub fn set_files(&mut self, files: impl IntoIterator<Item = impl Into<PathBuf>>) {
+        self.set_source(Source::Files, files.into_iter().map(Into::into).collect());
+    }
+
+    /// Makes later runs read these rows.
+    pub fn set_rows(&mut self, rows: impl IntoIterator<Item = Row>) {
+        self.set_source(Source::Rows(rows.into_iter().collect()), Vec::new());
+    }
+
+    /// Makes later runs read from this reader.
+    pub fn set_rows_from(&mut self, reader: impl Reader + 'static) {
+        self.set_source(Source::Reader(Box::new(reader)), Vec::new());
+    }
+
+    /// Parses the dataset into memory now, instead of at the start of the next run, and returns
+    /// its good rows. It needs `dataset.in_memory`.
+    pub fn load_into_memory(&mut self) -> Result<u64> {
+        self.between_runs(Datasets::load)
+    }
+
+    /// Starts to load these files in the background, for a later pass. Runs go on with
+    /// the present rows until [`wait_preload_done`](Self::wait_preload_done).
+    pub fn preload_into_memory(
+        &mut self,
+        files: impl IntoIterator<Item = impl Into<PathBuf>>,
+    ) -> Result<()> {
+        if !self.dist.reads() {
+            return Ok(());
+        }
+        self.datasets.start_preload(files.into_iter().map(Into::into).collect())
+    }
+
+    /// Waits for the preload, makes its rows the dataset, and returns the good ones. If it has
+    /// failed, the dataset stays as it was.
+    pub fn wait_preload_done(&mut self) -> Result<u64> {
+        let rows = self.between_runs(Datasets::finish_preload)?;
+        self.desc.dataset.files = self.datasets.main.schema().desc().files.clone();
+        self.desc.text = None;
+        Ok(rows)
+    }
+
+    /// Frees the rows in memory. A later run loads them again.
+    pub fn release_memory(&mut self) {
+        self.datasets.release();
+    }
+
+    /// Sets `dataset.slots_shuffle` for later runs and evaluations, which keep the rows in memory.
+    /// Each call starts from the true rows, and an empty list restores them.
+    pub fn slots_shuffle(
+        &mut self,
+        slots: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Result<()> {
+        let slots: Vec<String> = slots.into_iter().map(Into::into).collect();
+        self.datasets.change(|dataset| dataset.slots_shuffle = slots.clone())?;
+        self.desc.dataset.slots_shuffle = slots;
+        Ok(())
+    }
+
+    /// Sets what later runs dump; `None` turns dumping off.
+    pub fn set_dump(&mut self, dump: impl Into<Option<DumpDesc>>) {
+        self.desc.dump = dump.into();
+        self.desc.text = None;
+    }
+
+    /// Work on the rows that the cancel handle can stop, as it stops a run. A rank of later stages has none.
+    fn between_runs<T: Default>(
+        &mut self,
+        work: impl FnOnce(&mut Datasets, &Cancel) -> Result<T>,
+    ) -> Result<T> {
+        if !self.dist.reads() {
+            return Ok(T::default());
+        }
+        let outcome = catch_panic(|| work(&mut self.datasets, &self.cancel.current()));
+        self.cancel.end_run();
+        self.dist.propagate(outcome.map_err(|error| self.desc.annotate(error)))
+    }
+
+    fn set_source(&mut self, source: Source, files: Vec<PathBuf>) {
+        self.datasets.main = self.datasets.main.with_source(source, files.clone());
+        self.desc.dataset.files = files;
+        // The config's lines no longer say what the run does.
+        self.desc.text = None;
+    }
+
+    /// Starts from the weights at `path`, and from their optimizer state if it fits.
+    fn init_from(&mut self, path: &Path) -> Result<()> {
+        let (group, pool) = (self.dist.group(&self.cancel.current()), &self.pool);
+        let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, pool)??;
+        let report = load_weights(&saved, &self.root, &group, pool, self.desc.optimizer.as_ref())?;
+        report.check_room(&saved, &self.desc, self.dist.is_rank_zero())?;
+        if self.dist.is_rank_zero() {
+            report.log(&saved, &self.desc);
+        }
+        self.note_loaded(report);
+        Ok(())
+    }
+
+    /// Loads a checkpoint whole, for the first training run to go on from.
+    fn resume_from(&mut self, point: ResumePoint) -> Result<()> {
+        let (group, saved) = (self.dist.group(&self.cancel.current()), &point.checkpoint);
+        let report = load_weights(saved, &self.root, &group, &self.pool, None)?;
+        report.require_all(saved)?;
+        report.check_room(saved, &self.desc, self.dist.is_rank_zero())?;
+        self.note_loaded(report);
+        self.resume_point = Some(point);
+        Ok(())
+    }
+
+    fn note_loaded(&mut self, LoadReport { missing, passes, base, inputs, .. }: LoadReport) {
+        self.weights =
+            if missing.is_empty() { Weights::Trained } else { Weights::Partial(missing) };
+        (self.base, self.inputs) = (base, inputs);
+        self.datasets.main.restore(Shuffles { passes, spreads: 0 });
+    }
+
+    /// Each rank's number of readers.
+    fn count_readers(&self, cancel: &Cancel) -> Result<Vec<usize>> {
+        self.dist.all_gather(
+            "the counting of workers",
+            &self.datasets.main.schema().readers(),
+            cancel,
+        )
+    }
+
+    fn end_run(&mut self) {
+        self.cancel.end_run();
+        // A checkpoint that is still to be resumed from must stay the newest.
+        if self.resume_point.is_none() {
+            self.output_folder.unlock();
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! A trainer's claim on its output folder.
+
+use std::fs::{self, File};
+use std::path::Path;
+
+use oxteam_base::config::require;
+use oxteam_base::stream::try_lock;
+use oxteam_base::{Error, IoContext, Result};
+
+use crate::config::TrainerOptions;
+use crate::store::CheckpointDir;
+
+/// Of several ranks, the first holds it for all.
+#[derive(Default)]
+pub(super) struct OutputFolder {
+    /// Held during a run. The system frees it however the process ends.
+    lock: Option<Lock>,
+    /// What the folder holds is this trainer's own.
+    is_own: bool,
+}
+
+struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while another thread's new child briefly shares the descriptor.
+        let _ = self.0.unlock();
+    }
+}
+
+impl OutputFolder {
+    /// Keeps other runs out of the folder, if it exists.
+    pub fn lock(&mut self, options: &TrainerOptions) -> Result<()> {
+        let Some(output) = &options.output else { return Ok(()) };
+        if self.lock.is_some() || !output.is_dir() {
+            return Ok(());
+        }
+        let path = output.join(".lock");
+        let file = File::options().append(true).create(true).open(&path).cannot("create", &path)?;
+        if !try_lock(&file) {
+            return Err(Error::config(format!(
+                "another run is using {}; give each run its own folder",
+                output.display()
+            ))
+            .at("trainer.output"));
+        }
+        self.lock = Some(Lock(file));
+        Ok(())
+    }
+
+    pub fn unlock(&mut self) {
+        self.lock = None;
+    }
+
+    /// Fails if a run would destroy another's results without leave to.
+    pub fn check(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
+        let (Some(output), Some(checkpoint_dir)) = (&options.output, CheckpointDir::of(options))
+        else {
+            return Ok(());
+        };
+        self.lock(options)?;
+        if self.is_own || resumes {
+            return Ok(());
+        }
+        let (has_model, has_checkpoints) = (has_model(options), !checkpoint_dir.list()?.is_empty());
+        let start = options.init_from.as_ref().and_then(|path| path.canonicalize().ok());
+        let starts_in = |folder: &Path| {
+            start
+                .as_ref()
+                .zip(folder.canonicalize().ok())
+                .is_some_and(|(start, folder)| start.starts_with(folder))
+        };
+        require(
+            !starts_in(&checkpoint_dir.folder),
+            "trainer.init_from",
+            "is among the checkpoints that this run would replace; give it another trainer.output",
+        )?;
+        require(
+            !(options.resume && options.model_path().is_some_and(|model| starts_in(&model))),
+            "trainer.init_from",
+            "is the model that this run replaces, so a repeated run would train its rows twice; give it another trainer.output, or do not resume",
+        )?;
+        let may_replace = options.overwrite || (options.resume && !has_checkpoints);
+        require(
+            may_replace || !(has_model || has_checkpoints),
+            "trainer.output",
+            format!(
+                "{} holds an earlier run's {}; replace that run with --overwrite, {}or name another folder",
+                output.display(),
+                if has_checkpoints { "checkpoints" } else { "model" },
+                if has_checkpoints { "go on with --resume, " } else { "" }
+            ),
+        )
+    }
+
+    /// Makes the folder this trainer's. A run that starts afresh removes another's checkpoints,
+    /// which would not fit its dump.
+    pub fn take_over(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
+        let (Some(output), Some(mut checkpoint_dir)) =
+            (&options.output, CheckpointDir::of(options))
+        else {
+            return Ok(());
+        };
+        fs::create_dir_all(output).cannot("create the output folder", output)?;
+        self.check(options, resumes)?;
+        checkpoint_dir.remove_leftovers()?;
+        if !std::mem::replace(&mut self.is_own, true) && !resumes {
+            checkpoint_dir.clear()?;
+            if has_model(options) && !options.overwrite {
+                tracing::warn!(
+                    "{} has no checkpoint to resume, so this run starts afresh and will replace the model there",
+                    output.display()
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+fn has_model(options: &TrainerOptions) -> bool {
+    options
+        .model_path()
+        .is_some_and(|model| model.read_dir().is_ok_and(|mut files| files.next().is_some()))
+}

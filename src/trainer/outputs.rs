@@ -1,0 +1,172 @@
+//! What a run is asked to produce, checked against its program.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use oxteam_base::config::require;
+use oxteam_base::stream::scheme_of;
+use oxteam_base::{Error, Result};
+use oxteam_dump::DumpDesc;
+use oxteam_engine::{Partition, Plan, Program, ValueId, Wanted};
+use oxteam_workers::{DumpTap, FetchTap, keepable};
+
+use super::early_stopping::EarlyStopping;
+use super::lifecycle::Mode;
+use crate::config::TrainerDesc;
+use crate::store::{FolderKind, check_parameter_names, check_replaceable};
+
+/// The values that a run shows.
+pub(super) struct RequestedValues {
+    training: bool,
+    /// By stage.
+    pub fetch: Vec<FetchTap>,
+    /// Values that stay readable after a step.
+    keep: Vec<ValueId>,
+    pub dump: Option<DumpTap>,
+}
+
+impl RequestedValues {
+    pub fn new(desc: &TrainerDesc, partition: &Partition, training: bool) -> Result<Self> {
+        let (options, program) = (&desc.trainer, &*partition.whole);
+        let fetch = FetchTap::new(&options.fetch, options.print_period, program, training)
+            .map_err(|error| error.at("trainer"))?;
+        let keep = keepable(program, &options.keep).map_err(|error| error.at("trainer"))?;
+        let tap = |dump: &DumpDesc| {
+            let tap = DumpTap::new(dump, &desc.dataset, program, training, options.seed)?;
+            tap.check_stages(partition).map(|()| tap)
+        };
+        let dump = desc.dump.as_ref().map(tap).transpose().map_err(|error| error.at("dump"))?;
+        let fetch =
+            (0..partition.stages.len()).map(|stage| fetch.of_stage(partition, stage)).collect();
+        Ok(Self { training, fetch, keep, dump })
+    }
+
+    /// By stage.
+    pub fn plans(&self, partition: &Partition) -> Result<Vec<Arc<Plan>>> {
+        let fetched: Vec<ValueId> = self.fetch.iter().flat_map(FetchTap::values).collect();
+        let shown = self.dump.as_ref().map_or(&[][..], DumpTap::fields);
+        partition.plans(Wanted {
+            training: self.training,
+            kept: &self.keep,
+            shown,
+            fetched: &fetched,
+        })
+    }
+}
+
+/// Everything that a run is to write.
+pub(super) struct Outputs {
+    pub values: RequestedValues,
+    /// The folder of the dump, if there is one.
+    pub dump_path: Option<PathBuf>,
+    pub stopping: Option<EarlyStopping>,
+    /// Where the model will be saved.
+    pub model_path: Option<PathBuf>,
+    /// Whether the run could be resumed from a checkpoint.
+    pub allows_checkpoints: bool,
+}
+
+impl Outputs {
+    pub fn new(desc: &TrainerDesc, partition: &Partition, mode: Mode) -> Result<Self> {
+        let (program, training) = (&partition.whole, mode == Mode::Train);
+        if training {
+            check_trainable(desc, program)?;
+        }
+        let mut values = RequestedValues::new(desc, partition, training)?;
+        let model_path = if training { desc.trainer.model_path() } else { None };
+        let dump_path = dump_path(desc, model_path.as_deref())?;
+        if dump_path.is_none() {
+            values.dump = None;
+        }
+        if let Some(path) = &model_path {
+            check_replaceable(path, FolderKind::Model)
+                .map_err(|error| error.at("trainer.output"))?;
+            let deltas = desc.checkpoint.as_ref().is_some_and(|section| section.deltas > 0);
+            check_parameter_names(program, deltas).map_err(|error| error.at("model.tables"))?;
+        }
+        if let Some(section) = &desc.checkpoint {
+            section.check().map_err(|error| error.at("checkpoint"))?;
+        }
+        let obstacle = obstacle_to_checkpoints(desc, dump_path.as_deref());
+        let wants_checkpoints = training && (desc.checkpoint.is_some() || desc.trainer.resume);
+        if wants_checkpoints && let Some(obstacle) = obstacle {
+            let key = if desc.checkpoint.is_some() { "checkpoint" } else { "trainer.resume" };
+            return Err(
+                Error::config(format!("this run cannot have checkpoints: {obstacle}")).at(key)
+            );
+        }
+        let stopping = if training { EarlyStopping::of(desc, program)? } else { None };
+        Ok(Self { values, dump_path, stopping, model_path, allows_checkpoints: obstacle.is_none() })
+    }
+}
+
+/// Why the run could not be resumed from a checkpoint, if it could not.
+fn obstacle_to_checkpoints(desc: &TrainerDesc, dump_path: Option<&Path>) -> Option<&'static str> {
+    let mut layers = desc.model.iter().flat_map(|model| &model.layers);
+    if desc.trainer.output.is_none() {
+        Some("there is no folder for them; set trainer.output")
+    } else if dump_path.and_then(scheme_of).is_some() {
+        Some(
+            "a dump on another system cannot be cut back to one; dump to this machine, and copy the files afterwards",
+        )
+    } else if layers.any(|layer| ["send", "recv"].contains(&layer.op.as_str())) {
+        Some("the other side of a `send` or `recv` layer would not go back to the same batch")
+    } else {
+        None
+    }
+}
+
+fn check_trainable(desc: &TrainerDesc, program: &Program) -> Result<()> {
+    require(
+        desc.model.is_some(),
+        "model",
+        "training needs a [model]; `infer` can dump slots without one",
+    )?;
+    require(
+        program.loss().is_some(),
+        "model.loss",
+        "training needs the name of the layer to minimise",
+    )?;
+    require(
+        desc.optimizer.is_some(),
+        "optimizer",
+        "training needs an [optimizer] with a type and a learning_rate",
+    )?;
+    let parameters = program.value_ids().filter(|id| program.param_kind(*id).is_some());
+    let (trained, idle): (Vec<_>, Vec<_>) = parameters.partition(|id| program.is_trained(*id));
+    let idle: Vec<&str> =
+        idle.into_iter().filter(|id| !program.is_frozen(*id)).map(|id| program.name(id)).collect();
+    require(
+        !trained.is_empty(),
+        "model.loss",
+        "the loss depends on no table or layer with weights that is not frozen, so nothing would be trained",
+    )?;
+    if !idle.is_empty() {
+        tracing::warn!(
+            "the loss does not depend on {}, which will not be trained",
+            idle.join(", ")
+        );
+    }
+    Ok(())
+}
+
+fn dump_path(desc: &TrainerDesc, model_path: Option<&Path>) -> Result<Option<PathBuf>> {
+    let Some(dump) = &desc.dump else { return Ok(None) };
+    let path = dump.path.clone().or_else(|| Some(desc.trainer.output.as_ref()?.join("dump")));
+    let [folder, model] = [path.as_deref(), model_path].map(|it| std::path::absolute(it?).ok());
+    let inside = folder.zip(model).is_some_and(|(folder, model)| folder.starts_with(model));
+    require(
+        !inside,
+        "dump.path",
+        "is inside the model's folder, which saving replaces; choose another",
+    )?;
+    if dump.sample.is_none() && dump.interval != DumpDesc::default().interval {
+        tracing::warn!("dump.interval has no effect without dump.sample, so every row is dumped");
+    }
+    if path.is_none() {
+        tracing::warn!(
+            "nothing is dumped, because neither dump.path nor trainer.output names a folder"
+        );
+    }
+    Ok(path)
+}

@@ -1,0 +1,267 @@
+//! A trainer's stages: which ranks, threads and devices run each.
+
+use std::sync::Arc;
+
+use oxteam_base::config::require;
+use oxteam_base::{Error, ErrorKind, Pool, Result};
+use oxteam_engine::{Devices, Partition, Plan, RootScope, Scope, Shard, StageRoot};
+use oxteam_workers::{Line, Station, Team};
+
+use super::distributed::Distributed;
+use super::memory::memory_limit;
+use crate::config::TrainerOptions;
+
+/// For each of its threads, a stage has at most this many more batches in later stages.
+const MOST_AHEAD: usize = 4;
+
+pub(super) struct Stages {
+    pub partition: Arc<Partition>,
+    pub all: Vec<StagePlacement>,
+    rank: usize,
+}
+
+pub(super) struct StagePlacement {
+    /// Ascending.
+    pub ranks: Vec<usize>,
+    /// On those ranks.
+    pub team: Option<Arc<Team>>,
+    pub devices: Devices,
+    threads: Option<usize>,
+}
+
+/// Makes `heter` the worker of a program that is split, and refuses any other.
+pub(super) fn choose_worker(options: &mut TrainerOptions, partition: &Partition) -> Result<()> {
+    let count = partition.stages.len();
+    let stages =
+        || (0..count).map(|stage| partition.describe(stage)).collect::<Vec<_>>().join(", ");
+    if options.staleness.is_some() {
+        options.worker.get_or_insert_with(|| "heter".to_owned());
+    }
+    if partition.is_split() {
+        require(
+            options.worker.get_or_insert_with(|| "heter".to_owned()) == "heter",
+            "trainer.worker",
+            format!(
+                "the layers' devices make {}, which only `heter` can run; remove this key, or theirs",
+                stages()
+            ),
+        )?;
+    } else if options.worker_name() == "heter" {
+        warn_of_single_stage();
+    }
+    require(
+        options.stages.is_empty() || options.stages.len() == count,
+        "trainer.stages",
+        format!("has {} entries, but the layers' devices make {}", options.stages.len(), stages()),
+    )?;
+    require(
+        options.staleness.is_none() || options.worker_name() == "heter",
+        "trainer.staleness",
+        "applies only to the `heter` worker; remove this key or trainer.worker",
+    )
+}
+
+pub(super) fn warn_of_single_stage() {
+    tracing::warn!("no layer is on another device than the others, so the program is not split");
+}
+
+impl Stages {
+    /// All ranks call it together.
+    pub fn new(
+        options: &TrainerOptions,
+        partition: Partition,
+        dist: &Distributed,
+        pool: &Pool,
+    ) -> Result<Self> {
+        let (rank, size) = (dist.team.group.rank(), dist.team.group.size());
+        let ranks = ranks_of(options, partition.stages.len(), size)?;
+        let is_on_gpus = |stage: usize| partition.stages[stage].device.starts_with("cuda");
+        let mut all = Vec::new();
+        for (stage, own) in ranks.iter().enumerate() {
+            let team = match partition.is_split() {
+                _ if !own.contains(&rank) => None,
+                true => Some(Arc::new(dist.team.of_stage(stage, own)?)),
+                false => Some(Arc::clone(&dist.team)),
+            };
+            let mut devices = Devices::of_stage(&partition.stages[stage].device, options.tf32)?;
+            devices.shard =
+                Shard { rank: own.partition_point(|other| *other < rank), size: own.len() };
+            devices.memory_limit = memory_limit();
+            devices.pool = pool.clone();
+            devices.neighbours = match &team {
+                Some(team) if own.len() < size => {
+                    let (rank, size) = team.group.neighbours();
+                    Shard { rank, size }
+                }
+                _ => dist.neighbours,
+            };
+            // Two communicators that a process uses at the same time can deadlock.
+            let shares_a_rank = |other: usize| {
+                other != stage
+                    && is_on_gpus(other)
+                    && ranks[other].iter().any(|it| own.contains(it))
+            };
+            devices.sums_on_gpus =
+                options.nccl && options.combines_batches() && !(0..ranks.len()).any(shares_a_rank);
+            let threads = options.stages.get(stage).and_then(|stage| stage.threads);
+            all.push(StagePlacement { ranks: own.clone(), team, devices, threads });
+        }
+        Ok(Self { partition: Arc::new(partition), all, rank })
+    }
+
+    /// The team of the first stage, if this rank is in it.
+    pub fn readers(&self) -> Option<&Arc<Team>> {
+        self.all[0].team.as_ref()
+    }
+
+    /// The stages that this rank runs.
+    pub fn own(&self) -> impl Iterator<Item = (usize, &Arc<Team>)> {
+        self.all.iter().enumerate().filter_map(|(stage, it)| Some((stage, it.team.as_ref()?)))
+    }
+
+    /// Gives the parameters of this rank's stages their first values.
+    pub fn new_root(&self, seed: u64, dist: &Distributed) -> Result<Arc<RootScope>> {
+        let (partition, group) = (&self.partition, &dist.team.group);
+        let root_of = |stage: usize| {
+            let (program, devices) = (&partition.stages[stage].program, &self.all[stage].devices);
+            RootScope::new(program, seed, devices).map(Arc::new)
+        };
+        if !partition.is_split() {
+            return root_of(0);
+        }
+        let part = |(stage, placed): (usize, &StagePlacement)| {
+            let root = placed.team.as_ref().map(|_| root_of(stage)).transpose();
+            let in_stage = |error: Error| {
+                let advice = match error.kind() {
+                    ErrorKind::Device => {
+                        " (a layer's own `device` overrides that key; \"cpu:1\" keeps the split without a GPU)"
+                    }
+                    _ => "",
+                };
+                Error::new(
+                    error.kind(),
+                    format!("{}: {}{advice}", partition.describe(stage), error.without_key()),
+                )
+            };
+            Ok(StageRoot { root: root.map_err(in_stage)?, ranks: placed.ranks.clone() })
+        };
+        let parts = self.all.iter().enumerate().map(part).collect::<Result<_>>()?;
+        let shard = Shard { rank: group.rank(), size: group.size() };
+        Ok(Arc::new(RootScope::of_stages(partition, seed, shard, parts)))
+    }
+
+    pub fn threads(&self, stage: usize, readers: usize) -> usize {
+        self.all[stage].threads.unwrap_or(readers)
+    }
+
+    /// A stage's workers on a rank, given each rank's readers. Beyond its threads, it has enough
+    /// batches in flight to occupy the later stages, one for each of their ranks at least, and one to read ahead.
+    pub fn workers(&self, stage: usize, rank: usize, readers: &[usize]) -> usize {
+        let threads = self.threads(stage, readers[rank]);
+        if !self.partition.is_split() {
+            return threads;
+        }
+        let later = || {
+            let stages = self.all.iter().enumerate().skip(stage + 1);
+            stages.flat_map(|(stage, it)| {
+                it.ranks.iter().map(move |rank| self.threads(stage, readers[*rank]))
+            })
+        };
+        let [least, wanted] =
+            [later().count(), later().sum()].map(|all| all.div_ceil(self.all[stage].ranks.len()));
+        threads + least.max(wanted.min(MOST_AHEAD * threads)) + 1
+    }
+
+    /// Gives each worker of this rank its scope.
+    pub fn new_scopes(
+        &self,
+        root: &Arc<RootScope>,
+        plans: &[Arc<Plan>],
+        readers: &[usize],
+    ) -> Result<Line> {
+        let rank = self.rank;
+        let station = |(stage, team): (usize, &Arc<Team>)| {
+            let workers = 0..self.workers(stage, rank, readers);
+            let scopes = workers.map(|worker| Scope::in_stage(root, stage, &plans[stage], worker));
+            let threads = self.threads(stage, readers[rank]);
+            Ok(Station {
+                stage,
+                team: Arc::clone(team),
+                threads,
+                scopes: scopes.collect::<Result<_>>()?,
+            })
+        };
+        let first = self.all[0].ranks.iter().map(|rank| self.workers(0, *rank, readers));
+        Ok(Line {
+            partition: Arc::clone(&self.partition),
+            ranks: self.all.iter().map(|stage| stage.ranks.clone()).collect(),
+            stations: self.own().map(station).collect::<Result<_>>()?,
+            most_workers: first.max().unwrap_or(1),
+        })
+    }
+
+    /// What training needs of the ranks, if a step is to have so many batches.
+    pub fn check_steps(&self, options: &TrainerOptions, batches: Option<usize>) -> Result<()> {
+        self.check_ranks(options, self.all.iter().map(|stage| stage.ranks.len()), batches)
+    }
+
+    /// The same, for a job with just the ranks that the config lists.
+    pub fn check_listed_ranks(&self, options: &TrainerOptions) -> Result<()> {
+        let size =
+            options.stages.iter().flat_map(|stage| &stage.ranks).max().map_or(1, |last| last + 1);
+        let ranks = ranks_of(options, self.all.len(), size)?;
+        self.check_ranks(options, ranks.iter().map(Vec::len), options.batches_per_step)
+    }
+
+    fn check_ranks(
+        &self,
+        options: &TrainerOptions,
+        counts: impl Iterator<Item = usize>,
+        batches: Option<usize>,
+    ) -> Result<()> {
+        let (stage, count) = counts.enumerate().max_by_key(|(_, count)| *count).unwrap_or_default();
+        let name = self.partition.describe(stage);
+        require(
+            options.staleness.is_none() || count == 1,
+            "trainer.staleness",
+            format!(
+                "{name} has {count} ranks, whose weights would drift apart; give each stage one in trainer.stages, or remove this key"
+            ),
+        )?;
+        let (batches, kept) = (
+            batches.unwrap_or(count),
+            if options.resume { "; a resumed run keeps its checkpoint's" } else { "" },
+        );
+        require(
+            batches >= count || !self.partition.is_split(),
+            "trainer.batches_per_step",
+            format!(
+                "is {batches}, and must be {count} or more, so that each rank of {name} has a batch{kept}"
+            ),
+        )
+    }
+}
+
+/// Each stage's ranks in a job of `size`.
+fn ranks_of(options: &TrainerOptions, stages: usize, size: usize) -> Result<Vec<Vec<usize>>> {
+    let mut all = vec![(0..size).collect::<Vec<usize>>(); stages];
+    let given =
+        options.stages.iter().enumerate().filter(|(_, it)| size > 1 && !it.ranks.is_empty());
+    for (stage, desc) in given {
+        let ranks = &mut all[stage];
+        desc.ranks.clone_into(ranks);
+        ranks.sort_unstable();
+        require(
+            ranks[ranks.len() - 1] < size,
+            &format!("trainer.stages[{stage}].ranks"),
+            format!("the job has ranks 0 to {}; start more, or list others", size - 1),
+        )?;
+    }
+    match (0..size).find(|rank| all.iter().all(|ranks| !ranks.contains(rank))) {
+        None => Ok(all),
+        Some(rank) => Err(Error::config(format!(
+            "rank {rank} of {size} is in no stage; list it, or start fewer ranks"
+        ))
+        .at("trainer.stages")),
+    }
+}
