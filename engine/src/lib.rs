@@ -1,54 +1,26 @@
-//! The model as data, and what runs it: programs, ops, autodiff, plans, scopes, tables, optimizers
-//! and statistics. Applications depend on `oxteam`, never on this crate.
+//! The model as data, and what runs it. Applications depend on `oxteam`, never on this crate.
 
-mod autodiff;
-mod buckets;
-mod cuda;
-mod dense;
 mod desc;
-mod devices;
-mod group;
-mod health;
-mod layer;
-mod matmul;
-mod onnx;
-mod op;
+mod device;
+mod exec;
+mod graph;
+mod models;
 mod ops;
-mod optimizer;
-mod persist;
-mod plan;
-mod preset;
-mod program;
-mod root;
-mod sampling;
-mod scope;
-mod shard;
-mod simd;
-mod split;
-mod stats;
-mod table;
-mod training;
-mod update;
-mod weighting;
+mod params;
+mod passes;
 
-pub use cuda::{CudaReport, probe_cuda};
-pub use desc::{LayerDesc, MetricDesc, MetricOp, ModelDesc, TableDesc, WhenFull};
-pub use devices::Devices;
-pub use health::{Findings, Health, Probes};
-pub use layer::{Init, LayerSetup};
-pub use onnx::{OnnxData, to_onnx};
-pub use op::{Op, OpRegistry, Step};
+pub use desc::{
+    LayerDesc, MetricDesc, MetricOp, ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType,
+    Preset, PresetSettings, PresetTask, Schedule, TableDesc, WhenFull,
+};
+pub use device::cuda::{CudaReport, probe_cuda};
+pub use device::simd::vector_instructions;
+pub use device::{Devices, Shard};
+pub use exec::{
+    Combine, Cut, Findings, Gradients, Half, Health, OnBucket, OnnxData, Plan, Probes, RootScope,
+    Scope, StageRoot, Stats, TaskView, Update, Wanted, to_onnx,
+};
+pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Role, Step, ValueId};
 pub use ops::{PeerLink, Peers, builtin_ops};
-pub(crate) use optimizer::Optimizer;
-pub use optimizer::{OptimizerDesc, OptimizerOverride, OptimizerType, Schedule, StateArray};
-pub use plan::{Half, Plan, TaskView};
-pub use preset::{Preset, PresetSettings, PresetTask};
-pub use program::{Program, Role, ValueId};
-pub use root::{ParamKind, RootScope, StageRoot};
-pub use scope::{Gradients, OnBucket, Scope};
-pub use shard::Shard;
-pub use simd::vector_instructions;
-pub use split::{Cut, Partition, StageProgram, Wanted};
-pub use stats::Stats;
-pub use table::{INDEX_BYTES, TableSize};
-pub use update::{Combine, GpuRoutes, Update};
+pub use params::{GpuRoutes, INDEX_BYTES, Init, StateArray, TableSize};
+pub use passes::{Partition, StageProgram};

@@ -19,7 +19,7 @@ mkdir -p "$work/lib" "$work/messages"
 for header in runtime fp16 bf16 fp8; do
   printf '%s\n' '#include <cuda.h>' 'typedef CUstream cudaStream_t;' 'typedef CUevent cudaEvent_t;' > "$work/cuda_$header.h"
 done
-mapfile -t sources < <(printf '%s\n' engine/src/cuda/common.cu engine/src/optimizer.cu &&
+mapfile -t sources < <(printf '%s\n' engine/src/device/cuda/common.cu engine/src/params/optimizer/optimizer.cu &&
   find engine/src -name '*.cu' ! -name common.cu ! -name optimizer.cu | sort)
 printf '#include "%s"\n' "${sources[@]}" > "$work/sources.inc"
 sed -n 's/^KERNEL \([a-z0-9_]*\)(.*/LISTED(\1)/p' "${sources[@]}" > "$work/kernels.inc"

@@ -2,11 +2,9 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::Meaning;
-use crate::op::Access;
-use crate::simd::vectorized;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::device::simd::vectorized;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Semantics, Step, onnx};
 
 #[derive(Clone, Copy, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -77,8 +75,8 @@ impl Op for Activation {
         Some(graph.op(op, &[&inputs[0].name]))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        matches!(self, Self::Relu).then_some(Meaning::Relu)
+    fn semantics(&self) -> Option<Semantics> {
+        matches!(self, Self::Relu).then_some(Semantics::Relu)
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

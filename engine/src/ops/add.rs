@@ -2,11 +2,9 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::Meaning;
-use crate::op::Access;
-use crate::simd::add_to;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::device::simd::add_to;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Semantics, Step, onnx};
 
 pub(super) struct Add {
     inputs: usize,
@@ -38,8 +36,8 @@ impl Op for Add {
         Some(graph.op("Sum", &inputs.iter().map(|input| input.name.as_str()).collect::<Vec<_>>()))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Sum)
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Sum)
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -2,9 +2,8 @@
 
 use oxteam_base::Result;
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::Meaning;
-use crate::{Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{CudaOp, Launch, Op, Semantics, Step, onnx};
 
 pub(crate) struct Cast;
 
@@ -22,8 +21,8 @@ impl Op for Cast {
         Some(graph.op_with("Cast", &[&inputs[0].name], [onnx::int("to", onnx::FLOAT)]))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Conversion)
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Conversion)
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

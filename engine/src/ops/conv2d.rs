@@ -3,11 +3,11 @@
 use oxteam_base::config::require;
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::matmul::{Matrix, Onto};
-use crate::op::Access;
-use crate::simd::zip_row;
-use crate::{Init, LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::device::matmul::{Matrix, Onto};
+use crate::device::simd::zip_row;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
+use crate::params::Init;
 
 const X: usize = 0;
 const W: usize = 1;

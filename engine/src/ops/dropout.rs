@@ -8,9 +8,8 @@ use oxteam_base::mix64;
 use oxteam_base::{Result, ValueType};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::op::Access;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
 
 const KEYS: usize = 1;
 
@@ -24,7 +23,7 @@ pub(super) struct Dropout {
 pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Dropout, ValueType)> {
     let ([input], rate) = (layer.inputs()?, layer.required::<f64>("rate")?);
     require((0.0..1.0).contains(&rate), "rate", "is the share that is dropped, from 0 to below 1")?;
-    layer.needs.row_keys = true;
+    layer.requests.row_keys = true;
     let (salt, border) = (xxh3_64(layer.name().as_bytes()), (rate * f64::from(1 << 24)) as u32);
     Ok((Dropout { salt, border, scale: (1.0 / (1.0 - rate)) as f32 }, input))
 }

@@ -5,10 +5,8 @@
 
 use oxteam_base::{Error, Result, ValueType};
 
-use super::pool::Pooling;
-use crate::op::Access;
-use crate::simd::{specialize_width, vectorized, zip_row};
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::simd::{specialize_width, vectorized, zip_row};
+use crate::graph::{Access, LayerSetup, Op, Pooling, Step, onnx};
 
 /// The slots take turns on this many rows, whose outputs then stay in the first-level cache.
 const TILE: usize = 32;

@@ -2,10 +2,9 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::op::Access;
-use crate::simd::{specialize_width, vectorized, zip_row};
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::device::simd::{specialize_width, vectorized, zip_row};
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
 
 /// A row is `fields` vectors of `dim`, side by side.
 pub(super) struct Interaction {

@@ -28,13 +28,12 @@ mod transfer;
 
 pub(crate) use self::activation::Activation;
 pub(crate) use self::cast::Cast;
-pub use self::pool::Pooling;
 pub(crate) use self::shift::Shift;
 pub use self::transfer::{PeerLink, Peers};
-use crate::OpRegistry;
+use crate::graph::OpRegistry;
 
 /// The ops' own CUDA kernels. Those of `embedding` are the tables'.
-pub(crate) const CUDA_SOURCES: &[&str] = &[
+pub(crate) const OP_KERNELS: &[&str] = &[
     include_str!("activation.cu"),
     include_str!("cast.cu"),
     include_str!("conv2d.cu"),

@@ -2,10 +2,8 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::{Loss, Meaning};
-use crate::op::Access;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Loss, Op, Semantics, Step, onnx};
 
 pub(super) struct Mse {
     width: usize,
@@ -48,8 +46,8 @@ impl Op for Mse {
         Some(graph.row_mean(&square, self.width))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Loss(Loss::Squared))
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Loss(Loss::Squared))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -2,10 +2,8 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::Meaning;
-use crate::op::Access;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Semantics, Step, onnx};
 
 pub(super) struct Mul {
     width: usize,
@@ -64,8 +62,8 @@ impl Op for Mul {
         Some(graph.op("Mul", &[&inputs[0].name, &inputs[1].name]))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Product)
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Product)
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -2,24 +2,9 @@
 
 use oxteam_base::{Error, Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::op::Access;
-use crate::simd::zip_row;
-use crate::{LayerSetup, Op, Step, onnx};
-
-/// How a run of items becomes one. Embedding layers pool in the same ways.
-#[derive(Clone, Copy, PartialEq, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Pooling {
-    Sum,
-    Mean,
-    Sqrt,
-    Max,
-    First,
-    Last,
-    /// Embedding layers only: keep every item.
-    None,
-}
+use crate::device::cuda::View;
+use crate::device::simd::zip_row;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Pooling, Step, onnx};
 
 impl Pooling {
     /// The items of a run of `count` that count, and the weight of each.

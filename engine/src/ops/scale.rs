@@ -2,10 +2,8 @@
 
 use oxteam_base::{Error, Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::Meaning;
-use crate::op::Access;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Semantics, Step, onnx};
 
 pub(super) struct Scale {
     scale: f32,
@@ -42,8 +40,8 @@ impl Op for Scale {
         Some(graph.with_float("Add", &scaled, self.bias))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Affine { scale: self.scale, bias: self.bias })
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Affine { scale: self.scale, bias: self.bias })
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -2,10 +2,8 @@
 
 use oxteam_base::Result;
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::Meaning;
-use crate::op::Access;
-use crate::{Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, Op, Semantics, Step, onnx};
 
 pub(crate) struct Shift(pub f32);
 
@@ -27,8 +25,8 @@ impl Op for Shift {
         Some(inputs[0].name.clone())
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Conversion)
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Conversion)
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -3,10 +3,8 @@
 use oxteam_base::{Result, Rule, ValueType};
 
 use super::activation::sigmoid;
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::{Loss, Meaning};
-use crate::op::Access;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Loss, Op, Semantics, Step, onnx};
 
 const LOGITS: usize = 0;
 const LABELS: usize = 1;
@@ -66,8 +64,8 @@ impl Op for SigmoidCrossEntropy {
         Some(graph.row_mean(&terms, self.width))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Loss(Loss::Binary))
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Loss(Loss::Binary))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

@@ -2,9 +2,8 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::op::Access;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
 
 pub(super) struct Softmax {
     width: usize,

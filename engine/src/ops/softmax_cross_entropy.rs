@@ -3,10 +3,8 @@
 use oxteam_base::{Error, Result, Rule, ValueType};
 
 use super::softmax::normalizer;
-use crate::cuda::{CudaOp, Launch, View};
-use crate::health::{Loss, Meaning};
-use crate::op::Access;
-use crate::{LayerSetup, Op, Step, onnx};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Loss, Op, Semantics, Step, onnx};
 
 const LOGITS: usize = 0;
 const LABEL: usize = 1;
@@ -72,8 +70,8 @@ impl Op for SoftmaxCrossEntropy {
         Some(graph.op("Neg", &[&chosen]))
     }
 
-    fn meaning(&self) -> Option<Meaning> {
-        Some(Meaning::Loss(Loss::Classes(self.classes)))
+    fn semantics(&self) -> Option<Semantics> {
+        Some(Semantics::Loss(Loss::Classes(self.classes)))
     }
 
     fn cuda(&self) -> Option<&dyn CudaOp> {

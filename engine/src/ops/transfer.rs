@@ -7,9 +7,8 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Result, ValueType};
 
-use crate::cuda::{CudaOp, Launch, View};
-use crate::op::Access;
-use crate::{LayerSetup, Op, OpRegistry, Step};
+use crate::device::cuda::View;
+use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, OpRegistry, Step};
 
 /// The other ranks, as a program reaches them.
 pub trait Peers: Send + Sync {
@@ -57,7 +56,7 @@ fn setup(
         input
     } else {
         // Its inputs only say that it runs once they exist.
-        layer.needs.raw_ids = true;
+        layer.requests.raw_ids = true;
         let shape: Vec<usize> = layer.required("shape")?;
         require(!shape.is_empty(), "shape", "is the shape of one row, such as [8]")?;
         ValueType::floats(shape)

@@ -1,0 +1,160 @@
+//! `model.preset` and the `[model.settings]` section.
+
+use oxteam_base::config::require;
+use oxteam_base::{Result, setters};
+use serde::{Deserialize, Serialize};
+
+/// A known model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Preset {
+    /// Logistic regression: a weight for each id and each float.
+    Lr,
+    /// A factorisation machine: `lr`, plus the dot product of each pair of slots' vectors.
+    Fm,
+    /// Hidden layers over the slots' vectors and the floats.
+    Dnn,
+    /// `lr` plus `dnn`.
+    WideDeep,
+    /// `fm` plus `dnn`, on the same vectors.
+    Deepfm,
+    /// Cross layers beside hidden ones.
+    Dcnv2,
+    /// Hidden layers over the dot products of the slots' vectors and one that the floats make.
+    Dlrm,
+    /// `dnn`, with a history of items summed by how much each has to do with the target.
+    Din,
+    /// Several labels, each with its own mixture of shared experts.
+    Mmoe,
+}
+
+/// What a label is, and so the head that predicts it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum PresetTask {
+    /// From 0 to 1.
+    #[default]
+    Binary,
+    /// Any number.
+    Regression,
+    /// One of `classes`, from 0.
+    Multiclass,
+}
+
+/// The `[model.settings]` section. A key that the preset has no use for gets a warning.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct PresetSettings {
+    /// The slots to learn from; by default all but labels and weights.
+    pub inputs: Vec<String>,
+    /// The slots to predict; by default the first of type `label`, and for `mmoe` all of them.
+    pub labels: Vec<String>,
+    /// One for all labels, or one for each (binary).
+    pub tasks: Vec<PresetTask>,
+    /// What each label's loss counts in their sum (1).
+    pub loss_weights: Vec<f64>,
+    /// Of a `multiclass` label.
+    pub classes: Option<usize>,
+    /// Of a `regression` label: about its mean (0).
+    pub mean: Option<f64>,
+    /// And about its standard deviation (1).
+    pub deviation: Option<f64>,
+    /// Floats in each id's vector (8; for `dlrm` 16).
+    pub dim: Option<usize>,
+    /// The units of each hidden layer ([64, 32]).
+    pub hidden: Option<Vec<usize>>,
+    /// The share of each hidden layer that training drops (0).
+    pub dropout: Option<f64>,
+    /// Pass the floats through `data_norm`.
+    pub normalize: bool,
+    /// `dcnv2`: its cross layers (2).
+    pub cross_layers: Option<usize>,
+    /// `mmoe`: its experts (4).
+    pub experts: Option<usize>,
+    /// `din`: the slot of past items.
+    pub history: Option<String>,
+    /// `din`: the slot of the item to be scored, whose ids mean the same.
+    pub target: Option<String>,
+}
+
+impl PresetSettings {
+    setters! {
+        list inputs: String,
+        list labels: String,
+        list tasks: PresetTask,
+        list loss_weights: f64,
+        some classes: usize,
+        some mean: f64,
+        some deviation: f64,
+        some dim: usize,
+        some_into hidden: Vec<usize>,
+        some dropout: f64,
+        value normalize: bool,
+        some cross_layers: usize,
+        some experts: usize,
+        some_into history: String,
+        some_into target: String,
+    }
+
+    pub(crate) fn is_default(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// The keys that are set, and that a preset has no use for.
+    #[doc(hidden)]
+    pub fn unused_by(&self, preset: Preset) -> impl Iterator<Item = &'static str> {
+        let is_deep = !matches!(preset, Preset::Lr | Preset::Fm);
+        let has_task = |task| self.tasks.contains(&task);
+        let keys = [
+            ("classes", self.classes.is_some(), has_task(PresetTask::Multiclass)),
+            ("mean", self.mean.is_some(), has_task(PresetTask::Regression)),
+            ("deviation", self.deviation.is_some(), has_task(PresetTask::Regression)),
+            ("dim", self.dim.is_some(), preset != Preset::Lr),
+            ("hidden", self.hidden.is_some(), is_deep),
+            ("dropout", self.dropout.is_some(), is_deep),
+            ("cross_layers", self.cross_layers.is_some(), preset == Preset::Dcnv2),
+            ("experts", self.experts.is_some(), preset == Preset::Mmoe),
+            ("history", self.history.is_some(), preset == Preset::Din),
+            ("target", self.target.is_some(), preset == Preset::Din),
+        ];
+        keys.into_iter().filter(|(_, is_set, is_used)| *is_set && !is_used).map(|(key, ..)| key)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let sizes = [("dim", self.dim, 1, 1024), ("classes", self.classes, 2, 65_536)];
+        let counts =
+            [("cross_layers", self.cross_layers, 1, 64), ("experts", self.experts, 1, 256)];
+        let hidden = self.hidden.iter().flatten().map(|units| ("hidden", Some(*units), 1, 65_536));
+        for (key, value, least, most) in sizes.into_iter().chain(counts).chain(hidden) {
+            require(
+                value.is_none_or(|it| (least..=most).contains(&it)),
+                key,
+                format!("must be from {least} to {most}"),
+            )?;
+        }
+        require(
+            self.hidden.as_ref().is_none_or(|all| !all.is_empty()),
+            "hidden",
+            "needs one layer or more",
+        )?;
+        require(
+            self.dropout.is_none_or(|rate| (0.0..1.0).contains(&rate)),
+            "dropout",
+            "must be from 0 to below 1",
+        )?;
+        require(self.mean.is_none_or(|mean| mean.abs() < 1e30), "mean", "must be a finite number")?;
+        require(
+            self.deviation.is_none_or(|it| (1e-15..1e15).contains(&it)),
+            "deviation",
+            "must be a finite number above 0",
+        )?;
+        let weights = self.loss_weights.iter().all(|weight| (0.0..1e30).contains(weight));
+        require(weights, "loss_weights", "must be finite numbers, 0 or more")
+    }
+}

@@ -1,0 +1,10 @@
+//! What the processors offer: vector instructions, matrix products, and CUDA's streams and memory.
+
+pub(crate) mod cuda;
+mod devices;
+pub(crate) mod matmul;
+mod shard;
+pub(crate) mod simd;
+
+pub use self::devices::Devices;
+pub use self::shard::Shard;

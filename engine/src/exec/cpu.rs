@@ -1,0 +1,223 @@
+//! A worker's step on the CPU, whose phases run as they are called.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use oxteam_base::{Batch, Error, ErrorKind, Result, Tensor};
+
+use crate::device::simd::add_to;
+use crate::exec::{
+    Backend, Bucket, Extent, Gradients, Half, OnBucket, Parameters, Plan, Stats, Task, first_lock,
+};
+use crate::graph::{Access, Location, Scratch, Step, ValueId, Values};
+use crate::params::{HostDense, WorkingSet};
+
+pub(super) struct CpuScope {
+    params: Arc<Parameters>,
+    plan: Arc<Plan>,
+    values: Values,
+    loss: Option<f64>,
+    first_lock: usize,
+    scratch: Scratch,
+    /// One contribution to a gradient that has several.
+    partial: Vec<f32>,
+}
+
+impl CpuScope {
+    pub fn new(params: &Arc<Parameters>, plan: &Arc<Plan>, worker: usize) -> Self {
+        let values = Values {
+            batch: Batch::new(&plan.program.slots),
+            tables: plan.working_sets(),
+            params: params.dense.on_host().iter().map(HostDense::replica).collect(),
+            buffers: plan.buffers.iter().map(|(value_type, _)| Tensor::empty(value_type)).collect(),
+        };
+        Self {
+            params: Arc::clone(params),
+            plan: Arc::clone(plan),
+            values,
+            loss: None,
+            first_lock: first_lock(worker),
+            scratch: Scratch::default(),
+            partial: Vec::new(),
+        }
+    }
+}
+
+impl Backend for CpuScope {
+    fn batch(&self) -> &Batch {
+        &self.values.batch
+    }
+
+    fn next_batch(&mut self) -> Result<&mut Batch> {
+        Ok(&mut self.values.batch)
+    }
+
+    fn value(&self, location: Location) -> &Tensor {
+        self.values.at(location)
+    }
+
+    fn working_sets(&mut self) -> (&Batch, &mut [WorkingSet]) {
+        (&self.values.batch, &mut self.values.tables)
+    }
+
+    fn pull(&mut self) -> Result<()> {
+        let Values { batch, tables, params: replicas, .. } = &mut self.values;
+        self.params.pull_batch(&self.plan, batch, tables, self.first_lock)?;
+        for (dense, replica) in self.params.dense.on_host().iter().zip(replicas) {
+            dense.refresh(replica);
+        }
+        Ok(())
+    }
+
+    fn compute(
+        &mut self,
+        half: Half,
+        mut times: Option<&mut [Duration]>,
+        mut on_bucket: Option<&mut OnBucket<'_>>,
+    ) -> Result<()> {
+        let Self { plan, values, scratch, partial, .. } = self;
+        let mut buckets = plan.buckets.iter().enumerate().peekable();
+        for index in plan.range_of(half) {
+            let task = &plan.tasks[index];
+            let started = times.is_some().then(Instant::now);
+            let mut result = std::mem::take(&mut values.buffers[task.buffer]);
+            let outcome = fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
+                let step = Step {
+                    values,
+                    inputs: &task.inputs,
+                    backward: task.backward,
+                    scratch,
+                    training: plan.training,
+                };
+                run(task, step, result.floats_mut(), partial)
+            });
+            values.buffers[task.buffer] = result;
+            outcome.map_err(|error| error.context(plan.describe(task)))?;
+            if let (Some(times), Some(started)) = (&mut times, started) {
+                times[index] += started.elapsed();
+            }
+            if let Some(ready) = &mut on_bucket
+                && let Some((number, bucket)) =
+                    buckets.next_if(|(_, bucket)| bucket.complete_after == index)
+            {
+                let mut floats = Vec::with_capacity(bucket.len);
+                append_bucket(values, bucket, &mut floats);
+                ready(number, floats)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn fill(&mut self, buffer: usize, floats: &[f32]) -> Result<()> {
+        floats.clone_into(self.values.buffers[buffer].floats_mut());
+        Ok(())
+    }
+
+    fn measure(&mut self, stats: &mut Stats) -> Result<()> {
+        let value = |id: ValueId| self.values.at(self.plan.location(id));
+        self.loss = stats.record(self.plan.program(), value);
+        Ok(())
+    }
+
+    fn loss(&mut self) -> Result<Option<f64>> {
+        Ok(self.loss)
+    }
+
+    /// It also refreshes this scope's dense weights from the result.
+    fn apply(&mut self, group_size: usize) -> Result<()> {
+        let Self { params, plan, values, first_lock, .. } = self;
+        if !plan.training {
+            return Ok(());
+        }
+        let info = params.next_update(1, values.batch.rows());
+        for (index, (table, set)) in params.tables.iter().zip(&mut values.tables).enumerate() {
+            if let Some(buffer) = plan.gradient_buffer(plan.program.tables[index].0) {
+                table.apply(info, set, values.buffers[buffer].floats_mut(), *first_lock)?;
+            }
+        }
+        for (index, (dense, replica)) in
+            params.dense.on_host().iter().zip(&mut values.params).enumerate()
+        {
+            if let Some(buffer) = plan.gradient_buffer(plan.program.params[index].0) {
+                dense.apply(
+                    info,
+                    group_size,
+                    values.buffers[buffer].floats(),
+                    replica,
+                    *first_lock,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn export_dense(&mut self, out: &mut Gradients) -> Result<()> {
+        for (bucket, to) in self.plan.buckets.iter().zip(&mut out.dense) {
+            append_bucket(&self.values, bucket, to);
+        }
+        Ok(())
+    }
+
+    fn export_table(&mut self, table: usize, values: &mut Vec<f32>) -> Result<()> {
+        if let Some(buffer) = self.plan.gradient_buffer(self.plan.program.tables[table].0) {
+            std::mem::swap(values, self.values.buffers[buffer].floats_mut());
+        }
+        Ok(())
+    }
+}
+
+fn append_bucket(values: &Values, bucket: &Bucket, floats: &mut Vec<f32>) {
+    for (_, buffer, _) in &bucket.params {
+        floats.extend_from_slice(values.buffers[*buffer].floats());
+    }
+}
+
+/// Gives a buffer this step's size and, if it is variable-length, its run lengths.
+fn fit(buffer: &mut Tensor, extent: Extent, values: &Values) -> Result<()> {
+    let items = match extent {
+        Extent::Rows => values.batch.rows(),
+        Extent::Like(location) => {
+            let like = values.at(location);
+            buffer.offsets_mut().clear();
+            buffer.offsets_mut().extend(like.offsets().unwrap_or_default());
+            like.items()
+        }
+    };
+    let (len, floats) = (items * buffer.width(), buffer.floats_mut());
+    floats.try_reserve(len.saturating_sub(floats.len())).map_err(|_| {
+        Error::new(
+            ErrorKind::Io,
+            format!("cannot allocate {:.1} GB; lower dataset.batch_size", 4e-9 * len as f64),
+        )
+    })?;
+    floats.resize(len, 0.0);
+    Ok(())
+}
+
+fn run(task: &Task, mut step: Step<'_>, result: &mut [f32], partial: &mut Vec<f32>) -> Result<()> {
+    let (op, backward) = (&task.node.op, task.node.backward);
+    let mut call = |result: &mut [f32]| {
+        if let Some(operand) = task.copy_from {
+            result.copy_from_slice(step.values.at(operand).floats());
+        }
+        match backward {
+            Some(backward) => op.backward(&mut step, backward.input, result),
+            None => op.forward(&mut step, result),
+        }
+    };
+    match (backward.map(|backward| backward.accumulate), op.access()) {
+        (Some(false), Access::Scatter) => {
+            result.fill(0.0);
+            call(result)
+        }
+        (Some(true), access) if access != Access::Scatter => {
+            if partial.len() < result.len() {
+                partial.resize(result.len(), 0.0);
+            }
+            call(&mut partial[..result.len()])?;
+            add_to(result, partial);
+            Ok(())
+        }
+        _ => call(result),
+    }
+}

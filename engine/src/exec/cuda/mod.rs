@@ -1,0 +1,259 @@
+//! A worker's step on a GPU. Its phases only queue work, and the host runs one batch ahead.
+
+mod compute;
+mod frame;
+mod peer;
+mod pull;
+mod staging;
+mod update;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxteam_base::{Batch, Result, Tensor};
+
+use self::frame::{Frame, GpuInputs, Progress, copy_offsets};
+use self::peer::PeerAccess;
+use crate::device::cuda::{Event, Memory, Pinned, Queue, Stream};
+use crate::exec::{
+    Backend, Gradients, Half, MetricBuffers, OnBucket, Parameters, Plan, Stats, first_lock,
+};
+use crate::graph::{Location, ValueId, Workspace};
+use crate::params::{GpuDense, WorkingSet};
+
+pub(crate) struct CudaScope {
+    // The streams come first: dropping them waits for the work that uses the memory below.
+    queue: Queue,
+    /// Uploads the next batch while `queue` computes.
+    copier: Stream,
+    peer: Option<PeerAccess>,
+    frames: [Frame; 2],
+    current: usize,
+    workspace: Workspace,
+    metrics: MetricBuffers,
+    /// This scope's copy of the dense weights, and the version that it is of.
+    weights: Memory,
+    weights_version: u64,
+    sets: Vec<WorkingSet>,
+    /// The gradients of a table on the host, in pinned memory and then in a list that it can take.
+    arrived: Pinned,
+    host_gradients: Vec<f32>,
+    /// One before each task and one after the last, made when a step is first timed.
+    timers: Vec<Event>,
+    inputs: GpuInputs,
+    /// The `group_size` of the update that is due.
+    group_size: usize,
+    first_lock: usize,
+    /// Its GPU's place in the list.
+    gpu: usize,
+    dense: Arc<GpuDense>,
+    params: Arc<Parameters>,
+    plan: Arc<Plan>,
+}
+
+impl CudaScope {
+    pub fn new(
+        params: &Arc<Parameters>,
+        dense: &Arc<GpuDense>,
+        plan: &Arc<Plan>,
+        worker: usize,
+    ) -> Result<Self> {
+        let gpus = &dense.gpus;
+        let (gpu, program) = (&gpus.all[worker % gpus.all.len()], plan.program());
+        let queue = Queue::new(gpu)?;
+        let is_remote = !Arc::ptr_eq(gpu, &gpus.first.gpu);
+        let stream = &queue.stream;
+        let frames = [Frame::new(plan, dense, stream)?, Frame::new(plan, dense, stream)?];
+        // If a later allocation fails, the frames are dropped before the stream.
+        stream.synchronize()?;
+        Ok(Self {
+            copier: Stream::new(&gpu.context)?,
+            peer: is_remote.then(|| PeerAccess::new(gpu, &gpus.first.gpu, program)).transpose()?,
+            frames,
+            current: 0,
+            workspace: Workspace::new(&queue, gpus.tf32)?,
+            metrics: MetricBuffers::new(program),
+            weights: Memory::new(&gpu.context, 4 * dense.len)?,
+            weights_version: 0,
+            sets: plan.working_sets(),
+            arrived: Pinned::empty(&gpu.context)?,
+            host_gradients: Vec::new(),
+            timers: Vec::new(),
+            inputs: GpuInputs::new(plan),
+            group_size: 1,
+            first_lock: first_lock(worker),
+            gpu: worker % gpus.all.len(),
+
+            dense: Arc::clone(dense),
+            params: Arc::clone(params),
+            plan: Arc::clone(plan),
+            queue,
+        })
+    }
+
+    fn settle_frame(&mut self, frame: usize) -> Result<()> {
+        self.submit(frame)?;
+        let frame = &mut self.frames[frame];
+        if std::mem::replace(&mut frame.progress, Progress::Settled) == Progress::Submitted {
+            frame.done.synchronize()?;
+            frame.unpack_results(&self.plan, &self.inputs)?;
+        }
+        Ok(())
+    }
+
+    fn read_bucket(&self, bucket: usize) -> Result<Vec<f32>> {
+        let mut floats = Vec::new();
+        for (_, buffer, _) in &self.plan.buckets[bucket].params {
+            floats.extend_from_slice(self.read(Location::Buffer(*buffer))?.floats());
+        }
+        Ok(floats)
+    }
+}
+
+impl Backend for CudaScope {
+    fn batch(&self) -> &Batch {
+        &self.frames[self.current].batch
+    }
+
+    /// The other frame's batch, once that frame is free.
+    fn next_batch(&mut self) -> Result<&mut Batch> {
+        self.settle_frame(1 - self.current)?;
+        Ok(&mut self.frames[1 - self.current].batch)
+    }
+
+    fn switch_batch(&mut self) {
+        self.current = 1 - self.current;
+    }
+
+    fn working_sets(&mut self) -> (&Batch, &mut [WorkingSet]) {
+        (&self.frames[self.current].batch, &mut self.sets)
+    }
+
+    /// Writes a buffer after all that is queued, and waits.
+    fn fill(&mut self, buffer: usize, floats: &[f32]) -> Result<()> {
+        let to = self.frames[self.current].views.buffers[buffer];
+        self.queue.stream.write(to.address, floats)
+    }
+
+    /// Queues the metrics, and the copy of the loss and the shown values to the host.
+    fn measure(&mut self, stats: &mut Stats) -> Result<()> {
+        let (frame, queue) = (&mut self.frames[self.current], &self.queue);
+        let view =
+            |id: ValueId| self.plan.readable[id.0].map(|at| frame.views.at(at)).unwrap_or_default();
+        self.metrics.record(
+            (self.plan.program(), &frame.batch),
+            queue,
+            view,
+            frame.output.address(),
+            stats,
+        )?;
+        frame.queue_results(&self.inputs, self.plan.program.loss.is_some(), &queue.stream)
+    }
+
+    fn collect(&mut self, stats: &mut Stats) -> Result<()> {
+        self.metrics.drain(&self.queue, stats)
+    }
+
+    /// Waits until the current batch, with its update, has ended.
+    fn settle(&mut self) -> Result<()> {
+        self.settle_frame(self.current)
+    }
+
+    /// Waits for everything that is queued.
+    fn wait(&self) -> Result<()> {
+        self.queue.stream.synchronize()
+    }
+
+    /// A slot, or a shown buffer of a settled batch.
+    fn value(&self, location: Location) -> &Tensor {
+        let frame = &self.frames[self.current];
+        match location {
+            Location::Slot(slot) => &frame.batch.columns[slot],
+            Location::Buffer(buffer) => &frame.copies[buffer],
+            _ => unreachable!("parameters are read from the root scope"),
+        }
+    }
+
+    /// Any slot or buffer of the current batch. It waits for everything that is queued.
+    fn read(&self, location: Location) -> Result<Cow<'_, Tensor>> {
+        let frame = &self.frames[self.current];
+        let Location::Buffer(buffer) = location else {
+            return Ok(Cow::Borrowed(self.value(location)));
+        };
+        let (value_type, extent) = &self.plan.buffers[buffer];
+        let mut copy = Tensor::empty(value_type);
+        if frame.batch.rows() > 0
+            && let Some(view) = frame.views.buffers.get(buffer)
+        {
+            copy.floats_mut().resize(view.len, 0.0);
+            self.queue.read(copy.floats_mut(), view.address)?;
+            copy_offsets(&mut copy, *extent, &frame.batch);
+        }
+        Ok(Cow::Owned(copy))
+    }
+
+    /// Copies them to the host or, if the GPUs sum them, to memory of their own on this GPU.
+    fn export_dense(&mut self, out: &mut Gradients) -> Result<()> {
+        if !self.params.sums_on_gpus() {
+            for (bucket, to) in out.dense.iter_mut().enumerate() {
+                *to = self.read_bucket(bucket)?;
+            }
+            return Ok(());
+        }
+        let (queue, bytes) = (&self.queue, 4 * self.dense.trained);
+        out.on_gpus.resize_with(out.on_gpus.len().max(self.gpu + 1), || None);
+        let to = match &mut out.on_gpus[self.gpu] {
+            Some(memory) => memory,
+            none => none.insert(queue.allocate(bytes)?),
+        };
+        let (context, from) =
+            (&*queue.gpu.context, self.frames[self.current].output.address() + Frame::GRADIENTS);
+        out.gpu = Some(self.gpu);
+        queue
+            .stream
+            .copy((context, to.address()), (context, from), bytes)
+            .and(queue.stream.synchronize())
+    }
+
+    fn pull(&mut self) -> Result<()> {
+        self.submit(1 - self.current)?;
+        if self.batch().rows() == 0 { Ok(()) } else { self.queue_pull() }
+    }
+
+    fn compute(
+        &mut self,
+        half: Half,
+        times: Option<&mut [Duration]>,
+        on_bucket: Option<&mut OnBucket<'_>>,
+    ) -> Result<()> {
+        match times {
+            Some(times) => self.compute_timed(half, times)?,
+            None if half == Half::Both => self.queue_step()?,
+            None => self.queue_tasks(half, false)?,
+        }
+        let Some(ready) = on_bucket else { return Ok(()) };
+        (0..self.plan.buckets.len()).try_for_each(|bucket| ready(bucket, self.read_bucket(bucket)?))
+    }
+
+    fn loss(&mut self) -> Result<Option<f64>> {
+        let frame = &mut self.frames[self.current];
+        let rows = frame.batch.rows() as f64;
+        self.plan.program.loss.map(|_| Ok(frame.loss_sum()? / rows)).transpose()
+    }
+
+    fn apply(&mut self, group_size: usize) -> Result<()> {
+        self.group_size = group_size;
+        let frame = &mut self.frames[self.current];
+        if frame.progress == Progress::Started && self.plan.training {
+            frame.progress = Progress::UpdateDue;
+        }
+        Ok(())
+    }
+
+    fn export_table(&mut self, table: usize, values: &mut Vec<f32>) -> Result<()> {
+        self.download_table_gradients(self.current, table)?;
+        std::mem::swap(values, &mut self.host_gradients);
+        Ok(())
+    }
+}

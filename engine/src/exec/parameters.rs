@@ -1,0 +1,103 @@
+//! The parameters of one program or stage on this rank, by number.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use oxteam_base::{Batch, Result};
+
+use crate::device::cuda::Gpus;
+use crate::device::{Devices, Shard};
+use crate::exec::{Plan, cuda_sources};
+use crate::graph::Program;
+use crate::params::{DenseParams, GpuTable, Table, UpdateInfo, WorkingSet};
+
+pub(crate) struct Parameters {
+    pub program: Arc<Program>,
+    pub seed: u64,
+    /// This rank's place among those that share the tables.
+    pub shard: Shard,
+    pub dense: DenseParams,
+    /// The view of a table's counts has the same entry as that table.
+    pub tables: Vec<Arc<Table>>,
+    /// The updates so far. One that replaces several batches' own updates counts for each.
+    pub steps: AtomicU64,
+}
+
+impl Parameters {
+    pub fn new(program: &Arc<Program>, seed: u64, devices: &Devices) -> Result<Self> {
+        let gpus =
+            Gpus::open(devices, &cuda_sources()).map_err(|error| error.at("trainer.device"))?;
+        let specs: Vec<_> =
+            program.params.iter().map(|(id, spec)| (spec, program.is_trained(*id))).collect();
+        let dense = DenseParams::new(&specs, seed, gpus)?;
+        let (gpu, mut tables) = (dense.on_gpu().map(|dense| &dense.gpus.first), Vec::new());
+        for (_, spec) in &program.tables {
+            tables.push(match tables.last() {
+                Some(before) if spec.is_counts => Arc::clone(before),
+                _ => Arc::new(Table::new(spec, seed, devices, gpu)?),
+            });
+        }
+        let (program, steps) = (Arc::clone(program), AtomicU64::new(0));
+        Ok(Self { program, seed, shard: devices.shard, dense, tables, steps })
+    }
+
+    pub fn updates(&self) -> u64 {
+        self.steps.load(Ordering::Relaxed)
+    }
+
+    /// Counts an update from the mean gradient of `rows` rows, which replaces `batches` updates.
+    pub fn next_update(&self, batches: usize, rows: usize) -> UpdateInfo {
+        let step = self.steps.fetch_add(batches as u64, Ordering::Relaxed) + batches as u64;
+        UpdateInfo { step, rows, batches, smoothed_over: 1 }
+    }
+
+    /// Each table once, without the views of counts.
+    pub fn distinct_tables(&self) -> impl Iterator<Item = &Table> {
+        let all = self.tables.iter().zip(&self.program.tables);
+        all.filter(|(_, (_, spec))| !spec.is_counts).map(|(table, _)| &**table)
+    }
+
+    /// The tables whose rows are on a GPU, with their numbers.
+    pub fn gpu_tables(&self) -> impl Iterator<Item = (usize, GpuTable<'_>)> {
+        self.tables.iter().enumerate().filter_map(|(index, table)| Some((index, table.on_gpu()?)))
+    }
+
+    /// Whether a `sync` step's dense gradients are summed in GPU memory.
+    pub fn sums_on_gpus(&self) -> bool {
+        self.dense.on_gpu().is_some_and(|dense| dense.gpus.sums_gradients)
+    }
+
+    /// Copies the rows of the working set's ids into it. Rows on a GPU are left to its kernels.
+    pub fn pull(
+        &self,
+        plan: &Plan,
+        table: usize,
+        set: &mut WorkingSet,
+        first_lock: usize,
+    ) -> Result<()> {
+        match &self.tables[table] {
+            rows if rows.on_gpu().is_some() => Ok(()),
+            rows if self.program.tables[table].1.is_counts => rows.pull_counts(set, first_lock),
+            rows => rows.pull(set, plan.trains(table), first_lock),
+        }
+    }
+
+    /// Fills each table's working set for a batch. Where ranks share the tables, the exchange of
+    /// rows between them has done that already.
+    pub fn pull_batch(
+        &self,
+        plan: &Plan,
+        batch: &Batch,
+        sets: &mut [WorkingSet],
+        first_lock: usize,
+    ) -> Result<()> {
+        if self.shard.size > 1 {
+            return Ok(());
+        }
+        for (table, set) in sets.iter_mut().enumerate() {
+            set.gather(&self.program.tables[table].1, &self.program.slots, batch);
+            self.pull(plan, table, set, first_lock)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,7 @@
+//! What an op builds its ONNX form with.
+
+mod graph;
+pub(crate) mod proto;
+
+pub use self::graph::{Graph, Operand};
+pub(crate) use self::proto::{FLOAT, INT64, int, ints};

@@ -1,0 +1,105 @@
+//! Known models, written out as ordinary layers over a dataset's slots.
+
+mod draft;
+mod networks;
+
+use oxteam_base::config::require;
+use oxteam_base::{Error, Result, Slot};
+
+use self::draft::Draft;
+use crate::desc::{ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType, Preset};
+
+impl ModelDesc {
+    /// Writes its preset out, and returns the optimizer that suits that. `labels` are the slots of
+    /// that type. Error keys are relative to the section.
+    #[doc(hidden)]
+    pub fn expand(
+        &mut self,
+        slots: &[Slot],
+        labels: &[String],
+        batch_size: usize,
+    ) -> Result<Option<OptimizerDesc>> {
+        let Some(preset) = self.preset else {
+            return require(
+                self.settings.is_default(),
+                "settings",
+                "are those of a model.preset, which is not set",
+            )
+            .map(|()| None);
+        };
+        let settings = std::mem::take(&mut self.settings);
+        let in_settings = |error: Error| error.at("settings");
+        settings.check().map_err(in_settings)?;
+        let mut draft =
+            Draft::new(preset, &settings, slots, labels, &self.tables).map_err(in_settings)?;
+        networks::build(preset, &mut draft).map_err(in_settings)?;
+        let (optimizer, mut own) =
+            (suitable_optimizer(preset, &draft, batch_size), std::mem::replace(self, draft.model));
+
+        for given in &mut own.tables {
+            let preset = self.tables.iter().find(|table| table.name == given.name);
+            given.init_range = given.init_range.or(preset.and_then(|table| table.init_range));
+        }
+        self.tables.retain(|table| own.tables.iter().all(|given| given.name != table.name));
+        self.metrics.retain(|metric| own.metrics.iter().all(|given| given.name != metric.name));
+        // The user's entries come first where they can, so that an error's index is theirs.
+        self.tables.splice(..0, own.tables);
+        self.metrics.splice(..0, own.metrics);
+        self.layers.extend(own.layers);
+        (self.loss, self.negative_sampling) =
+            (own.loss.or(self.loss.take()), own.negative_sampling);
+        if !own.outputs.is_empty() {
+            self.outputs = own.outputs;
+        }
+        Ok(Some(optimizer))
+    }
+}
+
+/// Adagrad's rate, and its first accumulator in squares of one row's gradient. That holds back the
+/// weights that have been seen only a few times.
+type Pace = (f64, f64);
+
+/// The paces and ranges were found by search on the benchmarks' click data and on UCI Adult.
+const LINEAR: Pace = (0.07, 0.5);
+
+impl Preset {
+    /// That of the layers, and that of the vectors.
+    fn paces(self) -> [Pace; 2] {
+        match self {
+            Self::Lr => [LINEAR; 2],
+            Self::Fm => [(0.15, 0.5), (0.05, 8.0)],
+            Self::WideDeep => [(0.04, 0.1), (0.03, 0.05)],
+            Self::Deepfm => [(0.04, 0.1), (0.03, 3.0)],
+            Self::Dcnv2 => [(0.02, 0.1), (0.05, 0.1)],
+            Self::Dlrm => [(0.015, 0.3), (0.06, 0.02)],
+            Self::Dnn | Self::Din | Self::Mmoe => [(0.02, 0.05), (0.03, 0.02)],
+        }
+    }
+
+    /// Where vectors start. Products of small ones have hardly a gradient, and `dlrm` has nothing else.
+    fn init_range(self) -> f64 {
+        match self {
+            Self::Fm | Self::Deepfm => 0.001,
+            Self::Dlrm => 0.05,
+            _ => 0.003,
+        }
+    }
+}
+
+fn suitable_optimizer(preset: Preset, draft: &Draft<'_>, batch_size: usize) -> OptimizerDesc {
+    // A mean over the batch shrinks each row's gradient by its size.
+    let one_row = (draft.gradient_size() / batch_size as f64).powi(2);
+    let accumulator =
+        |rows: f64| format!("{:.1e}", (rows * one_row).clamp(1e-30, 1e30)).parse().unwrap_or(rows);
+    let [(rate, rows), vectors] = preset.paces();
+    let mut optimizer =
+        OptimizerDesc::new(OptimizerType::Adagrad, rate).initial_accumulator(accumulator(rows));
+    for table in &draft.model.tables {
+        let (rate, rows) = if table.name.starts_with("vectors") { vectors } else { LINEAR };
+        let keys = OptimizerOverride::default()
+            .with("learning_rate", rate)
+            .with("initial_accumulator", accumulator(rows));
+        optimizer.overrides.extend((preset != Preset::Lr).then(|| (table.name.clone(), keys)));
+    }
+    optimizer
+}

@@ -1,0 +1,24 @@
+//! All that outlives a step: dense parameters, tables, and the optimizers that update them.
+
+mod dense;
+mod init;
+mod optimizer;
+mod spec;
+mod table;
+
+pub use self::dense::GpuRoutes;
+pub(crate) use self::dense::{DenseParams, GpuDense, HostDense, Replica};
+pub use self::init::Init;
+pub(crate) use self::init::Initializer;
+pub use self::optimizer::StateArray;
+pub(crate) use self::optimizer::{GpuRule, Optimizer, PREFETCH_DISTANCE, RowRef, Rows, UpdateInfo};
+pub(crate) use self::spec::{ParamSpec, TableSpec};
+pub(crate) use self::table::{
+    BULK, GpuRows, GpuTable, GpuUpdate, Located, Lookup, Merger, Table, TableGradient,
+    WeightedGradient, Which, WorkingSet,
+};
+pub use self::table::{INDEX_BYTES, TableSize};
+
+/// The kernels of the optimizers, then those of the tables, which call them.
+pub(crate) const PARAM_KERNELS: [&str; 2] =
+    [include_str!("optimizer/optimizer.cu"), include_str!("table/table.cu")];

@@ -1,0 +1,76 @@
+//! What a program says of each parameter.
+
+use crate::desc::TableDesc;
+use crate::params::{Init, Initializer, Optimizer, StateArray};
+
+/// The counts as checkpoints have them: shows, clicks, age, and 1 if the id has weights.
+const COUNTS: StateArray = StateArray { name: "counts", width: 4, first: 0.0 };
+
+/// A dense parameter: one of a layer's weight matrices or biases.
+#[derive(Clone, Debug)]
+pub(crate) struct ParamSpec {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub init: Init,
+    /// If it is a running total over the rows, the share of it that each update keeps.
+    pub total_keeps: Option<f32>,
+    pub optimizer: Option<Optimizer>,
+}
+
+impl ParamSpec {
+    pub fn state(&self) -> Vec<StateArray> {
+        self.optimizer.map(|optimizer| optimizer.state(1)).unwrap_or_default()
+    }
+
+    /// Fills `weights` with the initial values from element `first` on.
+    pub fn initialize(&self, seed: u64, first: usize, weights: &mut [f32]) {
+        match self.init {
+            Init::Constant(value) => weights.fill(value),
+            Init::Uniform(limit) => {
+                Initializer::new(seed, &self.name, limit).fill(0, first, weights)
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct TableSpec {
+    pub desc: TableDesc,
+    pub init_range: f32,
+    /// The slots that are looked up in it, each once.
+    pub slots: Vec<usize>,
+    pub optimizer: Option<Optimizer>,
+    /// The slot whose values count as clicks.
+    pub clicks: Option<usize>,
+    /// It is `NAME.counts`, a view of the shows and clicks of the table before it in the program.
+    pub is_counts: bool,
+}
+
+impl TableSpec {
+    pub fn new(desc: TableDesc, init_range: f32) -> Self {
+        Self {
+            desc,
+            init_range,
+            slots: Vec::new(),
+            optimizer: None,
+            clicks: None,
+            is_counts: false,
+        }
+    }
+
+    /// What follows the weights in a row.
+    pub fn state(&self) -> Vec<StateArray> {
+        let mut state =
+            self.optimizer.map(|optimizer| optimizer.state(self.desc.dim)).unwrap_or_default();
+        state.extend(self.desc.is_counted().then_some(COUNTS));
+        state
+    }
+
+    /// Whether it stays in host memory when the workers are on GPUs.
+    pub fn needs_the_host(&self) -> bool {
+        self.desc.device.is_some()
+            || self.desc.is_counted()
+            || self.is_counts
+            || self.optimizer.is_some_and(|optimizer| optimizer.is_rowwise())
+    }
+}

@@ -1,0 +1,240 @@
+//! Listing, reading and writing many rows with their optimizer state, as checkpoints do.
+//!
+//! Rows come and go as arrays: the weights of all the ids, then each array of `TableSpec::state`.
+
+use oxteam_base::{Result, prefer_huge_pages};
+use rayon::slice::ParallelSliceMut;
+
+use super::index::Index;
+use super::locks::STRIPES;
+use super::stripe::{Stripe, Unseen, WAITING};
+use super::{Table, WorkingSet};
+use crate::device::simd::{prefetch, zip_row};
+use crate::params::{PREFETCH_DISTANCE, RowRef};
+
+/// How many ids go through one working set when a table is read or written in bulk.
+pub(crate) const BULK: usize = 16_384;
+/// Fewer ids are sorted on the calling thread.
+const PARALLEL_IDS: usize = 1 << 18;
+
+/// Some of a table's ids.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Which {
+    /// Those that have weights.
+    Admitted,
+    /// Also those that only have counts.
+    All,
+    /// Of all, those that may have changed since `forget_changes`.
+    Changed,
+}
+
+impl Table {
+    /// This rank's ids, ascending.
+    pub fn ids(&self, which: Which) -> Result<Vec<u64>> {
+        let stripes: Vec<_> = self.stripes.each().collect();
+        let only_changed = which == Which::Changed && self.is_lazy();
+        let is_wanted = |stripe: usize, row: u32| match which {
+            Which::Admitted => row < WAITING,
+            _ => !only_changed || stripes[stripe].changes.has(row),
+        };
+        if let Some(rows) = self.fixed_rows {
+            let own = (self.shard.rank as u64..rows).step_by(self.shard.size).enumerate();
+            let wanted = own.filter(|(at, _)| is_wanted(at % STRIPES, (at / STRIPES) as u32));
+            return Ok(wanted.map(|(_, id)| id).collect());
+        }
+        let mut ids = Vec::new();
+        if !only_changed {
+            ids.reserve(stripes.iter().map(|stripe| stripe.len).sum());
+            prefer_huge_pages(&mut ids);
+        }
+        for stripe in &stripes {
+            let entries = stripe.index.iter().flat_map(Index::entries);
+            ids.extend(entries.filter(|(_, row)| is_wanted(stripe.number, *row)).map(|(id, _)| id));
+        }
+        drop(stripes);
+        if ids.len() < PARALLEL_IDS {
+            ids.sort_unstable();
+            return Ok(ids);
+        }
+        self.pool.install(|| {
+            ids.par_sort_unstable();
+            Ok(ids)
+        })
+    }
+
+    pub fn forget_changes(&self) {
+        self.stripes.each().for_each(|mut stripe| stripe.changes.clear());
+    }
+
+    /// Whether ids have been dropped or counts have decayed since `forget_changes`.
+    pub fn has_shrunk(&self) -> bool {
+        self.stripes.each().any(|stripe| stripe.changes.has_shrunk)
+    }
+
+    /// Makes room in an empty table for about `ids` ids.
+    pub fn reserve(&self, ids: usize) -> Result<()> {
+        // Under a policy, many of the ids may never get rows.
+        let (each, with_rows) = ((ids + ids / 64) / STRIPES, self.policy.is_none());
+        self.stripes.each().try_for_each(|mut stripe| stripe.reserve(each, with_rows))
+    }
+
+    /// Fills as many arrays as are given. An id without a row gives zeros.
+    pub fn read_rows(&self, ids: &[u64], arrays: &mut [&mut [f32]]) -> Result<()> {
+        if let Some(gpu) = self.on_gpu() {
+            return gpu.read_rows(ids, arrays);
+        }
+        let (widths, stride) = (&self.layout.widths, self.layout.stride());
+        self.visit_ids(ids, |stripe, ids, refs, first| {
+            stripe.find(ids, refs, Unseen::Absent)?;
+            each_row(stripe.storage.floats(), stride, refs, |position, row| {
+                scatter_row(row.as_deref(), widths, arrays, first + position);
+            });
+            if let Some(counts) = arrays.get_mut(widths.len()) {
+                for at in refs {
+                    let [shows, clicks, age] = stripe.counts_or_zeros(at.row);
+                    counts.as_chunks_mut().0[first + at.position as usize] =
+                        [shows, clicks, age, f32::from(at.row < WAITING)];
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Writes the arrays that are not empty. Of an id that is repeated, the last row counts. A fixed
+    /// table must have all of the ids.
+    pub fn write_rows(&self, ids: &[u64], arrays: &[&[f32]]) -> Result<()> {
+        if let Some(gpu) = self.on_gpu() {
+            return gpu.write_rows(ids, arrays);
+        }
+        let (widths, stride) = (&self.layout.widths, self.layout.stride());
+        let counts: &[[f32; 4]] = arrays.get(widths.len()).map_or(&[], |all| all.as_chunks().0);
+        self.visit_ids(ids, |stripe, ids, refs, first| {
+            let Some(policy) = &self.policy else {
+                stripe.find(ids, refs, Unseen::Blank)?;
+                each_row(stripe.storage.floats(), stride, refs, |position, row| {
+                    gather_row(row, widths, arrays, first + position)
+                });
+                return Ok(());
+            };
+            // One at a time, since an id may come twice, and its row moves when it is admitted.
+            for at in refs {
+                stripe.find(ids, std::slice::from_mut(at), Unseen::Waiting)?;
+                let place = first + at.position as usize;
+                if at.row >= WAITING && counts.get(place).is_none_or(|counts| counts[3] == 1.0) {
+                    stripe.admit(ids[at.position as usize], at)?;
+                }
+                gather_row(stripe.row(at.row), widths, arrays, place);
+                if let Some([shows, clicks, age, _]) = counts.get(place) {
+                    *stripe.counts(at.row) = [*shows, *clicks, *age];
+                }
+                stripe.changes.mark(&[*at]);
+            }
+            policy.keep_to_budget(stripe, ids[0])
+        })
+    }
+
+    /// Fills `pairs` with each id's shows and clicks.
+    pub fn read_counts(&self, ids: &[u64], pairs: &mut [f32]) -> Result<()> {
+        self.visit_ids(ids, |stripe, ids, refs, first| {
+            stripe.find(ids, refs, Unseen::Absent)?;
+            stripe.copy_counts(refs, &mut pairs[2 * first..]);
+            Ok(())
+        })
+    }
+
+    /// Sets each id's shows and clicks. An unseen id gets no weights by this.
+    pub fn write_counts(&self, ids: &[u64], pairs: &[f32]) -> Result<()> {
+        self.visit_ids(ids, |stripe, ids, refs, first| {
+            stripe.find(ids, refs, Unseen::Waiting)?;
+            for at in &*refs {
+                let pair = &pairs[2 * (first + at.position as usize)..][..2];
+                stripe.counts(at.row)[..2].copy_from_slice(pair);
+            }
+            stripe.changes.mark(refs);
+            Ok(())
+        })
+    }
+
+    /// Takes the ids in chunks. `each` gets a stripe, the chunk, the positions in it of the stripe's
+    /// ids, and where the chunk starts.
+    fn visit_ids(
+        &self,
+        ids: &[u64],
+        mut each: impl FnMut(&mut Stripe, &[u64], &mut [RowRef], usize) -> Result<()>,
+    ) -> Result<()> {
+        let mut set = WorkingSet::new(1, 0);
+        for (ids, first) in ids.chunks(BULK).zip((0..).step_by(BULK)) {
+            set.assume_ids(ids);
+            self.sort_by_stripe(&mut set);
+            let WorkingSet { refs, stripe_ends, .. } = &mut set;
+            self.stripes.visit(stripe_ends, 0, false, |stripe, range| {
+                each(stripe, ids, &mut refs[range], first)
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Gives `each` every position, and its row if the store has it.
+#[inline(always)]
+fn each_row(
+    store: &mut [f32],
+    stride: usize,
+    refs: &[RowRef],
+    mut each: impl FnMut(usize, Option<&mut [f32]>),
+) {
+    for (index, at) in refs.iter().enumerate() {
+        if let Some(ahead) = refs.get(index + PREFETCH_DISTANCE) {
+            prefetch(store, ahead.row as usize * stride);
+            prefetch(store, (ahead.row as usize + 1) * stride - 1);
+        }
+        let start = at.row as usize * stride;
+        each(at.position as usize, store.get_mut(start..start + stride));
+    }
+}
+
+/// Copies each part of a row, or else zeros, to `place` in that part's array.
+#[inline(always)]
+fn scatter_row(row: Option<&[f32]>, widths: &[usize], arrays: &mut [&mut [f32]], place: usize) {
+    let mut start = 0;
+    for (array, width) in arrays.iter_mut().zip(widths) {
+        let to = &mut array[place * width..][..*width];
+        match row {
+            Some(row) => zip_row(to, &row[start..], |_, value| value),
+            None => to.fill(0.0),
+        }
+        start += width;
+    }
+}
+
+/// Fills each part of a row from `place` in that part's array, unless the array is empty.
+#[inline(always)]
+fn gather_row(row: Option<&mut [f32]>, widths: &[usize], arrays: &[&[f32]], place: usize) {
+    let Some(row) = row else { return };
+    let mut start = 0;
+    for (array, width) in arrays.iter().zip(widths) {
+        if !array.is_empty() {
+            zip_row(&mut row[start..][..*width], &array[place * width..], |_, value| value);
+        }
+        start += width;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::desc::TableDesc;
+    use crate::device::Devices;
+    use crate::params::TableSpec;
+
+    #[test]
+    fn ids_that_are_sorted_on_several_threads_are_sorted() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut ids: Vec<u64> = (0..PARALLEL_IDS + 1).map(|_| rng.u64(..)).collect();
+        let spec = TableSpec::new(TableDesc::new("ids", 1), 0.0);
+        let table = Table::new(&spec, 0, &Devices::default(), None).unwrap();
+        table.write_rows(&ids, &[]).unwrap();
+        ids.sort_unstable();
+        assert!(table.ids(Which::Admitted).unwrap() == ids);
+    }
+}

@@ -1,0 +1,294 @@
+//! Embedding tables.
+//!
+//! A table is divided into stripes, which a worker locks one at a time. Each stripe has an index
+//! from ids to rows, unless the table is fixed, and storage for those rows on the host or on a GPU.
+//! A table may also have a [`Policy`] that admits and evicts ids by how often they are shown.
+
+mod bulk;
+mod changes;
+mod distinct;
+mod gpu;
+mod index;
+mod locks;
+mod memory_limit;
+mod merge;
+mod policy;
+mod size;
+mod storage;
+mod stripe;
+mod working_set;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use oxteam_base::{Pool, Result};
+
+pub(crate) use self::bulk::{BULK, Which};
+use self::distinct::Distinct;
+use self::gpu::GpuStorage;
+pub(crate) use self::gpu::{GpuRows, GpuTable, GpuUpdate, Located};
+pub use self::index::INDEX_BYTES;
+use self::locks::{STRIPES, Stripes};
+pub(crate) use self::merge::{Merger, TableGradient, WeightedGradient};
+use self::policy::Policy;
+pub use self::size::TableSize;
+use self::storage::{RowLayout, Storage, copy_rows};
+use self::stripe::{Stripe, Unseen};
+pub(crate) use self::working_set::{Lookup, WorkingSet};
+use crate::device::cuda::ParamGpu;
+use crate::device::simd::prefetch;
+use crate::device::{Devices, Shard};
+use crate::params::{Optimizer, PREFETCH_DISTANCE, RowRef, Rows, TableSpec, UpdateInfo};
+
+/// The row of an id that a table does not hold.
+const ABSENT: u32 = u32::MAX;
+
+pub(crate) struct Table {
+    layout: Arc<RowLayout>,
+    /// `None` for a growing table.
+    fixed_rows: Option<u64>,
+    shard: Shard,
+    optimizer: Option<Optimizer>,
+    stripes: Stripes<Stripe>,
+    policy: Option<Policy>,
+    /// Where the rows are, if the stripes do not hold them.
+    gpu: Option<GpuStorage>,
+    pool: Pool,
+}
+
+/// One stripe's part of an update. The positions in `refs` index the other three.
+struct StripeUpdate<'a> {
+    refs: &'a mut [RowRef],
+    ids: &'a [u64],
+    counts: &'a [[f32; 2]],
+    gradients: &'a [f32],
+}
+
+impl Table {
+    /// The rows go on `gpu` if there is one and they can.
+    pub fn new(
+        spec: &TableSpec,
+        seed: u64,
+        devices: &Devices,
+        gpu: Option<&Arc<ParamGpu>>,
+    ) -> Result<Self> {
+        let (layout, fixed_rows) = (Arc::new(RowLayout::new(spec, seed)), spec.desc.rows);
+        let gpu = match gpu {
+            Some(gpu) if !spec.needs_the_host() && devices.shard.size == 1 => {
+                Some(GpuStorage::new(gpu, spec, &layout)?)
+            }
+            _ => None,
+        };
+        let storages = match fixed_rows {
+            _ if gpu.is_some() => (0..STRIPES).map(|_| Storage::OnGpu).collect(),
+            Some(rows) => Storage::fixed(rows, &layout, devices)?,
+            None => (0..STRIPES).map(|_| Storage::Growing(Vec::new())).collect(),
+        };
+        let stripes = storages.into_iter().enumerate().map(|(number, storage)| {
+            Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit)
+        });
+        Ok(Self {
+            stripes: Stripes::new(stripes),
+            layout,
+            fixed_rows,
+            shard: devices.shard,
+            optimizer: spec.optimizer,
+            policy: Policy::of(spec),
+            gpu,
+            pool: devices.pool.clone(),
+        })
+    }
+
+    /// Its interface for kernels, if its rows are on a GPU.
+    pub fn on_gpu(&self) -> Option<GpuTable<'_>> {
+        self.gpu.as_ref().map(|storage| GpuTable { table: self, storage })
+    }
+
+    /// Whether an update changes only the rows that have a gradient.
+    pub fn is_lazy(&self) -> bool {
+        self.policy.is_some() || self.optimizer.is_none_or(|optimizer| optimizer.lazy)
+    }
+
+    /// Copies the weights of the working set's ids into it, from a table on the host. An unseen id
+    /// gives zeros, unless it is about to be `trained` and needs no admission.
+    pub fn pull(&self, set: &mut WorkingSet, trained: bool, first_lock: usize) -> Result<()> {
+        let (dim, stride) = (self.layout.dim, self.layout.stride());
+        // Under a policy it is the update that adds ids, once it has counted them.
+        let (unseen, admits_all) = match &self.policy {
+            None if trained => (Unseen::Initialized, false),
+            policy => (Unseen::Absent, trained && policy.as_ref().is_some_and(Policy::admits_all)),
+        };
+        self.pull_with(set, unseen, first_lock, |stripe, refs, ids, weights| {
+            copy_rows(stripe.storage.floats(), stride, refs, weights, dim);
+            if admits_all {
+                for at in refs.iter().filter(|at| at.row == ABSENT) {
+                    let position = at.position as usize;
+                    self.layout.initializer.fill(
+                        ids[position],
+                        0,
+                        &mut weights[position * dim..][..dim],
+                    );
+                }
+            }
+        })
+    }
+
+    /// Copies the shows and clicks of the working set's ids into it, in place of weights.
+    pub fn pull_counts(&self, set: &mut WorkingSet, first_lock: usize) -> Result<()> {
+        self.pull_with(set, Unseen::Absent, first_lock, |stripe, refs, _, counts| {
+            stripe.copy_counts(refs, counts)
+        })
+    }
+
+    /// Calls `copy` with each stripe, the rows of its ids, all the ids, and the floats to fill.
+    fn pull_with(
+        &self,
+        set: &mut WorkingSet,
+        unseen: Unseen,
+        first_lock: usize,
+        copy: impl Fn(&mut Stripe, &[RowRef], &[u64], &mut [f32]),
+    ) -> Result<()> {
+        self.sort_by_stripe(set);
+        let WorkingSet { distinct, refs, stripe_ends, rows, .. } = set;
+        let (ids, width, floats) = (distinct.ids(), rows.width(), rows.floats_mut());
+        floats.resize(ids.len() * width, 0.0);
+        self.stripes.visit(stripe_ends, first_lock, false, |stripe, range| {
+            let refs = &mut refs[range];
+            stripe.find(ids, refs, unseen)?;
+            copy(stripe, refs, ids, floats);
+            Ok(())
+        })
+    }
+
+    /// Updates the rows of a working set that was pulled to be trained.
+    pub fn apply(
+        &self,
+        info: UpdateInfo,
+        set: &mut WorkingSet,
+        gradients: &mut Vec<f32>,
+        first_lock: usize,
+    ) -> Result<()> {
+        let WorkingSet { distinct, refs, stripe_ends, counts, updated, .. } = set;
+        let len = gradients.len();
+        gradients.resize(len + self.layout.dim, 0.0);
+        let all = !self.is_lazy() || self.policy.as_ref().is_some_and(|it| it.shrinks_at(info));
+        let result = self.stripes.visit(stripe_ends, first_lock, all, |stripe, range| {
+            let update =
+                StripeUpdate { refs: &mut refs[range], ids: distinct.ids(), counts, gradients };
+            self.update_stripe(stripe, info, update, updated)
+        });
+        gradients.truncate(len);
+        result
+    }
+
+    /// The number of jobs into which [`apply_sum`](Self::apply_sum) is divided.
+    pub fn jobs(&self) -> usize {
+        if self.gpu.is_some() { 1 } else { STRIPES }
+    }
+
+    /// Does one job of an update from the weighted sum of several batches' gradients.
+    pub fn apply_sum(
+        &self,
+        info: UpdateInfo,
+        job: usize,
+        parts: &[WeightedGradient<'_>],
+        merger: &mut Merger,
+    ) -> Result<()> {
+        let dim = self.layout.dim;
+        if let Some(gpu) = self.on_gpu() {
+            let (ids, sums) = merger.sum_by_id(parts, dim);
+            return gpu.apply(info, ids, sums);
+        }
+        if self.policy.is_some() {
+            merger.sum_stripe(parts, job, dim, |part, at| part.ids[at.position as usize]);
+            merger.sum_counts(parts, job);
+        } else if let [(part, 1.0)] = parts
+            && self.is_lazy()
+        {
+            // The rows of a single batch are distinct already.
+            self.optimize(&mut self.stripes.lock(job), info, part.in_stripe(job), &part.values);
+            return Ok(());
+        } else {
+            merger.sum_stripe(parts, job, dim, |_, at| at.row.into());
+        }
+        let Merger { distinct, sums, counts, refs, updated } = merger;
+        sums.resize(sums.len() + dim, 0.0);
+        let update = StripeUpdate { refs, ids: distinct.ids(), counts, gradients: sums };
+        self.update_stripe(&mut self.stripes.lock(job), info, update, updated)
+    }
+
+    /// The gradients end in a row of zeros, which an update that is not lazy gives to all rows that
+    /// have none. `updated` is scratch space.
+    fn update_stripe(
+        &self,
+        stripe: &mut Stripe,
+        info: UpdateInfo,
+        mut update: StripeUpdate<'_>,
+        updated: &mut Vec<RowRef>,
+    ) -> Result<()> {
+        updated.clear();
+        if let Some(policy) = &self.policy {
+            policy.count_and_admit(stripe, &mut update, updated)?;
+            self.optimize(stripe, info, updated, update.gradients);
+            return policy.evict(stripe, info);
+        }
+        if self.is_lazy() {
+            self.optimize(stripe, info, update.refs, update.gradients);
+            return Ok(());
+        }
+        let position = (update.gradients.len() / self.layout.dim - 1) as u32;
+        let rows = (stripe.storage.floats().len() / self.layout.stride()) as u32;
+        updated.extend((0..rows).map(|row| RowRef { row, position }));
+        update.refs.iter().for_each(|at| updated[at.row as usize] = *at);
+        self.optimize(stripe, info, updated, update.gradients);
+        Ok(())
+    }
+
+    fn optimize(&self, stripe: &mut Stripe, info: UpdateInfo, rows: &[RowRef], gradients: &[f32]) {
+        let Some(optimizer) = &self.optimizer else { return };
+        let (store, stride, dim) = (stripe.storage.floats(), self.layout.stride(), self.layout.dim);
+        rows.iter()
+            .take(PREFETCH_DISTANCE)
+            .for_each(|at| prefetch(store, at.row as usize * stride));
+        optimizer.update(info, Rows { store, stride, dim, rows, gradients, scale: 1.0 });
+    }
+
+    /// Groups the working set's ids by stripe. In a fixed table, that also finds their rows: this
+    /// rank's `i`-th id is row `i / STRIPES` of stripe `i % STRIPES`.
+    fn sort_by_stripe(&self, set: &mut WorkingSet) {
+        let Some(rows) = self.fixed_rows else { return set.sort_by_hash() };
+        let place = |id: u64, own: u64| {
+            (own as usize % STRIPES, if id < rows { (own / STRIPES as u64) as u32 } else { ABSENT })
+        };
+        match self.shard.size as u64 {
+            1 => set.sort_by_stripe(|id| place(id, id)),
+            ranks => set.sort_by_stripe(|id| place(id, id / ranks)),
+        }
+    }
+
+    /// Decays the counts, and drops the ids that are too old or score too low.
+    pub fn shrink(&self) -> Result<()> {
+        let Some(policy) = &self.policy else { return Ok(()) };
+        self.stripes.each().try_for_each(|mut stripe| policy.shrink(&mut stripe))
+    }
+
+    /// Shrinks a table that has no `shrink_every` of its own.
+    pub fn end_epoch(&self) -> Result<()> {
+        if self.policy.as_ref().is_some_and(Policy::shrinks_by_epoch) {
+            self.shrink()
+        } else {
+            Ok(())
+        }
+    }
+
+    /// `None` for a fixed table.
+    pub fn size(&self) -> Option<TableSize> {
+        let sizes = self.stripes.each().map(|stripe| stripe.size());
+        self.fixed_rows.is_none().then(|| sizes.fold(TableSize::default(), |a, b| a + b))
+    }
+
+    /// Starts or stops timing the locks, and returns the time of the stripe that was held longest.
+    pub fn set_timed(&self, timed: bool) -> Duration {
+        self.stripes.set_timed(timed)
+    }
+}

@@ -1,0 +1,137 @@
+//! Admitting and evicting a growing table's ids by their shows and clicks.
+//!
+//! Under a policy a pull changes nothing, and an update finds its rows again by id. So a stripe can
+//! drop and move rows during any update, while other workers' batches are under way. Decisions
+//! depend only on a stripe's ids and their counts, never on where their rows lie.
+
+use oxteam_base::{Error, ErrorKind, Result, mix64};
+
+use super::StripeUpdate;
+use super::locks::STRIPES;
+use super::stripe::{Counts, Stripe, Unseen, WAITING};
+use crate::desc::{TableDesc, WhenFull};
+use crate::params::{RowRef, TableSpec, UpdateInfo};
+
+/// The share of `memory_gb` that rows may fill. The rest is for the batch that goes over it, and for
+/// the working memory of an eviction.
+const FULL: f64 = 0.9;
+/// The stripes' shares differ by up to this much, so that they do not all evict within one batch.
+const STAGGER: f64 = 0.1;
+/// An eviction leaves a stripe this full, so that the next is not needed at once.
+const AFTER_EVICTION: f64 = 0.85;
+
+pub(super) struct Policy {
+    desc: TableDesc,
+    is_trained: bool,
+}
+
+impl Policy {
+    pub fn of(spec: &TableSpec) -> Option<Self> {
+        spec.desc
+            .is_counted()
+            .then(|| Self { desc: spec.desc.clone(), is_trained: spec.optimizer.is_some() })
+    }
+
+    /// Whether an id gets weights at its first show.
+    pub fn admits_all(&self) -> bool {
+        self.min_count() <= 1.0
+    }
+
+    pub fn shrinks_at(&self, info: UpdateInfo) -> bool {
+        self.desc.shrink_every.is_some_and(|every| info.step.is_multiple_of(every))
+    }
+
+    pub fn shrinks_by_epoch(&self) -> bool {
+        self.desc.shrinks() && self.desc.shrink_every.is_none() && self.is_trained
+    }
+
+    fn min_count(&self) -> f32 {
+        self.desc.min_count.unwrap_or(1) as f32
+    }
+
+    fn score(&self, [shows, clicks, _]: Counts) -> f32 {
+        self.desc.show_score.unwrap_or(0.1) as f32 * (shows - clicks) + clicks
+    }
+
+    /// Adds the update's counts, and admits the ids that reach `min_count`. Appends to `trained` the
+    /// rows whose weights the batch has used, as only their gradients mean anything.
+    pub fn count_and_admit(
+        &self,
+        stripe: &mut Stripe,
+        update: &mut StripeUpdate<'_>,
+        trained: &mut Vec<RowRef>,
+    ) -> Result<()> {
+        let (min_count, admits_all) = (self.min_count(), self.admits_all());
+        stripe.find(update.ids, update.refs, Unseen::Waiting)?;
+        stripe.prefetch_counts(update.refs);
+        for at in update.refs.iter_mut() {
+            let (known, [shows, clicks]) =
+                (stripe.counts(at.row), update.counts[at.position as usize]);
+            // If every id is admitted, a new one was pulled with its initial weights.
+            let had_weights = at.row < WAITING || (admits_all && known[0] == 0.0);
+            *known = [known[0] + shows, known[1] + clicks, 0.0];
+            if at.row >= WAITING && known[0] >= min_count {
+                stripe.admit(update.ids[at.position as usize], at)?;
+            }
+            if had_weights {
+                trained.push(*at);
+            }
+        }
+        stripe.changes.mark(update.refs);
+        Ok(())
+    }
+
+    /// Drops the ids that must go after an update.
+    pub fn evict(&self, stripe: &mut Stripe, info: UpdateInfo) -> Result<()> {
+        if self.shrinks_at(info) {
+            self.shrink(stripe)?;
+        }
+        self.keep_to_budget(stripe, info.step)
+    }
+
+    /// Decays the counts, and drops the ids that are too old or score too low.
+    pub fn shrink(&self, stripe: &mut Stripe) -> Result<()> {
+        let TableDesc { decay, min_score, max_age, .. } = self.desc;
+        let decay = decay.unwrap_or(1.0) as f32;
+        stripe.retain(|_, counts| {
+            *counts = [counts[0] * decay, counts[1] * decay, counts[2] + 1.0];
+            min_score.is_none_or(|least| self.score(*counts) >= least as f32)
+                && max_age.is_none_or(|most| counts[2] <= most as f32)
+        })
+    }
+
+    /// Evicts the ids with the lowest scores until the stripe is within its share of `memory_gb`.
+    pub fn keep_to_budget(&self, stripe: &mut Stripe, salt: u64) -> Result<()> {
+        let Some(gb) = self.desc.memory_gb else { return Ok(()) };
+        let own_share = FULL + STAGGER * (stripe.number as f64 / STRIPES as f64 - 0.5);
+        let (bytes, limit) = (stripe.size().bytes as f64, own_share * gb * 1e9 / STRIPES as f64);
+        if bytes <= limit {
+            return Ok(());
+        }
+        if self.desc.when_full == Some(WhenFull::Fail) || !self.is_trained {
+            let advice = if self.is_trained {
+                "raise that or `min_count`, or set when_full = \"evict\""
+            } else {
+                "raise that, since only a table that is being trained evicts"
+            };
+            let problem =
+                format!("table `{}` has reached its memory_gb of {gb}; {advice}", self.desc.name);
+            return Err(Error::new(ErrorKind::Io, problem));
+        }
+        // Of ids with equal scores the older goes first. Then a hash decides, which `salt` varies.
+        let priority = |id: u64, counts: Counts| {
+            let tie_breaker = mix64(id ^ mix64(salt)) >> 40;
+            u64::from(self.score(counts).max(0.0).to_bits()) << 32
+                | u64::from(!(counts[2] as u8)) << 24
+                | tie_breaker
+        };
+        let mut priorities = stripe.keys(priority);
+        let share = 1.0 - AFTER_EVICTION * limit / bytes;
+        let last = ((share * priorities.len() as f64) as usize).min(priorities.len() - 1);
+        let threshold = *priorities.select_nth_unstable(last).1;
+        drop(priorities);
+        stripe.retain(|id, counts| priority(id, *counts) > threshold)?;
+        // The evicted ids may have been ones without weights, which free little.
+        self.keep_to_budget(stripe, salt)
+    }
+}

@@ -1,0 +1,169 @@
+//! What a table's row holds, and where a stripe keeps its rows.
+
+use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, prefer_huge_pages};
+
+use super::locks::STRIPES;
+use crate::device::simd::{prefetch, specialize_width, vectorized, zip_row};
+use crate::device::{Devices, Shard};
+use crate::params::{Initializer, PREFETCH_DISTANCE, RowRef, TableSpec};
+
+/// A fixed table with fewer floats in a stripe is initialised on the calling thread.
+const PARALLEL_FLOATS: usize = 1 << 13;
+
+/// A row is its weights, then each array of the optimizer's state, then its counts if it has any.
+pub(super) struct RowLayout {
+    pub table: String,
+    pub dim: usize,
+    /// Of the weights, and of each array of the optimizer's state.
+    pub widths: Vec<usize>,
+    /// A new row before its weights are initialised.
+    pub template: Vec<f32>,
+    pub initializer: Initializer,
+}
+
+impl RowLayout {
+    pub fn new(spec: &TableSpec, seed: u64) -> Self {
+        let (table, dim) = (spec.desc.name.clone(), spec.desc.dim);
+        let (mut widths, mut template) = (vec![dim], vec![0.0; dim]);
+        for array in spec.optimizer.iter().flat_map(|optimizer| optimizer.state(dim)) {
+            widths.push(array.width);
+            template.resize(template.len() + array.width, array.first);
+        }
+        if spec.desc.is_counted() {
+            template.extend(super::stripe::Counts::default());
+        }
+        Self {
+            initializer: Initializer::new(seed, &table, spec.init_range),
+            table,
+            dim,
+            widths,
+            template,
+        }
+    }
+
+    /// The floats of a row.
+    #[inline]
+    pub fn stride(&self) -> usize {
+        self.template.len()
+    }
+
+    pub fn out_of_memory(&self) -> Error {
+        let advice = "bound it with `memory_gb`, raise its `min_count`, or use more ranks";
+        Error::new(
+            ErrorKind::Io,
+            format!("out of memory while growing table `{}`; {advice}", self.table),
+        )
+    }
+}
+
+/// The rows of one stripe.
+pub(super) enum Storage {
+    Fixed(Pages),
+    Growing(Vec<f32>),
+    /// The table's `GpuStorage` has them.
+    OnGpu,
+}
+
+impl Storage {
+    /// This rank's share of a fixed table of `rows` rows, initialised, for each stripe.
+    pub fn fixed(rows: u64, layout: &RowLayout, devices: &Devices) -> Result<Vec<Self>> {
+        let Shard { rank, size } = devices.shard;
+        let floats = (rows as usize).div_ceil(STRIPES * size) * layout.stride();
+        let mut stripes = Pages::several(STRIPES, 4 * floats).map_err(|error| {
+            let advice = "without `rows` it would hold only the ids that occur";
+            error.context(format!("table `{}` ({advice})", layout.table))
+        })?;
+        let mut jobs = stripes.iter_mut().enumerate().map(|(stripe, pages)| {
+            move || {
+                let rows = bytemuck::cast_slice_mut(pages).chunks_exact_mut(layout.stride());
+                let ids = ((stripe * size + rank) as u64..).step_by(STRIPES * size);
+                for (id, row) in ids.zip(rows) {
+                    row.copy_from_slice(&layout.template);
+                    layout.initializer.fill(id, 0, &mut row[..layout.dim]);
+                }
+                Ok(())
+            }
+        });
+        if floats < PARALLEL_FLOATS {
+            jobs.try_for_each(|mut job| job())?;
+        } else {
+            devices.pool.run(&Cancel::default(), jobs)?;
+        }
+        Ok(stripes.into_iter().map(Self::Fixed).collect())
+    }
+
+    #[inline]
+    pub fn floats(&mut self) -> &mut [f32] {
+        match self {
+            Self::Fixed(pages) => bytemuck::cast_slice_mut(pages),
+            Self::Growing(floats) => floats,
+            Self::OnGpu => &mut [],
+        }
+    }
+
+    /// Makes room for `rows` more rows, so that [`push`](Self::push) cannot fail.
+    pub fn reserve(&mut self, rows: usize, layout: &RowLayout) -> Result<()> {
+        let Self::Growing(floats) = self else { return Ok(()) };
+        let capacity = floats.capacity();
+        floats.try_reserve(rows * layout.stride()).map_err(|_| layout.out_of_memory())?;
+        // While the storage is small, the unused part of its last huge page would be much of it.
+        if floats.capacity() > capacity && (floats.is_empty() || floats.len() >= 8 << 20) {
+            prefer_huge_pages(floats);
+        }
+        Ok(())
+    }
+
+    /// Appends a row, with the initial weights of `id` if one is given. On a GPU, the kernel that
+    /// first meets a row initialises it.
+    #[inline]
+    pub fn push(&mut self, id: Option<u64>, layout: &RowLayout) {
+        let Self::Growing(floats) = self else { return };
+        let start = floats.len();
+        floats.extend_from_slice(&layout.template);
+        if let Some(id) = id {
+            layout.initializer.fill(id, 0, &mut floats[start..start + layout.dim]);
+        }
+    }
+
+    /// Gives back the memory of all but the first `len` floats.
+    pub fn truncate(&mut self, len: usize) {
+        if let Self::Growing(floats) = self {
+            floats.truncate(len);
+            floats.shrink_to_fit();
+        }
+    }
+}
+
+/// Copies the weights of each row to its position in `rows`. A row that is not in `store` gives zeros.
+pub(super) fn copy_rows(
+    store: &[f32],
+    stride: usize,
+    refs: &[RowRef],
+    rows: &mut [f32],
+    dim: usize,
+) {
+    vectorized(
+        #[inline(always)]
+        || specialize_width!(dim => copy_rows_of(store, stride, refs, rows, dim)),
+    );
+}
+
+#[inline(always)]
+fn copy_rows_of(store: &[f32], stride: usize, refs: &[RowRef], rows: &mut [f32], dim: usize) {
+    let request = |at: &RowRef| {
+        prefetch(store, at.row as usize * stride);
+        prefetch(store, at.row as usize * stride + dim - 1);
+    };
+    refs.iter().take(PREFETCH_DISTANCE).for_each(request);
+    for (index, at) in refs.iter().enumerate() {
+        if let Some(ahead) = refs.get(index + PREFETCH_DISTANCE) {
+            request(ahead);
+        }
+        let to = &mut rows[at.position as usize * dim..][..dim];
+        if at.row as usize * stride >= store.len() {
+            to.fill(0.0);
+        } else {
+            zip_row(to, &store[at.row as usize * stride..][..dim], |_, weight| weight);
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! One stripe of a table: its index, its rows, and the counts of the ids that wait for a row.
+
+use std::sync::Arc;
+
+use oxteam_base::Result;
+
+use super::changes::Changes;
+use super::index::Index;
+use super::memory_limit::MemoryLimit;
+use super::storage::{RowLayout, Storage};
+use super::{ABSENT, INDEX_BYTES, TableSize};
+use crate::device::simd::prefetch;
+use crate::params::RowRef;
+
+/// The index's entry for an id that has no weights yet is this bit and its place in `waiting`.
+pub(super) const WAITING: u32 = 1 << 31;
+/// An id's shows, its clicks, and its age: the number of shrinks since it was last shown.
+pub(super) type Counts = [f32; 3];
+
+/// What looking up an id that the stripe has not seen does.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unseen {
+    /// Nothing: its row is `ABSENT`.
+    Absent,
+    /// It gets a row with its initial weights.
+    Initialized,
+    /// It gets a row whose weights the caller sees to.
+    Blank,
+    /// It gets counts, and waits to be admitted.
+    Waiting,
+}
+
+pub(super) struct Stripe {
+    /// Its place among the table's stripes.
+    pub number: usize,
+    /// `None` in a fixed table, where a row follows from its id.
+    pub index: Option<Index>,
+    pub storage: Storage,
+    /// The rows that a growing stripe has in its storage.
+    pub len: usize,
+    waiting: Vec<Counts>,
+    /// The places in `waiting` that admitted ids have left.
+    vacated: Vec<u32>,
+    pub changes: Changes,
+    evicted: u64,
+    memory_limit: MemoryLimit,
+    layout: Arc<RowLayout>,
+}
+
+impl Stripe {
+    pub fn new(
+        number: usize,
+        layout: &Arc<RowLayout>,
+        storage: Storage,
+        grows: bool,
+        memory_limit: Option<f64>,
+    ) -> Self {
+        Self {
+            number,
+            index: grows.then(Index::default),
+            storage,
+            len: 0,
+            waiting: Vec::new(),
+            vacated: Vec::new(),
+            changes: Changes::default(),
+            evicted: 0,
+            memory_limit: MemoryLimit::new(memory_limit, number),
+            layout: Arc::clone(layout),
+        }
+    }
+
+    /// Fills in the rows of `refs`, whose positions index `ids`. If unseen ids get rows, all of the
+    /// rows are about to change, and are marked so.
+    pub fn find(&mut self, ids: &[u64], refs: &mut [RowRef], unseen: Unseen) -> Result<()> {
+        let Self { index, storage, len, waiting, vacated, layout, .. } = self;
+        if let Some(index) = index {
+            if unseen != Unseen::Absent {
+                storage.reserve(refs.len(), layout)?;
+            }
+            if unseen == Unseen::Waiting {
+                waiting.try_reserve(refs.len()).map_err(|_| layout.out_of_memory())?;
+            }
+            let add = |id: u64| match unseen {
+                Unseen::Absent => ABSENT,
+                Unseen::Initialized | Unseen::Blank => {
+                    storage.push((unseen == Unseen::Initialized).then_some(id), layout);
+                    *len += 1;
+                    *len as u32 - 1
+                }
+                Unseen::Waiting => {
+                    let place = vacated.pop().unwrap_or_else(|| {
+                        waiting.push(Counts::default());
+                        waiting.len() as u32 - 1
+                    });
+                    waiting[place as usize] = Counts::default();
+                    place | WAITING
+                }
+            };
+            index.find_rows(ids, refs, add).map_err(|_| layout.out_of_memory())?;
+        }
+        if matches!(unseen, Unseen::Initialized | Unseen::Blank) {
+            self.changes.mark(refs);
+        }
+        if unseen == Unseen::Absent {
+            return Ok(());
+        }
+        let bytes = self.size().bytes;
+        self.memory_limit.check(bytes).map_err(|usage| self.layout.out_of_memory().context(usage))
+    }
+
+    /// Gives an id that waits a row with its initial weights and its counts, and points `at` there.
+    pub fn admit(&mut self, id: u64, at: &mut RowRef) -> Result<()> {
+        let counts = *self.counts(at.row);
+        self.vacated.push(at.row - WAITING);
+        self.storage.push(Some(id), &self.layout);
+        at.row = self.len as u32;
+        self.len += 1;
+        *self.counts(at.row) = counts;
+        let Some(index) = &mut self.index else { return Ok(()) };
+        index.set(id, at.row).map_err(|_| self.layout.out_of_memory())
+    }
+
+    /// `None` for a row that is absent or waits.
+    #[inline]
+    pub fn row(&mut self, row: u32) -> Option<&mut [f32]> {
+        let stride = self.layout.stride();
+        self.storage.floats().get_mut(row as usize * stride..(row as usize + 1) * stride)
+    }
+
+    /// Asks for the cache lines of these rows' counts.
+    pub fn prefetch_counts(&mut self, refs: &[RowRef]) {
+        let (floats, stride) = (self.storage.floats(), self.layout.stride());
+        refs.iter().for_each(|at| prefetch(floats, (at.row as usize + 1) * stride - 1));
+    }
+
+    /// The counts of a row that is not absent, in a table that keeps counts.
+    #[inline]
+    pub fn counts(&mut self, row: u32) -> &mut Counts {
+        if row >= WAITING {
+            return &mut self.waiting[(row - WAITING) as usize];
+        }
+        let end = (row as usize + 1) * self.layout.stride();
+        &mut self.storage.floats()[end - 3..end].as_chunks_mut().0[0]
+    }
+
+    pub fn counts_or_zeros(&mut self, row: u32) -> Counts {
+        if row == ABSENT { Counts::default() } else { *self.counts(row) }
+    }
+
+    /// Copies each row's shows and clicks to its position among the pairs in `to`.
+    pub fn copy_counts(&mut self, refs: &[RowRef], to: &mut [f32]) {
+        for at in refs {
+            let [shows, clicks, _] = self.counts_or_zeros(at.row);
+            to.as_chunks_mut().0[at.position as usize] = [shows, clicks];
+        }
+    }
+
+    /// It depends only on which ids there are, and so is the same after a resume.
+    pub fn size(&self) -> TableSize {
+        let waiting = self.waiting.len() - self.vacated.len();
+        let bytes = self.len * (INDEX_BYTES + 4 * self.layout.stride())
+            + waiting * (INDEX_BYTES + size_of::<Counts>());
+        TableSize {
+            ids: self.len as u64,
+            waiting: waiting as u64,
+            evicted: self.evicted,
+            bytes: bytes as u64,
+        }
+    }
+
+    /// Makes room in an empty growing stripe for about `ids` ids, which spares it its rehashing.
+    pub fn reserve(&mut self, ids: usize, with_rows: bool) -> Result<()> {
+        let Some(index) = self.index.as_mut().filter(|index| index.len() == 0) else {
+            return Ok(());
+        };
+        *index = Index::for_ids(ids).map_err(|_| self.layout.out_of_memory())?;
+        self.storage.reserve(if with_rows { ids } else { 0 }, &self.layout)
+    }
+
+    /// Maps each id and its counts to a key.
+    pub fn keys(&mut self, key: impl Fn(u64, Counts) -> u64) -> Vec<u64> {
+        let index = self.index.take();
+        let keys = index
+            .iter()
+            .flat_map(Index::entries)
+            .map(|(id, row)| key(id, *self.counts(row)))
+            .collect();
+        self.index = index;
+        keys
+    }
+
+    /// Drops the ids that `keep` refuses, and gives their memory back. The other ids' rows move.
+    pub fn retain(&mut self, mut keep: impl FnMut(u64, &mut Counts) -> bool) -> Result<()> {
+        // The old index is freed before the new one is built, which keeps the peak low.
+        let Some(old) = self.index.as_mut().map(std::mem::take) else { return Ok(()) };
+        let (before, stride) = (old.len(), self.layout.stride());
+        let (mut admitted, mut waiting) = (vec![0; self.len], vec![None; self.waiting.len()]);
+        for (id, row) in old.entries() {
+            match row.checked_sub(WAITING) {
+                Some(place) => waiting[place as usize] = Some(id),
+                None => admitted[row as usize] = id,
+            }
+        }
+        drop(old);
+
+        self.len = 0;
+        for from in 0..admitted.len() {
+            if keep(admitted[from], self.counts(from as u32)) {
+                let row = from * stride..(from + 1) * stride;
+                self.storage.floats().copy_within(row, self.len * stride);
+                admitted[self.len] = admitted[from];
+                self.len += 1;
+            }
+        }
+        admitted.truncate(self.len);
+        self.storage.truncate(self.len * stride);
+        let mut ids = waiting.iter_mut();
+        self.waiting.retain_mut(|counts| {
+            ids.next().is_some_and(|id| {
+                *id = id.filter(|id| keep(*id, counts));
+                id.is_some()
+            })
+        });
+        self.waiting.shrink_to_fit();
+        self.vacated = Vec::new();
+
+        let out_of_memory = |_| self.layout.out_of_memory();
+        let mut index = Index::for_ids(self.len + self.waiting.len()).map_err(out_of_memory)?;
+        for (row, id) in admitted.iter().enumerate() {
+            if let Some(ahead) = admitted.get(row + 16) {
+                index.prefetch(*ahead);
+            }
+            index.set(*id, row as u32).map_err(out_of_memory)?;
+        }
+        for (id, row) in waiting.into_iter().flatten().zip(WAITING..) {
+            index.set(id, row).map_err(out_of_memory)?;
+        }
+        self.evicted += (before - index.len()) as u64;
+        self.changes.has_shrunk = true;
+        self.index = Some(index);
+        Ok(())
+    }
+}

@@ -1,0 +1,145 @@
+//! The distinct ids of one batch, and a private copy of their rows.
+
+use std::ops::Range;
+
+use oxteam_base::{Batch, Slot, Tensor, ValueType, mix64};
+
+use super::locks::STRIPES;
+use super::{ABSENT, Distinct};
+use crate::params::{RowRef, TableSpec};
+
+/// One slot's ids, as positions among the pulled rows.
+#[derive(Clone, Copy)]
+pub(crate) struct Lookup<'a> {
+    pub positions: &'a [u32],
+    /// The slot, whose `row_range` says which positions are a row's.
+    pub column: &'a Tensor,
+    /// Every row has exactly one id.
+    pub single: bool,
+}
+
+pub(crate) struct WorkingSet {
+    pub(super) distinct: Distinct,
+    /// The pulled rows, in the order of the distinct ids.
+    pub rows: Tensor,
+    /// For a table that counts: each distinct id's shows and clicks in the batch.
+    pub counts: Vec<[f32; 2]>,
+    /// For each slot of the batch, its part of the positions and whether it is `single`.
+    by_slot: Vec<(Range<usize>, bool)>,
+    /// The distinct ids grouped by stripe, and where each stripe's group ends.
+    pub(super) refs: Vec<RowRef>,
+    pub(super) stripe_ends: [u32; STRIPES],
+    /// Scratch for grouping them: each id's stripe and row.
+    places: Vec<(u32, u32)>,
+    /// Scratch for the rows that an update changes.
+    pub(super) updated: Vec<RowRef>,
+}
+
+impl WorkingSet {
+    pub fn new(dim: usize, slots: usize) -> Self {
+        Self {
+            distinct: Distinct::default(),
+            rows: Tensor::empty(&ValueType::floats([dim])),
+            counts: Vec::new(),
+            by_slot: vec![(0..0, false); slots],
+            refs: Vec::new(),
+            stripe_ends: [0; STRIPES],
+            places: Vec::new(),
+            updated: Vec::new(),
+        }
+    }
+
+    /// Takes the ids that a batch looks up in `table`.
+    pub fn gather(&mut self, table: &TableSpec, slots: &[Slot], batch: &Batch) {
+        self.distinct.reset(table.slots.iter().map(|slot| batch.columns[*slot].ids().len()).sum());
+        for &slot in &table.slots {
+            let column = &batch.columns[slot];
+            let ids = column.ids().iter().copied();
+            let range = match table.desc.rows {
+                Some(rows) if slots[slot].hashed => self.distinct.add(ids.map(|id| id % rows)),
+                _ => self.distinct.add(ids),
+            };
+            self.by_slot[slot] = (range, column.has_one_value_per_row());
+        }
+        if table.desc.is_counted() && table.optimizer.is_some() {
+            self.count(table, batch);
+        }
+    }
+
+    fn count(&mut self, table: &TableSpec, batch: &Batch) {
+        self.counts.clear();
+        self.counts.resize(self.distinct.ids().len(), [0.0; 2]);
+        let labels = table.clicks.map(|slot| &batch.columns[slot]);
+        for &slot in &table.slots {
+            let positions = &self.distinct.positions()[self.by_slot[slot].0.clone()];
+            for row in 0..batch.rows() {
+                let click = labels.map_or(0.0, |labels| labels.number(row));
+                for position in &positions[batch.columns[slot].row_range(row)] {
+                    let counts = &mut self.counts[*position as usize];
+                    *counts = [counts[0] + 1.0, counts[1] + click];
+                }
+            }
+        }
+    }
+
+    /// Takes ids that are known to be distinct.
+    pub fn assume_ids(&mut self, ids: &[u64]) {
+        self.distinct.assume(ids);
+    }
+
+    /// Takes ids that may repeat, with a row for each. Returns the last row of each distinct id.
+    pub(super) fn gather_rows(&mut self, ids: &[u64], values: &[f32]) -> Vec<f32> {
+        self.distinct.reset(ids.len());
+        self.distinct.add(ids.iter().copied());
+        let dim = self.rows.width();
+        let mut rows = vec![0.0; self.ids().len() * dim];
+        for (position, row) in self.positions().iter().zip(values.chunks(dim)) {
+            rows[*position as usize * dim..][..dim].copy_from_slice(row);
+        }
+        rows
+    }
+
+    /// The distinct ids, in the order in which they first occur.
+    pub fn ids(&self) -> &[u64] {
+        self.distinct.ids()
+    }
+
+    /// For each id of the batch, slot after slot, its position among the distinct ones.
+    pub fn positions(&self) -> &[u32] {
+        self.distinct.positions()
+    }
+
+    #[inline]
+    pub fn lookup<'a>(&'a self, slot: usize, column: &'a Tensor) -> Lookup<'a> {
+        let (range, single) = self.by_slot[slot].clone();
+        Lookup { positions: &self.distinct.positions()[range], column, single }
+    }
+
+    /// Where a slot's ids start among the positions.
+    pub fn first_position(&self, slot: usize) -> usize {
+        self.by_slot[slot].0.start
+    }
+
+    /// Groups a growing table's ids by stripe. That takes the hash's low bits, and the index the others.
+    pub(super) fn sort_by_hash(&mut self) {
+        self.sort_by_stripe(|id| (mix64(id) as usize % STRIPES, ABSENT));
+    }
+
+    /// A counting sort, by a function that gives an id's stripe and its row there.
+    #[inline]
+    pub(super) fn sort_by_stripe(&mut self, locate: impl Fn(u64) -> (usize, u32)) {
+        let (ids, mut next) = (self.distinct.ids(), [0; STRIPES]);
+        self.places.clear();
+        self.places
+            .extend(ids.iter().map(|id| locate(*id)).map(|(stripe, row)| (stripe as u32, row)));
+        self.places.iter().for_each(|(stripe, _)| next[*stripe as usize % STRIPES] += 1);
+        next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
+        self.refs.resize(ids.len(), RowRef::default());
+        for (position, &(stripe, row)) in (0..).zip(&self.places) {
+            let next = &mut next[stripe as usize % STRIPES];
+            self.refs[*next as usize] = RowRef { row, position };
+            *next += 1;
+        }
+        self.stripe_ends = next;
+    }
+}
