@@ -1,4 +1,7 @@
-//! What applications may rely on without any signature saying so. These pass by compiling.
+//! The public API stays a superset of the released one. These checks pass by compiling.
+
+#[rustfmt::skip]
+mod released;
 
 use std::fmt::Debug;
 
@@ -7,6 +10,7 @@ use oxteam::*;
 const fn shared<T: Debug + Send + Sync + 'static>() {}
 const fn moved<T: Debug + Send + 'static>() {}
 
+// What applications may rely on without any signature saying so.
 const _: () = {
     shared::<CancelHandle>();
     shared::<CheckReport>();
