@@ -7,12 +7,16 @@
 
 mod array;
 mod bytes;
-mod cluster;
 mod error;
-mod group;
 mod launcher;
-mod nccl;
+
 mod transport;
+
+mod nccl;
+
+mod group;
+
+mod cluster;
 
 pub use self::array::{Array, Element, ElementType, Reduce};
 pub use self::bytes::Bytes;
