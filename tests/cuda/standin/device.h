@@ -39,7 +39,7 @@ struct Context {
 };
 
 struct Stream;
-// How many of each stream's operations are known to come first.
+// A vector clock: for each stream, how many of its operations are known to happen before this point.
 using Clock = std::map<const Stream*, uint64_t>;
 
 struct Allocation {
@@ -63,7 +63,7 @@ struct Operation {
     bool crosses_devices = false;
     Stream* awaited = nullptr;
     uint64_t awaited_count = 0;
-    // Set for work that needs other ranks.
+    // Set for work that needs other ranks. It says whether their messages have arrived.
     std::function<bool()> is_ready;
 };
 
@@ -96,7 +96,7 @@ struct Machine {
     size_t communicators = 0;
     std::map<const char*, Allocation> allocations;
     std::map<std::string, uint64_t> counts;
-    // The device whose memory is accessible; the others' faults. Null for all.
+    // The device whose memory is accessible, or null for all. Touching another's memory is a segfault.
     Context* exposed = nullptr;
     bool initialised = false;
 
@@ -140,7 +140,7 @@ struct Machine {
         require((const char*)address + bytes <= found->start + found->bytes, "an access runs past its allocation");
     }
 
-    // The memory ends as near to an inaccessible page as its alignment allows.
+    // The memory ends as near to a guard page as its alignment allows, so that an overrun faults.
     char* allocate(size_t bytes, Context* context) {
         require(bytes > 0 && !capturing, "an allocation is empty, or made during a capture");
         const size_t padded = (bytes + 255) / 256 * 256, mapped = (padded + PAGE - 1) / PAGE * PAGE;
@@ -173,6 +173,7 @@ struct Machine {
         return memory.bytes;
     }
 
+    // Makes this device's memory accessible, and that of the others inaccessible.
     void expose(Context* context) {
         if (exposed == context) return;
         exposed = context;
@@ -203,7 +204,7 @@ struct Machine {
         stream->pending.push_back(std::move(operation));
     }
 
-    // Counts a call of the host's, which one that is only being captured is not.
+    // Counts a call that the host makes. Calls that are only captured into a graph do not count.
     void count(const Stream* stream, const char* what) {
         if (!stream->capture) ++counts[what];
     }

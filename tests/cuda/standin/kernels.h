@@ -66,7 +66,7 @@ public:
         swap(running->place, scheduler);
     }
 
-    // Thread 0 goes first, so that one which gathers the others' results needs its barrier.
+    // Thread 0 runs first, so a kernel in which it gathers the others' results fails without a barrier.
     static void run(const std::function<void()>& kernel) {
         body = &kernel;
         bool waiting = resume(0);
@@ -121,7 +121,8 @@ Binder bind_kernel(void (*kernel)(Parameters...), const std::string& name) {
         const auto values = [&]<size_t... At>(std::index_sequence<At...>) {
             return std::tuple{argument<Parameters>(arguments[At], context, operation.uses)...};
         }(std::index_sequence_for<Parameters...>{});
-        // A table's rows are reached through its directory, so its first segment stands for them.
+        // A kernel reaches a table's rows through a list of segments. The check for races between
+        // streams treats a use of any of them as a use of the first.
         const auto note_table = [&](const auto& value) {
             if constexpr (std::is_same_v<std::decay_t<decltype(value)>, Rows>) {
                 if (!value.segments) return;

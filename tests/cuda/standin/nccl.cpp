@@ -120,7 +120,8 @@ struct Call {
         }};
         if (bytes > 0) operation.uses.push_back({input, false});
         machine.counts["nccl_bytes"] += bytes;
-        // It goes ahead of the receives of its group, which are all that the stream may hold.
+        // A send runs at once, so the stream must hold no work that could still write its input. Only
+        // receives of the same NCCL group may be pending.
         Stream* queue = stream();
         for (const Operation& earlier : queue->pending) require(bool(earlier.is_ready), "NCCL's input may not be written yet");
         for (const Use& use : operation.uses) machine.check_order(queue, use);
@@ -164,7 +165,7 @@ const char* ncclGetErrorString(ncclResult_t result) { return result == ncclInval
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     std::random_device random;
     *id = {};
-    // It ends at the last byte, so that all of the id has to arrive.
+    // The random part comes last, so that an id that is cut short does not match.
     return snprintf(id->internal + NCCL_UNIQUE_ID_BYTES - 17, 17, "%08x%08x", random(), random()), ncclSuccess;
 }
 
@@ -200,7 +201,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t* made, int size, const int* devices) {
     return machine.communicators += size, ncclSuccess;
 }
 
-// Communicators are never deleted, as queued work goes on naming them.
+// Communicators are never deleted, since queued work still points to them.
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     LOCKED;
     require(!std::exchange(comm->aborted, true), "a communicator is ended twice");

@@ -38,7 +38,7 @@ CUresult copy(CUstream handle, const char* kind, void* to, Context* to_context, 
     Operation operation{[=] { memcpy(to, from, bytes); }};
     operation.crosses_devices = to_context && from_context && to_context != from_context;
     for (const auto& [address, context, writes] : {std::tuple{(const void*)to, to_context, true}, {from, from_context, false}}) {
-        // Only ordinary host memory is in no allocation.
+        // Only pageable host memory is in no allocation.
         if (!context && !machine.find(address)) continue;
         machine.check_range(address, bytes, context);
         operation.uses.push_back({address, writes});
@@ -113,7 +113,7 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
     return Machine::stack.pop_back(), CUDA_SUCCESS;
 }
 
-// The devices are not wired to each other, so that a kernel's use of another's memory is an error.
+// The devices have no peer access, so that a kernel's use of another's memory is an error.
 CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
     LOCKED;
     require((Context*)peer != machine.current() && flags == 0, "a context is made its own peer");
@@ -181,7 +181,7 @@ CUresult cuMemsetD32Async(CUdeviceptr address, unsigned bits, size_t words, CUst
     return CUDA_SUCCESS;
 }
 
-// Streams are never deleted, as events and clocks go on naming them.
+// Streams are never deleted, since events and vector clocks still point to them.
 CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
     LOCKED;
     require(flags == CU_STREAM_NON_BLOCKING, "a stream would synchronise with the default one");
@@ -284,7 +284,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
     require(grid_x > 0 && grid_x < 1u << 31 && grid_y > 0 && grid_y <= 65535 && block_x > 0 && block_x <= 1024, "a bad launch size");
     require(grid_z == 1 && block_y == 1 && block_z == 1 && shared_bytes == 0 && !extra, "a kind of launch that the stand-in lacks");
     Operation operation = (*function->bind)(arguments, stream->context);
-    // Blocks run backwards, so that no kernel can lean on their order.
+    // Blocks run backwards, so that a kernel that relies on their order fails.
     operation.run = [=, thread = operation.run] {
         gridDim = {grid_x, grid_y, 1}, blockDim = {block_x, 1, 1};
         for (blockIdx.y = grid_y; blockIdx.y-- > 0;) {

@@ -1,9 +1,13 @@
 //! Matrix products through cuBLAS.
 
-use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::cublas::sys::{self, cublasOperation_t, cublasStatus_t};
+use cudarc::cublas::result::{self, CublasError};
+use cudarc::cublas::sys;
+use cudarc::cublas::sys::cublasOperation_t::{CUBLAS_OP_N, CUBLAS_OP_T};
+use cudarc::cublas::sys::cublasStatus_t::{
+    CUBLAS_STATUS_ALLOC_FAILED, CUBLAS_STATUS_NOT_INITIALIZED,
+};
 use oxteam_base::Result;
 
 use super::device_error;
@@ -24,16 +28,16 @@ pub(super) const SYMBOLS: &[&str] = &[
 /// bits whatever other streams do. NVIDIA suggests this size for Hopper, and less before it.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-fn check(status: cublasStatus_t, action: &str) -> Result<()> {
-    let advice = match status {
-        cublasStatus_t::CUBLAS_STATUS_SUCCESS => return Ok(()),
-        cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED
-        | cublasStatus_t::CUBLAS_STATUS_NOT_INITIALIZED => {
-            "the GPU may be out of memory; free some, or lower dataset.readers"
-        }
-        _ => "`oxteam doctor` tests the GPUs",
-    };
-    Err(device_error(format!("cuBLAS cannot {action}: {status:?}; {advice}")))
+fn check<T>(outcome: Result<T, CublasError>, action: &str) -> Result<T> {
+    outcome.map_err(|CublasError(status)| {
+        let advice = match status {
+            CUBLAS_STATUS_ALLOC_FAILED | CUBLAS_STATUS_NOT_INITIALIZED => {
+                "the GPU may be out of memory; free some, or lower dataset.readers"
+            }
+            _ => "`oxteam doctor` tests the GPUs",
+        };
+        device_error(format!("cuBLAS cannot {action}: {status:?}; {advice}"))
+    })
 }
 
 pub(super) fn version() -> Result<(u32, u32)> {
@@ -41,7 +45,7 @@ pub(super) fn version() -> Result<(u32, u32)> {
     let property = |which| {
         let mut value = 0;
         // SAFETY: it writes one int, and needs no handle.
-        check(unsafe { sys::cublasGetProperty(which, &mut value) }, "tell its version")
+        check(unsafe { sys::cublasGetProperty(which, &mut value).result() }, "tell its version")
             .map(|()| value as u32)
     };
     Ok((property(MAJOR_VERSION)?, property(MINOR_VERSION)?))
@@ -56,10 +60,9 @@ pub(crate) struct Blas {
 
 impl Blas {
     pub fn new(stream: &Stream, tf32: bool) -> Result<Self> {
-        let (context, mut raw) = (&stream.context, null_mut());
+        let context = &stream.context;
         let workspace = Memory::new(context, WORKSPACE_BYTES)?;
-        // SAFETY: it writes one handle, which belongs to the current context.
-        call(context, "start", || unsafe { sys::cublasCreate_v2(&mut raw) })?;
+        let raw = call(context, "start", result::create_handle)?;
         let blas = Self { raw: Handle(raw), context: Arc::clone(context), workspace };
         let mode = if tf32 {
             sys::cublasMath_t::CUBLAS_TF32_TENSOR_OP_MATH
@@ -69,14 +72,16 @@ impl Blas {
         // Setting the stream resets the workspace, so it comes first.
         // SAFETY: the handles are valid.
         call(context, "take its stream", || unsafe {
-            sys::cublasSetStream_v2(raw, stream.raw.0.cast())
+            result::set_stream(raw, stream.raw.0.cast())
         })?;
         // SAFETY: the workspace has that size, and lives as long as the handle.
         call(context, "take its workspace", || unsafe {
-            sys::cublasSetWorkspace_v2(raw, blas.workspace.address() as _, WORKSPACE_BYTES)
+            sys::cublasSetWorkspace_v2(raw, blas.workspace.address() as _, WORKSPACE_BYTES).result()
         })?;
         // SAFETY: the handle is valid.
-        call(context, "set its precision", || unsafe { sys::cublasSetMathMode(raw, mode) })?;
+        call(context, "set its precision", || unsafe {
+            sys::cublasSetMathMode(raw, mode).result()
+        })?;
         Ok(blas)
     }
 
@@ -85,17 +90,11 @@ impl Blas {
     pub fn product(&mut self, out: View, a: Operand, b: Operand) -> Result<()> {
         let ([m, k], [_, n]) =
             (a.shape().map(|size| size as i32), b.shape().map(|size| size as i32));
-        let operation = |x: Operand| {
-            if x.transposed {
-                cublasOperation_t::CUBLAS_OP_T
-            } else {
-                cublasOperation_t::CUBLAS_OP_N
-            }
-        };
-        // SAFETY: the two factors are read before it returns, and the rest is device memory.
+        let operation = |x: Operand| if x.transposed { CUBLAS_OP_T } else { CUBLAS_OP_N };
+        // SAFETY: alpha and beta are read before it returns, and the rest is device memory.
         // `&mut self` keeps other threads off the handle.
         call(&self.context, "multiply", || unsafe {
-            sys::cublasSgemm_v2(
+            result::sgemm(
                 self.raw.0,
                 operation(b),
                 operation(a),
@@ -115,13 +114,13 @@ impl Blas {
     }
 }
 
-fn call(context: &Context, action: &str, call: impl FnOnce() -> cublasStatus_t) -> Result<()> {
-    check(context.enter(call)?, action).map_err(|error| context.blame(error))
+fn call<T>(gpu: &Context, action: &str, f: impl FnOnce() -> Result<T, CublasError>) -> Result<T> {
+    check(gpu.enter(f)?, action).map_err(|error| gpu.label(error))
 }
 
 impl Drop for Blas {
     fn drop(&mut self) {
         // SAFETY: the handle is destroyed once.
-        let _ = self.context.enter(|| unsafe { sys::cublasDestroy_v2(self.raw.0) });
+        let _ = self.context.enter(|| unsafe { result::destroy_handle(self.raw.0) });
     }
 }

@@ -1,9 +1,9 @@
 //! The kernels' sources, compiled by NVRTC for the card that is found, and cached on disk.
 
-use std::ffi::{CString, c_char};
+use std::ffi::CString;
 use std::path::{Path, PathBuf};
-use std::ptr::{null, null_mut};
 
+use cudarc::nvrtc::result::{self, NvrtcError};
 use cudarc::nvrtc::sys::{self, nvrtcResult};
 use oxteam_base::Result;
 use xxhash_rust::xxh3::xxh3_64;
@@ -21,33 +21,29 @@ pub(super) const SYMBOLS: &[&str] = &[
     "nvrtcVersion",
 ];
 
-/// Each kernel's name and number of parameters.
+/// The name and number of parameters of each kernel, found by the lines that start with `KERNEL`.
 pub(super) fn kernels(sources: &[&'static str]) -> impl Iterator<Item = (&'static str, usize)> {
-    let after_marks = |source: &'static str| {
+    let declarations = |source: &'static str| {
         source.strip_prefix("KERNEL ").into_iter().chain(source.split("\nKERNEL ").skip(1))
     };
-    sources.iter().copied().flat_map(after_marks).filter_map(|rest| {
+    sources.iter().copied().flat_map(declarations).filter_map(|rest| {
         let (name, parameters) = rest.split_once(')')?.0.split_once('(')?;
         Some((name, parameters.split(',').count()))
     })
 }
 
-fn check(result: nvrtcResult) -> Result<()> {
-    if result == nvrtcResult::NVRTC_SUCCESS {
-        Ok(())
-    } else {
-        Err(device_error(format!("NVRTC failed with {result:?}")))
-    }
+fn check<T>(outcome: Result<T, NvrtcError>) -> Result<T> {
+    outcome.map_err(|NvrtcError(code)| device_error(format!("NVRTC failed with {code:?}")))
 }
 
 pub(super) fn version() -> Result<(u32, u32)> {
     let (mut major, mut minor) = (0, 0);
     // SAFETY: it writes two ints.
-    check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) })
-        .map(|()| (major as u32, minor as u32))
+    check(unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result())?;
+    Ok((major as u32, minor as u32))
 }
 
-/// The kernels for a card of this compute capability.
+/// The kernels' machine code for a card of this compute capability, from the cache if it is there.
 pub(super) fn cubin(sources: &[&str], capability: u32) -> Result<Vec<u8>> {
     let source = sources.concat();
     let (major, minor) = libraries::compiler()?.version;
@@ -80,14 +76,15 @@ fn cache_folder() -> Option<PathBuf> {
     variable("OXTEAM_CACHE_DIR").or_else(|| Some(user_cache()?.join("oxteam")))
 }
 
-/// A cached file ends in the hash of its cubin, since the driver trusts an image blindly.
+/// A cached file ends in the hash of its cubin, since the driver does not check what it loads.
 fn read_cached(path: &Path) -> Option<Vec<u8>> {
     let bytes = std::fs::read(path).ok()?;
     let (cubin, hash) = bytes.split_last_chunk()?;
     (xxh3_64(cubin) == u64::from_le_bytes(*hash)).then(|| cubin.to_vec())
 }
 
-/// Two writers at once write the same bytes, and a reader of half a file compiles for itself.
+/// It needs no lock. Two processes would write the same bytes, and one that reads a half-written
+/// file finds the wrong hash and compiles the kernels itself.
 fn write_cached(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
     path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
     std::fs::write(path, [cubin, &xxh3_64(cubin).to_le_bytes()].concat())
@@ -97,60 +94,45 @@ struct Program(sys::nvrtcProgram);
 
 impl Drop for Program {
     fn drop(&mut self) {
+        // The checked layer would let NVRTC write through a shared reference.
         // SAFETY: the handle is destroyed once.
         let _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
     }
 }
 
 impl Program {
-    fn output(
-        &self,
-        size: unsafe fn(sys::nvrtcProgram, *mut usize) -> nvrtcResult,
-        get: unsafe fn(sys::nvrtcProgram, *mut c_char) -> nvrtcResult,
-    ) -> Result<Vec<u8>> {
+    /// cudarc's other layers give only PTX, which a driver that is older than NVRTC cannot load.
+    fn cubin(&self) -> Result<Vec<u8>> {
         let mut len = 0;
         // SAFETY: it writes one size.
-        check(unsafe { size(self.0, &mut len) })?;
+        check(unsafe { sys::nvrtcGetCUBINSize(self.0, &mut len) }.result())?;
         let mut bytes = vec![0u8; len];
         // SAFETY: it writes as many bytes as it has just said.
-        check(unsafe { get(self.0, bytes.as_mut_ptr().cast()) }).map(|()| bytes)
+        check(unsafe { sys::nvrtcGetCUBIN(self.0, bytes.as_mut_ptr().cast()) }.result())?;
+        Ok(bytes)
     }
 }
 
 /// The cubin and the compiler's log.
 fn compile(source: &str, capability: u32, more_options: &[&str]) -> Result<(Vec<u8>, String)> {
-    let text = |text: &str| CString::new(text).unwrap_or_default();
     let architecture = format!("--gpu-architecture=sm_{capability}");
-    let options: Vec<CString> = [architecture.as_str(), "--std=c++17"]
-        .iter()
-        .chain(more_options)
-        .map(|option| text(option))
-        .collect();
-    let (pointers, source, mut raw) = (
-        options.iter().map(|option| option.as_ptr()).collect::<Vec<_>>(),
-        text(source),
-        null_mut(),
-    );
-    // SAFETY: both strings end in a NUL, there are no headers, and it writes one handle.
-    check(unsafe {
-        sys::nvrtcCreateProgram(&mut raw, source.as_ptr(), c"oxteam.cu".as_ptr(), 0, null(), null())
-    })?;
-    let program = Program(raw);
-    // SAFETY: there are so many options, each ending in a NUL.
-    let result = unsafe { sys::nvrtcCompileProgram(raw, pointers.len() as i32, pointers.as_ptr()) };
-    let log = program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
-    let log = String::from_utf8_lossy(&log).trim_matches(['\0', '\n']).to_owned();
-    let advice = match result {
-        nvrtcResult::NVRTC_SUCCESS => {
-            return Ok((program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?, log));
-        }
-        nvrtcResult::NVRTC_ERROR_INVALID_OPTION => {
-            "install an NVRTC that knows this card (CUDA 13 dropped those before sm_75)"
-        }
-        _ => "check that libnvrtc-builtins is beside libnvrtc",
+    let options = [&[&architecture, "--std=c++17"], more_options].concat();
+    let source = CString::new(source).unwrap_or_default();
+    let program = Program(check(result::create_program(&source, Some(c"oxteam.cu")))?);
+    // SAFETY: the program is valid, and its source outlives it.
+    let compiled = unsafe { result::compile_program(program.0, &options) };
+    // SAFETY: as above.
+    let log = check(unsafe { result::get_program_log(program.0) })?;
+    let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+    let log = log.trim_matches(['\0', '\n']).to_owned();
+    let Err(NvrtcError(code)) = compiled else { return Ok((program.cubin()?, log)) };
+    let advice = if code == nvrtcResult::NVRTC_ERROR_INVALID_OPTION {
+        "install an NVRTC that knows this card (CUDA 13 dropped those before sm_75)"
+    } else {
+        "check that libnvrtc-builtins is beside libnvrtc"
     };
     Err(device_error(format!(
-        "NVRTC cannot compile the kernels for sm_{capability} ({result:?}); {advice}\n{log}"
+        "NVRTC cannot compile the kernels for sm_{capability} ({code:?}); {advice}\n{log}"
     )))
 }
 

@@ -17,11 +17,12 @@ use super::device_error;
 /// The CUDA releases whose libraries we load, newest first.
 const MAJORS: [u32; 2] = [13, 12];
 
-struct Wanted {
+/// How to find and check one of NVIDIA's libraries.
+struct LibrarySpec {
     title: &'static str,
     stem: &'static str,
-    /// What it loads by name, and so must be loaded from its folder first.
-    companion: &'static str,
+    /// A library that it loads by name, which must therefore be loaded from the same folder first.
+    dependency: &'static str,
     /// Its wheel on PyPI for CUDA 13; that for CUDA 12 ends in `-cu12`.
     wheel: &'static str,
     symbols: &'static [&'static str],
@@ -29,30 +30,30 @@ struct Wanted {
     library: unsafe fn() -> &'static Library,
 }
 
-const DRIVER: Wanted = Wanted {
+const DRIVER: LibrarySpec = LibrarySpec {
     title: "the NVIDIA driver",
     stem: "libcuda",
-    companion: "",
+    dependency: "",
     wheel: "",
     symbols: super::driver::SYMBOLS,
     is_present: driver::sys::is_culib_present,
     library: driver::sys::culib,
 };
 
-const NVRTC: Wanted = Wanted {
+const NVRTC: LibrarySpec = LibrarySpec {
     title: "NVRTC",
     stem: "libnvrtc",
-    companion: "libnvrtc-builtins",
+    dependency: "libnvrtc-builtins",
     wheel: "nvidia-cuda-nvrtc",
     symbols: super::compile::SYMBOLS,
     is_present: nvrtc::sys::is_culib_present,
     library: nvrtc::sys::culib,
 };
 
-const CUBLAS: Wanted = Wanted {
+const CUBLAS: LibrarySpec = LibrarySpec {
     title: "cuBLAS",
     stem: "libcublas",
-    companion: "libcublasLt",
+    dependency: "libcublasLt",
     wheel: "nvidia-cublas",
     symbols: super::blas::SYMBOLS,
     is_present: cublas::sys::is_culib_present,
@@ -62,13 +63,13 @@ const CUBLAS: Wanted = Wanted {
 /// A library that is loaded and has all its symbols.
 #[derive(Clone)]
 pub(super) struct Found {
-    /// The major and minor release of CUDA that it is, or for the driver supports.
+    /// Its major and minor release of CUDA. For the driver, the newest release that it supports.
     pub version: (u32, u32),
-    /// `None` if the system's loader knew it.
+    /// `None` if the system's loader found it.
     folder: Option<PathBuf>,
 }
 
-/// Makes every call into CUDA safe from cudarc's panics.
+/// Loads and checks all three libraries, after which no call of ours makes cudarc panic.
 pub(super) fn load_all() -> Result<()> {
     driver().and_then(|_| compiler()).and_then(|_| blas()).map(drop)
 }
@@ -121,45 +122,38 @@ pub(super) fn report() -> Vec<(&'static str, Result<String>)> {
     ]
 }
 
-impl Wanted {
-    /// A toolkit library of a release that the driver, if there is one, can run.
+impl LibrarySpec {
+    /// Finds NVRTC or cuBLAS, in a release that the driver supports if there is a driver.
     fn find_for_driver(&self, version: fn() -> Result<(u32, u32)>) -> Result<Found> {
         let newest = driver().map_or(MAJORS[0], |driver| driver.version.0);
         let majors: Vec<u32> = MAJORS.into_iter().filter(|major| *major <= newest).collect();
-        let wheel = if majors[0] == 12 {
-            format!("{}-cu12", self.wheel)
-        } else {
-            format!("'{}==13.*'", self.wheel)
-        };
+        let (Self { title, stem, wheel, .. }, best) = (self, majors[0]);
+        let wheel = if best == 12 { format!("{wheel}-cu12") } else { format!("'{wheel}==13.*'") };
         let advice = format!(
-            "install the CUDA {} toolkit or run `pip install {wheel}`, or put its folder in LD_LIBRARY_PATH",
-            majors[0]
+            "install the CUDA {best} toolkit or run `pip install {wheel}`, or put its folder in LD_LIBRARY_PATH"
         );
-        let missing = || {
-            device_error(format!(
-                "{} ({}.so.{}) was not found; {advice}",
-                self.title, self.stem, majors[0]
-            ))
-        };
+        let missing =
+            || device_error(format!("{title} ({stem}.so.{best}) was not found; {advice}"));
         let folder = self.locate(&majors).ok_or_else(missing)?;
         self.check_symbols()?;
         let version = version()?;
         if !majors.contains(&version.0) {
             // cudarc prefers a name without a version, and then the newest one, wherever it is.
             return Err(device_error(format!(
-                "the {}.so on the library path is of CUDA {}, and hides any other; oxteam needs CUDA 12 or 13, and the driver supports up to {newest}. \
+                "the {stem}.so on the library path is of CUDA {}, and hides any other; oxteam needs CUDA 12 or 13, and the driver supports up to {newest}. \
                  Take it off that path (`ldconfig -p` and LD_LIBRARY_PATH show where it is), and {advice}",
-                self.stem, version.0
+                version.0
             )));
         }
         Ok(Found { version, folder })
     }
 
-    /// Loads it. Returns the folder, or `Some(None)` if the system's loader found it.
+    /// Loads the first of these major releases that is found, or else any release that cudarc finds.
+    /// Returns its folder, or `Some(None)` if the system's loader found it.
     fn locate(&self, majors: &[u32]) -> Option<Option<PathBuf>> {
         // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
         let is_present = || unsafe { (self.is_present)() };
-        // A suitable release comes first, wherever it is, since once loaded it outranks older ones.
+        // Once a release is loaded, cudarc takes it in preference to older ones on the library path.
         let folders = nvidia_folders();
         for major in majors {
             if load(Path::new(&format!("{}.so.{major}", self.stem))) && is_present() {
@@ -179,26 +173,25 @@ impl Wanted {
         if !path.exists() {
             return false;
         }
-        if !self.companion.is_empty() {
+        if !self.dependency.is_empty() {
             // If it is not here, loading the library itself says whether that matters.
-            matching(folder, &format!("{}.so.{major}*", self.companion))
-                .first()
-                .map(|companion| load(companion));
+            let pattern = format!("{}.so.{major}*", self.dependency);
+            if let Some(dependency) = matching(folder, &pattern).first() {
+                load(dependency);
+            }
         }
         load(&path)
     }
 
     fn check_symbols(&self) -> Result<()> {
-        // SAFETY: `locate` has found it, and the symbols are looked up but not called.
-        let lacks =
-            |name: &&&str| unsafe { (self.library)().get::<*const ()>(name.as_bytes()) }.is_err();
-        match self.symbols.iter().find(lacks) {
-            Some(name) => Err(device_error(format!(
-                "{} is too old, as it lacks {name}; update it to CUDA 12 or later",
-                self.title
-            ))),
-            None => Ok(()),
+        for name in self.symbols {
+            // SAFETY: `locate` has found the library, and the symbol is looked up but not called.
+            if unsafe { (self.library)().get::<*const ()>(name.as_bytes()) }.is_err() {
+                let problem = format!("{} is too old, as it lacks {name}", self.title);
+                return Err(device_error(format!("{problem}; update it to CUDA 12 or later")));
+            }
         }
+        Ok(())
     }
 }
 

@@ -1,12 +1,12 @@
 //! Device memory, and pinned host memory with the copies through it.
 
-use std::ptr::{NonNull, null_mut};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::{result, sys};
 use oxteam_base::Result;
 
-use super::{Context, Event, Handle, Stream, check};
+use super::{Context, Event, Handle, Stream};
 
 /// Device memory, aligned to 256 bytes. It must outlive the queued work that uses it.
 pub(crate) struct Memory {
@@ -21,21 +21,17 @@ impl Memory {
     }
 
     pub(crate) fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
-        let (mut address, bytes) = (0, bytes.max(1));
-        // SAFETY: it writes one address.
-        let result = context.enter(|| unsafe { sys::cuMemAlloc_v2(&mut address, bytes) })?;
-        if result != CUresult::CUDA_SUCCESS {
-            let (mut free, mut total) = (0, 0);
-            // SAFETY: it writes two sizes.
-            context.destroy(|| unsafe { sys::cuMemGetInfo_v2(&mut free, &mut total) });
-            let action = format!(
-                "allocate {} MB, with {} of {} MB free",
-                bytes.div_ceil(1_000_000),
-                free / 1_000_000,
-                total / 1_000_000
-            );
-            check(result, &action).map_err(|error| context.blame(error))?;
-        }
+        let bytes = bytes.max(1);
+        // SAFETY: the memory is uninitialised, but only the device uses it.
+        let address =
+            context.enter(|| unsafe { result::malloc_sync(bytes) })?.or_else(|error| {
+                let sizes = context.call("ask for the free memory", result::mem_get_info);
+                let [free, total] =
+                    <[_; 2]>::from(sizes.unwrap_or_default()).map(|n| n / 1_000_000);
+                let wanted = bytes.div_ceil(1_000_000);
+                let action = format!("allocate {wanted} MB, with {free} of {total} MB free");
+                context.check(Err(error), &action)
+            })?;
         Ok(Self { context: Arc::clone(context), address, bytes })
     }
 
@@ -43,13 +39,13 @@ impl Memory {
         self.address
     }
 
-    /// Grows to `bytes` and some more, losing the content, once `user` has finished with it.
+    /// Makes room for `bytes`. If it has to grow, it first waits for `user`, and its content is lost.
     pub(crate) fn reserve(&mut self, bytes: usize, user: &Stream) -> Result<()> {
         if bytes > self.bytes {
             if self.bytes > 0 {
                 user.synchronize()?;
             }
-            // Freed first, so that both never have to fit.
+            // The old memory is freed first, so that the GPU never has to hold both.
             *self = Self::empty(&self.context);
             *self = Self::new(&self.context, with_headroom(bytes))?;
         }
@@ -57,7 +53,7 @@ impl Memory {
     }
 }
 
-/// Batches vary in their number of ids, and should not each allocate anew.
+/// Batches vary in their number of ids, and a slightly larger one should not need an allocation.
 fn with_headroom(bytes: usize) -> usize {
     (bytes + bytes / 4).next_multiple_of(4096)
 }
@@ -65,13 +61,13 @@ fn with_headroom(bytes: usize) -> usize {
 impl Drop for Memory {
     fn drop(&mut self) {
         if self.bytes > 0 {
-            // SAFETY: the address came from cuMemAlloc in this context, and is freed once.
-            self.context.destroy(|| unsafe { sys::cuMemFree_v2(self.address) });
+            // SAFETY: the address was allocated in this context, and is freed once.
+            self.context.destroy(|| unsafe { result::free_sync(self.address) });
         }
     }
 }
 
-/// Page-locked host memory. The host gets at it only after the last copy through it has ended.
+/// Page-locked host memory. The host can use it only after the last copy to or from it has ended.
 pub(crate) struct Pinned {
     start: Handle<*mut u8>,
     bytes: usize,
@@ -90,19 +86,19 @@ impl Pinned {
         })
     }
 
-    /// Grows to `bytes` and some more, losing the content.
+    /// Makes room for `bytes`. If it has to grow, its content is lost.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.bytes {
             let context = Arc::clone(&self.copied.context);
             *self = Self::empty(&context)?;
-            let (mut start, bytes) = (null_mut(), with_headroom(bytes));
-            // SAFETY: it writes one pointer. No flags, as write-combined memory is slow to read.
-            context.call("allocate pinned host memory", || unsafe {
-                sys::cuMemHostAlloc(&mut start, bytes, 0)
-            })?;
+            // The flags are 0 for ordinary memory, since write-combined memory is slow to read.
+            let (bytes, flags) = (with_headroom(bytes), 0);
+            // SAFETY: the memory is initialised below.
+            let allocate = || unsafe { result::malloc_host(bytes, flags) };
+            let start = context.call("allocate pinned host memory", allocate)?.cast::<u8>();
             // SAFETY: the allocation has that many bytes, and a slice must not be uninitialised.
-            unsafe { start.cast::<u8>().write_bytes(0, bytes) };
-            (self.start, self.bytes) = (Handle(start.cast()), bytes);
+            unsafe { start.write_bytes(0, bytes) };
+            (self.start, self.bytes) = (Handle(start), bytes);
         }
         Ok(())
     }
@@ -120,10 +116,10 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // If the wait fails, a copy may still be running, and the memory is left to it.
+        // If the wait fails, a copy may still be running, so the memory is leaked.
         if self.bytes > 0 && self.bytes().is_ok() {
-            // SAFETY: the pointer came from cuMemHostAlloc, and is freed once.
-            self.copied.context.destroy(|| unsafe { sys::cuMemFreeHost(self.start.0.cast()) });
+            // SAFETY: the pointer came from `malloc_host`, and is freed once.
+            self.copied.context.destroy(|| unsafe { result::free_host(self.start.0.cast()) });
         }
     }
 }
@@ -131,34 +127,37 @@ impl Drop for Pinned {
 impl Stream {
     /// Queues a copy of the first `bytes` of `from`.
     pub fn upload(&self, to: u64, from: &mut Pinned, bytes: usize) -> Result<()> {
-        let source = from.bytes()?[..bytes].as_ptr();
-        // SAFETY: the range is in bounds, and `guard` keeps the host out until the copy has ended.
+        let source = &from.bytes()?[..bytes];
+        // SAFETY: `track` keeps the host away from the memory until the copy has ended.
         let queued = self.unless_empty(bytes, "copy to the GPU", || unsafe {
-            sys::cuMemcpyHtoDAsync_v2(to, source.cast(), bytes, self.raw.0)
+            result::memcpy_htod_async(to, source, self.raw.0)
         });
-        self.guard(from, queued)
+        self.track(from, queued)
     }
 
-    /// Queues copies into `to`, each an offset there, a device address and a length in bytes.
+    /// Queues copies into `to`. Each piece is an offset in `to`, a device address and a length in bytes.
     pub fn download(
         &self,
         to: &mut Pinned,
         mut pieces: impl Iterator<Item = (usize, u64, usize)>,
     ) -> Result<()> {
+        // The checked layer takes a `&mut` slice, which must not exist while earlier pieces arrive.
         let (start, room) = to.bytes().map(|all| (all.as_mut_ptr(), all.len()))?;
         let queued = pieces.try_for_each(|(offset, from, bytes)| {
             assert!(offset <= room && bytes <= room - offset);
-            // SAFETY: as in `upload`.
+            // SAFETY: the range is in bounds, and otherwise as in `upload`.
             self.unless_empty(bytes, "copy from the GPU", || unsafe {
                 sys::cuMemcpyDtoHAsync_v2(start.add(offset).cast(), from, bytes, self.raw.0)
+                    .result()
             })
         });
-        self.guard(to, queued)
+        self.track(to, queued)
     }
 
-    fn guard(&self, pinned: &mut Pinned, queued: Result<()>) -> Result<()> {
+    /// Marks `pinned` as in use until the work that is queued so far has ended.
+    fn track(&self, pinned: &mut Pinned, queued: Result<()>) -> Result<()> {
         pinned.in_flight = true;
-        // Without the event, only draining the stream makes the memory the host's again.
+        // If the event cannot be recorded, only a wait for the whole stream makes the memory safe.
         self.record(&pinned.copied).inspect_err(|_| drop(self.synchronize())).and(queued)
     }
 }

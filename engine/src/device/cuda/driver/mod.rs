@@ -1,17 +1,20 @@
-//! Owned handles over the driver API.
+//! Contexts, memory, streams and kernels, over cudarc's checked layer (`result`).
 //!
 //! Each call makes its context current only while it lasts, so any thread may use any handle and
-//! the caller's own context is left alone. Host memory that the device reads or writes is guarded
-//! here; device memory is the callers' to keep in order, and a mistake there cannot reach the host.
+//! the caller's own context is left alone. cudarc's safe layer does not do that: it leaves its
+//! context current. The raw layer (`sys`) is used where the checked one lacks a call.
+//!
+//! These types keep the host away from its memory while the device reads or writes it. Callers must
+//! order the uses of device memory themselves, but a mistake there cannot reach the host.
 
 mod memory;
 mod module;
 mod stream;
 
-use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUresult};
 use oxteam_base::{Error, Result};
 
@@ -22,6 +25,7 @@ pub(crate) use self::module::Module;
 pub(crate) use self::stream::{Event, Graph, Stream};
 use super::device_error;
 
+/// Every function of the driver that is called, directly or through cudarc's checked layer.
 pub(super) const SYMBOLS: &[&str] = &[
     "cuCtxEnablePeerAccess",
     "cuCtxPopCurrent_v2",
@@ -66,11 +70,12 @@ pub(super) const SYMBOLS: &[&str] = &[
     "cuStreamWaitEvent",
 ];
 
-const LESS_MEMORY: &str = "lower dataset.batch_size or dataset.readers, or keep large tables in host memory with device = \"cpu\" on the table";
+fn check<T>(outcome: Result<T, DriverError>, action: &str) -> Result<T> {
+    outcome.map_err(|DriverError(code)| driver_error(code, action))
+}
 
-fn check(result: CUresult, action: &str) -> Result<()> {
-    let advice = match result {
-        CUresult::CUDA_SUCCESS => return Ok(()),
+fn driver_error(code: CUresult, action: &str) -> Error {
+    let advice = match code {
         CUresult::CUDA_ERROR_NO_DEVICE => {
             "the driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, or set trainer.device = \"cpu\""
         }
@@ -80,38 +85,35 @@ fn check(result: CUresult, action: &str) -> Result<()> {
         CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
             "libcuda and the kernel module differ in version; reboot, or reinstall the driver"
         }
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => LESS_MEMORY,
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+            "lower dataset.batch_size or dataset.readers, or keep large tables in host memory with device = \"cpu\" on the table"
+        }
         _ => "`oxteam doctor` tests the GPUs",
     };
-    Err(device_error(format!("cannot {action}: {result:?}; {advice}")))
+    device_error(format!("cannot {action}: {code:?}; {advice}"))
 }
 
 pub(super) fn version() -> Result<(u32, u32)> {
     let mut version = 0;
     // SAFETY: it writes one int, and needs no cuInit.
-    check(unsafe { sys::cuDriverGetVersion(&mut version) }, "ask for the driver's version")?;
+    let code = unsafe { sys::cuDriverGetVersion(&mut version) };
+    check(code.result(), "ask for the driver's version")?;
     Ok((version as u32 / 1000, version as u32 % 1000 / 10))
 }
 
-/// Starts the driver. At least 1.
+/// Starts the driver, and counts the GPUs. It fails if there are none.
 pub(super) fn device_count() -> Result<usize> {
-    let mut count = 0;
-    // SAFETY: cuInit may be repeated, and the second call writes one int.
-    unsafe {
-        check(sys::cuInit(0), "start CUDA")
-            .and_then(|()| check(sys::cuDeviceGetCount(&mut count), "count the GPUs"))?
-    };
-    check(
-        if count > 0 { CUresult::CUDA_SUCCESS } else { CUresult::CUDA_ERROR_NO_DEVICE },
-        "start CUDA",
-    )
-    .map(|()| count as usize)
+    check(result::init(), "start CUDA")?;
+    match check(result::device::get_count(), "count the GPUs")? {
+        0 => Err(driver_error(CUresult::CUDA_ERROR_NO_DEVICE, "start CUDA")),
+        count => Ok(count as usize),
+    }
 }
 
 pub(crate) struct DeviceInfo {
     device: sys::CUdevice,
     pub name: String,
-    /// 90 for sm_90.
+    /// The compute capability, such as 90 for sm_90.
     pub capability: u32,
     pub bytes: usize,
 }
@@ -122,23 +124,19 @@ impl DeviceInfo {
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
         };
-        let (mut device, mut major, mut minor, mut bytes, mut name) = (0, 0, 0, 0, [0u8; 256]);
-        let check = |result| check(result, &format!("query GPU {ordinal}"));
-        // SAFETY: each call writes one value of its pointer's type, or at most 255 bytes of name.
-        unsafe {
-            check(sys::cuDeviceGet(&mut device, ordinal as i32))?;
-            check(sys::cuDeviceGetAttribute(&mut major, MAJOR, device))?;
-            check(sys::cuDeviceGetAttribute(&mut minor, MINOR, device))?;
-            check(sys::cuDeviceTotalMem_v2(&mut bytes, device))?;
-            check(sys::cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        }
-        let name =
-            CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { device, name, capability: (10 * major + minor) as u32, bytes })
+        // SAFETY: the device comes from the driver.
+        let query = || unsafe {
+            let device = result::device::get(ordinal as i32)?;
+            let attribute = |which| result::device::get_attribute(device, which);
+            let capability = (10 * attribute(MAJOR)? + attribute(MINOR)?) as u32;
+            let bytes = result::device::total_mem(device)?;
+            Ok(Self { device, name: result::device::get_name(device)?, capability, bytes })
+        };
+        check(query(), &format!("query GPU {ordinal}"))
     }
 }
 
-/// A handle of the driver's. Its owner keeps it valid, and destroys it on drop.
+/// A raw handle that threads may share. Its owner keeps it valid, and destroys it on drop.
 #[derive(Clone, Copy)]
 pub(crate) struct Handle<T>(pub T);
 
@@ -156,40 +154,46 @@ pub(crate) struct Context {
 
 impl Context {
     pub fn retain(ordinal: usize) -> Result<Arc<Self>> {
-        let (info, mut raw) = (DeviceInfo::query(ordinal)?, null_mut());
-        // SAFETY: the device came from cuDeviceGet, and the call writes one handle.
-        let result = unsafe { sys::cuDevicePrimaryCtxRetain(&mut raw, info.device) };
-        check(result, &format!("open GPU {ordinal}"))?;
+        let info = DeviceInfo::query(ordinal)?;
+        // SAFETY: the device came from the driver.
+        let retained = unsafe { result::primary_ctx::retain(info.device) };
+        let raw = check(retained, &format!("open GPU {ordinal}"))?;
         Ok(Arc::new(Self { raw: Handle(raw), ordinal, info }))
     }
 
     /// Runs `work` with this context current.
     pub fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         // SAFETY: the context is retained while `self` lives.
-        check(unsafe { sys::cuCtxPushCurrent_v2(self.raw.0) }, "use the GPU")
-            .map_err(|error| self.blame(error))?;
-        let result = work();
+        self.check(unsafe { sys::cuCtxPushCurrent_v2(self.raw.0) }.result(), "use the GPU")?;
+        let outcome = work();
         // SAFETY: it pops what was just pushed, and writes one handle.
-        check(unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) }, "use the GPU").map(|()| result)
+        check(unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) }.result(), "use the GPU")?;
+        Ok(outcome)
     }
 
-    /// Lets copies to and from `peer` go directly, where the two GPUs are wired for that.
+    /// Lets copies to and from `peer` go directly, if the two GPUs support peer access.
     pub fn connect(&self, peer: &Self) -> Result<()> {
-        // It fails if they are not, or are connected already. Copies work in any case.
+        // The call fails if they do not, or if access is on already. Copies work in any case.
         // SAFETY: both contexts are retained.
         self.enter(|| unsafe { sys::cuCtxEnablePeerAccess(peer.raw.0, 0) }).map(drop)
     }
 
-    pub fn blame(&self, error: Error) -> Error {
+    /// Adds the GPU's number and name to an error.
+    pub fn label(&self, error: Error) -> Error {
         error.context(format!("GPU {} ({})", self.ordinal, self.info.name))
     }
 
-    fn call(&self, action: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
-        check(self.enter(call)?, action).map_err(|error| self.blame(error))
+    fn check<T>(&self, outcome: Result<T, DriverError>, action: &str) -> Result<T> {
+        check(outcome, action).map_err(|error| self.label(error))
     }
 
-    /// For a drop, which has nobody to tell. A broken context has already failed the run.
-    fn destroy(&self, call: impl FnOnce() -> CUresult) {
+    /// Makes a call with this context current. Its error says "cannot" and then `action`.
+    fn call<T>(&self, action: &str, call: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
+        self.check(self.enter(call)?, action)
+    }
+
+    /// Makes a call in a `drop`, which cannot return errors. A broken context has already failed the run.
+    fn destroy(&self, call: impl FnOnce() -> Result<(), DriverError>) {
         let _ = self.enter(call);
     }
 }
@@ -197,6 +201,6 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: it balances `retain`, and every handle of this context held an `Arc` of it.
-        let _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.info.device) };
+        let _ = unsafe { result::primary_ctx::release(self.info.device) };
     }
 }

@@ -2,18 +2,17 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
-use std::ptr::null_mut;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cudarc::driver::sys;
+use cudarc::driver::{result, sys};
 use oxteam_base::Result;
 
 use super::{Context, Handle, Stream};
 
 /// A kernel's argument. An integer may be wider than its parameter, which takes its low bytes.
 pub trait Argument {
-    /// Where its bytes are.
+    /// Its bytes, as the kernel reads them.
     fn bytes(&self) -> &[u8];
 }
 
@@ -36,19 +35,16 @@ impl Module {
         cubin: &[u8],
         kernels: impl Iterator<Item = (&'static str, usize)>,
     ) -> Result<Self> {
-        let mut raw = null_mut();
         // SAFETY: the image is a whole cubin, from NVRTC or checked against its hash.
-        context.call("load the kernels", || unsafe {
-            sys::cuModuleLoadData(&mut raw, cubin.as_ptr().cast())
-        })?;
+        let load = || unsafe { result::module::load_data(cubin.as_ptr().cast()) };
+        let raw = context.call("load the kernels", load)?;
         let mut module =
             Self { raw: Handle(raw), functions: HashMap::new(), context: Arc::clone(context) };
         for (name, parameters) in kernels {
-            let (mut function, symbol) = (null_mut(), CString::new(name).unwrap_or_default());
-            // SAFETY: the name ends in a NUL, and the call writes one handle.
-            context.call("find a kernel", || unsafe {
-                sys::cuModuleGetFunction(&mut function, raw, symbol.as_ptr())
-            })?;
+            let symbol = CString::new(name).unwrap_or_default();
+            // SAFETY: the module is loaded.
+            let find = || unsafe { result::module::get_function(raw, symbol) };
+            let function = context.call("find a kernel", find)?;
             module.functions.insert(name, (Handle(function), parameters));
         }
         Ok(module)
@@ -58,7 +54,7 @@ impl Module {
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: it is unloaded once, after the streams that held its `Gpu` have been drained.
-        self.context.destroy(|| unsafe { sys::cuModuleUnload(self.raw.0) });
+        self.context.destroy(|| unsafe { result::module::unload(self.raw.0) });
     }
 }
 
@@ -71,7 +67,7 @@ impl Stream {
         block: usize,
         arguments: &[&dyn Argument],
     ) -> Result<()> {
-        /// Each argument's place is at least as large as any parameter.
+        /// Room for one argument. It is as large and as aligned as any kernel's parameter.
         #[derive(Clone, Copy)]
         #[repr(align(16))]
         struct Cell([u8; 96]);
@@ -81,27 +77,15 @@ impl Stream {
             return Ok(());
         }
         let mut cells = [Cell([0; _]); 12];
-        arguments.iter().enumerate().for_each(|(at, argument)| {
-            cells[at].0[..argument.bytes().len()].copy_from_slice(argument.bytes())
-        });
+        for (at, argument) in arguments.iter().enumerate() {
+            cells[at].0[..argument.bytes().len()].copy_from_slice(argument.bytes());
+        }
         let mut pointers: [*mut c_void; 12] =
             cells.each_mut().map(|cell| cell.0.as_mut_ptr().cast());
-        let ([x, y], block) = (grid.map(|blocks| blocks as u32), block as u32);
+        let (grid, block) = ((grid[0] as u32, grid[1] as u32, 1), (block as u32, 1, 1));
         // SAFETY: there is a cell for each parameter, which the driver copies before it returns.
         self.context.call("launch a kernel", || unsafe {
-            sys::cuLaunchKernel(
-                function.0,
-                x,
-                y,
-                1,
-                block,
-                1,
-                1,
-                0,
-                self.raw.0,
-                pointers.as_mut_ptr(),
-                null_mut(),
-            )
+            result::launch_kernel(function.0, grid, block, 0, self.raw.0, &mut pointers)
         })
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::Pod;
+use cudarc::driver::result::{self, DriverError, event, graph, stream};
 use cudarc::driver::sys::{self, CUresult};
 use oxteam_base::Result;
 
@@ -16,7 +17,7 @@ pub(crate) struct Event {
 }
 
 impl Event {
-    /// A thread that waits for it sleeps, and leaves its core to the workers that are parsing.
+    /// An untimed event. A thread that waits for it sleeps, and leaves its core to other workers.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         use sys::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
         Self::with_flags(context, CU_EVENT_BLOCKING_SYNC as u32 | CU_EVENT_DISABLE_TIMING as u32)
@@ -28,17 +29,18 @@ impl Event {
 
     fn with_flags(context: &Arc<Context>, flags: u32) -> Result<Self> {
         let mut raw = null_mut();
-        // SAFETY: it writes one handle.
-        context.call("create an event", || unsafe { sys::cuEventCreate(&mut raw, flags) })?;
+        // SAFETY: it writes one handle. The checked layer cannot pass two flags.
+        let create = || unsafe { sys::cuEventCreate(&mut raw, flags) }.result();
+        context.call("create an event", create)?;
         Ok(Self { raw: Handle(raw), context: Arc::clone(context) })
     }
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the handle is valid.
-        self.context.call("finish queued work", || unsafe { sys::cuEventSynchronize(self.raw.0) })
+        self.context.call("finish queued work", || unsafe { event::synchronize(self.raw.0) })
     }
 
-    /// Both must be timed, and have happened.
+    /// The time from `earlier` to this event. Both must be timed events that have completed.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
         let mut milliseconds = 0.0;
@@ -46,9 +48,8 @@ impl Event {
         // SAFETY: that is the symbol's signature in cuda.h, and the call writes one float.
         self.context.call("time an op", || unsafe {
             let elapsed = sys::culib().get::<Elapsed>(b"cuEventElapsedTime".as_slice());
-            elapsed.map_or(CUresult::CUDA_ERROR_NOT_FOUND, |elapsed| {
-                elapsed(&mut milliseconds, earlier.raw.0, self.raw.0)
-            })
+            let elapsed = elapsed.map_err(|_| DriverError(CUresult::CUDA_ERROR_NOT_FOUND))?;
+            elapsed(&mut milliseconds, earlier.raw.0, self.raw.0).result()
         })?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
@@ -57,7 +58,7 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the handle is destroyed once; the driver keeps it for work that still waits on it.
-        self.context.destroy(|| unsafe { sys::cuEventDestroy_v2(self.raw.0) });
+        self.context.destroy(|| unsafe { event::destroy(self.raw.0) });
     }
 }
 
@@ -69,67 +70,68 @@ pub(crate) struct Stream {
 
 impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let (mut raw, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
-        // SAFETY: it writes one handle.
-        context.call("create a stream", || unsafe { sys::cuStreamCreate(&mut raw, flags) })?;
+        let create = || stream::create(stream::StreamKind::NonBlocking);
+        let raw = context.call("create a stream", create)?;
         Ok(Self { raw: Handle(raw), context: Arc::clone(context) })
     }
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the handle is valid.
-        self.context.call("finish queued work", || unsafe { sys::cuStreamSynchronize(self.raw.0) })
+        self.context.call("finish queued work", || unsafe { stream::synchronize(self.raw.0) })
     }
 
     /// The event must be of this stream's context.
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are valid.
-        self.context
-            .call("record an event", || unsafe { sys::cuEventRecord(event.raw.0, self.raw.0) })
+        self.context.call("record an event", || unsafe { event::record(event.raw.0, self.raw.0) })
     }
 
-    /// Later work waits for the event as it was last recorded, in any context.
+    /// Makes later work wait for the event's latest recording. The event may be of any context.
     pub fn wait(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are valid.
         self.context.call("wait for an event", || unsafe {
-            sys::cuStreamWaitEvent(self.raw.0, event.raw.0, 0)
+            stream::wait_event(
+                self.raw.0,
+                event.raw.0,
+                sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT,
+            )
         })
     }
 
+    /// Sets this many 32-bit words to `bits`.
     pub fn fill(&self, address: u64, words: usize, bits: u32) -> Result<()> {
         // SAFETY: it touches device memory only.
         self.unless_empty(words, "clear memory", || unsafe {
-            sys::cuMemsetD32Async(address, bits, words, self.raw.0)
+            sys::cuMemsetD32Async(address, bits, words, self.raw.0).result()
         })
     }
 
-    /// A copy between two addresses of one GPU, or of two.
+    /// Queues a copy between two addresses, on one GPU or on two.
     pub fn copy(&self, to: (&Context, u64), from: (&Context, u64), bytes: usize) -> Result<()> {
         // SAFETY: they touch device memory only.
         self.unless_empty(bytes, "copy device memory", || unsafe {
             if to.0.raw.0 == from.0.raw.0 {
-                sys::cuMemcpyDtoDAsync_v2(to.1, from.1, bytes, self.raw.0)
+                result::memcpy_dtod_async(to.1, from.1, bytes, self.raw.0)
             } else {
-                sys::cuMemcpyPeerAsync(to.1, to.0.raw.0, from.1, from.0.raw.0, bytes, self.raw.0)
+                result::memcpy_peer_async(to.0.raw.0, to.1, from.0.raw.0, from.1, bytes, self.raw.0)
             }
         })
     }
 
-    /// Copies ordinary memory to the device, after all earlier work, and waits.
+    /// Copies pageable host memory to the device, after all earlier work, and waits.
     pub fn write<T: Pod>(&self, to: u64, from: &[T]) -> Result<()> {
-        let bytes = size_of_val(from);
-        // SAFETY: the slice has that many bytes, and is borrowed until the stream has drained.
-        self.unless_empty(bytes, "copy to the GPU", || unsafe {
-            sys::cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), bytes, self.raw.0)
+        // SAFETY: the slice is borrowed until the stream has drained.
+        self.unless_empty(size_of_val(from), "copy to the GPU", || unsafe {
+            result::memcpy_htod_async(to, from, self.raw.0)
         })?;
         self.synchronize()
     }
 
-    /// Copies from the device into ordinary memory, after all earlier work, and waits.
+    /// Copies from the device into pageable host memory, after all earlier work, and waits.
     pub fn read<T: Pod>(&self, to: &mut [T], from: u64) -> Result<()> {
-        let bytes = size_of_val(to);
         // SAFETY: as in `write`, and any bytes are a valid `Pod`.
-        self.unless_empty(bytes, "copy from the GPU", || unsafe {
-            sys::cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, bytes, self.raw.0)
+        self.unless_empty(size_of_val(to), "copy from the GPU", || unsafe {
+            result::memcpy_dtoh_async(to, from, self.raw.0)
         })?;
         self.synchronize()
     }
@@ -138,39 +140,35 @@ impl Stream {
         &self,
         size: usize,
         action: &str,
-        call: impl FnOnce() -> CUresult,
+        call: impl FnOnce() -> Result<(), DriverError>,
     ) -> Result<()> {
         if size == 0 { Ok(()) } else { self.context.call(action, call) }
     }
 
-    /// From now until `end_capture`, on this thread, work is recorded instead of queued.
+    /// Records this stream's work as a graph instead of queuing it, until this thread calls `end_capture`.
     pub fn begin_capture(&self) -> Result<()> {
-        // Other workers' threads stay free to allocate and to wait.
+        // In this mode, other workers' threads stay free to allocate and to wait.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the handle is valid.
-        self.context
-            .call("capture a graph", || unsafe { sys::cuStreamBeginCapture_v2(self.raw.0, mode) })
+        self.context.call("capture a graph", || unsafe { stream::begin_capture(self.raw.0, mode) })
     }
 
     pub fn end_capture(&self) -> Result<Graph> {
-        let (mut graph, mut raw) = (null_mut(), null_mut());
-        // SAFETY: it writes one handle.
-        self.context.call("capture a graph", || unsafe {
-            sys::cuStreamEndCapture(self.raw.0, &mut graph)
-        })?;
-        // SAFETY: the graph is valid, and the call writes one handle.
-        let made = self.context.call("prepare a graph", || unsafe {
-            sys::cuGraphInstantiateWithFlags(&mut raw, graph, 0)
-        });
+        let (context, no_flags) = (&self.context, sys::CUgraphInstantiate_flags_enum(0));
+        // SAFETY: the handle is valid.
+        let captured =
+            context.call("capture a graph", || unsafe { stream::end_capture(self.raw.0) })?;
+        // SAFETY: the graph is valid.
+        let made =
+            context.call("prepare a graph", || unsafe { graph::instantiate(captured, no_flags) });
         // SAFETY: an executable graph does not depend on the one that it was made from.
-        self.context.destroy(|| unsafe { sys::cuGraphDestroy(graph) });
-        made.map(|()| Graph { raw: Handle(raw), context: Arc::clone(&self.context) })
+        context.destroy(|| unsafe { graph::destroy(captured) });
+        Ok(Graph { raw: Handle(made?), context: Arc::clone(context) })
     }
 
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: both handles are valid, and a graph of ours touches device memory only.
-        self.context
-            .call("launch a graph", || unsafe { sys::cuGraphLaunch(graph.raw.0, self.raw.0) })
+        self.context.call("launch a graph", || unsafe { graph::launch(graph.raw.0, self.raw.0) })
     }
 }
 
@@ -178,10 +176,11 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let _ = self.synchronize();
         // SAFETY: the handle is destroyed once.
-        self.context.destroy(|| unsafe { sys::cuStreamDestroy_v2(self.raw.0) });
+        self.context.destroy(|| unsafe { stream::destroy(self.raw.0) });
     }
 }
 
+/// Captured work, which can be queued again with one call.
 pub(crate) struct Graph {
     raw: Handle<sys::CUgraphExec>,
     context: Arc<Context>,
@@ -190,6 +189,6 @@ pub(crate) struct Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the handle is destroyed once.
-        self.context.destroy(|| unsafe { sys::cuGraphExecDestroy(self.raw.0) });
+        self.context.destroy(|| unsafe { graph::exec_destroy(self.raw.0) });
     }
 }
