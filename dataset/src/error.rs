@@ -10,23 +10,20 @@ pub(crate) struct RowError(Box<Details>);
 struct Details {
     reason: String,
     found: String,
-    hint: String,
 }
 
 impl RowError {
     /// `reason` says what was expected. Bad rows are counted by it, so it holds none of a row's text.
     #[cold]
     pub fn new(reason: impl Into<String>, found: impl fmt::Display) -> Self {
-        Self(Box::new(Details {
-            reason: reason.into(),
-            found: found.to_string(),
-            hint: String::new(),
-        }))
+        Self(Box::new(Details { reason: reason.into(), found: found.to_string() }))
     }
 
     /// Adds the likely cause or cure, unless that is empty.
-    pub fn hint(mut self, hint: impl Into<String>) -> Self {
-        self.0.hint = hint.into();
+    pub fn hint(mut self, hint: &str) -> Self {
+        if !hint.is_empty() {
+            self.0.found += &format!(" ({hint})");
+        }
         self
     }
 
@@ -37,9 +34,7 @@ impl RowError {
 
 impl fmt::Display for RowError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Details { reason, found, hint } = &*self.0;
-        write!(f, "{reason}, found {found}")?;
-        if hint.is_empty() { Ok(()) } else { write!(f, " ({hint})") }
+        write!(f, "{}, found {}", self.0.reason, self.0.found)
     }
 }
 

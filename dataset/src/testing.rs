@@ -7,7 +7,6 @@ use oxteam_base::{Batch, Dtype, Error, Result, Tensor};
 
 use crate::files::DataFile;
 use crate::parse::Parser;
-use crate::parse::block::BufferPool;
 use crate::schema::{DatasetDesc, Format, Schema, SlotDesc, Width};
 use crate::source::stream::BlockReader;
 
@@ -43,7 +42,7 @@ pub fn parse(desc: &DatasetDesc, bytes: &[u8]) -> Result<(Vec<Batch>, usize)> {
     let reader = BlockReader::new(Arc::clone(&schema), Arc::new([file]), &StorageDesc::default());
     let (mut batches, mut bad, mut errors) = (Vec::new(), 0, Vec::new());
     let input = Input::from_bytes(bytes.to_vec()).unpacked()?;
-    reader.read_file(0, input, &BufferPool::default(), |block| {
+    reader.read_file(0, input, |block| {
         let mut batch = Batch::new(schema.slots());
         Parser::default().parse(&schema, block.raw_rows(), 0, &mut batch, &mut errors);
         let rows = batch.columns.iter().map(|column| column.rows()).chain([errors.len()]);
@@ -67,10 +66,10 @@ pub fn parse_either_way(desc: &DatasetDesc, bytes: &[u8]) -> Result<(usize, usiz
         let (batches, bad) = parse(desc, bytes)?;
         let row = |batch: &Batch, row: usize| -> Vec<Vec<u64>> {
             let values = |column: &Tensor| match column.dtype() {
-                Dtype::F32 => column.floats()[column.row_range(row)]
-                    .iter()
-                    .map(|x| x.to_bits().into())
-                    .collect(),
+                Dtype::F32 => {
+                    let floats = &column.floats()[column.row_range(row)];
+                    floats.iter().map(|x| x.to_bits().into()).collect()
+                }
                 _ => column.ids()[column.row_range(row)].to_vec(),
             };
             batch.columns.iter().map(values).collect()

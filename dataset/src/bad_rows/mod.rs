@@ -4,7 +4,6 @@ mod rejects;
 mod tally;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use oxteam_base::{Batch, Cancel, Error, Origin, Result};
@@ -22,7 +21,7 @@ const LOGGED: usize = 10;
 /// One pass's judge of rows.
 pub(crate) struct BadRows<'a> {
     pub schema: &'a Schema,
-    files: Arc<[DataFile]>,
+    files: &'a [DataFile],
     /// An earlier pass has logged and written these rows, so this one only counts them.
     known: bool,
     rejects: Option<&'a Rejects>,
@@ -34,7 +33,7 @@ pub(crate) struct BadRows<'a> {
 impl<'a> BadRows<'a> {
     pub fn new(
         schema: &'a Schema,
-        files: Arc<[DataFile]>,
+        files: &'a [DataFile],
         rejects: Option<&'a Rejects>,
         known: bool,
         cancel: &Cancel,

@@ -45,10 +45,13 @@ impl Rejects {
             let read = |file: File| file.take(HEADER.len() as u64).read_to_end(&mut start);
             File::open(&own).and_then(read).cannot("read", &self.path)?;
         }
-        match () {
-            () if own.is_dir() => refuse("is a folder"),
-            () if !HEADER.starts_with(&start) => refuse("exists, and holds no rejected rows"),
-            () => Ok(()),
+        if own.is_dir() {
+            return refuse("is a folder");
+        }
+        if HEADER.starts_with(&start) {
+            Ok(())
+        } else {
+            refuse("exists, and holds no rejected rows")
         }
     }
 
@@ -71,22 +74,15 @@ impl Rejects {
 
     /// Goes on with an earlier run's file, which is cut back to `length` or, at 0, removed.
     pub fn resume(&self, length: u64) -> Result<()> {
-        match self.path.metadata().ok().filter(|file| file.is_file()) {
-            Some(file) if length > 0 && file.len() >= length => {
-                File::options()
-                    .write(true)
-                    .open(&self.path)
-                    .and_then(|file| file.set_len(length))
-                    .cannot("cut", &self.path)?;
-                *self.cleared.lock() = true;
-                self.written.store(true, Ordering::Relaxed);
-                return Ok(());
-            }
-            _ if length > 0 => tracing::warn!(
-                "{} has lost the bad rows before the checkpoint",
-                self.path.display()
-            ),
-            _ => {}
+        let (path, is_intact) = (&self.path, |it: fs::Metadata| it.is_file() && it.len() >= length);
+        if length > 0 && path.metadata().is_ok_and(is_intact) {
+            let file = File::options().write(true).open(path);
+            file.and_then(|file| file.set_len(length)).cannot("cut", path)?;
+            *self.cleared.lock() = true;
+            self.written.store(true, Ordering::Relaxed);
+            return Ok(());
+        } else if length > 0 {
+            tracing::warn!("{} has lost the bad rows before the checkpoint", path.display());
         }
         self.check([].into_iter()).and_then(|()| self.clear())
     }
@@ -105,7 +101,7 @@ impl Rejects {
     pub(crate) fn append(&self, lines: &[u8], cancel: &Cancel) -> Result<()> {
         let _one_writer = self.cleared.lock();
         let first = !self.written.swap(true, Ordering::Relaxed);
-        if let Some(folder) = self.path.parent().filter(|_| first) {
+        if first && let Some(folder) = self.path.parent() {
             fs::create_dir_all(folder).cannot("create the folder of", &self.path)?;
         }
         let mut output = Output::open(&self.path, cancel)?;

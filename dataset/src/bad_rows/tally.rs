@@ -44,19 +44,17 @@ impl Tally {
             )));
         }
         let commonest = self.skipped_by_reason.iter().max_by_key(|(_, count)| **count);
-        match commonest {
-            Some((reason, count)) if used == 0 || skipped as f64 > max_bad_share * read as f64 => {
-                let advice = if used == 0 {
-                    "check dataset.slots"
-                } else {
-                    "fix them, or raise dataset.max_bad_share"
-                };
-                Err(Error::data(format!(
-                    "{skipped} of {read} rows are bad, and the limit is a share of {max_bad_share}; {advice} ({count} times: {reason})"
-                )))
-            }
-            _ => Ok(()),
-        }
+        let Some((reason, count)) = commonest else { return Ok(()) };
+        let advice = if used == 0 {
+            "check dataset.slots"
+        } else if skipped as f64 > max_bad_share * read as f64 {
+            "fix them, or raise dataset.max_bad_share"
+        } else {
+            return Ok(());
+        };
+        Err(Error::data(format!(
+            "{skipped} of {read} rows are bad, and the limit is a share of {max_bad_share}; {advice} ({count} times: {reason})"
+        )))
     }
 }
 

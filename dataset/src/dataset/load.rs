@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use oxteam_base::{Batch, Cancel, Pool, Result, run_scoped};
 
-use super::pass::{check_total, total};
 use super::{Dataset, Input};
 use crate::bad_rows::{BadRows, Tally};
 use crate::order::BatchShard;
@@ -21,18 +20,16 @@ impl Dataset {
         if loaded.total_rows.is_none() {
             let (ranks, rejects) = (self.settings.ranks.as_ref(), self.settings.rejects.as_deref());
             let counts_here = !loaded.has_all_rows || self.is_first_rank();
-            if let (Some(ranks), Shard::Batches) = (ranks, self.shard) {
-                ranks.compare_orders(loaded.seen_hash, cancel)?;
-            }
+            self.compare_orders(loaded.seen_hash, cancel)?;
             if self.schema.desc.merge_by_lineid {
-                let (known, files) =
-                    (*self.bad_rows_known.get_mut() || !counts_here, self.files.clone());
-                loaded.merge(ranks, &BadRows::new(&self.schema, files, rejects, known, cancel))?;
+                let known = *self.bad_rows_known.get_mut() || !counts_here;
+                let bad_rows = BadRows::new(&self.schema, &self.files, rejects, known, cancel);
+                loaded.merge(ranks, &bad_rows)?;
             }
             *self.bad_rows_known.get_mut() = true;
             let own = loaded.tally.with_used(loaded.store.rows);
-            let all = total(if counts_here { own } else { Tally::default() }, ranks, cancel)?;
-            loaded.total_rows = Some(check_total(all, &self.schema, self.part)?.used);
+            let total = self.total(if counts_here { own } else { Tally::default() }, cancel)?;
+            loaded.total_rows = Some(self.check_total(total)?.used);
         }
         Ok(self.loaded.insert(loaded).total_rows.unwrap_or(0))
     }
@@ -56,14 +53,15 @@ impl Dataset {
         let (calls_application, started) = (matches!(self.input, Input::Reader(_)), Instant::now());
 
         let pass = self.start(epoch, None, Vec::new(), (shard, silent), cancel)?;
+        let schema = pass.dataset.schema();
         let load = |part: &mut LoadedPart| {
-            let (mut reader, mut batch) = (pass.reader(), Batch::new(pass.schema.slots()));
+            let (mut reader, mut batch) = (pass.reader(), Batch::new(schema.slots()));
             while reader.read(&mut batch)? {
                 part.push(&batch, by_row)?;
             }
             Ok(())
         };
-        let mut parts = Vec::from_iter((0..pass.schema.readers()).map(|_| LoadedPart::default()));
+        let mut parts = Vec::from_iter((0..schema.readers()).map(|_| LoadedPart::default()));
         let jobs = parts.iter_mut().map(|part| || load(part));
         // An application's reader runs under the pass's lock. If it waited in `rayon`, a thread of
         // the pool could start a second job meanwhile, which would wait for that lock for ever.

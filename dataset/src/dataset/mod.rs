@@ -11,18 +11,18 @@ use std::sync::{Arc, Once};
 
 use oxteam_base::config::require;
 use oxteam_base::stream::StorageDesc;
-use oxteam_base::{Cancel, Origin, Pool, Result};
+use oxteam_base::{Cancel, Error, Origin, Pool, Result};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use self::pass::{Pass, PassState};
 pub use self::preload::Preload;
 pub use self::reader::BatchReader;
-use crate::bad_rows::{BadRows, Rejects};
+use crate::bad_rows::{BadRows, Rejects, Tally};
 use crate::files::{self, DataFile, Fingerprint, Fingerprinter};
 use crate::order::{BatchShard, Part, Permutation, Ranks, derive_key};
 use crate::parse::Row;
-use crate::parse::block::{Block, BufferPool, RawRow};
+use crate::parse::block::{Block, RawRow};
 use crate::schema::{DatasetDesc, Schema, Shard, Shuffle};
 use crate::source::application::{ListSource, ReaderSource, SharedReader};
 use crate::source::memory::{Loaded, MemorySource};
@@ -141,15 +141,11 @@ impl Dataset {
     /// if they are that part. Error keys are relative to the section.
     pub fn prepare(&mut self, part: Part, passes: usize, cancel: &Cancel) -> Result<()> {
         let from_files = matches!(self.input, Input::Files);
-        require(
-            from_files || part == Part::All,
-            "files",
-            "eval.holdout takes its rows from files; use TrainerBuilder::eval_rows",
-        )?;
+        let problem = "eval.holdout takes its rows from files; use TrainerBuilder::eval_rows";
+        require(from_files || part == Part::All, "files", problem)?;
         if from_files && self.loaded.is_none() {
             let files = files::resolve(&self.schema.desc.files, &self.settings.storage, cancel)?;
-            let same =
-                files.iter().map(|file| &file.path).eq(self.files.iter().map(|file| &file.path));
+            let same = self.paths().eq(files.iter().map(|file| &file.path));
             *self.bad_rows_known.get_mut() &= same;
             self.files = files.into();
         }
@@ -238,7 +234,7 @@ impl Dataset {
             Ok(text.is_none())
         };
         let input = reader.open(index, cancel).ok()?;
-        reader.read_file(index, input, &BufferPool::default(), search).ok()?;
+        reader.read_file(index, input, search).ok()?;
         text
     }
 
@@ -308,21 +304,9 @@ impl Dataset {
             }
         };
         let known = *self.bad_rows_known.get_mut() || silent;
-        let has_lines = self.loaded.is_some() || matches!(self.input, Input::Files);
-        Ok(Pass {
-            schema: &self.schema,
-            source,
-            progress: Default::default(),
-            shard,
-            part: self.part,
-            ranks: self.settings.ranks.as_ref(),
-            is_shared: self.shard == Shard::Batches,
-            may_have_header: has_lines && !self.schema.desc.header,
-            bad_rows: BadRows::new(&self.schema, Arc::clone(&self.files), rejects, known, cancel),
-            bad_rows_known: &self.bad_rows_known,
-            observer: None,
-            cancel: cancel.clone(),
-        })
+        let bad_rows = BadRows::new(&self.schema, &self.files, rejects, known, cancel);
+        let (progress, cancel) = (Default::default(), cancel.clone());
+        Ok(Pass { dataset: self, source, progress, shard, bad_rows, observer: None, cancel })
     }
 
     fn block_reader(&self) -> BlockReader {
@@ -331,6 +315,33 @@ impl Dataset {
             rereads: self.rereads,
             titles_warned: Arc::clone(&self.titles_warned),
             ..BlockReader::new(self.schema.clone(), self.files.clone(), &self.settings.storage)
+        }
+    }
+
+    /// The sum of all ranks' tallies.
+    fn total(&self, own: Tally, cancel: &Cancel) -> Result<Tally> {
+        let Some(ranks) = &self.settings.ranks else { return Ok(own) };
+        let mut total = Tally::default();
+        ranks.all_gather("the counting of rows", &own, cancel)?.iter().for_each(|it| total.add(it));
+        Ok(total)
+    }
+
+    /// Returns the `total` of a whole pass, unless that had no rows or fails [`Tally::check`].
+    fn check_total(&self, total: Tally) -> Result<Tally> {
+        if total.read > 0 || total.used > 0 {
+            return total.check(self.schema.desc.max_bad_share).map(|()| total);
+        }
+        Err(Error::data(match self.part {
+            Part::HeldOut(_) => "no row is held out; raise eval.holdout, or give more rows",
+            _ => "the dataset has no rows; check its files, `header` and `pipe_command`",
+        }))
+    }
+
+    /// Ranks that take turns with the batches of one input must all have seen it in one order.
+    fn compare_orders(&self, seen_hash: u64, cancel: &Cancel) -> Result<()> {
+        match (&self.settings.ranks, self.shard) {
+            (Some(ranks), Shard::Batches) => ranks.compare_orders(seen_hash, cancel),
+            _ => Ok(()),
         }
     }
 

@@ -1,16 +1,16 @@
 //! One pass over a dataset: handing its batches to readers, and accounting for every row.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use oxteam_base::{Cancel, Error, Result, TimedMutex};
 use serde::{Deserialize, Serialize};
 
+use super::Dataset;
 use crate::bad_rows::{BadRows, Tally};
-use crate::order::{BatchShard, Part, Ranks, SAME_ORDER};
+use crate::order::{BatchShard, SAME_ORDER};
 use crate::profile::Observer;
-use crate::schema::Schema;
 use crate::source::{BatchSource, Counted, Position, Scratch};
 
 /// What a checkpoint keeps of a paused pass, totalled over all ranks.
@@ -32,20 +32,12 @@ pub(super) struct Progress {
 
 /// One pass over a dataset, which its readers share.
 pub struct Pass<'a> {
-    pub(super) schema: &'a Schema,
+    pub(super) dataset: &'a Dataset,
     pub(super) source: Box<dyn BatchSource>,
     pub(super) progress: TimedMutex<Progress>,
     /// Which of the source's batches are this rank's.
     pub(super) shard: BatchShard,
-    pub(super) part: Part,
-    pub(super) ranks: Option<&'a Ranks>,
-    /// All ranks go through the same input, and must see it in the same order.
-    pub(super) is_shared: bool,
-    /// The row on line 1 may be a header that the config does not mention.
-    pub(super) may_have_header: bool,
     pub(super) bad_rows: BadRows<'a>,
-    /// Set once a pass has logged and written all bad rows.
-    pub(super) bad_rows_known: &'a AtomicBool,
     pub(super) observer: Option<&'a Observer>,
     pub(super) cancel: Cancel,
 }
@@ -60,12 +52,10 @@ impl<'a> Pass<'a> {
     /// Ends a pass in which this rank's readers got `rows` rows, and returns the tally of all
     /// ranks. It fails if there were no rows, if too many were skipped, or if any is missing.
     pub fn finish(&self, rows: u64) -> Result<Tally> {
-        self.bad_rows_known.store(true, Ordering::Relaxed);
-        if let (Some(ranks), true) = (self.ranks, self.is_shared) {
-            let seen = self.progress.lock().seen;
-            ranks.compare_orders(seen.hash, &self.cancel)?;
-        }
-        check_total(total(self.own_tally(rows), self.ranks, &self.cancel)?, self.schema, self.part)
+        let (dataset, seen) = (self.dataset, self.progress.lock().seen);
+        dataset.bad_rows_known.store(true, Ordering::Relaxed);
+        dataset.compare_orders(seen.hash, &self.cancel)?;
+        dataset.check_total(dataset.total(self.own_tally(rows), &self.cancel)?)
     }
 
     /// Replaces [`finish`](Self::finish) for a pass that stops early. Only the `rows` that were
@@ -77,7 +67,7 @@ impl<'a> Pass<'a> {
         let max_bad_share = match self.source.counted() {
             // Loading has already checked the share of bad rows among all rows.
             Counted::Parsed { .. } => 1.0,
-            Counted::Read(_) => self.schema.desc.max_bad_share,
+            Counted::Read(_) => self.dataset.schema.desc.max_bad_share,
         };
         tally.check(max_bad_share).map(|()| tally)
     }
@@ -95,7 +85,8 @@ impl<'a> Pass<'a> {
 
     /// The state for a checkpoint. All ranks must call this, while no batch is in progress.
     pub fn state(&self) -> Result<PassState> {
-        let Tally { skipped_by_reason, .. } = total(self.own_tally(0), self.ranks, &self.cancel)?;
+        let Tally { skipped_by_reason, .. } =
+            self.dataset.total(self.own_tally(0), &self.cancel)?;
         Ok(PassState { skipped_by_reason, hash: self.total_hash()? })
     }
 
@@ -110,7 +101,7 @@ impl<'a> Pass<'a> {
                 "the data has changed: the rows up to the checkpoint are not the same; {SAME_ORDER}"
             )));
         }
-        if self.ranks.is_none_or(|ranks| ranks.rank == 0) {
+        if self.dataset.is_first_rank() {
             self.bad_rows.assume_skipped(&state.skipped_by_reason);
         }
         Ok(())
@@ -156,27 +147,8 @@ impl<'a> Pass<'a> {
     }
 
     fn total_hash(&self) -> Result<u64> {
-        let Some(ranks) = self.ranks else { return Ok(self.own_hash()) };
+        let Some(ranks) = &self.dataset.settings.ranks else { return Ok(self.own_hash()) };
         let all = ranks.all_gather("the hashing of rows", &self.own_hash(), &self.cancel)?;
         Ok(all.into_iter().fold(0, u64::wrapping_add))
     }
-}
-
-/// The sum of all ranks' tallies.
-pub(super) fn total(own: Tally, ranks: Option<&Ranks>, cancel: &Cancel) -> Result<Tally> {
-    let Some(ranks) = ranks else { return Ok(own) };
-    let mut total = Tally::default();
-    ranks.all_gather("the counting of rows", &own, cancel)?.iter().for_each(|it| total.add(it));
-    Ok(total)
-}
-
-/// Returns the tally of a whole pass, unless that had no rows or fails [`Tally::check`].
-pub(super) fn check_total(tally: Tally, schema: &Schema, part: Part) -> Result<Tally> {
-    if tally.read > 0 || tally.used > 0 {
-        return tally.check(schema.desc.max_bad_share).map(|()| tally);
-    }
-    Err(Error::data(match part {
-        Part::HeldOut(_) => "no row is held out; raise eval.holdout, or give more rows",
-        _ => "the dataset has no rows; check its files, `header` and `pipe_command`",
-    }))
 }

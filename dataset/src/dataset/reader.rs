@@ -2,7 +2,7 @@
 
 use oxteam_base::{Batch, Origin, Result};
 
-use super::Pass;
+use super::{Dataset, Input, Pass};
 use crate::profile::{Observer, RowLookup};
 use crate::source::Scratch;
 
@@ -56,7 +56,8 @@ impl BatchReader<'_> {
     }
 
     fn observe(&self, observer: &Observer, batch: &Batch) {
-        let (Some(first), desc) = (batch.origins.first(), &self.pass.schema.desc) else { return };
+        let Dataset { schema, input, loaded, .. } = self.pass.dataset;
+        let (Some(first), desc) = (batch.origins.first(), &schema.desc) else { return };
         let number = first.number / desc.batch_size as u64;
         observer.note(batch, (number, number * desc.batch_size as u64), self);
         if desc.format.separator().is_none() || !observer.compares() {
@@ -64,9 +65,11 @@ impl BatchReader<'_> {
         }
         for row in self.scratch.raw.rows().filter(|row| row.is_blank()) {
             let is_it = |it: &&Origin| (it.file, it.line) == (row.block.file, row.span.line);
-            batch.origins.iter().find(is_it).inspect(|it| observer.note_blank(**it, self));
+            if let Some(origin) = batch.origins.iter().find(is_it) {
+                observer.note_blank(*origin, self);
+            }
         }
-        if self.pass.may_have_header {
+        if !desc.header && (loaded.is_some() || matches!(input, Input::Files)) {
             let firsts = (0..batch.rows()).filter(|row| batch.origins[*row].line == 1);
             firsts.for_each(|row| observer.note_first(batch, row, self));
         }

@@ -19,7 +19,7 @@ const PIECE: u64 = 64 << 10;
 pub type Fingerprinter = Box<dyn FnOnce(&Cancel) -> Result<Vec<Fingerprint>> + Send + Sync>;
 
 /// One file, or an application's rows.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Fingerprint {
     /// Without its folder, so that data may move.
     name: String,
@@ -33,21 +33,15 @@ impl Fingerprint {
     pub(crate) fn of_files(files: &[DataFile], cancel: &Cancel) -> Result<Vec<Self>> {
         let total: u64 = files.iter().filter_map(|file| file.size).sum();
         let stride = PIECE * total.div_ceil(BUDGET).max(1);
-        files
-            .iter()
-            .map(|file| Self::of_file(file, stride, cancel).cannot("read", &file.path))
-            .collect()
+        let of_file = |file| Self::of_file(file, stride, cancel);
+        files.iter().map(|file| of_file(file).cannot("read", &file.path)).collect()
     }
 
     fn of_file(file: &DataFile, stride: u64, cancel: &Cancel) -> Result<Self> {
         // A shell numbers its pipes anew each time.
-        let name = file.path.file_name().filter(|_| !file.is_stream).unwrap_or("a pipe".as_ref());
-        let fingerprint = Self {
-            name: name.to_string_lossy().into_owned(),
-            size: file.size,
-            hash: None,
-            modified: None,
-        };
+        let name = if file.is_stream { None } else { file.path.file_name() };
+        let name = name.map_or("a pipe".into(), |name| name.to_string_lossy().into_owned());
+        let fingerprint = Self { name, size: file.size, ..Self::default() };
         let (Some(size), None) = (file.size, scheme_of(&file.path)) else { return Ok(fingerprint) };
         let (input, mut hash, mut bytes) =
             (File::open(&file.path)?, Xxh3::new(), vec![0; PIECE as usize]);
@@ -57,18 +51,13 @@ impl Fingerprint {
             input.read_exact_at(piece, start)?;
             hash.update(piece);
         }
-        let modified = Some(input.metadata()?.mtime()).filter(|_| stride > PIECE && size > PIECE);
+        let modified = (stride > PIECE && size > PIECE).then_some(input.metadata()?.mtime());
         Ok(Self { hash: Some(hash.digest()), modified, ..fingerprint })
     }
 
     pub(crate) fn of_rows(rows: &[Row]) -> Self {
         let hash = rows.iter().fold(0, |hash, row| row.hash(hash));
-        Self {
-            name: "the application's rows".to_owned(),
-            size: None,
-            hash: Some(hash),
-            modified: None,
-        }
+        Self { name: "the application's rows".to_owned(), hash: Some(hash), ..Self::default() }
     }
 
     /// Fails with the first difference.

@@ -24,16 +24,14 @@ pub(super) fn expand(entry: &Path) -> Result<Vec<PathBuf>> {
 
         for found in matches {
             let found = found.map_err(std::io::Error::from).cannot("list", entry)?;
-            if has_hidden_part(rest)
-                || !has_hidden_part(found.strip_prefix(literal).unwrap_or(&found))
-            {
+            let below = found.strip_prefix(literal).unwrap_or(&found);
+            if has_hidden_part(rest) || !has_hidden_part(below) {
                 collect(&found, &mut files)?;
             }
         }
     } else {
-        fs::metadata(entry)
-            .map_err(|error| Error::config(error.to_string()))
-            .cannot("read", entry)?;
+        let found = fs::metadata(entry).map_err(|error| Error::config(error.to_string()));
+        found.cannot("read", entry)?;
     }
     Ok(files)
 }

@@ -11,6 +11,7 @@ use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use oxteam_base::config::require;
 use oxteam_base::stream::{Input, Remote, STDIN, StorageDesc, duration_of};
 use oxteam_base::{Cancel, Error, Result};
 use parking_lot::Mutex;
@@ -68,11 +69,8 @@ impl DataFile {
 
     /// One of its lines or rows, for messages.
     pub fn locate(&self, line: u64, format: Format) -> String {
-        if format == Format::Parquet {
-            format!("{self}, row {line}")
-        } else {
-            format!("{self}:{line}")
-        }
+        let between = if format == Format::Parquet { ", row " } else { ":" };
+        format!("{self}{between}{line}")
     }
 }
 
@@ -93,10 +91,8 @@ pub(crate) fn resolve(
     storage: &StorageDesc,
     cancel: &Cancel,
 ) -> Result<Vec<DataFile>> {
-    if entries.is_empty() {
-        return Err(Error::config("the file list is empty; give files, folders or glob patterns")
-            .at("files"));
-    }
+    let problem = "the file list is empty; give files, folders or glob patterns";
+    require(!entries.is_empty(), "files", problem)?;
     let (mut files, mut tables) = (Vec::new(), Tables::new(storage, cancel));
     for (index, entry) in entries.iter().enumerate() {
         let found = expand(entry, &mut tables, storage, cancel);

@@ -1,6 +1,7 @@
 //! Folders of Delta Lake, Iceberg and Hudi, which also keep the files of rows that were deleted.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ffi::OsStr;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,37 +11,22 @@ use oxteam_base::{Cancel, Error, IoContext, Result};
 use super::{DataFile, delta, has_hidden_part};
 
 #[derive(Clone, Copy, PartialEq)]
-enum TableFormat {
-    Delta,
-    Iceberg,
-    Hudi,
+struct TableFormat {
+    name: &'static str,
+    /// The folder in a table's root that holds its metadata.
+    folder: &'static str,
 }
 
 impl TableFormat {
-    const ALL: [Self; 3] = [Self::Delta, Self::Iceberg, Self::Hudi];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Delta => "Delta Lake",
-            Self::Iceberg => "Iceberg",
-            Self::Hudi => "Hudi",
-        }
-    }
-
-    /// The folder in a table's root that holds its metadata.
-    fn folder(self) -> &'static str {
-        match self {
-            Self::Delta => "_delta_log",
-            Self::Iceberg => "metadata",
-            Self::Hudi => ".hoodie",
-        }
-    }
+    const DELTA: Self = Self { name: "Delta Lake", folder: "_delta_log" };
+    const ICEBERG: Self = Self { name: "Iceberg", folder: "metadata" };
+    const ALL: [Self; 3] = [Self::DELTA, Self::ICEBERG, Self { name: "Hudi", folder: ".hoodie" }];
 
     /// The root of the table whose metadata `file` is.
     fn root_of(self, file: &Path) -> Option<&Path> {
-        let folder = file.parent().filter(|folder| folder.ends_with(self.folder()))?;
+        let folder = file.parent().filter(|folder| folder.ends_with(self.folder))?;
         let name = file.file_name()?.to_string_lossy();
-        let is_metadata = self != Self::Iceberg || name.contains(".metadata.json");
+        let is_metadata = self != Self::ICEBERG || name.contains(".metadata.json");
         if is_metadata { folder.parent() } else { None }
     }
 }
@@ -80,25 +66,20 @@ impl<'a> Tables<'a> {
             self.note(listed.clone());
         } else {
             // A pattern may match a part of the metadata, which would pass for an older version.
-            let met = listed
-                .clone()
-                .filter(|file| TableFormat::ALL.iter().any(|it| it.root_of(file).is_some()));
-            for metadata in met.filter_map(Path::parent).collect::<BTreeSet<_>>() {
-                self.note(
-                    client.list(metadata, self.cancel)?.iter().map(|(file, _)| file.as_path()),
-                );
+            let is_metadata =
+                |file: &&Path| TableFormat::ALL.iter().any(|it| it.root_of(file).is_some());
+            let folders = listed.clone().filter(is_metadata).filter_map(Path::parent);
+            for metadata in folders.collect::<BTreeSet<_>>() {
+                let found = client.list(metadata, self.cancel)?;
+                self.note(found.iter().map(|(file, _)| file.as_path()));
             }
         }
-        let is_inner = |folder: &Path| {
-            folder
-                .file_name()
-                .is_some_and(|name| name == "data" || name.as_encoded_bytes().contains(&b'='))
-        };
+        let is_inner = |name: &OsStr| name == "data" || name.as_encoded_bytes().contains(&b'=');
         let has_parquet =
             listed.into_iter().any(|file| file.extension() == Some("parquet".as_ref()));
         for root in folder.ancestors().skip(usize::from(is_whole)) {
             let below = folder.strip_prefix(root).unwrap_or(folder);
-            if !has_parquet || !below.iter().all(|name| is_inner(name.as_ref())) {
+            if !has_parquet || !below.iter().all(is_inner) {
                 break;
             }
             if self.folders.contains_key(&key(root)) {
@@ -107,8 +88,7 @@ impl<'a> Tables<'a> {
             self.folders.insert(key(root), None);
             for format in TableFormat::ALL {
                 // A client fails on a folder that is not there.
-                let found =
-                    client.list(&root.join(format.folder()), self.cancel).unwrap_or_default();
+                let found = client.list(&root.join(format.folder), self.cancel).unwrap_or_default();
                 self.note(found.iter().map(|(file, _)| file.as_path()));
             }
         }
@@ -185,13 +165,13 @@ impl<'a> Tables<'a> {
     fn look_at_local(&mut self, root: &Path) -> Result<()> {
         self.folders.insert(root.to_owned(), None);
         for format in TableFormat::ALL {
-            let folder = root.join(format.folder());
+            let folder = root.join(format.folder);
             let list = || -> std::io::Result<Vec<PathBuf>> {
                 fs::read_dir(&folder)?.map(|file| Ok(file?.path())).collect()
             };
             let files = match list() {
                 // Any folder may be called `metadata`, and be none of our business.
-                Err(_) if format == TableFormat::Iceberg || !folder.is_dir() => continue,
+                Err(_) if format == TableFormat::ICEBERG || !folder.is_dir() => continue,
                 files => files.cannot("list", &folder)?,
             };
             self.note(files.iter().map(PathBuf::as_path));
@@ -222,8 +202,8 @@ impl<'a> Tables<'a> {
 
 impl Table {
     fn current(&mut self, storage: &StorageDesc, cancel: &Cancel) -> Result<&BTreeSet<PathBuf>> {
-        let (name, root) = (self.format.name(), self.root.display());
-        if self.format != TableFormat::Delta {
+        let (name, root) = (self.format.name, self.root.display());
+        if self.format != TableFormat::DELTA {
             return Err(Error::data(format!(
                 "{root} is a table of {name}, whose files also hold rows that were deleted or replaced, and oxteam does not read its metadata; export the table to a plain folder of Parquet files"
             )));
@@ -240,7 +220,7 @@ impl Table {
         if !std::mem::replace(&mut self.warned, true) {
             tracing::warn!(
                 "{file} is part of the {} table {}; files that are named one by one are read whole, with any rows that the table has deleted",
-                self.format.name(),
+                self.format.name,
                 self.root.display()
             );
         }

@@ -75,15 +75,12 @@ pub(super) fn evidence<K: Hash + Eq + Copy>(rows: impl Iterator<Item = (K, f32)>
 /// How the column gives the label away, if it does.
 pub(super) fn leak(column: &ColumnSample, targets: &[Option<f32>], task: Task) -> Option<String> {
     let judge = |keys: Vec<u64>| {
-        let rows: Vec<(u64, f32)> = keys
-            .into_iter()
-            .zip(targets)
-            .filter_map(|(key, label)| Some((key, (*label)?)))
-            .collect();
+        let labelled = keys.into_iter().zip(targets);
+        let rows = Vec::from_iter(labelled.filter_map(|(key, label)| Some((key, (*label)?))));
         if rows.len() >= 5 * ENOUGH && explained(&rows) > 0.9 {
             return Some("it all but fixes the label".to_owned());
         }
-        let (label, share) = certain_class(&rows).filter(|_| task == Task::Binary)?;
+        let (label, share) = if task == Task::Binary { certain_class(&rows) } else { None }?;
         Some(format!(
             "some of its values come only with the label {label}, in {:.0}% of the rows that have that label",
             100.0 * share

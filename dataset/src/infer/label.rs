@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use oxteam_base::{Error, Result};
 
-use super::column::{InferredSlot, mean_and_spread};
+use super::column::InferredSlot;
 use super::sample::ColumnSample;
 use super::unnamed;
+use super::values::mean_and_spread;
 use crate::schema::SlotType;
 use crate::text::{is_missing, label_core, parse_float, parse_label};
 
@@ -52,10 +53,8 @@ pub(super) fn describe(
     let mut classes: BTreeMap<Vec<u8>, (usize, String)> = BTreeMap::new();
     let key = |text: &[u8]| label_core(text).to_ascii_lowercase();
     for text in texts.iter().flatten() {
-        classes
-            .entry(key(text))
-            .or_insert_with(|| (0, String::from_utf8_lossy(text).into_owned()))
-            .0 += 1;
+        let unseen = || (0, String::from_utf8_lossy(text).into_owned());
+        classes.entry(key(text)).or_insert_with(unseen).0 += 1;
     }
     let mut classes: Vec<(usize, String)> = classes.into_values().collect();
     classes.sort_by_key(|(count, _)| std::cmp::Reverse(*count));
@@ -106,12 +105,8 @@ pub(super) fn describe(
                 "the label {yes:?} counts as 1, and {no:?} as 0; --positive chooses otherwise"
             );
             (slot.positive, slot.negative) = (vec![yes.clone()], vec![no.clone()]);
-            read(&|text| {
-                [no, yes]
-                    .iter()
-                    .position(|class| key(class.as_bytes()) == key(text))
-                    .map(|label| label as f32)
-            })
+            let keys = [no, yes].map(|class| key(class.as_bytes()));
+            read(&|text| keys.iter().position(|it| *it == key(text)).map(|label| label as f32))
         }
         [_, _, ..] if nearly(known(&numbers)) => return Ok(numeric(numbers, classes.len())),
         _ => {

@@ -48,10 +48,10 @@ pub(super) fn unread_list(column: &ColumnSample, separator: Option<u8>) -> Optio
                     && items_change_places(&parts)
             }
         };
-    let several = cells.iter().zip(&parts).filter(|(_, parts)| parts.len() > 1);
+    let mut several = cells.iter().zip(&parts).filter(|(_, parts)| parts.len() > 1);
     let is_common = 2 * several.clone().count() > cells.len();
-    let example = several.map(|(cell, _)| *cell).next();
-    example.filter(|_| is_unread && is_common && is_varied(&cells))
+    let (example, _) = several.next()?;
+    (is_unread && is_common && is_varied(&cells)).then_some(*example)
 }
 
 fn some_cells(column: &ColumnSample) -> Vec<&[u8]> {

@@ -7,6 +7,8 @@ mod label;
 mod lists;
 mod sample;
 mod sniff;
+mod table;
+mod values;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
@@ -127,6 +129,8 @@ impl InferredDataset {
 
         let by_name =
             !matches!(format, Format::MultiSlot) && (desc.header || format.separator().is_none());
+        let is_learnt_from =
+            |slot: &SlotDesc| !matches!(slot.kind, SlotType::Skip | SlotType::Weight);
         let (mut notes, mut taken) = (Vec::new(), HashSet::new());
         desc.slots.clear();
         for (index, column) in columns.iter().enumerate() {
@@ -134,7 +138,7 @@ impl InferredDataset {
                 Some(inferred) => inferred,
                 None => {
                     let inferred = column::describe(column, given[index], &table)?;
-                    if !matches!(inferred.slot.kind, SlotType::Skip | SlotType::Weight) {
+                    if is_learnt_from(&inferred.slot) {
                         warn_of_leaks(column, columns, &labels, &targets);
                     }
                     inferred
@@ -162,13 +166,7 @@ impl InferredDataset {
             notes.push(note);
         }
         share_namespace(&mut desc.slots, &alike);
-        if desc
-            .slots
-            .iter()
-            .filter(|slot| !matches!(slot.kind, SlotType::Skip | SlotType::Weight))
-            .count()
-            <= labels.len()
-        {
+        if desc.slots.iter().filter(|slot| is_learnt_from(slot)).count() <= labels.len() {
             return Err(Error::data("no column is left to learn from, apart from the label"));
         }
         let Sample { seen: sampled, estimate, slow_files, .. } = *sample;
@@ -192,10 +190,8 @@ impl InferredDataset {
                 let Some(error) = error else { continue };
                 // The user has no config yet.
                 let error = error.to_string().replace("dataset.slots lists", "most lines have");
-                let problem = format!(
-                    "{}: {error}",
-                    files[origin.file as usize].locate(origin.line, schema.desc.format)
-                );
+                let place = files[origin.file as usize].locate(origin.line, schema.desc.format);
+                let problem = format!("{place}: {error}");
                 if problem.contains(ROUNDED_ID) {
                     return Err(Error::data(problem));
                 }
@@ -222,10 +218,10 @@ impl InferredDataset {
 fn find_labels(columns: &[ColumnSample], given: &[String], format: Format) -> Result<Vec<usize>> {
     if format.is_numbered() {
         let is_other = |given: &String| given.parse::<usize>().is_ok_and(|number| number != 1);
-        return match given.iter().any(is_other) || given.len() > 1 {
-            true => Err(Error::config("--label: in libsvm and libffm the label is column 1")),
-            false => Ok(vec![0]),
-        };
+        if given.iter().any(is_other) || given.len() > 1 {
+            return Err(Error::config("--label: in libsvm and libffm the label is column 1"));
+        }
+        return Ok(vec![0]);
     }
     let mut places = Vec::new();
     for label in given {
@@ -278,11 +274,8 @@ fn find(columns: &[ColumnSample], given: &str, format: Format) -> Result<usize> 
     let by_name = named(|a, b| a == b)
         .or_else(|| named(|a, b| a.to_lowercase() == b.to_lowercase()))
         .or_else(|| named(|a, b| Heading(a).split().0 == b));
-    let by_number = given
-        .parse::<usize>()
-        .ok()
-        .filter(|number| (1..=columns.len()).contains(number))
-        .map(|number| number - 1);
+    let by_number = given.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
+    let by_number = by_number.filter(|index| *index < columns.len());
     let names_first = matches!(format, Format::SlotValue | Format::ValueSlot);
     (if names_first { by_name.or(by_number) } else { by_number.or(by_name) }).ok_or_else(|| {
         let nearest = names::suggest(given, columns.iter().map(|column| &column.heading));

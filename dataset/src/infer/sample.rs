@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use oxteam_base::{Cancel, Error, Result, Texts};
 
 use super::sniff::{commonest, counted_slots, words};
-use crate::parse::block::{Block, BufferPool, Content, RawRow};
+use crate::parse::block::{Block, Content, RawRow};
 use crate::parse::csv;
 use crate::schema::Format;
 use crate::source::stream::BlockReader;
@@ -92,7 +92,7 @@ impl Sample {
         for (turn, index) in (0..chosen).map(|turn| (turn + 1, turn * files.len() / chosen)) {
             let input = reader.open(index, cancel).map_err(|error| error.context(&files[index]))?;
             let (mut kept, mut stride, mut seen, mut position) = (Vec::new(), 1, 0usize, 0);
-            reader.read_file(index, input, &BufferPool::default(), |block| {
+            reader.read_file(index, input, |block| {
                 (rows, bytes, position) =
                     (rows + block.rows().len(), bytes + block.size, block.position);
                 // Every `stride`-th block stays, and so does the latest.
@@ -152,13 +152,8 @@ impl Sample {
             match (&row.block.content, format) {
                 (Content::Columns(all), _) => {
                     for (columns, sample) in all.0.iter().zip(&mut self.columns) {
-                        for value in
-                            columns.iter().flat_map(|column| column.row(row.span.start as usize))
-                        {
-                            let mut text = Vec::new();
-                            value.write(&mut text);
-                            sample.push(self.rows, &text);
-                        }
+                        let values = columns.iter().flat_map(|it| it.row(row.span.start as usize));
+                        values.for_each(|value| sample.push(self.rows, &value.to_text()));
                     }
                 }
                 (Content::Cells { .. }, _) => {
@@ -166,19 +161,15 @@ impl Sample {
                     let Some(cells) = cells.of_fields(schema, *row).filter(filled) else {
                         continue;
                     };
-                    let named = self
-                        .columns
-                        .iter_mut()
-                        .zip(cells)
-                        .filter(|(column, _)| !column.heading.is_empty());
-                    named.for_each(|(column, cell)| column.push(self.rows, cell));
+                    for (column, cell) in self.columns.iter_mut().zip(cells) {
+                        if !column.heading.is_empty() {
+                            column.push(self.rows, cell);
+                        }
+                    }
                 }
                 (_, Format::MultiSlot) => {
-                    let Some(found) =
-                        counted_slots(row.padded(0)).filter(|found| Some(found.len()) == slots)
-                    else {
-                        continue;
-                    };
+                    let found = counted_slots(row.padded(0)).filter(|it| Some(it.len()) == slots);
+                    let Some(found) = found else { continue };
                     for (values, number) in found.iter().zip(1..) {
                         let (row, column) =
                             (self.rows, self.column(format!("c{number}").as_bytes()));
@@ -202,26 +193,26 @@ impl Sample {
     }
 
     fn add_named(&mut self, line: &[u8], format: Format) {
+        let row = self.rows;
         for word in words(line) {
-            let parts = match format {
-                Format::SlotValue => {
-                    memchr::memchr(b':', word).map(|at| (&word[..at], &word[at + 1..]))
-                }
-                _ => memchr::memrchr(b':', word).map(|at| (&word[at + 1..], &word[..at])),
+            let (name, value) = match (memchr::memchr(b':', word), memchr::memrchr(b':', word)) {
+                (Some(at), _) if format == Format::SlotValue => (&word[..at], &word[at + 1..]),
+                (_, Some(at)) => (&word[at + 1..], &word[..at]),
+                _ => continue,
             };
-            let row = self.rows;
-            parts.inspect(|(name, value)| self.column(name).push(row, value));
+            self.column(name).push(row, value);
         }
     }
 
     fn add_numbered(&mut self, line: &[u8], format: Format, is_dense: bool) {
         let row = self.rows;
-        words(line).next().inspect(|label| self.column(b"label").push(row, label));
+        if let Some(label) = words(line).next() {
+            self.column(b"label").push(row, label);
+        }
         for (word, number, rest) in pairs(line) {
             let by_number = is_dense || format == Format::LibFfm;
-            let column = self.column(
-                if by_number { format!("f{number}") } else { "features".to_owned() }.as_bytes(),
-            );
+            let heading = if by_number { format!("f{number}") } else { "features".to_owned() };
+            let column = self.column(heading.as_bytes());
             column.number = by_number.then_some(number);
             column.push(row, if by_number { rest } else { word });
         }

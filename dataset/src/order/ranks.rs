@@ -45,17 +45,12 @@ impl Ranks {
     /// Fails unless all ranks have found the same files, going by their names and sizes.
     pub(crate) fn compare_files(&self, files: &[DataFile], cancel: &Cancel) -> Result<()> {
         let add = |hash: u64, file: &DataFile| {
-            xxh3_64_with_seed(
-                file.path.file_name().unwrap_or_default().as_encoded_bytes(),
-                hash ^ file.size.unwrap_or(0),
-            )
+            let name = file.path.file_name().unwrap_or_default();
+            xxh3_64_with_seed(name.as_encoded_bytes(), hash ^ file.size.unwrap_or(0))
         };
         let bytes: u64 = files.iter().filter_map(|file| file.size).sum();
-        let found = format!(
-            "{} file(s) of {bytes} bytes (hash {:08x})",
-            files.len(),
-            files.iter().fold(0, add) as u32
-        );
+        let (count, hash) = (files.len(), files.iter().fold(0, add) as u32);
+        let found = format!("{count} file(s) of {bytes} bytes (hash {hash:08x})");
         let all = self.all_gather("the comparison of file lists", &found, cancel)?;
         let Some(rank) = all.iter().position(|found| *found != all[0]) else { return Ok(()) };
         Err(Error::config(format!(

@@ -33,7 +33,7 @@ impl Headings<'_> {
             found.into_iter().collect::<Result<_, _>>().map_err(mismatch)?;
         let in_order =
             [false, true].into_iter().find_map(|lacks| self.in_order(schema, &found, lacks));
-        if let Some(starts) = in_order.filter(|_| count > 0) {
+        if let (Some(starts), 1..) = (in_order, count) {
             return Ok(starts);
         }
         let (source, names) = (self.source, self.names);
@@ -74,7 +74,9 @@ impl Headings<'_> {
         for ((field, is_there), found) in schema.present(lacks).zip(found).take(schema.listed) {
             let width = if is_there { self.width(field, next) } else { 0 };
             let needs_no_name = width > 1 || !is_there || !field.is_used();
-            found.map_or(needs_no_name, |found| is_there && found == next).then_some(())?;
+            if !found.map_or(needs_no_name, |found| is_there && found == next) {
+                return None;
+            }
             starts.push(is_there.then_some(next));
             next += width;
         }

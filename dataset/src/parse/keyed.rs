@@ -6,7 +6,7 @@ use oxteam_base::{Batch, Tensor};
 use crate::error::{RowError, quote};
 use crate::parse::block::RawRow;
 use crate::schema::{COMMENT, Field, Format, Kind, QUERY, Schema, plain_float, plain_id};
-use crate::text::{WINDOW, parse_id};
+use crate::text::{WINDOW, parse_unsigned};
 
 /// One row's values of the slots that take numbered positions, by field.
 #[derive(Default)]
@@ -29,11 +29,8 @@ pub(super) fn parse_tile(
             _ => parsed.numbered(row.padded(WINDOW), numbers),
         };
         let Parsed { ins_id, content, columns, .. } = parsed;
-        *error = outcome
-            .and_then(|()| {
-                schema.fields.iter().try_for_each(|field| field.end_row(columns, number))
-            })
-            .err();
+        let end_row = |field: &Field| field.end_row(columns, number);
+        *error = outcome.and_then(|()| schema.fields.iter().try_for_each(end_row)).err();
         if schema.desc.has_ins_id() {
             batch.ins_ids.push(ins_id);
         }
@@ -62,10 +59,8 @@ impl<'a> Token<'a> {
     /// What stands before and after the byte at `at`.
     #[inline(always)]
     fn split(self, at: usize) -> (Self, Self) {
-        (
-            Self { length: at, ..self },
-            Self { open_ended: &self.open_ended[at + 1..], length: self.length - at - 1 },
-        )
+        let after = Self { open_ended: &self.open_ended[at + 1..], length: self.length - at - 1 };
+        (Self { length: at, ..self }, after)
     }
 
     #[inline(always)]
@@ -80,8 +75,7 @@ impl<'a> Token<'a> {
 
     #[inline(always)]
     fn number(self) -> Option<u64> {
-        plain_id(self.open_ended, self.length)
-            .or_else(|| parse_id(self.text()).filter(|_| !self.text().starts_with(b"-")))
+        plain_id(self.open_ended, self.length).or_else(|| parse_unsigned(self.text()))
     }
 
     #[inline(always)]
@@ -203,16 +197,16 @@ impl<'a> Parsed<'a, '_> {
                 continue;
             };
             let field = &schema.fields[found];
-            match field.numbers.as_ref().filter(|_| field.kind.holds_numbers()) {
-                Some(range) => {
+            match &field.numbers {
+                Some(range) if field.kind.holds_numbers() => {
                     if numbers.0[found][(number - range.start()) as usize].replace(value).is_some()
                     {
                         return Err(field.expected("each of its numbers once", token.text()));
                     }
                 }
                 // Without weights, an id is there or not.
-                None if value == 0.0 && !field.weighted => {}
-                None => self.push_weighted(field, index, value)?,
+                _ if value == 0.0 && !field.weighted => {}
+                _ => self.push_weighted(field, index, value)?,
             }
         }
         for (field, numbers) in schema.fields.iter().zip(&numbers.0) {

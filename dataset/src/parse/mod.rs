@@ -24,9 +24,9 @@ const TILE: usize = 32;
 /// One reader's parsing scratch.
 #[derive(Default)]
 pub(crate) struct Parser {
-    tiles: multislot::Scratch,
+    lines: multislot::Scratch,
     cells: csv::Cells,
-    numbers: keyed::DenseValues,
+    dense: keyed::DenseValues,
     text: Vec<u8>,
 }
 
@@ -43,6 +43,7 @@ impl Parser {
     ) {
         batch.reset(number);
         errors.clear();
+        let Self { lines, cells, dense, text } = self;
         while let Some(row) = rows.next() {
             let (mut tile, mut count) = ([row; TILE], 1);
             for (place, row) in tile[1..].iter_mut().zip(&mut rows) {
@@ -61,14 +62,12 @@ impl Parser {
             match schema.desc.format {
                 Format::MultiSlot => {
                     prefetch(tile);
-                    multislot::parse_tile(schema, tile, &mut self.tiles, batch, errors)
+                    multislot::parse_tile(schema, tile, lines, batch, errors)
                 }
-                Format::Csv | Format::Tsv => {
-                    csv::parse_tile(schema, tile, &mut self.cells, batch, errors)
-                }
-                Format::Parquet => parquet::parse_tile(schema, tile, &mut self.text, batch, errors),
+                Format::Csv | Format::Tsv => csv::parse_tile(schema, tile, cells, batch, errors),
+                Format::Parquet => parquet::parse_tile(schema, tile, text, batch, errors),
                 Format::SlotValue | Format::ValueSlot | Format::LibSvm | Format::LibFfm => {
-                    keyed::parse_tile(schema, tile, &mut self.numbers, batch, errors)
+                    keyed::parse_tile(schema, tile, dense, batch, errors)
                 }
             }
         }

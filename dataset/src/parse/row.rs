@@ -93,12 +93,9 @@ impl Row {
 
     /// Appends it as row number `row`.
     fn append_to(&self, schema: &Schema, batch: &mut Batch, row: usize) -> Result<(), RowError> {
-        let fields = || schema.batch_fields();
-        if self.slots.len() != fields().count() {
-            return Err(RowError::new(
-                format!("expected {} slots", fields().count()),
-                self.slots.len(),
-            ));
+        let slots = schema.batch_fields().count();
+        if self.slots.len() != slots {
+            return Err(RowError::new(format!("expected {slots} slots"), self.slots.len()));
         }
         for (text, wanted, column, key) in [
             (&self.ins_id, schema.desc.has_ins_id(), &mut batch.ins_ids, "ins_id"),
@@ -107,14 +104,12 @@ impl Row {
             if wanted {
                 column.push(text);
             } else if !text.is_empty() {
-                return Err(RowError::new(
-                    format!("expected no {key}, as dataset.{key} is not set"),
-                    quote(text),
-                ));
+                let reason = format!("expected no {key}, as dataset.{key} is not set");
+                return Err(RowError::new(reason, quote(text)));
             }
         }
         let columns = &mut batch.columns[..];
-        for (field, values) in fields().zip(&self.slots) {
+        for (field, values) in schema.batch_fields().zip(&self.slots) {
             match values {
                 Values::Ids(range) if field.kind == Kind::Id => {
                     self.ids[range.clone()].iter().try_for_each(|id| field.push(Some(Value::Id(*id)), 1.0, columns))

@@ -65,7 +65,7 @@ impl Observer {
                 check.slots.push(counts);
             }
         }
-        if let Some(line) = self.header.lock().as_ref().filter(|_| check.warnings.is_empty()) {
+        if let (Some(line), []) = (&*self.header.lock(), &check.warnings[..]) {
             check.warnings.push(format!("{line}; if it is a header, set dataset.skip_lines = 1"));
         }
         if let (count, Some((_, place))) = &*self.blank.lock() {
@@ -111,11 +111,10 @@ impl SlotObserver {
         let is_lost = counts.missing > usual + gap
             && is_unlikely(counts.missing, usual.max(rare(trained.rows)), seen.rows);
         let problem = if is_lost {
-            let has_default = self.field.has_default();
             Some(format!(
                 "{} of the rows have no value{}{}, against {} in training; check the column's name and place",
                 percent(counts.missing),
-                if has_default { " or the slot's `default`" } else { "" },
+                if self.field.has_default() { " or the slot's `default`" } else { "" },
                 such_as(&examples.missing),
                 percent(usual)
             ))

@@ -18,7 +18,7 @@ pub(super) struct Example {
 
 impl Example {
     pub fn new(origin: Origin, value: Option<Value>, source: &dyn RowLookup) -> Self {
-        let row = value.and_then(|_| source.text(origin));
+        let row = if value.is_some() { source.text(origin) } else { None };
         Self { origin, value, place: source.locate(origin), row }
     }
 
@@ -48,8 +48,8 @@ fn spelling_of<'a>(id: u64, field: &Field, row: &'a [u8]) -> Option<&'a [u8]> {
     let is_border = |at: &usize| row[*at].is_ascii() && !row[*at].is_ascii_alphanumeric();
     let ends: Vec<usize> = (0..row.len()).filter(is_border).chain([row.len()]).collect();
     let starts = [0].into_iter().chain(ends.iter().map(|end| end + 1));
-    let spans = starts.enumerate().flat_map(|(word, start)| {
+    let mut spans = starts.enumerate().flat_map(|(word, start)| {
         ends.iter().skip(word).take(MOST_WORDS).map(move |end| &row[start..*end])
     });
-    spans.into_iter().find(|text| matches!(field.read(text), Ok(Some(Value::Id(it))) if it == id))
+    spans.find(|text| matches!(field.read(text), Ok(Some(Value::Id(it))) if it == id))
 }

@@ -55,10 +55,8 @@ impl SlotProfile {
 
 fn union(a: Option<[f32; 2]>, b: Option<[f32; 2]>) -> Option<[f32; 2]> {
     // Adding 0 turns -0 into 0, between which `min` may choose either.
-    a.into_iter()
-        .chain(b)
-        .reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])])
-        .map(|it| it.map(|x| x + 0.0))
+    let both = a.into_iter().chain(b).reduce(|a, b| [a[0].min(b[0]), a[1].max(b[1])]);
+    both.map(|range| range.map(|x| x + 0.0))
 }
 
 impl InputProfile {

@@ -39,6 +39,7 @@ impl RowLookup for &[Row] {
 }
 
 /// Makes the profile of some rows, and keeps examples of how they differ from the training's.
+#[derive(Default)]
 pub struct Observer {
     pub(super) slots: Vec<SlotObserver>,
     /// The first line of a file that looks like a header: its place, and why.
@@ -79,11 +80,7 @@ impl Observer {
             limit: AtomicU32::new(u32::MAX),
             seen: Mutex::default(),
         };
-        Self {
-            slots: fields.map(watch).collect(),
-            header: Mutex::default(),
-            blank: Mutex::default(),
-        }
+        Self { slots: fields.map(watch).collect(), ..Self::default() }
     }
 
     /// The profile of the rows since the last call.
@@ -99,7 +96,9 @@ impl Observer {
     pub fn absorb(&self, other: &Self, profile: &InputProfile) {
         for (own, other) in self.slots.iter().zip(&other.slots) {
             let (mut own_seen, mut seen) = (own.seen.lock(), other.seen.lock());
-            profile.0.get(&own.field.name).inspect(|profile| own_seen.profile.add(profile));
+            if let Some(profile) = profile.0.get(&own.field.name) {
+                own_seen.profile.add(profile);
+            }
             own_seen.unusual = own_seen.unusual.take().or(seen.unusual.take());
             own_seen.rescaled = own_seen.rescaled.take().or(seen.rescaled.take());
             own_seen.missing = own_seen.missing.take().or(seen.missing.take());
@@ -123,11 +122,8 @@ impl Observer {
             let column = &batch.columns[slot.field.column];
             let most = if is_sampled { u32::MAX } else { ALWAYS_NOTED };
             let limit = most.min(slot.limit.load(Ordering::Relaxed));
-            pulp::Arch::new().dispatch(SmallHashes {
-                ids: column.ids(),
-                limit,
-                hashes: &mut hashes,
-            });
+            let search = SmallHashes { ids: column.ids(), limit, hashes: &mut hashes };
+            pulp::Arch::new().dispatch(search);
             if is_sampled {
                 slot.note_values(batch, source);
             }
@@ -164,10 +160,10 @@ impl Observer {
         let mut odds = 1.0;
         for slot in &self.slots {
             let column = &batch.columns[slot.field.column];
-            let (Some(SlotProfile { ids, .. }), Dtype::U64) = (&slot.trained, column.dtype())
-            else {
+            let Some(SlotProfile { ids, .. }) = &slot.trained else { continue };
+            if column.dtype() != Dtype::U64 {
                 continue;
-            };
+            }
             let own = column.ids()[column.row_range(row)].iter().map(|id| hash(*id));
             for hash in own.filter(|hash| *hash <= ids.limit()) {
                 if !ids.lacks(hash) {
@@ -260,7 +256,7 @@ impl SlotObserver {
             (&mut seen.missing, missing),
             (&mut seen.rescaled, rescaled),
         ] {
-            if let Some((row, value)) = found.filter(|_| self.trained.is_some())
+            if let (Some((row, value)), Some(_)) = (found, &self.trained)
                 && kept.as_ref().is_none_or(|kept| batch.origins[row].number < kept.origin.number)
             {
                 *kept = Some(Example::new(batch.origins[row], value, source));

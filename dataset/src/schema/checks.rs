@@ -34,11 +34,8 @@ pub(super) fn check_options(desc: &DatasetDesc) -> Result<()> {
     require(desc.pipe_timeout > 0.0, "pipe_timeout", "must be above 0; `inf` waits for ever")?;
     let named = desc.rejects.as_ref().is_none_or(|path| !path.as_os_str().is_empty());
     require(named, "rejects", "is empty; name a file")?;
-    require(
-        desc.rejects.as_deref().and_then(scheme_of).is_none(),
-        "rejects",
-        "must be on this machine",
-    )?;
+    let is_local = desc.rejects.as_deref().and_then(scheme_of).is_none();
+    require(is_local, "rejects", "must be on this machine")?;
 
     let has_cells = desc.format.separator().is_some();
     for (given, key) in [
@@ -67,16 +64,9 @@ pub(super) fn check_options(desc: &DatasetDesc) -> Result<()> {
     let one_id = !(desc.logkey && matches!(desc.ins_id, TextColumn::Named(_)));
     require(one_id, "logkey", "would replace the column that dataset.ins_id names; remove one")?;
 
-    for (given, key) in [
-        (desc.merge_by_lineid, "merge_by_lineid"),
-        (!desc.slots_shuffle.is_empty(), "slots_shuffle"),
-    ] {
-        require(
-            desc.in_memory || !given,
-            key,
-            "needs all rows at once; set dataset.in_memory = true",
-        )?;
-    }
+    let needs_memory = "needs all rows at once; set dataset.in_memory = true";
+    require(desc.in_memory || !desc.merge_by_lineid, "merge_by_lineid", needs_memory)?;
+    require(desc.in_memory || desc.slots_shuffle.is_empty(), "slots_shuffle", needs_memory)?;
     let can_merge = !desc.merge_by_lineid || desc.has_ins_id();
     require(can_merge, "merge_by_lineid", "the rows have no ins_id; set dataset.ins_id")
 }
@@ -108,39 +98,27 @@ fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, desc: &DatasetDesc) ->
         || is(SlotType::Weight)
         || (takes_weights && slot.weighted.unwrap_or(desc.format.is_numbered()));
     let numbers = "a `float` or `weight` slot, a `weighted` one, or one with `log_buckets`";
-    let tabular = desc.format.separator().is_some() || desc.format == Format::Parquet;
+    let (category, label) = ("a slot of type \"category\"", "a slot of type \"label\"");
+    let id_lists = "a slot of any number of ids or categories";
+    let unnumbered = "a slot of another format than libsvm and libffm";
+    let tabular = desc.format.is_tabular();
     for (given, key, allowed, who) in [
         (slot.offset.is_some(), "offset", floats || buckets, numbers),
         (slot.scale.is_some(), "scale", floats || buckets, numbers),
         (slot.log1p, "log1p", floats, "a `float` or `weight` slot, or a `weighted` one,"),
-        (buckets, "log_buckets", is(SlotType::Category), "a slot of type \"category\""),
-        (
-            slot.namespace.is_some(),
-            "namespace",
-            is(SlotType::Category),
-            "a slot of type \"category\"",
-        ),
+        (buckets, "log_buckets", is(SlotType::Category), category),
+        (slot.namespace.is_some(), "namespace", is(SlotType::Category), category),
         (
             slot.spelling != Spelling::Exact,
             "spelling",
             is(SlotType::Category) || is(SlotType::Float) || is(SlotType::Skip),
             "a slot of type \"category\", \"float\" or \"skip\"",
         ),
-        (!slot.positive.is_empty(), "positive", is(SlotType::Label), "a slot of type \"label\""),
-        (!slot.negative.is_empty(), "negative", is(SlotType::Label), "a slot of type \"label\""),
-        (
-            slot.weighted == Some(true),
-            "weighted",
-            takes_weights,
-            "a slot of any number of ids or categories",
-        ),
+        (!slot.positive.is_empty(), "positive", is(SlotType::Label), label),
+        (!slot.negative.is_empty(), "negative", is(SlotType::Label), label),
+        (slot.weighted == Some(true), "weighted", takes_weights, id_lists),
         (slot.default.is_some(), "default", !is(SlotType::Skip), "a slot that is not skipped"),
-        (
-            !slot.missing.is_empty(),
-            "missing",
-            !desc.format.is_numbered(),
-            "a slot of another format than libsvm and libffm",
-        ),
+        (!slot.missing.is_empty(), "missing", !desc.format.is_numbered(), unnumbered),
         (slot.separator.is_some(), "separator", tabular, "a slot of CSV, TSV or Parquet"),
     ] {
         require(allowed || !given, key, format!("only {who} takes this key"))?;
@@ -151,10 +129,7 @@ fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, desc: &DatasetDesc) ->
     from_one_to(slot.log_buckets.unwrap_or(1) as usize, "log_buckets", 1024)?;
     let paired = slot.negative.is_empty() || !slot.positive.is_empty();
     require(paired, "negative", "needs `positive` too")?;
-    match slot.positive.iter().find(|text| slot.negative.contains(text)) {
-        Some(both) => {
-            Err(Error::config(format!("{both:?} is also listed as positive")).at("negative"))
-        }
-        None => Ok(()),
-    }
+    let in_both = slot.positive.iter().find(|text| slot.negative.contains(text));
+    let Some(text) = in_both else { return Ok(()) };
+    Err(Error::config(format!("{text:?} is also listed as positive")).at("negative"))
 }

@@ -166,16 +166,13 @@ impl Schema {
             let width = shape.as_ref().map(|shape| shape.iter().product());
             let mut field = Field::new(slot, &name, width, self.slots.len(), &self.desc)?;
             if self.desc.format.is_numbered() {
-                let given = slot.column.as_deref().filter(|_| place == 0);
+                let given = if place == 0 { slot.column.as_deref() } else { None };
                 self.numbering.assign(&mut field, self.fields.len(), given)?;
             }
             if field.kind != Kind::Skip {
                 names::check(&name).map_err(|error| error.at("name"))?;
-                require(
-                    taken.insert(name.clone()),
-                    "name",
-                    format!("two slots are named `{name}`"),
-                )?;
+                let is_new = taken.insert(name.clone());
+                require(is_new, "name", format!("two slots are named `{name}`"))?;
                 let alone = slot.kind != SlotType::Weight
                     || !self.slots.iter().any(|slot| slot.is_row_weight);
                 require(alone, "type", "only one slot can hold the row's weight")?;
@@ -193,10 +190,8 @@ impl Schema {
         };
         let value_type = shape.map_or_else(|| of_shape(vec![1]).in_runs_of(&field.name), of_shape);
         let mut transform = field.transform.describe();
-        let weights = Slot {
-            transform,
-            ..Slot::new(format!("{}.weights", field.name), value_type.with_shape([1]))
-        };
+        let weights = Slot::new(format!("{}.weights", field.name), value_type.with_shape([1]));
+        let weights = Slot { transform, ..weights };
         match (&field.kind, &field.if_missing) {
             (Kind::Float, IfMissing::Use(default)) => transform.default = default.float(),
             (Kind::Float, _) => {}

@@ -39,18 +39,15 @@ impl Numbering {
     pub fn assign(&mut self, field: &mut Field, index: usize, column: Option<&str>) -> Result<()> {
         if index == 0 || [COMMENT, QUERY].contains(&field.heading.as_str()) {
             let single = field.width.is_none_or(|width| width == 1);
-            return require(
-                single,
-                "width",
-                "the label, the comment and the qid are one value each",
-            );
+            let problem = "the label, the comment and the qid are one value each";
+            return require(single, "width", problem);
         }
         let takes_numbers = field.kind.holds_numbers();
         if column.is_none() && self.format == Format::LibSvm && !takes_numbers {
             let problem = "only one slot can take all other indices; give this one a range such as \"14..39\"";
             return require(self.rest.replace(index).is_none(), "column", problem);
         }
-        let count = field.width.filter(|_| takes_numbers).unwrap_or(1) as u64;
+        let count = if takes_numbers { field.width.unwrap_or(1) as u64 } else { 1 };
         let from = |first: u64| Some(first..=first.checked_add(count - 1)?);
         let range = match column.map(|text| (text, text.split_once(".."))) {
             None => from(self.next),
@@ -59,16 +56,12 @@ impl Numbering {
                 first.parse().ok().zip(last.parse().ok()).map(|(first, last)| first..=last)
             }
         };
-        let range = range.filter(|range| !range.is_empty()).ok_or_else(|| {
-            Error::config("in this format it is a number, or a range such as \"14..39\"")
-                .at("column")
-        })?;
+        let problem = "in this format it is a number, or a range such as \"14..39\"";
+        let range = range.filter(|range| !range.is_empty());
+        let range = range.ok_or_else(|| Error::config(problem).at("column"))?;
         let fits = !takes_numbers || range.end() - range.start() == count - 1;
-        require(
-            fits,
-            "column",
-            format!("must span {count} number(s), as the slot's `width` does"),
-        )?;
+        let problem = format!("must span {count} number(s), as the slot's `width` does");
+        require(fits, "column", problem)?;
         let at = self.ranges.partition_point(|(known, _)| known.end() < range.start());
         let free = self.ranges.get(at).is_none_or(|(known, _)| known.start() > range.end());
         require(free, "column", format!("an earlier slot already takes some of {range:?}"))?;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use oxteam_base::{Result, names};
 
 use super::Schema;
-use crate::schema::{Field, Kind, SlotDesc, SlotType, Width};
+use crate::schema::{Field, Kind, SlotDesc, Width};
 
 impl Schema {
     /// The same columns, of which all but the `used` slots are skipped.
@@ -19,21 +19,19 @@ impl Schema {
                 continue;
             }
             for (place, field) in own.iter().enumerate() {
-                let (name, column) =
-                    (field.name.clone(), slot.column.clone().filter(|_| place == 0));
-                let numbers = field
-                    .numbers
-                    .as_ref()
-                    .map(|range| format!("{}..{}", range.start(), range.end()));
-                slots.push(match stays(field) {
-                    true => SlotDesc { name, column, ..slot.clone() },
-                    false => SlotDesc {
-                        width: field.width.filter(|width| *width > 1).map(Width::Fixed),
-                        separator: slot.separator,
-                        spelling: slot.spelling,
-                        column: numbers.or(column),
-                        ..SlotDesc::new(name, SlotType::Skip)
-                    },
+                let name = field.name.clone();
+                let column = if place == 0 { slot.column.clone() } else { None };
+                if stays(field) {
+                    slots.push(SlotDesc { name, column, ..slot.clone() });
+                    continue;
+                }
+                let numbers = field.numbers.as_ref();
+                slots.push(SlotDesc {
+                    width: field.width.filter(|width| *width > 1).map(Width::Fixed),
+                    separator: slot.separator,
+                    spelling: slot.spelling,
+                    column: numbers.map(|it| format!("{}..{}", it.start(), it.end())).or(column),
+                    ..SlotDesc::skip(name)
                 });
             }
         }

@@ -54,14 +54,18 @@ pub(crate) fn parse_id(text: &[u8]) -> Option<u64> {
     // `printf("%.1f")` of a float gives all its digits, and a shortest form ends in zeros.
     let never_a_float =
         |id: &u64| !id.is_multiple_of(100) && 64 - id.leading_zeros() - id.trailing_zeros() > 53;
-    plain(text).or_else(|| plain(without_zero_fraction(text)).filter(never_a_float)).or_else(|| {
-        let number: f64 = fast_float2::parse(text).ok().filter(|_| !is_rounded_id(text))?;
-        whole_number(number).map(i64::cast_unsigned)
-    })
+    let as_float = || whole_number(fast_float2::parse(text).ok()?).map(i64::cast_unsigned);
+    let exact = plain(text).or_else(|| plain(without_zero_fraction(text)).filter(never_a_float));
+    if exact.is_some() || is_rounded_id(text) { exact } else { as_float() }
+}
+
+/// Like [`parse_id`], but refuses a minus sign.
+pub(crate) fn parse_unsigned(text: &[u8]) -> Option<u64> {
+    if text.starts_with(b"-") { None } else { parse_id(text) }
 }
 
 /// A float as the whole number that it is exactly.
-pub(crate) fn whole_number(number: f64) -> Option<i64> {
+fn whole_number(number: f64) -> Option<i64> {
     (number.fract() == 0.0 && number.abs() < EXACT_IN_A_FLOAT as f64).then_some(number as i64)
 }
 

@@ -35,18 +35,13 @@ impl Dialect {
     /// Those that a file may be in, the likeliest first.
     pub fn candidates(desc: &DatasetDesc) -> Vec<Self> {
         let own = desc.format.separator().unwrap_or(b',');
-        let separators = match desc.separator {
-            Some(given) => vec![given as u8],
-            None => [own]
-                .into_iter()
-                .chain(b",;\t|".iter().copied().filter(|other| *other != own))
-                .collect(),
-        };
+        let mut separators = vec![desc.separator.map_or(own, |given| given as u8)];
+        if desc.separator.is_none() {
+            separators.extend(b",;\t|".iter().filter(|other| **other != own));
+        }
         let (doubled, spans_lines) = (desc.doubled_separator, desc.format == Format::Csv);
-        separators
-            .into_iter()
-            .map(|separator| Self { separator, doubled, quotes: desc.quotes, spans_lines })
-            .collect()
+        let dialect = |separator| Self { separator, doubled, quotes: desc.quotes, spans_lines };
+        separators.into_iter().map(dialect).collect()
     }
 
     /// The first line feed that is not inside a quoted cell.
@@ -79,17 +74,14 @@ impl Dialect {
     /// Refuses a row whose cells would take far more memory than its text.
     #[inline]
     pub fn check_cells(self, row: &[u8]) -> Result<(), RowError> {
-        match if row.len() < MAX_CELLS {
-            0
-        } else {
-            memchr::memchr_iter(self.separator, row).count()
-        } {
-            ..MAX_CELLS => Ok(()),
-            found => Err(RowError::new(
-                format!("expected fewer than {MAX_CELLS} separators, the limit of one row"),
-                found,
-            )),
+        if row.len() >= MAX_CELLS
+            && let found @ MAX_CELLS.. = memchr::memchr_iter(self.separator, row).count()
+        {
+            let reason =
+                format!("expected fewer than {MAX_CELLS} separators, the limit of one row");
+            return Err(RowError::new(reason, found));
         }
+        Ok(())
     }
 
     /// Appends each cell to `out`, without its padding and quotes, and calls `ended` after it.
@@ -129,11 +121,8 @@ impl Dialect {
                 None => {
                     let reason = "expected a cell to end at its closing quote";
                     let spark = "a quote within a cell is written \"\", and not \\\"; Spark does so with the option escape='\"'";
-                    let hint = if memchr::memmem::find(row, b"\\\"").is_some() {
-                        spark
-                    } else {
-                        PLAIN_QUOTES
-                    };
+                    let has_backslash = memchr::memmem::find(row, b"\\\"").is_some();
+                    let hint = if has_backslash { spark } else { PLAIN_QUOTES };
                     return Err(RowError::new(reason, quote(row)).hint(hint));
                 }
             }
@@ -163,11 +152,7 @@ impl Dialect {
             let row = rest[..length].strip_suffix(b"\r").unwrap_or(&rest[..length]);
             let mut cells = Vec::new();
             let keep = |cell: &mut Vec<u8>| cells.push(cell.drain(..).take(HEAD_CELL).collect());
-            if self
-                .check_cells(row)
-                .and_then(|()| self.unquote(row, &mut Vec::new(), keep))
-                .is_err()
-            {
+            if self.check_cells(row).is_err() || self.unquote(row, &mut Vec::new(), keep).is_err() {
                 cells = vec![row[..row.len().min(HEAD_CELL)].to_vec()];
             }
             next = place.end;

@@ -115,7 +115,7 @@ impl Layout {
         }
 
         let place = |lacks: &dyn Fn(&Field) -> bool| {
-            let (mut starts, mut cells) = (Vec::new(), prefix_cells(schema));
+            let (mut starts, mut cells) = (Vec::new(), schema.desc.prefix_count());
             for field in &schema.fields {
                 starts.push((!lacks(field)).then_some(cells));
                 cells += if lacks(field) { 0 } else { field.cells() };
@@ -139,7 +139,7 @@ impl Layout {
         });
         // The last of equals wins, and the format's own separator comes first.
         let best = candidates.iter().rev().max_by_key(|candidate| fitting(candidate, cells));
-        let best = best.filter(|_| cells > 1).unwrap_or(&candidates[0]);
+        let best = if cells > 1 { best } else { None }.unwrap_or(&candidates[0]);
         let (dialect, rows, data_start) = best;
         let is_header = |row: &&HeadRow| {
             row.filled() > 1 && !has_number(row) && match_names(schema, &row.names()).is_ok()
@@ -212,29 +212,25 @@ impl Layout {
         let mut decimal_commas = Vec::new();
         if schema.desc.decimal_comma.unwrap_or(dialect.separator == b';') {
             decimal_commas.resize(*shape.cells.end(), false);
-            let holds_values = |field: &&Field| {
-                field.kind != Kind::Skip
-                    && field.separator != Some(b',')
-                    && !field.is_ins_id
-                    && !field.is_content
-            };
-            for (field, start) in
-                schema.fields.iter().zip(&starts).filter(|(field, _)| holds_values(field))
-            {
-                decimal_commas[*start..start + field.cells()].fill(true);
+            for (field, start) in schema.fields.iter().zip(&starts) {
+                let is_text = field.kind == Kind::Skip || field.is_ins_id || field.is_content;
+                if !is_text && field.separator != Some(b',') {
+                    decimal_commas[*start..start + field.cells()].fill(true);
+                }
             }
         }
         let needs_a_value =
             schema.fields.iter().any(|field| matches!(field.if_missing, IfMissing::Refuse));
+        let (absent, joining_warned) = (places.iter().map(Option::is_none).collect(), Once::new());
         Self {
             dialect,
             starts,
-            absent: places.iter().map(Option::is_none).collect(),
+            absent,
             shape,
             decimal_commas,
             header,
             needs_a_value,
-            joining_warned: Once::new(),
+            joining_warned,
         }
     }
 
@@ -252,17 +248,17 @@ impl Layout {
         };
         let sum = |text: &[u8]| text.iter().map(|byte| u64::from(byte | 0x20)).sum::<u64>();
         let names = |text: &[u8]| {
-            text.split(|byte| *byte == separator)
-                .map(|name| name.trim_ascii().to_ascii_lowercase())
-                .collect::<BTreeSet<_>>()
+            let cells = text.split(|byte| *byte == separator);
+            BTreeSet::from_iter(cells.map(|name| name.trim_ascii().to_ascii_lowercase()))
         };
-        match () {
-            () if header.eq_ignore_ascii_case(row) => Ok(false),
-            () if sum(header) != sum(row) || names(header) != names(row) => Ok(true),
-            () => Err(Error::data(
-                "the header comes again with its columns in another order; give the files one by one instead of joining them",
-            )),
+        if header.eq_ignore_ascii_case(row) {
+            return Ok(false);
+        } else if sum(header) != sum(row) || names(header) != names(row) {
+            return Ok(true);
         }
+        Err(Error::data(
+            "the header comes again with its columns in another order; give the files one by one instead of joining them",
+        ))
     }
 
     /// Two stray quotes make one valid row of all the lines between them. Fails if that has plainly
@@ -289,18 +285,11 @@ impl Layout {
 /// A file's first rows in one dialect, and the offset that they follow.
 type Candidate = (Dialect, Vec<HeadRow>, usize);
 
-/// The cells that come before the slots.
-pub(super) fn prefix_cells(schema: &Schema) -> usize {
-    schema.desc.prefixes().into_iter().map(usize::from).sum()
-}
-
 fn match_names(schema: &Schema, names: &[String]) -> Result<Vec<Option<usize>>, Mismatch> {
-    let prefixes = prefix_cells(schema);
+    let prefixes = schema.desc.prefix_count();
     if names.len() < prefixes {
-        return Err(Mismatch {
-            found: 0,
-            problem: "the header has no room for the ins_id, content and logkey".to_owned(),
-        });
+        let problem = "the header has no room for the ins_id, content and logkey".to_owned();
+        return Err(Mismatch { found: 0, problem });
     }
     Headings { names, source: "the header", prefixes, is_list: &|_| false }.place(schema)
 }
@@ -310,7 +299,7 @@ fn has_number(row: &HeadRow) -> bool {
 }
 
 /// Whether a row above `header` is more than a title.
-pub(crate) fn looks_like_data(row: &HeadRow, header: &HeadRow) -> bool {
+fn looks_like_data(row: &HeadRow, header: &HeadRow) -> bool {
     let values = row.cells.iter().filter(|cell| !cell.is_empty()).count();
     row.cells.len() >= header.filled() && 2 * values > header.filled() && has_number(row)
 }

@@ -10,7 +10,7 @@ use wide::u8x16;
 pub(crate) use self::dialect::UNCLOSED_QUOTE;
 use self::grid::Grid;
 pub(crate) use self::layout::Layout;
-use self::layout::{prefix_cells, separator_hint};
+use self::layout::separator_hint;
 use super::TILE;
 use super::numbers::{Floats, Ids, SimdBackoff};
 use crate::error::{RowError, quote};
@@ -75,10 +75,8 @@ impl<'a> Row<'a> {
         let shape = &self.layout.shape;
         if shape.leading {
             if !self.cell(0).is_empty() {
-                return Err(RowError::new(
-                    "expected an empty first cell, as in the first rows",
-                    quote(self.cell(0)),
-                ));
+                let reason = "expected an empty first cell, as in the first rows";
+                return Err(RowError::new(reason, quote(self.cell(0))));
             }
             self.starts = &self.starts[1..];
         }
@@ -93,7 +91,7 @@ impl<'a> Row<'a> {
             !schema.desc.header && raw.span.line == 1 + schema.desc.skip_lines as u64;
         let title_hint = may_be_a_title.then(|| "dataset.skip_lines leaves out a title".to_owned());
         let hint = separator_hint(schema, raw.padded(0)).or(title_hint).unwrap_or_default();
-        Err(RowError::new(format!("expected {most} cells, as {source}"), count).hint(hint))
+        Err(RowError::new(format!("expected {most} cells, as {source}"), count).hint(&hint))
     }
 }
 
@@ -131,7 +129,7 @@ pub(super) fn parse_tile(
     let (rows, first_row) = (&rows[..raw.len()], batch.rows() - raw.len());
 
     let [ins_id, content, logkey] = schema.desc.prefixes();
-    let ins_id_cell = if logkey { prefix_cells(schema) - 1 } else { 0 };
+    let ins_id_cell = if logkey { schema.desc.prefix_count() - 1 } else { 0 };
     for (texts, present, cell) in [
         (&mut batch.ins_ids, ins_id || logkey, ins_id_cell),
         (&mut batch.contents, content, ins_id.into()),

@@ -3,7 +3,7 @@
 use crate::error::{RowError, quote};
 use crate::parse::numbers::{Ids, NumberKind};
 use crate::schema::Field;
-use crate::text::{WINDOW, parse_id};
+use crate::text::{WINDOW, parse_unsigned};
 
 /// The unparsed rest of a row, and the `WINDOW` bytes that follow the row. So a whole window
 /// fits exactly as long as the row's end has not been passed.
@@ -53,9 +53,7 @@ impl<'a> Line<'a> {
             Some(count) => count,
             None => {
                 let token = self.token();
-                parse_id(token)
-                    .filter(|_| !token.starts_with(b"-"))
-                    .ok_or_else(|| field.expected("its count of values", token))?
+                parse_unsigned(token).ok_or_else(|| field.expected("its count of values", token))?
             }
         };
         if count > 0 || !field.has_default() {

@@ -89,8 +89,7 @@ pub(crate) fn lacks_optional(schema: &Schema, row: &[u8]) -> bool {
         tokens.by_ref().take(count as usize).for_each(drop);
         slots += 1;
     }
-    let prefixes = schema.desc.prefixes().into_iter().filter(|has| *has).count();
-    slots == prefixes + schema.present(true).filter(|(_, is_there)| *is_there).count()
+    slots == schema.desc.prefix_count() + schema.present(true).filter(|(_, it)| *it).count()
 }
 
 /// The unparsed rest of each row of a tile, as places in one text.

@@ -56,7 +56,7 @@ impl Column {
         let decimals = |unscaled: Vec<i128>| {
             Values::Text(unscaled.into_iter().map(|n| decimal(n, leaf.type_scale())).collect())
         };
-        let ticks = Ticks::of(leaf).filter(|_| canonical);
+        let ticks = if canonical { Ticks::of(leaf) } else { None };
         let integers = |signed: Vec<i64>, mask: u64| match (kind, ticks) {
             (_, Some(ticks)) => {
                 Values::Text(signed.into_iter().map(|count| ticks.spell(count.into())).collect())
@@ -255,10 +255,8 @@ impl Levels<'_> {
     }
 
     fn damaged(&self) -> ParquetError {
-        ParquetError::General(format!(
-            "column {} lacks rows that the file says it has",
-            self.leaf.path()
-        ))
+        let column = self.leaf.path();
+        ParquetError::General(format!("column {column} lacks rows that the file says it has"))
     }
 }
 
@@ -266,11 +264,8 @@ fn decimal(unscaled: i128, scale: i32) -> ByteArray {
     let scale = scale.clamp(0, 80) as usize;
     let digits = format!("{:0width$}", unscaled.unsigned_abs(), width = scale + 1);
     let (whole, fraction) = digits.split_at(digits.len() - scale);
-    let text = format!(
-        "{}{whole}.{}",
-        if unscaled < 0 { "-" } else { "" },
-        fraction.trim_end_matches('0')
-    );
+    let sign = if unscaled < 0 { "-" } else { "" };
+    let text = format!("{sign}{whole}.{}", fraction.trim_end_matches('0'));
     text.trim_end_matches('.').into()
 }
 

@@ -12,7 +12,7 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
 use super::{Column, Columns, Scalar, names};
-use crate::parse::block::{Block, BufferPool, Buffers, Content, Span};
+use crate::parse::block::{Block, BufferPool, Content, Span};
 use crate::parse::headings::Headings;
 use crate::schema::{Kind, Schema};
 
@@ -36,13 +36,15 @@ struct Projection {
     dense_width: Option<usize>,
 }
 
+type LeafReader = (ColumnReader, ColumnDescPtr);
+
 pub(crate) struct ParquetFile {
     reader: SerializedFileReader<File>,
     /// By field.
     projections: Vec<Projection>,
     next_group: usize,
     /// The readers of the current row group, as `projections` lists them, and its rows that are left.
-    group: Vec<Vec<(ColumnReader, ColumnDescPtr)>>,
+    group: Vec<Vec<LeafReader>>,
     rows_left: usize,
     rows_done: u64,
     block_rows: usize,
@@ -87,7 +89,7 @@ impl ParquetFile {
             Headings { names: &names, source: "the file", prefixes: 0, is_list: &is_list };
         let starts = headings.place(schema).map_err(|mismatch| Error::data(mismatch.problem))?;
         let projections = schema.fields.iter().zip(starts).map(|(field, start)| {
-            let Some(start) = start.filter(|_| field.is_used()) else {
+            let (Some(start), true) = (start, field.is_used()) else {
                 return Projection::default();
             };
             let is_vector = is_vector(start);
@@ -96,7 +98,7 @@ impl ParquetFile {
                 leaves: start..start + width,
                 is_canonical: field.is_canonical,
                 is_vector,
-                dense_width: field.width.filter(|_| field.kind == Kind::Float),
+                dense_width: if field.kind == Kind::Float { field.width } else { None },
             }
         });
         let projections = projections.collect();
@@ -150,11 +152,7 @@ impl ParquetFile {
             Projection { leaves: leaf.map_or(0..0, |leaf| leaf..leaf + 1), ..Projection::default() }
         });
         let mut file = Self { block_rows: BLOCK_ROWS.end, projections: leaves.into(), ..self };
-        let text = |value: Scalar<'_>| {
-            let mut text = Vec::new();
-            value.write(&mut text);
-            String::from_utf8_lossy(&text).into_owned()
-        };
+        let text = |value: Scalar<'_>| String::from_utf8_lossy(&value.to_text()).into_owned();
         while let Some((Columns(all), rows)) = guarded(|| file.decode())? {
             for row in 0..rows {
                 take(std::array::from_fn(|index| {
@@ -173,34 +171,21 @@ impl ParquetFile {
     pub fn next_block(&mut self, file: u32, pool: &BufferPool) -> Result<Option<Block>> {
         let Some((columns, rows)) = guarded(|| self.decode())? else {
             let promised = self.reader.metadata().file_metadata().num_rows();
-            let whole = self.rows_done.cast_signed() == promised;
-            return if whole {
-                Ok(None)
-            } else {
-                Err(damaged(format!("it has {} of its {promised} rows", self.rows_done)))
-            };
+            if self.rows_done.cast_signed() != promised {
+                return Err(damaged(format!("it has {} of its {promised} rows", self.rows_done)));
+            }
+            return Ok(None);
         };
         let size: usize = columns.0.iter().flatten().map(Column::size).sum();
         self.block_rows =
             (rows * BLOCK_BYTES / size.max(1)).clamp(BLOCK_ROWS.start, BLOCK_ROWS.end);
-        let spans = (0..rows as u32).zip(self.rows_done + 1..).map(|(start, line)| Span {
-            start,
-            end: start,
-            line,
-        });
-        let mut buffers: Buffers = pool.take();
-        buffers.rows.extend(spans);
+        let (mut buffers, pool) = (pool.take(), pool.clone());
+        let spans = (0..rows as u32).zip(self.rows_done + 1..);
+        buffers.rows.extend(spans.map(|(start, line)| Span { start, end: start, line }));
         self.rows_done += rows as u64;
         let position = (self.rows_done as f64 * self.bytes_per_row) as u64;
-        Ok(Some(Block {
-            flushes: false,
-            buffers,
-            content: Content::Columns(columns),
-            file,
-            size,
-            position,
-            pool: pool.clone(),
-        }))
+        let content = Content::Columns(columns);
+        Ok(Some(Block { buffers, content, file, size, position, flushes: false, pool }))
     }
 
     fn decode(&mut self) -> parquet::errors::Result<Option<(Columns, usize)>> {
@@ -218,17 +203,19 @@ impl ParquetFile {
         }
         let rows = self.block_rows.min(self.rows_left);
         self.rows_left -= rows;
-        let columns = self.group.iter_mut().zip(&self.projections).map(|(readers, projections)| {
-            let leaves = readers
-                .iter_mut()
-                .map(|(reader, leaf)| Column::read(reader, leaf, rows, projections.is_canonical));
-            let leaves = leaves.collect::<parquet::errors::Result<Vec<_>>>()?;
-            match projections.is_vector {
-                true => Ok(vec![Column::vector(&leaves, rows, projections.dense_width)?]),
-                false => Ok(leaves),
-            }
-        });
-        Ok(Some((Columns(columns.collect::<parquet::errors::Result<_>>()?), rows)))
+        let mut fields = Vec::new();
+        for (readers, projection) in self.group.iter_mut().zip(&self.projections) {
+            let Projection { is_canonical, is_vector, dense_width, .. } = *projection;
+            let read =
+                |(reader, leaf): &mut LeafReader| Column::read(reader, leaf, rows, is_canonical);
+            let leaves = readers.iter_mut().map(read).collect::<Result<Vec<_>, _>>()?;
+            fields.push(if is_vector {
+                vec![Column::vector(&leaves, rows, dense_width)?]
+            } else {
+                leaves
+            });
+        }
+        Ok(Some((Columns(fields), rows)))
     }
 
     fn leaves(&self) -> &SchemaDescriptor {

@@ -41,6 +41,12 @@ fn write_values(columns: &[Column], row: usize, text: &mut Vec<u8>) {
 }
 
 impl Scalar<'_> {
+    pub fn to_text(self) -> Vec<u8> {
+        let mut text = Vec::new();
+        self.write(&mut text);
+        text
+    }
+
     /// As a text file would have it, so that both give the same model.
     pub fn write(self, text: &mut Vec<u8>) {
         // Writing to a vector cannot fail.
@@ -50,11 +56,9 @@ impl Scalar<'_> {
             Self::Signed(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
             Self::Unsigned(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
             // Beyond these a float has lost an id's last digits, which this spelling shows.
-            Self::Single(x) if x.is_finite() && x.abs() > 16_777_216.0 => {
-                write_exponent(text, &format!("{x:e}"))
-            }
+            Self::Single(x) if x.is_finite() && x.abs() > 16_777_216.0 => write_exponent(text, x),
             Self::Double(x) if x.is_finite() && x.abs() > 9_007_199_254_740_992.0 => {
-                write_exponent(text, &format!("{x:e}"))
+                write_exponent(text, x)
             }
             Self::Single(x) => write!(text, "{x}"),
             Self::Double(x) => write!(text, "{x}"),
@@ -63,8 +67,8 @@ impl Scalar<'_> {
     }
 }
 
-fn write_exponent(text: &mut Vec<u8>, number: &str) -> std::io::Result<()> {
-    text.write_all(number.replace('e', "e+").as_bytes())
+fn write_exponent(text: &mut Vec<u8>, x: impl std::fmt::LowerExp) -> std::io::Result<()> {
+    text.write_all(format!("{x:e}").replace('e', "e+").as_bytes())
 }
 
 /// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
@@ -156,10 +160,13 @@ fn push(
     text: &mut Vec<u8>,
     columns: &mut [Tensor],
 ) -> Result<(), RowError> {
-    let float = |x: f32| match field.read_number(x).filter(|_| !x.is_nan()) {
-        // Where a number has no place, NaN is how data frames say that a value is missing.
-        None if x.is_nan() && (field.kind != Kind::Float || field.has_default()) => Some(None),
-        value => value.map(Some),
+    let float = |x: f32| {
+        if x.is_nan() {
+            // Data frames write NaN for a missing value. Only a float without a default keeps it.
+            (field.kind != Kind::Float || field.has_default()).then_some(None)
+        } else {
+            field.read_number(x).map(Some)
+        }
     };
     let direct = match (value, &field.kind) {
         (Scalar::Null, _) if field.separator.is_some() => return Ok(()),

@@ -41,13 +41,13 @@ impl Ticks {
     /// A count that is beyond the calendar stays a number.
     pub fn spell(self, count: i128) -> ByteArray {
         let nanos = count * self.nanos;
-        let time = i64::try_from(nanos.div_euclid(NANOS))
-            .ok()
-            .and_then(|seconds| DateTime::from_timestamp(seconds, nanos.rem_euclid(NANOS) as u32));
-        let typed = time.map(|time| match self.since_midnight {
-            true => TypedValue::TimeOfDay(time.time()),
-            false => TypedValue::Instant(time.naive_utc()),
-        });
+        let seconds = i64::try_from(nanos.div_euclid(NANOS)).ok();
+        let time =
+            seconds.and_then(|it| DateTime::from_timestamp(it, nanos.rem_euclid(NANOS) as u32));
+        let typed = match time {
+            Some(time) if self.since_midnight => Some(TypedValue::TimeOfDay(time.time())),
+            time => time.map(|time| TypedValue::Instant(time.naive_utc())),
+        };
         typed.map_or_else(|| count.to_string(), TypedValue::spelt).into_bytes().into()
     }
 }

@@ -164,6 +164,11 @@ impl DatasetDesc {
         [self.ins_id == TextColumn::Prefix, self.content == TextColumn::Prefix, self.logkey]
     }
 
+    /// How many of those there are.
+    pub(crate) fn prefix_count(&self) -> usize {
+        self.prefixes().into_iter().map(usize::from).sum()
+    }
+
     /// Only what says how rows are laid out, and not where they are or how they are read.
     #[doc(hidden)]
     pub fn layout(&self) -> Self {
@@ -213,6 +218,11 @@ impl Format {
             Self::Tsv => Some(b'\t'),
             _ => None,
         }
+    }
+
+    /// Whether a row is a fixed list of columns.
+    pub(crate) fn is_tabular(self) -> bool {
+        matches!(self, Self::Csv | Self::Tsv | Self::Parquet)
     }
 
     /// Whether slots are found by number, after a label.

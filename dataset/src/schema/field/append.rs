@@ -59,7 +59,8 @@ impl Field {
 
     /// Appends the value that `text` spells, with its weight if the slot has weights.
     pub fn push_text(&self, text: &[u8], columns: &mut [Tensor]) -> Result<(), RowError> {
-        let (text, weight) = match self.weighted.then(|| memchr::memrchr(b':', text)).flatten() {
+        let colon = if self.weighted { memchr::memrchr(b':', text) } else { None };
+        let (text, weight) = match colon {
             Some(colon) => (&text[..colon], self.weight(&text[colon + 1..])?),
             None => (text, 1.0),
         };

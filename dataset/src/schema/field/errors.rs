@@ -31,33 +31,33 @@ impl Field {
                 && fast_float2::parse(text).is_ok_and(|x: f64| x >= EXACT_IN_A_FLOAT as f64));
         let is_list = text.iter().any(|byte| b"| ,;".contains(byte))
             && text.iter().all(|byte| b"0123456789| ,;[]".contains(byte));
-        let id = "an id, a whole number below 2^64".to_owned();
+        let id = "an id, a whole number below 2^64";
         let (what, hint) = match &self.kind {
-            Kind::Category { .. } => ("a category".to_owned(), ROUNDED_ID),
+            Kind::Category { .. } => ("a category", ROUNDED_ID),
             Kind::Id if was_float => (id, ROUNDED_ID),
             Kind::Id if is_list => {
                 (id, "for several values in a cell, give the slot a `separator`")
             }
             Kind::Id => (id, "for any text, use type = \"category\""),
             Kind::Label(texts) if texts.positive.is_empty() => (
-                "a label".to_owned(),
+                "a label",
                 "1, 0, -1, true or false; list other texts in `positive` and `negative`",
             ),
-            Kind::Label(texts) => (
-                format!("one of the labels {:?}", [&texts.positive[..], &texts.negative].concat()),
-                "",
-            ),
+            Kind::Label(texts) => {
+                let listed = [&texts.positive[..], &texts.negative].concat();
+                return self.expected(&format!("one of the labels {listed:?}"), text);
+            }
             _ if TypedValue::parse(text).and_then(TypedValue::seconds).is_some() => (
-                "a number".to_owned(),
+                "a number",
                 "with spelling = \"canonical\", a date or a time counts as its seconds",
             ),
             _ if has_decimal_comma(text) => (
-                "a number".to_owned(),
+                "a number",
                 "if that is a decimal comma, set dataset.decimal_comma = true; thousands take no mark",
             ),
-            _ => ("a number".to_owned(), ""),
+            _ => ("a number", ""),
         };
-        self.expected(&what, text).hint(hint)
+        self.expected(what, text).hint(hint)
     }
 
     #[cold]

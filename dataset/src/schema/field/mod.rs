@@ -105,24 +105,24 @@ impl Field {
         desc: &DatasetDesc,
     ) -> Result<Self> {
         let seed = xxh3_64(slot.namespace.as_deref().unwrap_or(name).as_bytes());
+        let labels =
+            LabelTexts { positive: slot.positive.clone(), negative: slot.negative.clone() };
         let kind = match (slot.kind, slot.log_buckets) {
             (SlotType::Id, _) => Kind::Id,
             (SlotType::Float | SlotType::Weight, _) => Kind::Float,
             (SlotType::Category, None) => Kind::Category { seed },
             (SlotType::Category, Some(per_doubling)) => Kind::Buckets { seed, per_doubling },
-            (SlotType::Label, _) => Kind::Label(Box::new(LabelTexts {
-                positive: slot.positive.clone(),
-                negative: slot.negative.clone(),
-            })),
+            (SlotType::Label, _) => Kind::Label(Box::new(labels)),
             (SlotType::Skip, _) => Kind::Skip,
         };
         let takes_weights = matches!(kind, Kind::Id | Kind::Category { .. }) && width.is_none();
         let weighted = slot.weighted.unwrap_or(takes_weights && desc.format.is_numbered());
+        let warned = Arc::new(Once::new());
         let if_missing = match (slot.kind, width) {
             (SlotType::Label, _) => IfMissing::Refuse,
-            (SlotType::Skip, _) | (_, None) => IfMissing::Omit(Arc::new(Once::new())),
-            (SlotType::Float, _) => IfMissing::Assume(0.0, Arc::new(Once::new())),
-            (SlotType::Weight, _) => IfMissing::Assume(1.0, Arc::new(Once::new())),
+            (SlotType::Skip, _) | (_, None) => IfMissing::Omit(warned),
+            (SlotType::Float, _) => IfMissing::Assume(0.0, warned),
+            (SlotType::Weight, _) => IfMissing::Assume(1.0, warned),
             (SlotType::Id | SlotType::Category, _) => IfMissing::Refuse,
         };
         let mut field = Self {
@@ -172,7 +172,7 @@ impl Field {
 
     /// The columns of a table that it takes, unless one of them holds lists.
     pub fn cells(&self) -> usize {
-        self.width.filter(|_| self.separator.is_none()).unwrap_or(1)
+        if self.separator.is_some() { 1 } else { self.width.unwrap_or(1) }
     }
 
     /// Whether any text, even a number, may mean a missing value.

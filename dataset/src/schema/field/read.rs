@@ -59,8 +59,10 @@ impl Field {
     }
 
     fn parse_number(&self, text: &[u8]) -> Option<f32> {
-        let seconds = || TypedValue::parse(text).filter(|_| self.is_canonical)?.seconds();
-        text::parse_float(text).or_else(|| seconds().map(|seconds| seconds as f32))
+        match text::parse_float(text) {
+            None if self.is_canonical => Some(TypedValue::parse(text)?.seconds()? as f32),
+            number => number,
+        }
     }
 
     /// The value of a number, in the kinds of slot that hold any number.

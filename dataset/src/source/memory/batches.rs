@@ -45,9 +45,9 @@ impl Packer<'_> {
     fn batch(&mut self, batch: &Batch) {
         self.word(batch.origins.chunk_by(follows).count() as u64);
         for run in batch.origins.chunk_by(follows) {
-            [run[0].file.into(), run[0].line, run[0].number, run.len() as u64]
-                .into_iter()
-                .for_each(|word| self.word(word));
+            for word in [run[0].file.into(), run[0].line, run[0].number, run.len() as u64] {
+                self.word(word);
+            }
         }
         for texts in [&batch.ins_ids, &batch.contents] {
             self.array(&texts.bytes);
@@ -112,11 +112,8 @@ impl<'a> Unpacker<'a> {
     fn batch(&mut self, batch: &mut Batch) {
         for _ in 0..self.word() {
             let (file, line, number) = (self.word() as u32, self.word(), self.word());
-            batch.origins.extend((0..self.word()).map(|row| Origin {
-                file,
-                line: line + row,
-                number: number + row,
-            }));
+            let origin = |row| Origin { file, line: line + row, number: number + row };
+            batch.origins.extend((0..self.word()).map(origin));
         }
         for texts in [&mut batch.ins_ids, &mut batch.contents] {
             texts.bytes.extend_from_slice(self.array());

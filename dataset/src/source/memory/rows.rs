@@ -153,10 +153,11 @@ pub(super) fn unpack<'a>(
         batch.origins.extend(own.iter_mut().zip(numbers).map(|(row, number)| row.origin(number)));
         let texts: [&mut Texts; 2] = [&mut batch.ins_ids, &mut batch.contents];
         for (texts, wanted) in texts.into_iter().zip(wanted.texts) {
-            own.iter_mut()
-                .map(|row| row.next(1).0)
-                .filter(|_| wanted)
-                .for_each(|text| texts.push(text));
+            for (text, _) in own.iter_mut().map(|row| row.next(1)) {
+                if wanted {
+                    texts.push(text);
+                }
+            }
         }
         donors.iter_mut().for_each(|row| _ = (row.origin(0), row.next(1), row.next(1)));
         for (index, column) in batch.columns.iter_mut().enumerate() {

@@ -24,13 +24,15 @@ pub(crate) struct BlockReader {
     pub rereads: bool,
     /// Completed once title lines have been mentioned.
     pub titles_warned: Arc<Once>,
+    pub buffers: BufferPool,
 }
 
 impl BlockReader {
     /// A reader of all rows, for files that are read only once.
     pub fn new(schema: Arc<Schema>, files: Arc<[DataFile]>, storage: &StorageDesc) -> Self {
         let (storage, titles_warned) = (storage.clone(), Arc::new(Once::new()));
-        Self { schema, files, storage, part: Part::All, rereads: false, titles_warned }
+        let buffers = BufferPool::default();
+        Self { schema, files, storage, part: Part::All, rereads: false, titles_warned, buffers }
     }
 
     pub fn open(&self, index: usize, cancel: &Cancel) -> Result<Input> {
@@ -41,7 +43,6 @@ impl BlockReader {
     pub(super) fn read_part(
         &self,
         index: usize,
-        pool: &BufferPool,
         stop: &Cancel,
         send: impl Fn(Block, u64) -> Result<bool>,
     ) -> Result<()> {
@@ -54,7 +55,7 @@ impl BlockReader {
         let input = input.map_err(|error| error.context(format!("cannot read {file}")))?;
         let input = input.prompt(self.schema.is_scored && !self.schema.desc.in_memory);
         let (mut numbers, mut position) = (0.., 0);
-        self.read_file(index, input, pool, |mut block| {
+        self.read_file(index, input, |mut block| {
             if self.part != Part::All {
                 let in_part = |row: u64| self.part.has(index as u32, row);
                 block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
@@ -69,10 +70,9 @@ impl BlockReader {
         &self,
         index: usize,
         mut input: Input,
-        pool: &BufferPool,
         mut take: impl FnMut(Block) -> Result<bool>,
     ) -> Result<()> {
-        let (schema, file) = (&*self.schema, &self.files[index]);
+        let (schema, file, pool) = (&*self.schema, &self.files[index], &self.buffers);
         let cannot_read = |error: Error| error.context(format!("cannot read {file}"));
         if schema.desc.format == Format::Parquet {
             // Hive and Spark leave such files for tasks that had no rows.
@@ -91,24 +91,24 @@ impl BlockReader {
         };
         let text = TextReader::new(input).map_err(cannot_read)?;
         let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
-        if let titles @ 1.. =
-            splitter.skip_head().map_err(|error| at_line(error, splitter.builder.line))?
-        {
+        let titles = splitter.skip_head().map_err(|error| at_line(error, splitter.builder.line))?;
+        if titles > 0 {
             self.titles_warned.call_once(|| {
                 tracing::warn!("{file} has {titles} line(s) above its header, which are left out")
             });
         }
-        let mut is_first = true;
+        let mut threads = split_threads(&schema.desc, schema.readers());
         while let Some(block) =
             splitter.next_block().map_err(|error| at_line(error, splitter.builder.line))?
-            && take(block)?
-            && (!std::mem::take(&mut is_first)
-                || split_in_parallel(
-                    &mut splitter,
-                    split_threads(&schema.desc, schema.readers()),
-                    &mut take,
-                )?)
-        {}
+        {
+            // Several threads get one try, after the first block.
+            let threads = std::mem::take(&mut threads);
+            if !take(block)?
+                || (threads > 1 && !split_in_parallel(&mut splitter, threads, &mut take)?)
+            {
+                break;
+            }
+        }
         Ok(())
     }
 }

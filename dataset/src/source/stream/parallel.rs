@@ -35,10 +35,15 @@ pub(super) fn split_in_parallel(
     threads: usize,
     take: &mut impl FnMut(Block) -> Result<bool>,
 ) -> Result<bool> {
-    let Some((file, first)) = splitter.plain_rest() else { return Ok(true) };
+    // All threads must agree on what the first row decides, so that row has to be known.
+    let (Some((file, first)), Some(_)) =
+        (splitter.text.seekable_rest(), splitter.builder.lacks_optional)
+    else {
+        return Ok(true);
+    };
     // The last stretch needs bytes to read beyond it.
     let chunks = (file.metadata()?.len().saturating_sub(first) / CHUNK as u64).saturating_sub(1);
-    if threads < 2 || chunks < threads as u64 {
+    if chunks < threads as u64 {
         return Ok(true);
     }
     let (builder, mut offset, mut line) = (&splitter.builder, first, splitter.builder.line);
@@ -65,7 +70,9 @@ pub(super) fn split_in_parallel(
         }
         Ok::<_, oxteam_base::Error>(true)
     })?;
-    splitter.move_to(offset, line).map(|()| goes_on)
+    splitter.text.carried.clear();
+    splitter.builder.line = line;
+    splitter.text.input.move_to(offset).map(|()| goes_on)
 }
 
 /// The rows that start in the stretch at `from`, with their lines counted from 0, and all its lines.

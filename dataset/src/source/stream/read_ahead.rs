@@ -10,7 +10,7 @@ use oxteam_base::{Cancel, Error, Result, Threads};
 
 use super::BlockReader;
 use super::parallel::split_threads;
-use crate::parse::block::{Block, BufferPool, FULL_BLOCK};
+use crate::parse::block::{Block, FULL_BLOCK};
 use crate::schema::DatasetDesc;
 
 const BLOCKS_AHEAD: usize = 8;
@@ -65,7 +65,7 @@ impl ReadAhead {
         threads: &mut Threads,
         stop: &Cancel,
     ) -> Result<Self> {
-        let (reader, pool) = (Arc::new(reader), BufferPool::default());
+        let reader = Arc::new(reader);
         let desc = &reader.schema.desc;
         let mut this = Self {
             queues: Vec::new(),
@@ -83,8 +83,7 @@ impl ReadAhead {
                 (bounded(BLOCKS_AHEAD), bounded(BLOCKS_AHEAD));
             let mine: Vec<usize> = order[queue..].iter().step_by(queues).copied().collect();
             this.queues.push(FileQueue { blocks, files_left: mine.len(), current: None });
-            let (reader, pool, found, stop) =
-                (Arc::clone(&reader), pool.clone(), Arc::clone(&this.found), stop.clone());
+            let (reader, found, stop) = (reader.clone(), this.found.clone(), stop.clone());
             threads.spawn(format!("read-ahead-{queue}"), move || {
                 let post = |message: Message| {
                     Ok(stop.send(&permits, ())?
@@ -95,7 +94,7 @@ impl ReadAhead {
                         found.fetch_add(block.rows().len() as u64, Ordering::Relaxed);
                         post(Ok(Some((block, bytes))))
                     };
-                    let outcome = reader.read_part(file, &pool, &stop, send);
+                    let outcome = reader.read_part(file, &stop, send);
                     // An error keeps its place, so that which is reported does not depend on timing.
                     let failed = outcome.is_err();
                     if !post(outcome.map(|()| None))? || failed {

@@ -78,10 +78,8 @@ impl ShuffleBuffer {
             let places = left.start..left.end.min(left.start + self.batch_size);
             left.start = places.end;
             let Range { start, end } = self.disk_bytes;
-            (
-                (Arc::clone(window), places),
-                start + (end - start) * left.start as f64 / left.end as f64,
-            )
+            let disk_bytes = start + (end - start) * left.start as f64 / left.end as f64;
+            ((Arc::clone(window), places), disk_bytes)
         }))
     }
 

@@ -1,6 +1,5 @@
 //! Cutting a text file into blocks of whole rows.
 
-use std::fs::File;
 use std::sync::Arc;
 
 use oxteam_base::{Error, Result};
@@ -13,7 +12,7 @@ use crate::schema::{Format, Schema};
 use crate::text::BYTE_ORDER_MARK;
 
 pub(crate) struct Splitter<'a> {
-    text: TextReader,
+    pub text: TextReader,
     pub builder: BlockBuilder<'a>,
 }
 
@@ -25,24 +24,16 @@ pub(crate) struct BlockBuilder<'a> {
     pub pool: BufferPool,
     layout: Option<Arc<Layout>>,
     /// The first row decides.
-    lacks_optional: Option<bool>,
+    pub lacks_optional: Option<bool>,
     /// The line that the next row starts on.
     pub line: u64,
 }
 
 impl<'a> Splitter<'a> {
     pub fn new(schema: &'a Schema, text: TextReader, file: u32, pool: BufferPool) -> Self {
-        Self {
-            text,
-            builder: BlockBuilder {
-                schema,
-                file,
-                pool,
-                layout: None,
-                lacks_optional: None,
-                line: 1,
-            },
-        }
+        let builder =
+            BlockBuilder { schema, file, pool, layout: None, lacks_optional: None, line: 1 };
+        Self { text, builder }
     }
 
     /// Reads what stands above the first row. Returns how many of its lines were titles.
@@ -52,7 +43,7 @@ impl<'a> Splitter<'a> {
         if schema.desc.format.separator().is_none() {
             return Ok(0);
         }
-        let head = text.head_of_at_least(1 + usize::from(schema.desc.header))?;
+        let head = text.head(1 + usize::from(schema.desc.header))?;
         let lines_before = |at: usize| memchr::memchr_iter(b'\n', &head[..at]).count() as u64;
         let found = Layout::detect(schema, head).map_err(|(at, error)| {
             *line += lines_before(at);
@@ -62,18 +53,6 @@ impl<'a> Splitter<'a> {
         text.carried.drain(..found.data_start);
         *layout = Some(Arc::new(found.layout));
         Ok(found.titles)
-    }
-
-    /// If the rest can be read in any order: the file, and the offset of its next row.
-    pub fn plain_rest(&self) -> Option<(&File, u64)> {
-        self.text.plain_rest().filter(|_| self.builder.lacks_optional.is_some())
-    }
-
-    /// Goes on with the row at that offset of the [`plain_rest`](Self::plain_rest).
-    pub fn move_to(&mut self, offset: u64, line: u64) -> Result<()> {
-        self.text.carried.clear();
-        self.builder.line = line;
-        self.text.input.move_to(offset)
     }
 
     /// The next block, which may have no rows.
@@ -134,7 +113,7 @@ impl BlockBuilder<'_> {
         rows: &mut Vec<Span>,
     ) -> Result<usize> {
         let layout = self.layout.as_deref();
-        let quoting = layout.map(|layout| layout.dialect).filter(|_| quotes);
+        let quoting = if quotes { layout.map(|layout| layout.dialect) } else { None };
         let has_comments = matches!(self.schema.desc.format, Format::LibSvm | Format::LibFfm);
         loop {
             // Files that were joined have a mark wherever one of them began.
@@ -157,16 +136,13 @@ impl BlockBuilder<'_> {
                     .is_some_and(|first| !(has_comments && *first == b'#')),
             };
             if is_data {
-                rows.push(Span {
-                    start: start as u32,
-                    end: (start + row.len()) as u32,
-                    line: self.line,
-                });
+                let (start, end) = (start as u32, (start + row.len()) as u32);
+                rows.push(Span { start, end, line: self.line });
             }
             let lines = 1 + quoting.map_or(0, |_| memchr::memchr_iter(b'\n', row).count());
-            layout
-                .filter(|_| lines > 1)
-                .map_or(Ok(()), |layout| layout.check_joined(row, lines, self.line))?;
+            if let (Some(layout), 2..) = (layout, lines) {
+                layout.check_joined(row, lines, self.line)?;
+            }
             self.line += lines as u64;
             start += length + 1;
         }

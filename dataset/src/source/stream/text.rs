@@ -33,24 +33,14 @@ impl TextReader {
         if parquet::has_magic(&input.peek(8)?) {
             return Err(Error::data("this is a Parquet file; set dataset.format = \"parquet\""));
         }
-        let (input, carried) = (input.text()?, Vec::new());
-        Ok(Self {
-            input,
-            carried,
-            block_size: FIRST_BLOCK,
-            carriage_returns: None,
-            ended: false,
-            is_idle: false,
-        })
+        let (input, block_size) = (input.text()?, FIRST_BLOCK);
+        let (carried, carriage_returns, ended, is_idle) = Default::default();
+        Ok(Self { input, carried, block_size, carriage_returns, ended, is_idle })
     }
 
-    /// Reads until the carried bytes hold the first lines, and returns those that are whole.
-    pub fn head(&mut self) -> Result<&[u8]> {
-        self.head_of_at_least(1)
-    }
-
-    /// As [`head`](Self::head), which makes do with so many lines if a prompt input is idle.
-    pub(super) fn head_of_at_least(&mut self, least: usize) -> Result<&[u8]> {
+    /// Reads until `carried` holds the file's first lines, and returns those that are whole. It makes
+    /// do with `least` lines if a pipe that should not be waited for has nothing more to give.
+    pub fn head(&mut self, least: usize) -> Result<&[u8]> {
         loop {
             let lines = memchr::memchr_iter(b'\n', &self.carried).take(HEAD_LINES).count();
             let enough = if self.carried.len() < 2 * FULL_BLOCK { HEAD_LINES } else { 1 };
@@ -79,9 +69,7 @@ impl TextReader {
         let wanted = self.block_size.max(2 * carried).min(MAX_ROW + 1);
         self.block_size = FULL_BLOCK.min(2 * self.block_size);
         if let Some(more @ 1..) = (wanted + 1 + PADDING).checked_sub(bytes.len()) {
-            bytes
-                .try_reserve_exact(more)
-                .map_err(|error| Error::from(std::io::Error::from(error)))?;
+            bytes.try_reserve_exact(more).map_err(std::io::Error::from)?;
             bytes.resize(bytes.len() + more, 0);
         }
         let mut filled = carried;
@@ -107,17 +95,16 @@ impl TextReader {
     }
 
     /// If the rest can be read in any order: the file, and the offset of the first carried byte.
-    pub(super) fn plain_rest(&self) -> Option<(&File, u64)> {
-        let file =
-            self.input.plain().filter(|_| self.carriage_returns == Some(false) && !self.ended)?;
-        Some((file, self.input.position() - self.carried.len() as u64))
+    pub(super) fn seekable_rest(&self) -> Option<(&File, u64)> {
+        let (file, is_usual) = (self.input.plain()?, self.carriage_returns == Some(false));
+        (is_usual && !self.ended).then(|| (file, self.input.position() - self.carried.len() as u64))
     }
 
     /// Drops up to `count` lines, and returns how many there were.
     pub fn skip_lines(&mut self, count: usize) -> Result<usize> {
         let mut skipped = 0;
         while skipped < count
-            && let ends = memchr::memchr_iter(b'\n', self.head()?).take(count - skipped)
+            && let ends = memchr::memchr_iter(b'\n', self.head(1)?).take(count - skipped)
             && let Some((last, end)) = ends.enumerate().last()
         {
             self.carried.drain(..=end);
