@@ -2,12 +2,18 @@
 
 mod desc;
 mod device;
-mod exec;
-mod graph;
-mod models;
-mod ops;
+
 mod params;
+
+mod graph;
+
+mod ops;
+
 mod passes;
+
+mod exec;
+
+mod models;
 
 pub use desc::{
     LayerDesc, MetricDesc, MetricOp, ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType,

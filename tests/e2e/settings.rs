@@ -46,6 +46,11 @@ fn a_key_that_does_nothing_is_named() {
     let preset = with_preset().train(&["model.settings.experts=2", "model.settings.dim=2"]);
     assert_eq!(preset.stderr.matches("no effect").count(), 1);
     assert_says(&preset.stderr, &["model.settings.experts has no effect"]);
+    // `classes` alone makes the task multiclass, and one loss has no weight.
+    let one_label = ["model.settings.classes=2", "model.settings.loss_weights=[2]"];
+    let preset = with_preset().train(&one_label);
+    assert_eq!(preset.stderr.matches("no effect").count(), 1, "{}", preset.stderr);
+    assert_says(&preset.stderr, &["model.settings.loss_weights has no effect"]);
 }
 
 #[test]

@@ -59,7 +59,8 @@ impl ModelDesc {
         self
     }
 
-    /// Only what these outputs need, with no loss or metrics, and the names of all that it reads.
+    /// The part of the model that these outputs need, with no loss or metrics, and the names of all
+    /// the slots and layers that it uses.
     #[doc(hidden)]
     pub fn pruned(&self, outputs: &[String]) -> Result<(Self, HashSet<String>)> {
         let expand =
@@ -81,7 +82,7 @@ impl ModelDesc {
         );
         let mut model = Self { outputs: outputs.to_vec(), layers, ..Self::default() };
         for TableDesc { name, dim, rows, init_range, .. } in self.tables.iter().cloned() {
-            // Of its upkeep, scoring needs at most that it has counts.
+            // Scoring neither admits nor evicts, but a layer may read the counts.
             let min_count = model.reads_table(&counts_name(&name)).then_some(1);
             if min_count.is_some() || model.reads_table(&name) {
                 model.tables.push(TableDesc {

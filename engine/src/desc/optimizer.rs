@@ -32,14 +32,14 @@ pub enum OptimizerType {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Schedule {
-    /// It stays.
+    /// The rate stays the same.
     #[default]
     Constant,
-    /// Along a line, over `decay_steps`, to the share `decay_to`.
+    /// It falls linearly over `decay_steps`, to the share `decay_to`.
     Linear,
-    /// Along half a cosine, likewise.
+    /// It falls along half a cosine over `decay_steps`, to the share `decay_to`.
     Cosine,
-    /// By the factor `decay_to` in every `decay_steps`, without end.
+    /// It falls by the factor `decay_to` in every `decay_steps`, without end.
     Exponential,
 }
 
@@ -55,7 +55,7 @@ impl OptimizerOverride {
     /// Sets a key, as in `.with("type", "ftrl").with("learning_rate", 0.1)`.
     #[must_use]
     pub fn with(mut self, key: impl Into<String>, value: impl Serialize) -> Self {
-        // No key takes a list, so the model is refused with the key's name.
+        // A value that TOML cannot hold becomes a list. No key takes one, so the error names the key.
         let value = toml::Value::try_from(value).unwrap_or(toml::Value::Array(Vec::new()));
         self.0.insert(key.into(), value);
         self
@@ -97,22 +97,22 @@ pub struct OptimizerDesc {
     pub l2: Option<f64>,
     /// Each update first takes the share `learning_rate × weight_decay` off the weights that it changes (0).
     pub weight_decay: Option<f64>,
-    /// Each element of a gradient is cut to plus or minus this.
+    /// Each element of a gradient is clipped to plus or minus this.
     pub clip_value: Option<f64>,
     /// The gradient of each of the layers' parameters is scaled down to at most this length.
     pub clip_norm: Option<f64>,
-    /// The learning rate rises along a line over so many updates (0).
+    /// The learning rate rises linearly over this many updates at the start (0).
     pub warmup_steps: Option<u64>,
-    /// How it falls after that.
+    /// How the learning rate falls after the warm-up (constant).
     pub schedule: Option<Schedule>,
-    /// The updates that the fall takes.
+    /// The number of updates over which the schedule lowers the rate.
     pub decay_steps: Option<u64>,
-    /// The share of the rate that is left after them (0.1).
+    /// The share of the rate that is left after `decay_steps` (0.1).
     pub decay_to: Option<f64>,
     /// Tables, layers and parameters that training leaves as they are.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub frozen: Vec<String>,
-    /// Other keys for the table, layer or parameter of each name.
+    /// Keys that differ for one table, layer or parameter, by its name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub overrides: BTreeMap<String, OptimizerOverride>,
 }
@@ -204,7 +204,7 @@ impl OptimizerDesc {
         })
     }
 
-    /// With those keys in place of its own.
+    /// A copy with an override's keys in place of its own.
     pub(crate) fn changed_by(&self, OptimizerOverride(keys): &OptimizerOverride) -> Result<Self> {
         for key in ["frozen", "overrides"] {
             require(!keys.contains_key(key), key, "belongs to [optimizer] itself")?;

@@ -22,9 +22,9 @@ pub enum Preset {
     Deepfm,
     /// Cross layers beside hidden ones.
     Dcnv2,
-    /// Hidden layers over the dot products of the slots' vectors and one that the floats make.
+    /// Hidden layers over the pairwise dot products of the slots' vectors and a vector from the floats.
     Dlrm,
-    /// `dnn`, with a history of items summed by how much each has to do with the target.
+    /// `dnn`, with attention from the target item over a history of items.
     Din,
     /// Several labels, each with its own mixture of shared experts.
     Mmoe,
@@ -55,15 +55,15 @@ pub struct PresetSettings {
     pub inputs: Vec<String>,
     /// The slots to predict; by default the first of type `label`, and for `mmoe` all of them.
     pub labels: Vec<String>,
-    /// One for all labels, or one for each (binary).
+    /// The kind of each label, or one kind for all (binary, or multiclass if `classes` is set).
     pub tasks: Vec<PresetTask>,
-    /// What each label's loss counts in their sum (1).
+    /// With several labels, the weight of each one's loss in the total (1).
     pub loss_weights: Vec<f64>,
-    /// Of a `multiclass` label.
+    /// The number of classes of a `multiclass` label.
     pub classes: Option<usize>,
-    /// Of a `regression` label: about its mean (0).
+    /// The approximate mean of a `regression` label (0).
     pub mean: Option<f64>,
-    /// And about its standard deviation (1).
+    /// The approximate standard deviation of a `regression` label (1).
     pub deviation: Option<f64>,
     /// Floats in each id's vector (8; for `dlrm` 16).
     pub dim: Option<usize>,
@@ -73,13 +73,13 @@ pub struct PresetSettings {
     pub dropout: Option<f64>,
     /// Pass the floats through `data_norm`.
     pub normalize: bool,
-    /// `dcnv2`: its cross layers (2).
+    /// `dcnv2`: the number of cross layers (2).
     pub cross_layers: Option<usize>,
-    /// `mmoe`: its experts (4).
+    /// `mmoe`: the number of experts (4).
     pub experts: Option<usize>,
     /// `din`: the slot of past items.
     pub history: Option<String>,
-    /// `din`: the slot of the item to be scored, whose ids mean the same.
+    /// `din`: the slot of the item to be scored, whose ids are those of `history`.
     pub target: Option<String>,
 }
 
@@ -112,7 +112,12 @@ impl PresetSettings {
         let is_deep = !matches!(preset, Preset::Lr | Preset::Fm);
         let has_task = |task| self.tasks.contains(&task);
         let keys = [
-            ("classes", self.classes.is_some(), has_task(PresetTask::Multiclass)),
+            (
+                "classes",
+                self.classes.is_some(),
+                self.tasks.is_empty() || has_task(PresetTask::Multiclass),
+            ),
+            ("loss_weights", !self.loss_weights.is_empty(), self.loss_weights.len() > 1),
             ("mean", self.mean.is_some(), has_task(PresetTask::Regression)),
             ("deviation", self.deviation.is_some(), has_task(PresetTask::Regression)),
             ("dim", self.dim.is_some(), preset != Preset::Lr),

@@ -4,7 +4,7 @@ use oxteam_base::config::require;
 use oxteam_base::{Result, names, setters};
 use serde::{Deserialize, Serialize};
 
-/// What layers call the shows and clicks of a table's ids.
+/// The name under which layers look up the shows and clicks of a table's ids.
 pub(crate) fn counts_name(table: &str) -> String {
     format!("{table}.counts")
 }
@@ -22,7 +22,10 @@ pub enum WhenFull {
     Fail,
 }
 
-/// An embedding table. With any key from `clicks` on, a growing one counts each id's shows and clicks.
+/// An embedding table.
+///
+/// A growing table that sets `clicks` or any key after it counts each id's shows and clicks, and can
+/// admit and evict ids by them. A shrink is a pass over such a table that decays the counts and drops ids.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
@@ -41,21 +44,21 @@ pub struct TableDesc {
     pub device: Option<String>,
     /// The label slot whose values count as clicks.
     pub clicks: Option<String>,
-    /// An id gets weights once it has been shown so often (1). Until then it reads as zeros.
+    /// An id gets weights once it has been shown this many times (1). Until then it reads as zeros.
     pub min_count: Option<u32>,
     /// Each shrink multiplies the counts by this (1).
     pub decay: Option<f64>,
     /// A shrink drops the ids whose score is then below this.
     pub min_score: Option<f64>,
-    /// A shrink drops the ids that have not been shown since so many shrinks before it.
+    /// An id is dropped once more than this many shrinks have passed since it was last shown.
     pub max_age: Option<u32>,
-    /// The updates between two shrinks. By default there is one after each epoch.
+    /// The number of updates between two shrinks. By default there is one after each epoch.
     pub shrink_every: Option<u64>,
     /// What a show without a click adds to an id's score, where a click adds 1 (0.1).
     pub show_score: Option<f64>,
-    /// The memory that it may take on each rank, with its index, state and counts.
+    /// The gigabytes that it may take on each rank, with its index, state and counts.
     pub memory_gb: Option<f64>,
-    /// What happens there.
+    /// What the table does when it reaches `memory_gb`: `evict` (the default) or `fail`.
     pub when_full: Option<WhenFull>,
 }
 

@@ -1,7 +1,7 @@
 //! Where workers compute: the value of `trainer.device`, or of a layer's `device`.
 
 use oxteam_base::config::require;
-use oxteam_base::{Error, Result};
+use oxteam_base::{Error, Pool, Result};
 
 use crate::device::Shard;
 
@@ -11,7 +11,7 @@ pub struct Devices {
     /// `None` for the CPU; empty for all GPUs.
     pub(crate) gpus: Option<Vec<usize>>,
     pub(crate) tf32: bool,
-    /// A step's gradients of the layers stay on the GPUs, and are summed there.
+    /// A `sync` step's dense gradients stay on the GPUs, and are summed there.
     pub sums_on_gpus: bool,
     /// This rank's place among those that share the tables.
     pub shard: Shard,
@@ -20,7 +20,7 @@ pub struct Devices {
     /// The bytes of host memory that the process may use.
     pub memory_limit: Option<f64>,
     /// The threads for bulk work.
-    pub pool: oxteam_base::Pool,
+    pub pool: Pool,
 }
 
 impl Devices {
@@ -44,11 +44,12 @@ impl Devices {
         Ok(Self { gpus, tf32, ..Self::default() })
     }
 
-    /// Those of a stage, whose device has been checked.
+    /// The devices of a pipeline's stage, whose `device` has been checked.
     pub fn of_stage(device: &str, tf32: bool) -> Result<Self> {
         Self::parse(if device.starts_with("cpu:") { "cpu" } else { device }, tf32)
     }
 
+    /// Checks a layer's `device`.
     pub(crate) fn check_layers(device: &str) -> Result<()> {
         let is_pool = device.strip_prefix("cpu:").is_some_and(|pool| pool.parse::<u16>().is_ok());
         require(
@@ -60,7 +61,7 @@ impl Devices {
         )
     }
 
-    /// The one name of a layer's device. `cuda` stands for the GPUs that the default lists, if any.
+    /// A layer's device in a canonical spelling. Plain `cuda` means the GPUs that `default` lists.
     pub(crate) fn of_layer(given: Option<&str>, default: &str) -> String {
         let text = match given {
             Some("cuda") if default.starts_with("cuda") => default,

@@ -6,11 +6,10 @@ use oxteam_base::{Dtype, Error, Result, Slot, ValueType};
 use prost::Message;
 
 use crate::exec::RootScope;
-use crate::graph::{ROW_KEYS, ValueId};
-use crate::params::{BULK, TableSpec};
-
 use crate::graph::onnx::proto::{self, EXTERNAL, Entry, OperatorSet, UINT64, ValueInfo};
 use crate::graph::onnx::{FLOAT, Graph, INT64, Operand, int, ints};
+use crate::graph::{ROW_KEYS, ValueId};
+use crate::params::{BULK, TableSpec};
 
 const MACHINE_LEARNING: &str = "ai.onnx.ml";
 

@@ -1,17 +1,17 @@
 //! Known models, written out as ordinary layers over a dataset's slots.
 
-mod draft;
+mod builder;
 mod networks;
 
 use oxteam_base::config::require;
 use oxteam_base::{Error, Result, Slot};
 
-use self::draft::Draft;
+use self::builder::ModelBuilder;
 use crate::desc::{ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType, Preset};
 
 impl ModelDesc {
-    /// Writes its preset out, and returns the optimizer that suits that. `labels` are the slots of
-    /// that type. Error keys are relative to the section.
+    /// Replaces its preset by layers, and returns the optimizer that suits them. `labels` are the
+    /// slots of type `label`. Error keys are relative to the section.
     #[doc(hidden)]
     pub fn expand(
         &mut self,
@@ -30,11 +30,13 @@ impl ModelDesc {
         let settings = std::mem::take(&mut self.settings);
         let in_settings = |error: Error| error.at("settings");
         settings.check().map_err(in_settings)?;
-        let mut draft =
-            Draft::new(preset, &settings, slots, labels, &self.tables).map_err(in_settings)?;
-        networks::build(preset, &mut draft).map_err(in_settings)?;
-        let (optimizer, mut own) =
-            (suitable_optimizer(preset, &draft, batch_size), std::mem::replace(self, draft.model));
+        let mut builder = ModelBuilder::new(preset, &settings, slots, labels, &self.tables)
+            .map_err(in_settings)?;
+        networks::build(preset, &mut builder).map_err(in_settings)?;
+        let (optimizer, mut own) = (
+            suitable_optimizer(preset, &builder, batch_size),
+            std::mem::replace(self, builder.model),
+        );
 
         for given in &mut own.tables {
             let preset = self.tables.iter().find(|table| table.name == given.name);
@@ -55,16 +57,16 @@ impl ModelDesc {
     }
 }
 
-/// Adagrad's rate, and its first accumulator in squares of one row's gradient. That holds back the
-/// weights that have been seen only a few times.
-type Pace = (f64, f64);
+/// Adagrad's learning rate, and its initial accumulator in units of one row's squared gradient. The
+/// latter holds back the weights of ids that have been seen only a few times.
+type Tuning = (f64, f64);
 
-/// The paces and ranges were found by search on the benchmarks' click data and on UCI Adult.
-const LINEAR: Pace = (0.07, 0.5);
+/// The tunings and ranges were found by search on the benchmarks' click data and on UCI Adult.
+const LINEAR: Tuning = (0.07, 0.5);
 
 impl Preset {
-    /// That of the layers, and that of the vectors.
-    fn paces(self) -> [Pace; 2] {
+    /// The tuning for the layers, and that for the vectors.
+    fn tunings(self) -> [Tuning; 2] {
         match self {
             Self::Lr => [LINEAR; 2],
             Self::Fm => [(0.15, 0.5), (0.05, 8.0)],
@@ -76,7 +78,8 @@ impl Preset {
         }
     }
 
-    /// Where vectors start. Products of small ones have hardly a gradient, and `dlrm` has nothing else.
+    /// The vectors' initial range. Products of small vectors have almost no gradient, and `dlrm` uses
+    /// nothing but their products.
     fn init_range(self) -> f64 {
         match self {
             Self::Fm | Self::Deepfm => 0.001,
@@ -86,15 +89,19 @@ impl Preset {
     }
 }
 
-fn suitable_optimizer(preset: Preset, draft: &Draft<'_>, batch_size: usize) -> OptimizerDesc {
+fn suitable_optimizer(
+    preset: Preset,
+    builder: &ModelBuilder<'_>,
+    batch_size: usize,
+) -> OptimizerDesc {
     // A mean over the batch shrinks each row's gradient by its size.
-    let one_row = (draft.gradient_size() / batch_size as f64).powi(2);
+    let one_row = (builder.gradient_size() / batch_size as f64).powi(2);
     let accumulator =
         |rows: f64| format!("{:.1e}", (rows * one_row).clamp(1e-30, 1e30)).parse().unwrap_or(rows);
-    let [(rate, rows), vectors] = preset.paces();
+    let [(rate, rows), vectors] = preset.tunings();
     let mut optimizer =
         OptimizerDesc::new(OptimizerType::Adagrad, rate).initial_accumulator(accumulator(rows));
-    for table in &draft.model.tables {
+    for table in &builder.model.tables {
         let (rate, rows) = if table.name.starts_with("vectors") { vectors } else { LINEAR };
         let keys = OptimizerOverride::default()
             .with("learning_rate", rate)

@@ -53,7 +53,7 @@ impl Op for Activation {
         vectorized(
             #[inline(always)]
             || match self {
-                // A product, since a choice compiles to masked stores, which are slow on AMD.
+                // A product, since an `if` compiles to masked stores, which are slow on AMD.
                 Self::Relu => pairs.for_each(|(g, y)| *g *= f32::from(*y > 0.0)),
                 Self::Sigmoid => pairs.for_each(|(g, y)| *g *= y * (1.0 - y)),
                 Self::Tanh => pairs.for_each(|(g, y)| *g *= 1.0 - y * y),

@@ -70,7 +70,10 @@ impl Conv2d {
         for tap in 0..self.taps() {
             let (channel, dy, dx) = (tap / (kernel * kernel), tap / kernel % kernel, tap % kernel);
             let xs = inside(dx, 1);
-            for y in inside(dy, 0).filter(|_| !xs.is_empty()) {
+            if xs.is_empty() {
+                continue;
+            }
+            for y in inside(dy, 0) {
                 let line = (channel * from[0] + y * stride + dy - padding) * from[1];
                 each(
                     (tap * to[0] + y) * to[1] + xs.start,

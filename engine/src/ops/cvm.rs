@@ -1,4 +1,4 @@
-//! `cvm`: a count of shows and one of clicks, as the log of the first and of the click rate.
+//! `cvm`: turns counts of shows and clicks into the logs of the shows and of the click rate.
 //!
 //! They are the first two of each group of `dim` columns, and the others pass through.
 
@@ -10,7 +10,7 @@ use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
 pub(super) struct Cvm {
     dim: usize,
     groups: usize,
-    /// Otherwise the two columns are removed.
+    /// Whether the two columns are transformed, and not removed.
     use_cvm: bool,
 }
 

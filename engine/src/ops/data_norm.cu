@@ -1,6 +1,6 @@
 #define LEAST_VARIANCE 1e-5f
 
-// The gradient of the input of that number, or each row's share of it; then the output.
+// What `data_norm` computes: the gradient of an input (of a total, each row's share), or the output.
 enum DataNormTerm : u32 { NORM_INPUT, NORM_SIZE, NORM_SUM, NORM_SQUARES, NORM_OUTPUT };
 
 KERNEL data_norm(u32 count, u32 term, u32 width, const float* size, const float* sum, const float* squares, const float* from, float* to) {

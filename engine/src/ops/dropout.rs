@@ -1,7 +1,7 @@
-//! `dropout`: in training, zeros each element by chance, and scales the others up to make up for that.
+//! `dropout`: in training, zeros elements at random, and scales the others up to keep the mean.
 //!
-//! The chance comes from the row's key, the layer's name and the element's place. So it is the same
-//! for any number of workers, on any device, and after a resume.
+//! The random number is a hash of the row's key, the layer's name and the element's place. So it is
+//! the same for any number of workers, on any device, and after a resume.
 
 use oxteam_base::config::require;
 use oxteam_base::mix64;
@@ -15,8 +15,8 @@ const KEYS: usize = 1;
 
 pub(super) struct Dropout {
     salt: u64,
-    /// An element whose 24 bits of chance are below this is dropped.
-    border: u32,
+    /// An element whose 24 random bits are below this is dropped.
+    threshold: u32,
     scale: f32,
 }
 
@@ -24,8 +24,8 @@ pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Dropout, ValueType)> 
     let ([input], rate) = (layer.inputs()?, layer.required::<f64>("rate")?);
     require((0.0..1.0).contains(&rate), "rate", "is the share that is dropped, from 0 to below 1")?;
     layer.requests.row_keys = true;
-    let (salt, border) = (xxh3_64(layer.name().as_bytes()), (rate * f64::from(1 << 24)) as u32);
-    Ok((Dropout { salt, border, scale: (1.0 / (1.0 - rate)) as f32 }, input))
+    let (salt, threshold) = (xxh3_64(layer.name().as_bytes()), (rate * f64::from(1 << 24)) as u32);
+    Ok((Dropout { salt, threshold, scale: (1.0 / (1.0 - rate)) as f32 }, input))
 }
 
 impl Dropout {
@@ -36,10 +36,10 @@ impl Dropout {
         for (row, key) in step.input(KEYS).ids().iter().enumerate() {
             let range = step.input(0).row_range(row);
             for ((to, from), place) in to[range.clone()].iter_mut().zip(&from[range]).zip(1u64..) {
-                let chance = mix64(
+                let random = mix64(
                     (key ^ self.salt).wrapping_add(place.wrapping_mul(0x9E37_79B9_7F4A_7C15)),
                 );
-                *to = from * (self.scale * f32::from((chance >> 40) as u32 >= self.border));
+                *to = from * (self.scale * f32::from((random >> 40) as u32 >= self.threshold));
             }
         }
     }
@@ -56,7 +56,7 @@ impl Dropout {
                     &keys.len,
                     &keys,
                     &self.salt,
-                    &self.border,
+                    &self.threshold,
                     &self.scale,
                     &from,
                     &to,

@@ -8,7 +8,7 @@ use oxteam_base::{Error, Result, ValueType};
 use crate::device::simd::{specialize_width, vectorized, zip_row};
 use crate::graph::{Access, LayerSetup, Op, Pooling, Step, onnx};
 
-/// The slots take turns on this many rows, whose outputs then stay in the first-level cache.
+/// All slots are done for this many rows at a time, so that the outputs stay in the L1 cache.
 const TILE: usize = 32;
 
 pub(super) struct Embedding {

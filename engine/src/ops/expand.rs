@@ -1,4 +1,4 @@
-//! `expand`: a row's value, once for each item that the row has in a variable-length one.
+//! `expand`: repeats a row's first input for each item of its second, which is variable-length.
 
 use oxteam_base::{Result, ValueType};
 
@@ -37,9 +37,10 @@ impl Op for Expand {
     }
 
     fn backward(&self, step: &mut Step<'_>, input: usize, gradient: &mut [f32]) -> Result<()> {
-        for (run, sum) in
-            self.runs(step).zip(gradient.chunks_exact_mut(self.width)).filter(|_| input == X)
-        {
+        if input != X {
+            return Ok(());
+        }
+        for (run, sum) in self.runs(step).zip(gradient.chunks_exact_mut(self.width)) {
             for dy in step.output_gradient()[run].chunks_exact(self.width) {
                 zip_row(sum, dy, |sum, g| sum + g);
             }

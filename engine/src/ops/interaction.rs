@@ -46,7 +46,7 @@ impl Interaction {
                     .for_each(|((a, b), to)| *to = dot(&x[a * dim..], &x[b * dim..]));
                 continue;
             }
-            // Each vector times the sum of those before it, which unlike the usual formula cancels nothing.
+            // Each vector times the sum of those before it. The usual formula subtracts large squares.
             sum[..dim].fill(0.0);
             output[0] = 0.0;
             for vector in x.chunks_exact(dim) {

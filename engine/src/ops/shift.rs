@@ -9,7 +9,9 @@ pub(crate) struct Shift(pub f32);
 
 impl Op for Shift {
     fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
-        output.iter_mut().filter(|_| step.training).for_each(|logit| *logit += self.0);
+        if step.training {
+            output.iter_mut().for_each(|logit| *logit += self.0);
+        }
         Ok(())
     }
 

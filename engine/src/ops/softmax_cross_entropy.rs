@@ -30,9 +30,8 @@ impl SoftmaxCrossEntropy {
 impl Op for SoftmaxCrossEntropy {
     fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
         for (loss, (logits, label)) in output.iter_mut().zip(self.rows(step)) {
-            let Some(chosen) =
-                logits.get(*label as usize).filter(|_| (*label as usize) as f32 == *label)
-            else {
+            let class = *label as usize;
+            let (Some(chosen), true) = (logits.get(class), class as f32 == *label) else {
                 return Err(Error::data(format!(
                     "the label {label} is not a class from 0 to {}",
                     self.classes - 1

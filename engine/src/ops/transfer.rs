@@ -12,11 +12,11 @@ use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, OpRegistry, Step};
 
 /// The other ranks, as a program reaches them.
 pub trait Peers: Send + Sync {
-    /// The next link to or from `peer` of the group `ring_id`. Both sides make theirs in one order.
+    /// A new link to or from `peer` in the group `ring_id`. Both ranks make theirs in the same order.
     fn link(&self, ring_id: usize, peer: usize, sending: bool) -> Arc<dyn PeerLink>;
 }
 
-/// One layer's way to another rank. A shape starts with the rows.
+/// One layer's connection to another rank. A shape's first dimension is the number of rows.
 pub trait PeerLink: Send + Sync {
     /// Without `wait`, it may return before the peer has the floats.
     fn send(&self, batch: u64, shape: &[usize], floats: &[f32], wait: bool) -> Result<()>;
@@ -84,7 +84,7 @@ impl Op for Transfer {
         Ok(())
     }
 
-    /// In place, `send` has its input and its gradient already. `recv` adds nothing to a gradient.
+    /// `send` works in place, so it has nothing to copy. `recv` adds nothing to its inputs' gradients.
     fn access(&self) -> Access {
         if self.waits.is_some() { Access::InPlace } else { Access::Scatter }
     }

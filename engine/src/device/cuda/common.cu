@@ -14,7 +14,7 @@ typedef unsigned long long u64;
     const u32 i = blockIdx.x * BLOCK + threadIdx.x; \
     if (i >= (count)) return
 
-// In the order of `Pooling` in pool.rs.
+// In the order of `Pooling`.
 enum Pooling : u32 { SUM, MEAN, SQRT, MAX, FIRST, LAST, NONE };
 
 // The weight of item `item` of a run of `count`, for all poolings but MAX.

@@ -160,8 +160,9 @@ impl Frame {
         let FrameContext { plan, dense, params, inputs, .. } = context;
         let mut end = start;
         let mut take = |items: usize, width: usize| {
-            View::new(end, items, width)
-                .inspect(|view| end += (4 * view.len).next_multiple_of(256) as u64)
+            let view = View::new(end, items, width)?;
+            end += (4 * view.len).next_multiple_of(256) as u64;
+            Result::<View>::Ok(view)
         };
         self.views.params.clear();
         self.views

@@ -76,7 +76,7 @@ pub struct Plan {
     pub(crate) buckets: Vec<Bucket>,
     /// What crosses between this stage and the one before, if there is one.
     pub inlet: Option<Cut>,
-    /// The same, for the next stage.
+    /// What crosses between this stage and the next, if there is one.
     pub outlet: Option<Cut>,
 }
 
@@ -318,10 +318,10 @@ fn reads(node: &Node) -> impl Iterator<Item = ValueId> {
     let access = node.op.access();
     let inputs =
         if node.backward.is_some() && access == Access::InPlace { &[] } else { &node.inputs[..] };
-    let output = node
-        .backward
-        .filter(|_| matches!(access, Access::Any | Access::InPlace))
-        .map(|backward| backward.output);
+    let output = match access {
+        Access::Any | Access::InPlace => node.backward.map(|it| it.output),
+        _ => None,
+    };
     inputs
         .iter()
         .copied()

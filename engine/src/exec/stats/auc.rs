@@ -27,7 +27,7 @@ struct Bucket {
 pub(super) struct Auc {
     /// Ascending.
     buckets: Vec<Bucket>,
-    /// The low bits that keys have lost.
+    /// The number of low bits that keys have lost.
     shift: u32,
     /// Whole keys, with the label as their lowest bit.
     pending: Vec<u64>,
@@ -36,7 +36,7 @@ pub(super) struct Auc {
     fractions: Fractions,
 }
 
-/// Rises with the score. Probabilities are keyed by their distance from 0 or 1, whichever is
+/// A key rises with the score. Probabilities are keyed by their distance from 0 or 1, whichever is
 /// nearer, so that dropping bits costs the same relative precision at both ends.
 fn key(score: f32) -> u64 {
     let bits = |x: f32| i64::from(x.to_bits());
@@ -49,15 +49,15 @@ fn key(score: f32) -> u64 {
     (signed + (1 << 31)) as u64
 }
 
-/// The opposite, for a key of a score from 0 to 1.
+/// The score of a key, if that is from 0 to 1.
 fn probability(key: u64) -> Option<f64> {
     let (signed, half) = (key.checked_sub(1 << 31)?, u64::from(0.5f32.to_bits()));
     let distance = f64::from(f32::from_bits(signed.min((2 * half).checked_sub(signed)?) as u32));
     Some(if signed <= half { distance } else { 1.0 - distance })
 }
 
-/// A row as the buckets take it; metrics.cu computes the same. As in PaddlePaddle, a label above
-/// 1 is positive and one below 0 is ignored.
+/// A row's key, with its label as the lowest bit; metrics.cu computes the same. As in PaddlePaddle,
+/// a label above 1 is positive and one below 0 is ignored.
 #[inline]
 pub(super) fn entry(score: f32, label: f32) -> u64 {
     match label {
@@ -91,7 +91,7 @@ impl Auc {
         other.pending.iter().for_each(|entry| self.add_entry(*entry));
         self.saw_nan |= other.saw_nan;
         self.fractions.merge(&other.fractions);
-        // A few rows wait with the others, as going through all buckets for them would cost more.
+        // A few rows are cheaper to add one by one than by a merge, which visits every bucket.
         if other.shift == 0
             && other.buckets.iter().flat_map(|bucket| bucket.counts).sum::<u64>() < PENDING as u64
         {
@@ -167,10 +167,12 @@ impl Auc {
         let masses = self.masses();
         let whole: u64 = self.buckets.iter().flat_map(|bucket| bucket.counts).sum();
         let (rows, mass) = (whole + self.fractions.rows, fractions::area(&masses).1);
+        if mass == 0.0 {
+            return None;
+        }
         let each = (rows / (rows / 100).clamp(1, 20)) as f64 * (mass / rows as f64);
         let (mut curve, mut open) = (Vec::new(), [0.0; 3]);
-        for (index, (key, [negative, positive])) in masses.iter().enumerate().filter(|_| mass > 0.0)
-        {
+        for (index, (key, [negative, positive])) in masses.iter().enumerate() {
             let (count, score) = (negative + positive, probability(*key)?);
             open = [open[0] + count, open[1] + count * score, open[2] + positive];
             if open[0] >= each || (index + 1 == masses.len() && open[0] >= each / 2.0) {
@@ -192,7 +194,7 @@ impl Auc {
         self.pending = pending;
     }
 
-    /// Merges in so many ascending buckets of the same shift.
+    /// Merges in `count` ascending buckets whose keys have lost the same bits.
     fn absorb(&mut self, count: usize, more: impl Fn(usize) -> Bucket) {
         std::mem::swap(&mut self.buckets, &mut self.spare);
         self.spare.push(Bucket::END);
@@ -250,7 +252,7 @@ impl Bucket {
 mod tests {
     use super::*;
 
-    /// By ranks, with ties sharing theirs.
+    /// The area from the rank sum, where tied scores share their mean rank.
     fn exact(rows: &[(f32, f32)]) -> f64 {
         let mut rows = rows.to_vec();
         rows.sort_by(|a, b| a.0.total_cmp(&b.0));

@@ -7,7 +7,7 @@ use super::next;
 /// Masses are whole multiples of this, so that their sums do not depend on the order.
 const UNIT: f64 = 1.0 / (1u64 << 44) as f64;
 
-/// What a row counts as a negative and as a positive, unless it is one of them exactly once.
+/// A row's masses: how much it counts as a negative and as a positive. `None` for an ordinary row.
 #[inline]
 pub(super) fn masses(label: f32, weight: f32) -> Option<[f64; 2]> {
     let split = |share: f64| [1.0 - share, share].map(|share| share * f64::from(weight));
@@ -21,9 +21,9 @@ pub(super) fn is_soft(label: f32) -> bool {
 
 #[derive(Clone, Default)]
 pub(super) struct Fractions {
-    /// Keys and masses; ascending and distinct once settled.
+    /// Keys and their masses. Settling sorts them, and adds up those with equal keys.
     buckets: Vec<(u64, [u128; 2])>,
-    /// The low bits that keys have lost.
+    /// The number of low bits that keys have lost.
     pub shift: u32,
     pub rows: u64,
 }

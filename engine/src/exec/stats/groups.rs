@@ -10,7 +10,7 @@ use super::{MORE_FOLLOWS, next};
 #[derive(Clone, Default)]
 pub(super) struct Groups {
     whole: Vec<[u64; 2]>,
-    /// With the bits of the label and of the weight.
+    /// The rows with a weight or a soft label, and the bits of those two.
     fractions: Vec<[u64; 3]>,
 }
 
@@ -22,7 +22,8 @@ pub(super) fn groups_of(ids: &Tensor) -> impl Iterator<Item = Option<u64>> {
 impl Groups {
     #[inline]
     pub fn add(&mut self, group: Option<u64>, entry: u64, [label, weight]: [f32; 2]) {
-        match group.filter(|_| entry != IGNORED_ENTRY) {
+        match group {
+            _ if entry == IGNORED_ENTRY => {}
             Some(group) if masses(label, weight).is_some() => {
                 self.fractions.push([group, entry, bytemuck::cast([label, weight])]);
             }
@@ -56,7 +57,7 @@ impl Groups {
         Self { whole, fractions: fractions.collect() }
     }
 
-    /// Over the groups that have both classes, each counting as much as its rows.
+    /// The mean over the groups that have both classes, weighted by their rows.
     pub fn value(&mut self) -> f64 {
         self.whole.sort_unstable();
         self.fractions.sort_unstable();

@@ -1,4 +1,4 @@
-// The loss and the metrics of one batch, written to a scope's journals.
+// The loss and the metrics of one batch, written to a scope's metric buffers.
 
 // In the order of `MetricOp`.
 enum MetricOp : u32 { AUC, LOG_LOSS, ACCURACY, TOTAL, AVERAGE, GAUC, CALIBRATION, NORMALIZED_ENTROPY, MAE, RMSE };

@@ -242,7 +242,7 @@ impl Stats {
         words
     }
 
-    /// The opposite of [`to_words`](Self::to_words).
+    /// Decodes the result of [`to_words`](Self::to_words).
     pub fn from_words(program: &Program, words: &[u64]) -> Self {
         let mut words = words.iter().copied();
         let loss = Total::read(&mut words);

@@ -1,9 +1,9 @@
-// The update rules of optimizer.rs.
+// The update rules of rules.rs.
 
 // In the order of `OptimizerType`.
 enum OptimizerType : u32 { SGD, MOMENTUM, ADAGRAD, ADAM, FTRL };
 
-// `DeviceRule` in optimizer.rs.
+// `GpuRule` in mod.rs.
 struct Rule {
     u32 type, states;
     float rate, momentum, epsilon, beta, l1, l2;

@@ -14,7 +14,7 @@ const PARALLEL_FLOATS: usize = 1 << 13;
 pub(super) struct RowLayout {
     pub table: String,
     pub dim: usize,
-    /// Of the weights, and of each array of the optimizer's state.
+    /// The widths of the weights, and of each array of the optimizer's state.
     pub widths: Vec<usize>,
     /// A new row before its weights are initialised.
     pub template: Vec<f32>,

@@ -1,4 +1,4 @@
-//! A model that is being written, and the pieces that presets share.
+//! A model under construction, and the pieces that presets share.
 
 use oxteam_base::config::require;
 use oxteam_base::{Dtype, Error, Result, Slot, names};
@@ -12,12 +12,12 @@ use crate::desc::{
 pub(super) struct Head {
     pub label: String,
     task: PresetTask,
-    /// Its logits.
+    /// The number of its logits.
     pub width: usize,
     weight: f64,
 }
 
-pub(super) struct Draft<'a> {
+pub(super) struct ModelBuilder<'a> {
     pub model: ModelDesc,
     pub settings: &'a PresetSettings,
     pub heads: Vec<Head>,
@@ -30,7 +30,7 @@ pub(super) struct Draft<'a> {
     floats: Option<String>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> ModelBuilder<'a> {
     pub fn new(
         preset: Preset,
         settings: &'a PresetSettings,
@@ -227,7 +227,7 @@ impl<'a> Draft<'a> {
             if is_alone { losses.pop() } else { Some(self.op("loss", "add", losses)) };
     }
 
-    /// About how large one row's gradient of a logit is, beside that of a click.
+    /// About how large one row's gradient of a logit is, relative to that for a binary label.
     pub fn gradient_size(&self) -> f64 {
         let squared_error = 4.0 * self.settings.deviation.unwrap_or(1.0).powi(2);
         let size = |head: &Head| {
@@ -290,10 +290,10 @@ fn heads_of(preset: Preset, settings: &PresetSettings, labels: &[&Slot]) -> Resu
             "tasks",
             "`multiclass` needs the key `classes`",
         )?;
-        let width = classes.filter(|_| task == PresetTask::Multiclass).unwrap_or(1);
+        let width = if task == PresetTask::Multiclass { classes.unwrap_or(1) } else { 1 };
         // Beside other losses, a squared error counts in units of the label's variance.
-        let unit =
-            settings.deviation.filter(|_| task == PresetTask::Regression).map_or(1.0, |it| it * it);
+        let deviation = settings.deviation.unwrap_or(1.0);
+        let unit = if task == PresetTask::Regression { deviation * deviation } else { 1.0 };
         let weight =
             if labels.len() > 1 { loss_weights.get(index).unwrap_or(&1.0) / unit } else { 1.0 };
         Ok(Head { label: slot.name.clone(), task, width, weight })
