@@ -17,6 +17,9 @@ pub trait DeviceWorker: Send {
     fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()>;
 }
 
+/// The loop that each worker of a stage runs, with whatever state they share.
+pub(crate) type WorkerLoop = Box<dyn Fn(&mut WorkerContext<'_>) -> Result<()> + Sync>;
+
 /// All that the workers of one stage share during a segment.
 pub(crate) struct Shared<'a> {
     pub stage: StageRun<'a>,
@@ -177,11 +180,6 @@ impl<'a> WorkerContext<'a> {
         self.step.wait(Phase::WaitForWorkers, wait)
     }
 
-    /// This rank's batches in the epoch so far.
-    pub(crate) fn batches(&self) -> u64 {
-        self.shared.links.batches(&self.step)
-    }
-
     /// Ends the segment for a worker that has returned.
     pub(crate) fn close(mut self) -> Result<()> {
         let (Shared { stage, hooks, store, .. }, step) = (self.shared, &mut self.step);
@@ -191,7 +189,7 @@ impl<'a> WorkerContext<'a> {
         if self.hooks_pending {
             hooks.run(step, &mut self.lines)?;
         }
-        hooks.end_segment(step)?;
+        hooks.sample_at_end(step)?;
         store.count_traffic(step);
         step.scope.collect(&mut step.totals.stats)
     }

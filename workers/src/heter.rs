@@ -2,11 +2,10 @@
 //! pipeline never drains. Without `trainer.staleness`, its stages run the sync worker instead.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
-use oxteam_base::{Monitor, Result};
+use oxteam_base::Monitor;
 
-use crate::context::{DeviceWorker, WorkerContext};
+use crate::context::WorkerLoop;
 use crate::step::StageRun;
 
 /// The batches whose updates a stage has made.
@@ -16,30 +15,19 @@ struct Applied {
 }
 
 /// Starts a batch once the weights lack the updates of no more than `staleness` earlier batches.
-#[derive(Clone)]
-pub(crate) struct BoundedStalenessWorker {
-    applied: Arc<Monitor<Applied>>,
-    staleness: u64,
-}
-
-impl BoundedStalenessWorker {
-    pub fn new(stage: &StageRun<'_>, staleness: u64) -> Self {
-        let applied = Applied { all_before: stage.segment.first_step, later: BTreeSet::new() };
-        Self { applied: Arc::new(Monitor::new(applied, stage.cancel)), staleness }
-    }
-}
-
-impl DeviceWorker for BoundedStalenessWorker {
-    fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
+pub(crate) fn worker_loop(stage: &StageRun<'_>, staleness: u64) -> WorkerLoop {
+    let applied = Applied { all_before: stage.segment.first_step, later: BTreeSet::new() };
+    let applied = Monitor::new(applied, stage.cancel);
+    Box::new(move |context| {
         while context.read()? {
             let batch = context.batch_number();
-            let is_due = |applied: &Applied| batch - applied.all_before <= self.staleness;
-            context.wait(|| self.applied.wait_until(is_due).map(drop))?;
+            let is_due = |applied: &Applied| batch - applied.all_before <= staleness;
+            context.wait(|| applied.wait_until(is_due).map(drop))?;
             context.pull()?;
             context.compute()?;
             context.apply()?;
             context.step.synchronize()?;
-            self.applied.update(|applied| {
+            applied.update(|applied| {
                 applied.later.insert(batch);
                 while applied.later.remove(&applied.all_before) {
                     applied.all_before += 1;
@@ -48,5 +36,5 @@ impl DeviceWorker for BoundedStalenessWorker {
             context.finish_batch()?;
         }
         Ok(())
-    }
+    })
 }

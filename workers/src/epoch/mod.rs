@@ -5,17 +5,20 @@ mod launch;
 mod run;
 mod scopes;
 
+use std::time::Duration;
+
 use oxteam_base::Cancel;
+use oxteam_dataset::Pass;
 use oxteam_dump::Dump;
-use oxteam_engine::Probes;
+use oxteam_engine::{Probes, Stats};
 
 pub use self::kind::{WorkerKind, WorkerRegistry};
-pub use self::run::{EpochProgress, EpochRun, EpochTotals};
+pub use self::run::{EpochProgress, EpochTotals};
 pub use self::scopes::{StageScopes, WorkerScopes};
 use crate::hogwild::HogwildOptions;
 use crate::hooks::{BatchCallback, DumpHook, FetchHook};
 use crate::ranks::Communicator;
-use crate::step::StepSize;
+use crate::step::{StepSize, WorkerTotals};
 
 /// The settings of one epoch.
 pub struct Epoch<'a> {
@@ -47,4 +50,19 @@ pub struct Epoch<'a> {
     pub team: &'a Communicator, // SHIM: to be `communicator`
     /// The run's stop signal.
     pub cancel: &'a Cancel,
+}
+
+/// An epoch in progress, which runs in one segment or several.
+pub struct EpochRun<'a, 'd> {
+    epoch: &'a Epoch<'a>,
+    /// Only the ranks of the first stage have one.
+    pass: Option<&'a Pass<'d>>,
+    scopes: &'a mut WorkerScopes,
+    /// By stage of this rank, and then by worker.
+    totals: Vec<Vec<WorkerTotals>>,
+    /// This rank's statistics from before the window that is open.
+    earlier: Stats,
+    size: StepSize,
+    steps: u64,
+    elapsed: Duration,
 }

@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use oxteam_base::{Error, ErrorKind, Result};
-use oxteam_dataset::{Bookmark, Pass, Tally};
+use oxteam_dataset::{Pass, PassState, Tally};
 use oxteam_engine::{Health, Stats};
 use serde::{Deserialize, Serialize};
 
-use super::launch::Launch;
-use super::{Epoch, StageScopes, WorkerScopes};
+use super::{Epoch, EpochRun, StageScopes, WorkerScopes};
 use crate::hooks::FetchHook;
 use crate::step::{Profile, Segment, StageTimes, StepSize, UpdateStats, WorkerTotals};
 
@@ -34,23 +33,7 @@ pub struct EpochProgress {
     pub rows_used: u64,
     /// The batches of worker 0, by which fetched values and dumped parameters are numbered.
     first_workers_batches: u64,
-    rows: Bookmark,
-}
-
-/// An epoch in progress, which runs in one segment or several. Its other methods are called
-/// between two segments.
-pub struct EpochRun<'a, 'd> {
-    epoch: &'a Epoch<'a>,
-    /// Only the ranks of the first stage have one.
-    pass: Option<&'a Pass<'d>>,
-    scopes: &'a mut WorkerScopes,
-    /// By stage of this rank, and then by worker.
-    totals: Vec<Vec<WorkerTotals>>,
-    /// This rank's statistics from before the window that is open.
-    earlier: Stats,
-    size: StepSize,
-    steps: u64,
-    elapsed: Duration,
+    rows: PassState,
 }
 
 impl<'a, 'd> EpochRun<'a, 'd> {
@@ -103,7 +86,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         self.steps = steps;
         let Some(pass) = self.pass else { return Ok(()) };
         let group = &self.scopes.stations[0].team.group;
-        let batches = steps * self.scopes.step_size(self.size, group.size()).own_batches(group);
+        let batches = steps * self.size_on(group.size()).own_batches(group);
         pass.resume(batches, &progress.rows)?;
         if let Some((_, dump)) = self.epoch.dump {
             dump.start_at(batches);
@@ -124,13 +107,12 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         most_steps: u64,
         wants_pause: &(dyn Fn() -> bool + Sync),
     ) -> Result<bool> {
-        let Self { epoch, size, steps: first_step, .. } = *self;
-        let (launch, started) =
-            (Launch { epoch, size, first_step, most_steps, wants_pause }, Instant::now());
+        let started = Instant::now();
         self.time_locks(true);
-        let outcome = launch.run(self.pass, self.scopes, &mut self.totals);
+        let stages = self.prepare(self.epoch, most_steps, wants_pause);
+        let outcome = self.run_workers(&stages);
         self.time_locks(false);
-        let segment = outcome?;
+        outcome?;
         // Checkpoints and evaluations must see every batch that has been counted.
         self.scopes.stations[0].scopes[0].root().flush()?;
         self.elapsed += started.elapsed();
@@ -138,7 +120,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
             let problem = "every worker returned before the end of the data";
             return Err(Error::new(ErrorKind::Other, problem));
         }
-        self.agree_on_end(&segment)
+        self.agree_on_end(&stages[0].stage.segment)
     }
 
     /// Returns all ranks' statistics since the last call.
@@ -172,7 +154,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         let open = self.totals.iter().flatten().map(|totals| &totals.stats);
         let own = whole.then_some(&self.earlier).into_iter().chain(open).cloned().collect();
         let (mut stats, rows_used) = self.merge_ranks(own)?;
-        let rows = self.pass.map(Pass::bookmark).transpose()?.unwrap_or_default();
+        let rows = self.pass.map(Pass::state).transpose()?.unwrap_or_default();
         let first_workers_batches = self.totals[0][0].finished;
         Ok(EpochProgress { stats: stats.to_words(), rows_used, first_workers_batches, rows })
     }
@@ -192,6 +174,11 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         }
         let profile = self.epoch.profiled.then(|| self.take_profile());
         Ok(EpochTotals { stats, rows_used, tally, profile })
+    }
+
+    /// The size of a step on that many ranks. Without training, it is one batch each.
+    pub(super) fn size_on(&self, ranks: usize) -> StepSize {
+        if self.scopes.is_training() { self.size } else { StepSize::fixed(ranks) }
     }
 
     /// Finds the step at which the segment has ended, and returns whether that ends the epoch.

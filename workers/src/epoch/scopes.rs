@@ -5,7 +5,6 @@ use std::sync::Arc;
 use oxteam_engine::{Partition, Scope};
 
 use crate::ranks::Communicator;
-use crate::step::StepSize;
 
 /// A scope for each of this rank's workers, by stage. A program that is not split has one stage,
 /// which every rank runs.
@@ -35,11 +34,6 @@ pub struct StageScopes {
 impl WorkerScopes {
     pub(super) fn is_training(&self) -> bool {
         self.stations[0].scopes[0].plan().is_training()
-    }
-
-    /// A run that does not train has no updates, and a step is one batch for each of a stage's ranks.
-    pub(super) fn step_size(&self, in_training: StepSize, ranks: usize) -> StepSize {
-        if self.is_training() { in_training } else { StepSize::fixed(ranks) }
     }
 
     /// Whether every rank reads data.

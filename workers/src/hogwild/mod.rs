@@ -6,13 +6,11 @@
 
 mod throttle;
 
-use std::sync::Arc;
-
 use oxteam_base::Result;
 use oxteam_engine::Scope;
 
 use self::throttle::Throttle;
-use crate::context::{DeviceWorker, WorkerContext};
+use crate::context::{WorkerContext, WorkerLoop};
 use crate::step::StageRun;
 
 /// How Hogwild workers are scheduled.
@@ -24,54 +22,47 @@ pub struct HogwildOptions {
     pub deterministic: bool,
 }
 
-/// A worker that never waits for another.
-#[derive(Clone)]
-pub(crate) struct PlainWorker;
-
-impl DeviceWorker for PlainWorker {
-    fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
-        while context.read()? {
-            context.pull()?;
-            context.compute()?;
-            context.apply()?;
-            context.finish_batch()?;
-        }
-        Ok(())
+/// `scope` is that of any of the stage's workers.
+pub(crate) fn worker_loop(
+    stage: &StageRun<'_>,
+    options: HogwildOptions,
+    scope: &Scope,
+) -> WorkerLoop {
+    if stage.workers == 1 || !stage.training || (options.plain && !options.deterministic) {
+        return Box::new(run_plain);
     }
+    let throttle = Throttle::new(stage, options, scope);
+    Box::new(move |context| run_throttled(context, &throttle))
 }
 
-#[derive(Clone)]
-pub(crate) struct ThrottledWorker(Arc<Throttle>);
-
-impl ThrottledWorker {
-    /// Returns `None` where no batch would ever have to wait. `scope` is any of the stage's.
-    pub fn if_needed(stage: &StageRun<'_>, options: HogwildOptions, scope: &Scope) -> Option<Self> {
-        let waits =
-            stage.workers > 1 && stage.training && (!options.plain || options.deterministic);
-        waits.then(|| Self(Arc::new(Throttle::new(stage, options, scope))))
+/// This loop never waits for another worker.
+fn run_plain(context: &mut WorkerContext<'_>) -> Result<()> {
+    while context.read()? {
+        context.pull()?;
+        context.compute()?;
+        context.apply()?;
+        context.finish_batch()?;
     }
+    Ok(())
 }
 
-impl DeviceWorker for ThrottledWorker {
-    fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
-        let throttle = &*self.0;
-        // A batch is parsed before it is admitted, which gives the spare workers something to do.
-        while context.read()? {
-            let batch = context.batch_number();
-            let permit = context.wait(|| throttle.admit(batch))?;
-            context.pull()?;
-            throttle.count_pull();
-            context.compute()?;
-            context.wait(|| throttle.await_turn(batch))?;
-            context.apply_in_group(permit.group_size)?;
-            if permit.is_awaited {
-                // On a GPU, the update has not even been queued yet.
-                context.step.synchronize()?;
-                throttle.count_update(|| context.shared.store.flush(&mut context.step))?;
-            }
-            context.finish_batch()?;
+fn run_throttled(context: &mut WorkerContext<'_>, throttle: &Throttle) -> Result<()> {
+    // A batch is parsed before it is admitted, which gives the spare workers something to do.
+    while context.read()? {
+        let batch = context.batch_number();
+        let permit = context.wait(|| throttle.admit(batch))?;
+        context.pull()?;
+        throttle.count_pull();
+        context.compute()?;
+        context.wait(|| throttle.await_turn(batch))?;
+        context.apply_in_group(permit.group_size)?;
+        if permit.is_awaited {
+            // On a GPU, the update has not even been queued yet.
+            context.step.synchronize()?;
+            throttle.count_update(|| context.shared.store.flush(&mut context.step))?;
         }
-        throttle.end_at(context.batches());
-        Ok(())
+        context.finish_batch()?;
     }
+    throttle.end_at(context.shared.links.batches(&context.step));
+    Ok(())
 }

@@ -1,8 +1,8 @@
 //! Which batches Hogwild workers may have in flight.
 //!
-//! During the ramp, batches run in rounds. Those of a round pull the same dense weights and make one
-//! update of them, and rounds grow by one batch at a time. Once a round would have a batch for each
-//! worker, the rounds end and no worker waits again, provided that the optimizer can bear that.
+//! During the ramp, batches run in rounds. Those of a round pull the same dense weights and share
+//! one update of them, and rounds grow by one batch at a time. Once a round would have a batch for
+//! each worker, the rounds end and no worker waits again, if the optimizer can bear that.
 
 use std::sync::OnceLock;
 

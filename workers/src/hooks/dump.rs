@@ -4,9 +4,11 @@ use oxteam_base::config::require;
 use oxteam_base::{Error, Result};
 use oxteam_dataset::DatasetDesc;
 use oxteam_dump::{Chunk, DumpDesc, LineFormat};
-use oxteam_engine::{ParamKind, Partition, Program, Role, Scope, ValueId};
+use oxteam_engine::{ParamKind, Partition, Program, Role, ValueId};
 
+use super::Hooks;
 use super::values::{is_parameter, resolve, unreadable};
+use crate::step::{Phase, Step};
 
 /// The values and parameters to dump, and the format of their lines.
 pub struct DumpHook {
@@ -39,12 +41,12 @@ impl DumpHook {
             })?;
         let names: Vec<&str> = fields.iter().map(|id| program.name(*id)).collect();
         let has_ins_id = dataset.has_ins_id();
-        let has_prefix = has_ins_id || dataset.has_content() || dataset.in_memory;
-        let format = LineFormat::new(desc, &names, has_prefix, has_ins_id, seed)?;
+        let default_prefix = has_ins_id || dataset.has_content() || dataset.in_memory;
+        let format = LineFormat::new(desc, &names, default_prefix, has_ins_id, seed)?;
         Ok(Self { format, fields, params })
     }
 
-    /// Makes rank 0 the only one to dump parameters. Tables are refused, as no rank has a whole one.
+    /// Leaves the parameters to rank 0. Tables are refused, as no rank has a whole one.
     pub fn share_with_ranks(&mut self, program: &Program, rank: usize) -> Result<()> {
         let whole = self.params.iter().all(|id| !matches!(program.role(*id), Role::Table(_)));
         let problem = "a table is shared out among the ranks; dump its embedding layer instead";
@@ -71,20 +73,33 @@ impl DumpHook {
     pub fn fields(&self) -> &[ValueId] {
         &self.fields
     }
+}
 
-    pub(super) fn has_params(&self) -> bool {
-        !self.params.is_empty()
+impl Hooks<'_> {
+    pub fn dumps_params(&self) -> bool {
+        self.dump.is_some_and(|(hook, _)| !hook.params.is_empty())
     }
 
-    pub(super) fn format_rows(&self, scope: &Scope, chunk: &mut Chunk) {
-        self.format.write_rows(chunk, scope.batch(), |field| scope.value(self.fields[field]));
+    pub fn format_rows(&self, step: &mut Step<'_>, lines: &mut Chunk) {
+        let Some((DumpHook { format, fields, .. }, _)) = self.dump else { return };
+        step.timed(Phase::Format, |Step { scope, .. }| {
+            format.write_rows(lines, scope.batch(), |field| scope.value(fields[field]));
+        });
     }
 
-    pub(super) fn format_params(&self, scope: &Scope, chunk: &mut Chunk, batch: u64) -> Result<()> {
-        let program = scope.plan().program();
-        for id in &self.params {
-            self.format.write_param(chunk, batch, program.name(*id), scope.read(*id)?.floats());
-        }
-        Ok(())
+    pub fn format_params(&self, step: &mut Step<'_>, lines: &mut Chunk, label: u64) -> Result<()> {
+        let Some((DumpHook { format, params, .. }, _)) = self.dump else { return Ok(()) };
+        step.timed(Phase::Format, |Step { scope, .. }| {
+            for id in params {
+                let name = scope.plan().program().name(*id);
+                format.write_param(lines, label, name, scope.read(*id)?.floats());
+            }
+            Ok(())
+        })
+    }
+
+    pub fn send_lines(&self, step: &mut Step<'_>, batch: u64, lines: &mut Chunk) -> Result<()> {
+        let Some((_, dump)) = self.dump else { return Ok(()) };
+        step.wait(Phase::WaitForDump, || dump.send(batch, lines))
     }
 }

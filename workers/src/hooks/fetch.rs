@@ -63,9 +63,7 @@ impl FetchHook {
 
     /// Whether it logs a metric or a parameter, which a later batch would change.
     pub(super) fn reads_shared_state(&self, program: &Program) -> bool {
-        self.items
-            .iter()
-            .any(|item| !matches!(item, Fetched::Value(id) if !is_parameter(program, *id)))
+        self.has_metrics() || self.values().any(|id| is_parameter(program, id))
     }
 
     /// Logs `batch: [2], loss[1]:[0.69], p[2]:[0.5 0.4]`. The loss is the batch's mean, and a

@@ -1,36 +1,38 @@
 //! When a worker samples the model's health.
 
 use oxteam_base::Result;
-use oxteam_engine::Probes;
 
+use super::Hooks;
 use crate::step::Step;
 
 /// A batch with fewer rows is too small to stand for the batches before it.
 const LEAST_SAMPLE: usize = 8;
 
-/// Notes a computed batch that has rows.
-pub(super) fn observe(probes: &Probes, step: &mut Step<'_>, loss: Option<f64>) -> Result<()> {
-    let Step { scope, totals, .. } = step;
-    totals.health_batches += 1;
-    totals.unsampled_rows += scope.rows() as u64;
-    if let Some(loss) = loss {
-        totals.health.add_loss(probes, scope, loss);
+impl Hooks<'_> {
+    /// Notes a computed batch that has rows.
+    pub(super) fn sample_health(&self, step: &mut Step<'_>, loss: Option<f64>) -> Result<()> {
+        let Step { scope, totals, .. } = step;
+        totals.health_batches += 1;
+        totals.unsampled_rows += scope.rows() as u64;
+        if let Some(loss) = loss {
+            totals.health.add_loss(self.probes, scope, loss);
+        }
+        if totals.health_batches.is_power_of_two() {
+            totals.health.add_inputs(self.probes, scope);
+        }
+        if scope.runs_ahead() { Ok(()) } else { self.sample_layers(step) }
     }
-    if totals.health_batches.is_power_of_two() {
-        totals.health.add_inputs(probes, scope);
-    }
-    if scope.runs_ahead() { Ok(()) } else { sample_layers(probes, step) }
-}
 
-/// Reading the layers' values stalls a GPU's stream, so there it waits for the end of a segment.
-/// Two workers do it, because one of them may hold the short last batch.
-pub(super) fn end_segment(probes: &Probes, step: &mut Step<'_>) -> Result<()> {
-    if step.totals.unsampled_rows > 0 && step.worker < 2 && step.scope.rows() >= LEAST_SAMPLE {
-        sample_layers(probes, step)?;
+    /// Sampling the layers stalls a GPU's stream, so there it waits for the end of a segment.
+    /// Two workers do it, because one of them may hold the short last batch.
+    pub fn sample_at_end(&self, step: &mut Step<'_>) -> Result<()> {
+        if step.totals.unsampled_rows > 0 && step.worker < 2 && step.scope.rows() >= LEAST_SAMPLE {
+            self.sample_layers(step)?;
+        }
+        Ok(())
     }
-    Ok(())
-}
 
-fn sample_layers(probes: &Probes, Step { scope, totals, .. }: &mut Step<'_>) -> Result<()> {
-    totals.health.add_layers(probes, scope, std::mem::take(&mut totals.unsampled_rows))
+    fn sample_layers(&self, Step { scope, totals, .. }: &mut Step<'_>) -> Result<()> {
+        totals.health.add_layers(self.probes, scope, std::mem::take(&mut totals.unsampled_rows))
+    }
 }

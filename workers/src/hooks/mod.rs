@@ -14,7 +14,7 @@ pub use self::callback::{BatchCallback, BatchEvent};
 pub use self::dump::DumpHook;
 pub use self::fetch::FetchHook;
 pub use self::values::kept_values;
-use crate::step::{BatchState, Phase, Step};
+use crate::step::{BatchState, Step};
 
 /// The hooks of one stage. Only the first stage has a dump and callbacks.
 pub(crate) struct Hooks<'a> {
@@ -25,10 +25,6 @@ pub(crate) struct Hooks<'a> {
 }
 
 impl Hooks<'_> {
-    pub fn dumps_params(&self) -> bool {
-        self.dump.is_some_and(|(hook, _)| hook.has_params())
-    }
-
     /// Whether this worker's hooks read anything that the next batch would change.
     pub fn read_shared_state(&self, step: &Step<'_>) -> bool {
         let fetches = |fetch: &FetchHook| fetch.reads_shared_state(step.scope.plan().program());
@@ -46,22 +42,6 @@ impl Hooks<'_> {
         self.finish_batch(step)
     }
 
-    pub fn format_rows(&self, step: &mut Step<'_>, lines: &mut Chunk) {
-        if let Some((hook, _)) = self.dump {
-            step.timed(Phase::Format, |step| hook.format_rows(step.scope, lines));
-        }
-    }
-
-    pub fn format_params(&self, step: &mut Step<'_>, lines: &mut Chunk, label: u64) -> Result<()> {
-        let Some((hook, _)) = self.dump else { return Ok(()) };
-        step.timed(Phase::Format, |step| hook.format_params(step.scope, lines, label))
-    }
-
-    pub fn send_lines(&self, step: &mut Step<'_>, batch: u64, lines: &mut Chunk) -> Result<()> {
-        let Some((_, dump)) = self.dump else { return Ok(()) };
-        step.wait(Phase::WaitForDump, || dump.send(batch, lines))
-    }
-
     /// Counts the batch as finished, and runs every hook but the dump.
     pub fn finish_batch(&self, step: &mut Step<'_>) -> Result<()> {
         let (loss, rows) = (step.checked_loss()?, step.scope.rows());
@@ -77,7 +57,7 @@ impl Hooks<'_> {
             times.batches += 1;
             times.rows += rows as u64;
         }
-        health::observe(self.probes, step, loss)?;
+        self.sample_health(step, loss)?;
         if let Some(fetch) = self.fetch {
             fetch.log_if_due(step, loss)?;
         }
@@ -91,9 +71,5 @@ impl Hooks<'_> {
             scope: step.scope,
         };
         self.callbacks.iter().try_for_each(|callback| callback(&event))
-    }
-
-    pub fn end_segment(&self, step: &mut Step<'_>) -> Result<()> {
-        health::end_segment(self.probes, step)
     }
 }

@@ -30,10 +30,8 @@ pub(super) fn find(program: &Program, name: &str, refusal: Refusal<'_>) -> Resul
     let valid = program
         .value_ids()
         .filter(|id| refusal(*id).is_none() && program.role(program.primal(*id)) != Role::Internal);
-    Err(Error::config(format!(
-        "{problem}; {}",
-        names::suggest(name, valid.map(|id| program.name(id)))
-    )))
+    let known = names::suggest(name, valid.map(|id| program.name(id)));
+    Err(Error::config(format!("{problem}; {known}")))
 }
 
 /// Why a value cannot be read after a step, if it cannot.

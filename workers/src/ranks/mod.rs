@@ -6,9 +6,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
-use oxteam_collective::{Bytes, Cluster, GpuLinks, Group, GroupOptions};
+use oxteam_collective::{Bytes, Cluster, Group, GroupOptions, LocalCommunicators};
 use oxteam_dataset::Exchange;
-use oxteam_engine::{GpuRoutes, Program, RootScope, Stats};
+use oxteam_engine::{Program, RootScope, Stats};
 
 pub use self::peer_links::PeerLinks;
 
@@ -18,9 +18,9 @@ pub struct Communicator {
     pub group: Group,
     pub(crate) timeout: Duration,
     /// NCCL between this rank's GPUs, if it has several.
-    own_gpus: OnceLock<GpuLinks>,
+    pub(crate) own_gpus: OnceLock<LocalCommunicators>,
     /// NCCL between the ranks' first GPUs, if there are several ranks.
-    first_gpus: OnceLock<Group>,
+    pub(crate) first_gpus: OnceLock<Group>,
     /// A NCCL call that hangs uses their memory until it is aborted, so they must be dropped last.
     parameters: OnceLock<Arc<RootScope>>,
 }
@@ -37,7 +37,7 @@ impl Communicator {
         let (name, timeout) = (format!("stage {}", stage + 1), self.timeout);
         let options = GroupOptions::default().timeout(timeout);
         let group = self.group.subgroup(ranks, (1 + stage as u64, &name), &options)?;
-        Ok(Self::over(group.calm(timeout), timeout))
+        Ok(Self::over(group.without_spinning(timeout), timeout))
     }
 
     fn over(group: Group, timeout: Duration) -> Self {
@@ -55,7 +55,7 @@ impl Communicator {
         self.parameters.get_or_init(|| Arc::clone(root));
         let gpus = if root.sums_on_gpus() { root.gpus() } else { &[] };
         if gpus.len() > 1 && self.own_gpus.get().is_none() {
-            let _ = self.own_gpus.set(GpuLinks::new(gpus, self.timeout)?);
+            let _ = self.own_gpus.set(LocalCommunicators::new(gpus, self.timeout)?);
         }
         if !gpus.is_empty() && self.has_peers() && self.first_gpus.get().is_none() {
             let all: Vec<usize> = (0..self.group.size()).collect();
@@ -123,24 +123,6 @@ impl Communicator {
             channel.post(child, [level, 1], encode(stats, *rows))?;
         }
         Ok(())
-    }
-}
-
-/// Carries the gradients that are in GPU memory, until `cancel` fires.
-pub(crate) struct Nccl<'a> {
-    pub communicator: Arc<Communicator>,
-    pub cancel: &'a Cancel,
-}
-
-impl GpuRoutes for Nccl<'_> {
-    fn gather(&self, moves: &[(usize, u64, u64)], floats: usize) -> Result<()> {
-        let unconnected = || Error::new(ErrorKind::Device, "the GPUs are not connected by NCCL");
-        self.communicator.own_gpus.get().ok_or_else(unconnected)?.gather(moves, floats, self.cancel)
-    }
-
-    fn sum_over_ranks(&self, address: u64, floats: usize) -> Result<()> {
-        let Some(group) = self.communicator.first_gpus.get() else { return Ok(()) };
-        group.until(self.cancel).sum_on_gpu(address, floats)
     }
 }
 

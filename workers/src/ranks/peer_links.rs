@@ -1,7 +1,7 @@
 //! The links to other ranks that a program's `send` and `recv` layers use.
 //!
 //! Their messages are matched by batch number, so each side may have any number of workers. The
-//! receiver acknowledges each, which tells the sender of a wrong shape and keeps it from running ahead.
+//! receiver answers each, which tells the sender of a wrong shape and keeps it from running ahead.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};

@@ -4,7 +4,7 @@ use oxteam_base::{Error, ErrorKind, Result};
 
 use super::Step;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct BatchLoss {
     pub mean: f64,
     /// If the mean is not finite, this is the first row whose loss is not.

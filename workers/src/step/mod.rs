@@ -131,11 +131,6 @@ impl<'a> Step<'a> {
         self.scope.compute(half, times, on_bucket).map_err(|error| error.context(self.locate(0)))
     }
 
-    /// Adds the computed batch to the statistics.
-    pub fn measure(&mut self) -> Result<()> {
-        self.timed_on_device(Phase::Metrics, |step| step.scope.measure(&mut step.totals.stats))
-    }
-
     /// Waits until the device has finished the batch, and checks its loss.
     pub fn synchronize(&mut self) -> Result<()> {
         self.timed(Phase::Apply, |step| step.scope.settle())?;
@@ -145,7 +140,8 @@ impl<'a> Step<'a> {
     /// Notes how stale the batch's gradients are, just before they take part in an update.
     pub fn count_update(&mut self, group_size: usize) {
         let staleness = self.scope.updates().saturating_sub(self.pulled_at);
-        self.totals.updates.add(staleness, group_size);
+        let batch = UpdateStats { batches: 1, staleness, group_size: group_size as u64 };
+        self.totals.updates.merge(batch);
     }
 
     /// Does `work`, and adds its time to `phase` if the run is profiled.
@@ -170,7 +166,7 @@ impl<'a> Step<'a> {
         })
     }
 
-    /// Blocks in `wait`. In a pipeline, another worker has the thread meanwhile, so no time is counted.
+    /// Blocks in `wait`. A pipeline counts no time, as another worker has the thread meanwhile.
     pub fn wait<T>(&mut self, phase: Phase, wait: impl FnOnce() -> T) -> T {
         let Some(threads) = &self.stage.threads else { return self.timed(phase, |_| wait()) };
         threads.release();

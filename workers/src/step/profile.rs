@@ -39,7 +39,7 @@ const LOCKS: [&str; 3] = ["the cursor", "a table's stripe", "a chunk of a layer"
 const BEFORE_OPS: usize = 2;
 
 /// The times of one stage, over some of its workers.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct StageTimes {
     stage: usize,
     name: String,
@@ -60,18 +60,8 @@ impl StageTimes {
     pub(crate) fn new(plan: &Plan, stage: usize, name: String) -> Self {
         let op_names: Vec<String> =
             plan.task_names().map(|(op, value)| format!("{op} -> {value}")).collect();
-        Self {
-            stage,
-            name,
-            ops: vec![Duration::ZERO; op_names.len()],
-            op_names,
-            phases: Default::default(),
-            batches: 0,
-            rows: 0,
-            traffic: Default::default(),
-            locks: Default::default(),
-            available: Duration::ZERO,
-        }
+        let ops = vec![Duration::ZERO; op_names.len()];
+        Self { stage, name, op_names, ops, ..Self::default() }
     }
 
     pub(crate) fn add_locks(&mut self, held: [Duration; LOCKS.len()]) {
@@ -124,15 +114,9 @@ impl fmt::Display for StageTimes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (total, batches) = (self.seconds(), self.batches.max(1));
         let width = self.entries().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
-        writeln!(
-            f,
-            "{:width$}  {:>9}  {:>10}  {:>6}",
-            "part of a step", "seconds", "us/batch", "share"
-        )?;
-        let parts = self
-            .entries()
-            .filter(|(_, time)| !time.is_zero())
-            .map(|(name, time)| (name, time.as_secs_f64()));
+        writeln!(f, "{:width$}    seconds    us/batch   share", "part of a step")?;
+        let parts = self.entries().filter(|(_, time)| !time.is_zero());
+        let parts = parts.map(|(name, time)| (name, time.as_secs_f64()));
         for (name, seconds) in parts.chain([("total", total)]) {
             let (each, share) = (1e6 * seconds / batches as f64, 100.0 * seconds / total);
             writeln!(f, "{name:width$}  {seconds:9.3}  {each:10.1}  {share:5.1}%")?;
@@ -200,11 +184,8 @@ impl fmt::Display for Profile {
         };
         self.0.iter().try_for_each(|times| writeln!(f, "{}\n{times}\n", times.name))?;
         let width = self.0.iter().map(|times| times.name.len()).max().unwrap_or(0);
-        writeln!(
-            f,
-            "{:width$}  {:>16}  {:>16}  {:>16}",
-            "threads of", "busy", "transfer", "waiting"
-        )?;
+        let headings = ["busy", "transfer", "waiting"].map(|heading| format!("{heading:>16}"));
+        writeln!(f, "{:width$}  {}", "threads of", headings.join("  "))?;
         for times in &self.0 {
             let (split, whole) = (times.split(), times.split().iter().sum::<f64>());
             let cells =

@@ -1,6 +1,7 @@
 //! How many batches make a step of the workers that combine them.
 
 use oxteam_collective::Group;
+use oxteam_dataset::BatchShard;
 use oxteam_engine::Combine;
 
 /// The size of each step of a segment.
@@ -21,9 +22,14 @@ impl StepSize {
         Self { batches, per_update: batches, how: Combine::AsOne }
     }
 
+    /// Which batches belong to one of that many ranks.
+    pub(crate) fn shard(self, rank: usize, ranks: usize) -> BatchShard {
+        BatchShard { rank: rank as u64, size: ranks as u64, period: self.batches as u64 }
+    }
+
     /// This rank's batches in each step, or one if it has none.
     pub(crate) fn own_batches(self, group: &Group) -> u64 {
-        self.batches.saturating_sub(group.rank()).div_ceil(group.size()).max(1) as u64
+        self.shard(group.rank(), group.size()).per_period().max(1)
     }
 
     /// The number of updates in a step.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::StageTimes;
 
 /// What one worker has done in an epoch.
-// All workers' totals lie side by side and are written on every batch, so they must share no cache line.
+// Neighbours in a list are written on every batch, so they must share no cache line.
 #[repr(align(128))]
 #[derive(Default)]
 pub(crate) struct WorkerTotals {
@@ -32,9 +32,9 @@ pub(crate) struct WorkerTotals {
 /// Totals over the batches that have changed the weights.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct UpdateStats {
-    batches: u64,
-    staleness: u64,
-    group_size: u64,
+    pub(super) batches: u64,
+    pub(super) staleness: u64,
+    pub(super) group_size: u64,
 }
 
 impl UpdateStats {
@@ -46,10 +46,6 @@ impl UpdateStats {
     /// The mean number of batches that were to share one update of the dense weights.
     pub fn group_size(&self) -> Option<f64> {
         self.mean(self.group_size)
-    }
-
-    pub(crate) fn add(&mut self, staleness: u64, group_size: usize) {
-        self.merge(Self { batches: 1, staleness, group_size: group_size as u64 });
     }
 
     pub(crate) fn merge(&mut self, other: Self) {

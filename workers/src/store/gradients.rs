@@ -4,46 +4,22 @@
 //! each rank and then over the ranks, a bucket at a time. Every sum has a fixed order.
 
 use oxteam_base::Result;
-use oxteam_collective::{Channel, Group, Sum};
+use oxteam_collective::Sum;
 use oxteam_engine::Gradients;
-use parking_lot::Mutex;
 
-use super::Contribution;
-use crate::step::{Phase, Step, StepSize};
+use super::{Contribution, Sharded};
+use crate::step::{Phase, Step};
 
 /// One bucket of the dense gradients of the step that is running.
 #[derive(Default)]
-struct Bucket {
+pub(super) struct Bucket {
     /// The index, weight and gradients of each position that has arrived.
     positions: Vec<(u64, f32, Vec<f32>)>,
     /// The sum over the ranks, which starts when the last position arrives.
     sum: Option<Sum>,
 }
 
-pub(super) struct GradientExchange {
-    rank: usize,
-    ranks: usize,
-    pub tables: Channel,
-    pub dense: Channel,
-    /// The positions of a step, on the rank that has the most.
-    pub positions: usize,
-    batch_size: usize,
-    buckets: Mutex<Vec<Bucket>>,
-}
-
-impl GradientExchange {
-    pub fn new(group: &Group, size: StepSize, batch_size: usize) -> Self {
-        Self {
-            rank: group.rank(),
-            ranks: group.size(),
-            tables: group.channel("the table gradients of step"),
-            dense: group.channel("the sum of the layers' gradients of step"),
-            positions: size.batches.div_ceil(group.size()),
-            batch_size,
-            buckets: Mutex::default(),
-        }
-    }
-
+impl Sharded {
     /// Takes one bucket of a batch's dense gradients. The step's total of rows is not known yet,
     /// so they are weighted by the batch's rows over those of a full batch.
     pub fn push_bucket(
@@ -70,7 +46,7 @@ impl GradientExchange {
         for (_, weight, floats) in positions {
             sum.iter_mut().zip(floats).for_each(|(sum, g)| *sum += weight * g);
         }
-        let started = self.dense.start_sum([update, bucket as u64], sum)?;
+        let started = self.dense_gradients.start_sum([update, bucket as u64], sum)?;
         self.buckets.lock()[bucket].sum = Some(started);
         Ok(())
     }
@@ -86,7 +62,8 @@ impl GradientExchange {
 
     /// Sends the computed batch's table gradients to their owners. Dense gradients that are to be
     /// summed on GPUs go into `own`, this rank's part of the contribution.
-    pub fn push(&self, step: &mut Step<'_>, tag: [u64; 2], own: &mut Gradients) -> Result<()> {
+    pub fn push(&self, step: &mut Step<'_>, own: &mut Gradients) -> Result<()> {
+        let tag = self.tag_of_batch(step);
         if step.scope.rows() == 0 {
             self.push_zeros(step, tag)?;
         }
@@ -97,7 +74,7 @@ impl GradientExchange {
         for owner in (1..=self.ranks).map(|offset| (self.rank + offset) % self.ranks) {
             let floats =
                 step.timed(Phase::Apply, |step| step.scope.gradients_for(owner, &step.outgoing));
-            self.tables.post(owner, tag, floats.into())?;
+            self.table_gradients.post(owner, tag, floats.into())?;
         }
         own.take_from_gpu(&mut step.outgoing);
         Ok(())
@@ -119,7 +96,8 @@ impl GradientExchange {
         // There is a part for each rank in each position.
         for (number, (part, _)) in parts.enumerate().filter(|(_, (_, awaited))| **awaited) {
             let (rank, tag) = (number % self.ranks, [update, (number / self.ranks) as u64]);
-            let floats = step.wait(Phase::WaitForRanks, || self.tables.take_from(rank, tag))?;
+            let take = || self.table_gradients.take_from(rank, tag);
+            let floats = step.wait(Phase::WaitForRanks, take)?;
             step.timed(Phase::Apply, |step| part.accept(step.scope.plan(), floats.view()));
         }
         dense.reset(step.scope.plan(), self.batch_size);

@@ -9,15 +9,14 @@ mod rows;
 
 use std::sync::Arc;
 
-use oxteam_base::{Cancel, Result};
-use oxteam_collective::Bytes;
-use oxteam_engine::{Gradients, Update};
+use oxteam_base::{Cancel, Error, ErrorKind, Result};
+use oxteam_collective::{Bytes, Channel};
+use oxteam_engine::{GpuRoutes, Gradients, Update};
 use parking_lot::Mutex;
 
-use self::gradients::GradientExchange;
-use self::rows::RowService;
-use crate::ranks::{Communicator, Nccl};
-use crate::step::{Phase, Position, StageRun, Step};
+use self::gradients::Bucket;
+use crate::ranks::Communicator;
+use crate::step::{Phase, Step, StepSize};
 
 /// A position of a step that a synchronous worker has taken on.
 pub(crate) struct Assignment {
@@ -26,14 +25,7 @@ pub(crate) struct Assignment {
     /// This rank has run out of data, so it lacks that batch and only serves the other ranks.
     pub is_idle: bool,
     /// Each rank's request for rows, once they have arrived.
-    requests: Vec<Bytes>,
-}
-
-impl Assignment {
-    /// For a batch that the worker has just read.
-    pub fn of_batch(batch: u64) -> Self {
-        Self { batch, is_idle: false, requests: Vec::new() }
-    }
+    pub requests: Vec<Bytes>,
 }
 
 /// What a synchronous worker does next.
@@ -52,42 +44,62 @@ pub(crate) struct Contribution {
     awaited: Vec<bool>,
 }
 
+/// The channels and state of a store whose tables are sharded over several ranks.
+struct Sharded {
+    rank: usize,
+    ranks: usize,
+    /// The positions of a step, on the rank that has the most.
+    positions: usize,
+    batch_size: usize,
+    requests: Channel,
+    rows: Channel,
+    table_gradients: Channel,
+    dense_gradients: Channel,
+    /// The number of the first missing batch that no worker has taken on.
+    next_idle: Mutex<u64>,
+    buckets: Mutex<Vec<Bucket>>,
+}
+
 pub(crate) struct ParameterStore<'a> {
-    gpus: Nccl<'a>,
-    /// Where tables are sharded over several ranks.
-    sharded: Option<(RowService, GradientExchange)>,
+    communicator: Arc<Communicator>,
+    cancel: &'a Cancel,
+    sharded: Option<Sharded>,
     /// The buffers of earlier updates, for reuse.
     spare: Mutex<Vec<Gradients>>,
 }
 
 impl<'a> ParameterStore<'a> {
     /// A store whose parameters are all in this process.
-    pub fn local(communicator: &Arc<Communicator>, cancel: &'a Cancel) -> Self {
-        let gpus = Nccl { communicator: Arc::clone(communicator), cancel };
-        Self { gpus, sharded: None, spare: Mutex::default() }
+    pub fn local(communicator: Arc<Communicator>, cancel: &'a Cancel) -> Self {
+        Self { communicator, cancel, sharded: None, spare: Mutex::default() }
     }
 
-    /// A store whose tables are sharded over the communicator's ranks, which all call this together.
-    pub fn sharded(
-        communicator: &Arc<Communicator>,
-        stage: &StageRun<'a>,
-        batch_size: usize,
-    ) -> Self {
-        let group = communicator.group.until(stage.cancel);
-        let gradients = GradientExchange::new(&group, stage.segment.size, batch_size);
-        let sharded = Some((RowService::new(&group), gradients));
-        Self { sharded, ..Self::local(communicator, stage.cancel) }
+    /// Connects it to the other ranks' shards of the tables. All ranks call this together.
+    pub fn shard(&mut self, size: StepSize, batch_size: usize) {
+        let group = self.communicator.group.until(self.cancel);
+        self.sharded = Some(Sharded {
+            rank: group.rank(),
+            ranks: group.size(),
+            positions: size.batches.div_ceil(group.size()),
+            batch_size,
+            requests: group.channel("the request for rows of step"),
+            rows: group.channel("the table rows of step"),
+            table_gradients: group.channel("the table gradients of step"),
+            dense_gradients: group.channel("the sum of the layers' gradients of step"),
+            next_idle: Mutex::default(),
+            buckets: Mutex::default(),
+        });
     }
 
     /// Asks for the rows of the batch that was just read, so that the ids travel while it waits.
     pub fn request(&self, step: &mut Step<'_>) -> Result<()> {
-        self.sharded.as_ref().map_or(Ok(()), |(rows, _)| rows.request(step))
+        self.sharded.as_ref().map_or(Ok(()), |sharded| sharded.request(step))
     }
 
     /// Copies the batch's table rows and the dense weights into the worker's scope.
     pub fn pull(&self, step: &mut Step<'_>) -> Result<()> {
-        if let Some((rows, _)) = &self.sharded {
-            rows.receive(step)?;
+        if let Some(sharded) = &self.sharded {
+            sharded.receive(step)?;
         }
         step.timed_on_device(Phase::Pull, |step| step.scope.pull())?;
         step.pulled_at = step.scope.updates();
@@ -111,10 +123,7 @@ impl<'a> ParameterStore<'a> {
 
     /// What is left for a worker to do once this rank has handed out the last of its `batches`.
     pub fn after_last_batch(&self, step: &mut Step<'_>, batches: u64) -> Result<Next> {
-        match &self.sharded {
-            Some((rows, _)) => rows.next_idle(step, batches),
-            None => Ok(Next::End(batches)),
-        }
+        self.sharded.as_ref().map_or(Ok(Next::End(batches)), |it| it.next_idle(step, batches))
     }
 
     /// Sends the other ranks the rows that their batches in the assignment's position need for
@@ -127,29 +136,11 @@ impl<'a> ParameterStore<'a> {
         update: u64,
         contribution: &mut Contribution,
     ) -> Result<bool> {
-        let segment = &step.stage.segment;
-        let position = segment.position(assignment.batch);
-        contribution.awaited.clear();
-        let Some((rows, gradients)) = &self.sharded else {
+        let Some(sharded) = &self.sharded else {
             contribution.parts.resize_with(1, || self.spare());
             return Ok(true);
         };
-        if assignment.requests.is_empty() {
-            assignment.requests = rows.await_requests(step, position)?;
-        }
-        rows.serve(step, position, update, &assignment.requests, contribution, self)?;
-        // Where a step's batches do not divide evenly, the lower ranks have one more position.
-        let extra = Position { index: position.index + 1, ..position };
-        if extra.index as u64 == segment.own_batches && extra.index < gradients.positions {
-            let requests = rows.request_nothing(step, extra)?;
-            rows.serve(step, extra, update, &requests, contribution, self)?;
-            gradients.push_zeros(step, [update, extra.index as u64])?;
-        }
-        let is_due = segment.size.update_of(position.step, rows.rank) == update;
-        if step.stage.training && (assignment.is_idle || !is_due) {
-            gradients.push_zeros(step, [update, position.index as u64])?;
-        }
-        Ok(is_due)
+        sharded.serve(step, assignment, update, contribution, &|| self.spare())
     }
 
     /// A function that sends off each bucket of dense gradients as soon as the backward pass has
@@ -158,19 +149,18 @@ impl<'a> ParameterStore<'a> {
         &self,
         step: &Step<'_>,
     ) -> Option<impl FnMut(usize, Vec<f32>) -> Result<()> + use<'_, 'a>> {
-        let (rows, gradients) = self.sharded.as_ref()?;
+        let sharded = self.sharded.as_ref()?;
         if !step.stage.training || step.scope.sums_on_gpus() {
             return None;
         }
-        let (tag, batch_rows) = (rows.tag_of_batch(step), step.scope.rows());
-        Some(move |bucket, floats| gradients.push_bucket(tag, bucket, batch_rows, floats))
+        let (tag, rows) = (sharded.tag_of_batch(step), step.scope.rows());
+        Some(move |bucket, floats| sharded.push_bucket(tag, bucket, rows, floats))
     }
 
-    /// Hands over the computed batch's gradients, and checks its loss before they can reach a weight.
+    /// Hands over the computed batch's gradients, unless its loss is not finite.
     pub fn push(&self, step: &mut Step<'_>, contribution: &mut Contribution) -> Result<()> {
-        if let Some((rows, gradients)) = &self.sharded {
-            let tag = rows.tag_of_batch(step);
-            return gradients.push(step, tag, &mut contribution.parts[rows.rank]);
+        if let Some(sharded) = &self.sharded {
+            return sharded.push(step, &mut contribution.parts[sharded.rank]);
         }
         let part = &mut contribution.parts[0];
         step.timed(Phase::Apply, |step| step.scope.export_gradients(part, true))?;
@@ -186,17 +176,17 @@ impl<'a> ParameterStore<'a> {
         mut contributions: Vec<Contribution>,
     ) -> Result<Update> {
         let mut parts = Vec::new();
-        if let Some((_, gradients)) = &self.sharded {
-            parts.push(gradients.collect(step, update, &mut contributions, self.spare())?);
+        if let Some(sharded) = &self.sharded {
+            parts.push(sharded.collect(step, update, &mut contributions, self.spare())?);
         }
         let batches = contributions.iter().map(|it| it.parts.len()).sum();
         parts.extend(contributions.into_iter().flat_map(|it| it.parts));
         Ok(step.scope.start_update(parts, batches, step.stage.segment.size.how))
     }
 
-    /// Does the update's jobs until none is left. Returns true to the worker that finishes the last.
+    /// Does the update's jobs until none is left. Returns true to the worker that ends the last.
     pub fn work_on(&self, step: &mut Step<'_>, update: &Update) -> Result<bool> {
-        step.timed(Phase::Apply, |step| step.scope.help(update, &self.gpus))
+        step.timed(Phase::Apply, |step| step.scope.help(update, self))
     }
 
     /// Keeps a finished update's buffers for later contributions.
@@ -206,12 +196,25 @@ impl<'a> ParameterStore<'a> {
 
     /// Moves the counts of what was sent to other ranks into the worker's profile.
     pub fn count_traffic(&self, step: &mut Step<'_>) {
-        if let (Some((rows, gradients)), Some(times)) = (&self.sharded, &mut step.totals.times) {
-            times.take_traffic([&rows.requests, &rows.rows, &gradients.tables, &gradients.dense]);
+        if let (Some(it), Some(times)) = (&self.sharded, &mut step.totals.times) {
+            times.take_traffic([&it.requests, &it.rows, &it.table_gradients, &it.dense_gradients]);
         }
     }
 
     fn spare(&self) -> Gradients {
         self.spare.lock().pop().unwrap_or_default()
+    }
+}
+
+/// Dense gradients that are in GPU memory travel by NCCL.
+impl GpuRoutes for ParameterStore<'_> {
+    fn gather(&self, moves: &[(usize, u64, u64)], floats: usize) -> Result<()> {
+        let unconnected = || Error::new(ErrorKind::Device, "the GPUs are not connected by NCCL");
+        self.communicator.own_gpus.get().ok_or_else(unconnected)?.gather(moves, floats, self.cancel)
+    }
+
+    fn sum_over_ranks(&self, address: u64, floats: usize) -> Result<()> {
+        let Some(group) = self.communicator.first_gpus.get() else { return Ok(()) };
+        group.until(self.cancel).sum_on_gpu(address, floats)
     }
 }

@@ -6,10 +6,10 @@
 //! no batch on any rank.
 
 use oxteam_base::Result;
-use oxteam_collective::{Bytes, Channel, Group};
-use parking_lot::Mutex;
+use oxteam_collective::Bytes;
+use oxteam_engine::Gradients;
 
-use super::{Assignment, Contribution, Next, ParameterStore};
+use super::{Assignment, Contribution, Next, Sharded};
 use crate::step::{Phase, Position, Step};
 
 // A request is a header, which holds these flags and the batch's number of rows, and then the ids.
@@ -30,26 +30,7 @@ fn request_tag(position: Position) -> [u64; 2] {
     [position.step, position.index as u64]
 }
 
-pub(super) struct RowService {
-    pub rank: usize,
-    ranks: usize,
-    pub requests: Channel,
-    pub rows: Channel,
-    /// The number of the first missing batch that no worker has taken on.
-    next_idle: Mutex<u64>,
-}
-
-impl RowService {
-    pub fn new(group: &Group) -> Self {
-        Self {
-            rank: group.rank(),
-            ranks: group.size(),
-            requests: group.channel("the request for rows of step"),
-            rows: group.channel("the table rows of step"),
-            next_idle: Mutex::default(),
-        }
-    }
-
+impl Sharded {
     /// The tag of the current batch's rows and gradients.
     pub fn tag_of_batch(&self, step: &Step<'_>) -> [u64; 2] {
         let segment = &step.stage.segment;
@@ -70,7 +51,7 @@ impl RowService {
     }
 
     /// Tells all ranks that this one has no batch in `position`, and returns their requests.
-    pub fn request_nothing(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
+    fn request_nothing(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
         let header = Bytes::from(vec![pause_flag(step, position)]);
         for rank in 0..self.ranks {
             self.requests.post(rank, request_tag(position), header.clone())?;
@@ -78,7 +59,7 @@ impl RowService {
         self.await_requests(step, position)
     }
 
-    pub fn await_requests(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
+    fn await_requests(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
         let requests =
             step.wait(Phase::WaitForRanks, || self.requests.take(request_tag(position)))?;
         if any_has(&requests, WANTS_PAUSE) {
@@ -106,34 +87,49 @@ impl RowService {
         Ok(Next::Work(Assignment { batch, is_idle: true, requests }))
     }
 
-    /// Sends its rows to each rank whose batch belongs to `update`, and adds a part for each rank
-    /// to `contribution`.
+    /// See [`ParameterStore::serve`](super::ParameterStore::serve).
     pub fn serve(
         &self,
         step: &mut Step<'_>,
-        position: Position,
+        assignment: &mut Assignment,
         update: u64,
-        requests: &[Bytes],
-        contribution: &mut Contribution,
-        store: &ParameterStore<'_>,
-    ) -> Result<()> {
-        let Contribution { parts, awaited, .. } = contribution;
-        let first = awaited.len();
-        awaited.resize(first + self.ranks, false);
-        parts.resize_with(first + self.ranks, || store.spare());
-        // This rank serves itself last, so that the others' rows travel meanwhile.
-        for rank in (1..=self.ranks).map(|offset| (self.rank + offset) % self.ranks) {
-            let is_due = step.stage.segment.size.update_of(position.step, rank) == update;
-            let request: &[u64] = if is_due { requests[rank].view() } else { &[0] };
-            let (header, ids, part) = (request[0], &request[1..], &mut parts[first + rank]);
-            part.reset(step.scope.plan(), (header % HAS_BATCH) as usize);
-            if header & HAS_BATCH != 0 {
-                awaited[first + rank] = true;
-                let rows = step.timed(Phase::Pull, |step| step.scope.serve(ids, part))?;
-                self.rows.post(rank, [update, position.index as u64], rows.into())?;
+        Contribution { parts, awaited }: &mut Contribution,
+        spare: &dyn Fn() -> Gradients,
+    ) -> Result<bool> {
+        let segment = &step.stage.segment;
+        let own = segment.position(assignment.batch);
+        let is_due = |rank: usize| segment.size.update_of(own.step, rank) == update;
+        if assignment.requests.is_empty() {
+            assignment.requests = self.await_requests(step, own)?;
+        }
+        // Where a step's batches do not divide evenly, the lower ranks have one more position,
+        // and the worker that holds this rank's last position serves that one too.
+        let is_last = own.index as u64 + 1 == segment.own_batches;
+        let positions = if is_last { self.positions - own.index } else { 1 };
+        parts.resize_with(positions * self.ranks, spare);
+        awaited.clear();
+        for (index, parts) in (own.index..).zip(parts.chunks_mut(self.ranks)) {
+            let (tag, is_extra) = ([update, index as u64], index > own.index);
+            if is_extra {
+                assignment.requests = self.request_nothing(step, Position { index, ..own })?;
+            }
+            let request_of =
+                |rank| if is_due(rank) { assignment.requests[rank].view() } else { &[0] };
+            awaited.extend((0..self.ranks).map(|rank| request_of(rank)[0] & HAS_BATCH != 0));
+            // This rank serves itself last, so that the others' rows travel meanwhile.
+            for rank in (1..=self.ranks).map(|offset| (self.rank + offset) % self.ranks) {
+                let (request, part) = (request_of(rank), &mut parts[rank]);
+                part.reset(step.scope.plan(), (request[0] % HAS_BATCH) as usize);
+                if request[0] & HAS_BATCH != 0 {
+                    let rows = step.timed(Phase::Pull, |it| it.scope.serve(&request[1..], part))?;
+                    self.rows.post(rank, tag, rows.into())?;
+                }
+            }
+            if step.stage.training && request_of(self.rank)[0] & HAS_BATCH == 0 {
+                self.push_zeros(step, tag)?;
             }
         }
-        Ok(())
+        Ok(is_due(self.rank))
     }
 
     /// Waits for the current batch's rows from their owners.

@@ -81,7 +81,7 @@ impl GradientAccumulator {
             state.submitted.push(submission);
             (state.updates, state.submitted.len() as u64)
         });
-        // A later stage updates at once, since its next batch comes only after the first stage's update.
+        // A later stage updates at once, as its next batch comes only after the first stage's.
         if count == self.per_update && context.shared.stage.index > 0 {
             self.advance_to(context, updates + 1)?;
         }

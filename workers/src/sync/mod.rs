@@ -3,46 +3,37 @@
 
 mod accumulator;
 
-use std::sync::Arc;
-
 use oxteam_base::Result;
 use oxteam_dump::Chunk;
 
 use self::accumulator::{GradientAccumulator, Submission};
-use crate::context::{DeviceWorker, Shared, WorkerContext};
+use crate::context::{Shared, WorkerContext, WorkerLoop};
 use crate::step::StageRun;
 use crate::store::{Assignment, Contribution, Next};
 
-#[derive(Clone)]
-pub(crate) struct SyncWorker(Arc<GradientAccumulator>);
-
-impl DeviceWorker for SyncWorker {
-    fn run(&mut self, context: &mut WorkerContext<'_>) -> Result<()> {
-        if context.is_training() { self.train(context) } else { infer(context) }
+pub(crate) fn worker_loop(stage: &StageRun<'_>) -> WorkerLoop {
+    if !stage.training {
+        return Box::new(infer);
     }
+    let accumulator = GradientAccumulator::new(stage);
+    Box::new(move |context| train(context, &accumulator))
 }
 
-impl SyncWorker {
-    pub fn new(stage: &StageRun<'_>) -> Self {
-        Self(Arc::new(GradientAccumulator::new(stage)))
-    }
-
-    /// A batch is parsed before its step is due. That cannot deadlock: batches are handed out in
-    /// order, so the earliest unfinished one always belongs to the step that may run.
-    fn train(&self, context: &mut WorkerContext<'_>) -> Result<()> {
-        let (accumulator, segment) = (&self.0, &context.shared.stage.segment);
-        let turns = segment.size.turns();
-        loop {
-            let mut assignment = match next(context)? {
-                Next::Work(assignment) => assignment,
-                Next::End(positions) => return accumulator.finish(context, positions * turns),
-            };
-            let first = segment.position(assignment.batch).step * turns;
-            for update in first..first + turns {
-                accumulator.advance_to(context, update)?;
-                let submission = contribute(context, &mut assignment, update)?;
-                accumulator.submit(context, submission)?;
-            }
+/// A batch is parsed before its step is due. That cannot deadlock: batches are handed out in
+/// order, so the earliest unfinished one always belongs to the step that may run.
+fn train(context: &mut WorkerContext<'_>, accumulator: &GradientAccumulator) -> Result<()> {
+    let segment = &context.shared.stage.segment;
+    let turns = segment.size.turns();
+    loop {
+        let mut assignment = match next(context)? {
+            Next::Work(assignment) => assignment,
+            Next::End(positions) => return accumulator.finish(context, positions * turns),
+        };
+        let first = segment.position(assignment.batch).step * turns;
+        for update in first..first + turns {
+            accumulator.advance_to(context, update)?;
+            let submission = contribute(context, &mut assignment, update)?;
+            accumulator.submit(context, submission)?;
         }
     }
 }
@@ -50,13 +41,14 @@ impl SyncWorker {
 /// Reads a batch, or else takes on a position in which only other ranks have one.
 fn next(context: &mut WorkerContext<'_>) -> Result<Next> {
     if context.read()? {
-        return Ok(Next::Work(Assignment::of_batch(context.batch_number())));
+        let batch = context.batch_number();
+        return Ok(Next::Work(Assignment { batch, is_idle: false, requests: Vec::new() }));
     }
-    let (Shared { stage, store, links, .. }, batches) = (context.shared, context.batches());
-    let next = store.after_last_batch(&mut context.step, batches)?;
+    let (Shared { stage, store, links, .. }, step) = (context.shared, &mut context.step);
+    let next = store.after_last_batch(step, links.batches(step))?;
     match &next {
         Next::Work(assignment) => links.send_no_rows(assignment.batch)?,
-        Next::End(positions) => links.end_of_steps(positions / stage.segment.own_batches)?,
+        Next::End(positions) => links.end_after_steps(positions / stage.segment.own_batches)?,
     }
     Ok(next)
 }
