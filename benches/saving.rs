@@ -37,13 +37,12 @@ fn measure(folder: &Path, grows: bool, dim: usize) -> Result<[f64; 4]> {
         .model(ModelDesc::default().tables([table]))
         .optimizer(OptimizerDesc::new(OptimizerType::Adagrad, 0.1));
     let (mut trainer, mut rng) = (MultiTrainer::new(desc.clone())?, fastrand::Rng::with_seed(1));
-    for _ in (0..rows / 1000).filter(|_| grows) {
-        let ids: Vec<u64> = (0..1000).map(|_| rng.u64(..)).collect();
-        trainer.root_scope().set_rows(
-            "t",
-            &ids,
-            &(0..1000 * dim).map(|_| rng.f32()).collect::<Vec<_>>(),
-        )?;
+    if grows {
+        for _ in 0..rows / 1000 {
+            let ids: Vec<u64> = (0..1000).map(|_| rng.u64(..)).collect();
+            let values: Vec<f32> = (0..1000 * dim).map(|_| rng.f32()).collect();
+            trainer.root_scope().set_rows("t", &ids, &values)?;
+        }
     }
     let saved = folder.join("saved");
     let mut round = || {

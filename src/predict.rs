@@ -35,10 +35,11 @@ pub struct Predictor {
     root: Arc<RootScope>,
     plan: Arc<Plan>,
     outputs: Vec<ValueId>,
-    /// One for each call that has been in progress at a time.
+    /// Scopes that no call is using. There are as many as calls have ever run at once.
     idle: Mutex<Vec<Scope>>,
+    /// The profile of the rows that the model was trained on.
     trained: InputProfile,
-    /// Of the rows since the last [`take_input_check`](Self::take_input_check).
+    /// The rows that were scored since the last [`take_input_check`](Self::take_input_check).
     recent: RwLock<RecentRows>,
     strict: bool,
 }
@@ -71,13 +72,13 @@ pub struct PredictorBuilder {
 oxteam_base::opaque_debug!(PredictorBuilder);
 
 impl PredictorBuilder {
-    /// Gives these of the model's layers, in the place of its `outputs`.
+    /// Makes the predictor return these layers, in place of the model's `outputs`.
     pub fn outputs(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { outputs: layers.into_iter().map(Into::into).collect(), ..self }
     }
 
-    /// Overrides a key of `[dataset]` or `[storage]`, as `--set` does, for files that are laid
-    /// out otherwise than the training's.
+    /// Overrides a key of `[dataset]` or `[storage]`, as `--set` does, for files whose layout
+    /// differs from that of the training files.
     pub fn set(mut self, change: impl Into<String>) -> Self {
         self.overrides.push(change.into());
         self
@@ -188,8 +189,8 @@ impl Predictor {
         self.outputs.iter().map(|id| self.plan.program().name(*id))
     }
 
-    /// Each output, with a row for each of `rows`. Their numbers are as a file would have them,
-    /// before any transform. A bad row is an error that gives its place, from 1.
+    /// Scores `rows`, and returns a tensor for each output. Give the values as a file would have
+    /// them, before any transform. A bad row is an error that says which row it is, counted from 1.
     pub fn predict(&self, rows: &[Row]) -> Result<Vec<Tensor>> {
         let idle = self.idle.lock().pop();
         let mut scope = idle.map_or_else(|| Scope::new(&self.root, &self.plan, 0), Ok)?;
@@ -203,12 +204,10 @@ impl Predictor {
         };
         let scored = catch_panic(|| self.score(&mut scope, fill)).map(|_| {
             let empty = |id: &ValueId| Tensor::empty(self.plan.program().value_type(*id));
-            self.outputs
-                .iter()
-                .map(|id| if rows.is_empty() { empty(id) } else { scope.value(*id).clone() })
-                .collect()
+            let output = |id| if rows.is_empty() { empty(id) } else { scope.value(*id).clone() };
+            self.outputs.iter().map(output).collect()
         });
-        // A panic may have left its buffers half moved.
+        // After a panic, the scope's buffers may be in any state.
         if !scored.as_ref().is_err_and(|error| error.kind() == ErrorKind::Panic) {
             self.idle.lock().push(scope);
         }
@@ -223,9 +222,9 @@ impl Predictor {
         observer.check(&observer.take_profile(), &|_| None)
     }
 
-    /// Scores files on all cores, and writes a line for each row, in order: any ins_id and then the
-    /// outputs' values, between tabs. Returns the number of lines. At the end it logs a warning for
-    /// each column that is far from the training's.
+    /// Scores files on all cores, and writes a line for each row, in order: its ins_id if it has
+    /// one, and then the outputs' values, separated by tabs. Returns the number of lines. At the
+    /// end it logs a warning for each column that is unlike what the model was trained on.
     pub fn predict_files(
         &self,
         files: impl IntoIterator<Item = impl Into<PathBuf>>,

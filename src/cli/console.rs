@@ -16,8 +16,14 @@ pub fn print(text: &str) -> Result<()> {
         .map_err(|error| Error::from(error).context("cannot write to stdout"))
 }
 
-/// A `later_rank` than the first logs only warnings and fetches, under its number.
-pub fn init_logging(bar: &ProgressBar, quiet: bool, later_rank: Option<usize>) {
+/// Logs to stderr, for a command that shows no progress bar.
+pub fn init_logging() {
+    init_logging_around(&ProgressBar::hidden(), false, None);
+}
+
+/// With `quiet`, only warnings are logged. A rank other than 0 passes its number as `later_rank`,
+/// and then logs only warnings and fetched values, under that number.
+pub fn init_logging_around(bar: &ProgressBar, quiet: bool, later_rank: Option<usize>) {
     let bar = bar.clone();
     tracing_subscriber::fmt()
         .with_max_level(if quiet { Level::WARN } else { Level::INFO })

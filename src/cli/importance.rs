@@ -21,30 +21,24 @@ pub struct ImportanceArgs {
 }
 
 pub fn run(args: &ImportanceArgs) -> Result<()> {
-    console::init_logging(&ProgressBar::hidden(), true, None);
+    console::init_logging_around(&ProgressBar::hidden(), true, None);
     let mut desc = args.config.read()?.expanded()?;
     let in_use = slots_in_use(&desc)?;
-    let check = |name: &str| match in_use.iter().any(|slot| slot == name) {
-        true => Ok(name.to_owned()),
-        false => Err(Error::config(format!(
-            "the model reads no slot `{name}`; {}",
-            names::suggest(name, &in_use)
-        ))),
+    let check = |name: &str| {
+        if in_use.iter().any(|slot| slot == name) {
+            return Ok(name.to_owned());
+        }
+        let nearest = names::suggest(name, &in_use);
+        Err(Error::config(format!("the model reads no slot `{name}`; {nearest}")))
     };
-    let slots = if args.slots.is_empty() {
-        in_use.clone()
-    } else {
-        names::resolve(&args.slots, "--slots", check)?
-    };
+    let mut slots = in_use.clone();
+    if !args.slots.is_empty() {
+        slots = names::resolve(&args.slots, "--slots", check)?;
+    }
     let has_eval =
         desc.eval.as_ref().is_some_and(|eval| !eval.files.is_empty() || eval.holdout > Some(0.0));
-    let saved = desc
-        .trainer
-        .output
-        .take()
-        .map(|output| output.join("model"))
-        .filter(|model| model.exists());
-    desc.trainer.init_from = desc.trainer.init_from.take().or(saved);
+    let saved = desc.trainer.output.take().map(|output| output.join("model"));
+    desc.trainer.init_from = desc.trainer.init_from.or(saved.filter(|model| model.exists()));
     if desc.trainer.init_from.is_none() {
         return Err(Error::config(
             "there are no weights to score with; train with trainer.output first, or set trainer.init_from",
@@ -60,16 +54,15 @@ pub fn run(args: &ImportanceArgs) -> Result<()> {
         if has_eval { trainer.evaluate() } else { trainer.infer().map(|report| report.train) }
     };
     let intact = score(&[])?;
-    let mut shuffled = slots
-        .chunks(1)
-        .map(|slot| Ok((slot[0].as_str(), score(slot)?)))
-        .collect::<Result<Vec<_>>>()?;
+    let mut shuffled = Vec::new();
+    for slot in &slots {
+        shuffled.push((slot.as_str(), score(std::slice::from_ref(slot))?));
+    }
     shuffled.sort_by(|a, b| b.1.loss.unwrap_or(0.0).total_cmp(&a.1.loss.unwrap_or(0.0)));
     if args.json {
-        let slots: Vec<_> = shuffled
-            .iter()
-            .map(|(slot, metrics)| json!({ "slot": slot, "shuffled": metrics }))
-            .collect();
+        let entry =
+            |(slot, metrics): &(&str, Metrics)| json!({ "slot": slot, "shuffled": metrics });
+        let slots: Vec<_> = shuffled.iter().map(entry).collect();
         return console::print(&json!({ "intact": intact, "slots": slots }).to_string());
     }
     console::print(&table(&intact, &shuffled))
@@ -91,37 +84,23 @@ fn slots_in_use(desc: &TrainerDesc) -> Result<Vec<String>> {
 }
 
 fn table(intact: &Metrics, shuffled: &[(&str, Metrics)]) -> String {
-    let values = |metrics: &Metrics| {
-        metrics.loss.into_iter().chain(metrics.iter().map(|(_, value)| value)).collect::<Vec<_>>()
-    };
-    let names: Vec<&str> = intact
-        .loss
-        .map(|_| "loss")
-        .into_iter()
-        .chain(intact.iter().map(|(name, _)| name))
-        .collect();
+    let (names, values): (Vec<&str>, Vec<f64>) = intact.with_loss().unzip();
     let first = shuffled.iter().map(|(slot, _)| slot.chars().count()).fold(8, usize::max);
     let line = |title: &str, cells: Vec<String>| {
-        let cells = cells
-            .iter()
-            .zip(&names)
-            .map(|(cell, name)| format!("  {cell:>0$}", name.len().max(10)));
-        format!("{title:first$}{}", cells.collect::<String>())
+        let pad = |(cell, name): (&String, &&str)| format!("  {cell:>0$}", name.len().max(10));
+        format!("{title:first$}{}", cells.iter().zip(&names).map(pad).collect::<String>())
     };
+    let rows = intact.rows;
     let mut lines = vec![
         format!(
-            "{} rows; each slot's line is the change when its values are shuffled among them",
-            intact.rows
+            "{rows} rows; each slot's line is the change when its values are shuffled among them"
         ),
         line("", names.iter().map(ToString::to_string).collect()),
-        line("(intact)", values(intact).iter().map(|value| format!("{value:.5}")).collect()),
+        line("(intact)", values.iter().map(|value| format!("{value:.5}")).collect()),
     ];
     for (slot, metrics) in shuffled {
-        let changes = values(metrics)
-            .into_iter()
-            .zip(values(intact))
-            .map(|(new, old)| format!("{:+.5}", new - old));
-        lines.push(line(slot, changes.collect()));
+        let changes = metrics.with_loss().zip(&values).map(|((_, new), old)| new - old);
+        lines.push(line(slot, changes.map(|change| format!("{change:+.5}")).collect()));
     }
     lines.join("\n")
 }

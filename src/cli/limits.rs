@@ -12,7 +12,7 @@ const OUT_OF_MEMORY: &[u8] = b"error: out of memory; allow the process more (as 
 
 static WAS_REFUSED: AtomicBool = AtomicBool::new(false);
 
-/// Notes a refusal, and leaves it to the caller, which may have a better message than an abort.
+/// Records that an allocation failed, and leaves the failure to the caller, which may handle it.
 struct NotingAllocator;
 
 #[global_allocator]

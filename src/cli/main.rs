@@ -1,16 +1,18 @@
 //! The `oxteam` command.
 
 mod console;
+mod limits;
+mod progress;
+mod signals;
+mod summary;
+
 mod doctor;
 mod dump;
 mod importance;
 mod init;
-mod limits;
-mod progress;
 mod run;
 mod saved;
 mod setup;
-mod signals;
 mod synth;
 
 use std::io::Write;

@@ -1,11 +1,11 @@
 //! How far a run has come: a bar on a terminal, and a log line now and then elsewhere.
 
 use std::io::IsTerminal;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanCount, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use oxteam::{BatchEvent, EpochEvent};
+use parking_lot::Mutex;
 
 const LOG_PERIOD: Duration = Duration::from_secs(10);
 const BAR_STEPS: u64 = 1000;
@@ -47,20 +47,17 @@ impl Progress {
             loss: None,
             share: None,
         };
-        Self {
-            bar: ProgressBar::with_draw_target(Some(BAR_STEPS), target).with_style(style),
-            epochs,
-            state: Mutex::new(state),
-        }
+        let bar = ProgressBar::with_draw_target(Some(BAR_STEPS), target).with_style(style);
+        Self { bar, epochs, state: Mutex::new(state) }
     }
 
     /// Starts the clock, which set-up should not count towards.
     pub fn start(&self) {
-        self.lock().started = Instant::now();
+        self.state.lock().started = Instant::now();
     }
 
     pub fn record_batch(&self, event: &BatchEvent<'_>) {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.epoch = event.epoch;
         state.batches += 1;
         state.rows += event.rows as u64;
@@ -72,25 +69,20 @@ impl Progress {
 
     pub fn log_epoch(&self, event: &EpochEvent<'_>) {
         let eval = event.eval.map(|eval| format!("; eval: {eval}")).unwrap_or_default();
-        tracing::info!(
-            "epoch {}/{} in {:.2} s: {}{eval}",
-            event.epoch + 1,
-            self.epochs,
-            event.seconds,
-            event.train
-        );
-        self.lock().logged = Instant::now();
+        let EpochEvent { epoch, seconds, train, .. } = event;
+        tracing::info!("epoch {}/{} in {seconds:.2} s: {train}{eval}", epoch + 1, self.epochs);
+        self.state.lock().logged = Instant::now();
     }
 
     /// Called several times a second, whether or not batches are finishing.
     pub fn tick(&self) {
-        let state = *self.lock();
+        let state = *self.state.lock();
         if !self.bar.is_hidden() {
             self.bar.set_position((state.share.unwrap_or(0.0) * BAR_STEPS as f64) as u64);
             self.bar.set_message(self.describe(&state));
         } else if state.logged.elapsed() >= LOG_PERIOD {
             tracing::info!("{}", self.describe(&state));
-            self.lock().logged = Instant::now();
+            self.state.lock().logged = Instant::now();
         }
     }
 
@@ -106,10 +98,6 @@ impl Progress {
             None => format!("{} rows", HumanCount(state.rows)),
         };
         format!("epoch {}/{}, {rate} rows/s{loss}, {rest}", state.epoch + 1, self.epochs)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -1,13 +1,11 @@
 //! `oxteam train`, `oxteam infer` and `oxteam check`.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use indicatif::{HumanCount, ProgressBar};
 use oxteam::collective::{Cluster, GroupOptions};
 use oxteam::lifecycle::Mode;
 use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
@@ -15,11 +13,9 @@ use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
 use crate::console;
 use crate::progress::Progress;
 use crate::signals::StopSignals;
+use crate::summary::summarize;
 
 const TICK: Duration = Duration::from_millis(100);
-/// How much of a dump the summary shows.
-const PREVIEW_LINES: usize = 3;
-const PREVIEW_COLUMNS: usize = 96;
 
 #[derive(clap::Args)]
 pub struct ConfigArgs {
@@ -97,25 +93,18 @@ pub fn infer(args: &RunArgs) -> Result<()> {
 fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
     // MPI starts even if the config is wrong, since the other ranks are waiting for that.
     let options = desc.as_ref().map(|desc| desc.trainer.clone()).unwrap_or_default();
-    let cluster = options
-        .mpi_size
-        .is_none()
-        .then(|| Cluster::launched_within(options.rank_timeout()))
-        .transpose()?
-        .filter(|cluster| cluster.size() > 1);
-    let Some(cluster) = cluster else { return run_rank(args, mode, desc?, None) };
-    // Ranks with programs of their own end at different times, and MPI's own end has no deadline.
-    let meet = || {
-        cluster
-            .private_group(
-                "the end of the job",
-                &GroupOptions::default().timeout(options.rank_timeout()),
-            )
-            .map(drop)
+    let timeout = options.rank_timeout();
+    let cluster =
+        options.mpi_size.is_none().then(|| Cluster::launched_within(timeout)).transpose()?;
+    let Some(cluster) = cluster.filter(|cluster| cluster.size() > 1) else {
+        return run_rank(args, mode, desc?, None);
     };
-    let outcome = desc
-        .and_then(|desc| run_rank(args, mode, desc, Some(cluster.rank())))
-        .and_then(|()| meet());
+    let outcome = desc.and_then(|desc| {
+        run_rank(args, mode, desc, Some(cluster.rank()))?;
+        // Ranks with models of their own end at different times, and MPI_Finalize has no timeout.
+        let options = GroupOptions::default().timeout(timeout);
+        cluster.private_group("the end of the job", &options).map(drop)
+    });
     outcome.map_err(|error| {
         cluster.fail(&error);
         Error::new(error.kind(), format!("rank {}: {error}", cluster.rank()))
@@ -128,11 +117,9 @@ fn run_rank(args: &RunArgs, mode: Mode, mut desc: TrainerDesc, rank: Option<usiz
     let mut layers = desc.model.iter().flat_map(|model| &model.layers);
     let has_own_model = layers.any(|layer| ["send", "recv"].contains(&layer.op.as_str()));
     let later_rank = rank.filter(|rank| *rank > 0 && !has_own_model);
-    let progress = Arc::new(Progress::new(
-        if mode == Mode::Train { desc.trainer.epochs } else { 1 },
-        args.quiet || rank.is_some(),
-    ));
-    console::init_logging(&progress.bar, args.quiet, later_rank);
+    let epochs = if mode == Mode::Train { desc.trainer.epochs } else { 1 };
+    let progress = Arc::new(Progress::new(epochs, args.quiet || rank.is_some()));
+    console::init_logging_around(&progress.bar, args.quiet, later_rank);
     if mode == Mode::Infer {
         leave_out_gradients(&mut desc);
     }
@@ -148,7 +135,7 @@ fn run_rank(args: &RunArgs, mode: Mode, mut desc: TrainerDesc, rank: Option<usiz
         })
         .build()?;
 
-    let outcome = run_watched(&mut trainer, mode, &progress);
+    let outcome = run_with_progress(&mut trainer, mode, &progress);
     progress.bar.finish_and_clear();
     let report = outcome?;
     if later_rank.is_some() {
@@ -164,7 +151,7 @@ fn run_rank(args: &RunArgs, mode: Mode, mut desc: TrainerDesc, rank: Option<usiz
     }
 }
 
-/// So that the config of a training run serves for `infer` too.
+/// Drops the gradients that the config names, so that a training config serves for `infer` too.
 fn leave_out_gradients(desc: &mut TrainerDesc) {
     let dumped = desc.dump.iter_mut().flat_map(|dump| [&mut dump.fields, &mut dump.params]);
     let lists = dumped.chain([&mut desc.trainer.fetch, &mut desc.trainer.keep]);
@@ -187,17 +174,21 @@ pub fn check(args: &CheckArgs) -> Result<()> {
         oxteam::heter::split(&desc)?;
         return console::print(&desc.sections_as_toml(&["model", "optimizer"])?);
     }
-    // A drawing of a single stage is what was asked for, and needs no warning.
+    // Logging stays off, as a drawing of a single stage needs no warning that it is not split.
     if args.dot {
         return console::print(&oxteam::heter::split(&args.config.read()?)?.to_dot());
     }
-    console::init_logging(&ProgressBar::hidden(), false, None);
+    console::init_logging();
     console::print(&MultiTrainer::builder(args.config.read()?).check()?.to_string())
 }
 
 /// Runs while a second thread shows progress and turns a signal into a stop, after a checkpoint
 /// where there can be one.
-fn run_watched(trainer: &mut MultiTrainer, mode: Mode, progress: &Progress) -> Result<Report> {
+fn run_with_progress(
+    trainer: &mut MultiTrainer,
+    mode: Mode,
+    progress: &Progress,
+) -> Result<Report> {
     let mut signals = StopSignals::register()?;
     let cancel = trainer.cancel_handle();
     std::thread::scope(|scope| {
@@ -217,68 +208,4 @@ fn run_watched(trainer: &mut MultiTrainer, mode: Mode, progress: &Progress) -> R
         progress.start();
         ready.run()?.finalize()
     })
-}
-
-fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
-    let (used, skipped, rate) =
-        (report.rows_used, report.rows_skipped, HumanCount(report.rows_per_s as u64));
-    let mut lines = vec![format!(
-        "rows   {} read, {used} used, {skipped} skipped in {:.2} s ({rate} rows/s)",
-        report.rows_read, report.seconds
-    )];
-    lines.extend(
-        report
-            .skipped_by_reason
-            .iter()
-            .map(|(reason, count)| format!("       {count} skipped: {reason}")),
-    );
-    lines.extend(
-        report.rejects_path.iter().map(|path| format!("       bad rows are in {}", path.display())),
-    );
-    if report.rows_sampled_out > 0 {
-        lines.push(format!("       {} negatives were sampled out", report.rows_sampled_out));
-    }
-    lines.push(format!(
-        "{}  {}",
-        if mode == Mode::Train { "train" } else { "infer" },
-        report.train
-    ));
-    lines.extend(report.eval.iter().map(|eval| format!("eval   {eval}")));
-    let stopped = if report.stopped_early { "; training stopped early" } else { "" };
-    lines.extend(report.best.iter().map(|best| format!("best   {best}{stopped}")));
-    lines.extend(report.page_path.iter().map(|path| format!("report {}", path.display())));
-    lines.extend(report.model_path.iter().map(|path| format!("model  {}", path.display())));
-    lines.extend(report.checkpoint_path.iter().map(|path| format!("state  {}", path.display())));
-    if let (Some(path), Some(dump)) = (&report.dump_path, &desc.dump) {
-        lines.push(format!("dump   {} lines in {}", report.dump_lines, path.display()));
-        if dump.converter.is_none() && !dump.append && desc.trainer.mpi_size.is_none() {
-            lines.extend(preview(path).into_iter().flatten().map(|line| format!("       {line}")));
-        }
-    }
-    lines.join("\n")
-}
-
-/// The start of the dump's first file.
-fn preview(folder: &Path) -> Option<Vec<String>> {
-    let names = std::fs::read_dir(folder)
-        .ok()?
-        .filter_map(|entry| entry.ok()?.file_name().into_string().ok());
-    let first = folder
-        .join(names.filter(|name| name.starts_with("part-") && name.ends_with("-00000")).min()?);
-    let file = first.is_file().then(|| File::open(first).ok())??;
-    let shorten = |line: String| {
-        let shown = line
-            .chars()
-            .take(PREVIEW_COLUMNS)
-            .map(|c| if c.is_control() && c != '\t' { '?' } else { c });
-        shown.collect::<String>() + if line.chars().count() > PREVIEW_COLUMNS { "..." } else { "" }
-    };
-    Some(
-        BufReader::new(file.take(1 << 16))
-            .lines()
-            .map_while(Result::ok)
-            .take(PREVIEW_LINES)
-            .map(shorten)
-            .collect(),
-    )
 }

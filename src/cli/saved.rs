@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use indicatif::ProgressBar;
 use oxteam::{Error, ExportFormat, Predictor, Result, SavedModel, category_id};
 
 use crate::console;
@@ -26,7 +25,7 @@ pub struct PredictArgs {
 }
 
 pub fn predict(args: PredictArgs) -> Result<()> {
-    console::init_logging(&ProgressBar::hidden(), false, None);
+    console::init_logging();
     let builder = Predictor::builder(args.model).outputs(args.outputs).strict(args.strict);
     let predictor =
         args.set.into_iter().fold(builder, |builder, change| builder.set(change)).build()?;
@@ -66,19 +65,16 @@ pub fn inspect(args: &InspectArgs) -> Result<()> {
         (None, []) => return Err(Error::config("the model has no table to look ids up in")),
         (None, several) => {
             let names: Vec<&str> = several.iter().map(|table| table.name.as_str()).collect();
-            return Err(Error::config(format!(
-                "say which table the ids are of, with --table: {}",
-                names.join(", ")
-            )));
+            let problem = "say which table the ids are of, with --table";
+            return Err(Error::config(format!("{problem}: {}", names.join(", "))));
         }
     };
     let fixed_rows = tables.iter().find(|known| known.name == *table).and_then(|table| table.rows);
-    let id_of = |text: &String| match args
-        .namespace
-        .as_ref()
-        .map(|namespace| category_id(namespace, text))
-    {
-        Some(hash) => Ok(fixed_rows.map_or(hash, |rows| hash % rows)),
+    let id_of = |text: &String| match &args.namespace {
+        Some(namespace) => {
+            let hash = category_id(namespace, text);
+            Ok(fixed_rows.map_or(hash, |rows| hash % rows))
+        }
         None => text.parse().map_err(|_| {
             Error::config(format!("{text:?} is no id; for a category's text, add --namespace SLOT"))
         }),
@@ -119,7 +115,7 @@ pub struct ExportArgs {
 }
 
 pub fn export(args: ExportArgs) -> Result<()> {
-    console::init_logging(&ProgressBar::hidden(), false, None);
+    console::init_logging();
     let (format, name) = match args.format {
         Format::Onnx => (ExportFormat::Onnx, "model.onnx"),
         Format::Paddle => (ExportFormat::Paddle, "paddle"),

@@ -10,7 +10,7 @@ pub struct CompletionsArgs {
     shell: clap_complete::Shell,
 }
 
-/// In the draft that most editors know.
+/// Prints it in draft 7 of JSON Schema, which most editors know.
 pub fn schema() -> Result<()> {
     let mut schema =
         SchemaSettings::draft07().into_generator().into_root_schema_for::<TrainerDesc>();

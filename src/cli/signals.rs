@@ -8,11 +8,11 @@ use oxteam::Result;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
 use signal_hook::flag;
 
-/// `timeout` signals a process and then its group, which is one request and not two.
+/// Signals this close together are one request: `timeout` signals a process and then its group.
 const SAME_REQUEST: Duration = Duration::from_secs(1);
 
 pub struct StopSignals {
-    /// By a scheduler, ahead of its SIGTERM.
+    /// A scheduler's warning has come, which it sends ahead of its SIGTERM.
     warned: Arc<AtomicBool>,
     terminated: Arc<AtomicBool>,
     terminated_at: Option<Instant>,
@@ -35,7 +35,7 @@ impl StopSignals {
         Ok(Self { warned, terminated, terminated_at: None, exits })
     }
 
-    /// Whether one has come. It must be asked regularly.
+    /// Whether a stop has been asked for. It must be called regularly, for a second signal to work.
     pub fn poll(&mut self) -> bool {
         if self.terminated.load(Ordering::Relaxed) {
             let first = self.terminated_at.get_or_insert_with(Instant::now);
@@ -45,7 +45,7 @@ impl StopSignals {
     }
 }
 
-/// As `nohup` leaves SIGHUP.
+/// Whether the parent process has set the signal to be ignored, as `nohup` does with SIGHUP.
 fn is_ignored(signal: libc::c_int) -> bool {
     // SAFETY: all zeros are a valid `sigaction`, and without a new action the call only fills it in.
     unsafe {

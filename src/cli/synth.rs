@@ -36,28 +36,20 @@ pub fn run(args: &SynthArgs) -> Result<()> {
     if fs::read_dir(dir).is_ok_and(|mut entries| entries.next().is_some()) {
         return Err(Error::config(format!("{} is not empty; name a new folder", dir.display())));
     }
-    let mut world = World {
-        rng: Rng::with_seed(args.seed),
-        seed: args.seed,
-        users: 20 + args.rows / 50,
-        items: 10 + args.rows / 100,
-        written: 0,
-    };
+    let (seed, users, items) = (args.seed, 20 + args.rows / 50, 10 + args.rows / 100);
+    let mut generator = Generator { rng: Rng::with_seed(seed), seed, users, items, written: 0 };
     for part in 0..args.files {
         let rows = args.rows / args.files + u64::from(part < args.rows % args.files);
-        world.write_file(&dir.join("train"), part, rows)?;
+        generator.write_file(&dir.join("train"), part, rows)?;
     }
-    world.write_file(&dir.join("test"), 0, args.rows.div_ceil(10))?;
+    generator.write_file(&dir.join("test"), 0, args.rows.div_ceil(10))?;
     let config = dir.join("train.toml");
     fs::write(&config, CONFIG).cannot("write", &config)?;
-    console::print(&format!(
-        "wrote {} rows; next: oxteam train {}",
-        world.written,
-        config.display()
-    ))
+    let rows = generator.written;
+    console::print(&format!("wrote {rows} rows; next: oxteam train {}", config.display()))
 }
 
-struct World {
+struct Generator {
     rng: Rng,
     seed: u64,
     users: u64,
@@ -65,7 +57,7 @@ struct World {
     written: u64,
 }
 
-impl World {
+impl Generator {
     fn write_file(&mut self, folder: &Path, part: u64, rows: u64) -> Result<()> {
         let path = folder.join(format!("part-{part:05}"));
         let mut write = || {
@@ -78,15 +70,15 @@ impl World {
     }
 
     fn write_row(&mut self, out: &mut impl Write) -> std::io::Result<()> {
-        // The three slots share one table, so their ids must not meet.
+        // The three slots share one table, so their ids must not overlap.
         let (user, item) =
             (1_000_000_000_000 + self.popular(self.users), 1000 + self.popular(self.items));
         let tags: Vec<u64> = (0..self.rng.usize(0..=4)).map(|_| 1 + self.popular(TAGS)).collect();
         let dense = SLOPES.map(|_| f64::from(self.rng.u8(0..100)) / 100.0);
 
-        let bias = |id: u64| self.hidden(id, 0);
+        let bias = |id: u64| self.latent(id, 0);
         let affinity: f64 =
-            (1..=2).map(|factor| self.hidden(user, factor) * self.hidden(item, factor)).sum();
+            (1..=2).map(|factor| self.latent(user, factor) * self.latent(item, factor)).sum();
         let linear: f64 = dense.iter().zip(SLOPES).map(|(x, slope)| x * slope).sum();
         let logit = -1.8
             + 1.5 * (bias(user) + bias(item) + affinity)
@@ -95,12 +87,8 @@ impl World {
         let click = u8::from(self.rng.f64() < 1.0 / (1.0 + (-logit).exp()));
 
         let [a, b, c, d] = dense;
-        write!(
-            out,
-            "1 ins{:07} 1 {click} 4 {a} {b} {c} {d} 1 {user} 1 {item} {}",
-            self.written,
-            tags.len()
-        )?;
+        let (row, count) = (self.written, tags.len());
+        write!(out, "1 ins{row:07} 1 {click} 4 {a} {b} {c} {d} 1 {user} 1 {item} {count}")?;
         tags.iter().try_for_each(|tag| write!(out, " {tag}"))?;
         self.written += 1;
         writeln!(out)
@@ -111,8 +99,8 @@ impl World {
         (self.rng.f64().powi(2) * count as f64) as u64
     }
 
-    /// A fixed trait of an id, from -1 to 1.
-    fn hidden(&self, id: u64, which: u64) -> f64 {
+    /// One of an id's latent factors, from -1 to 1.
+    fn latent(&self, id: u64, which: u64) -> f64 {
         mix64(mix64(self.seed ^ mix64(id)).wrapping_add(which)) as i64 as f64 / i64::MAX as f64
     }
 }

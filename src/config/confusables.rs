@@ -1,6 +1,6 @@
-//! Characters that pass for plain ones, or for none, and come with text pasted from a page or a chat.
+//! Unicode characters that are invisible or look like ASCII, as come with text pasted from the web.
 
-/// The plain text that `c` looks like, if it is such a character.
+/// The ASCII text that `c` is mistaken for, or `None` for an ordinary character.
 pub(super) fn plain(c: char) -> Option<&'static str> {
     match c {
         '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}' | '\u{feff}' => {
@@ -18,15 +18,14 @@ pub(super) fn plain(c: char) -> Option<&'static str> {
 
 /// Names the character, and says what to do about it.
 pub(super) fn advice(c: char) -> String {
-    let (what, cure) = match plain(c).unwrap_or_default() {
-        "" => ("an invisible character".to_owned(), "remove it".to_owned()),
-        " " => (
-            "a no-break or other special space".to_owned(),
-            "type a plain space, or remove it".to_owned(),
+    let code = format!("U+{:04X}", u32::from(c));
+    match plain(c).unwrap_or_default() {
+        "" => format!("there is an invisible character ({code}); remove it"),
+        " " => format!(
+            "there is a no-break or other special space ({code}); type a plain space, or remove it"
         ),
-        plain => (format!("the character {c}"), format!("type a plain {plain} in its place")),
-    };
-    format!("there is {what} (U+{:04X}); {cure}", u32::from(c))
+        plain => format!("there is the character {c} ({code}); type a plain {plain} in its place"),
+    }
 }
 
 /// A line to go under an error about `text`, if that has a character which cannot be seen.

@@ -17,33 +17,34 @@ use super::print::print_sections;
 use super::sections::{CheckpointDesc, EvalDesc};
 use super::text::ConfigText;
 
-/// Everything about a run that a TOML config can say; each field is one section.
+/// The description of a run: everything that a TOML config can say. Each field is one section.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainerDesc {
-    /// Workers, epochs, the seed and the output folder.
+    /// The run as a whole: its workers, epochs, seed and output folder.
     #[serde(default)]
     pub trainer: TrainerOptions,
-    /// The rows.
+    /// Where the rows are, and how they are read.
     pub dataset: DatasetDesc,
-    /// Held-out rows, scored after each epoch.
+    /// The held-out rows that the model is evaluated on, after each epoch by default.
     pub eval: Option<EvalDesc>,
-    /// The network. Without one, slots can still be dumped.
+    /// The layers, embedding tables and metrics. A run without a model can still dump its slots.
     pub model: Option<ModelDesc>,
-    /// Needed for training.
+    /// How the weights are updated. Training needs this section, unless a preset supplies it.
     pub optimizer: Option<OptimizerDesc>,
-    /// What to write while the run goes.
+    /// The values to write to files for each row while the run goes on.
     pub dump: Option<DumpDesc>,
-    /// When training saves all that it needs to go on.
+    /// When training saves a checkpoint that it can be resumed from.
     pub checkpoint: Option<CheckpointDesc>,
-    /// How files on other systems are reached.
+    /// The commands that reach files on other systems, such as HDFS or S3.
     #[serde(default)]
     pub storage: StorageDesc,
+    /// The text that it was read from, for errors to point into.
     #[serde(skip)]
     pub(crate) text: Option<Arc<ConfigText>>,
-    /// The one that has been written out.
+    /// The preset that the model's layers were expanded from.
     #[serde(skip)]
     pub(crate) preset: Option<Preset>,
 }
@@ -87,8 +88,8 @@ impl TrainerDesc {
         value storage: StorageDesc,
     }
 
-    /// With `model.preset` written out as ordinary layers, and with the optimizer that suits it if
-    /// there is none. A trainer does this by itself.
+    /// Replaces `model.preset` by ordinary layers, and adds the preset's optimizer if there is
+    /// none. A trainer does this by itself.
     pub fn expanded(mut self) -> Result<Self> {
         self.expand().map_err(|error| self.annotate(error)).map(|()| self)
     }
@@ -112,7 +113,8 @@ impl TrainerDesc {
         Ok(())
     }
 
-    /// As text can hold it: with paths that hold from anywhere, and a seed that fits.
+    /// A copy that is fit for saving: its paths are absolute and UTF-8, and its seed fits the 63
+    /// bits of a TOML integer.
     pub(crate) fn recorded(&self) -> Self {
         let mut desc = self.clone();
         let Self { trainer, dataset, eval, dump, .. } = &mut desc;
@@ -132,7 +134,7 @@ impl TrainerDesc {
         desc
     }
 
-    /// These of its sections, as TOML that is meant to be edited.
+    /// The sections of these names, as TOML that is meant to be edited.
     #[doc(hidden)]
     pub fn sections_as_toml(&self, names: &[&str]) -> Result<String> {
         print_sections(&self.recorded(), names)

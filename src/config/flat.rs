@@ -12,7 +12,7 @@ use super::desc::TrainerDesc;
 pub(crate) struct FlatConfig(BTreeMap<String, String>);
 
 impl FlatConfig {
-    /// Without the `ignored` keys and sections.
+    /// Flattens `desc`, leaving out the `ignored` keys and sections.
     pub fn of(desc: &TrainerDesc, ignored: &[&str]) -> Result<Self> {
         let (mut keys, mut recorded) = (Self(BTreeMap::new()), desc.recorded());
         recorded.trainer.seed = desc.trainer.seed;
@@ -28,7 +28,7 @@ impl FlatConfig {
         self.0.retain(|key, _| wanted(key));
     }
 
-    /// Each key whose value is another there, with this value and that.
+    /// Each key whose values differ, with the value here and the one in `other`.
     pub fn differences<'a>(
         &'a self,
         other: &'a Self,
@@ -44,15 +44,16 @@ impl FlatConfig {
         match value {
             _ if ignored.contains(&key.as_str()) => {}
             Value::Object(table) => {
-                let inner = |name: &str| {
-                    if key.is_empty() { name.to_owned() } else { format!("{key}.{name}") }
-                };
-                table.into_iter().for_each(|(name, value)| self.add(inner(&name), value, ignored));
+                let dot = if key.is_empty() { "" } else { "." };
+                for (name, value) in table {
+                    self.add(format!("{key}{dot}{name}"), value, ignored);
+                }
             }
-            Value::Array(list) => list
-                .into_iter()
-                .enumerate()
-                .for_each(|(index, value)| self.add(format!("{key}[{index}]"), value, ignored)),
+            Value::Array(list) => {
+                for (index, value) in list.into_iter().enumerate() {
+                    self.add(format!("{key}[{index}]"), value, ignored);
+                }
+            }
             Value::Null => {}
             value => _ = self.0.insert(key, value.to_string()),
         }

@@ -1,5 +1,5 @@
-//! Settings that have no effect, and models that cannot be what was meant. Configs with them have
-//! always run, so they get warnings.
+//! Warnings about settings that have no effect, and about models that cannot be what was meant.
+//! They are not errors, because released versions accept such configs.
 
 use oxteam_base::{Result, names};
 use oxteam_dataset::{DatasetDesc, Format, OnBadRow, Shuffle, SlotDesc, SlotType};
@@ -9,28 +9,31 @@ use oxteam_engine::{LayerDesc, MetricDesc, MetricOp, ModelDesc, Preset, Program}
 use super::desc::TrainerDesc;
 use super::options::TrainerOptions;
 
-/// Of a description whose preset has been written out as `program`.
+/// The warnings about a description whose preset has been expanded, and whose model is `program`.
 pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<Vec<String>> {
     let mut found = Vec::new();
-    let keys = [of_dataset(&desc.dataset), of_run(desc)].concat();
-    for (key, _, why) in keys.into_iter().filter(|(_, is_ignored, _)| *is_ignored) {
-        found.push(format!("{key} has no effect {why}"));
-    }
+    let mut warn = |is_ignored: bool, key: &str, why: &str| {
+        if is_ignored {
+            found.push(format!("{key} has no effect {why}"));
+        }
+    };
+    ignored_dataset_keys(&desc.dataset, &mut warn);
+    ignored_run_keys(desc, &mut warn);
     if let Some(optimizer) = &desc.optimizer {
         let keys = program.ignored_optimizer_keys(optimizer)?.into_iter();
         found.extend(keys.map(|(key, why)| format!("optimizer.{key} has no effect: {why}")));
     }
     if let Some(model) = &desc.model {
         for layer in &model.layers {
-            let problem = of_layer(layer, model, program)?;
+            let problem = layer_problem(layer, model, program)?;
             found.extend(problem.map(|problem| format!("layer `{}` {problem}", layer.name)));
         }
-        found.extend(of_metrics(model, program));
+        found.extend(metric_warnings(model, program));
     }
     Ok(found)
 }
 
-/// Of a description that still has its preset.
+/// The warnings about a preset's settings, which must be found before it is expanded.
 pub(crate) fn preset_warnings(desc: &TrainerDesc) -> Vec<String> {
     let Some(ModelDesc { preset: Some(preset), settings, .. }) = &desc.model else {
         return Vec::new();
@@ -56,89 +59,63 @@ pub(crate) fn preset_warnings(desc: &TrainerDesc) -> Vec<String> {
     found
 }
 
-/// A key, whether it is set and ignored, and how the sentence goes on.
-type Finding = (&'static str, bool, &'static str);
+/// Takes whether a key is set but ignored, the key, and the words after "has no effect".
+type Warn<'a> = &'a mut dyn FnMut(bool, &str, &str);
 
-fn of_dataset(own: &DatasetDesc) -> Vec<Finding> {
+fn ignored_dataset_keys(own: &DatasetDesc, warn: Warn<'_>) {
     let usual = DatasetDesc::default();
-    let has_buffer = own.shuffle_buffer != usual.shuffle_buffer;
-    let (fails, has_cells) =
-        (own.on_bad_row == OnBadRow::Fail, matches!(own.format, Format::Csv | Format::Tsv));
-    let (unless_skipping, unless_cells) = ("without on_bad_row = \"skip\"", "outside CSV and TSV");
-    vec![
-        (
-            "dataset.shuffle_buffer",
-            has_buffer && own.shuffle == Shuffle::None,
-            "without dataset.shuffle",
-        ),
-        (
-            "dataset.shuffle_buffer",
-            has_buffer && own.shuffle != Shuffle::None && own.in_memory,
-            "in memory, where all rows are mixed",
-        ),
-        (
-            "dataset.merge_size",
-            own.merge_size != usual.merge_size && !own.merge_by_lineid,
-            "without dataset.merge_by_lineid",
-        ),
-        (
-            "dataset.pipe_timeout",
-            own.pipe_timeout != usual.pipe_timeout && own.pipe_command.is_none(),
-            "without dataset.pipe_command",
-        ),
-        (
-            "dataset.max_bad_share",
-            own.max_bad_share != usual.max_bad_share && fails,
-            unless_skipping,
-        ),
-        ("dataset.rejects", own.rejects.is_some() && fails, unless_skipping),
-        ("dataset.quotes", own.quotes != usual.quotes && !has_cells, unless_cells),
-    ]
+    if own.shuffle_buffer != usual.shuffle_buffer {
+        let (key, shuffles) = ("dataset.shuffle_buffer", own.shuffle != Shuffle::None);
+        warn(!shuffles, key, "without dataset.shuffle");
+        warn(shuffles && own.in_memory, key, "in memory, where all rows are mixed");
+    }
+    if !own.merge_by_lineid {
+        let why = "without dataset.merge_by_lineid";
+        warn(own.merge_size != usual.merge_size, "dataset.merge_size", why);
+    }
+    if own.pipe_command.is_none() {
+        let why = "without dataset.pipe_command";
+        warn(own.pipe_timeout != usual.pipe_timeout, "dataset.pipe_timeout", why);
+    }
+    if own.on_bad_row == OnBadRow::Fail {
+        let why = "without on_bad_row = \"skip\"";
+        warn(own.max_bad_share != usual.max_bad_share, "dataset.max_bad_share", why);
+        warn(own.rejects.is_some(), "dataset.rejects", why);
+    }
+    if !matches!(own.format, Format::Csv | Format::Tsv) {
+        warn(own.quotes != usual.quotes, "dataset.quotes", "outside CSV and TSV");
+    }
 }
 
-fn of_run(desc: &TrainerDesc) -> Vec<Finding> {
-    let (own, usual) = (&desc.trainer, TrainerOptions::default());
-    let (dump, usual_dump) = (desc.dump.clone().unwrap_or_default(), DumpDesc::default());
-    let eval = desc.eval.clone().unwrap_or_default();
+fn ignored_run_keys(desc: &TrainerDesc, warn: Warn<'_>) {
+    let own = &desc.trainer;
     let devices = desc.model.iter().flat_map(|model| &model.layers).flat_map(|it| &it.device);
     let has_gpu = devices.chain([&own.device]).any(|device| !device.starts_with("cpu"));
-    vec![
-        ("trainer.tf32", own.tf32 && !has_gpu, "on the CPU"),
-        (
-            "trainer.print_period",
-            own.print_period != usual.print_period && own.fetch.is_empty(),
-            "without trainer.fetch",
-        ),
-        (
-            "trainer.log_every",
-            own.log_every.is_some() && own.output.is_none(),
-            "without trainer.output",
-        ),
-        (
-            "trainer.thread_barrier",
-            own.thread_barrier && ["sync", "heter"].contains(&own.worker_name()),
-            "on this kind of worker",
-        ),
-        (
-            "eval.holdout",
-            eval.holdout.is_some_and(|share| share > 0.0) && !eval.files.is_empty(),
-            "beside eval.files, so every row of the dataset is trained on; remove it or set it to 0",
-        ),
-        (
-            "dump.decimals",
-            dump.decimals != usual_dump.decimals && dump.format != DumpFormat::Simple,
-            "without dump.format = \"simple\"",
-        ),
-        (
-            "dump.converter_timeout",
-            dump.converter_timeout != usual_dump.converter_timeout && dump.converter.is_none(),
-            "without dump.converter",
-        ),
-    ]
+    warn(own.tf32 && !has_gpu, "trainer.tf32", "on the CPU");
+    let has_period = own.print_period != TrainerOptions::default().print_period;
+    warn(has_period && own.fetch.is_empty(), "trainer.print_period", "without trainer.fetch");
+    if own.output.is_none() {
+        warn(own.log_every.is_some(), "trainer.log_every", "without trainer.output");
+    }
+    if ["sync", "heter"].contains(&own.worker_name()) {
+        warn(own.thread_barrier, "trainer.thread_barrier", "on this kind of worker");
+    }
+    if let Some(eval) = &desc.eval {
+        let why = "beside eval.files, so every row of the dataset is trained on; remove it or set it to 0";
+        warn(eval.holdout > Some(0.0) && !eval.files.is_empty(), "eval.holdout", why);
+    }
+    if let Some(dump) = &desc.dump {
+        let (usual, is_simple) = (DumpDesc::default(), dump.format == DumpFormat::Simple);
+        let why = "without dump.format = \"simple\"";
+        warn(dump.decimals != usual.decimals && !is_simple, "dump.decimals", why);
+        let (has_timeout, why) =
+            (dump.converter_timeout != usual.converter_timeout, "without dump.converter");
+        warn(has_timeout && dump.converter.is_none(), "dump.converter_timeout", why);
+    }
 }
 
-/// The op or activation that has the last word on a value.
-fn last_step<'a>(model: &'a ModelDesc, name: &str) -> Option<&'a str> {
+/// The op that computes a layer's output, or its activation if it has one.
+fn final_op<'a>(model: &'a ModelDesc, name: &str) -> Option<&'a str> {
     let layer = model.layers.iter().find(|layer| layer.name == name)?;
     Some(layer.activation().unwrap_or(&layer.op))
 }
@@ -147,11 +124,15 @@ fn width_of(program: &Program, name: &str) -> Option<usize> {
     program.find(name).map(|id| program.value_type(id).width())
 }
 
-fn of_layer(layer: &LayerDesc, model: &ModelDesc, program: &Program) -> Result<Option<String>> {
+fn layer_problem(
+    layer: &LayerDesc,
+    model: &ModelDesc,
+    program: &Program,
+) -> Result<Option<String>> {
     let Some(input) = layer.inputs.first() else { return Ok(None) };
-    let (is_single, last) = (width_of(program, input) == Some(1), last_step(model, input));
+    let (is_single, last) = (width_of(program, input) == Some(1), final_op(model, input));
     let takes_logits = layer.op.ends_with("_cross_entropy");
-    let label = layer.inputs.get(1).filter(|_| takes_logits);
+    let label = if takes_logits { layer.inputs.get(1) } else { None };
     Ok(Some(match (layer.op.as_str(), last) {
         ("softmax", _) if is_single => format!(
             "is always 1: softmax works across the columns of each item, and `{input}` has one; for a probability or a weight, use `sigmoid`"
@@ -179,12 +160,12 @@ fn of_layer(layer: &LayerDesc, model: &ModelDesc, program: &Program) -> Result<O
     }))
 }
 
-/// Those that take probabilities, and are given logits.
-fn of_metrics(model: &ModelDesc, program: &Program) -> Vec<String> {
+/// Warnings about metrics that take probabilities, but are given logits.
+fn metric_warnings(model: &ModelDesc, program: &Program) -> Vec<String> {
     let is_logit = |name: &String| {
         let mut losses = model.layers.iter().filter(|layer| layer.op.ends_with("_cross_entropy"));
         losses.any(|loss| loss.inputs.first() == Some(name))
-            && !matches!(last_step(model, name), Some("sigmoid" | "softmax"))
+            && !matches!(final_op(model, name), Some("sigmoid" | "softmax"))
     };
     let problem = |metric: &MetricDesc| {
         let input = metric.inputs.first().filter(|input| is_logit(input))?;

@@ -1,4 +1,4 @@
-//! An `[optimizer]` section that only changes the preset's.
+//! Merging a partial `[optimizer]` section into the optimizer of the model's preset.
 
 use oxteam_base::config::from_table;
 use oxteam_base::{Error, Result};
@@ -8,7 +8,8 @@ use super::desc::TrainerDesc;
 
 const RATE: &str = "learning_rate";
 
-/// Beside a preset, a section that lacks `type` or `learning_rate` gets its other keys from the preset's.
+/// If the model is a preset and `[optimizer]` lacks `type` or `learning_rate`, fills in the keys
+/// that it does not set from the preset's optimizer.
 pub(super) fn complete(mut config: Table) -> Result<Table> {
     let has_preset = config.get("model").is_some_and(|model| model.get("preset").is_some());
     let is_partial =

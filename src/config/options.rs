@@ -1,4 +1,4 @@
-//! The `[trainer]` section.
+//! The `[trainer]` section, and the checks of its keys.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,70 +9,74 @@ use oxteam_base::stream::{duration_of, scheme_of};
 use oxteam_base::{Result, setters};
 use serde::{Deserialize, Serialize};
 
-/// The `[trainer]` section.
+/// The `[trainer]` section, which describes the run as a whole.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainerOptions {
-    /// `hogwild`, `sync`, `heter`, or a kind that the application has registered. By default
-    /// `hogwild`, on several ranks `sync`, and with layers on several devices `heter`.
+    /// The kind of worker: `hogwild`, `sync`, `heter`, or one that the application has registered.
+    /// The default is `hogwild`; on several ranks `sync`; with layers on several devices `heter`.
     pub worker: Option<String>,
     /// Where workers compute: `cpu`, `cuda` for all GPUs, or a list such as `cuda:0,2`.
     pub device: String,
     /// Let GPUs multiply matrices in TensorFloat-32, which keeps 10 bits of each factor's mantissa.
     pub tf32: bool,
-    /// The `sync` worker sums the layers' gradients in GPU memory, and moves them with NCCL.
-    /// Without it they go through the host.
+    /// On several ranks with GPUs, sum the layers' gradients in GPU memory with NCCL. With false,
+    /// they go through host memory.
     pub nccl: bool,
-    /// Passes over the data in one training run.
+    /// The number of passes over the data in one training run.
     pub epochs: usize,
-    /// Decides the first weights, shuffles and random dump samples.
+    /// Decides the initial weights, the shuffles and the random samples of a dump.
     pub seed: u64,
-    /// The run's folder. Nothing is saved without one.
+    /// The run's folder. Without it, no model, checkpoint or report is saved.
     pub output: Option<PathBuf>,
-    /// Let training replace an earlier run's model and checkpoints in that folder.
+    /// Let training replace an earlier run's model and checkpoints in the output folder.
     pub overwrite: bool,
-    /// The first training run goes on from the folder's newest whole checkpoint, if there is one.
+    /// Go on from the newest intact checkpoint in the output folder, or start afresh if it has
+    /// none.
     pub resume: bool,
     /// Start from the weights of a saved model, a checkpoint or a folder of PaddlePaddle's files,
     /// and from their optimizer state if they have one.
     pub init_from: Option<PathBuf>,
     /// Let a forward-only run use weights that were never trained or loaded.
     pub untrained: bool,
-    /// Fail, and not only warn, if a column is far from what the model was trained on.
+    /// Fail if a column is unlike what the model was trained on, where the default is to warn.
     pub strict: bool,
-    /// Time every op, the reader and the dump.
+    /// Time the reading, each op and the dumping, and report where the time went.
     pub debug: bool,
-    /// Values and metrics that worker 0 logs.
+    /// The names of the values and metrics that worker 0 logs as it goes.
     pub fetch: Vec<String>,
-    /// The number of worker 0's batches between those log lines.
+    /// The number of worker 0's batches between two log lines of `fetch`.
     pub print_period: u64,
-    /// The batches in each window of `OUTPUT/metrics.jsonl`. By default windows grow with the run.
+    /// The number of batches for each point on the charts, and each line of `metrics.jsonl`. By
+    /// default the interval grows as the run goes on, so that long runs stay readable.
     pub log_every: Option<u64>,
-    /// Gradients that stay readable in the workers' scopes.
+    /// Gradients, such as `hidden@GRAD`, that the application wants to read after a batch. Others
+    /// may be overwritten, or not computed at all.
     pub keep: Vec<String>,
-    /// Hogwild workers meet after each batch; one that runs out of data leaves the barrier.
+    /// Make Hogwild workers that still have data wait for one another after each batch.
     pub thread_barrier: bool,
-    /// Hogwild workers all start at once, and each batch updates the layers by itself. With more
+    /// Start all Hogwild workers at once, and let each batch update the layers by itself. With more
     /// than a few readers, that makes a worse model.
     pub plain_hogwild: bool,
-    /// Hogwild workers pull and update in the order that equally fast cores would give, so that a
-    /// run with any number of readers repeats on any machine. It is slower.
+    /// Make Hogwild workers read and update the weights in a fixed order, so that a run with any
+    /// number of readers repeats exactly on any machine. It is slower.
     pub deterministic: bool,
-    /// The `sync` and `heter` workers: consecutive batches that act as one. By default, steps start
-    /// with one batch and grow as the model trains.
+    /// For the `sync` and `heter` workers: the number of consecutive batches that make one update.
+    /// By default it starts at 1, and doubles as the model trains.
     pub batches_per_step: Option<usize>,
-    /// The `heter` worker updates after each batch instead. A batch's weights then lack the updates
-    /// of at most this many earlier ones.
+    /// Make the `heter` worker update after each batch, and not once in a step. The weights that a
+    /// batch sees then lack the updates of at most this many earlier batches.
     pub staleness: Option<u64>,
-    /// The ranks and threads of each stage.
+    /// The ranks and threads for each stage of a model whose layers are on several devices.
     pub stages: Vec<StageDesc>,
     /// Seconds that a rank waits for another before the job fails.
     pub timeout: f64,
-    /// Set by hand: this trainer's number among separate ones that share a dump folder.
+    /// For separate trainers that share a dump folder: this one's number, from 0.
     pub mpi_rank: Option<usize>,
-    /// Set by hand: the number of those trainers. A launcher is then ignored.
+    /// The number of separate trainers that share a dump folder. If set, an MPI launcher is
+    /// ignored.
     pub mpi_size: Option<usize>,
 }
 
@@ -143,12 +147,12 @@ impl TrainerOptions {
         self.worker.as_deref().unwrap_or("hogwild")
     }
 
-    /// Whether an update is made of a step's batches together.
+    /// Whether the batches of a step make one update together.
     pub(crate) fn combines_batches(&self) -> bool {
         matches!((self.worker_name(), self.staleness), ("sync", _) | ("heter", None))
     }
 
-    /// `timeout`, or its default where it is no length of time.
+    /// `timeout` as a duration. An invalid one, which is reported later, gives the default.
     #[doc(hidden)]
     pub fn rank_timeout(&self) -> Duration {
         duration_of(if self.timeout > 0.0 { self.timeout } else { Self::default().timeout })
@@ -179,27 +183,18 @@ impl TrainerOptions {
             require(usable, &key("threads"), "must be from 1 to 1024")?;
             let distinct = ranks.iter().collect::<BTreeSet<_>>().len() == ranks.len();
             require(distinct, &key("ranks"), "lists a rank twice")?;
-            require(
-                ranks.iter().all(|rank| *rank < 1 << 20),
-                &key("ranks"),
-                "has a number that no rank has",
-            )?;
+            let in_range = ranks.iter().all(|rank| *rank < 1 << 20);
+            require(in_range, &key("ranks"), "has a number that no rank has")?;
             let leads = index > 0 || ranks.is_empty() || ranks.contains(&0);
             require(leads, &key("ranks"), "must include rank 0, which reads data and saves")?;
         }
-        require(
-            self.output.as_deref() != Some(Path::new("")),
-            "output",
-            "is empty; name a folder",
-        )?;
+        let is_empty = self.output.as_deref() == Some(Path::new(""));
+        require(!is_empty, "output", "is empty; name a folder")?;
         for (key, path) in [("output", &self.output), ("init_from", &self.init_from)] {
             require(path.as_deref().and_then(scheme_of).is_none(), key, "must be on this machine")?;
         }
-        require(
-            !self.resume || self.output.is_some(),
-            "resume",
-            "there is no folder of checkpoints; set trainer.output",
-        )?;
+        let lacks_folder = self.resume && self.output.is_none();
+        require(!lacks_folder, "resume", "there is no folder of checkpoints; set trainer.output")?;
         require(self.timeout > 0.0, "timeout", "must be above 0; `inf` waits for ever")?;
         let (rank, size) = (self.mpi_rank.unwrap_or(0), self.mpi_size.unwrap_or(1));
         require(size > 0, "mpi_size", "must be 1 or more")?;
@@ -207,15 +202,15 @@ impl TrainerOptions {
     }
 }
 
-/// Where a stage runs: an entry of `trainer.stages`.
+/// An entry of `trainer.stages`: where one stage of a split model runs.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct StageDesc {
-    /// The ranks that share its batches; by default all. A process on its own runs every stage.
+    /// The ranks that share the stage's batches; by default all. A single process runs every stage.
     pub ranks: Vec<usize>,
-    /// The threads that compute for it on each of them; by default `dataset.readers`.
+    /// The number of threads for the stage on each of its ranks; by default `dataset.readers`.
     pub threads: Option<usize>,
 }
 

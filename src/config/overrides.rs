@@ -1,4 +1,4 @@
-//! `--set section.key=VALUE`.
+//! An override of one key, as in `--set section.key=VALUE`.
 
 use oxteam_base::{Error, Result, names};
 use toml::{Table, Value};
@@ -6,10 +6,10 @@ use toml::{Table, Value};
 use super::segments;
 
 pub(super) struct Override {
-    /// As it was given.
+    /// The override as the user typed it.
     pub text: String,
     key: String,
-    /// What VALUE may mean, the reading in force last.
+    /// VALUE as a list of one, as a string and as TOML. The last is tried first.
     readings: Vec<Value>,
     first_error: Option<Error>,
 }
@@ -21,11 +21,8 @@ impl Override {
             return Err(Error::config(format!("--set {text}: expected section.key=VALUE")));
         };
         let as_toml = value.trim().parse::<Value>().ok();
-        let as_string = as_toml
-            .clone()
-            .filter(Value::is_str)
-            .unwrap_or_else(|| Value::String(value.to_owned()));
-        // What looks like a list with its quotes lost to the shell is never one odd file name.
+        let as_string = Value::from(as_toml.as_ref().and_then(Value::as_str).unwrap_or(value));
+        // A list whose quotes the shell has removed must be an error, and not one odd file name.
         let as_list = (!value.trim_start().starts_with(['[', '{']))
             .then(|| Value::Array(vec![as_string.clone()]));
         let readings = as_list.into_iter().chain([as_string]).chain(as_toml).collect();
@@ -39,7 +36,7 @@ impl Override {
         if self.readings.is_empty() { Err(first.clone()) } else { Ok(()) }
     }
 
-    /// Sets the key, and returns it as errors spell it. A list's entry goes by index or by name.
+    /// Sets the key, and returns it as errors spell it. A list's entry is picked by index or name.
     pub fn apply(&self, table: &mut Table) -> Result<String> {
         let fail = |problem: String| Error::config(format!("--set {}: {problem}", self.text));
         let mut root = Value::Table(std::mem::take(table));
@@ -51,15 +48,8 @@ impl Override {
                     table.entry(segment).or_insert_with(|| Value::Table(Table::new()))
                 }
                 Value::Array(list) => {
-                    let known: Vec<&str> = list
-                        .iter()
-                        .map(|entry| entry.get("name").and_then(Value::as_str).unwrap_or(""))
-                        .collect();
-                    let index = segment.parse().ok().filter(|index| *index < list.len());
-                    let index = index.or_else(|| known.iter().position(|name| *name == segment)).ok_or_else(|| {
-                        let by_name = names::suggest(segment, known.iter().filter(|name| !name.is_empty()));
-                        fail(format!("`{spelt}` has {} entries, counted from 0, and none is `{segment}`; by name, {by_name}", list.len()))
-                    })?;
+                    let index = find_entry(list, segment)
+                        .map_err(|problem| fail(format!("`{spelt}` {problem}")))?;
                     spelt += &format!("[{index}]");
                     &mut list[index]
                 }
@@ -70,10 +60,23 @@ impl Override {
                 }
             };
         }
-        self.readings.last().inspect(|value| *place = (*value).clone());
+        if let Some(value) = self.readings.last() {
+            *place = value.clone();
+        }
         if let Value::Table(changed) = root {
             *table = changed;
         }
         Ok(spelt)
     }
+}
+
+fn find_entry(list: &[Value], segment: &str) -> Result<usize, String> {
+    let known: Vec<&str> =
+        list.iter().map(|entry| entry.get("name").and_then(Value::as_str).unwrap_or("")).collect();
+    let index = segment.parse().ok().filter(|index| *index < list.len());
+    index.or_else(|| known.iter().position(|name| *name == segment)).ok_or_else(|| {
+        let by_name = names::suggest(segment, known.iter().filter(|name| !name.is_empty()));
+        let count = list.len();
+        format!("has {count} entries, counted from 0, and none is `{segment}`; by name, {by_name}")
+    })
 }

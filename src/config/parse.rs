@@ -59,6 +59,7 @@ pub(crate) fn parse_config(path: &Path, text: &str, overrides: &[String]) -> Res
     }
 }
 
+/// Makes the config's relative paths start from `folder`, which is where the config is.
 fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
     let rebase = |value: &mut Value| {
         if let Value::String(path) = value
@@ -82,7 +83,8 @@ fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// As a person would write it: `configs` and `../out` give `out`, unless `configs` is a link.
+/// Joins the paths and resolves leading `..`: `configs` and `../out` give `out`, unless `configs`
+/// is a symbolic link.
 fn join(mut folder: &Path, mut path: &Path) -> PathBuf {
     while let (Ok(rest), Some(_), Some(parent)) =
         (path.strip_prefix(".."), folder.file_name(), folder.parent())

@@ -7,13 +7,13 @@ use oxteam_base::{IoContext, Result};
 
 use super::desc::TrainerDesc;
 
-/// A file that does not start so is the user's own.
+/// A file that does not start with this line is the user's own, and is never replaced.
 const FIRST_LINE: &str =
     "# oxteam wrote this config, with the settings of its run. A later run replaces it.";
 const SECTIONS: [&str; 8] =
     ["trainer", "dataset", "eval", "model", "optimizer", "dump", "checkpoint", "storage"];
 
-/// A config that repeats the run from any folder, and replaces nothing unasked.
+/// A config that repeats the run from any folder, but neither resumes nor overwrites it.
 pub(crate) fn resolved_config(desc: &TrainerDesc) -> Result<String> {
     let mut desc = desc.clone();
     (desc.trainer.overwrite, desc.trainer.resume) = (false, false);
@@ -24,7 +24,7 @@ pub(crate) fn resolved_config(desc: &TrainerDesc) -> Result<String> {
     Ok(format!("{FIRST_LINE}\n{}\n{sections}\n", preset.unwrap_or_default()))
 }
 
-/// Writes it as `NAME.toml`, or beside a file of that name which is the user's.
+/// Writes the config as `NAME.toml`, or as `NAME.resolved.toml` if the first is the user's own.
 pub(crate) fn write_resolved(desc: &TrainerDesc, folder: &Path, name: &str) -> Result<()> {
     let is_free = |path: &Path| match fs::read(path) {
         Ok(text) => text.is_empty() || text.starts_with(FIRST_LINE.as_bytes()),
@@ -32,10 +32,8 @@ pub(crate) fn write_resolved(desc: &TrainerDesc, folder: &Path, name: &str) -> R
     };
     let paths = ["toml", "resolved.toml"].map(|ending| folder.join(format!("{name}.{ending}")));
     let Some(path) = paths.iter().find(|path| is_free(path)) else {
-        tracing::warn!(
-            "{} is another's file, so the resolved config is not written",
-            paths[1].display()
-        );
+        let path = paths[1].display();
+        tracing::warn!("{path} is another's file, so the resolved config is not written");
         return Ok(());
     };
     fs::create_dir_all(folder).cannot("create the output folder", folder)?;

@@ -1,4 +1,4 @@
-//! A run's checkpoints: when they are taken, which of them stay, and going on from one.
+//! The `[checkpoint]` and `[eval]` sections.
 
 use std::path::PathBuf;
 
@@ -6,21 +6,24 @@ use oxteam_base::config::require;
 use oxteam_base::{Result, setters};
 use serde::{Deserialize, Serialize};
 
-/// When a training run saves all that it needs to go on: the `[checkpoint]` section.
+/// The `[checkpoint]` section: when training saves all that it needs to be resumed.
 ///
-/// With neither period it saves after each epoch. It always saves at its end.
+/// Without `every_batches` or `every_seconds`, it saves after each epoch. It always saves at its
+/// end.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct CheckpointDesc {
-    /// Save after so many batches of all ranks, rounded up to whole steps.
+    /// Save after this many batches, counted over all ranks and rounded up to whole steps.
     pub every_batches: Option<u64>,
-    /// Save so long after the last save.
+    /// Save once this many seconds have passed since the last checkpoint.
     pub every_seconds: Option<f64>,
-    /// The newest so many stay, with those that they are deltas on.
+    /// The number of newest checkpoints to keep. Older ones stay only if a kept delta builds on
+    /// them.
     pub keep: usize,
-    /// After a full save, so many hold only the table rows that have changed.
+    /// The number of deltas after each full checkpoint. A delta holds only the table rows that have
+    /// changed since the checkpoint before it.
     pub deltas: usize,
 }
 
@@ -36,32 +39,30 @@ impl CheckpointDesc {
     /// Error keys are relative to the section.
     pub(crate) fn check(&self) -> Result<()> {
         require(self.every_batches != Some(0), "every_batches", "must be 1 or more")?;
-        require(
-            self.every_seconds.is_none_or(|seconds| seconds > 0.0),
-            "every_seconds",
-            "must be above 0",
-        )?;
+        let is_positive = self.every_seconds.is_none_or(|seconds| seconds > 0.0);
+        require(is_positive, "every_seconds", "must be above 0")?;
         require(self.keep > 0, "keep", "must be 1 or more")
     }
 }
 
-/// The `[eval]` section. Its files are laid out as the dataset's are.
+/// The `[eval]` section: the held-out rows, when to evaluate on them, and early stopping.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EvalDesc {
-    /// Files, folders and glob patterns.
+    /// The files, folders and glob patterns to evaluate on. They are laid out as the dataset's are.
     pub files: Vec<PathBuf>,
-    /// Without files: the share of the dataset's rows that training leaves out, and evaluates on.
+    /// Without `files`: the share of the dataset's rows to leave out of training, and evaluate on.
     pub holdout: Option<f64>,
-    /// Also evaluate after every so many batches of training.
+    /// Evaluate after this many batches of training, as well as after each epoch.
     pub every_batches: Option<u64>,
-    /// Stop after so many evaluations in a row that are not the best, and keep the best one's model.
+    /// Stop training after this many evaluations in a row that do not beat the best one. The model
+    /// that is saved is then that of the best evaluation.
     pub patience: Option<u32>,
-    /// The metric that says which is best; by default the loss.
+    /// With `patience`: the name of the metric that decides which is best; by default the loss.
     pub metric: Option<String>,
-    /// By how much it must be better (0).
+    /// With `patience`: by how much an evaluation must beat the best one to count; by default 0.
     pub min_delta: Option<f64>,
 }
 

@@ -18,11 +18,8 @@ pub(crate) struct ConfigText {
 
 impl ConfigText {
     pub(super) fn new(path: &Path, text: &str) -> Self {
-        Self {
-            path: path.to_owned(),
-            text: text.trim_start_matches('\u{feff}').to_owned(),
-            overrides: Vec::new(),
-        }
+        let text = text.trim_start_matches('\u{feff}').to_owned();
+        Self { path: path.to_owned(), text, overrides: Vec::new() }
     }
 
     pub(super) fn parse(&self) -> Result<toml::Table> {
@@ -36,8 +33,9 @@ impl ConfigText {
         })
     }
 
-    /// What to say of a look-alike, and its place, if one causes the syntax error at `at`: with
-    /// that character alone left in its line, the line is wrong, and with none it is right.
+    /// If a confusable character causes the syntax error at `at`, returns advice on it and its
+    /// place. It is the cause if its line parses with all such characters replaced, but not with
+    /// this one kept.
     fn confusable_at_fault(&self, at: usize) -> Option<(String, Range<usize>)> {
         let at = self.text.floor_char_boundary(at);
         let start = self.text[..at].rfind('\n').map_or(0, |end| end + 1);
@@ -81,9 +79,8 @@ impl ConfigText {
             }
             (None, Some(span)) => {
                 let marked = self.text.get(span.clone()).and_then(|text| text.lines().next());
-                error.with_excerpt(
-                    self.excerpt(span) + &confusables::note(marked.unwrap_or_default()),
-                )
+                let note = confusables::note(marked.unwrap_or_default());
+                error.with_excerpt(self.excerpt(span) + &note)
             }
             (None, None) => error.with_excerpt(format!("  --> {}", self.path.display())),
         }
@@ -100,11 +97,10 @@ impl ConfigText {
                     // From the key to the end of its value, unless that is a section's header.
                     (key.span().start..key.span().end.max(inner.span().end), inner)
                 }),
-                DeValue::Array(list) => segment
-                    .parse()
-                    .ok()
-                    .and_then(|index: usize| list.get(index))
-                    .map(|inner| (inner.span(), inner)),
+                DeValue::Array(list) => {
+                    let entry = segment.parse().ok().and_then(|index: usize| list.get(index));
+                    entry.map(|inner| (inner.span(), inner))
+                }
                 _ => None,
             };
             let Some((place, inner)) = found else { break };
@@ -119,15 +115,10 @@ impl ConfigText {
             (before.matches('\n').count() + 1, before.rsplit('\n').next().unwrap_or_default());
         let rest = after.lines().next().unwrap_or_default();
         let marked = rest[..rest.floor_char_boundary(span.len())].chars().count().max(1);
-        let (column, gutter) = (lead.chars().count(), number.to_string().len());
+        let (column, gutter) = (lead.chars().count(), " ".repeat(number.to_string().len()));
         let line = format!("{lead}{rest}").replace(char::is_control, " ");
         let place = format!("{}:{number}:{}", self.path.display(), column + 1);
-        format!(
-            "{:gutter$}--> {place}\n{number} | {line}\n{:gutter$} | {}{}",
-            "",
-            "",
-            " ".repeat(column),
-            "^".repeat(marked)
-        )
+        let marks = " ".repeat(column) + &"^".repeat(marked);
+        format!("{gutter}--> {place}\n{number} | {line}\n{gutter} | {marks}")
     }
 }

@@ -1,28 +1,27 @@
 //! Line charts as inline SVG.
 
 const SIZE: [f64; 2] = [460.0, 240.0];
-/// The plot within it: from and to, across and then up.
+/// Where the axes start and end within `SIZE`: first x, then y.
 const PLOT: [[f64; 2]; 2] = [[56.0, 444.0], [200.0, 12.0]];
 /// A longer line is thinned to this many points, and one of up to a tenth of that has dots.
 const MOST_POINTS: usize = 400;
 
 pub(super) struct Line {
-    pub name: String,
+    pub name: &'static str,
     /// A class of the page's style, which gives it a colour.
     pub class: &'static str,
     pub points: Vec<[f64; 2]>,
 }
 
-/// Users' names stay text.
+/// Escapes text for HTML, since names come from the user.
 pub(super) fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-/// To four significant digits, with k, M or G.
+/// Formats a number to four significant digits, with k, M or G.
 pub(super) fn short(value: f64) -> String {
-    let unit = [(1e9, "G"), (1e6, "M"), (1e3, "k")]
-        .into_iter()
-        .find(|(size, _)| value.abs() >= *size * 10.0);
+    let units = [(1e9, "G"), (1e6, "M"), (1e3, "k")];
+    let unit = units.into_iter().find(|(size, _)| value.abs() >= *size * 10.0);
     let (size, suffix) = unit.unwrap_or((1.0, ""));
     match value.abs() {
         0.0 | 1e-4..1e13 => {
@@ -32,7 +31,7 @@ pub(super) fn short(value: f64) -> String {
     }
 }
 
-/// Round numbers that enclose the values, and those between them.
+/// The ticks of an axis: evenly spaced round numbers that enclose the values.
 fn ticks(values: impl Iterator<Item = f64>) -> Vec<f64> {
     let (least, most) =
         values.fold((f64::MAX, f64::MIN), |(least, most), x| (least.min(x), most.max(x)));
@@ -46,8 +45,8 @@ fn ticks(values: impl Iterator<Item = f64>) -> Vec<f64> {
         .collect()
 }
 
-/// Nothing, if no line has a point.
-pub(super) fn draw(title: &str, across: &str, mut lines: Vec<Line>) -> String {
+/// A chart with `x_label` under its x axis, or an empty string if no line has a point.
+pub(super) fn draw(title: &str, x_label: &str, mut lines: Vec<Line>) -> String {
     lines.retain(|line| !line.points.is_empty());
     if lines.is_empty() {
         return String::new();
@@ -67,34 +66,26 @@ pub(super) fn draw(title: &str, across: &str, mut lines: Vec<Line>) -> String {
         );
     }
     let labels = axes[0].iter().map(|tick| (short(*tick), place(0, *tick), bottom + 16.0));
-    for (text, x, y) in labels.chain([(escape(across), (left + right) / 2.0, bottom + 34.0)]) {
+    for (text, x, y) in labels.chain([(escape(x_label), (left + right) / 2.0, bottom + 34.0)]) {
         svg += &format!(r#"<text x="{x:.1}" y="{y}" text-anchor="middle">{text}</text>"#);
     }
     let mut legend = String::new();
     for Line { name, class, points } in &lines {
         let every = points.len().div_ceil(MOST_POINTS);
-        let thinned = points
-            .iter()
-            .rev()
-            .step_by(every)
-            .map(|[x, y]| format!("{:.1},{:.1}", place(0, *x), place(1, *y)));
-        svg += &format!(
-            r#"<polyline class="{class}" points="{}"/>"#,
-            thinned.collect::<Vec<_>>().join(" ")
-        );
-        let has_dots = points.len() == 1
-            || (points.len() <= MOST_POINTS / 10 && !["window", "ideal"].contains(class));
-        for [x, y] in points.iter().filter(|_| has_dots) {
-            let (hint, cx, cy) = (
-                format!("{}: {} at {}", escape(name), short(*y), short(*x)),
-                place(0, *x),
-                place(1, *y),
-            );
-            svg += &format!(
-                r#"<circle class="{class}" cx="{cx:.1}" cy="{cy:.1}" r="3.5"><title>{hint}</title></circle>"#
-            );
+        let pixel = |[x, y]: &[f64; 2]| format!("{:.1},{:.1}", place(0, *x), place(1, *y));
+        let thinned = points.iter().rev().step_by(every).map(pixel).collect::<Vec<_>>().join(" ");
+        svg += &format!(r#"<polyline class="{class}" points="{thinned}"/>"#);
+        let is_short = points.len() <= MOST_POINTS / 10 && !["window", "ideal"].contains(class);
+        if is_short || points.len() == 1 {
+            for [x, y] in points {
+                let hint = format!("{name}: {} at {}", short(*y), short(*x));
+                let (cx, cy) = (place(0, *x), place(1, *y));
+                svg += &format!(
+                    r#"<circle class="{class}" cx="{cx:.1}" cy="{cy:.1}" r="3.5"><title>{hint}</title></circle>"#
+                );
+            }
         }
-        legend += &format!(r#"<span><i class="{class}"></i>{}</span>"#, escape(name));
+        legend += &format!(r#"<span><i class="{class}"></i>{name}</span>"#);
     }
     let (title, [width, height]) = (escape(title), SIZE);
     format!(

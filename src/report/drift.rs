@@ -2,7 +2,7 @@
 
 use oxteam_base::{Error, Result};
 
-/// With more columns off than this, the cause is one and the same.
+/// If more columns than this have drifted, they have one cause, and listing them all is no help.
 const MOST_WARNINGS: usize = 20;
 
 pub(crate) fn truncate_warnings(mut warnings: Vec<String>) -> Vec<String> {

@@ -19,13 +19,13 @@ use super::thinned::ThinnedHistory;
 const LINES: &str = "metrics.jsonl";
 const PAGE: &str = "report.html";
 
-/// The rows that a record is about.
+/// Which rows a record covers.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum RecordKind {
-    /// Training, since the last window.
+    /// The training rows since the previous window. A window is one point on the charts.
     Window,
-    /// Training, over a whole epoch.
+    /// The training rows of a whole epoch.
     Epoch,
     /// All held-out rows.
     Eval,
@@ -45,18 +45,18 @@ impl RecordKind {
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(crate) struct Record {
     pub over: RecordKind,
-    /// From 1.
+    /// The epoch, from 1.
     pub epoch: usize,
-    /// Of training so far.
+    /// The number of batches trained so far.
     pub batches: u64,
     /// Seconds since 1970.
     pub time: f64,
     pub rows: u64,
     pub rows_per_s: Option<f64>,
-    /// Of a window: the mean number of other batches' updates between a batch's pull and its own.
+    /// In a window, the mean number of updates between a batch's pull of the weights and its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub staleness: Option<f64>,
-    /// Of a window: the mean number of batches in an update of the layers.
+    /// In a window, the mean number of batches that make one update of the dense layers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub group_size: Option<f64>,
     /// The loss, and then the metrics in the model's order. One that is undefined is `None`.
@@ -68,12 +68,13 @@ pub(crate) struct Record {
 impl Record {
     pub fn new(
         over: RecordKind,
-        (epoch, batches): (usize, u64),
+        epoch: usize,
+        batches: u64,
         metrics: &Metrics,
         seconds: f64,
     ) -> Self {
         let finite = |value: f64| value.is_finite().then_some(value);
-        let values = metrics.loss.map(|loss| ("loss", loss)).into_iter().chain(metrics.iter());
+        let values = metrics.with_loss();
         Self {
             over,
             epoch: epoch + 1,
@@ -95,30 +96,29 @@ impl Record {
     pub fn to_metrics(&self) -> Metrics {
         let values = self.metrics.iter().filter(|(name, _)| *name != "loss");
         let values = values.map(|(name, value)| (name.clone(), value.unwrap_or(f64::NAN)));
-        Metrics::from_parts(self.rows, self.get("loss"), values.collect())
+        Metrics { rows: self.rows, loss: self.get("loss"), values: values.collect() }
     }
 }
 
-/// The files of one output folder.
+/// The history files in an output folder, which rank 0 appends to.
 pub(crate) struct History {
     folder: PathBuf,
     lines: File,
     events: EventFile,
     thinned: ThinnedHistory,
-    /// The records in the files.
+    /// The number of records in the files.
     pub count: usize,
 }
 
 impl History {
-    /// Goes on after the first `count` records of an earlier run, as far as they are
-    /// still there. An older page goes, as it is another run's.
+    /// Keeps the first `count` records of an earlier run, as far as they are still there, and
+    /// removes that run's page.
     pub fn open(folder: &Path, count: usize, resumes: bool) -> Result<Self> {
         fs::create_dir_all(folder).cannot("create", folder)?;
         let _ = fs::remove_file(folder.join(PAGE));
         let earlier = || {
-            let lines = File::open(folder.join(LINES))
-                .into_iter()
-                .flat_map(|file| BufReader::new(file).lines());
+            let file = File::open(folder.join(LINES));
+            let lines = file.into_iter().flat_map(|file| BufReader::new(file).lines());
             lines
                 .map_while(|line| serde_json::from_slice::<Record>(line.ok()?.as_bytes()).ok())
                 .take(count)
@@ -129,7 +129,7 @@ impl History {
             (count, last) = (count + 1, Some(record.batches));
             line_of(&record).inspect(|_| thinned.push(record))
         };
-        let lines = replace(&folder.join(LINES), earlier().map(carry_over))?;
+        let lines = replace_file(&folder.join(LINES), earlier().map(carry_over))?;
         let events = EventFile::open(folder, earlier(), last)?;
         Ok(Self { folder: folder.to_owned(), lines, events, thinned, count })
     }
@@ -145,8 +145,8 @@ impl History {
     /// Returns the page's path.
     pub fn write_page(&self, summary: &Summary<'_>) -> Result<PathBuf> {
         let path = self.folder.join(PAGE);
-        replace(&path, [Ok(render_page(summary, &self.thinned.records()).into_bytes())])
-            .map(|_| path)
+        let html = render_page(summary, &self.thinned.records());
+        replace_file(&path, [Ok(html.into_bytes())]).map(|_| path)
     }
 }
 
@@ -159,8 +159,9 @@ fn line_of(record: &Record) -> Result<Vec<u8>> {
     Ok((serde_json::to_string(record).map_err(Error::other)? + "\n").into_bytes())
 }
 
-/// A reader, or a run that resumes after a crash, finds the old content or the new.
-pub(super) fn replace(
+/// Writes a file and renames it into place, so that a reader, or a run that resumes after a crash,
+/// finds either the old content or the new.
+pub(super) fn replace_file(
     path: &Path,
     pieces: impl IntoIterator<Item = Result<Vec<u8>>>,
 ) -> Result<File> {

@@ -32,14 +32,11 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// Of the `dealt` rows, negative sampling may have left some out.
-    pub(crate) fn new(dealt: u64, stats: &mut Stats, program: &Program) -> Self {
-        let rows = if program.loss().is_some() { stats.rows() } else { dealt };
+    /// `rows_read` is used for a model without a loss. With one, `stats` counts the rows, of which
+    /// negative sampling may have left some out.
+    pub(crate) fn new(rows_read: u64, stats: &mut Stats, program: &Program) -> Self {
+        let rows = if program.loss().is_some() { stats.rows() } else { rows_read };
         Self { rows, loss: stats.loss(), values: stats.named_values(program) }
-    }
-
-    pub(crate) fn from_parts(rows: u64, loss: Option<f64>, values: Vec<(String, f64)>) -> Self {
-        Self { rows, loss, values }
     }
 
     /// A metric or accumulator. It is NaN where it is undefined, as AUC is on a single class.
@@ -51,13 +48,18 @@ impl Metrics {
     pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
         self.values.iter().map(|(name, value)| (name.as_str(), *value))
     }
+
+    /// The loss, if there is one, and then the values of [`iter`](Self::iter).
+    #[doc(hidden)]
+    pub fn with_loss(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.loss.map(|loss| ("loss", loss)).into_iter().chain(self.iter())
+    }
 }
 
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} rows", self.rows)?;
-        let mut values = self.loss.map(|loss| ("loss", loss)).into_iter().chain(self.iter());
-        values.try_for_each(|(name, value)| match value {
+        self.with_loss().try_for_each(|(name, value)| match value {
             _ if value.is_nan() => write!(f, ", {name} undefined"),
             _ if value != 0.0 && !(1e-3..1e15).contains(&value.abs()) => {
                 write!(f, ", {name} {value:.3e}")
@@ -77,15 +79,16 @@ impl Serialize for Metrics {
     }
 }
 
-/// The outcome of a run, which after a resume includes what came before. It serialises to the line that `--json` prints.
+/// The outcome of a run. After a resume, it includes the part before the checkpoint. It serialises
+/// to the line that `--json` prints.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// Rows read over all epochs: always those used, skipped and sampled out.
+    /// The rows read over all epochs: the sum of those used, skipped and sampled out.
     pub rows_read: u64,
     /// Rows that went through the model, on their own or merged into another.
     pub rows_used: u64,
-    /// Bad rows.
+    /// The bad rows that were skipped.
     pub rows_skipped: u64,
     /// The bad rows, by what was wrong with them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -99,27 +102,27 @@ pub struct Report {
     pub seconds: f64,
     /// Rows used, or sampled out, per second.
     pub rows_per_s: f64,
-    /// The last epoch on the dataset, in training and in a forward-only run alike.
+    /// The metrics of the last epoch over the dataset, in a forward-only run too.
     pub train: Metrics,
     /// The evaluation after the last epoch.
     pub eval: Option<Metrics>,
     /// With `eval.patience`, the evaluation of the model that is saved.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best: Option<Metrics>,
-    /// Whether that patience ran out.
+    /// Whether `eval.patience` ended the training before its last epoch was over.
     #[serde(skip_serializing_if = "is_default")]
     pub stopped_early: bool,
-    /// Columns that are unlike what the model was trained on, and signs that it has learnt
-    /// nothing, each with its likely cause.
+    /// Warnings about columns that are unlike what the model was trained on, and about signs that
+    /// it has learnt nothing, each with its likely cause.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// The page of the run's curves.
+    /// The run's `report.html`, with its charts.
     #[serde(skip)]
     pub page_path: Option<PathBuf>,
     /// The folder of the dump.
     #[serde(skip)]
     pub dump_path: Option<PathBuf>,
-    /// The file that bad rows went to; of several ranks', the first.
+    /// The file that bad rows were written to. With several ranks, it is the first such file.
     #[serde(skip)]
     pub rejects_path: Option<PathBuf>,
     /// The folder of the saved model.

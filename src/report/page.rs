@@ -1,6 +1,7 @@
 //! `report.html`: one file, with no script and nothing to fetch.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use indexmap::IndexSet;
 use oxteam_dataset::Tally;
@@ -11,23 +12,24 @@ use super::chart::{Line, draw, escape, short};
 use super::history::{Record, RecordKind};
 use crate::config::{TrainerDesc, resolved_config};
 
-/// Lists of files, slots and parts of a step end after so many.
+/// Lists of files, slots and timings are cut off after this many entries.
 const SHOWN: usize = 40;
 
-/// For each metric that has them: bins of rows, as their mean score and their share of positives.
+/// The calibration curve of each metric that has one. A point is a bin of rows, with its mean
+/// prediction and its share of positives.
 pub(crate) struct Calibration {
     pub over: RecordKind,
     pub curves: Vec<(String, Vec<[f64; 2]>)>,
 }
 
-/// What the page has beside the records.
+/// What the page shows besides the records.
 pub(crate) struct Summary<'a> {
     pub desc: &'a TrainerDesc,
     /// How far the run has come.
     pub state: &'a str,
     pub best: Option<&'a Record>,
     pub calibration: Option<&'a Calibration>,
-    /// Of the epochs that have ended.
+    /// The row counts of the epochs that have ended.
     pub tally: &'a Tally,
     pub sampled_out: u64,
     pub seconds: [(&'static str, f64); 3],
@@ -45,31 +47,24 @@ pub(super) fn render_page(summary: &Summary<'_>, records: &[Record]) -> String {
         if charts.is_empty() { charts } else { format!(r#"<div class="charts">{charts}</div>"#) }
     };
     let warning = |text: &String| format!(r#"<p class="warning">{}</p>"#, escape(text));
+    let metrics = names.iter().map(|name| curves(name, records, best)).collect();
+    let throughput = window_chart("Rows per second", records, |it| it.rows_per_s);
     let sections = [
         ("Warnings", summary.warnings.iter().map(warning).collect()),
         ("Results", results(summary, records, best, &names)),
-        (
-            "Loss and metrics",
-            charts(names.iter().map(|name| curves(name, records, best)).collect()),
-        ),
+        ("Loss and metrics", charts(metrics)),
         ("Calibration", charts(summary.calibration.map(calibration).unwrap_or_default())),
-        ("Throughput and tables", charts(throughput(records) + &tables(records))),
-        ("Staleness and group size", charts(pace(records))),
+        ("Throughput and tables", charts(throughput + &tables(records))),
+        ("Staleness and group size", charts(updates(records))),
         ("Where the time went", time(summary)),
         ("Rows", rows(summary)),
         ("Config", config(summary.desc)),
     ];
     let shown = sections.iter().filter(|(_, body)| !body.is_empty());
     let body: String = shown.map(|(title, body)| format!("<h2>{title}</h2>\n{body}\n")).collect();
-    let name = summary
-        .desc
-        .trainer
-        .output
-        .as_deref()
-        .and_then(|folder| folder.file_name())
-        .unwrap_or_default();
-    let (name, state, style) =
-        (escape(&name.to_string_lossy()), escape(summary.state), include_str!("page.css"));
+    let folder = summary.desc.trainer.output.as_deref().and_then(Path::file_name);
+    let name = escape(&folder.unwrap_or_default().to_string_lossy());
+    let (state, style) = (escape(summary.state), include_str!("page.css"));
     format!(
         r#"<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
@@ -87,19 +82,18 @@ fn row(tag: &str, cells: impl IntoIterator<Item = String>) -> String {
     format!("<tr>{cells}</tr>")
 }
 
-/// Of several evaluations.
+/// The evaluation with the lowest loss, if there are several to choose from.
 fn lowest_loss(records: &[Record]) -> Option<&Record> {
     let evaluations = records.iter().filter(|record| record.over == RecordKind::Eval);
     let losses: Vec<_> = evaluations.filter_map(|it| Some((it.get("loss")?, it))).collect();
-    losses.iter().min_by(|a, b| a.0.total_cmp(&b.0)).filter(|_| losses.len() > 1).map(|it| it.1)
+    let (_, lowest) = losses.iter().min_by(|a, b| a.0.total_cmp(&b.0))?;
+    (losses.len() > 1).then_some(lowest)
 }
 
 fn config(desc: &TrainerDesc) -> String {
     let text = resolved_config(desc).unwrap_or_else(|error| error.to_string());
-    format!(
-        "<pre>{}</pre>",
-        escape(text.split_once('\n').map_or(&text[..], |(_, rest)| rest).trim())
-    )
+    let without_first_line = text.split_once('\n').map_or(&text[..], |(_, rest)| rest);
+    format!("<pre>{}</pre>", escape(without_first_line.trim()))
 }
 
 fn results(
@@ -109,124 +103,88 @@ fn results(
     names: &[&str],
 ) -> String {
     let last = |over: RecordKind| records.iter().rfind(|record| record.over == over);
+    let saved = if summary.best.is_some() { " (saved)" } else { "" };
     let shown = [
         ("Training, last window", last(RecordKind::Window)),
         ("Training, last epoch", last(RecordKind::Epoch)),
         ("Evaluation, last", last(RecordKind::Eval)),
-        (
-            if summary.best.is_some() { "Evaluation, best (saved)" } else { "Evaluation, best" },
-            best,
-        ),
+        (&format!("Evaluation, best{saved}"), best),
     ];
-    let lines = shown.into_iter().filter_map(|(title, record)| Some((title, record?))).map(
-        |(title, record)| {
-            let values =
-                names.iter().map(|name| record.get(name).map_or("undefined".to_owned(), short));
-            row(
-                "td",
-                [title.to_owned(), record.batches.to_string(), record.rows.to_string()]
-                    .into_iter()
-                    .chain(values),
-            )
-        },
-    );
-    let head = row("th", ["", "at batch", "rows"].iter().chain(names).map(ToString::to_string));
-    let is_sampled =
-        summary.desc.model.as_ref().is_some_and(|model| model.negative_sampling.is_some());
+    let mut rows = row("th", ["", "at batch", "rows"].iter().chain(names).map(ToString::to_string));
+    for (title, record) in shown {
+        let Some(record) = record else { continue };
+        let place = [title.to_owned(), record.batches.to_string(), record.rows.to_string()];
+        let value = |name: &&str| record.get(name).map_or("undefined".to_owned(), short);
+        rows += &row("td", place.into_iter().chain(names.iter().map(value)));
+    }
+    let is_sampled = summary.desc.model.as_ref().is_some_and(|it| it.negative_sampling.is_some());
     let note = "<p>Training leaves negatives out, so its rows have more clicks than the model rightly predicts. Judge calibration by the evaluation.</p>";
-    format!(
-        "<table>{head}{}</table>{}",
-        lines.collect::<String>(),
-        if is_sampled { note } else { "" }
-    )
+    format!("<table>{rows}</table>{}", if is_sampled { note } else { "" })
 }
 
-fn line(
-    name: &str,
-    class: &'static str,
+/// The `value` of each record of one kind, as points over the batches.
+fn points(
     records: &[Record],
     over: RecordKind,
-    value: impl Fn(&Record) -> Option<f64>,
-) -> Line {
+    value: &dyn Fn(&Record) -> Option<f64>,
+) -> Vec<[f64; 2]> {
     let own = records.iter().filter(|record| record.over == over);
-    Line {
-        name: name.to_owned(),
-        class,
-        points: own.filter_map(|it| Some([it.batches as f64, value(it)?])).collect(),
-    }
+    own.filter_map(|it| Some([it.batches as f64, value(it)?])).collect()
+}
+
+/// A line whose legend is the name of its style.
+fn line(name: &'static str, points: Vec<[f64; 2]>) -> Line {
+    Line { name, class: name, points }
 }
 
 fn curves(name: &str, records: &[Record], best: Option<&Record>) -> String {
-    let lines = [RecordKind::Window, RecordKind::Epoch, RecordKind::Eval]
-        .map(|over| line(over.name(), over.name(), records, over, |it| it.get(name)));
-    let best =
-        line("best", "best", best.map_or(&[], std::slice::from_ref), RecordKind::Eval, |it| {
-            it.get(name)
-        });
-    draw(name, "batches", lines.into_iter().chain([best]).collect())
+    let value = &|record: &Record| record.get(name);
+    let kinds = [RecordKind::Window, RecordKind::Epoch, RecordKind::Eval];
+    let mut lines = Vec::from(kinds.map(|over| line(over.name(), points(records, over, value))));
+    let best = best.map_or(&[][..], std::slice::from_ref);
+    lines.push(line("best", points(best, RecordKind::Eval, value)));
+    draw(name, "batches", lines)
 }
 
 fn calibration(Calibration { over, curves }: &Calibration) -> String {
     let chart = |(name, points): &(String, Vec<[f64; 2]>)| {
         let top = points.as_flattened().iter().copied().fold(0.0, f64::max);
-        let ideal =
-            Line { name: "ideal".to_owned(), class: "ideal", points: vec![[0.0; 2], [top; 2]] };
-        let actual =
-            Line { name: over.name().to_owned(), class: over.name(), points: points.clone() };
-        draw(
-            &format!("Share of positives ({name})"),
-            "predicted, in bins of equally many rows",
-            vec![ideal, actual],
-        )
+        let lines =
+            vec![line("ideal", vec![[0.0; 2], [top; 2]]), line(over.name(), points.clone())];
+        let title = format!("Share of positives ({name})");
+        draw(&title, "predicted, in bins of equally many rows", lines)
     };
     curves.iter().map(chart).collect()
 }
 
-fn throughput(records: &[Record]) -> String {
-    draw(
-        "Rows per second",
-        "batches",
-        vec![line("window", "window", records, RecordKind::Window, |it| it.rows_per_s)],
-    )
+fn window_chart(title: &str, records: &[Record], value: fn(&Record) -> Option<f64>) -> String {
+    draw(title, "batches", vec![line("window", points(records, RecordKind::Window, &value))])
 }
 
-fn pace(records: &[Record]) -> String {
-    let chart = |title: &str, value: fn(&Record) -> Option<f64>| {
-        draw(title, "batches", vec![line("window", "window", records, RecordKind::Window, value)])
-    };
-    chart("Staleness, in other batches' updates", |it| it.staleness)
-        + &chart("Group size, in batches for each update of the layers", |it| it.group_size)
+fn updates(records: &[Record]) -> String {
+    let group_size = "Group size, in batches for each update of the layers";
+    window_chart("Staleness, in other batches' updates", records, |it| it.staleness)
+        + &window_chart(group_size, records, |it| it.group_size)
 }
 
 fn tables(records: &[Record]) -> String {
-    let chart = |name: &String| {
-        let of = |what: &str, class, count: fn(&TableSize) -> u64| {
-            let mut line = line(what, class, records, RecordKind::Window, |it| {
-                Some(count(it.tables.get(name)?) as f64)
-            });
-            let is_ever_used = line.points.iter().any(|[_, count]| *count > 0.0);
-            line.points.retain(|_| is_ever_used);
-            line
+    let chart = |table: &String| {
+        let of = |name, class, count: fn(&TableSize) -> u64| {
+            let value = |record: &Record| Some(count(record.tables.get(table)?) as f64);
+            Line { name, class, points: points(records, RecordKind::Window, &value) }
         };
-        let lines = vec![
+        let mut lines = vec![
             of("ids", "window", |it| it.ids),
             of("waiting", "epoch", |it| it.waiting),
             of("evicted", "eval", |it| it.evicted),
         ];
-        let bytes = records
-            .iter()
-            .rev()
-            .find_map(|record| record.tables.get(name))
-            .map_or(0, |size| size.bytes);
-        draw(&format!("Table {name}, {}B", short(bytes as f64)), "batches", lines)
+        lines.retain(|line| line.points.iter().any(|[_, count]| *count > 0.0));
+        let newest = records.iter().rev().find_map(|record| record.tables.get(table));
+        let bytes = short(newest.map_or(0, |size| size.bytes) as f64);
+        draw(&format!("Table {table}, {bytes}B"), "batches", lines)
     };
-    records
-        .iter()
-        .flat_map(|record| record.tables.keys())
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .map(chart)
-        .collect()
+    let names: BTreeSet<_> = records.iter().flat_map(|record| record.tables.keys()).collect();
+    names.into_iter().map(chart).collect()
 }
 
 fn time(summary: &Summary<'_>) -> String {
@@ -239,14 +197,14 @@ fn time(summary: &Summary<'_>) -> String {
         });
         format!("<table>{}</table>", lines.collect::<String>())
     };
-    let steps = summary
-        .profile
-        .map(|profile| profile.entries().map(|(name, time)| (name, time.as_secs_f64())).collect());
-    shares(summary.seconds.into())
-        + &steps.map_or(
-            "<p>With trainer.debug = true, training is broken down by op.</p>".to_owned(),
-            |steps| format!("<p>Training, summed over the workers:</p>{}", shares(steps)),
-        )
+    let by_op = match summary.profile {
+        Some(profile) => {
+            let ops = profile.entries().map(|(name, time)| (name, time.as_secs_f64()));
+            format!("<p>Training, summed over the workers:</p>{}", shares(ops.collect()))
+        }
+        None => "<p>With trainer.debug = true, training is broken down by op.</p>".to_owned(),
+    };
+    shares(summary.seconds.into()) + &by_op
 }
 
 fn rows(Summary { desc, tally, sampled_out, .. }: &Summary<'_>) -> String {
@@ -254,29 +212,18 @@ fn rows(Summary { desc, tally, sampled_out, .. }: &Summary<'_>) -> String {
         let more = names.len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1));
         names.into_iter().take(SHOWN).chain(more).collect::<Vec<_>>().join(", ")
     };
+    let files = desc.dataset.files.iter().map(|file| file.display().to_string());
     let mut lines = vec![
-        (
-            "Files".to_owned(),
-            list(desc.dataset.files.iter().map(|file| file.display().to_string()).collect()),
-        ),
-        (
-            "Slots".to_owned(),
-            list(desc.dataset.slots.iter().map(|slot| slot.name.clone()).collect()),
-        ),
+        ("Files", list(files.collect())),
+        ("Slots", list(desc.dataset.slots.iter().map(|slot| slot.name.clone()).collect())),
+        ("Read", tally.read.to_string()),
+        ("Used", (tally.used - sampled_out).to_string()),
+        ("Sampled out", sampled_out.to_string()),
+        ("Skipped", tally.skipped().to_string()),
     ];
-    let counts = [
-        ("Read", tally.read),
-        ("Used", tally.used - sampled_out),
-        ("Sampled out", *sampled_out),
-        ("Skipped", tally.skipped()),
-    ];
-    lines.extend(counts.map(|(name, count)| (name.to_owned(), count.to_string())));
-    lines.extend(
-        tally
-            .skipped_by_reason
-            .iter()
-            .map(|(reason, count)| (String::new(), format!("{count}: {reason}"))),
-    );
+    for (reason, count) in &tally.skipped_by_reason {
+        lines.push(("", format!("{count}: {reason}")));
+    }
     let lines = lines
         .iter()
         .map(|(name, text)| format!("<tr><th>{name}</th><td>{}</td></tr>", escape(text)));

@@ -5,9 +5,10 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use oxteam_base::{IoContext, Result};
+use oxteam_engine::TableSize;
 use prost::Message;
 
-use super::history::{Record, RecordKind, replace, unix_time};
+use super::history::{Record, RecordKind, replace_file, unix_time};
 
 /// TensorBoard reads the files that have `tfevents` in their names.
 const NAME: &str = "events.out.tfevents.oxteam";
@@ -58,7 +59,8 @@ pub(super) struct EventFile {
 }
 
 impl EventFile {
-    /// Goes on after the `earlier` records: from the batch `resumed_at`, or else in a new file.
+    /// A resumed run appends to the file, and has TensorBoard drop the points from the batch
+    /// `resumed_at` on. Otherwise the file is written anew, from the `earlier` records.
     pub fn open(
         folder: &Path,
         earlier: impl Iterator<Item = Record>,
@@ -77,12 +79,12 @@ impl EventFile {
         }
         let version = Some("brain.Event:2".to_owned());
         let head = frame(&Event { file_version: version, ..Event::default() });
-        let frames = [head].into_iter().chain(earlier.map(|record| of_record(&record)));
-        Ok(Self { file: replace(&path, frames.map(Ok))?, path })
+        let frames = [head].into_iter().chain(earlier.map(|record| record_frame(&record)));
+        Ok(Self { file: replace_file(&path, frames.map(Ok))?, path })
     }
 
     pub fn push(&mut self, record: &Record) -> Result<()> {
-        self.write(&of_record(record))
+        self.write(&record_frame(record))
     }
 
     fn write(&mut self, frames: &[u8]) -> Result<()> {
@@ -106,40 +108,34 @@ fn length_of_whole_frames(file: &File) -> io::Result<u64> {
     Ok(whole)
 }
 
-/// Makes TensorBoard forget the points from this step on. It passes over the first that it meets.
+/// Makes TensorBoard drop the points from this step on. The event is written twice, because
+/// TensorBoard ignores the first such event of a file.
 fn restart(step: u64) -> Vec<u8> {
     let (wall_time, session_log) = (unix_time(), Some(SessionLog { status: START }));
     frame(&Event { wall_time, step: step as i64, session_log, ..Event::default() }).repeat(2)
 }
 
-fn of_record(record: &Record) -> Vec<u8> {
+fn record_frame(record: &Record) -> Vec<u8> {
     let over = record.over.name();
-    let metrics = record
-        .metrics
-        .iter()
-        .filter_map(|(name, value)| Some((format!("{over}/{name}"), (*value)?)));
-    let mut scalars: Vec<(String, f64)> = metrics.collect();
+    let defined = record.metrics.iter().filter_map(|(name, value)| Some((name, (*value)?)));
+    let mut scalars: Vec<_> =
+        defined.map(|(name, value)| (format!("{over}/{name}"), value)).collect();
     scalars.extend(record.rows_per_s.map(|rate| (format!("rows_per_s/{over}"), rate)));
     let pace = [("staleness", record.staleness), ("group_size", record.group_size)];
     scalars.extend(pace.iter().filter_map(|(name, it)| Some((format!("updates/{name}"), (*it)?))));
-    for (name, size) in record.tables.iter().filter(|_| record.over == RecordKind::Window) {
-        let sizes = [
-            ("ids", size.ids),
-            ("waiting", size.waiting),
-            ("evicted", size.evicted),
-            ("bytes", size.bytes),
-        ];
-        scalars.extend(sizes.map(|(what, count)| (format!("table_{name}/{what}"), count as f64)));
+    if record.over == RecordKind::Window {
+        for (name, TableSize { ids, waiting, evicted, bytes }) in &record.tables {
+            let sizes =
+                [("ids", ids), ("waiting", waiting), ("evicted", evicted), ("bytes", bytes)];
+            scalars
+                .extend(sizes.map(|(what, count)| (format!("table_{name}/{what}"), *count as f64)));
+        }
     }
     let value =
         scalars.into_iter().map(|(tag, value)| Scalar { tag, simple_value: Some(value as f32) });
     let summary = Some(Summary { value: value.collect() });
-    frame(&Event {
-        wall_time: record.time,
-        step: record.batches as i64,
-        summary,
-        ..Event::default()
-    })
+    let (wall_time, step) = (record.time, record.batches as i64);
+    frame(&Event { wall_time, step, summary, ..Event::default() })
 }
 
 /// The length and the message, each followed by its masked checksum.

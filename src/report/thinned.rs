@@ -2,16 +2,16 @@
 
 use super::history::Record;
 
-/// Of each kind. At least half as many are kept, which are as many as a chart's line has.
+/// The most records that are kept of each kind. After halving, a chart still has all its points.
 const MOST_RECORDS: usize = 800;
 
-/// Of each kind of record, every so many and the last.
+/// For each kind of record: every n-th, where n doubles as needed, and the last.
 #[derive(Default)]
 pub(super) struct ThinnedHistory([Kind; 3]);
 
 #[derive(Default)]
 struct Kind {
-    /// Each with its number among its kind.
+    /// Each record with its position among all of its kind.
     kept: Vec<(usize, Record)>,
     halvings: u32,
 }
@@ -25,7 +25,7 @@ impl ThinnedHistory {
         kept.push((number, record));
     }
 
-    /// In the order of their batches.
+    /// The records of all kinds, in the order of their batches.
     pub fn records(&self) -> Vec<Record> {
         let kept = self.0.iter().flat_map(|kind| &kind.kept);
         let mut records: Vec<Record> = kept.map(|(_, record)| record.clone()).collect();
@@ -43,11 +43,11 @@ mod tests {
     #[test]
     fn a_long_history_is_thinned_evenly_and_keeps_its_ends_and_its_rare_records() {
         let (mut thinned, metrics) =
-            (ThinnedHistory::default(), Metrics::from_parts(1, None, Vec::new()));
+            (ThinnedHistory::default(), Metrics { rows: 1, ..Metrics::default() });
         for batch in 0..5000 {
-            thinned.push(Record::new(RecordKind::Window, (0, batch), &metrics, 1.0));
+            thinned.push(Record::new(RecordKind::Window, 0, batch, &metrics, 1.0));
             if batch == 1001 {
-                thinned.push(Record::new(RecordKind::Eval, (0, batch), &metrics, 1.0));
+                thinned.push(Record::new(RecordKind::Eval, 0, batch, &metrics, 1.0));
             }
         }
         let mut expected: Vec<u64> = (0..5000).step_by(8).chain([1001, 4999]).collect();

@@ -1,4 +1,7 @@
-//! The folder of a run's checkpoints, which are numbered in the order of their taking.
+//! The folder of a run's checkpoints: listing, naming and pruning them.
+//!
+//! They are numbered in the order in which they were taken. One that has an extension, `.base` or
+//! `.damaged`, is off the list: it is never resumed from, and does not count towards `keep`.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -15,7 +18,7 @@ const PREFIX: &str = "checkpoint-";
 
 pub(crate) struct CheckpointDir {
     pub folder: PathBuf,
-    /// Of each checkpoint that has been read, the number of its base if that is here too.
+    /// For each checkpoint that has been read, the number of its base if that is in this folder.
     bases: HashMap<u64, Option<u64>>,
 }
 
@@ -29,13 +32,13 @@ impl CheckpointDir {
         Some(Self::new(options.output.as_ref()?.join("checkpoints")))
     }
 
-    /// The oldest first.
+    /// The listed checkpoints, oldest first.
     pub fn list(&self) -> Result<Vec<PathBuf>> {
         let listed = self.entries()?.into_iter().filter(|(_, path)| path.extension().is_none());
         Ok(listed.map(|(_, path)| path).collect())
     }
 
-    /// After any that is there, whole or not.
+    /// A name with a higher number than any that is there, listed or not.
     pub fn next_name(&self) -> Result<String> {
         let last = self.entries()?.last().map_or(0, |(number, _)| *number);
         Ok(format!("{PREFIX}{:06}", last.saturating_add(1)))
@@ -54,14 +57,15 @@ impl CheckpointDir {
         self.remove_older(0)
     }
 
-    /// Deltas go before their bases. One that another folder's delta needs is only retired.
+    /// Goes from the newest to the oldest, so that it meets each delta before its base. A
+    /// checkpoint that a delta in another folder needs is retired instead of being removed.
     fn remove_older(&mut self, keep: usize) -> Result<()> {
         let (mut kept, mut outcome) = (0, Ok(()));
         let (mut needed_here, mut needed_elsewhere) = (BTreeSet::new(), BTreeSet::new());
         for (number, path) in self.entries()?.into_iter().rev() {
             let is_listed = path.extension().is_none();
             if is_listed && (kept < keep || needed_here.contains(&number)) {
-                // A damaged one is no checkpoint to count on.
+                // A damaged checkpoint does not count as kept.
                 if let Some(base) = self.base_of(number, &path)? {
                     needed_here.extend(base);
                     kept += 1;
@@ -84,7 +88,8 @@ impl CheckpointDir {
         outcome
     }
 
-    /// `None` for one that is damaged. Each is read once, or saving would slow down as they add up.
+    /// The number of a checkpoint's base, or an outer `None` if the checkpoint is damaged. The
+    /// answer is cached, or saving would slow down as checkpoints add up.
     fn base_of(&mut self, number: u64, path: &Path) -> Result<Option<Option<u64>>> {
         if let Some(base) = self.bases.get(&number) {
             return Ok(Some(*base));
@@ -113,7 +118,7 @@ impl CheckpointDir {
         fs::rename(path, path.with_extension("damaged")).cannot("rename", path)
     }
 
-    /// By number, with those that are retired or set aside.
+    /// All checkpoints in the order of their numbers, with those that are off the list.
     fn entries(&self) -> Result<Vec<(u64, PathBuf)>> {
         let numbered = |name: String| Some((number_in(&name)?, self.folder.join(name)));
         let mut all: Vec<_> = self.names()?.into_iter().filter_map(numbered).collect();
@@ -135,7 +140,7 @@ fn number_in(name: &str) -> Option<u64> {
     name.strip_prefix(PREFIX)?.split('.').next()?.parse().ok()
 }
 
-/// Takes a checkpoint off the list, to where the deltas on it still find it.
+/// Takes a checkpoint off the list, under a name by which the deltas on it still find it.
 fn retire(path: &Path, dependent: Option<PathBuf>) -> Result<()> {
     let retired = path.with_extension(RETIRED);
     fs::rename(path, &retired).cannot("rename", path)?;

@@ -16,9 +16,8 @@ use super::tensor_file::{FileRecord, TensorFile};
 use super::weight_set::WeightSet;
 use crate::config::TrainerDesc;
 
-/// A checkpoint's manifest and state. Its small files are verified before they are believed.
-///
-/// Only an error of the kind `Data` means that it is damaged.
+/// A checkpoint's manifest and state. Each small file's checksum is verified before it is parsed.
+/// Only an error of the kind `Data` means that the checkpoint is damaged.
 pub(super) struct CheckpointMetadata {
     pub path: PathBuf,
     records: Vec<FileRecord>,
@@ -38,10 +37,8 @@ impl CheckpointMetadata {
         let parse = |text: String| {
             let state: CheckpointState =
                 serde_json::from_slice(text.as_bytes()).map_err(too_new)?;
-            match state.progress.as_ref().is_none_or(Progress::is_possible) {
-                true => Ok(state),
-                false => Err(as_damage("its counts do not add up")),
-            }
+            let is_possible = state.progress.as_ref().is_none_or(Progress::is_possible);
+            if is_possible { Ok(state) } else { Err(as_damage("its counts do not add up")) }
         };
         let state = read_text(folder, &records, STATE, parse)?;
         Ok(Self { path: folder.to_owned(), records, state })

@@ -1,7 +1,7 @@
-//! The ties between a delta and its base, both ways.
+//! How a delta finds its base, and how a base knows that a delta needs it.
 //!
-//! A delta names its base in its state. One that is saved elsewhere than beside its base also leaves
-//! a note in that, so that the base's run knows not to remove it.
+//! A delta names its base in `state.json`. A delta that is not saved beside its base also leaves a
+//! note in the base's folder, so that the base's run does not remove it.
 
 use std::fs;
 use std::io::ErrorKind::NotFound;
@@ -16,7 +16,7 @@ use super::checkpoint_metadata::CheckpointMetadata;
 pub(crate) const RETIRED: &str = "base";
 pub(super) const NOTE_PREFIX: &str = "needed-by-";
 
-/// The way from a delta to its base, and `None` for a full checkpoint.
+/// The relative path from a delta to its base, or `None` for a full checkpoint.
 pub(crate) fn path_to_base(checkpoint: &Path) -> Result<Option<PathBuf>> {
     Ok(CheckpointMetadata::open(checkpoint)?.state.base.map(|(relative_path, _)| relative_path))
 }
@@ -37,16 +37,14 @@ pub(super) fn open_base(delta: &Path, relative_path: &Path, id: u64) -> Result<C
         None => "is missing",
     };
     // Another folder may only be unmounted or moved, which says nothing of the delta's bytes.
+    let problem = format!("{} {problem}", named.display());
     Err(match sibling_name(relative_path) {
-        Some(_) => Error::data(format!("{} {problem}", named.display())),
-        None => Error::new(
-            ErrorKind::Io,
-            format!("{} {problem}; put it back, or remove the deltas on it", named.display()),
-        ),
+        Some(_) => Error::data(problem),
+        None => Error::new(ErrorKind::Io, problem + "; put it back, or remove the deltas on it"),
     })
 }
 
-/// The checkpoint of that id, under its name or its name once it is retired.
+/// The checkpoint with that id, whether it is still at `named` or has been retired.
 fn find(named: &Path, id: u64) -> Result<Option<CheckpointMetadata>> {
     for path in [named.with_added_extension(RETIRED), named.to_owned()] {
         let path = match path.canonicalize() {
@@ -61,7 +59,7 @@ fn find(named: &Path, id: u64) -> Result<Option<CheckpointMetadata>> {
     Ok(None)
 }
 
-/// Notes in `base` that `delta` needs it. Both paths are without links.
+/// Notes in `base` that `delta` needs it. Both paths must be canonical.
 pub(super) fn leave_note(base: &Path, delta: &Path, delta_id: u64) {
     let note = base.join(format!("{NOTE_PREFIX}{delta_id:016x}"));
     if let Err(error) = fs::write(&note, relative(base, delta).as_os_str().as_bytes()) {
@@ -82,15 +80,17 @@ pub(crate) fn dependent_of(checkpoint: &Path) -> Result<Option<PathBuf>> {
         let note = checkpoint.join(name);
         let relative_path = fs::read(&note).cannot("read", &note)?;
         let delta = checkpoint.join(std::ffi::OsStr::from_bytes(&relative_path));
-        // One that cannot be read now may yet be whole.
-        if let Some(found) = find(&delta, id).map_or(Some(delta), |found| Some(found?.path)) {
-            return Ok(Some(found));
+        // A delta that cannot be read now may still be intact, so it counts.
+        match find(&delta, id) {
+            Ok(Some(found)) => return Ok(Some(found.path)),
+            Ok(None) => {}
+            Err(_) => return Ok(Some(delta)),
         }
     }
     Ok(None)
 }
 
-/// The way from one folder to another, which holds as long as they move together.
+/// The path of `to` relative to `from`, which stays right as long as both move together.
 pub(super) fn relative(from: &Path, to: &Path) -> PathBuf {
     let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
     let up = from.components().skip(shared).map(|_| Component::ParentDir);

@@ -1,26 +1,29 @@
-//! Tables as the rank that writes or reads one of their files sees them: whole, a piece at a time.
+//! Reading and writing any row of a table, whichever rank owns it, for saving and loading.
 //!
-//! In each round every rank may ask each other for something, and answers what it has been asked.
-//! A request is its kind, a table's number, a bit for each array, a count of ids, the ids, and any floats.
+//! The ranks work in rounds, in which each may send every other a request, and answers those that
+//! it gets. A request is four words, then ids, then any floats. The words are its kind, the
+//! parameter's number, a bit for each array that it is about, and the number of ids.
 
 use std::borrow::Cow;
 use std::ops::RangeInclusive;
 
+use bytemuck::cast_slice;
 use oxteam_base::{Cancel, Pool, Result};
 use oxteam_collective::{Bytes, Group};
 use oxteam_engine::{ParamKind, RootScope};
 
+/// Asks for the ids in a range.
 const KEYS: u64 = 0;
 const READ: u64 = 1;
 const WRITE: u64 = 2;
-/// An array of a layer's parameter, for a rank that does not run its stage.
+/// Asks for an array of a dense parameter, whose stage the asking rank does not run.
 const ARRAY: u64 = 3;
 
 pub(super) struct GlobalTables<'a> {
     pub root: &'a RootScope,
     pub group: &'a Group,
     pub pool: &'a Pool,
-    /// By table, the ids that this rank has to save, ascending.
+    /// For each parameter, the sorted ids that this rank has to save.
     pub keys: Vec<Vec<u64>>,
 }
 
@@ -45,7 +48,7 @@ impl<'a> GlobalTables<'a> {
         Ok(())
     }
 
-    /// Each number's sum over the ranks.
+    /// Sums each element over all ranks.
     pub fn sum(&self, own: Vec<u64>) -> Result<Vec<u64>> {
         let (mut sums, own) = (vec![0; own.len()], Bytes::from(own));
         for part in self.group.exchange("the counting of table rows", |_| own.clone())? {
@@ -54,7 +57,7 @@ impl<'a> GlobalTables<'a> {
         Ok(sums)
     }
 
-    /// The keys at these places among all ranks', which are found by bisection so that none travels.
+    /// The ids at these positions in all ranks' sorted ids. Bisection finds them, so no id is sent.
     pub fn keys_at(&self, table: &str, places: &[usize]) -> Result<Vec<u64>> {
         let (own, mut keys) = (&self.keys[self.number_of(table)], vec![0; places.len()]);
         if places.is_empty() {
@@ -83,24 +86,19 @@ impl<'a> GlobalTables<'a> {
         Ok(keys.into())
     }
 
-    /// Makes each of the arrays those ids' rows.
+    /// Reads those ids' rows of the weights into the first array, and of their state into the
+    /// others.
     pub fn read(&self, table: &str, ids: &[u64], arrays: &mut [Vec<f32>]) -> Result<()> {
         let widths = self.widths(table)?;
-        arrays
-            .iter_mut()
-            .zip(&widths)
-            .for_each(|(array, width)| array.resize(ids.len() * width, 0.0));
-        if self.group.size() == 1 {
-            return self.root.read_rows(
-                table,
-                ids,
-                &mut arrays.iter_mut().map(Vec::as_mut_slice).collect::<Vec<_>>(),
-            );
+        for (array, width) in arrays.iter_mut().zip(&widths) {
+            array.resize(ids.len() * width, 0.0);
         }
-        let (places, head) = (
-            self.places_by_owner(table, ids)?,
-            [READ, self.number_of(table) as u64, (1 << arrays.len()) - 1],
-        );
+        if self.group.size() == 1 {
+            let mut slices: Vec<_> = arrays.iter_mut().map(Vec::as_mut_slice).collect();
+            return self.root.read_rows(table, ids, &mut slices);
+        }
+        let places = self.places_by_owner(table, ids)?;
+        let head = [READ, self.number_of(table) as u64, (1 << arrays.len()) - 1];
         let requests: Vec<Bytes> =
             places.iter().map(|places| request(head, &pick(ids, places, 1), &[])).collect();
         for (answer, places) in self.round(&requests)?.iter().flatten().zip(&places) {
@@ -116,24 +114,21 @@ impl<'a> GlobalTables<'a> {
         Ok(())
     }
 
-    /// One array of a layer's parameter, from whichever rank has it.
+    /// One array of a dense parameter, from whichever rank has it.
     pub fn array(&self, name: &str, array: usize) -> Result<Vec<f32>> {
         let Some(holder) = self.root.other_holder(name)? else {
             return self.root.array(name, array);
         };
-        // The others are asked for no keys, or they would take it that all is saved.
+        // The other ranks get a request for nothing, as a round without requests means the end.
         let head = |rank| {
             [if rank == holder { ARRAY } else { KEYS }, self.number_of(name) as u64, array as u64]
         };
         let requests: Vec<Bytes> =
             (0..self.group.size()).map(|rank| request(head(rank), &[], &[])).collect();
-        Ok(self
-            .round(&requests)?
-            .map(|answers| answers[holder].view().to_vec())
-            .unwrap_or_default())
+        Ok(self.round(&requests)?.map_or(Vec::new(), |answers| answers[holder].view().to_vec()))
     }
 
-    /// Gives each row to its owner. An empty array is passed over.
+    /// Sends each row to its owner. An empty array is left as it is there.
     pub fn write(&self, table: &str, ids: &[u64], arrays: &[Vec<f32>]) -> Result<()> {
         if self.group.size() == 1 {
             return self.write_own(table, ids, arrays);
@@ -148,7 +143,7 @@ impl<'a> GlobalTables<'a> {
             .map(drop)
     }
 
-    /// Takes this rank's share of rows that all ranks have.
+    /// Writes those of the rows that this rank owns. All ranks are given the same rows.
     pub fn write_own(&self, table: &str, ids: &[u64], arrays: &[Vec<f32>]) -> Result<()> {
         let write = |ids: &[u64], arrays: &[Vec<f32>]| {
             self.root.write_rows(table, ids, &arrays.iter().map(Vec::as_slice).collect::<Vec<_>>())
@@ -180,7 +175,7 @@ impl<'a> GlobalTables<'a> {
         let [kind, number, arrays, count]: [u64; 4] = bytemuck::pod_read_unaligned(head);
         let (ids, floats) = rest.split_at(8 * count as usize);
         let (table, ids) =
-            (self.root.names().nth(number as usize).unwrap_or_default(), bytemuck::cast_slice(ids));
+            (self.root.names().nth(number as usize).unwrap_or_default(), cast_slice(ids));
         // The floats of each array that the request is about.
         let lengths =
             (0..).zip(self.widths(table)?).map(|(bit, width)| (arrays >> bit & 1) as usize * width);
@@ -198,7 +193,7 @@ impl<'a> GlobalTables<'a> {
                 floats.into()
             }
             _ => {
-                let mut rest: &[f32] = bytemuck::cast_slice(floats);
+                let mut rest: &[f32] = cast_slice(floats);
                 let arrays: Vec<&[f32]> = lengths.filter_map(|len| rest.split_off(..len)).collect();
                 self.root.write_rows(table, ids, &arrays).map(|()| Bytes::default())?
             }
@@ -223,12 +218,10 @@ impl<'a> GlobalTables<'a> {
         })
     }
 
-    /// Of a table's weights, and of each array of its state.
+    /// The floats in a row of a table's weights, and then of each of its state arrays.
     pub fn widths(&self, table: &str) -> Result<Vec<usize>> {
-        Ok([self.dim(table)?]
-            .into_iter()
-            .chain(self.root.state(table).iter().map(|array| array.width))
-            .collect())
+        let state = self.root.state(table).into_iter().map(|array| array.width);
+        Ok([self.dim(table)?].into_iter().chain(state).collect())
     }
 
     pub fn number_of(&self, table: &str) -> usize {
@@ -236,17 +229,9 @@ impl<'a> GlobalTables<'a> {
     }
 }
 
-fn request(head: [u64; 3], ids: &[u64], floats: &[f32]) -> Bytes {
-    let count = (ids.len() as u64).to_ne_bytes();
-    Bytes::concat(
-        [
-            bytemuck::cast_slice(&head),
-            &count[..],
-            bytemuck::cast_slice(ids),
-            bytemuck::cast_slice(floats),
-        ]
-        .into_iter(),
-    )
+fn request([kind, parameter, arrays]: [u64; 3], ids: &[u64], floats: &[f32]) -> Bytes {
+    let head = [kind, parameter, arrays, ids.len() as u64];
+    Bytes::concat([cast_slice(&head), cast_slice(ids), cast_slice(floats)].into_iter())
 }
 
 fn pick_all(arrays: &[Vec<f32>], places: &[usize], widths: &[usize]) -> Vec<Vec<f32>> {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use oxteam_base::{Error, IoContext, Pool, Result, names};
 use oxteam_dump::Chunk;
@@ -23,7 +23,7 @@ const ONNX_TABLE_BYTES: u64 = 256 << 20;
 pub enum ExportFormat {
     /// An ONNX file and, for large tables, `FILE.data` beside it.
     Onnx,
-    /// A folder with one of PaddlePaddle's files for each variable. A checkpoint's has the optimizer's too.
+    /// A folder with a PaddlePaddle file for each variable, and for a checkpoint's optimizer state.
     Paddle,
     /// The same variables in one file.
     PaddleCombined,
@@ -120,21 +120,19 @@ fn write_rows(root: &RootScope, table: &str, dim: usize, out: &mut dyn Write) ->
 }
 
 fn refuse_existing(path: &Path) -> Result<()> {
-    match path.symlink_metadata() {
-        Ok(_) => Err(Error::config(format!(
-            "{} exists; remove it, or export to another place",
-            path.display()
-        ))),
-        Err(_) => Ok(()),
+    if path.symlink_metadata().is_ok() {
+        let path = path.display();
+        return Err(Error::config(format!("{path} exists; remove it, or export to another place")));
     }
+    Ok(())
 }
 
-/// A model's names are its user's text, and must not lead out of the folder.
-fn file_in(folder: &Path, name: &str) -> Result<std::path::PathBuf> {
-    match name.contains(['/', '\0']) || [".", ".."].contains(&name) {
-        true => Err(Error::config(format!("`{name}` cannot be the name of a file"))),
-        false => Ok(folder.join(name)),
+/// Parameters' names come from the user, and must not lead out of the folder.
+fn file_in(folder: &Path, name: &str) -> Result<PathBuf> {
+    if name.contains(['/', '\0']) || [".", ".."].contains(&name) {
+        return Err(Error::config(format!("`{name}` cannot be the name of a file")));
     }
+    Ok(folder.join(name))
 }
 
 /// The file appears whole or not at all.

@@ -1,4 +1,4 @@
-//! Folders that appear, change and go in one step.
+//! Creating, replacing and removing folders atomically.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -26,52 +26,41 @@ impl FolderKind {
     }
 }
 
-/// Fails if saving to `folder` would destroy something of another kind.
+/// Fails if saving to `folder` would destroy anything but an earlier save of the same kind.
 pub(crate) fn check_replaceable(folder: &Path, kind: FolderKind) -> Result<()> {
-    let refuse = |problem: String| {
-        Err(Error::config(format!(
-            "{} {problem}; move it away, or save elsewhere",
-            folder.display()
-        )))
-    };
     if !folder.exists() {
         return Ok(());
     }
-    let Ok(entries) = fs::read_dir(folder) else {
-        return refuse(format!("exists and is not a saved {}", kind.name()));
-    };
-    let own: &[&str] = if kind == FolderKind::Model {
-        &[MODEL_FILE, INPUTS, WEIGHTS]
-    } else {
-        &[MANIFEST, STATE, CONFIG, METRICS, INPUTS, WEIGHTS]
+    let own: &[&str] = match kind {
+        FolderKind::Model => &[MODEL_FILE, INPUTS, WEIGHTS],
+        FolderKind::Checkpoint => &[MANIFEST, STATE, CONFIG, METRICS, INPUTS, WEIGHTS],
     };
     let is_ours = |name: &str| {
         own.contains(&name)
             || name.starts_with(NOTE_PREFIX)
             || (name.starts_with("shard-") && name.ends_with(".safetensors"))
     };
-    match entries
-        .flatten()
-        .map(|entry| entry.file_name())
-        .find(|name| !name.to_str().is_some_and(is_ours))
-    {
-        Some(name) => refuse(format!(
-            "holds {}, which is no part of a saved {} and would be lost",
-            name.display(),
-            kind.name()
-        )),
-        None => Ok(()),
-    }
+    let kind = kind.name();
+    let problem = if let Ok(entries) = fs::read_dir(folder) {
+        let mut names = entries.flatten().map(|entry| entry.file_name());
+        let Some(name) = names.find(|name| !name.to_str().is_some_and(is_ours)) else {
+            return Ok(());
+        };
+        format!("holds {}, which is no part of a saved {kind} and would be lost", name.display())
+    } else {
+        format!("exists and is not a saved {kind}")
+    };
+    Err(Error::config(format!("{} {problem}; move it away, or save elsewhere", folder.display())))
 }
 
-/// All ranks `write` into a draft beside the folder, which then takes its place. So a failure or a
-/// kill leaves what was there.
+/// All ranks `write` into a staging folder beside `folder`, which rank 0 then renames into place.
+/// So a failure or a kill leaves what was there before.
 pub(super) fn publish(
     folder: &Path,
     group: &Group,
     write: &dyn Fn(&Path) -> Result<()>,
 ) -> Result<()> {
-    // A link to a folder stays one.
+    // A symbolic link to the folder stays a link, and its target is replaced.
     let folder = &folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
     let (staging, is_first) = (sibling(folder, "new")?, group.rank() == 0);
     let barrier = |what: &str| group.exchange(what, |_| Bytes::default()).map(drop);
@@ -117,7 +106,7 @@ pub(super) fn is_being_replaced(folder: &Path) -> bool {
     sibling(folder, "new").is_ok_and(|staging| staging.exists()) && !discarded(folder).is_empty()
 }
 
-/// Some file systems cannot.
+/// Exchanges two folders in one step, and returns false if the file system cannot.
 #[cfg(target_os = "linux")]
 fn swap(a: &Path, b: &Path) -> bool {
     use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -129,7 +118,7 @@ fn swap(_: &Path, _: &Path) -> bool {
     false
 }
 
-/// Puts a folder's entries on the disk, where the file system has such a call.
+/// Flushes a folder's entries to the disk, where the file system can.
 fn sync(folder: &Path) -> Result<()> {
     match File::open(folder).and_then(|folder| folder.sync_all()) {
         Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => Ok(()),
@@ -137,12 +126,13 @@ fn sync(folder: &Path) -> Result<()> {
     }
 }
 
-/// It vanishes whole, and is then emptied. Only the first can fail.
+/// Renames the folder away in one step, and then deletes it. Only the first is an error if it
+/// fails.
 pub(crate) fn remove_folder(folder: &Path) -> Result<()> {
     discard(folder, folder)
 }
 
-/// Removes a version of the folder `owner`.
+/// Removes `version`, which is the folder `owner` or its staging folder.
 fn discard(version: &Path, owner: &Path) -> Result<()> {
     let old = discarded_name(owner)?;
     fs::rename(version, &old).cannot("remove", version)?;
@@ -150,7 +140,7 @@ fn discard(version: &Path, owner: &Path) -> Result<()> {
     Ok(())
 }
 
-/// A hidden name of its own, so that what could not be emptied is in nobody's way.
+/// A hidden name that is unique, so that a folder which could not be deleted is in nobody's way.
 fn discarded_name(folder: &Path) -> Result<PathBuf> {
     sibling(folder, &format!("old-{:016x}", new_run_id()))
 }
@@ -168,15 +158,16 @@ fn discarded(folder: &Path) -> Vec<PathBuf> {
     names.map(|name| old.with_file_name(name)).collect()
 }
 
-/// NFS and FUSE refuse this while another process has one of the files open.
+/// A failure is only a warning: NFS and FUSE refuse while another process has a file open.
 pub(crate) fn remove_leftover(folder: &Path) {
     if let Err(error) = fs::remove_dir_all(folder) {
         tracing::warn!("cannot remove {}, which is no longer needed: {error}", folder.display());
     }
 }
 
+/// The hidden name `.NAME.SUFFIX` beside `path`.
 pub(super) fn sibling(path: &Path, suffix: &str) -> Result<PathBuf> {
     let unnamed = || Error::config(format!("{} does not name a place to save to", path.display()));
-    Ok(path
-        .with_file_name(format!(".{}.{suffix}", path.file_name().ok_or_else(unnamed)?.display())))
+    let name = path.file_name().ok_or_else(unnamed)?;
+    Ok(path.with_file_name(format!(".{}.{suffix}", name.display())))
 }

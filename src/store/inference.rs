@@ -11,23 +11,24 @@ use super::load::load_weights;
 use super::saved::SavedModel;
 use crate::config::TrainerDesc;
 
-/// The layers that the outputs need, and the layout of the rows, in which all other slots are skipped.
+/// The layers that the outputs need, and the layout of the rows with all other slots skipped.
 #[derive(Clone)]
 pub(crate) struct InferenceModel {
-    /// The skipped slots that only training reads. A file has all of them or none.
+    /// The slots that only training reads, such as labels. A file to score has all of them or none.
     pub optional_slots: Vec<String>,
     pub dataset: DatasetDesc,
     pub model: ModelDesc,
 }
 
 impl InferenceModel {
-    /// Without `outputs` of its own or given ones, nothing is left out.
+    /// The model of `desc`, cut down as by [`pruned`](Self::pruned).
     pub fn of(desc: &TrainerDesc, outputs: &[String]) -> Result<Self> {
         let (dataset, model) =
             (desc.dataset.layout(), desc.model.clone().unwrap_or_default().unplaced());
         Self { optional_slots: Vec::new(), dataset, model }.pruned(outputs)
     }
 
+    /// Cuts it down to `outputs`, or else to the model's own. With neither, nothing is left out.
     pub fn pruned(&self, outputs: &[String]) -> Result<Self> {
         let outputs = if outputs.is_empty() { &self.model.outputs } else { outputs };
         if outputs.is_empty() {
@@ -43,28 +44,21 @@ impl InferenceModel {
                 || self.model.outputs.contains(name)
         };
         if let Some(name) = outputs.iter().find(|name| !is_known(name)) {
-            return Err(Error::config(format!(
-                "the saved model has no layer `{name}`; {}",
-                names::suggest(name, layers())
-            )));
+            let nearest = names::suggest(name, layers());
+            return Err(Error::config(format!("the saved model has no layer `{name}`; {nearest}")));
         }
         let (model, used) = self.model.pruned(outputs)?;
-        let judges = self
-            .model
-            .loss
-            .iter()
-            .chain(self.model.metrics.iter().flat_map(|metric| &metric.inputs));
-        let (_, judged) = self.model.pruned(&judges.cloned().collect::<Vec<_>>())?;
+        let metrics = self.model.metrics.iter().flat_map(|metric| &metric.inputs);
+        let measured: Vec<String> = self.model.loss.iter().chain(metrics).cloned().collect();
+        let (_, read_in_training) = self.model.pruned(&measured)?;
         let mut optional_slots = self.optional_slots.clone();
         for slot in &self.dataset.slots {
-            let is_target = |name: &String| {
-                matches!(slot.kind, SlotType::Label | SlotType::Weight) || judged.contains(name)
-            };
-            optional_slots.extend(
-                names::expand(&slot.name)?
-                    .into_iter()
-                    .filter(|name| is_target(name) && !used.contains(name)),
-            );
+            let is_target = matches!(slot.kind, SlotType::Label | SlotType::Weight);
+            let mut unused = names::expand(&slot.name)?;
+            unused.retain(|name| {
+                (is_target || read_in_training.contains(name)) && !used.contains(name)
+            });
+            optional_slots.extend(unused);
         }
         let mut dataset = self.dataset.clone();
         dataset.slots = Schema::new(&dataset)?.slots_using(&used)?;
@@ -80,7 +74,8 @@ impl InferenceModel {
         }) || self.model.layers.iter().any(|layer| in_layer(&layer.name))
     }
 
-    /// Builds it on the CPU, with the weights of `saved`, and with an `optimizer` its state too.
+    /// Builds it on the CPU with the weights of `saved`. Given an `optimizer`, its state is loaded
+    /// too.
     pub fn load(
         &self,
         saved: &SavedModel,
@@ -90,7 +85,7 @@ impl InferenceModel {
     ) -> Result<(Schema, Arc<Program>, Arc<RootScope>)> {
         let schema = Schema::new(&self.dataset).map_err(|error| error.at("dataset"))?;
         let mut model = self.model.clone();
-        // A budget is one rank's, and here are all ranks' rows.
+        // A table's budget is for one rank's share, but here it holds the rows of all ranks.
         for table in model.tables.iter_mut().filter(|table| table.memory_gb.is_some()) {
             table.memory_gb = Some(1e9);
         }
@@ -100,11 +95,8 @@ impl InferenceModel {
         cpu.pool = pool.clone();
         let root = RootScope::new(&program, 0, &cpu)?;
         load_weights(saved, &root, &single_rank()?, pool, None)?.require_all(saved)?;
-        Ok((
-            schema.with_rules(program.rules()).for_scoring(&self.optional_slots),
-            program,
-            Arc::new(root),
-        ))
+        let schema = schema.with_rules(program.rules()).for_scoring(&self.optional_slots);
+        Ok((schema, program, Arc::new(root)))
     }
 }
 

@@ -6,14 +6,14 @@ use serde::{Deserialize, Serialize};
 /// A model's or checkpoint's `inputs.json`.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub(crate) struct InputProfiles {
-    /// Of the rows that the weights had been trained on when the run began.
+    /// The rows that the weights had been trained on when the run began.
     pub before: InputProfile,
-    /// Of the run's first epoch so far, over all ranks.
+    /// The rows of the run's first epoch so far, over all ranks.
     pub run: InputProfile,
 }
 
 impl InputProfiles {
-    /// As the next run, or a saved model, has them.
+    /// Folds `run` into `before`, as the next run or a saved model needs them.
     pub fn merged(&self) -> Self {
         Self { before: self.before.followed_by(&self.run), run: InputProfile::default() }
     }

@@ -28,13 +28,11 @@ impl SavedModel {
             }
         }
         if !found {
-            let entries =
-                self.chain[0].entries().into_iter().filter(|(_, entry)| entry.shape.len() == 2);
-            let nearest = names::suggest(table, entries.map(|(name, _)| name));
-            return Err(Error::config(format!(
-                "{} has no table `{table}`; {nearest}",
-                self.path.display()
-            )));
+            let entries = self.chain[0].entries();
+            let tables = entries.iter().filter(|(_, entry)| entry.shape.len() == 2);
+            let (path, nearest) =
+                (self.path.display(), names::suggest(table, tables.map(|it| it.0)));
+            return Err(Error::config(format!("{path} has no table `{table}`; {nearest}")));
         }
         Ok(rows)
     }
@@ -65,16 +63,14 @@ fn find_rows(
     for (id, row) in ids.iter().zip(rows).filter(|(_, row)| row.is_none()) {
         let place = match keys {
             Some(keys) => search(keys, count, *id)?,
-            None => id
-                .checked_sub(first_row)
-                .filter(|place| *place < count as u64)
-                .map(|place| place as usize),
+            None => id.checked_sub(first_row).map(|place| place as usize).filter(|it| *it < count),
         };
         *row = place.map(|place| values.read(place * dim..(place + 1) * dim)).transpose()?;
     }
     Ok(true)
 }
 
+/// Binary search in the file, so that only a few of the ids are read.
 fn search(keys: &StoredTensor, count: usize, id: u64) -> Result<Option<usize>> {
     let mut range = 0..count;
     while !range.is_empty() {
@@ -88,7 +84,7 @@ fn search(keys: &StoredTensor, count: usize, id: u64) -> Result<Option<usize>> {
     Ok(None)
 }
 
-/// A parameter of one link, over all its files.
+/// What the files of one save hold of a parameter, in total.
 #[derive(Default)]
 struct Entry {
     shape: Vec<usize>,
@@ -107,18 +103,17 @@ impl WeightSet {
             for (name, stored) in &file.by_name {
                 let weights = name.split('@').next().unwrap_or(name);
                 let table = weights.rsplit_once('.').map(|(table, _)| table);
-                let table = table.filter(|table| {
-                    [keys_name(table), values_name(table)]
-                        .iter()
-                        .all(|name| file.by_name.contains_key(name))
-                });
+                let has = |name: String| file.by_name.contains_key(&name);
+                let table = table.filter(|table| has(keys_name(table)) && has(values_name(table)));
                 let entry = entries.entry(table.unwrap_or(weights).to_owned()).or_default();
                 entry.bytes += stored.shape.iter().product::<usize>() * stored.dtype.bitsize() / 8;
                 if *name == table.map_or(weights.to_owned(), values_name) {
                     let before = entry.shape.first().copied().unwrap_or(0);
                     (entry.shape, entry.dtype, entry.keyed) =
                         (stored.shape.clone(), stored.dtype.to_string(), table.is_some());
-                    entry.shape.iter_mut().take(1).for_each(|rows| *rows += before);
+                    if let Some(rows) = entry.shape.first_mut() {
+                        *rows += before;
+                    }
                     entry.shards += usize::from(index > 0);
                 }
             }
@@ -139,21 +134,16 @@ impl fmt::Display for SavedModel {
         writeln!(f, "{}: {kind}", self.path.display())?;
         if let Some(state) = self.state() {
             writeln!(f, "step       {}", state.updates)?;
-            state.progress.iter().try_for_each(|progress| writeln!(f, "position   {progress}"))?;
-            let arrays = if state.optimizer_state.is_empty() {
-                "no state".to_owned()
-            } else {
-                state.optimizer_state.join(", ")
-            };
-            writeln!(f, "optimizer  {arrays}")?;
+            if let Some(progress) = &state.progress {
+                writeln!(f, "position   {progress}")?;
+            }
+            let arrays = state.optimizer_state.join(", ");
+            writeln!(f, "optimizer  {}", if arrays.is_empty() { "no state" } else { &arrays })?;
         }
         if let Ok(InferenceModel { dataset, model, .. }) = self.inference(&[]) {
             let used = dataset.slots.iter().filter(|slot| slot.kind != SlotType::Skip);
-            writeln!(
-                f,
-                "inputs     {}",
-                used.map(|slot| slot.name.as_str()).collect::<Vec<_>>().join(", ")
-            )?;
+            let inputs: Vec<&str> = used.map(|slot| slot.name.as_str()).collect();
+            writeln!(f, "inputs     {}", inputs.join(", "))?;
             writeln!(f, "outputs    {}", model.outputs.join(", "))?;
         }
         let tables: Vec<&str> = self.tables().map(|table| table.name.as_str()).collect();
@@ -165,13 +155,8 @@ impl fmt::Display for SavedModel {
             let width = entries.keys().map(|name| name.chars().count()).max().unwrap_or(0).max(6);
             write!(f, "\n{:width$}  type  {:20}  {:>14}", "tensor", "shape", "bytes")?;
             for (name, entry) in &entries {
-                write!(
-                    f,
-                    "\n{name:width$}  {:4}  {:20}  {:14}",
-                    entry.dtype,
-                    format!("{:?}", entry.shape),
-                    entry.bytes
-                )?;
+                let (dtype, shape) = (&entry.dtype, format!("{:?}", entry.shape));
+                write!(f, "\n{name:width$}  {dtype:4}  {shape:20}  {:14}", entry.bytes)?;
                 match (entry.keyed, index) {
                     (true, 1..) => f.write_str("  changed rows")?,
                     (true, _) => f.write_str("  growing table")?,

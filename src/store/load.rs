@@ -95,17 +95,19 @@ fn unused_parameters(main: &TensorFile, shards: &[ShardFile], root: &RootScope) 
 
 struct Loader<'a> {
     tables: GlobalTables<'a>,
-    /// Some parameter's weights have come without the state of its optimizer.
+    /// Some parameter was saved without the state that its optimizer needs.
     lacks_state: AtomicBool,
+    /// The tables that count their ids, but were saved without counts.
     uncounted: Mutex<BTreeSet<String>>,
 }
 
-/// The tensors with some of a table's rows.
+/// The tensors of one file that hold rows of a table.
 struct StoredRows<'a> {
     keys: Option<&'a StoredTensor>,
     weights: &'a StoredTensor,
     state: Vec<Option<&'a StoredTensor>>,
-    /// For a table that does not count: the counts that say which ids had been admitted.
+    /// The saved counts, if the model's table has none. Only the ids that they show as admitted
+    /// load.
     admission_counts: Option<&'a StoredTensor>,
     count: usize,
 }
@@ -208,7 +210,8 @@ impl Loader<'_> {
         Ok(true)
     }
 
-    /// Each array of a parameter's state, where it is beside the tensor `weights` in the shape for its width.
+    /// Finds the tensor of each of a parameter's state arrays. One of the wrong shape counts as
+    /// missing.
     fn find_state<'t>(
         &self,
         file: &'t TensorFile,
@@ -243,9 +246,8 @@ impl Loader<'_> {
         let stored = file.get(weights, FLOATS)?;
         let (stored, count) = match stored.map(|stored| (stored, &stored.shape[..])) {
             None if file.by_name.contains_key(other_kind) => {
-                let problem = "a table with `rows` and one without do not load from each other";
                 return Err(Error::config(format!(
-                    "`{table}` is of another kind in {}: {problem}",
+                    "`{table}` is of another kind in {}: a table with `rows` and one without do not load from each other",
                     file.path.display()
                 )));
             }
@@ -270,7 +272,8 @@ impl Loader<'_> {
 }
 
 impl StoredRows<'_> {
-    /// A fixed table has a `limit` on its ids.
+    /// Reads the rows in chunks, and gives each to `put`. The ids of a fixed table must be below
+    /// `limit`.
     fn for_each_chunk(
         &self,
         table: &str,
@@ -286,9 +289,9 @@ impl StoredRows<'_> {
                 None => ids = chunk.clone().map(|row| first_row + row as u64).collect(),
             }
             if let Some(id) = limit.and_then(|limit| ids.iter().find(|id| **id >= limit)) {
+                let path = path.display();
                 return Err(Error::config(format!(
-                    "`{table}` has no row {id}, which {} holds",
-                    path.display()
+                    "`{table}` has no row {id}, which {path} holds"
                 )));
             }
             for (stored, values) in [Some(self.weights)].iter().chain(&self.state).zip(&mut arrays)
@@ -310,7 +313,7 @@ impl StoredRows<'_> {
     }
 }
 
-/// `values` has equally many for each row of `counts`.
+/// Keeps the rows of `values` whose ids were admitted, as the last of each row's four counts says.
 fn keep_admitted<T>(values: &mut Vec<T>, counts: &[f32]) {
     let (width, mut places) = (values.len() / (counts.len() / 4), 0..);
     values
@@ -318,10 +321,8 @@ fn keep_admitted<T>(values: &mut Vec<T>, counts: &[f32]) {
 }
 
 fn check_finite(name: &str, file: &Path, weights: &[f32]) -> Result<()> {
-    match all_finite(weights) {
-        true => Ok(()),
-        false => Err(Error::data(format!("`{name}` is not finite in {}", file.display()))),
-    }
+    let error = || Error::data(format!("`{name}` is not finite in {}", file.display()));
+    if all_finite(weights) { Ok(()) } else { Err(error()) }
 }
 
 fn mismatch(name: &str, file: &Path, found: &[usize], wanted: &str) -> Error {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use oxteam_base::{Error, Result};
-use oxteam_dataset::SlotType;
+use oxteam_dataset::{SlotDesc, SlotType};
 use oxteam_engine::WhenFull;
 
 use super::inputs::InputProfiles;
@@ -42,8 +42,8 @@ impl LoadReport {
         }
     }
 
-    /// Warns of ids that found no room. If the run would then replace the files that have them, it
-    /// fails instead, unless the table says in so many words that it evicts.
+    /// Warns of ids that did not fit a table's budget. If the run would go on to replace the files
+    /// that still have them, it fails instead, unless the table has `when_full = "evict"`.
     pub fn check_room(&self, saved: &SavedModel, desc: &TrainerDesc, warns: bool) -> Result<()> {
         let output = desc.trainer.output.as_ref().and_then(|path| path.canonicalize().ok());
         let source = saved.path.canonicalize().ok();
@@ -88,10 +88,8 @@ impl LoadReport {
             }
         }
         if !self.ignored.is_empty() {
-            tracing::warn!(
-                "{path} also has {}, which the model does not use",
-                self.ignored.join(", ")
-            );
+            let ignored = self.ignored.join(", ");
+            tracing::warn!("{path} also has {ignored}, which the model does not use");
         }
         warn_of_changes(saved, desc);
     }
@@ -105,25 +103,23 @@ fn warn_of_changes(saved: &SavedModel, desc: &TrainerDesc) {
         Metadata::Checkpoint { desc, .. } => (&desc.dataset, desc.model.as_ref()),
         _ => return,
     };
-    let [old_slots, new_slots] = [dataset, &desc.dataset]
-        .map(|dataset| dataset.slots.iter().filter(|slot| slot.kind != SlotType::Skip));
-    let slots = new_slots
-        .filter(|new| old_slots.clone().any(|old| old.name == new.name && !new.encodes_like(old)));
+    let mut changed = Vec::new();
+    let is_read = |slot: &&SlotDesc| slot.kind != SlotType::Skip;
+    for new in desc.dataset.slots.iter().filter(is_read) {
+        let mut old = dataset.slots.iter().filter(is_read);
+        if old.any(|old| old.name == new.name && !new.encodes_like(old)) {
+            changed.push(new.name.as_str());
+        }
+    }
     let [old, new] =
         [model, desc.model.as_ref()].map(|model| model.cloned().unwrap_or_default().unplaced());
-    let layers = new
-        .layers
-        .iter()
-        .filter(|new| old.layers.iter().any(|old| old.name == new.name && old != *new));
-    let changed: Vec<&str> = slots
-        .map(|slot| slot.name.as_str())
-        .chain(layers.map(|layer| layer.name.as_str()))
-        .collect();
+    for new in &new.layers {
+        if old.layers.iter().any(|old| old.name == new.name && old != new) {
+            changed.push(&new.name);
+        }
+    }
     if !changed.is_empty() {
-        tracing::warn!(
-            "{} was trained with another definition of {}",
-            saved.path.display(),
-            changed.join(", ")
-        );
+        let (path, changed) = (saved.path.display(), changed.join(", "));
+        tracing::warn!("{path} was trained with another definition of {changed}");
     }
 }

@@ -14,7 +14,7 @@ use super::folder::is_being_replaced;
 const ATTEMPTS: usize = 200;
 const PAUSE: Duration = Duration::from_millis(10);
 
-/// Calls `open` on what `locate` finds, until that has stayed in its place throughout a call.
+/// Calls `open` on the path that `locate` finds, and tries again if that was replaced meanwhile.
 pub(super) fn open_one_version<T>(
     path: &Path,
     locate: impl Fn() -> Result<PathBuf>,
@@ -42,13 +42,13 @@ fn inode(path: &Path) -> Option<(u64, u64)> {
 /// A file that gives the bytes that it had when it was first opened, or an error.
 pub(super) struct PinnedFile {
     pub path: PathBuf,
-    /// An open file outlives its name.
+    /// The open file, which stays readable after it has been removed or replaced.
     held: Option<Arc<File>>,
     identity: [i64; 3],
 }
 
 impl PinnedFile {
-    /// Unless it is to be `held`, it takes no descriptor, and fails once it has been replaced.
+    /// A file that is not `held` open takes no descriptor, but fails once it has been replaced.
     pub fn new(path: PathBuf, held: bool) -> Result<Self> {
         let file = open_listed(&path)?;
         let identity = identity(&file).cannot("read", &path)?;
@@ -70,7 +70,7 @@ impl PinnedFile {
     }
 }
 
-/// Opens a file that its folder must have. So its absence is damage, and no other failure is.
+/// Opens a file that its folder must have. Its absence counts as damage, and no other failure does.
 pub(super) fn open_listed(path: &Path) -> Result<File> {
     match File::open(path) {
         Err(error) if error.kind() == NotFound => {
@@ -80,7 +80,7 @@ pub(super) fn open_listed(path: &Path) -> Result<File> {
     }
 }
 
-/// An inode's number alone may be given to the next file.
+/// The inode number and the modification time, since a new file may get a removed one's inode.
 fn identity(file: &File) -> std::io::Result<[i64; 3]> {
     file.metadata().map(|it| [it.ino() as i64, it.mtime(), it.mtime_nsec()])
 }

@@ -1,88 +1,93 @@
-//! How far a run has come. It is totalled over the ranks, so that another number of them can go on.
+//! How far a run has come, totalled over the ranks so that another number of them can resume it.
 
 use std::fmt;
 
-use oxteam_dataset::{Shard, Shuffles, Stamp, Tally};
+use oxteam_dataset::{Fingerprint, Shard, Shuffles, Tally};
 use oxteam_dump::PartState;
 use oxteam_engine::Health;
-use oxteam_workers::{Pace, SoFar};
+use oxteam_workers::{EpochProgress, UpdateStats};
 use serde::{Deserialize, Serialize};
 
 use super::inputs::InputProfiles;
 use super::statistics::StatsPiece;
 use crate::report::Record;
 
+/// It is saved in a checkpoint's `state.json`, so its fields' names are part of the format.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub(crate) struct Progress {
-    /// From 0.
+    /// The current epoch, from 0.
     pub epoch: usize,
-    /// Its training is over, and its evaluation is next.
+    /// The epoch's training is over, and its evaluation is next.
     pub epoch_ended: bool,
-    /// Of that epoch.
+    /// The steps taken in the epoch, at the current step size.
     pub steps: u64,
-    /// One, unless the worker combines batches.
+    /// The current step size. It is one, unless the worker combines batches.
     pub batches_per_step: usize,
-    /// That size is the default one, which grows.
+    /// The step size follows the default schedule, in which it grows.
     #[serde(default)]
     pub steps_grow: bool,
-    pub so_far: SoFar,
-    /// Before that epoch or, once it has ended, the next.
+    /// The epoch's position in the data, and its statistics.
+    pub so_far: EpochProgress,
+    /// The state of the shuffles before the epoch or, once it has ended, before the next.
     pub shuffles: Shuffles,
-    /// Of the epochs that have ended.
+    /// The row counts of the epochs that have ended.
     pub tally: Tally,
+    /// The training time so far.
     pub seconds: f64,
-    /// Those that read.
+    /// The number of ranks that read data.
     pub ranks: usize,
-    /// How they share the rows, unless the batches are those of one process.
+    /// How those ranks share the rows, if that gives other batches than one process would have.
     pub uneven_sharing: Option<Shard>,
     pub holdout: Option<f64>,
-    pub data: Vec<Stamp>,
-    /// The evaluation's own rows, if they were stamped.
+    /// The fingerprints of the training files.
+    pub data: Vec<Fingerprint>,
+    /// The fingerprints of the evaluation's own files. Older checkpoints have none.
     #[serde(default)]
-    pub eval_data: Option<Vec<Stamp>>,
-    /// Each rank's files: now, and when the run began.
+    pub eval_data: Option<Vec<Fingerprint>>,
+    /// Each rank's dump files now, and when the run began.
     pub dump: Vec<Vec<PartState>>,
     pub first_dump: Vec<Vec<PartState>>,
     /// The name and the length of each file of bad rows.
     pub rejects: Vec<(String, u64)>,
-    /// Over all epochs, with a short last step counted in full.
+    /// The batches of all epochs, with a short last step counted in full.
     #[serde(default)]
     pub batches: u64,
-    /// Of the epochs that have ended.
+    /// The rows that negative sampling has left out, in the epochs that have ended.
     #[serde(default)]
     pub sampled_out: u64,
-    /// The seconds when that epoch began.
+    /// The value of `seconds` when the epoch began.
     #[serde(default)]
     pub epoch_start: f64,
-    /// The seconds when the open window began.
+    /// The value of `seconds` when the current window of the history began.
     #[serde(default)]
     pub window_start: Option<f64>,
-    /// Of the open window.
-    #[serde(default)]
-    pub pace: Pace,
-    /// On their way to or from a checkpoint, which stores them beside those of `so_far`.
+    /// The staleness and the size of the updates in the current window.
+    #[serde(default, rename = "pace")]
+    pub update_stats: UpdateStats,
+    /// Statistics besides those of `so_far`. Both are saved in `metrics.safetensors`.
     #[serde(skip)]
     pub stats_pieces: Vec<StatsPiece>,
-    /// A checkpoint has them in a file of their own.
+    /// They are saved in `inputs.json`.
     #[serde(skip)]
     pub inputs: InputProfiles,
-    /// The lines of `metrics.jsonl`.
+    /// The number of lines in `metrics.jsonl`.
     #[serde(default)]
     pub records: usize,
-    /// The batches at the last evaluation.
+    /// The value of `batches` at the last evaluation.
     #[serde(default)]
     pub evaluated_at: u64,
     /// With `eval.patience`: the best evaluation, and how many have come since.
     #[serde(default)]
     pub best: Option<(Record, u32)>,
-    /// This rank's: of training, and of the evaluation of the model that is saved.
+    /// This rank's signs of whether the model learns: from training, and from the evaluation of
+    /// the model that is saved.
     #[serde(default)]
     pub health: [Health; 2],
 }
 
 impl Progress {
-    /// The size of its steps, if they cannot grow on so many reading ranks: within an epoch the size
-    /// must hold, and the ranks' shares of it would be uneven.
+    /// The step size, if a run with this many reading ranks must keep it: the size cannot be
+    /// adjusted within an epoch, and it can grow only if the ranks share it evenly.
     pub fn locked_step_size(&self, ranks: usize) -> Option<usize> {
         let size = self.batches_per_step;
         (self.steps_grow && !self.epoch_ended && !size.is_multiple_of(ranks)).then_some(size)
@@ -90,7 +95,7 @@ impl Progress {
 
     pub fn start_next_epoch(&mut self) {
         self.epoch += 1;
-        (self.epoch_ended, self.steps, self.so_far) = (false, 0, SoFar::default());
+        (self.epoch_ended, self.steps, self.so_far) = (false, 0, EpochProgress::default());
     }
 
     /// Whether a run could have written it. Sums and differences of its counts rely on that.
@@ -113,10 +118,10 @@ impl Progress {
 
 impl fmt::Display for Progress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.epoch_ended {
-            true => write!(f, "the end of epoch {}", self.epoch + 1),
-            false => write!(f, "epoch {}, after {} rows", self.epoch + 1, self.so_far.rows_used),
+        if self.epoch_ended {
+            return write!(f, "the end of epoch {}", self.epoch + 1);
         }
+        write!(f, "epoch {}, after {} rows", self.epoch + 1, self.so_far.rows_used)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Writing a model or a checkpoint. The files are the same on any number of ranks.
+//! Saving a model or a checkpoint.
 
 use std::path::{Path, PathBuf};
 
@@ -26,13 +26,13 @@ use crate::config::TrainerDesc;
 /// A table that takes more than this goes into files of its own, of this size.
 const SHARD_BYTES: usize = 256 << 20;
 
-/// A checkpoint that has every row as it was when changes were last forgotten.
+/// The checkpoint that the tables' changes are counted from, and that a delta can build on.
 #[derive(Clone)]
 pub(crate) struct DeltaBase {
-    /// Without links.
+    /// Its canonical path.
     pub folder: PathBuf,
     pub id: u64,
-    /// The deltas in its chain, itself included.
+    /// The number of deltas since the last full checkpoint, itself included.
     pub depth: usize,
 }
 
@@ -178,7 +178,8 @@ fn write_inputs(folder: &Path, inputs: &InputProfiles) -> Result<Option<FileReco
     FileRecord::write(&folder.join(INPUTS), &json).map(Some)
 }
 
-/// Refuses parameters that the files could not tell apart. With `deltas`, fixed tables have keys too.
+/// Refuses parameters whose tensors would have the same name. In `deltas`, fixed tables have keys
+/// too.
 pub(crate) fn check_parameter_names(program: &Program, deltas: bool) -> Result<()> {
     let mut tensors = Vec::new();
     for id in program.value_ids() {
@@ -195,12 +196,9 @@ pub(crate) fn check_parameter_names(program: &Program, deltas: bool) -> Result<(
 }
 
 fn write_statistics(path: &Path, progress: Option<&Progress>) -> Result<FileRecord> {
+    let mut tensors = vec![(METRIC_WORDS, progress.map_or(&[][..], |it| &it.so_far.stats))];
     let pieces = progress.iter().flat_map(|progress| &progress.stats_pieces);
-    let tensors: Vec<(&str, &[u64])> =
-        [(METRIC_WORDS, progress.map_or(&[][..], |progress| &progress.so_far.stats))]
-            .into_iter()
-            .chain(pieces.map(|(kind, words)| (kind.name(), &words[..])))
-            .collect();
+    tensors.extend(pieces.map(|(kind, words)| (kind.name(), &words[..])));
     let shapes =
         tensors.iter().map(|(name, words)| (name.to_string(), Dtype::U64, vec![words.len()]));
     let mut file = TensorWriter::create(path, shapes.collect())?;

@@ -27,13 +27,14 @@ use crate::config::TrainerDesc;
 /// A model, a checkpoint or a file of weights on disk. It displays as the page of `oxteam inspect`.
 pub struct SavedModel {
     pub(super) path: PathBuf,
-    /// A full save, and then each delta on it.
+    /// A full save, and then each delta on it in order.
     pub(super) chain: Vec<WeightSet>,
     pub(super) metadata: Metadata,
 }
 
 oxteam_base::opaque_debug!(SavedModel);
 
+/// What kind of save it is, and what its files say besides the weights.
 pub(super) enum Metadata {
     Model(Box<InferenceModel>),
     Checkpoint { state: Box<CheckpointState>, desc: Box<TrainerDesc> },
@@ -56,27 +57,20 @@ impl SavedModel {
                 if is_saved { None } else { CheckpointDir::new(path.to_owned()).list()?.pop() };
             Ok(newest.unwrap_or_else(|| path.to_owned()))
         };
-        let open = |found: &Path| match found == path {
-            true => Self::open_any(path),
-            false => Self::open_checkpoint(found),
+        let open = |found: &Path| {
+            if found == path { Self::open_any(path) } else { Self::open_checkpoint(found) }
         };
         open_one_version(path, locate, open)
     }
 
     fn open_any(path: &Path) -> Result<Self> {
-        let entries = path
-            .metadata()
-            .map_err(|error| Error::config(error.to_string()))
-            .cannot("read", path)?;
+        let entry = path.metadata().map_err(|error| Error::config(error.to_string()));
+        let is_folder = entry.cannot("read", path)?.is_dir();
         let has = |name: &str| path.join(name).exists();
-        let plain = |main: TensorFile, metadata: Metadata| {
-            let weight_set = WeightSet {
-                folder: path.to_owned(),
-                main,
-                shards: Vec::new(),
-                files: Default::default(),
-            };
-            Self { path: path.to_owned(), chain: vec![weight_set], metadata }
+        let plain = |main: TensorFile, metadata: Metadata| Self {
+            path: path.to_owned(),
+            chain: vec![WeightSet::unlisted(path, main)],
+            metadata,
         };
         if has(MODEL_FILE) {
             return Self::open_model(path);
@@ -84,7 +78,7 @@ impl SavedModel {
             return Self::open_checkpoint(path);
         } else if let Some(tensors) = paddle::open(path)? {
             return Ok(plain(tensors, Metadata::Paddle));
-        } else if !entries.is_dir() {
+        } else if !is_folder {
             return Ok(plain(TensorFile::open(path)?, Metadata::Safetensors));
         }
         let inner = ["model", "checkpoints"].into_iter().filter(|name| has(name));
@@ -158,7 +152,8 @@ impl SavedModel {
         self.verify_share(0, 1, &Pool::default())
     }
 
-    /// Each rank reads its share of the files, and all get the same outcome.
+    /// Opens it on every rank, each of which verifies a share of the files. If any rank fails, all
+    /// get an inner error. The outer one is a failure to communicate.
     pub(crate) fn open_on_all_ranks(
         open: impl FnOnce() -> Result<Self>,
         group: &Group,
@@ -166,7 +161,7 @@ impl SavedModel {
     ) -> Result<Result<Self>> {
         let own = open()
             .and_then(|saved| saved.verify_share(group.rank(), group.size(), pool).map(|()| saved));
-        // A problem travels as its place among these, and its message.
+        // An error is sent as the index of its kind in this list, and its message.
         let kinds = [ErrorKind::Io, ErrorKind::Config, ErrorKind::Data];
         let problem = own.as_ref().err().map_or(Vec::new(), |error| {
             let kind = kinds.iter().position(|kind| *kind == error.kind()).unwrap_or(0);
@@ -191,13 +186,13 @@ impl SavedModel {
         if let Metadata::Checkpoint { state, .. } = &self.metadata { Some(state) } else { None }
     }
 
-    /// Of a checkpoint, its run's description and how far that had come.
+    /// For a checkpoint, the description of its run and how far that had come.
     pub(crate) fn run(&self) -> Option<(&TrainerDesc, Option<&Progress>)> {
         let Metadata::Checkpoint { state, desc } = &self.metadata else { return None };
         Some((desc, state.progress.as_ref()))
     }
 
-    /// What its inputs were like in training, if it says.
+    /// The profile of its training rows, which is empty if none was saved.
     pub(crate) fn inputs(&self) -> Result<InputProfiles> {
         self.chain.last().map_or(Ok(InputProfiles::default()), WeightSet::inputs)
     }

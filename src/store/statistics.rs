@@ -1,7 +1,8 @@
 //! What a checkpoint within an epoch stores of the loss and the metrics.
 //!
-//! A full one has the epoch's statistics and the open window's. Those of GAUC grow with every row,
-//! so a delta has only what was added since its base. They merge to the same bits in any pieces.
+//! A full checkpoint has the statistics of the epoch, and those of the open window (the batches
+//! since the last point on the charts). Those of GAUC grow with every row, so a delta has only what
+//! was added since its base. However they are cut into pieces, they merge to the same bits.
 
 use oxteam_engine::{Program, Stats};
 
@@ -10,22 +11,22 @@ use super::progress::Progress;
 /// The rows that a piece of statistics covers.
 #[derive(Clone, Copy)]
 pub(crate) enum StatsKind {
-    /// The open window's, which are among the epoch's too.
+    /// The rows of the open window, which the epoch's statistics also include.
     Window,
-    /// Those since the base that are in windows that have ended. It is there if one has.
+    /// The rows since the base that are in windows that have ended. It is absent if none has.
     AddedClosed,
-    /// Those since the base that are in the open window.
+    /// The rows since the base that are in the open window.
     AddedOpen,
 }
 
-/// Statistics as words.
+/// Statistics, serialised as 64-bit words.
 pub(crate) type StatsPiece = (StatsKind, Vec<u64>);
 
 impl StatsKind {
     /// In the order in which they apply.
     pub const ALL: [Self; 3] = [Self::Window, Self::AddedClosed, Self::AddedOpen];
 
-    /// Of its tensor.
+    /// The name of its tensor.
     pub fn name(self) -> &'static str {
         match self {
             Self::Window => "window",
@@ -35,19 +36,19 @@ impl StatsKind {
     }
 }
 
-/// All ranks' statistics that checkpoints have taken from the workers, or will need.
+/// Keeps the statistics, summed over the ranks, that the next checkpoint or window will need.
 #[derive(Default)]
 pub(crate) struct StatsTracker {
-    /// The open window's, up to the last checkpoint.
+    /// Those of the open window, up to the last checkpoint.
     window: Option<Stats>,
-    /// Of the windows that have ended since the last checkpoint, without what that has.
+    /// Those of the rows since the last checkpoint that are in windows that have ended.
     closed: Option<Stats>,
     /// The last checkpoint is of this epoch, and a delta may follow it.
     pub has_base: bool,
 }
 
 impl StatsTracker {
-    /// Makes the progress's statistics the whole epoch's, and takes over the open window.
+    /// Merges a checkpoint's pieces into the epoch's statistics, and restores the open window.
     pub fn resume(&mut self, progress: &mut Progress, program: &Program) {
         if progress.stats_pieces.is_empty() {
             return;
@@ -70,7 +71,8 @@ impl StatsTracker {
         progress.so_far.stats = epoch.to_words();
     }
 
-    /// Makes `latest`, which covers the rows since the last checkpoint or window, the whole window's.
+    /// Extends `latest`, which covers the rows since the last checkpoint or window, to the whole
+    /// window.
     pub fn end_window(&mut self, latest: &mut Stats, ends_epoch: bool) {
         self.has_base &= !ends_epoch;
         if self.has_base {
@@ -83,16 +85,18 @@ impl StatsTracker {
         }
     }
 
-    /// What a checkpoint stores, with `latest` as above. One that `adds` to its base stores no more.
-    pub fn pieces(&mut self, mut latest: Stats, adds: bool) -> Vec<StatsPiece> {
+    /// The pieces for a checkpoint to store. `latest` covers the rows since the last checkpoint or
+    /// window.
+    pub fn pieces(&mut self, mut latest: Stats, is_delta: bool) -> Vec<StatsPiece> {
         add(&mut self.window, &mut latest);
         let mut closed = self.closed.take();
-        let pieces = match adds {
-            true => vec![
+        let pieces = if is_delta {
+            vec![
                 (StatsKind::AddedClosed, closed.as_mut()),
                 (StatsKind::AddedOpen, Some(&mut latest)),
-            ],
-            false => vec![(StatsKind::Window, self.window.as_mut())],
+            ]
+        } else {
+            vec![(StatsKind::Window, self.window.as_mut())]
         };
         pieces.into_iter().filter_map(|(kind, stats)| Some((kind, stats?.to_words()))).collect()
     }

@@ -30,8 +30,8 @@ pub(super) const IDS: &[Dtype] = &[Dtype::U64, Dtype::I64];
 pub(super) struct FileRecord {
     pub name: String,
     pub bytes: u64,
-    /// XXH3-64 of its pieces' XXH3-64s. The header and each tensor are pieces, since tensors are
-    /// written side by side. Any other file is one piece.
+    /// The XXH3-64 of its pieces' XXH3-64s. In a safetensors file the header and each tensor are
+    /// pieces, since tensors are written side by side. Any other file is one piece.
     checksum: String,
 }
 
@@ -73,10 +73,10 @@ impl FileRecord {
             Ok(hash.digest())
         };
         let pieces: Vec<u64> = borders.windows(2).map(hash).collect::<Result<_>>()?;
-        match Self::new(path, bytes, &pieces).checksum == self.checksum {
-            true => Ok(()),
-            false => damaged("its checksum is not the one that was written".to_owned()),
+        if Self::new(path, bytes, &pieces).checksum != self.checksum {
+            return damaged("its checksum is not the one that was written".to_owned());
         }
+        Ok(())
     }
 }
 
@@ -85,7 +85,8 @@ pub(super) struct TensorWriter {
     path: PathBuf,
     file: File,
     header_hash: u64,
-    /// In the file's order: each one's name, its bytes that are still to come, and its hash.
+    /// Each tensor in the file's order: its name, the bytes still to be written, and its hash so
+    /// far.
     tensors: Vec<(String, Range<u64>, Xxh3)>,
     bytes: u64,
 }
@@ -115,13 +116,8 @@ impl TensorWriter {
             (name, at(info.data_offsets.0)..at(info.data_offsets.1), Xxh3::new())
         };
         let tensors = infos.into_iter().map(open).collect();
-        Ok(Self {
-            path: path.to_owned(),
-            file,
-            header_hash: xxh3_64(&header),
-            tensors,
-            bytes: at(end),
-        })
+        let header_hash = xxh3_64(&header);
+        Ok(Self { path: path.to_owned(), file, header_hash, tensors, bytes: at(end) })
     }
 
     pub fn append<T: Pod>(&mut self, name: &str, values: &[T]) -> Result<()> {
@@ -140,10 +136,9 @@ impl TensorWriter {
             return Err(Error::other(format!("`{name}` has changed its size while it was saved")));
         }
         self.file.sync_all().cannot("write", &self.path)?;
-        let pieces = [self.header_hash]
-            .into_iter()
-            .chain(self.tensors.iter().map(|(.., hash)| hash.digest()));
-        Ok(FileRecord::new(&self.path, self.bytes, &pieces.collect::<Vec<_>>()))
+        let mut pieces = vec![self.header_hash];
+        pieces.extend(self.tensors.iter().map(|(.., hash)| hash.digest()));
+        Ok(FileRecord::new(&self.path, self.bytes, &pieces))
     }
 }
 
@@ -161,7 +156,7 @@ pub(super) fn check_names<'a>(names: impl IntoIterator<Item = &'a str>) -> Resul
 #[derive(Clone)]
 pub(super) struct StoredTensor {
     pub path: Arc<Path>,
-    /// A folder with a file for each tensor keeps none open.
+    /// `None` for PaddlePaddle's files, which are too many to keep open.
     pub file: Option<Arc<File>>,
     pub offset: u64,
     pub dtype: Dtype,
@@ -169,7 +164,7 @@ pub(super) struct StoredTensor {
 }
 
 impl StoredTensor {
-    /// Some of its elements, whose type has been checked.
+    /// Reads some of its elements. The caller has checked that they are of type `T`.
     pub fn read<T: Pod>(&self, elements: Range<usize>) -> Result<Vec<T>> {
         let mut values = Vec::new();
         self.read_into(elements, &mut values).map(|()| values)
@@ -225,23 +220,12 @@ impl TensorFile {
             }
             let (shared, file): (Arc<Path>, _) = (path.into(), Some(file));
             let stored = |(name, info): (String, &TensorInfo)| {
-                let (offset, dtype, shape) =
-                    (8 + size + info.data_offsets.0 as u64, info.dtype, info.shape.clone());
-                (
-                    name,
-                    StoredTensor {
-                        path: Arc::clone(&shared),
-                        file: file.clone(),
-                        offset,
-                        dtype,
-                        shape,
-                    },
-                )
+                let (path, file, shape) = (Arc::clone(&shared), file.clone(), info.shape.clone());
+                let offset = 8 + size + info.data_offsets.0 as u64;
+                (name, StoredTensor { path, file, offset, dtype: info.dtype, shape })
             };
-            Ok(Self {
-                path: path.to_owned(),
-                by_name: metadata.tensors().into_iter().map(stored).collect(),
-            })
+            let by_name = metadata.tensors().into_iter().map(stored).collect();
+            Ok(Self { path: path.to_owned(), by_name })
         };
         open().cannot("read", path)
     }

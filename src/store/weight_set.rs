@@ -1,4 +1,4 @@
-//! One folder of saved weights: a model, a full checkpoint or a delta.
+//! The files of weights of one save: a model, a full checkpoint or a delta.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;
@@ -12,15 +12,14 @@ use super::inputs::InputProfiles;
 use super::pinned::PinnedFile;
 use super::tensor_file::{FileRecord, TensorFile};
 
-/// The shards that one model keeps open, which is well below the usual limit of 1,024 files.
+/// The most shards that one model keeps open, which is well below the usual limit of 1,024 files.
 pub(super) const HELD_SHARDS: usize = 256;
 
-/// One folder or file of weights.
 pub(super) struct WeightSet {
     pub folder: PathBuf,
     pub main: TensorFile,
     pub shards: Vec<ShardFile>,
-    /// Those with weights, and the profile of the inputs, by name.
+    /// The files of weights and `inputs.json`, by name.
     pub files: BTreeMap<String, WeightFile>,
 }
 
@@ -32,14 +31,16 @@ pub(super) struct WeightFile {
 
 impl WeightFile {
     pub fn verify(&self) -> Result<()> {
-        self.record.iter().try_for_each(|record| record.verify(&self.file))?;
+        if let Some(record) = &self.record {
+            record.verify(&self.file)?;
+        }
         self.verified.get_or_init(|| ());
         Ok(())
     }
 }
 
 impl WeightSet {
-    /// It keeps up to `held` shards open, and takes them off that number.
+    /// Keeps up to `held` shards open, and subtracts their number from it.
     pub fn open(
         folder: &Path,
         records: Vec<FileRecord>,
@@ -62,6 +63,11 @@ impl WeightSet {
         }
         let main = TensorFile::of(&files[WEIGHTS].file)?;
         Ok(Self { folder: folder.to_owned(), main, shards, files })
+    }
+
+    /// Another system's weights, which have no shards and no checksums.
+    pub fn unlisted(path: &Path, main: TensorFile) -> Self {
+        Self { folder: path.to_owned(), main, shards: Vec::new(), files: BTreeMap::new() }
     }
 
     pub fn inputs(&self) -> Result<InputProfiles> {

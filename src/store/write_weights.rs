@@ -219,13 +219,8 @@ fn not_shared(rank: usize) -> Error {
     ))
 }
 
-/// The loss is checked before each update, so the last update is checked here.
+/// Training checks the loss before each update, so only the last update can have gone unnoticed.
 fn check_finite(name: &str, weights: &[f32]) -> Result<()> {
-    match all_finite(weights) {
-        true => Ok(()),
-        false => Err(Error::new(
-            ErrorKind::Numeric,
-            format!("`{name}` is not finite; lower optimizer.learning_rate"),
-        )),
-    }
+    let problem = || format!("`{name}` is not finite; lower optimizer.learning_rate");
+    if all_finite(weights) { Ok(()) } else { Err(Error::new(ErrorKind::Numeric, problem())) }
 }

@@ -7,7 +7,7 @@ use oxteam_base::{Pool, Result, ValueType, catch_panic};
 use oxteam_collective::Cluster;
 use oxteam_dataset::{Reader, Row, Schema, Source};
 use oxteam_engine::{Devices, LayerSetup, Op, OpRegistry, Partition, Program, builtin_ops};
-use oxteam_workers::{BatchCallback, BatchEvent, DeviceWorker, Transfers, WorkerRegistry};
+use oxteam_workers::{BatchCallback, BatchEvent, DeviceWorker, PeerLinks, WorkerRegistry};
 
 use super::cancel_handle::CancelHandle;
 use super::check::{CheckReport, check_run};
@@ -117,13 +117,13 @@ impl TrainerBuilder {
         self
     }
 
-    /// Makes the trainer one rank of this cluster, instead of the launcher's. All its ranks must
-    /// then build a trainer, and call it alike.
+    /// Makes the trainer one rank of this cluster, instead of the launcher's. All ranks of the
+    /// cluster must then build a trainer, and make the same calls on it.
     pub fn cluster(self, cluster: &Cluster) -> Self {
         Self { cluster: Some(cluster.clone()), ..self }
     }
 
-    /// The handle of the trainer to be, for callbacks that want to stop it.
+    /// The cancel handle of the trainer that will be built, for callbacks that want to stop it.
     pub fn cancel_handle(&self) -> CancelHandle {
         self.cancel.clone()
     }
@@ -164,13 +164,13 @@ impl TrainerBuilder {
         split.map_err(|error| self.desc.annotate(error))
     }
 
-    fn partition(&mut self) -> Result<(Partition, Arc<Transfers>)> {
+    fn partition(&mut self) -> Result<(Partition, Arc<PeerLinks>)> {
         let Self { desc, ops, cancel, .. } = self;
         desc.expand()?;
         Devices::parse(&desc.trainer.device, false).map_err(|error| error.at("trainer.device"))?;
         let schema = Schema::new(&desc.dataset).map_err(|error| error.at("dataset"))?;
         let handle = cancel.clone();
-        let transfers = Arc::new(Transfers::new(Arc::new(move || handle.current())));
+        let transfers = Arc::new(PeerLinks::new(Arc::new(move || handle.current())));
         ops.add_transfers(&(Arc::clone(&transfers) as _));
         let model = desc.model.clone().unwrap_or_default();
         let program = Program::new(&model, schema.slots(), ops, desc.optimizer.as_ref())?;

@@ -29,10 +29,12 @@ impl CancelHandle {
         self.current().fail(Error::new(ErrorKind::Cancelled, "the run was cancelled"));
     }
 
-    /// Lets a training run end its step, or its evaluation, and stops it after a checkpoint. A run
-    /// that has no `trainer.output`, or has not started to train, is cancelled instead, and this
-    /// returns false. If it then has to wait seven seconds for its files or for a converter, the
-    /// run ends without that checkpoint.
+    /// Lets a training run finish its step or its evaluation, and stops it after a checkpoint. If
+    /// it then waits seven seconds for its files or for a converter, it ends without that
+    /// checkpoint.
+    ///
+    /// A run that has no `trainer.output`, or has not started to train, is cancelled instead, and
+    /// this returns false.
     pub fn stop(&self) -> bool {
         let signals = self.0.lock();
         let can_checkpoint = signals.can_checkpoint;

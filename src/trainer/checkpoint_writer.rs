@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use oxteam_base::stream::duration_of;
 use oxteam_base::{Error, ErrorKind, Result};
-use oxteam_dataset::{Rejects, Stamper};
+use oxteam_dataset::{Fingerprinter, Rejects};
 use oxteam_dump::Dump;
 use oxteam_workers::EpochRun;
 
@@ -23,7 +23,7 @@ pub(super) struct CheckpointWriter {
     /// Without a `[checkpoint]` section, none is taken until a stop is asked for.
     has_section: bool,
     /// These identify the training's and the evaluation's files. They are used once.
-    stampers: Option<[Stamper; 2]>,
+    fingerprinters: Option<[Fingerprinter; 2]>,
     /// This rank's file of bad rows.
     rejects: Option<Arc<Rejects>>,
     pub statistics: StatsTracker,
@@ -46,7 +46,7 @@ impl CheckpointWriter {
             dir,
             desc: desc.checkpoint.clone().unwrap_or_default(),
             has_section: desc.checkpoint.is_some(),
-            stampers: Some(datasets.stampers(dist.reads())),
+            fingerprinters: Some(datasets.fingerprinters(dist.reads())),
             rejects: if dist.reads() { datasets.rejects.clone() } else { None },
             statistics: StatsTracker::default(),
             batches_left: u64::MAX,
@@ -66,13 +66,13 @@ impl CheckpointWriter {
 
     /// Records in `progress` what identifies all ranks' data files, for a resumed run to compare.
     /// A run that may never take a checkpoint puts this off until it does.
-    pub fn stamp(&mut self, progress: &mut Progress, context: &RunContext) -> Result<()> {
-        if let Some([main, eval]) = self.stampers.take() {
-            let stamp = |stamper: Stamper| {
-                context.all_gather("the stamping of the data", &stamper(&context.cancel)?)
+    pub fn fingerprint(&mut self, progress: &mut Progress, context: &RunContext) -> Result<()> {
+        if let Some([main, eval]) = self.fingerprinters.take() {
+            let fingerprint = |fingerprinter: Fingerprinter| {
+                context.all_gather("the stamping of the data", &fingerprinter(&context.cancel)?)
             };
-            progress.data = stamp(main)?.concat();
-            progress.eval_data = Some(stamp(eval)?.concat());
+            progress.data = fingerprint(main)?.concat();
+            progress.eval_data = Some(fingerprint(eval)?.concat());
         }
         Ok(())
     }
@@ -121,7 +121,7 @@ impl CheckpointWriter {
             context.all_gather("the choice of a delta", &context.root.has_been_swept())?;
         let is_delta = self.statistics.has_base && !evicted.contains(&true);
         progress.stats_pieces = self.statistics.pieces(run.close_window()?, is_delta);
-        progress.so_far = run.so_far(!is_delta)?;
+        progress.so_far = run.progress(!is_delta)?;
         Ok(())
     }
 
@@ -135,7 +135,7 @@ impl CheckpointWriter {
         context: &RunContext,
     ) -> Result<()> {
         let started = Instant::now();
-        self.stamp(progress, context)?;
+        self.fingerprint(progress, context)?;
         context.check_replicas("at a checkpoint")?;
         let path = self.sync_files(progress, dump, context)?;
 

@@ -59,8 +59,8 @@ impl RunContext {
 
     /// Fails unless each stage's ranks have the same bits in its dense parameters.
     pub fn check_replicas(&self, when: &str) -> Result<()> {
-        self.stages.own().try_for_each(|(stage, team)| {
-            team.check_replicas(RootScope::of_stage(&self.root, stage), when, &self.cancel)
+        self.stages.own().try_for_each(|(stage, comm)| {
+            comm.check_replicas(RootScope::of_stage(&self.root, stage), when, &self.cancel)
         })
     }
 

@@ -1,4 +1,4 @@
-//! A trainer's rows: those that it trains on, those that it evaluates on, and the next pass's.
+//! A trainer's rows: those that it trains on, those that it evaluates on, and any being preloaded.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,8 +6,8 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Cancel, Error, Pool, Result};
 use oxteam_dataset::{
-    Dataset, DatasetDesc, OnBadRow, Part, Preload, Rejects, Schema, Settings, Shuffle, Source,
-    Stamper,
+    Dataset, DatasetDesc, Fingerprinter, OnBadRow, Part, Preload, Rejects, Schema, Settings,
+    Shuffle, Source,
 };
 
 use super::distributed::Distributed;
@@ -21,7 +21,8 @@ pub(super) struct Datasets {
     eval: Option<Dataset>,
     /// The share of the main files' rows that `eval` takes in training, if it has none of its own.
     pub holdout: Option<f64>,
-    /// The size of a checkpoint's default step, if the ranks' shares of the rows are bound to it.
+    /// The step size of a resumed run that cannot change it. The ranks' shares of the rows depend
+    /// on it.
     pub locked_step_size: Option<usize>,
     preload: Option<Preload>,
     pub rejects: Option<Arc<Rejects>>,
@@ -40,11 +41,8 @@ impl Datasets {
         desc.storage.check().map_err(|error| error.at("storage"))?;
         let section = desc.eval.clone().unwrap_or_default();
         let share = section.holdout.unwrap_or(0.0);
-        require(
-            (0.0..1.0).contains(&share),
-            "eval.holdout",
-            "is a share of the rows, from 0 to below 1",
-        )?;
+        let is_share = (0.0..1.0).contains(&share);
+        require(is_share, "eval.holdout", "is a share of the rows, from 0 to below 1")?;
         let own_rows = eval_source.or((!section.files.is_empty()).then_some(Source::Files));
         let holdout = (share > 0.0 && own_rows.is_none()).then_some(share);
         require(
@@ -84,7 +82,7 @@ impl Datasets {
         (&mut self.main, self.eval.as_mut())
     }
 
-    /// Lists the files of a run that goes through them so many times.
+    /// Lists the files for a run of this many epochs.
     pub fn prepare(&mut self, mode: Mode, epochs: usize, cancel: &Cancel) -> Result<()> {
         self.main.prepare(self.part(mode), epochs, cancel).map_err(|error| error.at("dataset"))?;
         self.prepare_eval(epochs, cancel)
@@ -106,16 +104,16 @@ impl Datasets {
         }
     }
 
-    /// For the rows to train on, and for the evaluation's own. Only a rank that `reads` has any.
-    pub fn stampers(&self, reads: bool) -> [Stamper; 2] {
+    /// For the training files and the evaluation's own. A rank that `reads` no data has no files.
+    pub fn fingerprinters(&self, reads: bool) -> [Fingerprinter; 2] {
         let eval = if self.holdout.is_none() { self.eval.as_ref() } else { None };
         [Some(&self.main), eval].map(|dataset| match dataset {
-            Some(dataset) if reads => dataset.stamper(),
+            Some(dataset) if reads => dataset.fingerprinter(),
             _ => Box::new(|_: &Cancel| Ok(Vec::new())),
         })
     }
 
-    /// Goes on with the rows as a checkpoint has left them, once they are prepared.
+    /// Restores the shuffles from a checkpoint, and avoids reporting the same bad rows twice.
     pub fn resume(&mut self, progress: &Progress, same_eval: bool) {
         self.main.restore(progress.shuffles);
         if progress.epoch > 0 || progress.epoch_ended || self.main.schema().desc().in_memory {
@@ -132,19 +130,18 @@ impl Datasets {
         [&self.main].into_iter().chain(&self.eval).flat_map(Dataset::paths).collect()
     }
 
-    /// Changes keys that say how rows are dealt.
+    /// Changes keys of both datasets that decide how their rows are read.
     pub fn change(&mut self, change: impl Fn(&mut DatasetDesc)) -> Result<()> {
         self.all()
             .try_for_each(|dataset| dataset.change(&change))
             .map_err(|error| error.at("dataset"))
     }
 
-    /// Returns the rows that were loaded.
+    /// Loads the training rows into memory, and returns their number.
     pub fn load(&mut self, cancel: &Cancel) -> Result<u64> {
         self.require_in_memory()?;
-        self.main
-            .prepare(self.part(Mode::Train), 1, cancel)
-            .map_err(|error| error.at("dataset"))?;
+        let part = self.part(Mode::Train);
+        self.main.prepare(part, 1, cancel).map_err(|error| error.at("dataset"))?;
         self.main.load(0, cancel)
     }
 
@@ -185,10 +182,7 @@ impl Datasets {
     }
 
     fn require_in_memory(&self) -> Result<()> {
-        require(
-            self.main.schema().desc().in_memory,
-            "dataset.in_memory",
-            "must be true for rows to be loaded",
-        )
+        let in_memory = self.main.schema().desc().in_memory;
+        require(in_memory, "dataset.in_memory", "must be true for rows to be loaded")
     }
 }

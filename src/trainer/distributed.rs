@@ -1,5 +1,6 @@
 //! A trainer's place among the ranks of a job, and what they must agree on.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use oxteam_base::config::require;
@@ -8,15 +9,15 @@ use oxteam_base::{Cancel, Error, Result};
 use oxteam_collective::{Cluster, Group, GroupOptions};
 use oxteam_dump::{Destination, Dump, DumpDesc, PartState, Ranks, new_run_id};
 use oxteam_engine::Shard;
-use oxteam_workers::{RowExchange, Team, Transfers};
+use oxteam_workers::{Communicator, PeerLinks, RowExchange};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sysinfo::{CpuRefreshKind, System};
 
 use super::lifecycle::Mode;
-use crate::config::{FlatConfig, TrainerDesc};
+use crate::config::{FlatConfig, TrainerDesc, TrainerOptions};
 
-/// Keys that describe a machine and not the run. Lists of files are compared once they are found.
+/// Keys that may differ between ranks. Their lists of files are compared once they are resolved.
 const PER_RANK_KEYS: [&str; 8] = [
     "trainer.device",
     "trainer.timeout",
@@ -30,72 +31,58 @@ const PER_RANK_KEYS: [&str; 8] = [
 /// Beyond this, a short last step would keep the ranks busy with batches that do not exist.
 const MAX_BATCHES_PER_STEP: usize = 1 << 20;
 
+/// This process's view of the job. A trainer that runs alone is a job of one rank.
 pub(super) struct Distributed {
     cluster: Cluster,
-    /// The ranks that train one model with this one. Those with `send` or `recv` layers each have their own.
-    pub team: Arc<Team>,
-    /// Those of them that read and dump, if this one does.
-    pub readers: Option<Arc<Team>>,
-    /// How its files are named.
+    /// The ranks that train one model together. With `send` or `recv` layers, each rank is alone.
+    pub comm: Arc<Communicator>,
+    /// The ranks that read the data and write the dump, if this is one of them.
+    pub readers: Option<Arc<Communicator>>,
+    /// The rank and the number of ranks that name its dump files and its file of bad rows.
     pub file_ranks: Ranks,
-    pub transfers: Arc<Transfers>,
-    /// Its place among the ranks on this machine.
-    pub neighbours: Shard,
+    pub transfers: Arc<PeerLinks>,
+    /// Its place among the ranks on this machine, like torchrun's `LOCAL_RANK` and
+    /// `LOCAL_WORLD_SIZE`.
+    pub local: Shard,
 }
 
 impl Distributed {
-    /// Meets the other ranks, and fills in the defaults that depend on them. Without a cluster
-    /// nothing is connected.
+    /// Connects to the other ranks, and fills in the defaults of `desc` that depend on them.
     pub fn join(
         desc: &mut TrainerDesc,
         cluster: Option<&Cluster>,
-        transfers: Arc<Transfers>,
+        transfers: Arc<PeerLinks>,
         cancel: &Cancel,
     ) -> Result<Self> {
         let (alone, timeout) = (Cluster::threads(1).remove(0), desc.trainer.rank_timeout());
-        let mut team = Team::new(cluster.unwrap_or(&alone), timeout)?;
-        let (rank, size, neighbours) =
-            (team.group.rank(), team.group.size(), team.group.neighbours());
-        require(
-            size == 1 || desc.trainer.mpi_size.is_none(),
-            "trainer.mpi_size",
-            "cannot be set for a rank of a cluster",
-        )?;
-        let announced = team.share(
-            "the start of the trainer",
-            vec![new_run_id(), (!transfers.is_empty()).into()],
-            cancel,
-        )?;
-        let mut ranks = match size {
-            1 => Ranks {
-                rank: desc.trainer.mpi_rank.unwrap_or(0),
-                size: desc.trainer.mpi_size.unwrap_or(1),
-                job: None,
-            },
-            _ => Ranks { rank, size, job: Some(announced[0].view()[0]) },
+        let mut comm = Communicator::new(cluster.unwrap_or(&alone), timeout)?;
+        let (rank, size, local) = (comm.group.rank(), comm.group.size(), local_place(&comm));
+        let TrainerOptions { mpi_rank, mpi_size, .. } = desc.trainer;
+        let problem = "cannot be set for a rank of a cluster";
+        require(size == 1 || mpi_size.is_none(), "trainer.mpi_size", problem)?;
+        // Rank 0's random number becomes the job's id.
+        let own = vec![new_run_id(), (!transfers.is_empty()).into()];
+        let all = comm.share("the start of the trainer", own, cancel)?;
+        let mut file_ranks = match size {
+            1 => Ranks { rank: mpi_rank.unwrap_or(0), size: mpi_size.unwrap_or(1), job: None },
+            _ => Ranks { rank, size, job: Some(all[0].view()[0]) },
         };
-        let has_transfers = announced.iter().any(|rank| rank.view::<u64>()[1] == 1);
-        if has_transfers && let Some(cluster) = cluster {
+        let cluster = cluster.cloned();
+        let has_transfers = all.iter().any(|rank| rank.view::<u64>()[1] == 1);
+        if has_transfers && let Some(cluster) = &cluster {
             if !cluster.is_initialized() {
                 cluster.init(GroupOptions::default().timeout(timeout))?;
             }
             transfers.connect(cluster).map_err(|error| error.at("model.layers"))?;
-            (team, ranks) = (Team::new(&alone, timeout)?, Ranks::ALONE);
+            (comm, file_ranks) = (Communicator::new(&alone, timeout)?, Ranks::ALONE);
         }
         if size > 1 {
-            choose_readers(desc, neighbours.1);
+            choose_readers(desc, local.size);
         }
-        let neighbours = Shard { rank: neighbours.0, size: neighbours.1 };
-        let (cluster, team) = (cluster.unwrap_or(&alone).clone(), Arc::new(team));
-        let dist = Self {
-            cluster,
-            readers: Some(Arc::clone(&team)),
-            team,
-            file_ranks: ranks,
-            transfers,
-            neighbours,
-        };
-        if dist.team.has_peers() {
+        let (cluster, comm) = (cluster.unwrap_or(alone), Arc::new(comm));
+        let readers = Some(Arc::clone(&comm));
+        let dist = Self { cluster, comm, readers, file_ranks, transfers, local };
+        if dist.comm.has_peers() {
             desc.trainer.worker.get_or_insert_with(|| "sync".to_owned());
             dist.compare(desc, "", cancel)?;
         }
@@ -103,9 +90,9 @@ impl Distributed {
     }
 
     /// Leaves the data and the dump to the ranks of the first stage.
-    pub fn set_readers(&mut self, readers: Option<&Arc<Team>>) {
+    pub fn set_readers(&mut self, readers: Option<&Arc<Communicator>>) {
         self.readers = readers.cloned();
-        if self.team.has_peers()
+        if self.comm.has_peers()
             && let Some(readers) = readers
         {
             (self.file_ranks.rank, self.file_ranks.size) =
@@ -120,15 +107,15 @@ impl Distributed {
 
     /// Rank 0 writes what the job writes only once, and logs for all ranks.
     pub fn is_rank_zero(&self) -> bool {
-        self.team.group.rank() == 0
+        self.comm.group.rank() == 0
     }
 
     /// The ranks that train this model, as a group whose calls end once `cancel` fires.
     pub fn group(&self, cancel: &Cancel) -> Group {
-        self.team.group.until(cancel)
+        self.comm.group.until(cancel)
     }
 
-    /// `stuck_step` is the size of a default step that cannot change.
+    /// How the reading ranks share the rows, or `None` if this rank shares them with no other.
     pub fn sharing_rows(
         &self,
         desc: &TrainerDesc,
@@ -144,7 +131,7 @@ impl Distributed {
         })
     }
 
-    /// What a run on several ranks needs. The description may have changed since they met.
+    /// Checks that the run can use several ranks, and that their descriptions still agree.
     pub fn check_run(&self, desc: &TrainerDesc, mode: Mode, cancel: &Cancel) -> Result<()> {
         let problem = match desc.trainer.worker_name() {
             "sync" | "heter" => "",
@@ -159,24 +146,18 @@ impl Distributed {
         require(problem.is_empty(), "trainer.worker", problem)?;
         let fits =
             desc.trainer.batches_per_step.is_none_or(|batches| batches <= MAX_BATCHES_PER_STEP);
-        require(
-            fits,
-            "trainer.batches_per_step",
-            format!("on several ranks it is at most {MAX_BATCHES_PER_STEP}"),
-        )?;
+        let problem = format!("on several ranks it is at most {MAX_BATCHES_PER_STEP}");
+        require(fits, "trainer.batches_per_step", problem)?;
         self.compare(desc, &format!(" to {mode:?}").to_lowercase(), cancel)
     }
 
     /// Fails on the first key whose value differs between rank 0 and another.
     fn compare(&self, desc: &TrainerDesc, purpose: &str, cancel: &Cancel) -> Result<()> {
         let mut keys = FlatConfig::of(desc, &PER_RANK_KEYS)?;
-        keys.retain(|key| !["trainer.output", "trainer.init_from"].contains(&key));
-        for (key, path) in [
-            ("trainer.output", &desc.trainer.output),
-            ("trainer.init_from", &desc.trainer.init_from),
-        ] {
-            keys.set(key, path.as_ref().map(|path| path.to_string_lossy()));
-        }
+        // These are compared as they were given, since ranks may have other working directories.
+        let TrainerOptions { output, init_from, .. } = &desc.trainer;
+        keys.set("trainer.output", output.as_deref().map(Path::to_string_lossy));
+        keys.set("trainer.init_from", init_from.as_deref().map(Path::to_string_lossy));
         keys.set("trainer.device", if desc.trainer.device == "cpu" { "cpu" } else { "cuda" });
         keys.set("the version of oxteam", env!("CARGO_PKG_VERSION"));
         let all = self.all_gather(&format!("the comparison of configs{purpose}"), &keys, cancel)?;
@@ -184,20 +165,18 @@ impl Distributed {
         let Some((rank, (key, first, other))) = all.iter().enumerate().find_map(differs) else {
             return Ok(());
         };
-        Err(Error::config(format!(
-            "the ranks' configs differ: it is {first} on rank 0, but {other} on rank {rank}"
-        ))
-        .at(key))
+        let values = format!("it is {first} on rank 0, but {other} on rank {rank}");
+        Err(Error::config(format!("the ranks' configs differ: {values}")).at(key))
     }
 
-    /// Every rank's value.
+    /// Returns every rank's value. `what` names the exchange in errors.
     pub fn all_gather<T: Serialize + DeserializeOwned>(
         &self,
         what: &str,
         own: &T,
         cancel: &Cancel,
     ) -> Result<Vec<T>> {
-        let all = self.team.share(what, serde_json::to_vec(own).map_err(Error::other)?, cancel)?;
+        let all = self.comm.share(what, serde_json::to_vec(own).map_err(Error::other)?, cancel)?;
         all.iter().map(|text| serde_json::from_slice(text).map_err(Error::other)).collect()
     }
 
@@ -206,8 +185,8 @@ impl Distributed {
         self.cluster.rank().max(self.file_ranks.rank)
     }
 
-    /// Removes an older dump, which may have had more ranks, before any rank starts its files.
-    /// A resumed run has some to `keep`.
+    /// Removes an older dump, which may have had more ranks, before any rank opens its files. A
+    /// resumed run names the files to `keep`.
     pub fn clear_dump(
         &self,
         dump: &DumpDesc,
@@ -215,18 +194,15 @@ impl Distributed {
         keep: &[PartState],
         cancel: &Cancel,
     ) -> Result<()> {
-        let readers = self.readers.as_ref().unwrap_or(&self.team);
+        let readers = self.readers.as_ref().unwrap_or(&self.comm);
         let clears_itself = !readers.has_peers() && (keep.is_empty() || self.file_ranks.size > 1);
         if clears_itself || dump.append {
             return Ok(());
         }
         // A folder may be shared or be each machine's own. Rank 0 goes first, so that the others
         // find a shared one empty.
-        let is_local = scheme_of(to.path).is_none();
-        for clears in [
-            self.file_ranks.rank == 0,
-            self.file_ranks.rank > 0 && readers.group.neighbours().0 == 0 && is_local,
-        ] {
+        let is_first_here = local_place(readers).rank == 0 && scheme_of(to.path).is_none();
+        for clears in [self.file_ranks.rank == 0, self.file_ranks.rank > 0 && is_first_here] {
             if clears {
                 Dump::clear(dump, to, keep, cancel)?;
             }
@@ -245,18 +221,24 @@ impl Distributed {
     }
 }
 
-/// Ranks on one machine divide its cores, unless the launcher has done so.
-fn choose_readers(desc: &mut TrainerDesc, neighbours: usize) {
+/// This rank's place among those of `team` that are on its machine.
+pub(super) fn local_place(comm: &Communicator) -> Shard {
+    let (rank, size) = comm.group.local_rank_and_size();
+    Shard { rank, size }
+}
+
+/// Unless it is set, makes `dataset.readers` this rank's share of the machine's cores.
+fn choose_readers(desc: &mut TrainerDesc, local_ranks: usize) {
     let allowed = oxteam_base::cores();
     let processors = System::new().map_or(0, |mut system| {
         system.refresh_cpu_list(CpuRefreshKind::nothing());
         system.cpus().len()
     });
     let pinned_to = oxteam_collective::allowed_cores().filter(|cores| *cores < processors);
-    let own_share = if pinned_to.is_some_and(|cores| cores * neighbours <= processors) {
+    let own_share = if pinned_to.is_some_and(|cores| cores * local_ranks <= processors) {
         allowed
     } else {
-        (allowed / neighbours).max(1)
+        (allowed / local_ranks).max(1)
     };
     let workers = *desc.dataset.readers.get_or_insert(own_share);
     if let Some(cores) = pinned_to.filter(|cores| *cores < workers) {

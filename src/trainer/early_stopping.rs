@@ -16,25 +16,20 @@ pub(super) struct EarlyStopping {
 }
 
 impl EarlyStopping {
-    /// Also checks the section's other keys for training.
+    /// `None` without `eval.patience`. It also checks the other keys of `[eval]` that training
+    /// uses.
     pub fn of(desc: &TrainerDesc, program: &Program) -> Result<Option<Self>> {
         let Some(eval) = &desc.eval else { return Ok(None) };
         require(eval.every_batches != Some(0), "eval.every_batches", "must be 1 or more")?;
         let Some(patience) = eval.patience else {
-            require(eval.metric.is_none(), "eval.metric", "has no effect without eval.patience")?;
-            return require(
-                eval.min_delta.is_none(),
-                "eval.min_delta",
-                "has no effect without eval.patience",
-            )
-            .map(|()| None);
+            let problem = "has no effect without eval.patience";
+            require(eval.metric.is_none(), "eval.metric", problem)?;
+            require(eval.min_delta.is_none(), "eval.min_delta", problem)?;
+            return Ok(None);
         };
         require(patience > 0, "eval.patience", "must be 1 or more")?;
-        require(
-            desc.trainer.output.is_some(),
-            "eval.patience",
-            "needs trainer.output, where the best model is kept",
-        )?;
+        let problem = "needs trainer.output, where the best model is kept";
+        require(desc.trainer.output.is_some(), "eval.patience", problem)?;
         let last_only = desc.trainer.epochs > 1
             && desc.dump.as_ref().is_some_and(|dump| dump.epochs == DumpEpochs::Last);
         require(
@@ -42,32 +37,27 @@ impl EarlyStopping {
             "dump.epochs",
             "must be \"all\" with eval.patience, since any epoch may turn out to be the last",
         )?;
-        let (metric, min_delta) =
-            (eval.metric.clone().unwrap_or("loss".to_owned()), eval.min_delta.unwrap_or(0.0));
-        require(
-            min_delta.is_finite() && min_delta >= 0.0,
-            "eval.min_delta",
-            "must be a finite number, 0 or more",
-        )?;
-        let ranks = |name: &&str| program.metric_op(name).is_some_and(|op| op.merit(0.0).is_some());
-        let op = match program.metric_op(&metric).filter(|_| ranks(&metric.as_str())) {
-            _ if metric == "loss" => MetricOp::LogLoss,
-            Some(op) => op,
-            None => {
-                let known =
-                    names::suggest(&metric, program.metric_names().filter(ranks).chain(["loss"]));
-                return Err(Error::config(format!(
-                    "`{metric}` is no metric that can be better or worse; {known}"
-                ))
-                .at("eval.metric"));
-            }
+        let min_delta = eval.min_delta.unwrap_or(0.0);
+        let is_valid = min_delta.is_finite() && min_delta >= 0.0;
+        require(is_valid, "eval.min_delta", "must be a finite number, 0 or more")?;
+
+        let metric = eval.metric.clone().unwrap_or("loss".to_owned());
+        let ordered_op = |name: &str| program.metric_op(name).filter(|op| op.merit(0.0).is_some());
+        // Any loss is better when it is lower, as log loss is.
+        let Some(op) =
+            (if metric == "loss" { Some(MetricOp::LogLoss) } else { ordered_op(&metric) })
+        else {
+            let known = program.metric_names().filter(|name| ordered_op(name).is_some());
+            let known = names::suggest(&metric, known.chain(["loss"]));
+            let problem = format!("`{metric}` is no metric that can be better or worse; {known}");
+            return Err(Error::config(problem).at("eval.metric"));
         };
         Ok(Some(Self { patience, metric, op, min_delta }))
     }
 
-    /// Makes an evaluation the best, or counts it against that. Returns whether it is the best.
-    /// One whose metric is undefined is passed over until there is a best.
-    pub fn judge(&self, record: &Record, best: &mut Option<(Record, u32)>) -> bool {
+    /// Makes `record` the best evaluation and returns true, or counts it as one more since the
+    /// best. Until there is a best, an evaluation whose metric is undefined does not count.
+    pub fn update_best(&self, record: &Record, best: &mut Option<(Record, u32)>) -> bool {
         let merit = |record: &Record| self.op.merit(record.get(&self.metric)?);
         let to_beat = best.as_ref().and_then(|(best, _)| merit(best));
         let is_best = merit(record)

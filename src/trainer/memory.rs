@@ -9,7 +9,7 @@ use super::stages::{StagePlacement, Stages};
 use super::step_schedule::full_step_size;
 use crate::config::TrainerDesc;
 
-/// Sizes in bytes, as floats so that no product overflows.
+/// Estimates in bytes. They are floats, so that no product overflows.
 pub(super) struct MemoryEstimate<'a> {
     pub desc: &'a TrainerDesc,
     pub program: &'a Program,
@@ -22,15 +22,16 @@ impl<'a> MemoryEstimate<'a> {
         Self { desc, program: &stages.partition.whole, stages, readers }
     }
 
-    /// Those of this rank's stages.
+    /// The parameters of this rank's stages.
     pub fn parameters(&self) -> impl Iterator<Item = (ValueId, ParamKind)> {
-        let own = self.program.value_ids().filter(|id| self.placed(*id).team.is_some());
+        let own = self.program.value_ids().filter(|id| self.placement(*id).comm.is_some());
         own.filter_map(|id| Some((id, self.program.param_kind(id)?)))
     }
 
-    /// With its state. A growing table is taken to hold so many `ids`, all admitted, or what its budget allows.
+    /// The size of a parameter with its state. A growing table is assumed to hold this many `ids`,
+    /// all admitted, or as many as its budget allows.
     pub fn bytes_of(&self, id: ValueId, ids: f64) -> f64 {
-        let (ranks, state) = (self.placed(id).ranks.len() as f64, self.program.state_of(id));
+        let (ranks, state) = (self.placement(id).ranks.len() as f64, self.program.state_of(id));
         let row =
             |dim: usize| 4.0 * state.iter().fold(dim, |floats, array| floats + array.width) as f64;
         match (self.program.param_kind(id), self.program.table(id)) {
@@ -43,28 +44,29 @@ impl<'a> MemoryEstimate<'a> {
     }
 
     pub fn is_on_host(&self, id: ValueId) -> bool {
-        let (placed, is_table) = (self.placed(id), matches!(self.program.role(id), Role::Table(_)));
+        let (placement, is_table) =
+            (self.placement(id), matches!(self.program.role(id), Role::Table(_)));
         let must_be =
-            placed.ranks.len() > 1 || self.program.table(id).is_none_or(|(_, on_host)| on_host);
-        !placed.devices.are_gpus() || (is_table && must_be)
+            placement.ranks.len() > 1 || self.program.table(id).is_none_or(|(_, on_host)| on_host);
+        !placement.devices.are_gpus() || (is_table && must_be)
     }
 
-    /// A stage's workers on one rank, if all have as many readers as this one.
+    /// The number of a stage's workers on one rank, if all ranks have as many readers as this one.
     pub fn workers(&self, stage: usize) -> usize {
         let ranks =
             self.stages.all.iter().flat_map(|stage| &stage.ranks).max().map_or(1, |last| last + 1);
         self.stages.workers(stage, 0, &vec![self.readers; ranks])
     }
 
-    /// What the workers on the host, or on GPUs, hold: a copy and a gradient of their layers'
-    /// parameters and, if none shared a buffer, their values for a batch. `items` gives the mean
-    /// number of values in a row of the named slot, or `None` to leave batches out.
+    /// The memory of the workers on the host, or of those on GPUs: a copy and a gradient of their
+    /// dense parameters, and a batch of every value, as if no buffers were shared. `items` gives
+    /// the mean number of values in a row of the named slot. Without it, batches are left out.
     pub fn worker_bytes(&self, on_host: bool, items: Option<&dyn Fn(&str) -> f64>) -> f64 {
         let program = self.program;
         // A step holds each of its batches' gradients until its update.
         let options = &self.desc.trainer;
         let held = |id: ValueId| {
-            let ranks = self.placed(id).ranks.len();
+            let ranks = self.placement(id).ranks.len();
             let default = match ranks * self.readers {
                 1 => 1,
                 workers => full_step_size(program, workers).next_power_of_two(),
@@ -84,7 +86,7 @@ impl<'a> MemoryEstimate<'a> {
             _ => items.map_or(0.0, |items| self.batch_bytes(id, items)),
         };
         let is_counted = |id: &ValueId| {
-            self.placed(*id).team.is_some() && self.placed(*id).devices.are_gpus() != on_host
+            self.placement(*id).comm.is_some() && self.placement(*id).devices.are_gpus() != on_host
         };
         let workers: Vec<usize> =
             (0..self.stages.all.len()).map(|stage| self.workers(stage)).collect();
@@ -96,7 +98,7 @@ impl<'a> MemoryEstimate<'a> {
         .sum()
     }
 
-    /// A value of each row, for a full batch.
+    /// The size of a per-row value for a full batch.
     pub fn batch_bytes(&self, id: ValueId, items: &dyn Fn(&str) -> f64) -> f64 {
         let of = self.program.value_type(id);
         let item = of.width() as f64 * if of.dtype() == Dtype::F32 { 4.0 } else { 8.0 };
@@ -104,50 +106,42 @@ impl<'a> MemoryEstimate<'a> {
             * self.desc.dataset.batch_size as f64
     }
 
-    /// A table with a budget is bound to fill it.
+    /// The ids to reckon with before any data is read: a table with a budget will fill it.
     fn most_ids(&self, id: ValueId) -> f64 {
-        if self.program.table(id).is_some_and(|(table, _)| table.memory_gb.is_some()) {
-            1e30
-        } else {
-            0.0
-        }
+        let budget = self.program.table(id).and_then(|(table, _)| table.memory_gb);
+        if budget.is_some() { 1e30 } else { 0.0 }
     }
 
-    fn placed(&self, id: ValueId) -> &StagePlacement {
+    fn placement(&self, id: ValueId) -> &StagePlacement {
         &self.stages.all[self.stages.partition.home(id)]
     }
 
     /// Refuses a model whose parameters the host cannot hold, before any is allocated.
     pub fn check(&self) -> Result<()> {
-        let on_host = || {
-            self.parameters()
-                .filter(|(id, _)| self.is_on_host(*id))
-                .map(|(id, _)| (self.bytes_of(id, self.most_ids(id)), id))
-        };
-        let needed = on_host().map(|(bytes, _)| bytes).sum::<f64>() + self.worker_bytes(true, None);
-        let largest = on_host().max_by(|a, b| a.0.total_cmp(&b.0));
-        let (Some(limit), Some((_, largest))) =
-            (memory_limit().filter(|limit| needed > *limit), largest)
-        else {
-            return Ok(());
-        };
+        let on_host = self.parameters().filter(|(id, _)| self.is_on_host(*id));
+        let sizes: Vec<_> =
+            on_host.map(|(id, _)| (self.bytes_of(id, self.most_ids(id)), id)).collect();
+        let needed =
+            sizes.iter().map(|(bytes, _)| bytes).sum::<f64>() + self.worker_bytes(true, None);
+        let largest = sizes.into_iter().max_by(|a, b| a.0.total_cmp(&b.0));
+        let exceeded = memory_limit().filter(|limit| needed > *limit);
+        let Some((limit, (_, largest))) = exceeded.zip(largest) else { return Ok(()) };
         let advice = match self.program.role(largest) {
             Role::Table(_) if self.most_ids(largest) > 0.0 => "lower its memory_gb",
             Role::Table(_) => "without `rows`, a table holds only the ids that occur",
             _ => "make its layer smaller, or lower dataset.readers",
         };
-        Err(Error::config(format!(
-            "the parameters would take {}, and this process may use {} of memory; the largest is `{}` ({advice})",
-            show_bytes(needed),
-            show_bytes(limit),
-            self.program.name(largest)
-        ))
-        .at("model"))
+        let (needed, limit, name) =
+            (show_bytes(needed), show_bytes(limit), self.program.name(largest));
+        let problem = format!(
+            "the parameters would take {needed}, and this process may use {limit} of memory; the largest is `{name}` ({advice})"
+        );
+        Err(Error::config(problem).at("model"))
     }
 }
 
-/// The least of the machine's memory and that of each cgroup above the process, with the swap, and
-/// of its address space.
+/// The memory that the process may use: that of the machine or its cgroup, plus the swap, or the
+/// limit on its address space if that is lower.
 pub(super) fn memory_limit() -> Option<f64> {
     let with_swap = || {
         let (mut system, own) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);

@@ -26,7 +26,7 @@ use oxteam_base::{Cancel, Error, Pool, Result, catch_panic};
 use oxteam_dataset::{Reader, Row, Shuffles, Source};
 use oxteam_dump::DumpDesc;
 use oxteam_engine::{RootScope, Scope};
-use oxteam_workers::{BatchCallback, Line, WorkerRegistry};
+use oxteam_workers::{BatchCallback, WorkerRegistry, WorkerScopes};
 
 pub use self::builder::TrainerBuilder;
 pub use self::cancel_handle::CancelHandle;
@@ -48,7 +48,7 @@ type EpochCallback = dyn FnMut(&EpochEvent<'_>) -> Result<()> + Send;
 /// Where the parameters' values come from.
 enum Weights {
     Fresh,
-    /// Loaded from a file that lacks these.
+    /// They were loaded from files that lack these parameters.
     Partial(Vec<String>),
     Trained,
 }
@@ -78,7 +78,7 @@ pub struct MultiTrainer {
     /// The checkpoint that the next delta would build on.
     base: Option<DeltaBase>,
     /// The workers' scopes of the last run.
-    scopes: Option<Line>,
+    scopes: Option<WorkerScopes>,
     /// The lines of `metrics.jsonl` that earlier runs have written, and that the next one keeps.
     records_so_far: usize,
     /// The batches of earlier training runs, from which the next one counts on.
@@ -144,19 +144,16 @@ impl MultiTrainer {
     /// since the last checkpoint was saved or loaded. It needs that one to stay where it is. After
     /// a table has shrunk or evicted, it saves all rows.
     pub fn save_delta(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        let none = || {
-            Error::config(
+        let (folder, Some(base)) = (folder.as_ref(), self.base.clone()) else {
+            return Err(Error::config(
                 "a delta needs a base; call save_persistables first, or start from a checkpoint of the same model",
-            )
+            ));
         };
-        let base = self.base.clone().ok_or_else(none)?;
-        if folder.as_ref().exists() {
-            return Err(Error::config(format!(
-                "{} exists, and may be a base; give each delta a new folder",
-                folder.as_ref().display()
-            )));
+        if folder.exists() {
+            let problem = "exists, and may be a base; give each delta a new folder";
+            return Err(Error::config(format!("{} {problem}", folder.display())));
         }
-        self.save_checkpoint(folder.as_ref(), Some(&base))
+        self.save_checkpoint(folder, Some(&base))
     }
 
     fn save_checkpoint(&mut self, folder: &Path, base: Option<&DeltaBase>) -> Result<()> {
@@ -269,7 +266,8 @@ impl MultiTrainer {
         self.desc.text = None;
     }
 
-    /// Work on the rows that the cancel handle can stop, as it stops a run. A rank of later stages has none.
+    /// Does `work` on the datasets, which the cancel handle can stop as it stops a run. A rank that
+    /// reads no data does nothing.
     fn between_runs<T: Default>(
         &mut self,
         work: impl FnOnce(&mut Datasets, &Cancel) -> Result<T>,
@@ -331,7 +329,7 @@ impl MultiTrainer {
 
     fn end_run(&mut self) {
         self.cancel.end_run();
-        // A checkpoint that is still to be resumed from must stay the newest.
+        // The lock stays while there is a checkpoint to resume from, which must remain the newest.
         if self.resume_point.is_none() {
             self.output_folder.unlock();
         }

@@ -1,4 +1,4 @@
-//! A trainer's claim on its output folder.
+//! Keeping two runs out of one output folder, and one run from destroying another's results.
 
 use std::fs::{self, File};
 use std::path::Path;
@@ -10,12 +10,12 @@ use oxteam_base::{Error, IoContext, Result};
 use crate::config::TrainerOptions;
 use crate::store::CheckpointDir;
 
-/// Of several ranks, the first holds it for all.
+/// A trainer's hold on its output folder. With several ranks, rank 0 has it for all.
 #[derive(Default)]
 pub(super) struct OutputFolder {
     /// Held during a run. The system frees it however the process ends.
     lock: Option<Lock>,
-    /// What the folder holds is this trainer's own.
+    /// What the folder holds was written by this trainer, which may therefore replace it.
     is_own: bool,
 }
 
@@ -38,11 +38,9 @@ impl OutputFolder {
         let path = output.join(".lock");
         let file = File::options().append(true).create(true).open(&path).cannot("create", &path)?;
         if !try_lock(&file) {
-            return Err(Error::config(format!(
-                "another run is using {}; give each run its own folder",
-                output.display()
-            ))
-            .at("trainer.output"));
+            let output = output.display();
+            let problem = format!("another run is using {output}; give each run its own folder");
+            return Err(Error::config(problem).at("trainer.output"));
         }
         self.lock = Some(Lock(file));
         Ok(())
@@ -52,7 +50,7 @@ impl OutputFolder {
         self.lock = None;
     }
 
-    /// Fails if a run would destroy another's results without leave to.
+    /// Fails if the run would destroy another run's results, and was not told to.
     pub fn check(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
         let (Some(output), Some(checkpoint_dir)) = (&options.output, CheckpointDir::of(options))
         else {
@@ -65,10 +63,8 @@ impl OutputFolder {
         let (has_model, has_checkpoints) = (has_model(options), !checkpoint_dir.list()?.is_empty());
         let start = options.init_from.as_ref().and_then(|path| path.canonicalize().ok());
         let starts_in = |folder: &Path| {
-            start
-                .as_ref()
-                .zip(folder.canonicalize().ok())
-                .is_some_and(|(start, folder)| start.starts_with(folder))
+            let Some(start) = &start else { return false };
+            folder.canonicalize().is_ok_and(|folder| start.starts_with(folder))
         };
         require(
             !starts_in(&checkpoint_dir.folder),
@@ -118,7 +114,6 @@ impl OutputFolder {
 }
 
 fn has_model(options: &TrainerOptions) -> bool {
-    options
-        .model_path()
-        .is_some_and(|model| model.read_dir().is_ok_and(|mut files| files.next().is_some()))
+    let files = options.model_path().and_then(|model| model.read_dir().ok());
+    files.is_some_and(|mut files| files.next().is_some())
 }

@@ -8,49 +8,45 @@ use oxteam_base::stream::scheme_of;
 use oxteam_base::{Error, Result};
 use oxteam_dump::DumpDesc;
 use oxteam_engine::{Partition, Plan, Program, ValueId, Wanted};
-use oxteam_workers::{DumpTap, FetchTap, keepable};
+use oxteam_workers::{DumpHook, FetchHook, kept_values};
 
 use super::early_stopping::EarlyStopping;
 use super::lifecycle::Mode;
 use crate::config::TrainerDesc;
 use crate::store::{FolderKind, check_parameter_names, check_replaceable};
 
-/// The values that a run shows.
+/// The values that a run fetches, keeps or dumps, and that its plans must therefore compute.
 pub(super) struct RequestedValues {
     training: bool,
-    /// By stage.
-    pub fetch: Vec<FetchTap>,
+    /// One for each stage.
+    pub fetch: Vec<FetchHook>,
     /// Values that stay readable after a step.
     keep: Vec<ValueId>,
-    pub dump: Option<DumpTap>,
+    pub dump: Option<DumpHook>,
 }
 
 impl RequestedValues {
     pub fn new(desc: &TrainerDesc, partition: &Partition, training: bool) -> Result<Self> {
         let (options, program) = (&desc.trainer, &*partition.whole);
-        let fetch = FetchTap::new(&options.fetch, options.print_period, program, training)
+        let fetch = FetchHook::new(&options.fetch, options.print_period, program, training)
             .map_err(|error| error.at("trainer"))?;
-        let keep = keepable(program, &options.keep).map_err(|error| error.at("trainer"))?;
-        let tap = |dump: &DumpDesc| {
-            let tap = DumpTap::new(dump, &desc.dataset, program, training, options.seed)?;
-            tap.check_stages(partition).map(|()| tap)
+        let keep = kept_values(program, &options.keep).map_err(|error| error.at("trainer"))?;
+        let hook = |dump: &DumpDesc| {
+            let hook = DumpHook::new(dump, &desc.dataset, program, training, options.seed)?;
+            hook.check_stages(partition).map(|()| hook)
         };
-        let dump = desc.dump.as_ref().map(tap).transpose().map_err(|error| error.at("dump"))?;
+        let dump = desc.dump.as_ref().map(hook).transpose().map_err(|error| error.at("dump"))?;
         let fetch =
             (0..partition.stages.len()).map(|stage| fetch.of_stage(partition, stage)).collect();
         Ok(Self { training, fetch, keep, dump })
     }
 
-    /// By stage.
+    /// The execution plan of each stage.
     pub fn plans(&self, partition: &Partition) -> Result<Vec<Arc<Plan>>> {
-        let fetched: Vec<ValueId> = self.fetch.iter().flat_map(FetchTap::values).collect();
-        let shown = self.dump.as_ref().map_or(&[][..], DumpTap::fields);
-        partition.plans(Wanted {
-            training: self.training,
-            kept: &self.keep,
-            shown,
-            fetched: &fetched,
-        })
+        let fetched: Vec<ValueId> = self.fetch.iter().flat_map(FetchHook::values).collect();
+        let shown = self.dump.as_ref().map_or(&[][..], DumpHook::fields);
+        let (training, kept) = (self.training, &self.keep);
+        partition.plans(Wanted { training, kept, shown, fetched: &fetched })
     }
 }
 
@@ -117,21 +113,12 @@ fn obstacle_to_checkpoints(desc: &TrainerDesc, dump_path: Option<&Path>) -> Opti
 }
 
 fn check_trainable(desc: &TrainerDesc, program: &Program) -> Result<()> {
-    require(
-        desc.model.is_some(),
-        "model",
-        "training needs a [model]; `infer` can dump slots without one",
-    )?;
-    require(
-        program.loss().is_some(),
-        "model.loss",
-        "training needs the name of the layer to minimise",
-    )?;
-    require(
-        desc.optimizer.is_some(),
-        "optimizer",
-        "training needs an [optimizer] with a type and a learning_rate",
-    )?;
+    let problem = "training needs a [model]; `infer` can dump slots without one";
+    require(desc.model.is_some(), "model", problem)?;
+    let problem = "training needs the name of the layer to minimise";
+    require(program.loss().is_some(), "model.loss", problem)?;
+    let problem = "training needs an [optimizer] with a type and a learning_rate";
+    require(desc.optimizer.is_some(), "optimizer", problem)?;
     let parameters = program.value_ids().filter(|id| program.param_kind(*id).is_some());
     let (trained, idle): (Vec<_>, Vec<_>) = parameters.partition(|id| program.is_trained(*id));
     let idle: Vec<&str> =
@@ -142,10 +129,8 @@ fn check_trainable(desc: &TrainerDesc, program: &Program) -> Result<()> {
         "the loss depends on no table or layer with weights that is not frozen, so nothing would be trained",
     )?;
     if !idle.is_empty() {
-        tracing::warn!(
-            "the loss does not depend on {}, which will not be trained",
-            idle.join(", ")
-        );
+        let idle = idle.join(", ");
+        tracing::warn!("the loss does not depend on {idle}, which will not be trained");
     }
     Ok(())
 }
@@ -155,11 +140,8 @@ fn dump_path(desc: &TrainerDesc, model_path: Option<&Path>) -> Result<Option<Pat
     let path = dump.path.clone().or_else(|| Some(desc.trainer.output.as_ref()?.join("dump")));
     let [folder, model] = [path.as_deref(), model_path].map(|it| std::path::absolute(it?).ok());
     let inside = folder.zip(model).is_some_and(|(folder, model)| folder.starts_with(model));
-    require(
-        !inside,
-        "dump.path",
-        "is inside the model's folder, which saving replaces; choose another",
-    )?;
+    let problem = "is inside the model's folder, which saving replaces; choose another";
+    require(!inside, "dump.path", problem)?;
     if dump.sample.is_none() && dump.interval != DumpDesc::default().interval {
         tracing::warn!("dump.interval has no effect without dump.sample, so every row is dumped");
     }

@@ -1,17 +1,17 @@
-//! Finding the checkpoint to go on from, and refusing a run that is not its run.
+//! Finding the checkpoint to resume from, and checking that it belongs to this run.
 
 use std::path::{Path, PathBuf};
 
 use oxteam_base::{Cancel, Error, ErrorKind, Pool, Result};
-use oxteam_dataset::Stamp;
+use oxteam_dataset::Fingerprint;
 use oxteam_dump::{DumpDesc, DumpEpochs, PartState};
 
 use super::distributed::Distributed;
 use crate::config::{FlatConfig, TrainerDesc};
 use crate::store::{CheckpointDir, Progress, SavedModel};
 
-/// Keys that may change, as no row's place or weight's meaning depends on them. What they decide
-/// of the rows is compared once it is known.
+/// Keys that may change, as neither the order of the rows nor the meaning of the weights depends on
+/// them. Those that choose rows are checked later, by their effect.
 const CHANGEABLE_KEYS: [&str; 34] = [
     "checkpoint",
     "dataset.files",
@@ -49,7 +49,7 @@ const CHANGEABLE_KEYS: [&str; 34] = [
     "trainer.untrained",
 ];
 
-/// Of a table, so that one which has filled its budget can go on.
+/// A table's keys that may change, so that one which has filled its budget can go on.
 const EVICTION_KEYS: [&str; 8] = [
     ".min_count",
     ".decay",
@@ -61,12 +61,13 @@ const EVICTION_KEYS: [&str; 8] = [
     ".when_full",
 ];
 
-/// A whole checkpoint that the next training run goes on from.
+/// The intact checkpoint that the next training run goes on from.
 pub(super) struct ResumePoint {
     pub checkpoint: SavedModel,
+    /// The description of the run that saved it.
     pub before: TrainerDesc,
     pub progress: Progress,
-    /// The newer ones.
+    /// The newer checkpoints, which are all damaged.
     pub damaged: Vec<PathBuf>,
 }
 
@@ -142,11 +143,12 @@ impl ResumePoint {
         Ok(())
     }
 
-    /// Compares with the `fresh` progress of a run that would start now.
+    /// Fails unless the rest of the run would get the same rows. `fresh` is the progress of a run
+    /// that would start now.
     pub fn check_rows(&self, fresh: &Progress, desc: &TrainerDesc) -> Result<()> {
         let (before, appends) =
             (&self.progress, desc.dump.as_ref().is_some_and(|dump| dump.append));
-        Stamp::compare(&before.data, &fresh.data)
+        Fingerprint::compare(&before.data, &fresh.data)
             .map_err(|error| self.refusal(error.to_string()).at("dataset.files"))?;
         if before.holdout != fresh.holdout {
             return Err(self.refusal("other rows would be held out".to_owned()).at("eval"));
@@ -161,39 +163,38 @@ impl ResumePoint {
             return Err(self.refusal(problem).at("dataset.shard"));
         }
         if appends && before.ranks != fresh.ranks {
-            return Err(self
-                .refusal(format!("{} rank(s) were appending", before.ranks))
-                .at("dump.append"));
+            let problem = format!("{} rank(s) were appending", before.ranks);
+            return Err(self.refusal(problem).at("dump.append"));
         }
         Ok(())
     }
 
-    /// Whether its evaluations compare with those before.
+    /// Whether new evaluations have the same rows and metric as the earlier ones, and so compare.
     pub fn has_same_criterion(&self, fresh: &Progress, desc: &TrainerDesc) -> Result<bool> {
-        Ok(self.has_same_eval_rows(fresh, desc)? && self.keeps(desc, "eval.metric")?)
+        Ok(self.has_same_eval_rows(fresh, desc)? && self.is_unchanged(desc, "eval.metric")?)
     }
 
     /// Whether its evaluations read the same rows.
     pub fn has_same_eval_rows(&self, fresh: &Progress, desc: &TrainerDesc) -> Result<bool> {
-        let mut stamps = self.progress.eval_data.iter().zip(&fresh.eval_data);
-        Ok(self.keeps(desc, "eval.files")?
-            && stamps.all(|(before, now)| Stamp::compare(before, now).is_ok()))
+        let mut fingerprints = self.progress.eval_data.iter().zip(&fresh.eval_data);
+        Ok(self.is_unchanged(desc, "eval.files")?
+            && fingerprints.all(|(before, now)| Fingerprint::compare(before, now).is_ok()))
     }
 
-    fn keeps(&self, desc: &TrainerDesc, key: &str) -> Result<bool> {
+    fn is_unchanged(&self, desc: &TrainerDesc, key: &str) -> Result<bool> {
         let (before, now) = (FlatConfig::of(&self.before, &[])?, FlatConfig::of(desc, &[])?);
         Ok(!before.differences(&now).any(|(changed, ..)| changed.starts_with(key)))
     }
 
-    /// Logs where the run goes on, and with which other constants.
+    /// Logs where the run goes on, and which hyperparameters have changed.
     pub fn log(&self, desc: &TrainerDesc) -> Result<()> {
         tracing::info!("resuming from {} at {}", self.path().display(), self.progress);
         let (before, now) = (FlatConfig::of(&self.before, &[])?, FlatConfig::of(desc, &[])?);
-        let changes = before
-            .differences(&now)
-            .filter(|(key, ..)| key.starts_with("optimizer.") || key.starts_with("model.tables"));
-        changes
-            .for_each(|(key, was, is)| tracing::warn!("{key} was {was}, and is {is} from here on"));
+        for (key, was, is) in before.differences(&now) {
+            if key.starts_with("optimizer.") || key.starts_with("model.tables") {
+                tracing::warn!("{key} was {was}, and is {is} from here on");
+            }
+        }
         Ok(())
     }
 
@@ -257,7 +258,7 @@ fn open_unless_damaged(
     }
     // Another rank may merely not see the files, so rank 0 must find the damage too.
     let verify = || open()?.verify_share(0, 1, pool);
-    let is_intact = dist.team.has_peers()
+    let is_intact = dist.comm.has_peers()
         && dist.is_rank_zero()
         && !verify().is_err_and(|error| error.kind() == ErrorKind::Data);
     if dist.all_gather("the checking of saved files", &is_intact, cancel)?[0] {

@@ -5,15 +5,16 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Error, ErrorKind, Pool, Result};
 use oxteam_engine::{Devices, Partition, Plan, RootScope, Scope, Shard, StageRoot};
-use oxteam_workers::{Line, Station, Team};
+use oxteam_workers::{Communicator, StageScopes, WorkerScopes};
 
-use super::distributed::Distributed;
+use super::distributed::{Distributed, local_place};
 use super::memory::memory_limit;
 use crate::config::TrainerOptions;
 
 /// For each of its threads, a stage has at most this many more batches in later stages.
 const MOST_AHEAD: usize = 4;
 
+/// The pipeline stages of the model. A model that is not split has one.
 pub(super) struct Stages {
     pub partition: Arc<Partition>,
     pub all: Vec<StagePlacement>,
@@ -21,10 +22,10 @@ pub(super) struct Stages {
 }
 
 pub(super) struct StagePlacement {
-    /// Ascending.
+    /// The stage's ranks, ascending.
     pub ranks: Vec<usize>,
-    /// On those ranks.
-    pub team: Option<Arc<Team>>,
+    /// Their communicator, if this rank is one of them.
+    pub comm: Option<Arc<Communicator>>,
     pub devices: Devices,
     threads: Option<usize>,
 }
@@ -32,30 +33,27 @@ pub(super) struct StagePlacement {
 /// Makes `heter` the worker of a program that is split, and refuses any other.
 pub(super) fn choose_worker(options: &mut TrainerOptions, partition: &Partition) -> Result<()> {
     let count = partition.stages.len();
-    let stages =
-        || (0..count).map(|stage| partition.describe(stage)).collect::<Vec<_>>().join(", ");
-    if options.staleness.is_some() {
+    let stages: Vec<String> = (0..count).map(|stage| partition.describe(stage)).collect();
+    let stages = stages.join(", ");
+    if options.staleness.is_some() || partition.is_split() {
         options.worker.get_or_insert_with(|| "heter".to_owned());
     }
+    let is_heter = options.worker_name() == "heter";
     if partition.is_split() {
-        require(
-            options.worker.get_or_insert_with(|| "heter".to_owned()) == "heter",
-            "trainer.worker",
-            format!(
-                "the layers' devices make {}, which only `heter` can run; remove this key, or theirs",
-                stages()
-            ),
-        )?;
-    } else if options.worker_name() == "heter" {
+        let problem = format!(
+            "the layers' devices make {stages}, which only `heter` can run; remove this key, or theirs"
+        );
+        require(is_heter, "trainer.worker", problem)?;
+    } else if is_heter {
         warn_of_single_stage();
     }
     require(
         options.stages.is_empty() || options.stages.len() == count,
         "trainer.stages",
-        format!("has {} entries, but the layers' devices make {}", options.stages.len(), stages()),
+        format!("has {} entries, but the layers' devices make {stages}", options.stages.len()),
     )?;
     require(
-        options.staleness.is_none() || options.worker_name() == "heter",
+        options.staleness.is_none() || is_heter,
         "trainer.staleness",
         "applies only to the `heter` worker; remove this key or trainer.worker",
     )
@@ -66,34 +64,33 @@ pub(super) fn warn_of_single_stage() {
 }
 
 impl Stages {
-    /// All ranks call it together.
+    /// Places the stages. All ranks call it together, as it creates their communicators.
     pub fn new(
         options: &TrainerOptions,
         partition: Partition,
         dist: &Distributed,
         pool: &Pool,
     ) -> Result<Self> {
-        let (rank, size) = (dist.team.group.rank(), dist.team.group.size());
+        let (rank, size) = (dist.comm.group.rank(), dist.comm.group.size());
         let ranks = ranks_of(options, partition.stages.len(), size)?;
         let is_on_gpus = |stage: usize| partition.stages[stage].device.starts_with("cuda");
         let mut all = Vec::new();
         for (stage, own) in ranks.iter().enumerate() {
-            let team = match partition.is_split() {
-                _ if !own.contains(&rank) => None,
-                true => Some(Arc::new(dist.team.of_stage(stage, own)?)),
-                false => Some(Arc::clone(&dist.team)),
+            let comm = if !own.contains(&rank) {
+                None
+            } else if partition.is_split() {
+                Some(Arc::new(dist.comm.of_stage(stage, own)?))
+            } else {
+                Some(Arc::clone(&dist.comm))
             };
             let mut devices = Devices::of_stage(&partition.stages[stage].device, options.tf32)?;
             devices.shard =
                 Shard { rank: own.partition_point(|other| *other < rank), size: own.len() };
             devices.memory_limit = memory_limit();
             devices.pool = pool.clone();
-            devices.neighbours = match &team {
-                Some(team) if own.len() < size => {
-                    let (rank, size) = team.group.neighbours();
-                    Shard { rank, size }
-                }
-                _ => dist.neighbours,
+            devices.neighbours = match &comm {
+                Some(comm) if own.len() < size => local_place(comm),
+                _ => dist.local,
             };
             // Two communicators that a process uses at the same time can deadlock.
             let shares_a_rank = |other: usize| {
@@ -104,24 +101,24 @@ impl Stages {
             devices.sums_on_gpus =
                 options.nccl && options.combines_batches() && !(0..ranks.len()).any(shares_a_rank);
             let threads = options.stages.get(stage).and_then(|stage| stage.threads);
-            all.push(StagePlacement { ranks: own.clone(), team, devices, threads });
+            all.push(StagePlacement { ranks: own.clone(), comm, devices, threads });
         }
         Ok(Self { partition: Arc::new(partition), all, rank })
     }
 
-    /// The team of the first stage, if this rank is in it.
-    pub fn readers(&self) -> Option<&Arc<Team>> {
-        self.all[0].team.as_ref()
+    /// The communicator of the first stage, which reads the data, if this rank is in it.
+    pub fn readers(&self) -> Option<&Arc<Communicator>> {
+        self.all[0].comm.as_ref()
     }
 
     /// The stages that this rank runs.
-    pub fn own(&self) -> impl Iterator<Item = (usize, &Arc<Team>)> {
-        self.all.iter().enumerate().filter_map(|(stage, it)| Some((stage, it.team.as_ref()?)))
+    pub fn own(&self) -> impl Iterator<Item = (usize, &Arc<Communicator>)> {
+        self.all.iter().enumerate().filter_map(|(stage, it)| Some((stage, it.comm.as_ref()?)))
     }
 
     /// Gives the parameters of this rank's stages their first values.
     pub fn new_root(&self, seed: u64, dist: &Distributed) -> Result<Arc<RootScope>> {
-        let (partition, group) = (&self.partition, &dist.team.group);
+        let (partition, group) = (&self.partition, &dist.comm.group);
         let root_of = |stage: usize| {
             let (program, devices) = (&partition.stages[stage].program, &self.all[stage].devices);
             RootScope::new(program, seed, devices).map(Arc::new)
@@ -129,21 +126,15 @@ impl Stages {
         if !partition.is_split() {
             return root_of(0);
         }
-        let part = |(stage, placed): (usize, &StagePlacement)| {
-            let root = placed.team.as_ref().map(|_| root_of(stage)).transpose();
+        let part = |(stage, placement): (usize, &StagePlacement)| {
+            let root = placement.comm.as_ref().map(|_| root_of(stage)).transpose();
             let in_stage = |error: Error| {
-                let advice = match error.kind() {
-                    ErrorKind::Device => {
-                        " (a layer's own `device` overrides that key; \"cpu:1\" keeps the split without a GPU)"
-                    }
-                    _ => "",
-                };
-                Error::new(
-                    error.kind(),
-                    format!("{}: {}{advice}", partition.describe(stage), error.without_key()),
-                )
+                let (kind, stage) = (error.kind(), partition.describe(stage));
+                let advice = " (a layer's own `device` overrides that key; \"cpu:1\" keeps the split without a GPU)";
+                let advice = if kind == ErrorKind::Device { advice } else { "" };
+                Error::new(kind, format!("{stage}: {}{advice}", error.without_key()))
             };
-            Ok(StageRoot { root: root.map_err(in_stage)?, ranks: placed.ranks.clone() })
+            Ok(StageRoot { root: root.map_err(in_stage)?, ranks: placement.ranks.clone() })
         };
         let parts = self.all.iter().enumerate().map(part).collect::<Result<_>>()?;
         let shard = Shard { rank: group.rank(), size: group.size() };
@@ -154,8 +145,9 @@ impl Stages {
         self.all[stage].threads.unwrap_or(readers)
     }
 
-    /// A stage's workers on a rank, given each rank's readers. Beyond its threads, it has enough
-    /// batches in flight to occupy the later stages, one for each of their ranks at least, and one to read ahead.
+    /// The number of a stage's workers on a rank, given each rank's number of readers. In a
+    /// pipeline a worker holds one batch in flight. So beyond its threads, a stage has enough to
+    /// occupy the later stages (at least one for each of their ranks), and one more to read ahead.
     pub fn workers(&self, stage: usize, rank: usize, readers: &[usize]) -> usize {
         let threads = self.threads(stage, readers[rank]);
         if !self.partition.is_split() {
@@ -178,34 +170,30 @@ impl Stages {
         root: &Arc<RootScope>,
         plans: &[Arc<Plan>],
         readers: &[usize],
-    ) -> Result<Line> {
+    ) -> Result<WorkerScopes> {
         let rank = self.rank;
-        let station = |(stage, team): (usize, &Arc<Team>)| {
+        let of_stage = |(stage, comm): (usize, &Arc<Communicator>)| {
             let workers = 0..self.workers(stage, rank, readers);
             let scopes = workers.map(|worker| Scope::in_stage(root, stage, &plans[stage], worker));
             let threads = self.threads(stage, readers[rank]);
-            Ok(Station {
-                stage,
-                team: Arc::clone(team),
-                threads,
-                scopes: scopes.collect::<Result<_>>()?,
-            })
+            let scopes = scopes.collect::<Result<_>>()?;
+            Ok(StageScopes { stage, team: Arc::clone(comm), threads, scopes })
         };
         let first = self.all[0].ranks.iter().map(|rank| self.workers(0, *rank, readers));
-        Ok(Line {
+        Ok(WorkerScopes {
             partition: Arc::clone(&self.partition),
             ranks: self.all.iter().map(|stage| stage.ranks.clone()).collect(),
-            stations: self.own().map(station).collect::<Result<_>>()?,
+            stations: self.own().map(of_stage).collect::<Result<_>>()?,
             most_workers: first.max().unwrap_or(1),
         })
     }
 
-    /// What training needs of the ranks, if a step is to have so many batches.
+    /// Checks that the stages' ranks can train with steps of this many batches.
     pub fn check_steps(&self, options: &TrainerOptions, batches: Option<usize>) -> Result<()> {
         self.check_ranks(options, self.all.iter().map(|stage| stage.ranks.len()), batches)
     }
 
-    /// The same, for a job with just the ranks that the config lists.
+    /// As `check_steps`, for a job that has just the ranks that the config lists.
     pub fn check_listed_ranks(&self, options: &TrainerOptions) -> Result<()> {
         let size =
             options.stages.iter().flat_map(|stage| &stage.ranks).max().map_or(1, |last| last + 1);
@@ -228,10 +216,8 @@ impl Stages {
                 "{name} has {count} ranks, whose weights would drift apart; give each stage one in trainer.stages, or remove this key"
             ),
         )?;
-        let (batches, kept) = (
-            batches.unwrap_or(count),
-            if options.resume { "; a resumed run keeps its checkpoint's" } else { "" },
-        );
+        let batches = batches.unwrap_or(count);
+        let kept = if options.resume { "; a resumed run keeps its checkpoint's" } else { "" };
         require(
             batches >= count || !self.partition.is_split(),
             "trainer.batches_per_step",
@@ -257,11 +243,10 @@ fn ranks_of(options: &TrainerOptions, stages: usize, size: usize) -> Result<Vec<
             format!("the job has ranks 0 to {}; start more, or list others", size - 1),
         )?;
     }
-    match (0..size).find(|rank| all.iter().all(|ranks| !ranks.contains(rank))) {
-        None => Ok(all),
-        Some(rank) => Err(Error::config(format!(
-            "rank {rank} of {size} is in no stage; list it, or start fewer ranks"
-        ))
-        .at("trainer.stages")),
+    if let Some(rank) = (0..size).find(|rank| all.iter().all(|ranks| !ranks.contains(rank))) {
+        let problem =
+            format!("rank {rank} of {size} is in no stage; list it, or start fewer ranks");
+        return Err(Error::config(problem).at("trainer.stages"));
     }
+    Ok(all)
 }

@@ -11,15 +11,15 @@ use super::MultiTrainer;
 use crate::config::TrainerOptions;
 use crate::store::Progress;
 
-/// A step doubles once this allows twice its size, and so after 64 steps at first.
+/// A step doubles once this ramp allows twice its size, which first happens after 64 batches.
 const RAMP: Ramp = Ramp { batches_per_level: 64 };
 /// Steps stop doubling at this size, unless there are more workers.
 const FULL_SIZE: usize = 64;
-/// A step holds each of its batches' gradients, so that of a large model stops at so many weights.
+/// A step holds each of its batches' gradients, so it stops growing at this many floats of them.
 const FULL_WEIGHTS: usize = 1 << 27;
 
-/// The size at which the default step of so many workers stops doubling. Under an optimizer that
-/// large steps do not suit, it is no more than the workers need.
+/// The size at which the default step stops doubling. With an optimizer that large steps do not
+/// suit, it is just one batch for each worker.
 pub(super) fn full_step_size(program: &Program, workers: usize) -> usize {
     if !program.layers_damp_themselves() {
         return workers;
@@ -30,7 +30,7 @@ pub(super) fn full_step_size(program: &Program, workers: usize) -> usize {
 /// The sizes of a run's steps.
 #[derive(Clone, Copy)]
 pub(super) struct StepSchedule {
-    /// That of a fresh run.
+    /// The size that the run starts with.
     first: usize,
     growth: Option<Growth>,
 }
@@ -38,12 +38,13 @@ pub(super) struct StepSchedule {
 #[derive(Clone, Copy)]
 struct Growth {
     full_size: usize,
-    /// The ranks can take turns at updating, which those of a pipeline cannot.
+    /// While a step has more batches than the ramp allows, the ranks update one after another.
+    /// Those of a pipeline cannot.
     takes_turns: bool,
 }
 
 impl StepSchedule {
-    /// Of a worker that does not combine batches.
+    /// The schedule of a worker that does not combine batches.
     pub const SINGLE: Self = Self { first: 1, growth: None };
 
     /// The schedule of a training run. `readers` has each rank's number of readers.
@@ -100,8 +101,9 @@ impl StepSchedule {
         (progress.batches_per_step, progress.steps_grow) = (self.first, self.growth.is_some());
     }
 
-    /// The size of the next steps of a model that has had so many `updates`, and how many steps it
-    /// certainly holds for. A step doubles only where the epoch so far makes whole steps again.
+    /// The size of the next steps after this many `updates`, and for how many steps it holds at
+    /// least. A step doubles only where the epoch's batches so far make whole steps of the new
+    /// size.
     pub fn next(&self, progress: &Progress, updates: u64) -> (StepSize, u64) {
         let (mut batches, mut steps) = (progress.batches_per_step, progress.steps);
         let Some(Growth { full_size, takes_turns }) = self.growth else {
@@ -140,17 +142,14 @@ fn warn_of_ignored_keys(options: &TrainerOptions) {
 }
 
 fn warn_of_idleness(batches: usize, workers: usize, stages: usize, is_resumed: bool) {
-    let when = if is_resumed {
-        "a resumed run keeps its checkpoint's step, so in a new one, "
-    } else {
-        ""
-    };
+    let resumed = "a resumed run keeps its checkpoint's step, so in a new one, ";
+    let when = if is_resumed { resumed } else { "" };
     // The pipeline fills and drains in each step, which takes as long as a batch per later stage.
     let (rounds, later) = (batches.div_ceil(workers), stages - 1);
     if batches < workers {
+        let idle = workers - batches;
         tracing::warn!(
-            "{} of {workers} workers will idle; {when}raise trainer.batches_per_step",
-            workers - batches
+            "{idle} of {workers} workers will idle; {when}raise trainer.batches_per_step"
         );
     } else if rounds <= later {
         tracing::warn!(

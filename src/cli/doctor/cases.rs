@@ -20,24 +20,23 @@ pub fn slots() -> [SlotDesc; 9] {
     ]
 }
 
-/// A row of [`slots`], with empty runs, repeated ids, and one id in nearly every row.
+/// A row of [`slots`]. Rows have empty lists, repeated ids, and one id that nearly all share.
 pub fn row(rng: &mut fastrand::Rng) -> Row {
     let mut floats = |count: usize| (0..count).map(|_| 2.0 * rng.f32() - 1.0).collect::<Vec<_>>();
     let (x, image, run) = (floats(7), floats(70), floats(4));
     let (one, some) =
         (rng.u64(..IDS), (0..rng.usize(..5)).map(|_| rng.u64(..IDS)).collect::<Vec<_>>());
     let click = (one % 2 == 0) == (rng.f32() < 0.95);
-    let row = Row::new()
+    Row::new()
         .floats([f32::from(click)])
         .ids([rng.u64(..CLASSES as u64)])
         .floats(x)
-        .floats(image);
-    let row = row.floats(run.into_iter().take(rng.usize(..5))).ids([one]).ids(some).ids([
-        0,
-        0,
-        rng.u64(..IDS),
-    ]);
-    row.texts([format!("city {}", rng.u8(..9))])
+        .floats(image)
+        .floats(run.into_iter().take(rng.usize(..5)))
+        .ids([one])
+        .ids(some)
+        .ids([0, 0, rng.u64(..IDS)])
+        .texts([format!("city {}", rng.u8(..9))])
 }
 
 pub struct Case {
@@ -80,11 +79,8 @@ fn embedding<const N: usize>(name: &str, inputs: [&str; N], pool: &str) -> Layer
 /// The model of the short training run.
 pub fn learner() -> Case {
     let hidden = layer("y", "linear", ["vectors"]).with("units", 16).with("activation", "relu");
-    let case = case(
-        "training",
-        Some(TableDesc::new("table", 8)),
-        [embedding("vectors", ["one", "city"], "sum"), hidden],
-    );
+    let layers = [embedding("vectors", ["one", "city"], "sum"), hidden];
+    let case = case("training", Some(TableDesc::new("table", 8)), layers);
     Case { optimizer: OptimizerDesc::new(OptimizerType::Adagrad, 0.05), ..case }
 }
 
@@ -121,11 +117,8 @@ fn dense_ops() -> Vec<Case> {
                 .with("kernel", kernel)
                 .with("stride", stride)
                 .with("padding", padding);
-            case(
-                format!("conv2d of stride {stride} and padding {padding}"),
-                None,
-                [conv, layer("y", "max_pool2d", ["a"]).with("size", size).with("stride", step)],
-            )
+            let pool = layer("y", "max_pool2d", ["a"]).with("size", size).with("stride", step);
+            case(format!("conv2d of stride {stride} and padding {padding}"), None, [conv, pool])
         },
     );
     [case("elementwise ops", None, elementwise), losses].into_iter().chain(images).collect()
@@ -168,11 +161,8 @@ fn recommender_parts() -> Vec<Case> {
         .with_override("y", with_momentum)
         .frozen(["logit.b"]);
     controls.model.negative_sampling = Some(0.5);
-    let mut counted = case(
-        "a table that admits and decays",
-        Some(table.clicks("click").min_count(9).decay(0.5).shrink_every(2)),
-        layers,
-    );
+    let table = table.clicks("click").min_count(9).decay(0.5).shrink_every(2);
+    let mut counted = case("a table that admits and decays", Some(table), layers);
     counted.optimizer =
         OptimizerDesc::new(OptimizerType::RowwiseAdagrad, 0.05).initial_accumulator(0.1);
     vec![ops, controls, counted]
@@ -189,10 +179,8 @@ pub fn all() -> Vec<Case> {
             ("host", growing(dim).device("cpu")),
         ]
     };
-    for (pool, (kind, table)) in ["sum", "mean", "sqrt", "max", "first", "last"]
-        .into_iter()
-        .zip(tables(3).into_iter().cycle())
-    {
+    let poolings = ["sum", "mean", "sqrt", "max", "first", "last"];
+    for (pool, (kind, table)) in poolings.into_iter().zip(tables(3).into_iter().cycle()) {
         let layers = [
             embedding("a", ["some", "one", "three", "city"], pool).with("activation", "tanh"),
             embedding("b", ["some"], "none"),
@@ -222,14 +210,9 @@ pub fn all() -> Vec<Case> {
             .l1(1e-3)
             .l2(0.1)
             .beta(0.5);
-        cases.push(Case {
-            optimizer,
-            ..case(
-                format!("{rule:?} (lazy {lazy}) on a {kind} table"),
-                Some(table),
-                [embedding("y", ["one", "some"], "sum")],
-            )
-        });
+        let name = format!("{rule:?} (lazy {lazy}) on a {kind} table");
+        let layers = [embedding("y", ["one", "some"], "sum")];
+        cases.push(Case { optimizer, ..case(name, Some(table), layers) });
     }
     cases
 }

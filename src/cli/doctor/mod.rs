@@ -24,10 +24,8 @@ struct Findings {
 impl Findings {
     fn note(&mut self, subject: &str, finding: Result<String>) -> Result<()> {
         self.faults += usize::from(finding.is_err());
-        console::print(&format!(
-            "{subject:9} {}",
-            finding.unwrap_or_else(|error| format!("FAILED: {error}"))
-        ))
+        let text = finding.unwrap_or_else(|error| format!("FAILED: {error}"));
+        console::print(&format!("{subject:9} {text}"))
     }
 }
 
@@ -75,10 +73,8 @@ fn examine_gpus(findings: &mut Findings, gpus: Vec<String>, usable: bool) -> Res
             findings.note("", trials::compare_with_cpu(&device, 0))?;
             if ordinal > 0 {
                 let away = trials::compare_with_cpu(&format!("cuda:0,{ordinal}"), 1);
-                findings.note(
-                    "",
-                    away.map(|_| "and so it does with the parameters on GPU 0".to_owned()),
-                )?;
+                let passed = "and so it does with the parameters on GPU 0";
+                findings.note("", away.map(|_| passed.to_owned()))?;
             }
             findings.note("", trials::train(&device))?;
         }
@@ -87,10 +83,6 @@ fn examine_gpus(findings: &mut Findings, gpus: Vec<String>, usable: bool) -> Res
 }
 
 fn describe_cpu() -> String {
-    let cores = oxteam_base::cores();
-    format!(
-        "{}, {cores} core(s) available, kernels use {}",
-        std::env::consts::ARCH,
-        oxteam_engine::vector_instructions()
-    )
+    let (cores, vectors) = (oxteam_base::cores(), oxteam_engine::vector_instructions());
+    format!("{}, {cores} core(s) available, kernels use {vectors}", std::env::consts::ARCH)
 }

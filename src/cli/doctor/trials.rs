@@ -7,18 +7,17 @@ use oxteam::*;
 
 use super::cases::{self, Case};
 
-/// Six whole batches, of which the later ones replay a graph, and a short one.
+/// Six full batches, of which the later ones replay a CUDA graph, and a short one.
 const BATCH_SIZE: usize = 37;
 const ROWS: usize = 6 * BATCH_SIZE + 11;
 
 fn builder(
     case: &Case,
     options: TrainerOptions,
-    dataset: impl Fn(DatasetDesc) -> DatasetDesc,
+    dataset: DatasetDesc,
     rows: usize,
 ) -> TrainerBuilder {
-    let desc = TrainerDesc::new(dataset(DatasetDesc::new(cases::slots()))).trainer(options);
-    let mut rng = fastrand::Rng::with_seed(1);
+    let (desc, mut rng) = (TrainerDesc::new(dataset).trainer(options), fastrand::Rng::with_seed(1));
     MultiTrainer::builder(desc.model(case.model.clone()).optimizer(case.optimizer.clone()))
         .rows((0..rows).map(|_| cases::row(&mut rng)))
 }
@@ -45,22 +44,16 @@ fn outcome(case: &Case, device: &str, worker: usize) -> Result<Vec<(String, Vec<
         case.model.layers.iter().any(|layer| layer.inputs.iter().any(|input| input == name))
     };
     let layers = || case.model.layers.iter().map(|layer| layer.name.as_str());
-    let gradients: Vec<String> = ["x", "image", "run"]
-        .into_iter()
-        .chain(layers())
-        .filter(read)
-        .map(|name| format!("{name}@GRAD"))
-        .collect();
+    let values = ["x", "image", "run"].into_iter().chain(layers()).filter(read);
+    let gradients: Vec<String> = values.map(|name| format!("{name}@GRAD")).collect();
     let options = TrainerOptions::default().device(device).worker("alone").keep(&gradients);
+    let dataset = DatasetDesc::new(cases::slots()).batch_size(BATCH_SIZE).readers(worker + 1);
     let mut trainer =
-        builder(case, options, |dataset| dataset.batch_size(BATCH_SIZE).readers(worker + 1), ROWS)
-            .worker("alone", move || Alone(worker))
-            .build()?;
+        builder(case, options, dataset, ROWS).worker("alone", move || Alone(worker)).build()?;
     let metrics = trainer.train()?.train;
 
-    let statistics = metrics.loss.map(|loss| ("the loss", loss)).into_iter().chain(metrics.iter());
     let mut values: Vec<_> =
-        statistics.map(|(name, value)| (name.to_owned(), vec![value as f32])).collect();
+        metrics.with_loss().map(|(name, value)| (name.to_owned(), vec![value as f32])).collect();
     let scope = trainer.worker_scope(worker)?;
     for name in layers().chain(gradients.iter().map(String::as_str)).chain(scope.root().names()) {
         values.push((name.to_owned(), scope.get(name)?.floats().to_vec()));
@@ -86,10 +79,8 @@ pub fn compare_with_cpu(device: &str, worker: usize) -> Result<String> {
                 let shown = difference.map_or("another size".to_owned(), |(found, expected)| {
                     format!("{found} where the CPU has {expected}")
                 });
-                return Err(Error::new(
-                    ErrorKind::Device,
-                    format!("{}: `{name}` has {shown}", case.name),
-                ));
+                let problem = format!("{}: `{name}` has {shown}", case.name);
+                return Err(Error::new(ErrorKind::Device, problem));
             }
             compared += found.len();
         }
@@ -104,14 +95,8 @@ pub fn compare_with_cpu(device: &str, worker: usize) -> Result<String> {
 pub fn train(device: &str) -> Result<String> {
     const WORKERS: usize = 8;
     let options = TrainerOptions::default().device(device).tf32(true).epochs(2);
-    let report = builder(
-        &cases::learner(),
-        options,
-        |dataset| dataset.batch_size(64).readers(WORKERS),
-        8000,
-    )
-    .build()?
-    .train()?;
+    let dataset = DatasetDesc::new(cases::slots()).batch_size(64).readers(WORKERS);
+    let report = builder(&cases::learner(), options, dataset, 8000).build()?.train()?;
     let auc = report.train.get("auc").unwrap_or(f64::NAN);
     let summary =
         format!("{WORKERS} workers trained on {} rows, to an AUC of {auc:.3}", report.rows_used);
@@ -137,7 +122,8 @@ pub fn exchange(cluster: &Cluster, on_gpus: bool) -> Result<String> {
         // A launcher may show each rank only its own GPU.
         let gpus =
             on_gpus.then(oxteam_engine::probe_cuda).and_then(|cuda| cuda.gpus).transpose()?;
-        options = options.gpu(world.neighbours().0 % gpus.map_or(1, |gpus| gpus.len().max(1)));
+        options =
+            options.gpu(world.local_rank_and_size().0 % gpus.map_or(1, |gpus| gpus.len().max(1)));
         cluster.destroy_all();
     }
     Ok(format!("{size} ranks get the right sum over {}", routes.join(" and ")))

@@ -1,7 +1,7 @@
 //! The `[dataset]` section that `init` prints.
 
 use oxteam::{OnBadRow, SlotDesc, Spelling, TextColumn, Width};
-use oxteam_dataset::Survey;
+use oxteam_dataset::InferredDataset;
 
 use super::{list, quoted};
 
@@ -9,12 +9,12 @@ use super::{list, quoted};
 const IN_MEMORY_BYTES: f64 = 500e6;
 const INTERLEAVED_FILES: usize = 4;
 
-pub(super) fn section(survey: &Survey, files: &[String], batch_size: usize) -> String {
-    let desc = &survey.desc;
+pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: usize) -> String {
+    let desc = &inferred.desc;
     let format =
         toml::Value::try_from(desc.format).map(|format| format.to_string()).unwrap_or_default();
     let has_cells = ["\"csv\"", "\"tsv\""].contains(&format.as_str());
-    let fits_in_memory = survey.estimate.is_some_and(|(_, bytes)| bytes < IN_MEMORY_BYTES);
+    let fits_in_memory = inferred.estimate.is_some_and(|(_, bytes)| bytes < IN_MEMORY_BYTES);
     let when = |holds: bool, line: &str| holds.then(|| line.to_owned());
     let keys = [
         Some(format!("files = {}", list(files))),
@@ -42,7 +42,7 @@ pub(super) fn section(survey: &Survey, files: &[String], batch_size: usize) -> S
             "in_memory = true  # so that all rows are shuffled; turn it off for large data",
         ),
         when(
-            survey.slow_files >= INTERLEAVED_FILES,
+            inferred.slow_files >= INTERLEAVED_FILES,
             &format!(
                 "interleave = {INTERLEAVED_FILES}  # files that are unpacked or fetched at once"
             ),
@@ -53,12 +53,8 @@ pub(super) fn section(survey: &Survey, files: &[String], batch_size: usize) -> S
         ),
     ];
     let keys: String = keys.into_iter().flatten().map(|key| key + "\n").collect();
-    let slots: String = desc
-        .slots
-        .iter()
-        .zip(&survey.notes)
-        .map(|(slot, note)| format!("  {},  # {note}\n", inline(slot)))
-        .collect();
+    let line = |(slot, note)| format!("  {},  # {note}\n", inline(slot));
+    let slots: String = desc.slots.iter().zip(&inferred.notes).map(line).collect();
     format!("[dataset]\n{keys}slots = [\n{slots}]\n")
 }
 
@@ -72,9 +68,7 @@ fn inline(slot: &SlotDesc) -> String {
         ("column", slot.column.as_deref().map(quoted)),
         (
             "width",
-            slot.width.and_then(|width| {
-                if let Width::Fixed(count) = width { Some(count.to_string()) } else { None }
-            }),
+            if let Some(Width::Fixed(count)) = slot.width { Some(count.to_string()) } else { None },
         ),
         ("separator", slot.separator.map(|separator| quoted(&separator.to_string()))),
         ("weighted", slot.weighted.map(|weighted| weighted.to_string())),

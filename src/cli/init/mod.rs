@@ -6,11 +6,10 @@ mod model;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use indicatif::ProgressBar;
 use oxteam::{Error, Result, StorageDesc, TrainerDesc};
 use oxteam_base::Cancel;
 use oxteam_base::stream::{STDIN, scheme_of};
-use oxteam_dataset::{ColumnType, Hints, Survey};
+use oxteam_dataset::{ColumnType, Hints, InferredDataset};
 
 use crate::console;
 
@@ -58,14 +57,15 @@ fn column_type(text: &str) -> Result<(String, ColumnType), String> {
 }
 
 pub fn run(args: InitArgs) -> Result<()> {
-    console::init_logging(&ProgressBar::hidden(), false, None);
+    console::init_logging();
     let InitArgs { files, label, positive, types, model: preset, decimal_comma, set } = args;
     let preset = preset.or_else(|| (label.len() > 1).then(|| "mmoe".to_owned()));
-    if let Some(other) = set
-        .iter()
-        .filter(|key| preset.is_none() || !key.starts_with("model.settings."))
-        .find(|key| !key.starts_with("storage.") && !key.starts_with("dataset.pipe_command="))
-    {
+    let is_allowed = |key: &str| {
+        key.starts_with("storage.")
+            || key.starts_with("dataset.pipe_command=")
+            || (preset.is_some() && key.starts_with("model.settings."))
+    };
+    if let Some(other) = set.iter().find(|key| !is_allowed(key)) {
         return Err(Error::config(format!(
             "--set {other}: init takes only dataset.pipe_command, keys of [storage] and, with --model, of [model.settings]"
         )));
@@ -81,18 +81,16 @@ pub fn run(args: InitArgs) -> Result<()> {
         types,
         alike: settings.history.iter().chain(&settings.target).cloned().collect(),
     };
-    let survey = Survey::take(&files, &hints, &storage, &Cancel::default())?;
+    let inferred = InferredDataset::from_files(&files, &hints, &storage, &Cancel::default())?;
     let storage = Some(storage).filter(|storage| *storage != StorageDesc::default());
     let storage = toml::to_string(&BTreeMap::from([("storage", storage)])).map_err(Error::other)?;
-    let files: Vec<String> = files.iter().map(|file| from_anywhere(file)).collect::<Result<_>>()?;
-    let rows = survey.estimate.map_or(survey.sampled as f64, |(rows, _)| rows);
+    let files: Vec<String> = files.iter().map(|file| absolute_path(file)).collect::<Result<_>>()?;
+    let rows = inferred.estimate.map_or(inferred.sampled as f64, |(rows, _)| rows);
     let schedule = model::Schedule::new(rows);
-    let holdout = if rows < 1e5 {
-        0.2
-    } else if rows < 1e7 {
-        0.1
-    } else {
-        0.01
+    let holdout = match rows {
+        ..1e5 => 0.2,
+        ..1e7 => 0.1,
+        _ => 0.01,
     };
     let config = format!(
         "\
@@ -109,12 +107,12 @@ holdout = {holdout}  # this share of the rows is scored, and never trained on; w
 
 {model}
 {storage}",
-        sampled = survey.sampled,
+        sampled = inferred.sampled,
         epochs = schedule.epochs,
-        dataset = dataset::section(&survey, &files, schedule.batch_size),
+        dataset = dataset::section(&inferred, &files, schedule.batch_size),
         model = match &preset {
-            Some(preset) => model::preset(&survey, preset, settings)?,
-            None => model::sections(&survey, &schedule),
+            Some(preset) => model::preset(&inferred, preset, settings)?,
+            None => model::sections(&inferred, &schedule),
         },
     );
     TrainerDesc::from_toml(&config)
@@ -124,8 +122,8 @@ holdout = {holdout}  # this share of the rows is scored, and never trained on; w
     console::print(config.trim_end())
 }
 
-/// The config may be saved in any folder.
-fn from_anywhere(file: &Path) -> Result<String> {
+/// An absolute path, since the config may be saved in any folder.
+fn absolute_path(file: &Path) -> Result<String> {
     let stays = file == Path::new(STDIN) || scheme_of(file).is_some();
     let path = if stays { file.to_owned() } else { std::path::absolute(file)? };
     let not_text =
@@ -145,8 +143,6 @@ fn quoted(text: &str) -> String {
 }
 
 fn list(texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    format!(
-        "[{}]",
-        texts.into_iter().map(|text| quoted(text.as_ref())).collect::<Vec<_>>().join(", ")
-    )
+    let items: Vec<String> = texts.into_iter().map(|text| quoted(text.as_ref())).collect();
+    format!("[{}]", items.join(", "))
 }

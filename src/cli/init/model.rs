@@ -3,7 +3,7 @@
 
 use oxteam::{Error, PresetSettings, PresetTask, Result, SlotType};
 use oxteam_base::names;
-use oxteam_dataset::{Survey, Task};
+use oxteam_dataset::{InferredDataset, Task};
 
 use super::{list, quoted};
 
@@ -22,19 +22,15 @@ impl Schedule {
 
 /// Layers as lines of TOML, under names that no slot has.
 struct Layers<'a> {
-    survey: &'a Survey,
+    inferred: &'a InferredDataset,
     lines: String,
 }
 
 impl Layers<'_> {
     fn free_name(&self, wanted: &str) -> String {
-        let taken = |name: &str| {
-            self.survey
-                .desc
-                .slots
-                .iter()
-                .any(|slot| slot.name == name || slot.name.starts_with(&format!("{name}.")))
-        };
+        let slots = || self.inferred.desc.slots.iter().map(|slot| &slot.name);
+        let taken =
+            |name: &str| slots().any(|it| it == name || it.starts_with(&format!("{name}.")));
         let mut name = wanted.to_owned();
         while taken(&name) {
             name.push('_');
@@ -44,23 +40,22 @@ impl Layers<'_> {
 
     fn add(&mut self, wanted: &str, op: &str, inputs: &[String], keys: &str) -> String {
         let name = self.free_name(wanted);
-        self.lines += &format!(
-            "  {{ name = \"{name}\", op = \"{op}\", inputs = {}{keys} }},\n",
-            list(inputs)
-        );
+        let inputs = list(inputs);
+        self.lines +=
+            &format!("  {{ name = \"{name}\", op = \"{op}\", inputs = {inputs}{keys} }},\n");
         name
     }
 }
 
-/// A known model, with the user's settings and those that the label needs.
+/// The `[model]` section for a preset, with the user's settings and those that the labels need.
 pub(super) fn preset(
-    survey: &Survey,
+    inferred: &InferredDataset,
     preset: &str,
     mut settings: PresetSettings,
 ) -> Result<String> {
-    let name = |(place, _): &(usize, Task)| survey.desc.slots[*place].name.clone();
+    let name = |(place, _): &(usize, Task)| inferred.desc.slots[*place].name.clone();
     // Labels that the settings list keep their order, which `tasks` and `loss_weights` follow.
-    let mut labels = survey.labels.clone();
+    let mut labels = inferred.labels.clone();
     labels.sort_by_key(|label| {
         settings.labels.iter().position(|given| *given == name(label)).unwrap_or(usize::MAX)
     });
@@ -74,7 +69,8 @@ pub(super) fn preset(
                     PresetTask::Multiclass
                 }
                 Task::Regression { mean, spread } => {
-                    // As they print, without the digits that widening would add.
+                    // Going through text avoids the stray digits that a cast from f32 to f64 would
+                    // add.
                     let [mean, spread] = [mean, spread].map(|value| value.to_string().parse().ok());
                     settings.mean = settings.mean.or(mean);
                     settings.deviation = settings.deviation.or(spread);
@@ -99,13 +95,11 @@ preset = \"{preset}\"
     ))
 }
 
-pub(super) fn sections(survey: &Survey, schedule: &Schedule) -> String {
-    let (slots, (label, task)) = (&survey.desc.slots, survey.labels[0]);
+pub(super) fn sections(inferred: &InferredDataset, schedule: &Schedule) -> String {
+    let (slots, (label, task)) = (&inferred.desc.slots, inferred.labels[0]);
     let features = |kinds: &[SlotType]| {
-        let chosen = slots
-            .iter()
-            .enumerate()
-            .filter(|(index, slot)| *index != label && kinds.contains(&slot.kind));
+        let others = slots.iter().enumerate().filter(|(index, _)| *index != label);
+        let chosen = others.filter(|(_, slot)| kinds.contains(&slot.kind));
         names::as_ranges(&chosen.map(|(_, slot)| slot.name.clone()).collect::<Vec<_>>())
     };
     let (sparse, dense) =
@@ -113,15 +107,13 @@ pub(super) fn sections(survey: &Survey, schedule: &Schedule) -> String {
     let label = slots[label].name.clone();
     let outputs = if let Task::Classes(classes) = task { classes } else { 1 };
 
-    let mut layers = Layers { survey, lines: String::new() };
+    let mut layers = Layers { inferred, lines: String::new() };
     let (weights, vectors) = (layers.free_name("weights"), layers.free_name("vectors"));
     let (mut tables, mut inputs, mut parts) = (Vec::new(), dense, Vec::new());
     if !sparse.is_empty() {
         tables.push(format!("{{ name = \"{vectors}\", dim = 8 }}"));
-        inputs.insert(
-            0,
-            layers.add("embedded", "embedding", &sparse, &format!(", table = \"{vectors}\"")),
-        );
+        let table = format!(", table = \"{vectors}\"");
+        inputs.insert(0, layers.add("embedded", "embedding", &sparse, &table));
     }
     if !sparse.is_empty() && outputs == 1 {
         tables.push(format!("{{ name = \"{weights}\", dim = 1, init_range = 0.0 }}"));
@@ -146,21 +138,16 @@ pub(super) fn sections(survey: &Survey, schedule: &Schedule) -> String {
             None,
         ),
     };
-    let judged = if metric.is_some() { sum[0].clone() } else { pred.clone() };
-    let loss = layers.add("loss", loss_op, &[judged, label.clone()], "");
-    let metrics = metric.map(|op| {
-        format!(
-            "metrics = [{{ name = \"{op}\", op = \"{op}\", inputs = {} }}]\n",
-            list([&pred, &label])
-        )
-    });
-    let tables = match tables.is_empty() {
-        true => String::new(),
-        false => format!(
-            "# Without `rows`, a table grows a row for each id that it meets.\ntables = [{}]\n",
-            tables.join(", ")
-        ),
-    };
+    let loss_input = if metric.is_some() { sum[0].clone() } else { pred.clone() };
+    let loss = layers.add("loss", loss_op, &[loss_input, label.clone()], "");
+    let inputs = list([&pred, &label]);
+    let metrics = metric
+        .map(|op| format!("metrics = [{{ name = \"{op}\", op = \"{op}\", inputs = {inputs} }}]\n"));
+    let mut tables = tables.join(", ");
+    if !tables.is_empty() {
+        let note = "# Without `rows`, a table grows a row for each id that it meets.";
+        tables = format!("{note}\ntables = [{tables}]\n");
+    }
 
     // A mean over the batch shrinks each row's gradient by its size, and a squared error grows it.
     let gradient =

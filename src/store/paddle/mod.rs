@@ -16,7 +16,7 @@ use super::format::{keys_name, values_name};
 use super::tensor_file::{FLOATS, StoredTensor, TensorFile};
 
 const LEARNING_RATE: &str = "learning_rate_0";
-/// For each optimizer that both have: our arrays of state, and Paddle's endings for them.
+/// For each optimizer that both systems have: our state arrays, each with Paddle's suffix for it.
 const STATES: [&[(&str, &str)]; 4] = [
     &[],
     &[("velocity", "_velocity_0")],
@@ -25,10 +25,10 @@ const STATES: [&[(&str, &str)]; 4] = [
 ];
 /// With Adam each parameter also has its betas to the power of the next step.
 const POWERS: [&str; 2] = ["_beta1_pow_acc_0", "_beta2_pow_acc_0"];
-/// Starts the name of a record whose file does not say it.
+/// The first character of the made-up name of a record whose real name is unknown.
 const UNNAMED: char = '#';
 
-/// `None` if the file, or every file of the folder, is of another kind.
+/// Lists the tensors of a file or folder, or returns `None` if it has none of PaddlePaddle's files.
 pub(super) fn open(path: &Path) -> Result<Option<TensorFile>> {
     let mut files = vec![path.to_owned()];
     if path.is_dir() {
@@ -47,11 +47,8 @@ pub(super) fn open(path: &Path) -> Result<Option<TensorFile>> {
             && !is_variable
             && let Some(other) = combined.replace(file)
         {
-            return Err(Error::config(format!(
-                "{} and {} both hold a model; name one of them",
-                other.display(),
-                file.display()
-            )));
+            let (a, b) = (other.display(), file.display());
+            return Err(Error::config(format!("{a} and {b} both hold a model; name one of them")));
         }
         let listed = || program::names_beside(file).find(|names| names.len() == records.len());
         let names = match records.len() {
@@ -93,8 +90,9 @@ enum Variable<'a> {
     LearningRate,
 }
 
-/// What `save_persistables` writes with this state, or without any `save_inference_model`, by name.
-/// A growing table, which Paddle's programs lack, is its keys and its values.
+/// The variables that Paddle would save, by name: with a `state` those of `save_persistables`, and
+/// otherwise those of `save_inference_model`. `numbered` gives them Paddle's default suffixes, as
+/// in `fc.w_0`. Paddle has no growing tables, so those are saved as keys and values.
 fn variables<'a>(
     root: &'a RootScope,
     state: Option<&[(&str, &str)]>,
@@ -113,18 +111,21 @@ fn variables<'a>(
             _ if numbered => format!("{param}_0"),
             _ => param.to_owned(),
         };
-        for (array, ending) in
-            [""].into_iter().chain(endings.iter().map(|(_, ending)| *ending)).enumerate()
-        {
+        all.insert(name.clone(), Variable::Array { param, array: 0 });
+        for (array, (_, ending)) in (1..).zip(endings) {
             all.insert(format!("{name}{ending}"), Variable::Array { param, array });
         }
-        let powers = POWERS.iter().enumerate().filter(|_| endings.len() == 2);
-        all.extend(powers.map(|(beta, ending)| (format!("{name}{ending}"), Variable::Power(beta))));
+        // Only Adam has two arrays.
+        if endings.len() == 2 {
+            for (beta, ending) in POWERS.iter().enumerate() {
+                all.insert(format!("{name}{ending}"), Variable::Power(beta));
+            }
+        }
     }
     Ok(all)
 }
 
-/// Whether all layers and tables are named as Paddle names those that its user does not.
+/// Whether all layers and tables have names like Paddle's default ones, such as `fc_0`.
 fn has_default_names(root: &RootScope) -> bool {
     root.names().all(|param| {
         let layer = param.strip_suffix(".w").or(param.strip_suffix(".b")).unwrap_or(param);
@@ -139,7 +140,7 @@ fn betas(optimizer: Option<&OptimizerDesc>) -> [f32; 2] {
     [given[0].unwrap_or(0.9) as f32, given[1].unwrap_or(0.999) as f32]
 }
 
-/// Paddle's variables under the names of a model's own checkpoints.
+/// Paddle's variables, under the names that our own checkpoints would give them.
 pub(super) struct Renamed {
     pub tensors: TensorFile,
     pub state: Vec<String>,
@@ -159,51 +160,43 @@ impl Renamed {
         };
         let state = STATES.into_iter().find(has_state).unwrap_or_default();
         let (mut by_name, mut updates) = (BTreeMap::new(), (!state.is_empty()).then_some(0));
-        for (name, variable) in variables(root, Some(state), false)?.into_iter().chain(variables(
-            root,
-            Some(state),
-            true,
-        )?) {
+        let (ours, paddles) =
+            (variables(root, Some(state), false)?, variables(root, Some(state), true)?);
+        for (name, variable) in ours.into_iter().chain(paddles) {
             let Some(stored) = left.remove(&name) else { continue };
             match variable {
                 Variable::Array { param, array } => {
                     let grows = matches!(root.kind(param)?, ParamKind::GrowingTable { .. });
-                    let weights = if grows { values_name(param) } else { param.to_owned() };
-                    by_name.insert(
-                        array.checked_sub(1).map_or(weights.clone(), |array| {
-                            format!("{weights}@{}", state[array].0)
-                        }),
-                        stored,
-                    );
+                    let mut name = if grows { values_name(param) } else { param.to_owned() };
+                    if array > 0 {
+                        name = format!("{name}@{}", state[array - 1].0);
+                    }
+                    by_name.insert(name, stored);
                 }
                 Variable::Keys(_) => _ = by_name.insert(name, stored),
-                // The slower beta tells the step, until it has died away and no step differs.
+                // The power of beta2 gives the step, until it underflows and the step no longer
+                // matters.
                 Variable::Power(1) if FLOATS.contains(&stored.dtype) && stored.shape == [1] => {
                     let power = f64::from(stored.read_all::<f32>()?[0].max(f32::MIN_POSITIVE));
-                    updates = Some(
-                        (power.ln() / f64::from(betas(optimizer)[1]).ln() - 1.0).round().min(1e12)
-                            as u64,
-                    );
+                    let next_step = power.ln() / f64::from(betas(optimizer)[1]).ln();
+                    updates = Some((next_step - 1.0).round().min(1e12) as u64);
                 }
                 Variable::Power(_) | Variable::LearningRate => {}
             }
         }
-        let is_state = |name: &str| {
-            state
-                .iter()
-                .map(|(_, ending)| ending)
-                .chain(&POWERS)
-                .any(|ending| name.ends_with(ending))
-        };
-        left.into_iter()
-            .filter(|(name, _)| !is_state(name))
-            .for_each(|(name, stored)| _ = by_name.entry(name).or_insert(stored));
+        let state_endings = || state.iter().map(|(_, ending)| ending).chain(&POWERS);
+        for (name, stored) in left {
+            if !state_endings().any(|ending| name.ends_with(ending)) {
+                by_name.entry(name).or_insert(stored);
+            }
+        }
         let state = state.iter().map(|(name, _)| (*name).to_owned()).collect();
         Ok(Self { tensors: TensorFile { path: found.path.clone(), by_name }, state, updates })
     }
 }
 
-/// A combined file without its program has no names, so they are those of the one save that fits its shapes.
+/// Without its program, a combined file has no names. They are then taken from the one kind of save
+/// of this model that has the same shapes in the same order.
 fn name_records(found: &TensorFile, root: &RootScope) -> Result<BTreeMap<String, StoredTensor>> {
     if !found.by_name.keys().all(|name| name.starts_with(UNNAMED)) {
         return Ok(found.by_name.clone());
@@ -271,52 +264,50 @@ pub(super) fn write(
             &[]
         })
     });
-    let whole = |out: &mut dyn Write, shape: &[usize], values: &[f32]| {
-        Ok(out.write_all(
-            &[&record::header(Dtype::F32, shape), bytemuck::cast_slice(values)].concat(),
-        )?)
-    };
     for (name, variable) in variables(root, state, has_default_names(root))? {
-        put(&name, &|out| match variable {
-            Variable::LearningRate => whole(
-                out,
-                &[],
-                &[optimizer.map_or(0.0, |optimizer| optimizer.learning_rate as f32)],
-            ),
-            // Paddle multiplies on every step, which rounds otherwise than a power. In the end it stands still.
-            Variable::Power(beta) => {
-                let beta = betas(optimizer)[beta];
-                let powers = std::iter::successors(Some(beta), |power| {
-                    Some(power * beta).filter(|next| next != power)
-                });
-                whole(
-                    out,
-                    &[1],
-                    &[powers
-                        .take((root.updates() as usize).saturating_add(1))
-                        .last()
-                        .unwrap_or(beta)],
-                )
-            }
-            Variable::Keys(table) => {
-                let ids = root.ids(table)?;
-                out.write_all(&record::header(Dtype::I64, &[ids.len()]))?;
-                Ok(out.write_all(bytemuck::cast_slice(&ids))?)
-            }
-            Variable::Array { param, array } => match root.kind(param)? {
-                ParamKind::Dense(shape) => whole(out, &shape, &root.array(param, array)?),
-                ParamKind::FixedTable { dim, .. } | ParamKind::GrowingTable { dim } => {
-                    let ids = root.ids(param)?;
-                    out.write_all(&record::header(Dtype::F32, &[ids.len(), dim]))?;
-                    ids.chunks(CHUNK_FLOATS.div_ceil(dim)).try_for_each(|ids| {
-                        let mut floats = vec![0.0; (array + 1) * ids.len() * dim];
-                        let mut arrays: Vec<_> = floats.chunks_mut(ids.len() * dim).collect();
-                        root.read_rows(param, ids, &mut arrays)?;
-                        Ok(out.write_all(bytemuck::cast_slice(arrays[array]))?)
-                    })
-                }
-            },
-        })?;
+        put(&name, &|out| write_variable(out, &variable, root, optimizer))?;
     }
     Ok(())
+}
+
+fn write_variable(
+    out: &mut dyn Write,
+    variable: &Variable<'_>,
+    root: &RootScope,
+    optimizer: Option<&OptimizerDesc>,
+) -> Result<()> {
+    let (shape, values) = match *variable {
+        Variable::LearningRate => {
+            (vec![], vec![optimizer.map_or(0.0, |it| it.learning_rate as f32)])
+        }
+        // Paddle multiplies on every step, which rounds differently from `powi`. The product stops
+        // changing once it underflows.
+        Variable::Power(beta) => {
+            let beta = betas(optimizer)[beta];
+            let next = |power: &f32| Some(power * beta).filter(|next| next != power);
+            let powers = std::iter::successors(Some(beta), next);
+            let steps = (root.updates() as usize).saturating_add(1);
+            (vec![1], vec![powers.take(steps).last().unwrap_or(beta)])
+        }
+        Variable::Keys(table) => {
+            let ids = root.ids(table)?;
+            out.write_all(&record::header(Dtype::I64, &[ids.len()]))?;
+            return Ok(out.write_all(bytemuck::cast_slice(&ids))?);
+        }
+        Variable::Array { param, array } => match root.kind(param)? {
+            ParamKind::Dense(shape) => (shape, root.array(param, array)?),
+            ParamKind::FixedTable { dim, .. } | ParamKind::GrowingTable { dim } => {
+                let ids = root.ids(param)?;
+                out.write_all(&record::header(Dtype::F32, &[ids.len(), dim]))?;
+                return ids.chunks(CHUNK_FLOATS.div_ceil(dim)).try_for_each(|ids| {
+                    let mut floats = vec![0.0; (array + 1) * ids.len() * dim];
+                    let mut arrays: Vec<_> = floats.chunks_mut(ids.len() * dim).collect();
+                    root.read_rows(param, ids, &mut arrays)?;
+                    Ok(out.write_all(bytemuck::cast_slice(arrays[array]))?)
+                });
+            }
+        },
+    };
+    out.write_all(&record::header(Dtype::F32, &shape))?;
+    Ok(out.write_all(bytemuck::cast_slice(&values))?)
 }

@@ -34,7 +34,7 @@ struct TensorDesc {
     dims: Vec<i64>,
 }
 
-/// All that comes before the elements.
+/// The bytes of a record that come before its elements.
 pub(super) fn header(dtype: Dtype, shape: &[usize]) -> Vec<u8> {
     let data_type = TYPES.iter().find(|(_, known)| *known == dtype).map_or(0, |(code, _)| *code);
     let desc = TensorDesc { data_type, dims: shape.iter().map(|size| *size as i64).collect() }
@@ -42,7 +42,7 @@ pub(super) fn header(dtype: Dtype, shape: &[usize]) -> Vec<u8> {
     [&[0; 16][..], &(desc.len() as u32).to_le_bytes(), &desc].concat()
 }
 
-/// The file's records, or none if it does not start as one does.
+/// The file's records, or none if it does not start like a record.
 pub(super) fn read_all(path: &Path) -> Result<Vec<StoredTensor>> {
     let (mut file, shared): (_, Arc<Path>) = (BufReader::new(File::open(path)?), path.into());
     let (length, mut records) = (file.get_ref().metadata()?.len(), Vec::new());
@@ -69,13 +69,11 @@ fn read_header(file: &mut BufReader<File>, length: u64) -> Result<(Dtype, Vec<us
     require(number::<4>(file)? == 0, "a tensor has an unknown version")?;
     let (size, mut bytes) = (number::<4>(file)?, Vec::new());
     file.take(size.min(1 << 12)).read_to_end(&mut bytes)?;
-    let desc = TensorDesc::decode(&bytes[..]).ok().filter(|_| bytes.len() as u64 == size);
-    let desc = desc.ok_or_else(|| damaged("a tensor's description cannot be read"))?;
-    let dtype = TYPES
-        .iter()
-        .find(|(code, _)| *code == desc.data_type)
-        .ok_or_else(|| damaged("a tensor has an unknown type"))?
-        .1;
+    let unreadable = "a tensor's description cannot be read";
+    require(bytes.len() as u64 == size, unreadable)?;
+    let desc = TensorDesc::decode(&bytes[..]).map_err(|_| damaged(unreadable))?;
+    let known = TYPES.into_iter().find(|(code, _)| *code == desc.data_type);
+    let (_, dtype) = known.ok_or_else(|| damaged("a tensor has an unknown type"))?;
     let size = desc.dims.iter().try_fold(dtype.bitsize() as u64 / 8, |size, dim| {
         size.checked_mul((*dim).try_into().ok()?)
     });

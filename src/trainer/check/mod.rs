@@ -7,7 +7,7 @@ use std::fmt;
 
 use oxteam_base::config::require;
 use oxteam_base::{Cancel, Error, Result};
-use oxteam_dataset::{OnBadRow, Shuffle};
+use oxteam_dataset::{Dataset, OnBadRow, Shuffle};
 use oxteam_dump::{Destination, Dump};
 
 use self::page::render_check;
@@ -55,18 +55,19 @@ pub(super) fn check_run(
     }
     datasets.keep_no_rejects();
 
-    let main = DataScan::run(&mut datasets.main, cancel)?;
-    check_bad_rows(desc, &main)?;
-    let in_eval = |error: Error| error.context("in the evaluation's rows");
-    let eval =
-        datasets.eval(mode).map(|eval| DataScan::run(eval, cancel)).transpose().map_err(in_eval)?;
-    eval.iter().try_for_each(|eval| check_bad_rows(desc, eval)).map_err(in_eval)?;
+    let scan = |dataset: &mut Dataset| {
+        let scan = DataScan::run(dataset, cancel)?;
+        check_bad_rows(desc, &scan).map(|()| scan)
+    };
+    let main = scan(&mut datasets.main)?;
+    let eval = datasets.eval(mode).map(scan).transpose();
+    let eval = eval.map_err(|error| error.context("in the evaluation's rows"))?;
     let schema = datasets.main.schema();
     let memory = MemoryEstimate::new(desc, &parts.stages, schema.readers());
     Ok(CheckReport(render_check(&memory, schema.slots(), &plans, &main, eval.as_ref())))
 }
 
-/// Fails if a run would.
+/// Fails if a run would fail on the bad rows that the scan has found.
 fn check_bad_rows(desc: &TrainerDesc, scan: &DataScan) -> Result<()> {
     let (read, skipped) = (scan.tally.read, scan.tally.skipped());
     let advice = match desc.dataset.on_bad_row {
@@ -76,13 +77,9 @@ fn check_bad_rows(desc: &TrainerDesc, scan: &DataScan) -> Result<()> {
         }
         _ => return Ok(()),
     };
-    let reasons = scan
-        .tally
-        .skipped_by_reason
-        .iter()
-        .map(|(reason, count)| format!("\n{count:>10}  {reason}"));
-    Err(Error::data(format!(
-        "{skipped} of {read} rows are bad; {advice}{}",
-        reasons.collect::<String>()
-    )))
+    let mut message = format!("{skipped} of {read} rows are bad; {advice}");
+    for (reason, count) in &scan.tally.skipped_by_reason {
+        message += &format!("\n{count:>10}  {reason}");
+    }
+    Err(Error::data(message))
 }

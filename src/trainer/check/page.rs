@@ -9,7 +9,7 @@ use oxteam_engine::{LayerDesc, ParamKind, Plan, ValueId};
 use super::scan::{DataScan, HyperLogLog, SlotTotals};
 use crate::trainer::memory::{MemoryEstimate, memory_limit, show_bytes};
 
-/// A dump's channel and the binary itself.
+/// An allowance for a dump's channel and for the binary itself.
 const OVERHEAD_BYTES: f64 = 20e6;
 
 type Table = Vec<Vec<String>>;
@@ -22,11 +22,10 @@ pub(super) fn render_check(
     eval: Option<&DataScan>,
 ) -> String {
     let (page, training) = (Page { model, slots, main }, plans[0].is_training());
-    let data = [("dataset", Some(main)), ("eval", eval)]
-        .into_iter()
-        .flat_map(|(name, scan)| scan.map(|it| data_rows(name, it)));
+    let mut data = data_rows("dataset", main);
+    data.extend(eval.into_iter().flat_map(|eval| data_rows("eval", eval)));
     let sections = [
-        ("Data", data.flatten().collect()),
+        ("Data", data),
         ("Slots", page.slots()),
         ("Layers", page.layers()),
         ("Parameters", page.parameters()),
@@ -35,28 +34,22 @@ pub(super) fn render_check(
         ("Memory, estimated", page.memory(eval)),
     ];
     let shown = sections.iter().filter(|(_, table)| !table.is_empty());
-    let verdict = if training { "train" } else { "infer (there is no [optimizer] to train with)" };
-    shown.map(|(title, table)| format!("{title}\n{}\n", align(table))).collect::<String>()
-        + "Ready to "
-        + verdict
-        + "."
+    let tables: String =
+        shown.map(|(title, table)| format!("{title}\n{}\n", align(table))).collect();
+    let command = if training { "train" } else { "infer (there is no [optimizer] to train with)" };
+    format!("{tables}Ready to {command}.")
 }
 
-fn data_rows(name: &str, scan: &DataScan) -> Table {
-    let (tally, size) =
-        (&scan.tally, scan.stored_bytes.map(|bytes| format!(", {}", show_bytes(bytes as f64))));
+fn data_rows(name: &str, DataScan { files, stored_bytes, tally, .. }: &DataScan) -> Table {
+    let size =
+        stored_bytes.map_or(String::new(), |bytes| format!(", {}", show_bytes(bytes as f64)));
     let counts =
         format!("{} rows read, {} used, {} skipped", tally.read, tally.used, tally.skipped());
-    let first = vec![
-        name.to_owned(),
-        format!("{} file(s){}", scan.files, size.unwrap_or_default()),
-        counts,
-    ];
-    let reasons = tally
-        .skipped_by_reason
-        .iter()
-        .map(|(reason, count)| vec![String::new(), String::new(), format!("{count}: {reason}")]);
-    [first].into_iter().chain(reasons).collect()
+    let mut table = vec![vec![name.to_owned(), format!("{files} file(s){size}"), counts]];
+    for (reason, count) in &tally.skipped_by_reason {
+        table.push(vec![String::new(), String::new(), format!("{count}: {reason}")]);
+    }
+    table
 }
 
 struct Page<'a> {
@@ -69,41 +62,24 @@ impl Page<'_> {
     fn slots(&self) -> Table {
         let rows = self.main.totals.rows as f64;
         let row = |(slot, totals): (&Slot, &SlotTotals)| {
-            let shape = match slot.value_type.is_variable_length() {
-                false => format!("{:?}", slot.value_type.shape()),
-                true if totals.most_in_a_row <= 1 && totals.empty_rows == 0 => {
-                    "1 in each row".to_owned()
-                }
-                true => format!(
-                    "{:.2} a row, at most {}, none in {:.1}%",
-                    totals.values as f64 / rows,
-                    totals.most_in_a_row,
-                    100.0 * totals.empty_rows as f64 / rows
-                ),
+            let SlotTotals { values, empty_rows, most_in_a_row: most, greatest_id, .. } = *totals;
+            let shape = if !slot.value_type.is_variable_length() {
+                format!("{:?}", slot.value_type.shape())
+            } else if most <= 1 && empty_rows == 0 {
+                "1 in each row".to_owned()
+            } else {
+                let (mean, empty) = (values as f64 / rows, 100.0 * empty_rows as f64 / rows);
+                format!("{mean:.2} a row, at most {most}, none in {empty:.1}%")
             };
-            let (least, greatest, sum) = totals.floats;
-            let (kind, values) = match slot.value_type.dtype() {
-                Dtype::F32 => (
-                    "floats",
-                    format!(
-                        "from {least:?} to {greatest:?}, mean {:.4}",
-                        sum / totals.values as f64
-                    ),
-                ),
-                _ if slot.hashed => {
-                    ("categories", format!("about {} different", totals.ids.count()))
-                }
-                _ => (
-                    "ids",
-                    format!("about {} different, up to {}", totals.ids.count(), totals.greatest_id),
-                ),
+            let (least, greatest, sum) = totals.floats.unwrap_or_default();
+            let (mean, distinct) = (sum / values as f64, totals.ids.count());
+            let (kind, range) = match slot.value_type.dtype() {
+                Dtype::F32 => ("floats", format!("from {least:?} to {greatest:?}, mean {mean:.4}")),
+                _ if slot.hashed => ("categories", format!("about {distinct} different")),
+                _ => ("ids", format!("about {distinct} different, up to {greatest_id}")),
             };
-            vec![
-                slot.name.clone(),
-                kind.to_owned(),
-                shape,
-                if totals.values > 0 { values } else { "no values".to_owned() },
-            ]
+            let range = if values > 0 { range } else { "no values".to_owned() };
+            vec![slot.name.clone(), kind.to_owned(), shape, range]
         };
         self.slots.iter().zip(&self.main.totals.slots).map(row).collect()
     }
@@ -120,37 +96,26 @@ impl Page<'_> {
     }
 
     fn parameters(&self) -> Table {
+        let (model, program) = (self.model, self.model.program);
         let row = |(id, kind): (ValueId, ParamKind)| {
-            let (ids, device) = (
-                self.ids_of(id),
-                match self.device_of(id) {
-                    device if device.starts_with("cuda") && self.model.is_on_host(id) => "cpu",
-                    device => device,
-                },
-            );
-            let shape = match &kind {
+            let (ids, mut device) = (self.ids_of(id), self.device_of(id));
+            if device.starts_with("cuda") && model.is_on_host(id) {
+                device = "cpu";
+            }
+            let mut shape = match &kind {
                 ParamKind::Dense(shape) => format!("{shape:?}"),
                 ParamKind::FixedTable { rows, dim } => format!("[{rows}, {dim}]"),
-                ParamKind::GrowingTable { dim } => {
-                    let budget =
-                        self.model.program.table(id).and_then(|(table, _)| table.memory_gb);
-                    let room = budget.map(|gb| {
-                        format!(
-                            ", with room for about {:.0} ids",
-                            0.9e9 * gb / self.model.bytes_of(id, 1.0)
-                        )
-                    });
-                    format!("[about {ids}, {dim}], growing{}", room.unwrap_or_default())
-                }
+                ParamKind::GrowingTable { dim } => format!("[about {ids}, {dim}], growing"),
             };
-            vec![
-                self.model.program.name(id).to_owned(),
-                shape,
-                show_bytes(self.model.bytes_of(id, ids)),
-                device.to_owned(),
-            ]
+            let budget = program.table(id).and_then(|(table, _)| table.memory_gb);
+            if let (ParamKind::GrowingTable { .. }, Some(gb)) = (kind, budget) {
+                let room = 0.9e9 * gb / model.bytes_of(id, 1.0);
+                shape += &format!(", with room for about {room:.0} ids");
+            }
+            let size = show_bytes(model.bytes_of(id, ids));
+            vec![program.name(id).to_owned(), shape, size, device.to_owned()]
         };
-        self.model.parameters().map(row).collect()
+        model.parameters().map(row).collect()
     }
 
     fn stages(&self, training: bool) -> Table {
@@ -170,12 +135,11 @@ impl Page<'_> {
                 [first, _, _, .., last] => format!("{first} to {last}"),
                 ref all => all.join(", "),
             };
-            let mut workers = match partition.is_split() {
-                true => format!(
-                    "{threads} thread(s) on {device}, up to {} batches in flight",
-                    self.model.workers(stage)
-                ),
-                false => format!("{threads} `{worker}` worker(s) on {device}"),
+            let mut workers = if partition.is_split() {
+                let in_flight = self.model.workers(stage);
+                format!("{threads} thread(s) on {device}, up to {in_flight} batches in flight")
+            } else {
+                format!("{threads} `{worker}` worker(s) on {device}")
             };
             if let Some(given) = desc.trainer.stages.get(stage).filter(|it| !it.ranks.is_empty()) {
                 workers += &format!(", on rank(s) {:?}", given.ranks);
@@ -194,18 +158,13 @@ impl Page<'_> {
         };
         for (stage, cut) in (1..).zip(plans.iter().filter_map(|plan| plan.outlet.as_ref())) {
             let back = [&cut.backward[..], &cut.shown].concat();
-            for ((from, to), values) in
-                [((stage, stage + 1), &cut.forward), ((stage + 1, stage), &back)]
+            for (from, to, values) in [(stage, stage + 1, &cut.forward), (stage + 1, stage, &back)]
             {
-                let each: Vec<String> = values
-                    .iter()
-                    .map(|id| format!("{} ({})", program.name(*id), show_bytes(bytes(id))))
-                    .collect();
-                table.push(vec![
-                    format!("{from} -> {to}"),
-                    show_bytes(values.iter().map(bytes).sum()),
-                    each.join(", "),
-                ]);
+                let describe =
+                    |id: &ValueId| format!("{} ({})", program.name(*id), show_bytes(bytes(id)));
+                let each: Vec<String> = values.iter().map(describe).collect();
+                let total = show_bytes(values.iter().map(bytes).sum());
+                table.push(vec![format!("{from} -> {to}"), total, each.join(", ")]);
             }
         }
         table
@@ -237,7 +196,7 @@ impl Page<'_> {
                 [self.main].into_iter().chain(eval).map(in_memory_bytes).sum()
             }
             Shuffle::None => 0.0,
-            // Text takes about as much as packed rows do, and stands in where its size is unknown.
+            // Text takes about as much as parsed rows do, which stand in where its size is unknown.
             _ => {
                 buffered_share
                     * in_memory_bytes(self.main).max(self.main.stored_bytes.unwrap_or(0) as f64)
@@ -252,55 +211,43 @@ impl Page<'_> {
             ("queues and the program", OVERHEAD_BYTES + read_ahead as f64),
         ];
         let total: f64 = parts.iter().map(|(_, bytes)| bytes).sum();
-        let limit = memory_limit().map(|limit| {
+        let row = |(name, bytes): (&str, f64)| vec![name.to_owned(), show_bytes(bytes)];
+        let mut table: Table =
+            parts.into_iter().filter(|(_, bytes)| *bytes > 0.0).map(row).collect();
+        let total_row = table.push_mut(row(("total", total)));
+        if let Some(limit) = memory_limit() {
+            total_row[1] += &format!(" of {}", show_bytes(limit));
             if total > limit {
                 tracing::warn!("the run may need {}, more than there is", show_bytes(total));
             }
-            format!(" of {}", show_bytes(limit))
-        });
-        let mut table: Table = parts
-            .iter()
-            .filter(|(_, bytes)| *bytes > 0.0)
-            .map(|(name, bytes)| vec![(*name).to_owned(), show_bytes(*bytes)])
-            .collect();
-        table.push(vec!["total".to_owned(), show_bytes(total) + &limit.unwrap_or_default()]);
-        table
-            .extend((on_gpu > 0.0).then(|| {
-                vec!["on the GPUs, which were not opened".to_owned(), show_bytes(on_gpu)]
-            }));
+        }
+        if on_gpu > 0.0 {
+            table.push(row(("on the GPUs, which were not opened", on_gpu)));
+        }
         table
     }
 
     /// The different ids that the data has for a table.
     fn ids_of(&self, table: ValueId) -> f64 {
         let mut ids = HyperLogLog::default();
-        self.model
-            .program
-            .slots_of(table)
-            .iter()
-            .for_each(|slot| ids.merge(&self.main.totals.slots[*slot].ids));
+        for slot in self.model.program.slots_of(table).iter() {
+            ids.merge(&self.main.totals.slots[*slot].ids);
+        }
         ids.count()
     }
 }
 
-fn in_memory_bytes(scan: &DataScan) -> f64 {
-    let totals = &scan.totals;
-    let values = totals
-        .slots
-        .iter()
-        .map(|slot| slot.values * if slot.greatest_id > u32::MAX.into() { 8 } else { 4 });
-    (values.sum::<u64>() + totals.text_bytes + totals.rows * (22 + totals.slots.len() as u64))
-        as f64
+/// About what the scanned rows would take with `dataset.in_memory`.
+fn in_memory_bytes(DataScan { totals, .. }: &DataScan) -> f64 {
+    let width = |slot: &SlotTotals| if slot.greatest_id > u32::MAX.into() { 8 } else { 4 };
+    let values: u64 = totals.slots.iter().map(|slot| slot.values * width(slot)).sum();
+    (values + totals.text_bytes + totals.rows * (22 + totals.slots.len() as u64)) as f64
 }
 
 fn align(table: &Table) -> String {
     let width = |column: usize| {
-        table
-            .iter()
-            .filter_map(|row| row.get(column))
-            .map(|cell| cell.chars().count())
-            .max()
-            .unwrap_or(0)
+        let cells = table.iter().filter_map(|row| row.get(column));
+        cells.map(|cell| cell.chars().count()).max().unwrap_or(0)
     };
     let widths: Vec<usize> =
         (0..table.iter().map(Vec::len).max().unwrap_or(0)).map(width).collect();

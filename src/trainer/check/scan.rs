@@ -1,4 +1,4 @@
-//! What one pass finds in each slot.
+//! One pass over a dataset, which counts what each slot holds.
 
 use oxteam_base::{Batch, Cancel, Result, Tensor, mix64, run_scoped};
 use oxteam_dataset::{Dataset, Tally};
@@ -16,18 +16,18 @@ pub(super) struct DataScan {
 #[derive(Clone, Default)]
 pub(super) struct Totals {
     pub rows: u64,
-    /// Of instance ids and contents.
+    /// The size of the rows' instance ids and contents.
     pub text_bytes: u64,
     pub slots: Vec<SlotTotals>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct SlotTotals {
     pub values: u64,
     pub empty_rows: u64,
     pub most_in_a_row: usize,
-    /// The least and the greatest float, and their sum.
-    pub floats: (f32, f32, f64),
+    /// The least and the greatest float, and the sum of all.
+    pub floats: Option<(f32, f32, f64)>,
     pub greatest_id: u64,
     pub ids: HyperLogLog,
 }
@@ -36,11 +36,8 @@ impl DataScan {
     pub fn run(dataset: &mut Dataset, cancel: &Cancel) -> Result<Self> {
         let (files, stored_bytes) = (dataset.paths().len(), dataset.stored_bytes());
         let (slots, readers) = (dataset.schema().slots().to_vec(), dataset.schema().readers());
-        let mut shares =
-            vec![
-                Totals { slots: vec![SlotTotals::default(); slots.len()], ..Totals::default() };
-                readers
-            ];
+        let empty = Totals { slots: vec![SlotTotals::default(); slots.len()], ..Totals::default() };
+        let mut shares = vec![empty; readers];
         let pass = dataset.open(0, cancel)?;
         let count = |totals: &mut Totals| {
             let (mut reader, mut batch) = (pass.reader(), Batch::new(&slots));
@@ -48,14 +45,13 @@ impl DataScan {
                 totals.rows += batch.rows() as u64;
                 totals.text_bytes +=
                     (batch.ins_ids.bytes.len() + batch.contents.bytes.len()) as u64;
-                totals
-                    .slots
-                    .iter_mut()
-                    .zip(&batch.columns)
-                    .for_each(|(slot, column)| slot.add(column));
+                for (slot, column) in totals.slots.iter_mut().zip(&batch.columns) {
+                    slot.add(column);
+                }
             }
             Ok(())
         };
+        // Readers wait for their input and for one another, so they cannot be jobs of the pool.
         run_scoped(cancel, "reader", shares.iter_mut().map(|share| || count(share)))?;
         let totals = shares.into_iter().reduce(Totals::merge).unwrap_or_default();
         Ok(Self { files, stored_bytes, tally: pass.finish(totals.rows)?, totals })
@@ -70,25 +66,13 @@ impl Totals {
             mine.values += theirs.values;
             mine.empty_rows += theirs.empty_rows;
             mine.most_in_a_row = mine.most_in_a_row.max(theirs.most_in_a_row);
-            mine.add_floats(theirs.floats);
+            if let Some(floats) = theirs.floats {
+                mine.add_floats(floats);
+            }
             mine.greatest_id = mine.greatest_id.max(theirs.greatest_id);
             mine.ids.merge(&theirs.ids);
         }
         self
-    }
-}
-
-impl Default for SlotTotals {
-    fn default() -> Self {
-        let floats = (f32::INFINITY, f32::NEG_INFINITY, 0.0);
-        Self {
-            values: 0,
-            empty_rows: 0,
-            most_in_a_row: 0,
-            floats,
-            greatest_id: 0,
-            ids: HyperLogLog::default(),
-        }
     }
 }
 
@@ -107,11 +91,12 @@ impl SlotTotals {
     }
 
     fn add_floats(&mut self, (least, greatest, sum): (f32, f32, f64)) {
-        self.floats = (self.floats.0.min(least), self.floats.1.max(greatest), self.floats.2 + sum);
+        let so_far = self.floats.unwrap_or((f32::INFINITY, f32::NEG_INFINITY, 0.0));
+        self.floats = Some((so_far.0.min(least), so_far.1.max(greatest), so_far.2 + sum));
     }
 }
 
-/// An estimate of the number of different ids.
+/// Estimates the number of distinct ids. It is empty until the first is added.
 #[derive(Clone, Default)]
 pub(super) struct HyperLogLog(Vec<u8>);
 
@@ -129,16 +114,16 @@ impl HyperLogLog {
     }
 
     pub fn count(&self) -> f64 {
-        let (all, unused) =
-            (self.0.len() as f64, self.0.iter().filter(|rank| **rank == 0).count() as f64);
-        let estimate =
-            0.7211 * all * all / self.0.iter().map(|rank| 0.5f64.powi((*rank).into())).sum::<f64>();
-        match () {
-            () if self.0.is_empty() => 0.0,
-            // Few ids are counted better by the registers that they have left unused.
-            () if estimate < 2.5 * all && unused > 0.0 => (all * (all / unused).ln()).round(),
-            () => estimate.round(),
+        if self.0.is_empty() {
+            return 0.0;
         }
+        let all = self.0.len() as f64;
+        let unused = self.0.iter().filter(|rank| **rank == 0).count() as f64;
+        let sum: f64 = self.0.iter().map(|rank| 0.5f64.powi((*rank).into())).sum();
+        let estimate = 0.7211 * all * all / sum;
+        // Few ids are counted better by the registers that they have left unused.
+        let is_few = estimate < 2.5 * all && unused > 0.0;
+        if is_few { (all * (all / unused).ln()).round() } else { estimate.round() }
     }
 }
 

@@ -23,10 +23,9 @@ pub(super) fn draw(stages: &[Stage]) -> String {
             for output in &op.outputs {
                 let (to, label) = (node(*id, output), quoted(&format!("{output}\n{}", op.op)));
                 lines.push(format!("    {to} [label={label}];"));
-                let inputs: BTreeSet<&String> = op.inputs.iter().collect();
-                lines.extend(
-                    inputs.iter().map(|input| format!("    {} -> {to};", node(*id, input))),
-                );
+                for input in BTreeSet::from_iter(&op.inputs) {
+                    lines.push(format!("    {} -> {to};", node(*id, input)));
+                }
             }
         }
         lines.push("  }".to_owned());
@@ -47,7 +46,7 @@ pub(super) fn draw(stages: &[Stage]) -> String {
     lines.join("\n") + "\n}"
 }
 
-/// Names stay text, whatever they hold. Graphviz reads HTML entities in any label.
+/// Quotes a name for DOT. `&` is escaped too, as Graphviz reads HTML entities in any label.
 fn quoted(text: &str) -> String {
     let text = text.replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
     format!("\"{}\"", text.replace('\n', "\\n"))

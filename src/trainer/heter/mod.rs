@@ -46,15 +46,15 @@ pub struct Split(Vec<Stage>);
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Stage {
-    /// From 1.
+    /// Its number, from 1.
     pub id: usize,
     /// Where it computes.
     pub device: String,
     /// The tables and the layers' parameters that it holds.
     pub parameters: Vec<String>,
-    /// The layers. The first stage's entrance is the slots that any stage reads.
+    /// The forward pass. The first stage's entrance is all slots that any stage reads.
     pub forward: Half,
-    /// Their gradients. Values that the first stage dumps come back with them.
+    /// The backward pass. Values that the first stage dumps travel back with the gradients.
     pub backward: Half,
 }
 
@@ -62,13 +62,14 @@ pub struct Stage {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Half {
-    /// In order, between a `recv` and a `send` where there is a stage on that side.
+    /// The ops in order. They start with a `recv` and end with a `send`, where a stage is on that
+    /// side.
     pub ops: Vec<StageOp>,
     /// The values that arrive.
     pub entrance: Vec<String>,
     /// The values that leave.
     pub exit: Vec<String>,
-    /// The values that it makes and that stay, apart from the parameters' gradients.
+    /// The values that it computes and does not send, apart from the parameters' gradients.
     pub private: Vec<String>,
 }
 
@@ -76,7 +77,7 @@ pub struct Half {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StageOp {
-    /// An op's name, that with `_grad`, `send` or `recv`.
+    /// The name of an op, with `_grad` appended in the backward pass; or `send` or `recv`.
     pub op: String,
     /// The values that it reads.
     pub inputs: Vec<String>,

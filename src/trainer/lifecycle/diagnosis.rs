@@ -14,12 +14,11 @@ const LEAST_HELD_OUT: u64 = 200;
 /// A model with this AUC has learnt something, whatever its loss.
 const USEFUL_AUC: f64 = 0.6;
 const FEW_UPDATES: u64 = 100;
-/// Of the rarer label.
+/// Fewer rows than this of the rarer label are too few to learn from.
 const FEW_ROWS: u64 = 500;
 const LARGE_INPUT: f32 = 100.0;
 
-/// The warnings about the model that a training run of so many workers ends with. All ranks call
-/// it together.
+/// Returns a warning if the trained model shows signs of having learnt nothing. All ranks call it.
 pub(super) fn diagnose_model(
     progress: &Progress,
     report: &Report,
@@ -33,14 +32,15 @@ pub(super) fn diagnose_model(
         all.iter().for_each(|rank| total.merge(&rank[which]));
         total.findings(program)
     });
-    // The evaluation is of the model that is saved, where training mixes many.
+    // The evaluation is preferred, as it is of the saved model, while training's figures mix many.
     let evaluated = report.best.as_ref().or(report.eval.as_ref());
     let is_held_out = evaluated.is_some()
         && held_out.rows >= LEAST_HELD_OUT
         && held_out.losses.is_some_and(|[_, base]| !is_zero(base));
-    let (found, rows) = match is_held_out {
-        true => (&held_out, "on the held-out rows"),
-        false => (&trained, "at the end of training"),
+    let (found, rows) = if is_held_out {
+        (&held_out, "on the held-out rows")
+    } else {
+        (&trained, "at the end of training")
     };
     let quoted = |names: &[String]| format!("`{}`", names.join("`, `"));
     let mut signs = Vec::new();
@@ -73,7 +73,7 @@ pub(super) fn diagnose_model(
             program.metric_op(name) == Some(MetricOp::Auc) && value >= USEFUL_AUC
         });
     let is_doubtful = signs.len() == 1 && !is_held_out && has_few_of_a_label(&trained);
-    let verdict = match failed {
+    let conclusion = match failed {
         _ if repeats_label => "the model may have learnt nothing",
         Some(_) if ranks_rows => "the model ranks rows, but its probabilities are of no use",
         Some(_) if is_doubtful => "the model may have learnt nothing",
@@ -83,7 +83,7 @@ pub(super) fn diagnose_model(
         _ => "the model has learnt nothing",
     };
     let cause = likely_cause(&trained, found, failed.is_some() && ranks_rows, workers, context);
-    Ok(Some(format!("{verdict}: {rows}, {}. Likely cause: {cause}", signs.join("; "))))
+    Ok(Some(format!("{conclusion}: {rows}, {}. Likely cause: {cause}", signs.join("; "))))
 }
 
 fn is_no_better([loss, base]: &[f64; 2]) -> bool {
@@ -98,7 +98,7 @@ fn is_zero(loss: f64) -> bool {
     loss < 1e-9
 }
 
-/// The first that applies, from the certain to the vague.
+/// The first cause that fits, trying the certain ones before the vague ones.
 fn likely_cause(
     trained: &Findings,
     found: &Findings,

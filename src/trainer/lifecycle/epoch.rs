@@ -27,7 +27,7 @@ pub(super) fn run_epoch(run: &mut Run<'_>, is_last: bool) -> Result<()> {
     let is_dumped = is_last || desc.dump.as_ref().is_some_and(|it| it.epochs == DumpEpochs::All);
     let worker = match options.worker_name() {
         // Only `sync` can fetch other ranks' rows. Training has refused Hogwild by now.
-        "hogwild" if dist.team.has_peers() => "sync",
+        "hogwild" if dist.comm.has_peers() => "sync",
         worker => worker,
     };
     let settings = Epoch {
@@ -46,7 +46,7 @@ pub(super) fn run_epoch(run: &mut Run<'_>, is_last: bool) -> Result<()> {
         on_batch: &trainer.on_batch,
         thread_barrier: options.thread_barrier,
         profiled: options.debug,
-        team: &dist.team,
+        team: &dist.comm,
         cancel,
     };
     let scopes = trainer.scopes.as_mut().expect("the steps of a run come in order");
@@ -170,7 +170,7 @@ impl EpochLoop<'_> {
         let ended = workers.run(steps_at_this_size.min(batches.div_ceil(size)), &wants_pause)?;
 
         workers.collect_health(&mut progress.health[0]);
-        workers.collect_pace(&mut progress.pace);
+        workers.collect_update_stats(&mut progress.update_stats);
         (progress.batches_per_step, progress.steps) = (step.batches, workers.steps());
         let batches = (progress.steps - steps_before).saturating_mul(size);
         progress.batches = progress.batches.saturating_add(batches);

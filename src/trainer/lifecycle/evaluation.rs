@@ -5,7 +5,7 @@ use std::time::Instant;
 use oxteam_base::{Error, Result, catch_panic};
 use oxteam_dataset::{Dataset, InputProfile};
 use oxteam_engine::{Health, Probes, Stats, Wanted};
-use oxteam_workers::{Epoch, EpochRun, HogwildOptions, Line, StepSize, WorkerRegistry};
+use oxteam_workers::{Epoch, EpochRun, HogwildOptions, StepSize, WorkerRegistry, WorkerScopes};
 
 use super::Mode;
 use crate::report::{Metrics, enforce_strict};
@@ -28,7 +28,7 @@ pub(super) fn new_eval_scopes(
     trainer: &mut MultiTrainer,
     mode: Mode,
     readers: &[usize],
-) -> Result<Option<Line>> {
+) -> Result<Option<WorkerScopes>> {
     if trainer.datasets.eval(mode).is_none() {
         return Ok(None);
     }
@@ -71,7 +71,7 @@ impl Evaluation {
     /// Scores `rows` on all ranks, and compares them with those that the model was `trained` on.
     pub fn run(
         rows: &mut Dataset,
-        scopes: &mut Line,
+        scopes: &mut WorkerScopes,
         epoch: usize,
         trained: &InputProfiles,
         context: &RunContext,
@@ -92,7 +92,7 @@ impl Evaluation {
             on_batch: &[],
             thread_barrier: false,
             profiled: false,
-            team: &dist.team,
+            team: &dist.comm,
             cancel: &cancel,
         };
         let observer = inputs::observer(desc, rows.schema(), &trained.merged().before)?;

@@ -1,4 +1,4 @@
-//! Keeping an eye on a training run: its windows and evaluations, its history, and its best model.
+//! Recording a training run's metrics, and saving its best model for early stopping.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,14 +17,15 @@ use crate::trainer::early_stopping::EarlyStopping;
 /// While a run goes on, its page is written no more often than this.
 const PAGE_PERIOD: Duration = Duration::from_secs(10);
 
-/// That of a forward-only run does nothing.
+/// The default one, which a forward-only run has, does nothing.
 #[derive(Default)]
 pub(super) struct TrainingMonitor {
-    /// The batches in a window at least, and whether windows grow; if the run has a history.
+    /// The least number of batches in a window, and whether it grows. `None` without an output
+    /// folder.
     window: Option<(u64, bool)>,
     eval_every: Option<u64>,
     pub stopping: Option<EarlyStopping>,
-    /// On the rank that writes it.
+    /// Only rank 0 has it.
     pub history: Option<History>,
     page_written: Option<Instant>,
     calibration: Option<Calibration>,
@@ -33,7 +34,6 @@ pub(super) struct TrainingMonitor {
 }
 
 impl TrainingMonitor {
-    /// For a training run of so many workers.
     pub fn new(desc: &TrainerDesc, stopping: Option<EarlyStopping>, workers: usize) -> Self {
         let least = (4 * workers as u64).next_power_of_two();
         let window = desc.trainer.log_every.map_or((least, true), |batches| (batches, false));
@@ -68,15 +68,16 @@ impl TrainingMonitor {
     ) -> Result<()> {
         let seconds =
             progress.seconds - progress.window_start.replace(progress.seconds).unwrap_or(0.0);
-        let pace = std::mem::take(&mut progress.pace);
+        let updates = std::mem::take(&mut progress.update_stats);
+        let Progress { epoch, batches, .. } = *progress;
         let metrics = Metrics::new(0, &mut stats, &context.program);
         if metrics.rows == 0 {
             return Ok(());
         }
         let record = Record {
-            staleness: pace.staleness(),
-            group_size: pace.group_size(),
-            ..Record::new(RecordKind::Window, (progress.epoch, progress.batches), &metrics, seconds)
+            staleness: updates.staleness(),
+            group_size: updates.group_size(),
+            ..Record::new(RecordKind::Window, epoch, batches, &metrics, seconds)
         };
         self.add(record, progress, context)
     }
@@ -91,18 +92,14 @@ impl TrainingMonitor {
             return Ok(());
         }
         if self.calibration.as_ref().is_none_or(|it| it.over == RecordKind::Epoch) {
-            self.calibration = Some(Calibration {
-                over: RecordKind::Epoch,
-                curves: stats.calibration_curves(&context.program),
-            });
+            let curves = stats.calibration_curves(&context.program);
+            self.calibration = Some(Calibration { over: RecordKind::Epoch, curves });
         }
         let metrics = Metrics::new(0, stats, &context.program);
         let seconds = progress.seconds - progress.epoch_start;
-        self.add(
-            Record::new(RecordKind::Epoch, (progress.epoch, progress.batches), &metrics, seconds),
-            progress,
-            context,
-        )
+        let record =
+            Record::new(RecordKind::Epoch, progress.epoch, progress.batches, &metrics, seconds);
+        self.add(record, progress, context)
     }
 
     /// Records an evaluation, and saves the model if it is the best. Returns whether to stop.
@@ -115,20 +112,18 @@ impl TrainingMonitor {
         if self.stopping.is_none() {
             progress.health[1] = std::mem::take(&mut evaluation.health);
         }
-        // One that falls on the end of an epoch comes twice.
+        // A periodic evaluation that falls on the end of an epoch comes twice, but counts once.
         if !self.has_history()
             || std::mem::replace(&mut progress.evaluated_at, progress.batches) == progress.batches
         {
             return Ok(self.should_stop(progress));
         }
-        let record = Record::new(
-            RecordKind::Eval,
-            (progress.epoch, progress.batches),
-            &evaluation.metrics,
-            evaluation.seconds,
-        );
-        let is_best =
-            self.stopping.as_ref().map(|stopping| stopping.judge(&record, &mut progress.best));
+        let (Progress { epoch, batches, .. }, seconds) = (&*progress, evaluation.seconds);
+        let record = Record::new(RecordKind::Eval, *epoch, *batches, &evaluation.metrics, seconds);
+        let is_best = self
+            .stopping
+            .as_ref()
+            .map(|stopping| stopping.update_best(&record, &mut progress.best));
         if is_best == Some(true) {
             progress.health[1] = std::mem::take(&mut evaluation.health);
             if let Some(path) = context.desc.trainer.model_path() {
@@ -138,10 +133,8 @@ impl TrainingMonitor {
             }
         }
         if is_best != Some(false) {
-            self.calibration = Some(Calibration {
-                over: RecordKind::Eval,
-                curves: evaluation.stats.calibration_curves(&context.program),
-            });
+            let curves = evaluation.stats.calibration_curves(&context.program);
+            self.calibration = Some(Calibration { over: RecordKind::Eval, curves });
         }
         self.eval_seconds += evaluation.seconds;
         self.add(record, progress, context)?;
@@ -191,18 +184,15 @@ impl TrainingMonitor {
         history.push(record)?;
         progress.records = history.count;
         if self.page_written.is_some_and(|written| written.elapsed() >= PAGE_PERIOD) {
-            let state = format!(
-                "Not finished: at batch {}, in epoch {}.",
-                progress.batches,
-                progress.epoch + 1
-            );
+            let (batches, epoch) = (progress.batches, progress.epoch + 1);
+            let state = format!("Not finished: at batch {batches}, in epoch {epoch}.");
             self.write_page(&state, progress, &context.desc, None)?;
         }
         Ok(())
     }
 }
 
-/// Of the tables that grow, over all ranks.
+/// The sizes of the growing tables, summed over all ranks.
 fn table_sizes(context: &RunContext) -> Result<BTreeMap<String, TableSize>> {
     let root = &context.root;
     let own: Vec<_> =

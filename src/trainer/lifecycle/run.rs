@@ -8,7 +8,7 @@ use oxteam_collective::Group;
 use oxteam_dataset::{Dataset, Rejects};
 use oxteam_dump::{Destination, Dump, PartState};
 use oxteam_engine::Stats;
-use oxteam_workers::{Line, Profile};
+use oxteam_workers::{Profile, WorkerScopes};
 
 use super::Mode;
 use super::diagnosis::diagnose_model;
@@ -45,7 +45,7 @@ pub(super) struct RunState {
     pub checkpoints: Option<CheckpointWriter>,
     pub monitor: TrainingMonitor,
     pub report: Report,
-    eval_scopes: Option<Line>,
+    eval_scopes: Option<WorkerScopes>,
     /// The latest evaluation's warnings about its columns.
     pub eval_warnings: Vec<String>,
 }
@@ -120,7 +120,7 @@ impl<'a> Run<'a> {
                 CheckpointDir::mark_damaged(path)?;
             }
         }
-        dist.team.share("the claiming of the output folder", Vec::<u8>::new(), cancel)?;
+        dist.comm.share("the claiming of the output folder", Vec::<u8>::new(), cancel)?;
         if dist.reads() {
             let lengths = resumed.is_some().then_some(&self.state.progress.rejects[..]);
             open_rejects(&self.trainer.datasets, desc, dist.file_ranks, lengths)?;
@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
         let open = |readers: &Group| {
             let own = match kept {
                 Some(all) if all.len() == readers.size() => Some(all[readers.rank()].clone()),
-                Some(all) => Some(ranks.take_over(dump, &all.concat())?),
+                Some(all) => Some(ranks.parts_to_resume(dump, &all.concat())?),
                 None => None,
             };
             dist.clear_dump(dump, &to, &kept.unwrap_or_default().concat(), cancel)?;
@@ -194,7 +194,7 @@ impl<'a> Run<'a> {
             self.state.report.train = Metrics::new(so_far.rows_used, &mut stats, program);
             // An evaluation that fails on one rank ends the others' calls, so the model is saved first.
             if is_last
-                && self.context.dist.team.has_peers()
+                && self.context.dist.comm.has_peers()
                 && self.state.monitor.stopping.is_none()
             {
                 self.finish_outputs()?;

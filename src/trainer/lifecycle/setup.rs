@@ -39,7 +39,7 @@ pub(super) fn prepare_run(
     let RunContext { desc, program, dist, stages, cancel, .. } = context;
     let (training, reading_ranks) = (mode == Mode::Train, stages.all[0].ranks.len());
     let mut outputs = Outputs::new(desc, &stages.partition, mode)?;
-    if dist.team.has_peers() {
+    if dist.comm.has_peers() {
         dist.check_run(desc, mode, cancel)?;
     }
     if reading_ranks > 1
@@ -86,7 +86,7 @@ pub(super) fn prepare_run(
     {
         let writer = checkpoints.insert(CheckpointWriter::new(dir, trainer));
         if desc.checkpoint.is_some() || trainer.resume_point.is_some() {
-            writer.stamp(&mut progress, context)?;
+            writer.fingerprint(&mut progress, context)?;
         }
         if let Some(point) = &trainer.resume_point {
             progress = resume(point, progress, &mut trainer.datasets, context)?;
@@ -99,14 +99,14 @@ pub(super) fn prepare_run(
 }
 
 fn prepare_gpus(context: &RunContext, training: bool, readers: &[usize]) -> Result<()> {
-    for (stage, team) in context.stages.own() {
+    for (stage, comm) in context.stages.own() {
         let root = RootScope::of_stage(&context.root, stage);
         if training {
             let advice = "set trainer.nccl = false to sum gradients through the host instead";
-            team.connect_gpus(root)
+            comm.connect_gpus(root)
                 .map_err(|error| Error::new(error.kind(), format!("{error}; or {advice}")))?;
         }
-        let workers = context.stages.workers(stage, context.dist.team.group.rank(), readers);
+        let workers = context.stages.workers(stage, context.dist.comm.group.rank(), readers);
         let gpus = root.gpus().len();
         if workers < gpus {
             tracing::warn!("{} of {gpus} GPUs will idle; raise dataset.readers", gpus - workers);
