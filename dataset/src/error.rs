@@ -13,13 +13,13 @@ struct Details {
 }
 
 impl RowError {
-    /// `reason` says what was expected. Bad rows are counted by it, so it holds none of a row's text.
+    /// `reason` says what was expected. Rows are counted by it, so it must not quote the row.
     #[cold]
     pub fn new(reason: impl Into<String>, found: impl fmt::Display) -> Self {
         Self(Box::new(Details { reason: reason.into(), found: found.to_string() }))
     }
 
-    /// Adds the likely cause or cure, unless that is empty.
+    /// Adds the likely cause or fix, unless `hint` is empty.
     pub fn hint(mut self, hint: &str) -> Self {
         if !hint.is_empty() {
             self.0.found += &format!(" ({hint})");
@@ -38,7 +38,7 @@ impl fmt::Display for RowError {
     }
 }
 
-/// Input text as an error shows it: short, and with control characters made visible.
+/// Quotes input text for a message: shortened, and with control characters escaped.
 pub(crate) fn quote(text: &[u8]) -> String {
     const SHOWN: usize = 60;
     let shown = String::from_utf8_lossy(&text[..text.len().min(SHOWN)]);

@@ -32,7 +32,7 @@ pub fn every_kind_of_slot(format: Format) -> DatasetDesc {
     DatasetDesc::new(slots).format(format).ins_id("key")
 }
 
-/// The good rows of a file, a batch for each block, and the number of bad ones.
+/// Parses a file into a batch of good rows for each block, and counts the bad rows.
 ///
 /// # Panics
 ///
@@ -41,7 +41,7 @@ pub fn parse(desc: &DatasetDesc, bytes: &[u8]) -> Result<(Vec<Batch>, usize)> {
     let (schema, file) = (Arc::new(Schema::new(desc)?), DataFile::new("bytes".into(), None, false));
     let reader = BlockReader::new(Arc::clone(&schema), Arc::new([file]), &StorageDesc::default());
     let (mut batches, mut bad, mut errors) = (Vec::new(), 0, Vec::new());
-    let input = Input::from_bytes(bytes.to_vec()).unpacked()?;
+    let input = Input::from_bytes(bytes.to_vec()).decompressed()?;
     reader.read_file(0, input, |block| {
         let mut batch = Batch::new(schema.slots());
         Parser::default().parse(&schema, block.raw_rows(), 0, &mut batch, &mut errors);
@@ -56,11 +56,11 @@ pub fn parse(desc: &DatasetDesc, bytes: &[u8]) -> Result<(Vec<Batch>, usize)> {
     Ok((batches, bad))
 }
 
-/// The numbers of good and bad rows of MultiSlot or CSV text that has only numbers.
+/// Counts the good and the bad rows of MultiSlot or CSV text that has only numbers.
 ///
 /// # Panics
 ///
-/// If they or any value differ with blanks around each separator, which no quick reader takes.
+/// If the result changes when blanks around each separator force the slow path.
 pub fn parse_either_way(desc: &DatasetDesc, bytes: &[u8]) -> Result<(usize, usize)> {
     let rows_of = |bytes: &[u8]| {
         let (batches, bad) = parse(desc, bytes)?;

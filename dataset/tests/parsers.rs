@@ -278,7 +278,7 @@ fn check_simd(format: Format) {
                 tokens.extend((0..*width).map(|_| spell_number(*is_id, *style, rng)));
             }
             tokens.truncate(1.max(tokens.len() - usize::from(rng.usize(..200) == 0)));
-            // A blank would keep a CSV row's last cell from being read abreast.
+            // A blank would keep a CSV row's last cell from being read with SIMD.
             tokens.join(separator)
                 + ["\n", "\r\n", " \n"][rng.usize(..if format == Format::Csv { 2 } else { 3 })]
         };

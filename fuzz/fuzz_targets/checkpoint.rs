@@ -92,13 +92,13 @@ fn checksum(bytes: &[u8]) -> String {
 fn change(files: &mut Files, file: u8, in_header: bool, edit: &Edit) {
     let (path, bytes) = pick(files, file);
     let (folder, before) = (path.parent().unwrap().to_owned(), bytes.clone());
-    match split_header(&before).filter(|_| in_header) {
-        Some((header, data)) => {
+    match split_header(&before) {
+        Some((header, data)) if in_header => {
             let mut header = header.to_vec();
             edit.apply(&mut header);
             *bytes = [&(header.len() as u64).to_le_bytes(), &header[..], data].concat();
         }
-        None => edit.apply(bytes),
+        _ => edit.apply(bytes),
     }
     let [old, new] = [&before, &*bytes].map(|bytes| (bytes.len(), checksum(bytes)));
     let record = |(bytes, checksum): &(usize, String), is_json: bool| match is_json {

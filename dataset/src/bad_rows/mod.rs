@@ -1,4 +1,4 @@
-//! What becomes of bad rows.
+//! Rows that cannot be used: failing on them, or skipping, counting and recording them.
 
 mod rejects;
 mod tally;
@@ -18,7 +18,7 @@ use crate::schema::{OnBadRow, Schema};
 /// How many skipped rows of a pass are logged one by one.
 const LOGGED: usize = 10;
 
-/// One pass's judge of rows.
+/// Applies `dataset.on_bad_row` during one pass.
 pub(crate) struct BadRows<'a> {
     pub schema: &'a Schema,
     files: &'a [DataFile],
@@ -43,8 +43,8 @@ impl<'a> BadRows<'a> {
         Self { schema, files, known, rejects, logged, by_reason, cancel: cancel.clone() }
     }
 
-    /// Rejects, in order, the rows that have a complaint or break one of the model's rules.
-    /// The rules are tried on whole columns first, and on single rows only after a breach.
+    /// Removes the rows that have an error or break one of the model's rules, or fails on the
+    /// first. Rules are tested on whole columns, and on single rows only if that fails.
     pub fn remove_from(
         &self,
         batch: &mut Batch,

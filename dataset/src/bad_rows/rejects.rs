@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 const HEADER: &[u8] = b"file\tline\tcomplaint\trow\n";
 
-/// A table of bad rows, which all datasets of a trainer share. It exists only once it has a row.
+/// A TSV file of bad rows that all datasets of a trainer share. Its first row creates it.
 pub struct Rejects {
     path: PathBuf,
     cleared: Mutex<bool>,
@@ -19,7 +19,7 @@ pub struct Rejects {
 }
 
 impl Rejects {
-    /// Nothing is touched yet.
+    /// Does not touch the file yet.
     pub fn new(path: PathBuf) -> Self {
         Self { path, cleared: Mutex::new(false), written: AtomicBool::new(false) }
     }
@@ -55,7 +55,7 @@ impl Rejects {
         }
     }
 
-    /// Where its rows go.
+    /// The file's path, whether or not it exists.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -72,7 +72,7 @@ impl Rejects {
         Ok(File::open(file).and_then(sync).cannot("write", file)?.len())
     }
 
-    /// Goes on with an earlier run's file, which is cut back to `length` or, at 0, removed.
+    /// Continues an earlier run's file, which is truncated to `length`, or removed if that is 0.
     pub fn resume(&self, length: u64) -> Result<()> {
         let (path, is_intact) = (&self.path, |it: fs::Metadata| it.is_file() && it.len() >= length);
         if length > 0 && path.metadata().is_ok_and(is_intact) {
@@ -110,7 +110,7 @@ impl Rejects {
     }
 }
 
-/// The row comes last, and so keeps its tabs.
+/// Appends one line of the file. The row's text is the last cell, so its tabs need no escaping.
 pub(crate) fn push_line(lines: &mut Vec<u8>, [file, line, error]: [&str; 3], row: &[u8]) {
     let mut push = |text: &[u8], end: u8| {
         for byte in text {

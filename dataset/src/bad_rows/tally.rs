@@ -1,13 +1,13 @@
-//! Where the rows of a pass went.
+//! Counting the rows of a pass, so that none is lost unnoticed.
 
 use std::collections::BTreeMap;
 
 use oxteam_base::{Error, Result};
 
-/// The rows of one pass, or of several.
+/// The row counts of one pass, or of several.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct Tally {
-    /// Counted where row ends are found, and so apart from the other counts.
+    /// Rows found in the input. They are counted before parsing, as a check on the other counts.
     pub read: u64,
     /// Rows that reached a worker, on their own or merged into another.
     pub used: u64,
@@ -16,12 +16,12 @@ pub struct Tally {
 }
 
 impl Tally {
-    /// All bad rows.
+    /// The number of bad rows.
     pub fn skipped(&self) -> u64 {
         self.skipped_by_reason.values().sum()
     }
 
-    /// Adds another pass.
+    /// Adds the counts of another pass or rank.
     pub fn add(&mut self, other: &Self) {
         self.read += other.read;
         self.used += other.used;

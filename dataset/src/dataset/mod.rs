@@ -32,7 +32,7 @@ use crate::source::{BatchSource, Reader};
 /// Where a dataset's rows come from.
 #[derive(Default)]
 pub enum Source {
-    /// The files of its description.
+    /// The files that the description lists.
     #[default]
     Files,
     /// The application's rows.
@@ -51,7 +51,7 @@ enum Input {
 /// What a dataset takes from the rest of a run's description.
 #[derive(Clone, Default)]
 pub struct Settings {
-    /// Decides the shuffles.
+    /// The seed of all shuffles.
     pub seed: u64,
     /// How remote files are reached.
     pub storage: StorageDesc,
@@ -63,12 +63,12 @@ pub struct Settings {
     pub pool: Pool,
 }
 
-/// The shuffles so far.
+/// The state of a dataset's shuffling, which a checkpoint keeps.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub struct Shuffles {
-    /// Each has a key of its own.
+    /// The passes so far. Each pass derives its shuffle key from its number.
     pub passes: u64,
-    /// Of the last passes, those that have moved the rows in memory between ranks.
+    /// How many of the latest passes have moved the rows in memory between ranks.
     pub spreads: u64,
 }
 
@@ -80,10 +80,10 @@ pub struct Dataset {
     files: Arc<[DataFile]>,
     part: Part,
     shard: Shard,
-    /// Each file is read more than once.
+    /// Each file will be read more than once, so a pipe has to be copied.
     rereads: bool,
     loaded: Option<Loaded>,
-    /// Each has a shuffle of its own.
+    /// The passes so far, from which the next shuffle's key is derived.
     passes: u64,
     /// The global shuffles of an earlier run, which the next pass repeats first.
     shuffles_due: u64,
@@ -92,7 +92,7 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Nothing is opened yet.
+    /// Opens no file yet.
     pub fn new(schema: Schema, source: Source, settings: Settings) -> Self {
         Self {
             schema: Arc::new(schema),
@@ -114,8 +114,7 @@ impl Dataset {
         }
     }
 
-    /// A dataset that is laid out alike, and has other rows. `files` counts only for
-    /// [`Source::Files`].
+    /// A dataset with the same schema and other rows. Only [`Source::Files`] uses `files`.
     #[must_use]
     pub fn with_source(&self, source: Source, files: Vec<PathBuf>) -> Self {
         let mut schema = Schema::clone(&self.schema);
@@ -128,8 +127,8 @@ impl Dataset {
         &self.schema
     }
 
-    /// Changes keys that say how rows are dealt, and keeps any rows in memory. Error keys are
-    /// relative to the section.
+    /// Changes keys that say how rows are ordered and batched, and keeps any rows in memory. Error
+    /// keys are relative to `[dataset]`.
     pub fn change(&mut self, change: impl FnOnce(&mut DatasetDesc)) -> Result<()> {
         let mut desc = self.schema.desc.clone();
         change(&mut desc);
@@ -137,8 +136,8 @@ impl Dataset {
         Ok(())
     }
 
-    /// Fixes the file list, and the part of it that so many passes will read. Rows in memory stay
-    /// if they are that part. Error keys are relative to the section.
+    /// Lists the files, and picks the `part` of their rows that so many `passes` will read. Rows in
+    /// memory stay if the part is unchanged. Error keys are relative to `[dataset]`.
     pub fn prepare(&mut self, part: Part, passes: usize, cancel: &Cancel) -> Result<()> {
         let from_files = matches!(self.input, Input::Files);
         let problem = "eval.holdout takes its rows from files; use TrainerBuilder::eval_rows";
@@ -161,7 +160,7 @@ impl Dataset {
         rejects.map_or(Ok(()), |rejects| rejects.check(self.paths()))
     }
 
-    /// Takes the rows that `training` leaves out.
+    /// Makes this the hold-out of `training`: the same files, and the rows that it leaves out.
     pub fn hold_out_of(&mut self, training: &Self, share: f64) {
         if !Arc::ptr_eq(&self.files, &training.files) {
             self.files = Arc::clone(&training.files);
@@ -184,36 +183,36 @@ impl Dataset {
         self.files.iter().map(|file| file.path.as_path())
     }
 
-    /// Their bytes as they are stored, if all of them say.
+    /// The total size of the files as they are stored, if every size is known.
     pub fn stored_bytes(&self) -> Option<u64> {
         self.files.iter().map(|file| file.size).sum()
     }
 
-    /// How ranks share the rows, unless the batches are those of one process.
+    /// How the ranks share the rows, if that gives other batches than one process would get.
     pub fn uneven_sharing(&self) -> Option<Shard> {
         let moves_rows = self.schema.desc.in_memory && self.schema.desc.shuffle == Shuffle::Global;
         let is_uneven = self.shard != Shard::Batches || moves_rows;
         (self.settings.ranks.is_some() && is_uneven).then_some(self.shard)
     }
 
-    /// What the next pass's order depends on.
+    /// The state that decides the order of the next pass.
     pub fn shuffles(&self) -> Shuffles {
         let done = self.loaded.as_ref().map_or(0, |loaded| loaded.global_shuffles);
         Shuffles { passes: self.passes, spreads: done.max(self.shuffles_due) }
     }
 
-    /// Makes the next pass the one that followed these.
+    /// Makes the next pass the one that followed this state.
     pub fn restore(&mut self, shuffles: Shuffles) {
         (self.passes, self.shuffles_due) = (shuffles.passes, shuffles.spreads);
     }
 
-    /// An earlier run has logged and written the bad rows.
+    /// Stops logging and writing bad rows, because an earlier run has done that.
     pub fn assume_bad_rows_known(&mut self) {
         *self.bad_rows_known.get_mut() = true;
     }
 
-    /// Of the files that [`prepare`](Self::prepare) found, or the application's rows. Of ranks
-    /// that share them, only the first has any.
+    /// A job that fingerprints the files that [`prepare`](Self::prepare) found, or the
+    /// application's rows. If ranks share them, only the first gets any fingerprints.
     pub fn fingerprinter(&self) -> Fingerprinter {
         let (files, rows) = match &self.input {
             _ if !self.is_first_rank() && self.shard != Shard::None => (Arc::default(), None),
@@ -225,7 +224,7 @@ impl Dataset {
         })
     }
 
-    /// The text of a row, for a message, if its file is on disk and can simply be read again.
+    /// Reads a row's text again for a message, if its file is a regular local one.
     pub fn reread(&self, origin: Origin, cancel: &Cancel) -> Option<Vec<u8>> {
         let (reader, index, mut text) = (self.block_reader(), origin.file as usize, None);
         self.files.get(index).filter(|file| !file.is_stream && file.path.is_file())?;

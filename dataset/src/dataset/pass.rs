@@ -138,7 +138,8 @@ impl<'a> Pass<'a> {
         }
     }
 
-    /// Rows in memory were hashed while loading. If all ranks hold them, only the first counts them.
+    /// Rows in memory were hashed while loading. If all ranks hold them, only the first counts
+    /// them.
     pub(super) fn own_hash(&self) -> u64 {
         match self.source.counted() {
             Counted::Parsed { hash, .. } if self.shard.rank == 0 => hash,

@@ -14,7 +14,7 @@ pub struct Preload {
 }
 
 impl Preload {
-    /// Lists the files, and starts to load `part` of them. Error keys are relative to the section.
+    /// Lists the files and starts to load `part` of them. Error keys are relative to `[dataset]`.
     pub fn start(mut dataset: Dataset, part: Part) -> Result<Self> {
         let (stop, (done, outcome)) = (Cancel::default(), bounded(1));
         dataset.prepare(part, 1, &stop)?;

@@ -1,4 +1,4 @@
-//! Which files a Delta Lake table has now, by its log: the newest checkpoint, and the commits after it.
+//! The current files of a Delta Lake table, from its newest checkpoint and the commits after it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 
 use crate::parse::parquet::ParquetFile;
 
-/// The reader features that change nothing for us, or whose use is looked for by itself.
+/// Reader features that need no support, or whose actual use is checked separately.
 const FEATURES: [&str; 5] =
     ["columnMapping", "deletionVectors", "timestampNtz", "typeWidening", "vacuumProtocolCheck"];
 const COLUMN_MAPPING: &str = "delta.columnMapping.mode";
@@ -54,14 +54,14 @@ struct Snapshot {
     column_mapping: Option<String>,
 }
 
-/// Relative to the table's root. `log` is the files in its `_delta_log`.
+/// The table's files, relative to its root. `log` lists the files in its `_delta_log`.
 pub(super) fn current_files(
     log: &[PathBuf],
     storage: &StorageDesc,
     cancel: &Cancel,
 ) -> Result<BTreeSet<PathBuf>> {
     let mut commits = BTreeMap::<u64, &Path>::new();
-    // By version and number of parts.
+    // The files of each checkpoint, by its version and its number of parts.
     let mut checkpoints = BTreeMap::<(u64, usize), BTreeSet<&Path>>::new();
     for file in log {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
@@ -123,7 +123,7 @@ impl Snapshot {
         Ok(())
     }
 
-    /// A checkpoint has a row for each action that still counts.
+    /// A checkpoint has a row for each action that is still in effect.
     fn add_checkpoint(&mut self, input: Input) -> Result<()> {
         let columns = [
             "add.path",

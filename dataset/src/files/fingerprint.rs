@@ -1,4 +1,4 @@
-//! What tells a resumed run that its rows are still the same.
+//! Fingerprints of the data, by which a resumed run knows that its rows are still the same.
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -11,21 +11,21 @@ use xxhash_rust::xxh3::Xxh3;
 use crate::files::DataFile;
 use crate::parse::Row;
 
-/// Files are hashed whole as far as all of them fit in this, and else in evenly spaced pieces.
+/// Files are hashed whole if they all fit in this many bytes, and else in evenly spaced pieces.
 const BUDGET: u64 = 256 << 20;
 const PIECE: u64 = 64 << 10;
 
-/// Stamps a dataset, which takes some reading.
+/// A job that fingerprints a dataset. It reads the files, so it is run only when needed.
 pub type Fingerprinter = Box<dyn FnOnce(&Cancel) -> Result<Vec<Fingerprint>> + Send + Sync>;
 
-/// One file, or an application's rows.
+/// The fingerprint of one file, or of an application's rows.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct Fingerprint {
-    /// Without its folder, so that data may move.
+    /// The file's name without its folder, so that the data may move.
     name: String,
     size: Option<u64>,
     hash: Option<u64>,
-    /// In seconds since 1970, where the hash leaves bytes out.
+    /// The time of the last change in seconds since 1970. It is kept only if the hash skips bytes.
     modified: Option<i64>,
 }
 
@@ -38,7 +38,7 @@ impl Fingerprint {
     }
 
     fn of_file(file: &DataFile, stride: u64, cancel: &Cancel) -> Result<Self> {
-        // A shell numbers its pipes anew each time.
+        // A shell gives its pipes other names in each run, such as `/dev/fd/63`.
         let name = if file.is_stream { None } else { file.path.file_name() };
         let name = name.map_or("a pipe".into(), |name| name.to_string_lossy().into_owned());
         let fingerprint = Self { name, size: file.size, ..Self::default() };
@@ -60,7 +60,7 @@ impl Fingerprint {
         Self { name: "the application's rows".to_owned(), hash: Some(hash), ..Self::default() }
     }
 
-    /// Fails with the first difference.
+    /// Fails with a description of the first difference.
     pub fn compare(before: &[Self], now: &[Self]) -> Result<()> {
         let absent_from = |all: &[Self], fingerprint: &Self| {
             all.iter().all(|other| other.name != fingerprint.name)

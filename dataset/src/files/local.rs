@@ -1,4 +1,4 @@
-//! From a local file name, folder or glob pattern to files.
+//! Expanding a local file name, folder or glob pattern to a list of files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ use oxteam_base::{Error, IoContext, Result};
 use super::{WILDCARDS, has_hidden_part, is_hidden};
 
 pub(super) fn expand(entry: &Path) -> Result<Vec<PathBuf>> {
-    // The part that exists is taken literally, so `data [old]/part-*` means what it seems to.
+    // The part that exists is no pattern, so the brackets in `data [old]/part-*` are literal.
     let literal = entry.ancestors().find(|path| path.exists()).unwrap_or(Path::new(""));
     let rest = entry.strip_prefix(literal).unwrap_or(entry);
     let mut files = Vec::new();

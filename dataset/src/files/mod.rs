@@ -24,11 +24,11 @@ const WILDCARDS: [char; 3] = ['*', '?', '['];
 
 pub(crate) struct DataFile {
     pub path: PathBuf,
-    /// In bytes as it is stored, where that is known.
+    /// The stored size in bytes, if it is known.
     pub size: Option<u64>,
     /// It is standard input or a pipe, which gives its bytes only once.
     pub is_stream: bool,
-    /// Of a stream that is needed again.
+    /// The temporary copy of a stream that is read more than once.
     copy: Mutex<Option<File>>,
 }
 
@@ -42,8 +42,8 @@ impl DataFile {
         Self::new(path, size, size.is_none())
     }
 
-    /// Its bytes, unpacked and through any `pipe_command`. With `rereads`, a stream is first copied
-    /// to a temporary file, which later calls read.
+    /// Opens the file, decompressed and through any `pipe_command`. With `rereads`, a stream is
+    /// first copied to a temporary file, which later calls read.
     pub fn open(
         &self,
         desc: &DatasetDesc,
@@ -60,14 +60,17 @@ impl DataFile {
             None => Input::open(&self.path, storage, cancel)?,
         };
         match &desc.pipe_command {
-            Some(line) => {
-                stored.unpacked()?.piped(line, &self.path, duration_of(desc.pipe_timeout), cancel)
-            }
-            None => stored.unpacked(),
+            Some(line) => stored.decompressed()?.piped(
+                line,
+                &self.path,
+                duration_of(desc.pipe_timeout),
+                cancel,
+            ),
+            None => stored.decompressed(),
         }
     }
 
-    /// One of its lines or rows, for messages.
+    /// Names one of its lines, or one of its rows in Parquet, for a message.
     pub fn locate(&self, line: u64, format: Format) -> String {
         let between = if format == Format::Parquet { ", row " } else { ":" };
         format!("{self}{between}{line}")
@@ -84,8 +87,8 @@ impl fmt::Display for DataFile {
     }
 }
 
-/// Expands each entry in turn; the files of one entry come in the byte order of their paths.
-/// Error keys are relative to the section.
+/// Expands each entry in turn; the files of one entry come in the byte order of their paths. Error
+/// keys are relative to `[dataset]`.
 pub(crate) fn resolve(
     entries: &[PathBuf],
     storage: &StorageDesc,
@@ -130,8 +133,8 @@ fn expand(
     Ok(files)
 }
 
-/// Spark's rule. It covers `_SUCCESS`, `_temporary`, `.part-0.crc` and a file that `hadoop fs -put`
-/// is still writing, but not a partition such as `_day=1`.
+/// Spark's rule for files that hold no data. It covers `_SUCCESS`, `_temporary`, `.part-0.crc` and
+/// a file that `hadoop fs -put` is still writing, but not a partition such as `_day=1`.
 fn is_hidden(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().as_encoded_bytes();
     name.starts_with(b".")

@@ -1,4 +1,4 @@
-//! From a file, folder or glob pattern on another system to files.
+//! Expanding a remote file, folder or glob pattern to a list of files.
 
 use std::path::{Path, PathBuf};
 

@@ -1,4 +1,4 @@
-//! Folders of Delta Lake, Iceberg and Hudi, which also keep the files of rows that were deleted.
+//! Delta Lake, Iceberg and Hudi tables, whose folders also keep files with deleted rows.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -22,7 +22,7 @@ impl TableFormat {
     const ICEBERG: Self = Self { name: "Iceberg", folder: "metadata" };
     const ALL: [Self; 3] = [Self::DELTA, Self::ICEBERG, Self { name: "Hudi", folder: ".hoodie" }];
 
-    /// The root of the table whose metadata `file` is.
+    /// If `file` is metadata of a table in this format, returns that table's root.
     fn root_of(self, file: &Path) -> Option<&Path> {
         let folder = file.parent().filter(|folder| folder.ends_with(self.folder))?;
         let name = file.file_name()?.to_string_lossy();
@@ -44,7 +44,7 @@ struct Table {
 pub(super) struct Tables<'a> {
     storage: &'a StorageDesc,
     cancel: &'a Cancel,
-    /// By [`key`], each folder that has been looked at, and the table whose root it is.
+    /// Each folder that has been checked, by its [`key`], and the table whose root it is, if any.
     folders: HashMap<PathBuf, Option<Table>>,
 }
 
@@ -53,8 +53,8 @@ impl<'a> Tables<'a> {
         Self { storage, cancel, folders: HashMap::new() }
     }
 
-    /// Takes the tables from a listing of `folder`, which `is_whole` unless it is that of a pattern.
-    /// Each call of a client is slow, so only the likeliest root outside the listing is looked at.
+    /// Finds the tables in a listing of `folder`. `is_whole` is false if only the matches of a
+    /// pattern are listed. Remote calls are slow, so above the listing only likely roots are tried.
     pub fn note_remote<'p>(
         &mut self,
         folder: &Path,
@@ -65,7 +65,7 @@ impl<'a> Tables<'a> {
         if is_whole {
             self.note(listed.clone());
         } else {
-            // A pattern may match a part of the metadata, which would pass for an older version.
+            // A pattern may match only part of the metadata, which looks like an older version.
             let is_metadata =
                 |file: &&Path| TableFormat::ALL.iter().any(|it| it.root_of(file).is_some());
             let folders = listed.clone().filter(is_metadata).filter_map(Path::parent);
@@ -95,8 +95,8 @@ impl<'a> Tables<'a> {
         self.cancel.check()
     }
 
-    /// Those of an entry's `files` that are in no table, or in its newest version. An entry that
-    /// names one file gives it, whatever its table says.
+    /// Keeps those of an entry's `files` that are in no table, or in their table's newest version.
+    /// An entry that names a single file always keeps it.
     pub fn current_files(&mut self, entry: &Path, files: Vec<DataFile>) -> Result<Vec<DataFile>> {
         let is_named = matches!(&files[..], [only] if only.path == entry);
         let mut folder = (PathBuf::new(), key(Path::new("")));
@@ -145,8 +145,8 @@ impl<'a> Tables<'a> {
         Ok(kept)
     }
 
-    /// The key of the table that a file is part of, and the file's path within that. `folder` is
-    /// the key of its own.
+    /// The key of the table that holds `file`, and the file's path within that table. `folder` is
+    /// the key of the file's own folder.
     fn table_of(&mut self, file: &DataFile, folder: &Path) -> Result<Option<(PathBuf, PathBuf)>> {
         let (Some(name), false) = (file.path.file_name(), file.is_stream) else { return Ok(None) };
         let path = folder.join(name);
@@ -170,7 +170,7 @@ impl<'a> Tables<'a> {
                 fs::read_dir(&folder)?.map(|file| Ok(file?.path())).collect()
             };
             let files = match list() {
-                // Any folder may be called `metadata`, and be none of our business.
+                // A folder called `metadata` may be unrelated to Iceberg, and need not be readable.
                 Err(_) if format == TableFormat::ICEBERG || !folder.is_dir() => continue,
                 files => files.cannot("list", &folder)?,
             };
@@ -179,7 +179,7 @@ impl<'a> Tables<'a> {
         Ok(())
     }
 
-    /// Notes the tables whose metadata is among `files`. One that also has Delta's log goes by that.
+    /// Records the tables whose metadata is among `files`. Delta's log wins over other metadata.
     fn note<'p>(&mut self, files: impl Iterator<Item = &'p Path> + Clone) {
         for format in TableFormat::ALL {
             for (file, root) in files.clone().filter_map(|file| Some((file, format.root_of(file)?)))
@@ -227,7 +227,7 @@ impl Table {
     }
 }
 
-/// One spelling for all ways to name a folder. A client may add a port to the host, or the host itself.
+/// Normalizes a folder's path. An HDFS client may add a port or a host, so both are dropped.
 fn key(folder: &Path) -> PathBuf {
     match scheme_of(folder) {
         Some("hdfs" | "afs") => Path::new("hdfs:")

@@ -1,4 +1,4 @@
-//! Which slot suits a column.
+//! Choosing the slot for an input column.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -17,18 +17,18 @@ use crate::text::{
     without_zero_fraction,
 };
 
-/// What a column can be taken as.
+/// How a column is to be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ColumnType {
     /// Texts or codes, in no order.
     Category,
-    /// Numbers that span many sizes, which go into log buckets.
+    /// Whole numbers that span orders of magnitude, which go into log buckets.
     Count,
-    /// Numbers.
+    /// Numbers that go into the model as floats.
     Float,
     /// The row's weight in the loss.
     Weight,
-    /// Nothing to learn from.
+    /// A column that is left out.
     Skip,
 }
 
@@ -48,21 +48,21 @@ impl InferredSlot {
     }
 }
 
-/// What the columns of a sample share.
-pub(super) struct Table<'a> {
+/// What is known about the sample as a whole.
+pub(super) struct SampleInfo<'a> {
     pub format: Format,
     pub between_semicolons: bool,
     /// Each row's label and line.
     pub targets: &'a [Option<f32>],
     pub lines: &'a [u64],
-    /// The columns that others may act together with.
+    /// The columns whose interaction with another column is tested.
     pub partners: &'a [Partner<'a>],
 }
 
 pub(super) fn describe(
     column: &ColumnSample,
     given: Option<ColumnType>,
-    table: &Table<'_>,
+    info: &SampleInfo<'_>,
 ) -> Result<InferredSlot> {
     let typed = |cell: &[u8]| match cell {
         b"0" | b"1" => Some(TypedValue::Truth(cell == b"1")),
@@ -71,7 +71,7 @@ pub(super) fn describe(
     let cells = || column.rows().flatten().filter(|cell| !is_missing(cell));
     let all_are = |holds: fn(TypedValue) -> bool| {
         let fitting = cells().filter(|cell| typed(cell).is_some_and(holds)).count();
-        !table.format.is_numbered() && 100 * fitting > 99 * cells().count()
+        !info.format.is_numbered() && 100 * fitting > 99 * cells().count()
     };
     let is_instant = all_are(|typed| matches!(typed, TypedValue::Instant(_)));
     let is_number = matches!(given, Some(ColumnType::Float | ColumnType::Count));
@@ -82,16 +82,16 @@ pub(super) fn describe(
                 Some(seconds) if is_number => seconds.to_string().into_bytes(),
                 _ => canonical(cell).into_owned(),
             });
-        choose(&respelt, given, is_instant, table)?
+        choose(&respelt, given, is_instant, info)?
     } else {
-        choose(column, given, is_instant, table)?
+        choose(column, given, is_instant, info)?
     };
     // Versions such as 1.1 and 1.10 must stay apart.
     let keeps_apart = || {
-        let different = |spell: fn(&[u8]) -> Cow<'_, [u8]>| {
+        let distinct = |spell: fn(&[u8]) -> Cow<'_, [u8]>| {
             cells().map(<[u8]>::trim_ascii).map(spell).collect::<HashSet<_>>().len()
         };
-        different(canonical) == different(|cell| without_zero_fraction(cell).into())
+        distinct(canonical) == distinct(|cell| without_zero_fraction(cell).into())
     };
     // CSV drops the spaces around a cell, and Parquet keeps them.
     let is_padded = || cells().any(|cell| cell.trim_ascii() != cell);
@@ -129,9 +129,9 @@ fn choose(
     column: &ColumnSample,
     given: Option<ColumnType>,
     is_instant: bool,
-    table: &Table<'_>,
+    info: &SampleInfo<'_>,
 ) -> Result<InferredSlot> {
-    let Table { format, lines, .. } = *table;
+    let SampleInfo { format, lines, .. } = *info;
     let dense = if format == Format::Parquet { column.as_dense_vectors() } else { None };
     let (column, given) = match &dense {
         Some(dense) => (dense, given.or(Some(ColumnType::Float))),
@@ -154,7 +154,7 @@ fn choose(
         )));
     }
     let mut values = Values::new(column, format);
-    if table.between_semicolons
+    if info.between_semicolons
         && given.is_none()
         && let Some(row) = values.may_have_thousands()
     {
@@ -204,14 +204,14 @@ fn choose(
         None if !numeric || values.heading.is_token() => ColumnType::Category,
         None if !whole => ColumnType::Float,
         None if values.width != Some(1) || !format.is_tabular() => ColumnType::Category,
-        None => values.count_or_code(table),
+        None => values.count_or_code(info),
     };
     let mut inferred = match kind {
         ColumnType::Count => {
             let slot = unnamed(SlotType::Category).log_buckets(BUCKETS_PER_DOUBLING);
             InferredSlot::new(slot, format!("counts {}", values.range()))
         }
-        // A wider slot would take the next numbers too.
+        // In libsvm and libffm, a wider slot would also take the next indices.
         ColumnType::Float if format.is_numbered() && values.width != Some(1) => {
             InferredSlot::left_out(
                 "a row has several values for it, and not all are ids with weights",
@@ -228,7 +228,7 @@ fn choose(
         _ => {
             let what = if values.width == Some(1) { "" } else { "lists of " };
             let items = if numeric { "code(s)" } else { "text(s)" };
-            let note = format!("{what}{} different {items}", values.different);
+            let note = format!("{what}{} different {items}", values.distinct);
             InferredSlot::new(unnamed(SlotType::Category), note)
         }
     };
@@ -236,8 +236,8 @@ fn choose(
     Ok(inferred)
 }
 
-/// The first cell that is dressed up for people, as in `$1,200`, if the column is one of numbers
-/// that would otherwise pass for texts or lists.
+/// The first number that is formatted for people, as in `$1,200`, if the column holds numbers that
+/// would otherwise be mistaken for texts or lists.
 fn formatted_number(column: &ColumnSample) -> Option<(usize, &[u8])> {
     let cells =
         column.rows().enumerate().flat_map(|(row, cells)| cells.map(move |cell| (row, cell)));
@@ -246,7 +246,7 @@ fn formatted_number(column: &ColumnSample) -> Option<(usize, &[u8])> {
         let text = String::from_utf8_lossy(cell);
         let bare = text.trim_matches(|c: char| "$€£¥%()−- \u{a0}".contains(c));
         let groups: Vec<&str> = bare.split([',', '.', '\u{a0}', '\u{202f}']).collect();
-        // Only thousands come between the first group and the decimals.
+        // Every group between the first one and the decimals must have three digits.
         let thousands = groups.len() < 3
             || (groups[0].len() <= 3
                 && groups[1..groups.len() - 1].iter().all(|group| group.len() == 3));

@@ -1,4 +1,4 @@
-//! How much a column says of the label.
+//! How well a column predicts the label.
 
 use std::collections::HashMap;
 use std::hash::Hash;
@@ -14,21 +14,21 @@ const PARTNERS: usize = 3;
 const ENOUGH: usize = 20;
 const QUANTILES: usize = 64;
 
-/// A column with each row's value as a key.
+/// A column that others may interact with, as a hash of each row's values.
 pub(super) struct Partner<'a> {
     pub heading: &'a str,
     pub keys: Vec<u64>,
 }
 
-/// The few columns with the most different values, of those whose values come often.
+/// The few columns with the most distinct values, among those whose values repeat often.
 pub(super) fn partners<'a>(columns: impl Iterator<Item = &'a ColumnSample>) -> Vec<Partner<'a>> {
     let mut best: Vec<(usize, Partner<'a>)> = Vec::new();
     for column in columns {
         let keys = keys(column);
-        let different = groups(keys.iter().map(|key| (*key, 0.0))).len();
-        if different > 1 && different * ENOUGH * ENOUGH <= keys.len() {
-            best.push((different, Partner { heading: &column.heading, keys }));
-            best.sort_by_key(|(different, _)| std::cmp::Reverse(*different));
+        let distinct = groups(keys.iter().map(|key| (*key, 0.0))).len();
+        if distinct > 1 && distinct * ENOUGH * ENOUGH <= keys.len() {
+            best.push((distinct, Partner { heading: &column.heading, keys }));
+            best.sort_by_key(|(distinct, _)| std::cmp::Reverse(*distinct));
             best.truncate(PARTNERS);
         }
     }
@@ -39,7 +39,7 @@ fn keys(column: &ColumnSample) -> Vec<u64> {
     column.rows().map(|row| row.fold(0, |hash, text| xxh3_64_with_seed(text, hash))).collect()
 }
 
-/// The rows of each key, and the sum of their labels.
+/// For each key, the number of its rows and the sum of their labels.
 fn groups<K: Hash + Eq>(rows: impl Iterator<Item = (K, f32)>) -> HashMap<K, (f64, f64)> {
     let mut groups = HashMap::new();
     for (key, label) in rows {
@@ -49,8 +49,8 @@ fn groups<K: Hash + Eq>(rows: impl Iterator<Item = (K, f32)>) -> HashMap<K, (f64
     groups
 }
 
-/// The share of the labels' variance that goes when each is predicted by those of the other rows
-/// with its key, under the best of a few shrinkages.
+/// The share of the labels' variance that leave-one-out target encoding explains, with the best of
+/// a few amounts of smoothing.
 fn explained<K: Hash + Eq + Copy>(rows: &[(K, f32)]) -> f64 {
     let mean = rows.iter().map(|(_, label)| f64::from(*label)).sum::<f64>() / rows.len() as f64;
     let groups = groups(rows.iter().copied());
@@ -66,13 +66,13 @@ fn explained<K: Hash + Eq + Copy>(rows: &[(K, f32)]) -> f64 {
     (1.0 - least / error(f64::INFINITY)).max(0.0)
 }
 
-/// About the log-likelihood that the keys gain over the labels' mean.
+/// Roughly the log-likelihood that predicting by key gains over predicting the mean.
 pub(super) fn evidence<K: Hash + Eq + Copy>(rows: impl Iterator<Item = (K, f32)>) -> f64 {
     let rows: Vec<(K, f32)> = rows.collect();
     0.5 * rows.len() as f64 * explained(&rows)
 }
 
-/// How the column gives the label away, if it does.
+/// Describes how the column leaks the label, if it does.
 pub(super) fn leak(column: &ColumnSample, targets: &[Option<f32>], task: Task) -> Option<String> {
     let judge = |keys: Vec<u64>| {
         let labelled = keys.into_iter().zip(targets);
@@ -89,7 +89,7 @@ pub(super) fn leak(column: &ColumnSample, targets: &[Option<f32>], task: Task) -
     judge(keys(column)).or_else(|| judge(quantiles(column)?))
 }
 
-/// A label, and the share of its rows that lie in groups with no other label, if that is large.
+/// A label that often comes in groups with no other label, and the share of its rows that do.
 fn certain_class(rows: &[(u64, f32)]) -> Option<(u8, f64)> {
     let groups = groups(rows.iter().copied());
     let rate = groups.values().map(|(_, sum)| sum).sum::<f64>() / rows.len() as f64;
@@ -103,7 +103,7 @@ fn certain_class(rows: &[(u64, f32)]) -> Option<(u8, f64)> {
     })
 }
 
-/// Each row's place among the column's numbers, if it has any. Other rows share one key.
+/// Each row's quantile, if the column has numbers. Rows without a number share one key.
 fn quantiles(column: &ColumnSample) -> Option<Vec<u64>> {
     let numbers: Vec<Option<f32>> = column.rows().map(|mut row| parse_float(row.next()?)).collect();
     let mut sorted: Vec<f32> = numbers.iter().flatten().copied().collect();

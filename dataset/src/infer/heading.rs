@@ -1,10 +1,10 @@
-//! What a column's name says of its values.
+//! What a column's name suggests about its values.
 
 #[derive(Clone, Copy)]
 pub(super) struct Heading<'a>(pub &'a str);
 
 const IDS: &str = "id key code uid uuid index";
-/// Things that recommenders number.
+/// Things that usually have ids in a recommender's data.
 const ENTITIES: &str = "user item customer member visitor account author creator product sku \
     movie video song track artist book article news ad advertiser campaign creative publisher app \
     site shop store seller merchant brand category genre tag device city country region zip query";
@@ -22,7 +22,7 @@ impl<'a> Heading<'a> {
         self.split().1.starts_with("token")
     }
 
-    /// Whether it says that spaces stand between the values of a cell.
+    /// Whether RecBole's type says that a cell holds a list with spaces between its values.
     pub fn is_sequence(self) -> bool {
         self.split().1.ends_with("_seq")
     }
@@ -32,7 +32,7 @@ impl<'a> Heading<'a> {
             || self.split().0.ends_with("ID")
     }
 
-    /// As `user_id` and `user` are, and `clicks_per_user` is not.
+    /// True for `user_id` and `user`, and false for `clicks_per_user`.
     pub fn is_an_id_or_entity(self) -> bool {
         let words = self.words();
         let is_entity = |word: &str| {
@@ -48,7 +48,7 @@ impl<'a> Heading<'a> {
         self.words().iter().any(|word| is_among(word, TIMES))
     }
 
-    /// Of `snake_case` or `camelCase`, in lower case.
+    /// The words of a name in `snake_case` or `camelCase`, in lower case.
     fn words(self) -> Vec<String> {
         let (mut spaced, mut after_lower) = (String::new(), false);
         for c in self.split().0.chars() {

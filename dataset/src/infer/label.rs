@@ -22,14 +22,14 @@ pub enum Task {
     Classes(usize),
     /// A number.
     Regression {
-        /// Of the labels.
+        /// The mean of the labels.
         mean: f32,
         /// Their standard deviation.
         spread: f32,
     },
 }
 
-/// Also returns each row's label as a number, where it has one.
+/// The label's slot and task, and each row's label as a number, where it has one.
 pub(super) fn describe(
     column: &ColumnSample,
     positive: &[String],
@@ -49,7 +49,7 @@ pub(super) fn describe(
     };
     let texts: Vec<Option<&[u8]>> =
         column.rows().map(|mut values| values.next().filter(is_label)).collect();
-    // By the spelling that the label's reader goes by: how often, and as first written.
+    // Each class's count and first spelling. Texts that training treats alike are one class.
     let mut classes: BTreeMap<Vec<u8>, (usize, String)> = BTreeMap::new();
     let key = |text: &[u8]| label_core(text).to_ascii_lowercase();
     for text in texts.iter().flatten() {
@@ -65,7 +65,7 @@ pub(super) fn describe(
     let known = |labels: &[Option<f32>]| labels.iter().flatten().count();
     let (answers, numbers) =
         (read(&parse_label), read(&|text| parse_float(text).filter(|x| x.is_finite())));
-    // A few stray texts are bad rows, and make no class. Of numbers, only a lone one is stray: a total.
+    // A few stray texts are bad rows, not classes. Among numbers just one may be, such as a total.
     let strays = if known(&numbers) == present { 0 } else { present / 100 };
     let nearly =
         |count: usize| count > 0 && present - count <= strays.max(usize::from(present >= 20));
@@ -131,7 +131,7 @@ pub(super) fn describe(
     ))
 }
 
-/// Whether the two texts themselves say that `yes` is the 1.
+/// Whether the meaning of the two texts says that `yes` is the positive class.
 fn is_yes_beside(yes: &str, no: &str) -> bool {
     const PAIRS: &str = "y/n t/f on/off pos/neg positive/negative p/n +/- success/failure pass/fail \
         like/dislike ja/nein j/n oui/non si/no sí/no sim/não да/нет 是/否";
@@ -144,15 +144,15 @@ fn is_yes_beside(yes: &str, no: &str) -> bool {
         || negation.is_some_and(|start| ["no", "not", "non", "un"].contains(&start))
 }
 
-fn numeric(numbers: Vec<Option<f32>>, different: usize) -> (InferredSlot, Task, Vec<Option<f32>>) {
+fn numeric(numbers: Vec<Option<f32>>, distinct: usize) -> (InferredSlot, Task, Vec<Option<f32>>) {
     let values: Vec<f64> = numbers.iter().flatten().map(|x| f64::from(*x)).collect();
     let classes = values.iter().fold(0.0, |most: f64, x| most.max(*x)) as usize + 1;
-    // Classes are numbered from 0 with few gaps; ratings and counts are numbers.
+    // Classes are numbered from 0 without gaps. Ratings and counts are taken as numbers.
     let is_class = |x: &f64| *x >= 0.0 && x.fract() == 0.0;
     let (task, note) = if values.iter().all(is_class)
         && values.contains(&0.0)
         && classes <= MAX_CLASSES
-        && different == classes
+        && distinct == classes
     {
         (Task::Classes(classes), format!("a class from 0 to {}", classes - 1))
     } else {

@@ -1,4 +1,4 @@
-//! Whether a column's cells hold lists, and what stands between their items.
+//! Whether a column's cells hold lists, and which character separates their items.
 
 use std::collections::HashSet;
 
@@ -6,12 +6,12 @@ use super::heading::Heading;
 use super::sample::ColumnSample;
 use crate::text::{is_missing, list_items, parse_float};
 
-/// Ordinary text hardly has these.
+/// Separators that ordinary text hardly ever contains.
 const SURE: &[u8] = b"|^\x01\x02";
 const USUAL: &[u8] = b",; \t";
-/// These also stand within dates, codes and paths, whose parts are no list.
+/// Separators that also occur in dates, codes and paths, which are not lists.
 const RARE: &[u8] = b"#~&+*!$%@=\\/_-:";
-/// So few different cells make good categories as they are.
+/// With no more distinct cells than this, whole cells make good categories.
 const FEW_CELLS: usize = 30;
 
 /// The character between the values of the column's cells, if they hold lists.
@@ -23,8 +23,8 @@ pub(super) fn list_separator(column: &ColumnSample) -> Option<u8> {
     [SURE, USUAL, RARE].concat().into_iter().find(|separator| separates(&cells, *separator))
 }
 
-/// A cell of a column whose values, once cut at `separator`, still seem to be made of parts: a
-/// database's array, a JSON object, a vector written out, or names with numbers.
+/// An example cell, if the column seems to hold lists in a form that `separator` does not split: a
+/// database's array, a JSON object, a printed vector, or `name=0.5` pairs.
 pub(super) fn unread_list(column: &ColumnSample, separator: Option<u8>) -> Option<&[u8]> {
     let cells = some_cells(column);
     let is_border = |byte: &u8| byte.is_ascii_punctuation() && !b"._-".contains(byte);
@@ -42,7 +42,7 @@ pub(super) fn unread_list(column: &ColumnSample, separator: Option<u8>) -> Optio
     let is_unread = cells.iter().all(is_enclosed)
         || match separator {
             Some(separator) => cells.iter().all(|cell| list_items(cell, separator).all(has_weight)),
-            // The parts of a time or an address change places too.
+            // The parts of a time or an IP address also change places, so some part must be a word.
             None => {
                 parts.iter().flatten().any(|part| parse_float(part).is_none())
                     && items_change_places(&parts)
@@ -100,15 +100,16 @@ fn tag(item: &[u8]) -> &[u8] {
     &item[..colon.unwrap_or(item.len())]
 }
 
-/// In a list, what comes later in one cell comes first in another. The words of a name do not.
+/// Whether items that come later in one cell often come first in another. That is true of lists,
+/// and not of the words of a name.
 fn items_change_places(lists: &[Vec<&[u8]>]) -> bool {
     let first: HashSet<&[u8]> = lists.iter().filter_map(|list| Some(tag(list.first()?))).collect();
     let later = lists.iter().flat_map(|list| list.iter().skip(1));
     2 * later.clone().filter(|item| first.contains(tag(item))).count() > later.count()
 }
 
-/// Items of a large catalogue seldom come twice in a sample, but each has a digit, and the lists
-/// have many lengths.
+/// Whether the items look like ids from a large catalogue. Those seldom repeat in a sample, but
+/// each has a digit, and their lists have many lengths.
 fn are_codes(lists: &[Vec<&[u8]>]) -> bool {
     let is_code = |item: &&[u8]| {
         item.iter().any(u8::is_ascii_digit)

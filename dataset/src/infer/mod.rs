@@ -1,4 +1,4 @@
-//! Working out a dataset's description from its files.
+//! Inferring a dataset's description from a sample of its files, for `oxteam init`.
 
 mod column;
 mod evidence;
@@ -18,7 +18,7 @@ use oxteam_base::stream::StorageDesc;
 use oxteam_base::{Batch, Cancel, Error, Result, names};
 
 pub use self::column::ColumnType;
-use self::column::{InferredSlot, Table};
+use self::column::{InferredSlot, SampleInfo};
 use self::heading::Heading;
 pub use self::label::Task;
 use self::sample::{ColumnSample, Sample};
@@ -30,14 +30,14 @@ use crate::schema::{
 use crate::source::stream::{BlockReader, Cursor, RawBatch};
 use crate::text::ROUNDED_ID;
 
-/// What the user has said of the columns, each of which goes by its name or its number from 1.
+/// What the user has said about the columns, which are given by name or by number from 1.
 #[derive(Default)]
 pub struct Hints {
     /// The columns to predict. libsvm and libffm need none.
     pub labels: Vec<String>,
     /// The label's texts that mean 1.
     pub positive: Vec<String>,
-    /// Numbers are written `0,5`, whatever stands between the cells.
+    /// Numbers are written `0,5`, whichever separator the cells have.
     pub decimal_comma: bool,
     /// A shell command that each file goes through.
     pub pipe_command: Option<String>,
@@ -47,9 +47,9 @@ pub struct Hints {
     pub alike: Vec<String>,
 }
 
-/// A description that reads the files.
+/// A description that fits the files, and what was learnt about them.
 pub struct InferredDataset {
-    /// Without its files.
+    /// The description, whose `files` is left empty.
     pub desc: DatasetDesc,
     /// For each slot, what its column was seen to hold.
     pub notes: Vec<String>,
@@ -57,14 +57,14 @@ pub struct InferredDataset {
     pub labels: Vec<(usize, Task)>,
     /// The rows that were looked at.
     pub sampled: usize,
-    /// About the rows of all files, and their bytes once unpacked, where their sizes are known.
+    /// The estimated rows and decompressed bytes of all files, if their sizes are known.
     pub estimate: Option<(f64, f64)>,
-    /// The files, if they are packed or remote, and so slow to read.
+    /// The number of files if they are compressed or remote, and so slow to read. Otherwise 0.
     pub slow_files: usize,
 }
 
 impl InferredDataset {
-    /// Reads the first rows of some of the files.
+    /// Infers the description from a sample of the files that `entries` name.
     pub fn from_files(
         entries: &[PathBuf],
         hints: &Hints,
@@ -97,7 +97,7 @@ impl InferredDataset {
     fn describe(mut desc: DatasetDesc, sample: &Sample, hints: &Hints) -> Result<Self> {
         let (format, columns) = (desc.format, &sample.columns[..]);
         let mut given = vec![None; columns.len()];
-        // A name that is no column's is the preset's to refuse.
+        // An unknown name is ignored here, since the preset reports it.
         let alike: Vec<usize> =
             hints.alike.iter().filter_map(|name| find(columns, name, format).ok()).collect();
         alike.iter().for_each(|place| given[*place] = Some(ColumnType::Category));
@@ -108,7 +108,7 @@ impl InferredDataset {
         let places = find_labels(columns, &hints.labels, format)?;
         let (mut labels, mut label_slots, mut targets) = (Vec::new(), HashMap::new(), Vec::new());
         for place in &places {
-            // Of several labels, `--positive` is about those that have such a text.
+            // With several labels, `--positive` applies only to those that have one of its texts.
             let has =
                 |text: &String| columns[*place].rows().flatten().any(|it| it == text.as_bytes());
             let applies = places.len() == 1 || hints.positive.iter().any(has);
@@ -119,7 +119,7 @@ impl InferredDataset {
             targets.push(values);
         }
         let inputs = columns.iter().enumerate().filter(|(place, _)| !places.contains(place));
-        let table = Table {
+        let info = SampleInfo {
             format,
             between_semicolons: desc.separator == Some(';'),
             targets: &targets[0],
@@ -137,7 +137,7 @@ impl InferredDataset {
             let InferredSlot { mut slot, note, is_row_id } = match label_slots.remove(&index) {
                 Some(inferred) => inferred,
                 None => {
-                    let inferred = column::describe(column, given[index], &table)?;
+                    let inferred = column::describe(column, given[index], &info)?;
                     if is_learnt_from(&inferred.slot) {
                         warn_of_leaks(column, columns, &labels, &targets);
                     }
@@ -173,7 +173,8 @@ impl InferredDataset {
         Ok(Self { desc, notes, labels, sampled, estimate, slow_files })
     }
 
-    /// Parses as many rows as were sampled. A few bad ones are then skipped, and more are an error.
+    /// Parses as many rows as were sampled with the new description. If a few are bad, it is
+    /// changed to skip bad rows. If more are, that is an error.
     fn validate(&mut self, reader: BlockReader, cancel: &Cancel) -> Result<()> {
         let (schema, files) = (Arc::clone(&reader.schema), Arc::clone(&reader.files));
         schema.unknown_warned.call_once(|| ());
@@ -188,7 +189,7 @@ impl InferredDataset {
             read += batch.rows();
             for (origin, error) in batch.origins.iter().zip(&errors) {
                 let Some(error) = error else { continue };
-                // The user has no config yet.
+                // The user has no config yet, so the message must not point to one.
                 let error = error.to_string().replace("dataset.slots lists", "most lines have");
                 let place = files[origin.file as usize].locate(origin.line, schema.desc.format);
                 let problem = format!("{place}: {error}");
@@ -208,13 +209,13 @@ impl InferredDataset {
         tracing::warn!(
             "{bad} of the first {read} rows are bad, and the config skips and counts such rows; {first}"
         );
-        // A small hold-out may get more than its share of them.
+        // The limit is generous, as a small hold-out may get more than its share of bad rows.
         (self.desc.on_bad_row, self.desc.max_bad_share) = (OnBadRow::Skip, 0.1);
         Ok(())
     }
 }
 
-/// The places of the labels, each once.
+/// The indices of the label columns, without duplicates.
 fn find_labels(columns: &[ColumnSample], given: &[String], format: Format) -> Result<Vec<usize>> {
     if format.is_numbered() {
         let is_other = |given: &String| given.parse::<usize>().is_ok_and(|number| number != 1);
@@ -252,7 +253,7 @@ fn warn_of_leaks(
     }
 }
 
-/// Makes the slots at these places give one id to one text.
+/// Gives the slots at these indices one namespace, so that equal texts get equal ids.
 fn share_namespace(slots: &mut [SlotDesc], places: &[usize]) {
     let Some(name) = places.last().map(|last| slots[*last].name.clone()) else { return };
     let mut spellings = places.iter().map(|place| slots[*place].spelling);
@@ -265,8 +266,8 @@ fn share_namespace(slots: &mut [SlotDesc], places: &[usize]) {
     }
 }
 
-/// The column that a name or a number from 1 stands for. Only where tokens carry names can a
-/// number be a name first.
+/// The column that a name or a number from 1 stands for. A number is tried as a name first only in
+/// `slot:value` and `value:slot`, where slots are often named by numbers.
 fn find(columns: &[ColumnSample], given: &str, format: Format) -> Result<usize> {
     let named = |same: fn(&str, &str) -> bool| {
         columns.iter().position(|column| same(&column.heading, given.trim()))
@@ -286,7 +287,7 @@ fn find(columns: &[ColumnSample], given: &str, format: Format) -> Result<usize> 
     })
 }
 
-/// A heading as a name that no other slot has.
+/// Turns a column's heading into a valid slot name that is not `taken` yet.
 fn slot_name(heading: &str, taken: &mut HashSet<String>) -> String {
     let mut name: String =
         heading.replace("..", "_").replace(|c: char| names::check(&c.to_string()).is_err(), "_");

@@ -1,4 +1,4 @@
-//! The first rows of some files, as text by column.
+//! A sample of the rows of some files, as text by column.
 
 use std::collections::HashMap;
 
@@ -13,11 +13,11 @@ use crate::text::parse_float;
 
 const MAX_ROWS: usize = 100_000;
 const MAX_BYTES: usize = 32 << 20;
-/// The sample is spread over this much, as a file may be sorted.
+/// The sample is spread over this many bytes of input, since a file may be sorted.
 const MAX_READ: usize = 512 << 20;
 const MAX_FILES: usize = 16;
 const MAX_COLUMNS: usize = 10_000;
-/// libsvm with up to so many indices, and more than ones as values, is a table of numbers.
+/// libsvm is taken as a dense table if no index is above this and some value is not 1.
 const MAX_DENSE_INDICES: usize = 256;
 
 #[derive(Default)]
@@ -27,7 +27,7 @@ pub(super) struct ColumnSample {
     pub number: Option<u64>,
 
     values: Texts,
-    /// The values up to the end of each row.
+    /// For each row, where its values end in `values`.
     ends: Vec<u32>,
 }
 
@@ -43,14 +43,14 @@ impl ColumnSample {
         })
     }
 
-    /// The same rows, with each value written anew.
+    /// A copy in which `write` has changed each value.
     pub fn map(&self, write: impl Fn(&[u8]) -> Vec<u8>) -> Self {
         let mut values = Texts::default();
         self.rows().flatten().for_each(|value| values.push(&write(value)));
         Self { heading: self.heading.clone(), number: self.number, values, ends: self.ends.clone() }
     }
 
-    /// Only the numbers, if every row is `0:x 1:y ...` to the same length.
+    /// The numbers without their indices, if all rows are `0:x 1:y ...` and equally long.
     pub fn as_dense_vectors(&self) -> Option<Self> {
         let width = self.rows().next()?.len();
         let is_at =
@@ -66,7 +66,7 @@ impl ColumnSample {
         self.values.push(value);
     }
 
-    /// Closes the rows below `rows`.
+    /// Ends all rows before row number `rows`, including any that have no value.
     fn end_rows(&mut self, rows: usize) {
         self.ends.resize(rows, self.values.ends.len() as u32);
     }
@@ -74,10 +74,10 @@ impl ColumnSample {
 
 pub(super) struct Sample {
     pub columns: Vec<ColumnSample>,
-    /// The rows that were looked at, and those of them that fit the others.
+    /// `seen` counts the sampled rows, and `rows` those that have the usual layout and are kept.
     pub seen: usize,
     rows: usize,
-    /// The line of each of those.
+    /// The line of each row that is kept.
     pub lines: Vec<u64>,
     pub estimate: Option<(f64, f64)>,
     pub slow_files: usize,
@@ -95,7 +95,7 @@ impl Sample {
             reader.read_file(index, input, |block| {
                 (rows, bytes, position) =
                     (rows + block.rows().len(), bytes + block.size, block.position);
-                // Every `stride`-th block stays, and so does the latest.
+                // Every `stride`-th block is kept, and so is the latest.
                 if !seen.wrapping_sub(1).is_multiple_of(stride) {
                     kept.pop();
                 }
@@ -139,7 +139,7 @@ impl Sample {
         if sample.rows == 0 { Err(Error::data("the files have no rows")) } else { Ok(sample) }
     }
 
-    /// Rows that do not fit the others are left to the try-out, which reports them.
+    /// Leaves out the rows whose layout is unusual. The later validation reports them.
     fn add_rows(&mut self, reader: &BlockReader, rows: &[RawRow<'_>]) {
         let (schema, mut cells) = (&*reader.schema, csv::Cells::default());
         let format = schema.desc.format;
@@ -227,7 +227,7 @@ impl Sample {
     }
 }
 
-/// Each token after the label that starts with a number: itself, that number, and the rest.
+/// For each `number:rest` token after the label: the token, the number and the rest.
 fn pairs(line: &[u8]) -> impl Iterator<Item = (&[u8], u64, &[u8])> {
     words(line).skip(1).take_while(|word| word[0] != b'#').filter_map(|word| {
         let colon = memchr::memchr(b':', word)?;

@@ -1,4 +1,4 @@
-//! A file's format, separator and header, judged by its first lines.
+//! Detecting a file's format from its first lines.
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,9 +17,9 @@ pub(super) const LINES: usize = 200;
 
 /// Enough of a description to find the rows and their cells.
 pub(super) struct Sniffed {
-    /// It has a slot for each heading that is not empty, and at least one.
+    /// It has a placeholder slot for each heading, and at least one.
     pub desc: DatasetDesc,
-    /// Empty if only the rows tell which columns there are.
+    /// Empty for the formats that have no header, whose columns are found in the rows.
     pub headings: Vec<String>,
 }
 
@@ -37,7 +37,7 @@ impl Sniffed {
     }
 }
 
-/// Goes by the first file that is not empty.
+/// Detects the format of the first file that is not empty.
 pub(super) fn sniff(
     files: &[DataFile],
     given: &DatasetDesc,
@@ -97,7 +97,7 @@ pub(super) fn counted_slots(line: &[u8]) -> Option<Vec<Vec<&[u8]>>> {
     Some(slots)
 }
 
-/// The most frequent item, and how often it comes. Of equals, the greatest.
+/// The most frequent item and its count. A tie goes to the greatest item.
 pub(super) fn commonest(items: impl Iterator<Item = usize>) -> (usize, usize) {
     let mut counts = HashMap::new();
     items.for_each(|item| *counts.entry(item).or_insert(0) += 1);
@@ -134,7 +134,7 @@ fn token_format(lines: &[&[u8]], label: Option<&str>) -> Option<Format> {
         };
         let first = side(|word| word.split(|byte| *byte == b':').next());
         let last = side(|word| word.rsplit(|byte| *byte == b':').next());
-        // Names are few, and the label's is among them.
+        // The side with the names has fewer distinct texts, and the label's name among them.
         let rank = |names: &HashSet<&[u8]>| {
             (label.is_some_and(|label| !names.contains(label.as_bytes())), names.len())
         };

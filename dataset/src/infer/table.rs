@@ -11,16 +11,16 @@ use crate::parse::csv::layout::{HEAD_ROWS, RowShape};
 use crate::schema::{DatasetDesc, Format};
 use crate::text::{counts_from_zero, has_decimal_comma, is_missing, parse_float};
 
-/// Where two fit equally well, the earlier is the likelier.
+/// If two separators fit equally well, the earlier one wins.
 const SEPARATORS: [char; 6] = ['\t', ';', ',', '|', '\x01', ' '];
 
-/// The first rows, cut at one separator.
+/// The first rows, split at one candidate separator.
 struct Candidate {
     desc: DatasetDesc,
     dialect: Dialect,
     rows: Vec<HeadRow>,
     width: usize,
-    /// The rows that have that many cells.
+    /// The number of rows that have `width` cells.
     regular: usize,
 }
 
@@ -44,7 +44,7 @@ impl Candidate {
         let wide = || rows.iter().filter(|row| row.filled() > 1);
         let (mut width, mut regular) = commonest(wide().map(|row| row.cells.len()));
         let filled = commonest(wide().map(HeadRow::filled));
-        // Trailing tabs may come and go.
+        // Rows of TSV may differ in their number of trailing tabs.
         if separator == '\t' && filled.1 > regular {
             (width, regular) = filled;
         }
@@ -54,7 +54,7 @@ impl Candidate {
         Self { desc, dialect, rows, width, regular }
     }
 
-    /// Semicolons between a few values of one cell are not what separates the cells.
+    /// Whether semicolons only separate the items of a list, while commas separate the cells.
     fn splits_lists(&self) -> bool {
         let commas =
             self.rows.iter().flat_map(|row| &row.cells).filter(|cell| !has_decimal_comma(cell));
@@ -63,12 +63,12 @@ impl Candidate {
     }
 }
 
-/// Refuses rows of which too few have `width` cells.
+/// Fails if too few of the rows have `width` cells.
 fn check_lengths(rows: &[HeadRow], width: usize, regular: usize, separator: u8) -> Result<()> {
     let lengths = || rows.iter().map(|row| row.cells.len());
-    // A row with one cell filled is regular too, if it has all the others.
+    // A row with `width` cells is regular even if only its first one is filled.
     let odd = rows.len() - regular.max(lengths().filter(|length| *length == width).count());
-    // Trailing tabs may come and go, and the first lines may be titles.
+    // Rows may differ in their trailing tabs, and the first lines may be titles.
     let are_many = 2 * odd > rows.len() || (separator != b'\t' && odd > HEAD_ROWS + rows.len() / 4);
     if rows.len() < HEAD_ROWS || !are_many {
         return Ok(());
@@ -90,9 +90,9 @@ fn check_lengths(rows: &[HeadRow], width: usize, regular: usize, separator: u8) 
 pub(super) fn sniff_table(head: &[u8], label: Option<&str>) -> Result<Sniffed> {
     let candidates =
         SEPARATORS.iter().rev().map(|separator| Candidate::new(head, *separator, false));
-    // `::` may also stand in a cell, so it must beat the others.
+    // `::` may also occur within a cell, so it loses a tie.
     let candidates = [Candidate::new(head, ':', true)].into_iter().chain(candidates);
-    // Spaces are in most text, and separate cells only if nothing else does.
+    // Most text has spaces, so they separate cells only if nothing else does.
     let rank = |candidate: &Candidate| {
         let fits_most = 2 * candidate.regular > candidate.rows.len();
         let is_space = candidate.dialect.separator == b' ';
@@ -139,8 +139,8 @@ pub(super) fn sniff_table(head: &[u8], label: Option<&str>) -> Result<Sniffed> {
     let titles = by_label.unwrap_or(rows.iter().take_while(is_title).count()).min(rows.len() - 1);
     let (first, below) = (&rows[titles], &rows[titles + 1..]);
 
-    // A header has a word above a column of numbers. Where all is text, none of its words comes
-    // again below, though the labels do.
+    // A header has words above columns of numbers. If all columns are text, none of a header's
+    // words comes again below it, although the labels repeat.
     let column = |index: usize| {
         below.iter().filter_map(move |row| row.cells.get(index)).filter(|cell| !is_missing(cell))
     };
@@ -168,7 +168,7 @@ pub(super) fn sniff_table(head: &[u8], label: Option<&str>) -> Result<Sniffed> {
         RowShape::below(first, below, dialect).map_err(|(_, error)| error)?;
         headings.truncate(first.filled());
         let mut seen = HashSet::new();
-        // Columns that share a name can be told apart only by their places.
+        // Columns that share a name can be told apart only by position.
         if !headings.iter().all(|name| name.is_empty() || seen.insert(name)) {
             (desc.header, desc.skip_lines) = (false, lines_before(first.place.end));
         } else if titles > 0 {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use super::column::{ColumnType, InferredSlot, Table};
+use super::column::{ColumnType, InferredSlot, SampleInfo};
 use super::evidence::evidence;
 use super::heading::Heading;
 use super::lists::list_separator;
@@ -12,20 +12,20 @@ use crate::schema::{Format, SlotType, Transform};
 use crate::text::{is_integer, is_missing, list_items, parse_float};
 
 pub(super) const BUCKETS_PER_DOUBLING: u32 = 2;
-/// With fewer rows, values that all differ say little.
+/// With fewer rows than this, values may all differ by chance.
 const ROWS_TO_SEE_AN_ID: usize = 20;
-/// More dates than a few years have are no categories.
+/// A column with more distinct dates than this, a few years' worth, is not used as categories.
 const MAX_DATES: usize = 2000;
 
-/// A column's values, with the cells that hold lists taken apart.
+/// A column's values, with lists split into their items.
 pub(super) struct Values<'a> {
     pub heading: Heading<'a>,
     pub separator: Option<u8>,
-    /// Those that are not missing, each with its row.
+    /// The values that are not missing, each with its row.
     pub texts: Vec<(usize, &'a [u8])>,
     /// Those of them that are finite numbers.
     pub numbers: Vec<(usize, f64)>,
-    pub different: usize,
+    pub distinct: usize,
     pub rows: usize,
     /// The number of values in each row that has any, if that is always the same.
     pub width: Option<usize>,
@@ -48,19 +48,19 @@ impl<'a> Values<'a> {
             heading: Heading(&column.heading),
             separator,
             numbers: texts.iter().filter_map(|(row, text)| Some((*row, finite(text)?))).collect(),
-            different: texts.iter().map(|(_, text)| text).collect::<HashSet<_>>().len(),
+            distinct: texts.iter().map(|(_, text)| text).collect::<HashSet<_>>().len(),
             rows: column.rows().len(),
             width: (widths.len() <= 1).then(|| widths.into_iter().next().unwrap_or(1)),
             texts,
         }
     }
 
-    /// Removes the few texts, such as `-` or `inf`, that stand among many different numbers.
+    /// Removes and returns the few texts, such as `-` or `inf`, among many distinct numbers.
     pub fn take_missing_markers(&mut self) -> Vec<String> {
         let texts = self.texts.iter().map(|(_, text)| *text);
         let odd: BTreeSet<&[u8]> = texts.filter(|text| finite(text).is_none()).collect();
         if odd.len() > 3
-            || self.different - odd.len() <= 20
+            || self.distinct - odd.len() <= 20
             || odd.iter().any(|text| str::from_utf8(text).is_err())
         {
             return Vec::new();
@@ -91,27 +91,28 @@ impl<'a> Values<'a> {
         let rows_each = if is_instant || is_named { 50 } else { 4 };
         let is_unix_time = (is_named || (whole && !self.heading.is_an_id_or_entity()))
             && [1.0, 1e3, 1e6, 1e9].into_iter().any(is_unix_time);
-        let is_many = self.different > MAX_DATES.min(self.rows / rows_each).max(ROWS_TO_SEE_AN_ID);
-        let seldom = is_instant || is_named || rows_each * self.different > self.rows;
+        let is_many = self.distinct > MAX_DATES.min(self.rows / rows_each).max(ROWS_TO_SEE_AN_ID);
+        let seldom = is_instant || is_named || rows_each * self.distinct > self.rows;
         self.width == Some(1) && (is_instant || is_unix_time) && is_many && seldom
     }
 
     pub fn is_row_id(&self, numeric: bool) -> bool {
         let sorted = self.numbers.is_sorted_by(|a, b| a.1 < b.1);
         let huge = self.numbers.iter().any(|(_, x)| x.abs() > 1e12);
-        // Measurements may have no two alike either, but do not fill their range.
+        // Measurements may all differ too, but unlike row ids they do not fill their range.
         let is_dense = matches!(self.sorted()[..], [least, .., most] if most - least < 20.0 * self.rows as f64);
         let surely = !numeric || sorted || huge || is_dense || self.heading.is_an_id();
         let unique = if self.heading.0.eq_ignore_ascii_case("id") {
-            100 * self.different >= 95 * self.rows
+            100 * self.distinct >= 95 * self.rows
         } else {
-            self.different == self.rows && self.rows >= ROWS_TO_SEE_AN_ID
+            self.distinct == self.rows && self.rows >= ROWS_TO_SEE_AN_ID
         };
         self.width == Some(1) && unique && surely
     }
 
-    /// Goes by the shape of the numbers, unless the labels clearly side with the other reading.
-    pub fn count_or_code(&self, table: &Table<'_>) -> ColumnType {
+    /// Tells counts and measurements from category codes. It goes by the distribution of the
+    /// numbers, unless the other choice clearly predicts the label better.
+    pub fn count_or_code(&self, info: &SampleInfo<'_>) -> ColumnType {
         let mut counts: BTreeMap<i64, usize> = BTreeMap::new();
         self.numbers.iter().for_each(|(_, x)| *counts.entry(*x as i64).or_default() += 1);
         let sorted = self.sorted();
@@ -122,7 +123,7 @@ impl<'a> Values<'a> {
         {
             return ColumnType::Category;
         }
-        // A count's neighbours come about as often as it does. A code's do not.
+        // A count is about as frequent as its neighbours, while a code may be a lone spike.
         let near = |x: i64| -> usize {
             counts.range(x.saturating_sub(1)..=x.saturating_add(1)).map(|(_, count)| count).sum()
         };
@@ -132,7 +133,7 @@ impl<'a> Values<'a> {
         let spikes: usize = counts.iter().filter(is_spike).map(|(_, count)| count).sum();
         let skewed = 4.0 * (median - least) < most - least;
         let seldom = 20 * counts.len() > sorted.len();
-        // Measurements crowd around a middle, where ids that were handed out lie evenly.
+        // Measurements crowd around a middle, whereas serial ids are spread evenly.
         let crowded =
             3.0 * (sorted[sorted.len() * 3 / 4] - sorted[sorted.len() / 4]) < most - least;
         let is_spiky = 5 * spikes > sorted.len() - mode;
@@ -142,16 +143,16 @@ impl<'a> Values<'a> {
         let weigh = |beside: &dyn Fn(usize) -> u64| {
             let of = |key: &dyn Fn(f64) -> i64| {
                 let keyed =
-                    |(row, x): &(usize, f64)| Some(((key(*x), beside(*row)), table.targets[*row]?));
+                    |(row, x): &(usize, f64)| Some(((key(*x), beside(*row)), info.targets[*row]?));
                 evidence(self.numbers.iter().filter_map(keyed))
             };
             (of(&|x| x as i64), of(&|x| transform.log_bucket(x as f32, BUCKETS_PER_DOUBLING)))
         };
         let favours_codes = |(exact, bucketed): (f64, f64)| exact > 1.25 * bucketed + 10.0;
         let (exact, bucketed) = weigh(&|_| 0);
-        // A user's taste shows only together with the item.
+        // A user's id may predict nothing alone, and much together with the item.
         let in_pairs = || {
-            let others = table.partners.iter().filter(|partner| partner.heading != self.heading.0);
+            let others = info.partners.iter().filter(|partner| partner.heading != self.heading.0);
             others.map(|partner| weigh(&|row| partner.keys[row])).any(favours_codes)
         };
         let (are_sizes, as_count) = if is_count || is_float {
@@ -166,7 +167,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Brought to about the size of 1. With `absent_is_zero`, a row without a value has 0.
+    /// A float slot that scales the values to about 1. With `absent_is_zero`, no value means 0.
     pub fn floats(&self, absent_is_zero: bool) -> InferredSlot {
         let Some(width) = self.width else {
             return InferredSlot::left_out(
@@ -197,7 +198,7 @@ impl<'a> Values<'a> {
         InferredSlot::new(slot, format!("numbers {}", self.range()))
     }
 
-    /// The weights, if every value is an id or a tag, a colon and a weight.
+    /// The weights, if nearly every value is `id:weight` or `tag:weight`.
     pub fn weights(&self) -> Option<Vec<f32>> {
         let has_fractions = self.texts.iter().any(|(_, text)| {
             memchr::memrchr(b':', text).is_some_and(|colon| text[colon..].contains(&b'.'))
@@ -205,12 +206,12 @@ impl<'a> Values<'a> {
         let weight = |text: &[u8]| {
             let colon = memchr::memrchr(b':', text)?;
             let (tag, weight) = (&text[..colon], parse_float(&text[colon + 1..])?);
-            // A lone `host:80` is one text.
+            // A single `host:80` in a cell is one text, and no tag with a weight.
             let is_tag = !tag.contains(&b':') && (self.width != Some(1) || has_fractions);
             (is_integer(tag) || is_tag).then_some(weight)
         };
         let weights: Vec<f32> = self.texts.iter().filter_map(|(_, text)| weight(text)).collect();
-        // A time of day looks like one pair.
+        // A time such as `12:30` looks like one id with a weight.
         let has_minutes = |text: &[u8]| matches!(text, [.., b':', b'0'..=b'5', b'0'..=b'9']);
         let is_time = self.width == Some(1) && self.texts.iter().all(|(_, text)| has_minutes(text));
         (100 * weights.len() > 99 * self.texts.len() && !is_time).then_some(weights)
@@ -246,7 +247,7 @@ fn finite(text: &[u8]) -> Option<f64> {
     fast_float2::parse(text).ok().filter(|x: &f64| (*x as f32).is_finite())
 }
 
-/// Rounded to what a config can show. The spread is never 0.
+/// The mean and the standard deviation, rounded for a config. The deviation is never 0.
 pub(super) fn mean_and_spread(numbers: &[f64]) -> (f32, f32) {
     let count = numbers.len().max(1) as f64;
     let mean = numbers.iter().sum::<f64>() / count;

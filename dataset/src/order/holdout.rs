@@ -8,15 +8,15 @@ pub enum Part {
     /// Every row.
     #[default]
     All,
-    /// All but this share.
+    /// All rows but this held-out share.
     Training(f64),
-    /// This share.
+    /// Only this held-out share.
     HeldOut(f64),
 }
 
 impl Part {
-    /// Whether it has row number `row` of file number `file`. Steps of the golden ratio spread the
-    /// held-out rows evenly, and fall in with no period that the data may have.
+    /// Whether the part has row number `row` of file number `file`. Steps of the golden ratio
+    /// spread the held-out rows evenly, and cannot line up with a period in the data.
     #[inline]
     pub(crate) fn has(self, file: u32, row: u64) -> bool {
         let point =

@@ -1,11 +1,11 @@
-//! Seeded orders that take no memory, and that any thread can enter at any place.
+//! Seeded permutations that are computed one index at a time, and so need no memory or lock.
 
 use oxteam_base::mix64;
 
 const ROUNDS: usize = 4;
 
-/// A Feistel network over the smallest power of two that holds `len`, which is applied again
-/// until it gives a place below `len`. Shuffled runs repeat only as long as it never changes.
+/// A Feistel network over the smallest power of two that holds `len`, applied again until it gives
+/// an index below `len`. Any change to it would change the results of shuffled runs.
 #[derive(Clone, Copy)]
 pub(crate) struct Permutation {
     len: u64,
@@ -41,7 +41,7 @@ impl Permutation {
     }
 }
 
-/// The `index`-th of the unrelated keys that one key gives.
+/// Derives an independent key for each `index` from one key.
 pub(crate) fn derive_key(key: u64, index: u64) -> u64 {
     mix64(mix64(key).wrapping_add(index) ^ 0x9E37_79B9_7F4A_7C15)
 }

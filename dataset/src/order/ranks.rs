@@ -13,22 +13,22 @@ use crate::files::DataFile;
 pub(crate) const SAME_ORDER: &str =
     "a pipe_command or a reader must give the same rows in the same order each time";
 
-/// The other ranks.
+/// An all-to-all exchange of messages between the ranks.
 pub trait Exchange: Send + Sync {
-    /// Gives each rank its entry of `parts`, and returns what each has given. `what` names the call.
+    /// Sends each rank its entry of `parts`, and returns what each sent. Errors mention `what`.
     fn exchange(&self, what: &str, parts: Vec<Vec<u8>>, cancel: &Cancel) -> Result<Vec<Vec<u8>>>;
 }
 
-/// A rank's place among several that train together.
+/// This rank, and the others that read the same dataset.
 #[derive(Clone)]
 pub struct Ranks {
-    /// From 0.
+    /// This rank's number, from 0.
     pub rank: usize,
-    /// Their number.
+    /// The number of ranks.
     pub size: usize,
-    /// The ranks take turns within each run of so many batches, which is one step.
+    /// The batches in one step, over all ranks. See [`BatchShard`](super::BatchShard).
     pub period: usize,
-    /// The way to the others.
+    /// The connection to the other ranks.
     pub peers: Arc<dyn Exchange>,
 }
 

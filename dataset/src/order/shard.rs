@@ -13,7 +13,7 @@ use crate::schema::Shard;
 /// period starts again with rank 0.
 #[derive(Clone, Copy)]
 pub struct BatchShard {
-    /// From 0.
+    /// This rank's number, from 0.
     pub rank: u64,
     /// The number of ranks.
     pub size: u64,

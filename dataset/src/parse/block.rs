@@ -1,4 +1,4 @@
-//! Whole rows of one file, not yet parsed.
+//! Blocks: whole rows of one file that have been found, but not yet parsed.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::parse::csv::Layout;
 use crate::parse::parquet::Columns;
 
-/// The bytes that follow a block's last row, so that parsers can look past any row's end.
+/// The spare bytes after a block's last row, which let parsers read past any row's end.
 pub(crate) const PADDING: usize = 64;
 pub(crate) const FULL_BLOCK: usize = 512 << 10;
 
-/// One row's place in its block, without its line ending. In Parquet, `start` is its index.
+/// One row's byte range in its block, without the line ending. In Parquet, `start` is its index.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     pub start: u32,
@@ -26,12 +26,12 @@ pub(crate) struct Buffers {
     pub rows: Vec<Span>,
 }
 
-/// Blocks that have been parsed give their memory back through this.
+/// The buffers of blocks that have been dropped, for reuse.
 #[derive(Clone, Default)]
 pub(crate) struct BufferPool(Arc<Mutex<Vec<Buffers>>>);
 
 impl BufferPool {
-    /// Buffers with no rows, and any bytes.
+    /// Takes buffers whose `rows` is empty and whose `bytes` may hold anything.
     pub fn take(&self) -> Buffers {
         let mut buffers = self.0.lock().pop().unwrap_or_default();
         buffers.rows.clear();
@@ -44,7 +44,7 @@ pub(crate) enum Content {
         /// The file is MultiSlot text without the optional slots.
         lacks_optional: bool,
     },
-    /// Lines of cells; `quotes` says whether any line has a quote.
+    /// Lines of CSV or TSV. `quotes` says whether any of them has a quote.
     Cells {
         layout: Arc<Layout>,
         quotes: bool,
@@ -56,11 +56,11 @@ pub(crate) struct Block {
     pub buffers: Buffers,
     pub content: Content,
     pub file: u32,
-    /// The bytes of its rows, in memory.
+    /// The size of its rows in memory, in bytes.
     pub size: usize,
-    /// The stored bytes of the file, up to its end.
+    /// The offset in the stored file at which the block ends.
     pub position: u64,
-    /// It is from a pipe that had nothing more to give, so its rows should not wait for others.
+    /// Its pipe had nothing more to give, so the batch should end here rather than wait.
     pub flushes: bool,
     pub pool: BufferPool,
 }
@@ -77,7 +77,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // A buffer that grew for one long row would stay large for good.
+        // A buffer that grew for one long row is not reused, or it would stay large for ever.
         if self.buffers.bytes.len() <= 2 * FULL_BLOCK {
             self.pool.0.lock().push(std::mem::take(&mut self.buffers));
         }
@@ -91,13 +91,13 @@ pub(crate) struct RawRow<'a> {
 }
 
 impl<'a> RawRow<'a> {
-    /// The row's text, and then `padding` more bytes, up to [`PADDING`].
+    /// The row's text followed by `padding` more bytes, which may be up to [`PADDING`].
     #[inline(always)]
     pub fn padded(self, padding: usize) -> &'a [u8] {
         &self.block.buffers.bytes[self.span.start as usize..self.span.end as usize + padding]
     }
 
-    /// A hash of its text or, from Parquet, of its place.
+    /// A hash of its text or, in Parquet, of its row number.
     pub fn hash(self, seed: u64) -> u64 {
         match self.block.content {
             Content::Columns(_) => xxh3_64_with_seed(&self.span.line.to_le_bytes(), seed),

@@ -1,4 +1,4 @@
-//! Which of a file's named columns the slots take.
+//! Matching the column names of a CSV or Parquet file to the slots.
 
 use oxteam_base::names;
 
@@ -6,7 +6,7 @@ use crate::schema::{Field, Kind, Schema};
 
 /// Why a file's columns do not fit the slots.
 pub(super) struct Mismatch {
-    /// The slots whose names were there.
+    /// How many slots' names were found.
     pub found: usize,
     pub problem: String,
 }
@@ -14,17 +14,17 @@ pub(super) struct Mismatch {
 /// A file's column names.
 pub(super) struct Headings<'a> {
     pub names: &'a [String],
-    /// What messages call them.
+    /// What messages call the list of names.
     pub source: &'static str,
-    /// The first so many hold the ins_id, content and logkey.
+    /// The number of leading columns that hold the ins_id, content and logkey.
     pub prefixes: usize,
-    /// Whether a column holds all values of a row, and not one.
+    /// Whether the column with this index holds lists, and so all of a slot's values.
     pub is_list: &'a dyn Fn(usize) -> bool,
 }
 
 impl Headings<'_> {
-    /// The first column of each field, which bears its name. Other columns are left out. A field
-    /// has none if it is not used, or is optional and not there.
+    /// Finds each field's first column by its name. Other columns are left out. A field has no
+    /// column if it is not used, or if it is optional and absent.
     pub fn place(&self, schema: &Schema) -> Result<Vec<Option<usize>>, Mismatch> {
         let found: Vec<_> = schema.fields.iter().map(|field| self.find(field)).collect();
         let count = found.iter().filter(|found| !matches!(found, Ok(None))).count();
@@ -58,12 +58,12 @@ impl Headings<'_> {
         schema.fields.iter().zip(found).map(start).collect::<Result<_, _>>().map_err(mismatch)
     }
 
-    /// The columns that a field takes, if it starts at `start`.
+    /// The number of columns that a field takes, if it starts at `start`.
     pub fn width(&self, field: &Field, start: usize) -> usize {
         if start < self.names.len() && (self.is_list)(start) { 1 } else { field.cells() }
     }
 
-    /// A wide slot has many headings, none of which need be its name, if all else lines up.
+    /// Matches by position, if all names agree with that. A wide slot's columns may have any names.
     fn in_order(
         &self,
         schema: &Schema,
@@ -84,7 +84,7 @@ impl Headings<'_> {
         (next == self.names.len() && starts.len() == found.len()).then_some(starts)
     }
 
-    /// The column with the field's heading, in any letter case if none has it exactly.
+    /// The column with the field's heading. Letter case is ignored unless one matches exactly.
     fn find(&self, field: &Field) -> Result<Option<usize>, String> {
         if !field.is_used() {
             return Ok(None);

@@ -8,12 +8,11 @@ use crate::parse::block::RawRow;
 use crate::schema::{COMMENT, Field, Format, Kind, QUERY, Schema, plain_float, plain_id};
 use crate::text::{WINDOW, parse_unsigned};
 
-/// One row's values of the slots that take numbered positions, by field.
+/// For each field that holds numbers, one row's values by index, as they may come in any order.
 #[derive(Default)]
 pub(super) struct DenseValues(Vec<Vec<Option<f32>>>);
 
-/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its complaint
-/// goes into `errors`.
+/// Appends the rows to the batch. A bad row gets placeholders, and its error in `errors`.
 pub(super) fn parse_tile(
     schema: &Schema,
     rows: &[RawRow<'_>],
@@ -43,23 +42,23 @@ pub(super) fn parse_tile(
     }
 }
 
-/// A piece of a row, with all that follows it in memory.
+/// A token's length, and the bytes from its start onwards, which the fast path reads ahead in.
 #[derive(Clone, Copy)]
 struct Token<'a> {
-    open_ended: &'a [u8],
+    onwards: &'a [u8],
     length: usize,
 }
 
 impl<'a> Token<'a> {
     #[inline(always)]
     fn text(self) -> &'a [u8] {
-        &self.open_ended[..self.length]
+        &self.onwards[..self.length]
     }
 
-    /// What stands before and after the byte at `at`.
+    /// The parts before and after the byte at `at`.
     #[inline(always)]
     fn split(self, at: usize) -> (Self, Self) {
-        let after = Self { open_ended: &self.open_ended[at + 1..], length: self.length - at - 1 };
+        let after = Self { onwards: &self.onwards[at + 1..], length: self.length - at - 1 };
         (Self { length: at, ..self }, after)
     }
 
@@ -75,16 +74,16 @@ impl<'a> Token<'a> {
 
     #[inline(always)]
     fn number(self) -> Option<u64> {
-        plain_id(self.open_ended, self.length).or_else(|| parse_unsigned(self.text()))
+        plain_id(self.onwards, self.length).or_else(|| parse_unsigned(self.text()))
     }
 
     #[inline(always)]
     fn float(self) -> Option<f32> {
-        plain_float(self.open_ended, self.length).or_else(|| fast_float2::parse(self.text()).ok())
+        plain_float(self.onwards, self.length).or_else(|| fast_float2::parse(self.text()).ok())
     }
 }
 
-/// The tokens of a row that `WINDOW` bytes follow, the first of which ends its line.
+/// Splits a row at blanks. `rest` includes the `WINDOW` bytes that start with the line ending.
 #[inline(always)]
 fn tokens(mut rest: &[u8]) -> impl Iterator<Item = Token<'_>> {
     const ONES: u64 = 0x0101_0101_0101_0101;
@@ -105,13 +104,13 @@ fn tokens(mut rest: &[u8]) -> impl Iterator<Item = Token<'_>> {
                 break;
             }
         }
-        let token = Token { open_ended: rest, length };
+        let token = Token { onwards: rest, length };
         rest = &rest[length + 1..];
         Some(token)
     })
 }
 
-/// A row on its way into the columns.
+/// One row while its values are being appended to the columns.
 struct Parsed<'a, 'b> {
     schema: &'b Schema,
     columns: &'b mut [Tensor],
@@ -175,9 +174,9 @@ impl<'a> Parsed<'a, '_> {
         };
         tokens.next_if(is_label).map_or(Ok(()), |label| self.push(&schema.fields[0], label))?;
         for token in tokens {
-            if let [b'#', comment @ ..] = &token.open_ended[..token.open_ended.len() - WINDOW] {
+            if let [b'#', comment @ ..] = &token.onwards[..token.onwards.len() - WINDOW] {
                 let comment =
-                    Token { open_ended: comment.trim_ascii(), length: comment.trim_ascii().len() };
+                    Token { onwards: comment.trim_ascii(), length: comment.trim_ascii().len() };
                 named(COMMENT).map_or(Ok(()), |field| self.push(field, comment))?;
                 break;
             }
@@ -204,7 +203,7 @@ impl<'a> Parsed<'a, '_> {
                         return Err(field.expected("each of its numbers once", token.text()));
                     }
                 }
-                // Without weights, an id is there or not.
+                // In a slot without weights, the value 0 means that the id is absent.
                 _ if value == 0.0 && !field.weighted => {}
                 _ => self.push_weighted(field, index, value)?,
             }
@@ -239,7 +238,7 @@ impl<'a> Parsed<'a, '_> {
         weight: f32,
     ) -> Result<(), RowError> {
         self.note_text(field, value);
-        let value = match field.read_plain(value.open_ended, value.length) {
+        let value = match field.read_plain(value.onwards, value.length) {
             None => field.read(value.text())?,
             plain => plain,
         };

@@ -1,4 +1,7 @@
-//! From raw rows to a batch's columns.
+//! Parsing rows of each format into the columns of a batch.
+//!
+//! Each parser has a fast path for "plain" values, which are written in the usual way and have no
+//! blanks around them. All other values go through `Field::read`.
 
 pub(crate) mod block;
 pub(crate) mod csv;
@@ -18,10 +21,10 @@ use crate::error::RowError;
 use crate::parse::block::RawRow;
 use crate::schema::{Format, Schema};
 
-/// Rows are parsed slot by slot, so few at a time that their text stays in the first-level cache.
+/// A tile is this many rows, parsed together slot by slot. Their text fits in the L1 cache.
 const TILE: usize = 32;
 
-/// One reader's parsing scratch.
+/// One reader's buffers for parsing.
 #[derive(Default)]
 pub(crate) struct Parser {
     lines: multislot::Scratch,
@@ -31,8 +34,8 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
-    /// Makes `raw` the batch with the given number, with an entry of `errors` for each row. A
-    /// row that has a complaint holds placeholder values.
+    /// Makes `rows` the batch with the given number, and gives `errors` an entry for each row. A
+    /// row that has an error holds placeholder values.
     pub fn parse<'a>(
         &mut self,
         schema: &Schema,
@@ -75,7 +78,7 @@ impl Parser {
     }
 }
 
-/// Touches the rows' cache lines in order. Those misses overlap, as a slot-by-slot parser's cannot.
+/// Loads the rows' cache lines in order, so that the misses overlap rather than stall the parser.
 #[inline]
 fn prefetch(tile: &[RawRow<'_>]) {
     const LINES: usize = 16;

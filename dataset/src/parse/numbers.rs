@@ -1,4 +1,4 @@
-//! The quick readers of ids and floats, for the formats that have a slot in one place in every row.
+//! The fast paths for ids and floats that CSV and MultiSlot share.
 
 use oxteam_base::Tensor;
 
@@ -7,38 +7,38 @@ use super::TILE;
 use super::simd;
 use crate::text::{WINDOW, leading_float, leading_id};
 
-/// A value for each row of a tile. Those that a short tile leaves over repeat its first row.
+/// A value for each row of a tile. In a short tile, the spare entries repeat the first row's.
 pub(super) type PerRow<T> = [T; TILE];
 
-/// Where one slot's values lie in the rows of a tile. One byte parts each from the next.
+/// Where one slot's values lie in the rows of a tile. One byte separates each from the next.
 #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub(super) trait ValueOffsets {
-    /// It has a block's padding after any row.
+    /// The text, in which a block's padding follows every row.
     fn text(&self) -> &[u8];
 
-    /// Of each row's first value.
+    /// The offset of each row's first value, or `None` if the rows do not suit the SIMD reader.
     fn first_starts(&self) -> Option<PerRow<u32>>;
 
-    /// Whether the values with that number all end `at` these places, which have the bytes `next`.
+    /// Whether value number `place` may end at `at` in every row. `next` has the bytes found there.
     fn ends_at(&self, place: usize, at: &PerRow<u32>, next: &PerRow<u32>) -> bool;
 
-    /// All values have been read, and what follows them starts there.
+    /// Called once all values are read, with the offset of what follows them in each row.
     fn finish(self, following: PerRow<u32>);
 }
 
-/// The eight bytes at a place. All places that are ever asked for lie within the text's padding.
+/// The eight bytes at an offset. The text's padding keeps them within bounds.
 #[inline(always)]
 pub(super) fn word(text: &[u8], at: u32) -> u64 {
     u64::from_le_bytes(text[at as usize..at as usize + 8].as_chunks().0[0])
 }
 
-/// A kind of slot whose usual spellings have a quick reader.
+/// Ids or floats, each with a scalar and a SIMD reader for plainly written numbers.
 pub(super) trait NumberKind: Copy {
     type Value: Copy + Default;
     fn leading(self, window: &[u8; WINDOW]) -> Option<(Self::Value, usize)>;
     fn values(column: &mut Tensor) -> &mut Vec<Self::Value>;
 
-    /// Fills `values` with `width` for each row, unless any has another spelling.
+    /// Reads `width` values of each row into `values`. Returns false if any is not plainly written.
     fn read_simd(self, places: impl ValueOffsets, width: usize, values: &mut [Self::Value])
     -> bool;
 }
@@ -91,7 +91,7 @@ impl NumberKind for Floats {
     }
 }
 
-/// The tiles for which a slot is not read abreast, since that has just failed.
+/// After the SIMD reader has failed on a slot, the number of tiles to wait before trying again.
 #[derive(Clone, Copy, Default)]
 pub(super) struct SimdBackoff(u8);
 

@@ -73,7 +73,7 @@ impl Row {
         self
     }
 
-    /// Its texts, between tabs.
+    /// The row's text values with tabs between them, for messages.
     pub(crate) fn to_text(&self) -> Vec<u8> {
         self.texts.join(&b'\t')
     }

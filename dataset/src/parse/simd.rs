@@ -1,7 +1,7 @@
-//! A slot's numbers in all rows of a tile at once, with a row in each vector lane.
+//! Parses a slot's numbers in all rows of a tile at once, with one row in each vector lane.
 //!
-//! This takes only the plainest spelling, with no padding. If any row has another, nothing is
-//! taken, and the rows are read one by one.
+//! It takes only plainly written numbers, without blanks around them. If any row has something
+//! else, it takes nothing, and the rows are read one by one.
 
 use std::arch::x86_64::__m256i;
 
@@ -13,7 +13,7 @@ use super::numbers::{PerRow, ValueOffsets, word};
 use crate::parse::block::PADDING;
 use crate::text::{POWERS_OF_TEN, WINDOW};
 
-// A failed row's place is a window past its end. A count and the three words of an id may follow.
+// A bad row's offset may be a window past its end. From there, a count and an id may be read.
 const _: () = assert!(WINDOW + 7 + 3 * 8 <= PADDING);
 
 pub(super) fn ids(places: impl ValueOffsets, width: usize, values: &mut [u64]) -> bool {
@@ -46,7 +46,7 @@ pub(super) fn floats(places: impl ValueOffsets, width: usize, values: &mut [f32]
     )
 }
 
-/// Everything below `read` must be inlined, or it is compiled without AVX2.
+/// Everything that `read` calls must be inlined, or it is compiled without AVX2.
 #[inline(always)]
 fn with_avx2(read: impl FnOnce(V3) -> bool) -> bool {
     let Some(simd) = V3::try_new() else { return false };
@@ -56,7 +56,7 @@ fn with_avx2(read: impl FnOnce(V3) -> bool) -> bool {
     )
 }
 
-/// `read` moves each place past a number, and gives those numbers and the bytes that follow them.
+/// `read` moves each offset past a number, and returns the numbers and the bytes after them.
 #[inline(always)]
 fn read_slot<T: Copy>(
     places: impl ValueOffsets,
@@ -88,7 +88,7 @@ fn read_ids(simd: V3, text: &[u8], at: &mut PerRow<u32>) -> Option<(PerRow<u64>,
     for row in 0..TILE {
         (ids[row], valid) = (values[row].into(), valid & (counts[row] > 0));
     }
-    // A row whose number has ended reads no digit again, so that it stays as it is.
+    // A row whose number has ended finds no more digits, so its id stays as it is.
     for _ in 0..2 {
         if !any(&counts, 8) {
             break;
@@ -150,7 +150,7 @@ fn any(values: &PerRow<u32>, wanted: u32) -> bool {
     values.iter().fold(false, |any, value| any | (*value == wanted))
 }
 
-/// The up to eight digits at each row's place.
+/// Up to eight digits from each row.
 struct Digits {
     values: PerRow<u32>,
     counts: PerRow<u32>,
@@ -159,13 +159,13 @@ struct Digits {
 }
 
 impl Digits {
-    /// Moves the places past them. The digits of a `FRACTION` are filled up to eight with zeros.
+    /// Reads them and advances the offsets. A `FRACTION` is padded with zeros to eight digits.
     #[inline(always)]
     fn read<const FRACTION: bool>(simd: V3, text: &[u8], at: &mut PerRow<u32>) -> Self {
         let V3 { avx, avx2, .. } = simd;
         let mut digits = Self { values: [0; TILE], counts: [0; TILE], next: [0; TILE] };
         for (group, at) in at.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            // Packing interleaves two vectors by halves, which this order of rows undoes.
+            // `packus` interleaves the halves of two vectors, which this order of rows undoes.
             let [first, second] = [
                 [word(text, at[0]), word(text, at[1]), word(text, at[4]), word(text, at[5])],
                 [word(text, at[2]), word(text, at[3]), word(text, at[6]), word(text, at[7])],
@@ -187,7 +187,8 @@ impl Digits {
     }
 }
 
-/// For each of four words: its leading digits as two numbers of four, their bits, and the next byte.
+/// For each of four words: its leading digits as two numbers of four digits, their length in bits,
+/// and the byte after them.
 #[inline(always)]
 fn quads<const FRACTION: bool>(V3 { avx, avx2, .. }: V3, words: __m256i) -> [__m256i; 3] {
     let zero = avx._mm256_setzero_si256();

@@ -8,20 +8,20 @@ use super::observer::SlotObserver;
 use super::sketch::Novelty;
 use super::{InputProfile, Observer, SlotProfile};
 
-/// A share is far off if it exceeds the training's by this much...
+/// A share is far off only if it exceeds the training's by this much.
 const GAP: f64 = 0.3;
-/// ...and chance would do that less often than once in e to this power.
+/// A difference is significant if the odds of it by chance are below `exp(-EVIDENCE)`.
 const EVIDENCE: f64 = 8.0;
-/// A value that has been respelt is told from this share of the rows on.
+/// A change of spelling is reported once it affects this share of the rows.
 const RESPELT: f64 = 0.05;
 
 /// How some rows compare with those that a model was trained on.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct InputCheck {
-    /// Each input of which rows have been seen, and of which the model has a profile.
+    /// The counts of each input that has been seen and that the model has a profile of.
     pub slots: Vec<SlotCheck>,
-    /// A sentence for each input that is far off, and for lines that seem to be no rows.
+    /// A sentence for each input that is far off, and for lines that seem not to be rows.
     pub warnings: Vec<String>,
 }
 
@@ -29,7 +29,7 @@ pub struct InputCheck {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct SlotCheck {
-    /// The slot.
+    /// The slot's name.
     pub name: String,
     /// The rows that were looked at.
     pub rows: u64,
@@ -37,7 +37,8 @@ pub struct SlotCheck {
     pub missing: f64,
     /// That share in training.
     pub missing_in_training: f64,
-    /// The share of the ids that training never met. It is `None` for floats, and with too few rows to tell.
+    /// The share of the ids that training never met. It is `None` for floats, and with too few rows
+    /// to tell.
     pub new_ids: Option<f64>,
     /// How often an id was new at the end of training.
     pub new_ids_in_training: Option<f64>,
@@ -50,8 +51,8 @@ pub struct SlotCheck {
 }
 
 impl Observer {
-    /// Judges the profile of the rows that it has `seen`, with those of any other ranks. `reread`
-    /// gives the text of a row that was in memory.
+    /// Compares `seen`, the profile of all ranks' rows, with the training's. `reread` fetches the
+    /// text of a row that was in memory.
     pub fn check(
         &self,
         seen: &InputProfile,
@@ -103,10 +104,10 @@ impl SlotObserver {
             let described = example.as_ref().map(|it| it.describe(&self.field, reread));
             described.map_or(String::new(), |text| format!(", such as {text}"))
         };
-        // Something that training never had is taken to come once in twice as many rows.
+        // What training never had is given the odds of once in twice as many rows.
         let rare = |whole: u64| 0.5 / (whole + 1) as f64;
         let usual = counts.missing_in_training;
-        // A column that is mostly empty has no room for the usual gap.
+        // A column that is mostly missing in training cannot rise by the whole `GAP`.
         let gap = GAP.min(0.95 * (1.0 - usual));
         let is_lost = counts.missing > usual + gap
             && is_unlikely(counts.missing, usual.max(rare(trained.rows)), seen.rows);
@@ -154,18 +155,17 @@ impl SlotObserver {
     }
 }
 
-/// Whether new values have taken the place of old ones, as `yes` may that of `Yes`.
+/// Whether new values have replaced old ones, as when `Yes` has become `yes`.
 fn is_respelt(new: &Novelty, rows: u64) -> bool {
     new.share > new.expected + RESPELT
         && new.vanished.is_some_and(|gone| 2.0 * gone > new.share && gone * rows as f64 > EVIDENCE)
-        // Rows that all have one value may be one request's.
+        // Rows that all have one value may come from one request, which says little.
         && new.distinct > 1
 }
 
-/// The share of the floats that are not of the training's usual magnitudes, and the bounds of
-/// those, if the share is far off.
+/// If far too many floats are unusually large or small: their share, and the usual bounds.
 fn rescaled(trained: &SlotProfile, seen: &SlotProfile) -> Option<(f64, [f64; 2])> {
-    // One request's rows repeat the user's numbers, which may be unusual.
+    // The rows of one request repeat one user's number, which may be unusual by chance.
     seen.range.filter(|[low, high]| low < high)?;
     let usual = trained.magnitudes.usual()?;
     let [before, now] = [trained, seen].map(|it| it.magnitudes.share_outside(&usual));
@@ -178,7 +178,7 @@ fn is_far_above(share: f64, usual: f64, trials: u64) -> bool {
     share > usual + GAP && is_unlikely(share, usual, trials)
 }
 
-/// By Chernoff's bound, for a share of so many independent `trials`.
+/// Whether `share` of so many independent `trials` is significant, by the Chernoff bound.
 fn is_unlikely(share: f64, usual: f64, trials: u64) -> bool {
     let term = |p: f64, q: f64| if p > 0.0 { p * (p / q).ln() } else { 0.0 };
     let divergence = term(share, usual) + term(1.0 - share, 1.0 - usual);

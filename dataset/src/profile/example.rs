@@ -6,7 +6,7 @@ use super::RowLookup;
 use crate::error::quote;
 use crate::schema::{Field, Kind, Value};
 
-/// A value is looked for in stretches of up to so many of a row's words.
+/// The text of a value is searched for among spans of up to this many words of its row.
 const MOST_WORDS: usize = 12;
 
 pub(super) struct Example {
@@ -22,7 +22,7 @@ impl Example {
         Self { origin, value, place: source.locate(origin), row }
     }
 
-    /// Its value and place, to follow "such as". `reread` gets a row that was not at hand.
+    /// Its value and location, to follow "such as". `reread` fetches a row whose text is gone.
     pub fn describe(&self, field: &Field, reread: &dyn Fn(Origin) -> Option<Vec<u8>>) -> String {
         let value = match self.value {
             Some(Value::Float(x)) => Some(rounded(field.transform.undo(x))),
@@ -37,13 +37,13 @@ impl Example {
     }
 }
 
-/// Without the digits that a transform and its undoing have spoilt.
+/// Rounds away the noise that applying a transform and undoing it leaves.
 pub(super) fn rounded(x: f64) -> String {
     let x = format!("{x:.4e}").parse().unwrap_or(x);
     if x.abs() < 1e-5 { "0".to_owned() } else { x.to_string() }
 }
 
-/// A hash cannot be undone, but the row's text can be searched for what gives it, in any format.
+/// Finds the text behind a hashed id by hashing the pieces of its row, in any format.
 fn spelling_of<'a>(id: u64, field: &Field, row: &'a [u8]) -> Option<&'a [u8]> {
     let is_border = |at: &usize| row[*at].is_ascii() && !row[*at].is_ascii_alphanumeric();
     let ends: Vec<usize> = (0..row.len()).filter(is_border).chain([row.len()]).collect();

@@ -1,16 +1,16 @@
-//! How large a slot's floats usually are, which a few outliers do not change.
+//! The usual order of magnitude of a slot's floats, which a few outliers do not change.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-/// Larger and smaller exponents count as these.
+/// Exponents are clamped to this range.
 const EXPONENTS: RangeInclusive<i32> = -64..=63;
-/// The usual magnitudes leave out one value in so many at each end.
+/// The usual magnitudes leave out the smallest and the largest `1 / TAIL` of the values.
 const TAIL: u64 = 20;
 
-/// The number of values with each binary exponent. Zeros are left out, as they fit any unit.
+/// A histogram of binary exponents. Zeros are left out, since they are the same in any unit.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub(super) struct Magnitudes(BTreeMap<i32, u64>);
 
@@ -33,7 +33,7 @@ impl Magnitudes {
         self.0.values().sum()
     }
 
-    /// The exponents of all but the tails, and one more at each end.
+    /// The range of exponents without the two tails, widened by one at each end.
     pub fn usual(&self) -> Option<RangeInclusive<i32>> {
         let tail = self.count() / TAIL;
         Some(first_past(tail, self.0.iter())? - 1..=first_past(tail, self.0.iter().rev())? + 1)
@@ -45,7 +45,7 @@ impl Magnitudes {
     }
 }
 
-/// The exponent of the value that comes after so many others.
+/// The exponent of the value that comes after so many `values`, in the order of `bins`.
 fn first_past<'a>(values: u64, mut bins: impl Iterator<Item = (&'a i32, &'a u64)>) -> Option<i32> {
     let mut passed = 0;
     bins.find_map(|(exponent, count)| {

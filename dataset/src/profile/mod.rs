@@ -16,23 +16,23 @@ pub use self::observer::Observer;
 pub(crate) use self::observer::RowLookup;
 use self::sketch::Sketch;
 
-/// A summary of each slot's values. It is the same however the rows were shared among workers and ranks.
+/// A summary of each slot's values, which does not depend on how workers and ranks shared the rows.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct InputProfile(BTreeMap<String, SlotProfile>);
 
-/// All but `ids` is over the sampled batches.
+/// Everything but `ids` counts only the sampled batches.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 struct SlotProfile {
     rows: u64,
     /// Rows with no value, or with only the slot's `default`.
     missing: u64,
-    /// The floats of the other rows.
+    /// The number of floats in the other rows.
     values: u64,
-    /// Those that were far outside the range of the profile that they were compared with.
+    /// The floats that were far outside the training's range.
     outside: u64,
-    /// Of the floats, after their transform.
+    /// The least and the greatest float, after the slot's transform.
     range: Option<[f32; 2]>,
-    /// Of the floats, as the file has them.
+    /// The floats' magnitudes before the transform.
     magnitudes: Magnitudes,
     ids: Sketch,
 }
@@ -46,7 +46,7 @@ impl SlotProfile {
         self.ids.merge(&other.ids, u64::saturating_add);
     }
 
-    /// What lies beyond is far outside its range.
+    /// The range, widened by a quarter on each side. A value beyond that counts as far outside.
     fn tolerated(&self) -> Option<[f32; 2]> {
         let [low, high] = self.range.filter(|[low, high]| low < high)?;
         Some([low - (high - low) / 4.0, high + (high - low) / 4.0])
@@ -60,7 +60,7 @@ fn union(a: Option<[f32; 2]>, b: Option<[f32; 2]>) -> Option<[f32; 2]> {
 }
 
 impl InputProfile {
-    /// Whether it is of no rows.
+    /// Whether it covers no rows.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -72,8 +72,8 @@ impl InputProfile {
         }
     }
 
-    /// That of a model which has been trained further on the rows of `later`. They may be the same
-    /// rows again, so ids' counts are not summed.
+    /// The profile of a model that has been trained further on the rows of `later`. Those may be
+    /// the same rows again, so the counts of ids are not summed.
     #[must_use]
     pub fn followed_by(&self, later: &Self) -> Self {
         let mut both = self.clone();

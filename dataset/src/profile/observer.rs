@@ -1,4 +1,4 @@
-//! Making a profile of batches as many threads read them.
+//! Building a profile from the batches that many threads read.
 
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -14,13 +14,13 @@ use crate::parse::Row;
 use crate::schema::{Field, IfMissing, Kind, Schema, Value};
 use crate::text::counts_from_zero;
 
-/// The batches of so many first rows are all sampled, and after them one in `SAMPLING`.
+/// Every batch is sampled up to this many rows, and after that one batch in `SAMPLING`.
 const FIRST_ROWS: u64 = 32_768;
 const SAMPLING: u64 = 64;
-/// A first row is taken for a header if data would be as new less often than this.
+/// A first row is taken for a header if the odds of so many new ids in a real row are below this.
 const HEADER_ODDS: f64 = 1e-3;
 
-/// What messages need of the rows that a batch was made of.
+/// Gives the location and the text of a batch's rows, for messages.
 pub(crate) trait RowLookup {
     fn locate(&self, origin: Origin) -> String;
 
@@ -42,9 +42,9 @@ impl RowLookup for &[Row] {
 #[derive(Default)]
 pub struct Observer {
     pub(super) slots: Vec<SlotObserver>,
-    /// The first line of a file that looks like a header: its place, and why.
+    /// The location of a first line that looks like a header, and the reason.
     pub(super) header: Mutex<Option<String>>,
-    /// The rows of nothing but separators: their number, and the first one's number and place.
+    /// How many rows had only separators, and the number and location of the first.
     pub(super) blank: Mutex<(u64, Option<(u64, String)>)>,
 }
 
@@ -53,7 +53,7 @@ pub(super) struct SlotObserver {
     pub trained: Option<SlotProfile>,
     /// The exponents of the training's usual floats, which every sampled batch is compared with.
     usual: Option<RangeInclusive<i32>>,
-    /// That of the sketch, which spares most ids the lock.
+    /// A copy of the sketch's limit, so that most ids are ruled out without the lock.
     limit: AtomicU32,
     pub seen: Mutex<Observed>,
 }
@@ -69,7 +69,7 @@ pub(super) struct Observed {
 }
 
 impl Observer {
-    /// For the slots that `is_input` chooses, other than labels.
+    /// Observes the slots that `is_input` picks, except for labels.
     pub fn new(schema: &Schema, trained: &InputProfile, is_input: impl Fn(&str) -> bool) -> Self {
         let has_values = |field: &&Field| !matches!(field.kind, Kind::Skip | Kind::Label(_));
         let fields = schema.fields.iter().filter(has_values).filter(|it| is_input(&it.name));
@@ -83,7 +83,7 @@ impl Observer {
         Self { slots: fields.map(watch).collect(), ..Self::default() }
     }
 
-    /// The profile of the rows since the last call.
+    /// Takes the profile of the rows since the last call.
     pub fn take_profile(&self) -> InputProfile {
         let take = |slot: &SlotObserver| {
             (slot.field.name.clone(), std::mem::take(&mut slot.seen.lock().profile))
@@ -92,7 +92,7 @@ impl Observer {
         InputProfile(slots.filter(|(_, slot)| slot.rows > 0 || !slot.ids.is_empty()).collect())
     }
 
-    /// Takes over what an observer of the same slots has seen, whose profile has been taken.
+    /// Adds another observer's examples, and the `profile` taken from it. It has the same slots.
     pub fn absorb(&self, other: &Self, profile: &InputProfile) {
         for (own, other) in self.slots.iter().zip(&other.slots) {
             let (mut own_seen, mut seen) = (own.seen.lock(), other.seen.lock());
@@ -110,12 +110,12 @@ impl Observer {
         self.slots.iter().any(|slot| slot.trained.is_some())
     }
 
-    /// Notes a batch that was made of `rows`, and comes after so many batches and rows.
+    /// Adds a batch that was made of `rows`. `before` is the number of batches and rows before it.
     pub fn note_rows(&self, rows: &[Row], batch: &Batch, before: (u64, u64)) {
         self.note(batch, before, &rows);
     }
 
-    /// Notes the batch with this number, which comes after so many rows.
+    /// Adds the batch with this `number`, which comes after so many `rows`.
     pub(crate) fn note(&self, batch: &Batch, (number, rows): (u64, u64), source: &dyn RowLookup) {
         let (is_sampled, mut hashes) = (rows < FIRST_ROWS || number % SAMPLING == 0, Vec::new());
         for slot in &self.slots {
@@ -148,7 +148,7 @@ impl Observer {
         }
     }
 
-    /// Notes the first row of a file that is said to have no header.
+    /// Checks whether the first row of a file that is said to have no header looks like one.
     pub(crate) fn note_first(&self, batch: &Batch, row: usize, source: &dyn RowLookup) {
         let origin = batch.origins[row];
         let note = |sign: &str| {
@@ -183,8 +183,8 @@ fn counts_columns(line: &[u8]) -> bool {
     cells().count() > 3 && counts_from_zero(cells())
 }
 
-/// Finds the ids whose hash is at most `limit`. Unlike a closure, it is sure to be inlined into
-/// the dispatch, and so to get wide vectors.
+/// Finds the ids whose hash is at most `limit`. It is a struct because, unlike a closure, that is
+/// sure to be inlined into `pulp`'s dispatch and so to use wide vectors.
 struct SmallHashes<'a> {
     ids: &'a [u64],
     limit: u32,
@@ -264,7 +264,7 @@ impl SlotObserver {
         }
     }
 
-    /// As a batch has it.
+    /// The slot's `default` as it appears in a batch, after the transform.
     fn default(&self) -> Option<Value> {
         match self.field.if_missing {
             IfMissing::Use(Value::Float(x)) => Some(Value::Float(self.field.transform.of_one(x))),

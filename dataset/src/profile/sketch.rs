@@ -5,24 +5,24 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 const CAPACITY: usize = 512;
-/// Up to so many ids are a fixed set, such as yes and no. Larger sets change from day to day.
+/// A slot with at most this many ids is taken as a fixed set, such as yes and no.
 const FEW: usize = 32;
 /// Ids whose hash is at most this are noted in every batch, and the others only in sampled ones.
 pub(super) const ALWAYS_NOTED: u32 = u32::MAX / 64;
 
-/// It is evaluated for every id of an epoch, and so is kept to what vector units do quickly.
+/// This runs for every id of an epoch, so it uses only operations that vectorise well.
 #[inline(always)]
 pub(super) fn hash(id: u64) -> u32 {
     ((id >> 32) as u32).wrapping_mul(0x85eb_ca6b).wrapping_add(id as u32).wrapping_mul(0x9e37_79b1)
         ^ 0xa54f_f53a
 }
 
-/// The ids with the smallest hashes ("k minimum values"). Each has how often it came in the sampled
-/// batches, and how often in all.
+/// The ids with the smallest hashes (a "k minimum values" sketch). Each has two counts: in the
+/// sampled batches, and in all batches.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
 #[serde(from = "Stored", into = "Stored")]
 pub(super) struct Sketch {
-    /// Ascending, and apart from the counts so that a search touches few cache lines.
+    /// Ascending, and separate from the counts so that a search touches few cache lines.
     hashes: Vec<u32>,
     counts: Vec<[u64; 2]>,
 }
@@ -42,14 +42,14 @@ impl From<Sketch> for Stored {
     }
 }
 
-/// How many of some rows' ids are new, as far as two sketches overlap.
+/// The share of ids that training has not met, estimated from the overlap of two sketches.
 pub(super) struct Novelty {
     pub share: f64,
-    /// The distinct ids that the share rests on.
+    /// The number of distinct ids that the estimate rests on.
     pub distinct: u64,
-    /// The share that more rows like the training's would have.
+    /// The share to expect in further rows from the training's distribution.
     pub expected: f64,
-    /// In a column of few values, the share of the training's that has not come again.
+    /// In a slot with few ids, the share of the training's values whose id has not come again.
     pub vanished: Option<f64>,
 }
 
@@ -58,12 +58,12 @@ impl Sketch {
         self.hashes.is_empty()
     }
 
-    /// It has every id that was noted and whose hash is at most this.
+    /// The sketch holds every id that was noted and whose hash is at most this.
     pub fn limit(&self) -> u32 {
         self.hashes.get(CAPACITY - 1).copied().unwrap_or(u32::MAX)
     }
 
-    /// Whether it can tell that the id with this hash has not come.
+    /// Whether the id with this hash has certainly not been noted.
     pub fn lacks(&self, hash: u32) -> bool {
         hash <= self.limit() && !self.is_empty() && self.hashes.binary_search(&hash).is_err()
     }
@@ -83,7 +83,7 @@ impl Sketch {
         }
     }
 
-    /// The counts of a hash, unless it is too large to be kept.
+    /// The counts of a hash, which is inserted if it is new. `None` if it is too large to keep.
     fn entry(&mut self, hash: u32) -> Option<&mut [u64; 2]> {
         let place = self.hashes.binary_search(&hash).unwrap_or_else(|place| {
             if place < CAPACITY {
@@ -97,14 +97,14 @@ impl Sketch {
         self.counts.get_mut(place)
     }
 
-    /// The hashes up to `limit` with their counts, over all batches if all were looked through.
+    /// The hashes up to `limit`, counted over all batches if each noted them, else the sampled.
     fn counts(&self, limit: u32) -> impl Iterator<Item = (u32, u64)> {
         let index = usize::from(limit <= ALWAYS_NOTED);
         let counts = self.hashes.iter().zip(&self.counts).map(move |(hash, it)| (*hash, it[index]));
         counts.filter(move |(hash, count)| *hash <= limit && *count > 0)
     }
 
-    /// By Good and Turing, the next id is new as often as an id so far has come only once.
+    /// The Good-Turing estimate that the next id is new: the share of ids that came only once.
     pub fn expected_new(&self, limit: u32) -> f64 {
         let counts = || self.counts(limit.min(self.limit())).map(|(_, count)| count as f64);
         let once = counts().filter(|count| *count == 1.0).count();
@@ -116,7 +116,7 @@ impl Sketch {
         let mut counts: Vec<(u64, bool)> =
             self.counts(limit).map(|(hash, count)| (count, trained.lacks(hash))).collect();
         counts.sort_unstable();
-        // In a sample, one frequent id would stand for many like it that do not exist.
+        // In a sample, one frequent new id would be weighted as if there were many like it.
         if limit < u32::MAX {
             counts.pop_if(|(_, is_new)| *is_new);
         }

@@ -30,22 +30,22 @@ pub struct Schema {
     pub(crate) desc: DatasetDesc,
     /// Every column of the input, skipped ones included.
     pub(crate) fields: Vec<Field>,
-    /// The fields that `dataset.slots` lists. Any others only give the instance id or content.
+    /// How many of the fields `dataset.slots` lists. The others give only an ins_id or content.
     pub(crate) listed: usize,
-    /// The field of each name in a file.
+    /// The index of the field for each column name.
     pub(crate) by_heading: HashMap<Vec<u8>, usize>,
     pub(crate) numbering: Numbering,
-    /// What the model demands of each slot that it reads.
+    /// What the model requires of a slot's values, by batch column.
     pub(crate) rules: Vec<(usize, Rule)>,
-    /// Completed once a name or number that no slot takes has been mentioned.
+    /// Makes sure that only one warning mentions a name or index that no slot takes.
     pub(crate) unknown_warned: Arc<Once>,
-    /// Its rows are scored with a saved model, which needs only its inputs.
+    /// The rows are scored with a saved model, so files need only have its inputs.
     pub(crate) is_scored: bool,
     slots: Vec<Slot>,
 }
 
 impl Schema {
-    /// Checks `desc`. Error keys are relative to the section.
+    /// Checks and resolves `desc`. Error keys are relative to `[dataset]`.
     pub fn new(desc: &DatasetDesc) -> Result<Self> {
         checks::check_options(desc)?;
         let mut schema = Self {
@@ -97,7 +97,7 @@ impl Schema {
         Ok(schema)
     }
 
-    /// Takes the model's demands. A label or a class is then never made up when it is missing.
+    /// Adds what the model requires of the values. A missing label or class is then an error.
     #[must_use]
     pub fn with_rules(mut self, rules: &[(usize, Rule)]) -> Self {
         let is_label = |field: &Field| {
@@ -112,7 +112,7 @@ impl Schema {
         Self { rules: rules.to_vec(), ..self }
     }
 
-    /// What it was made from.
+    /// The description that it was made from.
     pub fn desc(&self) -> &DatasetDesc {
         &self.desc
     }
@@ -132,7 +132,7 @@ impl Schema {
         self.fields.iter().filter(|field| field.kind != Kind::Skip)
     }
 
-    /// Stands in for a bad row until it is removed, so that the columns stay aligned.
+    /// Fills a bad row with placeholder values until it is removed, so the columns stay aligned.
     pub(crate) fn write_placeholder(&self, batch: &mut Batch, row: usize) {
         batch.columns.iter_mut().for_each(|column| column.write_placeholder(row));
         let present = [self.desc.has_ins_id(), self.desc.has_content()];
@@ -144,7 +144,7 @@ impl Schema {
         }
     }
 
-    /// The batch columns of `slots_shuffle`. Error keys are relative to the section.
+    /// The batch columns of `slots_shuffle`. Error keys are relative to `[dataset]`.
     pub(crate) fn shuffled_columns(&self) -> Result<Vec<usize>> {
         let fields = names::resolve(&self.desc.slots_shuffle, "slots_shuffle", |name| {
             let found = self.batch_fields().find(|field| field.name == name);
@@ -207,8 +207,8 @@ impl Schema {
         self.slots.extend(field.weighted.then_some(weights));
     }
 
-    /// The field that an instance id or a content is read from. One is added for a column that no
-    /// slot names.
+    /// The field that an instance id or a content is read from. If no slot names that column, a
+    /// skipped field is added for it.
     fn text_field(&mut self, column: &TextColumn) -> Result<Option<&mut Field>> {
         let TextColumn::Named(name) = column else { return Ok(None) };
         let find = |same: fn(&Field) -> &String| self.fields.iter().position(|f| same(f) == name);

@@ -7,13 +7,13 @@ use oxteam_base::{Error, Result};
 
 use crate::schema::{Field, Format};
 
-/// The names under which a slot reads what follows `#`, and `qid:`.
+/// The column names for the text after `#`, and for the value of `qid:`.
 pub(crate) const COMMENT: &str = "comment";
 pub(crate) const QUERY: &str = "qid";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Numbering {
-    /// Ascending, each with its field.
+    /// The ranges of numbers in ascending order, each with the index of its field.
     ranges: Vec<(RangeInclusive<u64>, usize)>,
     /// In libsvm, the field that takes all other indices.
     rest: Option<usize>,
@@ -34,8 +34,8 @@ impl Numbering {
         found.map(|(_, field)| *field).or(self.rest)
     }
 
-    /// Gives field number `index` its numbers: those of its `column`, or else the next ones.
-    /// Error keys are relative to the slot.
+    /// Gives the field with this `index` its numbers: those that `column` names, or else the next
+    /// free ones. Error keys are relative to the slot.
     pub fn assign(&mut self, field: &mut Field, index: usize, column: Option<&str>) -> Result<()> {
         if index == 0 || [COMMENT, QUERY].contains(&field.heading.as_str()) {
             let single = field.width.is_none_or(|width| width == 1);

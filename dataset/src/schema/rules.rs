@@ -1,4 +1,4 @@
-//! What a model demands of a parsed row's values.
+//! Checking parsed values against what the model requires, such as labels from 0 to 1.
 
 use oxteam_base::{Batch, Dtype, Rule, Tensor};
 
@@ -16,7 +16,7 @@ impl Schema {
             .collect()
     }
 
-    /// The first of them that this row breaks.
+    /// The error for the first of the `broken` rules that this row breaks.
     pub(crate) fn describe_violation(
         &self,
         broken: &[&(usize, Rule)],
@@ -32,12 +32,12 @@ impl Schema {
     }
 }
 
-/// Folds without stopping early, so that the loops vectorise.
+/// Whether all values satisfy the rule. The loops never stop early, so that they vectorise.
 fn satisfies(rule: &Rule, floats: &[f32], ids: &[u64]) -> bool {
     fn all<T: Copy>(values: &[T], good: impl Fn(T) -> bool) -> bool {
         values.iter().fold(true, |all, value| all & good(*value))
     }
-    // The baseline instruction set has no comparison of 64-bit vectors.
+    // SSE2 cannot compare 64-bit integers, so this tests sign bits. If it fails, ids are compared.
     let below_by_sign = |limit: u64| {
         let last = limit.wrapping_sub(1);
         ids.iter().fold(last, |signs, id| signs | id | last.wrapping_sub(*id)) >> 63 == 0

@@ -1,4 +1,4 @@
-//! The slots as a saved model has them, whose files may lack the columns that only training reads.
+//! The schema for scoring with a saved model, where files may lack what only training reads.
 
 use std::collections::HashSet;
 
@@ -8,7 +8,7 @@ use super::Schema;
 use crate::schema::{Field, Kind, SlotDesc, Width};
 
 impl Schema {
-    /// The same columns, of which all but the `used` slots are skipped.
+    /// The slots for the same columns, in which all but the `used` ones are skipped.
     pub fn slots_using(&self, used: &HashSet<String>) -> Result<Vec<SlotDesc>> {
         let (mut slots, mut fields) = (Vec::new(), self.fields.iter());
         for slot in &self.desc.slots {
@@ -38,8 +38,8 @@ impl Schema {
         Ok(slots)
     }
 
-    /// For scoring. A file may have all of these skipped slots or none, and may also lack all columns
-    /// that are no inputs.
+    /// Marks the skipped slots in `names` as optional: a file may have all of them or none. It may
+    /// also lack every column that is not an input.
     #[must_use]
     pub fn for_scoring(mut self, names: &[String]) -> Self {
         self.is_scored = true;
@@ -49,17 +49,17 @@ impl Schema {
         self
     }
 
-    /// The slots that are not skipped.
+    /// The names of the slots that are not skipped.
     pub fn used_names(&self) -> impl Iterator<Item = &str> {
         self.batch_fields().map(|field| field.name.as_str())
     }
 
-    /// The fields of a file that `lacks` the optional ones or not, each with whether it is there.
+    /// Each field, and whether a file has it, given whether the file `lacks` the optional ones.
     pub(crate) fn present(&self, lacks: bool) -> impl Iterator<Item = (&Field, bool)> {
         self.fields.iter().map(move |field| (field, !(lacks && field.optional)))
     }
 
-    /// Whether a file may lack the field although it is read, as an ins_id or a content.
+    /// Whether a file may lack the field, even if it supplies the ins_id or the content.
     pub(crate) fn can_do_without(&self, field: &Field) -> bool {
         self.is_scored && field.kind == Kind::Skip && !self.desc.merge_by_lineid
     }

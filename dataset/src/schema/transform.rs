@@ -1,4 +1,4 @@
-//! What happens to a slot's numbers between the file and the model.
+//! A slot's `offset`, `scale` and `log1p`, and its log buckets.
 
 use crate::schema::SlotDesc;
 
@@ -37,7 +37,7 @@ impl Transform {
         values[0]
     }
 
-    /// The file's number, up to rounding.
+    /// Inverts the transform, which gives the file's number up to rounding.
     pub fn undo(self, x: f32) -> f64 {
         let x = f64::from(x);
         let x = if self.log1p { x.abs().exp_m1().copysign(x) } else { x };
@@ -49,7 +49,7 @@ impl Transform {
     #[inline]
     pub fn log_bucket(self, x: f32, per_doubling: u32) -> i64 {
         let x = (x + self.offset) * self.scale;
-        // The exponent and then the mantissa, which together rise as log2 does.
+        // The bits of a float are its exponent and then its mantissa, so they rise roughly as log2.
         let bits = (1.0 + f64::from(x.abs())).to_bits() - 1f64.to_bits();
         let bucket = ((u128::from(bits) * u128::from(per_doubling)) >> 52) as i64;
         if x < 0.0 { -1 - bucket } else { bucket }

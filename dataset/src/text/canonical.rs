@@ -1,6 +1,6 @@
 //! One spelling for each of the values that programs write in several ways.
 //!
-//! Stored models hold the hashes of these spellings, so they never change.
+//! Stored models hold the hashes of these spellings, so they must never change.
 
 use std::borrow::Cow;
 
@@ -12,7 +12,7 @@ use super::{is_integer, is_rounded_id};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum TypedValue {
     Truth(bool),
-    /// In UTC. A date is its midnight.
+    /// A time in UTC. A date counts as its midnight.
     Instant(NaiveDateTime),
     TimeOfDay(NaiveTime),
     Uuid(u128),
@@ -36,7 +36,7 @@ impl TypedValue {
         }
     }
 
-    pub fn spelt(self) -> String {
+    pub fn to_text(self) -> String {
         match self {
             Self::Truth(truth) => u8::from(truth).to_string(),
             Self::Instant(time) if time.time() == NaiveTime::MIN => time.date().to_string(),
@@ -51,7 +51,7 @@ impl TypedValue {
         }
     }
 
-    /// Since 1970, or since midnight.
+    /// For a date or a time, its seconds since 1970 or since midnight.
     pub fn seconds(self) -> Option<f64> {
         let (whole, nanos) = match self {
             Self::Instant(time) => (time.and_utc().timestamp(), time.nanosecond()),
@@ -67,7 +67,7 @@ impl TypedValue {
 pub(crate) fn canonical(text: &[u8]) -> Cow<'_, [u8]> {
     match TypedValue::parse(text) {
         Some(TypedValue::Truth(truth)) => Cow::Borrowed(if truth { b"1" } else { b"0" }),
-        Some(typed) => Cow::Owned(typed.spelt().into_bytes()),
+        Some(typed) => Cow::Owned(typed.to_text().into_bytes()),
         None => Cow::Borrowed(text),
     }
 }
@@ -98,7 +98,7 @@ fn instant(text: &str) -> Option<NaiveDateTime> {
     local.checked_sub_offset(offset)
 }
 
-/// Only where a float holds the number, so that no two long codes become one.
+/// Parses a decimal only if a float holds it exactly enough that two long codes cannot collide.
 fn decimal(text: &[u8]) -> Option<f64> {
     let has_exponent = matches!(text, [.., b'e' | b'E', b'+' | b'-', _, _]);
     let point = memchr::memchr(b'.', text).filter(|point| is_integer(&text[..*point]));

@@ -10,7 +10,7 @@ pub(crate) const WINDOW: usize = 32;
 pub(crate) const POWERS_OF_TEN: [u64; 9] =
     [1, 10, 100, 1_000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
 
-/// The value and the count of the up to eight digits at `window[at..]`.
+/// The value and the count of the digits at `window[at..]`, of which it reads up to eight.
 #[inline(always)]
 fn eight_digits(window: &[u8; WINDOW], at: usize) -> (u64, usize) {
     const ONES: u64 = 0x0101_0101_0101_0101;
@@ -44,7 +44,7 @@ pub(crate) fn leading_id(window: &[u8; WINDOW]) -> Option<(u64, usize)> {
 /// The correctly rounded `[-]digits[.digits]` at the front of `window`, and its length.
 #[inline(always)]
 pub(crate) fn leading_float(window: &[u8; WINDOW]) -> Option<(f32, usize)> {
-    // A branch, not arithmetic: where signs are rare, the digits are then read without waiting.
+    // This is a branch so that, where signs are rare, reading the digits does not wait for it.
     if window[0] == b'-' {
         unsigned_float(window, 1).map(|(value, length)| (-value, length))
     } else {

@@ -1,11 +1,11 @@
 //! The ways in which people and their programs write a value.
 
 pub(crate) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-/// Above this a float skips whole numbers, so an id that has been one is no longer to be trusted.
+/// Above this an `f64` skips whole numbers, so an id that has been through one may be rounded.
 pub(crate) const EXACT_IN_A_FLOAT: u64 = 1 << 53;
 pub(crate) const ROUNDED_ID: &str = "a spreadsheet or a float has rounded this id and lost its last digits; export the column again, as text";
 
-/// Whether `text` stands for a number that is not there.
+/// Whether `text` is one of the usual markers for a missing value.
 pub(crate) fn is_missing(text: &[u8]) -> bool {
     const MARKS: [&[u8]; 9] =
         [b"", b"?", b"na", b"n/a", b"#n/a", b"<na>", b"null", b"none", br"\n"];
@@ -45,13 +45,13 @@ pub(crate) fn is_rounded_id(text: &[u8]) -> bool {
     is_mantissa && [*tens, *ones] > *b"10"
 }
 
-/// A whole token as an id. As in C's `strtoull`, `-1` is 2^64 - 1.
+/// Parses a whole token as an id. As in C's `strtoull`, `-1` is 2^64 - 1.
 pub(crate) fn parse_id(text: &[u8]) -> Option<u64> {
     let plain = |text: &[u8]| {
         let text = str::from_utf8(text).ok()?;
         text.parse::<u64>().ok().or_else(|| text.parse::<i64>().ok().map(i64::cast_unsigned))
     };
-    // `printf("%.1f")` of a float gives all its digits, and a shortest form ends in zeros.
+    // A long `digits.0` is trusted only if no `f64` prints that way, either exactly or shortened.
     let never_a_float =
         |id: &u64| !id.is_multiple_of(100) && 64 - id.leading_zeros() - id.trailing_zeros() > 53;
     let as_float = || whole_number(fast_float2::parse(text).ok()?).map(i64::cast_unsigned);
@@ -86,7 +86,7 @@ pub(crate) fn parse_label(text: &[u8]) -> Option<f32> {
     parse_float(text).and_then(binary_label).or_else(|| answer().map(|answer| answer as f32))
 }
 
-/// A label's text without what two exports of one label differ in, other than letter case.
+/// Strips a final `.` or `.0` from a label, which some exports add.
 pub(crate) fn label_core(text: &[u8]) -> &[u8] {
     without_zero_fraction(text.strip_suffix(b".").unwrap_or(text))
 }
@@ -101,7 +101,7 @@ pub(crate) fn has_decimal_comma(text: &[u8]) -> bool {
         && fast_float2::parse::<f32, _>(fraction).is_ok()
 }
 
-/// Whether the names that are not empty count from 0, as a data frame's unnamed columns do.
+/// Whether the names that are not empty are 0, 1, 2 and so on, as in a data frame without names.
 pub(crate) fn counts_from_zero(names: impl Iterator<Item = impl AsRef<[u8]>>) -> bool {
     let names = names.filter(|name| !name.as_ref().is_empty());
     names.zip(0..).all(|(name, n)| name.as_ref() == n.to_string().as_bytes())

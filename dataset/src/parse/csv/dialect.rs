@@ -6,9 +6,9 @@ use crate::error::{RowError, quote};
 use crate::schema::{DatasetDesc, Format};
 use crate::text::BYTE_ORDER_MARK;
 
-/// In one row, with any empty ones.
+/// The most cells that a row may have, empty ones included.
 const MAX_CELLS: usize = 1 << 18;
-/// No name, and no value that a layout is judged by, is longer.
+/// The cells of a file's first rows are cut to this length when its layout is detected.
 const HEAD_CELL: usize = 500;
 const PLAIN_QUOTES: &str = "if quotes are plain text here, set dataset.quotes = false";
 pub(crate) const UNCLOSED_QUOTE: &str =
@@ -17,22 +17,22 @@ pub(crate) const UNCLOSED_QUOTE: &str =
 #[derive(Clone, Copy)]
 pub(crate) struct Dialect {
     pub separator: u8,
-    /// The separator is written twice, and one alone is text.
+    /// The separator is written twice, and a single one is ordinary text.
     pub doubled: bool,
     pub quotes: bool,
-    /// In TSV a quote is often plain text, and two such quotes must not join the rows between them.
+    /// Whether a quoted cell may span lines. Not in TSV, where stray quotes would join rows.
     spans_lines: bool,
 }
 
 /// One of a file's first rows.
 pub(crate) struct HeadRow {
-    /// Its place in the text, with its line ending.
+    /// Its byte range in the text, including its line ending.
     pub place: Range<usize>,
     pub cells: Vec<Vec<u8>>,
 }
 
 impl Dialect {
-    /// Those that a file may be in, the likeliest first.
+    /// The dialects that a file may be in, the likeliest first.
     pub fn candidates(desc: &DatasetDesc) -> Vec<Self> {
         let own = desc.format.separator().unwrap_or(b',');
         let mut separators = vec![desc.separator.map_or(own, |given| given as u8)];
@@ -44,12 +44,12 @@ impl Dialect {
         separators.into_iter().map(dialect).collect()
     }
 
-    /// The first line feed that is not inside a quoted cell.
+    /// Finds the first line feed that is not inside a quoted cell.
     pub fn find_row_end(self, bytes: &[u8]) -> Option<usize> {
         if !(self.quotes && self.spans_lines) {
             return memchr::memchr(b'\n', bytes);
         }
-        // A last quote that follows plain text either closes a cell or is text itself.
+        // If the line's last quote follows ordinary text, it opens no cell, so the row ends here.
         let line = memchr::memchr(b'\n', bytes)?;
         let before_last_quote =
             memchr::memrchr(b'"', &bytes[..line]).map(|quote| bytes[..quote].last());
@@ -136,12 +136,12 @@ impl Dialect {
         if self.doubled { rest.strip_prefix(&[self.separator]) } else { Some(rest) }
     }
 
-    /// The cells of a row that has no quotes.
+    /// Counts the cells of a row that has no quotes.
     pub fn count_cells(self, row: &[u8]) -> usize {
         1 + memchr::memchr_iter(self.separator, row).count() / (1 + usize::from(self.doubled))
     }
 
-    /// The rows of whole lines that are not blank. One whose quotes are wrong is a single cell.
+    /// Splits whole lines into rows, less the blank ones. A row with bad quoting becomes one cell.
     pub fn rows(self, text: &[u8]) -> impl Iterator<Item = HeadRow> {
         let mut next = 0;
         let rows = std::iter::from_fn(move || {
@@ -179,7 +179,7 @@ impl Dialect {
 }
 
 impl HeadRow {
-    /// The cells up to the last that is not empty.
+    /// The number of cells up to the last that is not empty.
     pub fn filled(&self) -> usize {
         self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
     }
@@ -188,7 +188,7 @@ impl HeadRow {
         self.cells.iter().map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect()
     }
 
-    /// Takes away the `# ` that NumPy puts before a header, unless it can be part of a name.
+    /// Removes the `# ` that NumPy puts before a header, unless it may be part of a name.
     pub fn uncomment(&mut self, next: &Self) {
         match &self.cells[..] {
             [mark, names @ ..] if mark == b"#" && names.len() == next.cells.len() => {

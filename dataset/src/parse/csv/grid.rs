@@ -1,4 +1,4 @@
-//! A tile whose cells all lie in one block as the file has them, so that numbers can be read abreast.
+//! The cells of a tile, as the SIMD reader sees them. They must be unquoted and in one block.
 
 use std::ptr;
 
@@ -13,10 +13,10 @@ use crate::schema::Field;
 pub(super) struct Grid<'a> {
     text: &'a [u8],
     layout: &'a Layout,
-    /// Each row's place in the text, and its cells' places in the row.
+    /// Each row's offset in `text`, and its cells' offsets in the row.
     rows: PerRow<(u32, &'a [u32])>,
     len: usize,
-    /// The cell after the last that was read, and where it starts.
+    /// The cell after the last one that was read, and where it starts in each row.
     following: Option<(usize, PerRow<u32>)>,
 }
 
@@ -37,7 +37,7 @@ impl<'a> Grid<'a> {
         })
     }
 
-    /// Appends all rows to the column of field number `index`, or none.
+    /// Appends field number `index` of all rows to `column`. If it fails, it appends nothing.
     pub fn read<N: NumberKind>(
         &mut self,
         numbers: N,

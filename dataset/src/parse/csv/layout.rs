@@ -1,4 +1,4 @@
-//! How one file's cells are laid out, judged by its first rows.
+//! Detecting from a CSV file's first rows which of its cells go to which field.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -11,21 +11,21 @@ use crate::parse::headings::{Headings, Mismatch};
 use crate::schema::{Field, IfMissing, Kind, Schema};
 use crate::text::{BYTE_ORDER_MARK, parse_float};
 
-/// The header is among so many first rows, and the file's shape is judged by as many after it.
+/// The header is looked for in this many rows, and as many after it show the rows' shape.
 pub(crate) const HEAD_ROWS: usize = 30;
 
 pub(crate) struct Layout {
     pub dialect: Dialect,
-    /// Each field's first cell, after any leading one. That of a field which is not there is 0.
+    /// Each field's first cell, not counting an empty leading one. It is 0 for an absent field.
     pub(super) starts: Vec<usize>,
     /// Whether the file lacks each field.
     pub(super) absent: Vec<bool>,
     pub(super) shape: RowShape,
     /// For each cell, whether a comma in it may be a decimal one. Empty if none may.
     pub(super) decimal_commas: Vec<bool>,
-    /// As written; it may come again where files were joined.
+    /// The header as it is written, to recognize it where several files were concatenated.
     header: Option<Vec<u8>>,
-    /// A row with no value at all would be bad, and so counts as a blank line.
+    /// Some slot needs a value, so a row of empty cells counts as a blank line.
     needs_a_value: bool,
     joining_warned: Once,
 }
@@ -35,29 +35,29 @@ pub(crate) struct RowShape {
     /// Every row starts with an empty cell.
     pub leading: bool,
     pub cells: RangeInclusive<usize>,
-    /// The most cells, if those beyond `cells` are empty.
+    /// The most cells that a row may have, if those beyond `cells` are empty.
     pub with_empty: usize,
 }
 
 pub(crate) struct Detected {
     pub layout: Layout,
-    /// The offset that follows the header.
+    /// The offset at which the rows after the header start.
     pub data_start: usize,
-    /// Rows above the header.
+    /// The number of title rows above the header.
     pub titles: usize,
 }
 
-/// An error, and the offset of the row that it is about.
+/// The offset of the row that is at fault, and the error.
 pub(crate) type LayoutError = (usize, Error);
 
 impl RowShape {
-    /// Of `rows`, which should have so many `cells`.
+    /// The shape of `rows`, which should have so many `cells`.
     pub fn of(rows: &[HeadRow], cells: RangeInclusive<usize>, dialect: Dialect) -> Self {
         let most = *cells.end();
         let all = |holds: &dyn Fn(&HeadRow) -> bool| !rows.is_empty() && rows.iter().all(holds);
         let trailing = all(&|row| row.cells.len() > most && row.filled() <= most);
         let leading = !trailing && all(&|row| row.cells.len() > most && row.cells[0].is_empty());
-        // Elsewhere a stray separator in a cell would pass, whenever the last cell is empty.
+        // With other separators, allowing empty extra cells could hide a stray separator.
         let with_empty = match dialect.separator {
             b'\t' | b' ' => usize::MAX,
             _ if trailing => rows.iter().map(|row| row.cells.len()).min().unwrap_or(most),
@@ -66,7 +66,7 @@ impl RowShape {
         Self { leading, cells, with_empty }
     }
 
-    /// Of the `rows` below `header`, unless it is too short for them.
+    /// The shape of the `rows` below `header`. Fails if the header is one name short.
     pub fn below(
         header: &HeadRow,
         rows: &[HeadRow],
@@ -96,7 +96,7 @@ impl RowShape {
 }
 
 impl Layout {
-    /// `head` is the file's first whole lines.
+    /// Detects the layout from `head`, which is the file's first whole lines.
     pub fn detect(schema: &Schema, head: &[u8]) -> Result<Detected, LayoutError> {
         let read = |dialect: Dialect| {
             let mut rows: Vec<HeadRow> = dialect.rows(head).take(2 * HEAD_ROWS).collect();
@@ -137,7 +137,7 @@ impl Layout {
         let (starts, cells) = shorter.into_iter().fold(place(&|_| false), |best, other| {
             if most_fitting(&other) > most_fitting(&best) { other } else { best }
         });
-        // The last of equals wins, and the format's own separator comes first.
+        // A tie goes to the last, so reversing favours the format's own separator.
         let best = candidates.iter().rev().max_by_key(|candidate| fitting(candidate, cells));
         let best = if cells > 1 { best } else { None }.unwrap_or(&candidates[0]);
         let (dialect, rows, data_start) = best;
@@ -234,7 +234,7 @@ impl Layout {
         }
     }
 
-    /// Whether a line is neither blank nor the header again.
+    /// Whether a line is data, which means neither blank nor a repeated header.
     #[inline]
     pub fn is_data(&self, row: &[u8]) -> Result<bool, Error> {
         let separator = self.dialect.separator;
@@ -261,8 +261,8 @@ impl Layout {
         ))
     }
 
-    /// Two stray quotes make one valid row of all the lines between them. Fails if that has plainly
-    /// happened to `row`, which has so many `lines`, and warns if it may have.
+    /// Two stray quotes join all the lines between them into one valid row. This fails if that has
+    /// clearly happened to `row`, which spans so many `lines`, and warns if it may have.
     #[cold]
     pub fn check_joined(&self, row: &[u8], lines: usize, first_line: u64) -> Result<(), Error> {
         let cells = *self.shape.cells.end();
@@ -282,7 +282,7 @@ impl Layout {
     }
 }
 
-/// A file's first rows in one dialect, and the offset that they follow.
+/// A file's first rows in one dialect, and the offset that follows any `sep=` line.
 type Candidate = (Dialect, Vec<HeadRow>, usize);
 
 fn match_names(schema: &Schema, names: &[String]) -> Result<Vec<Option<usize>>, Mismatch> {
@@ -298,7 +298,7 @@ fn has_number(row: &HeadRow) -> bool {
     row.cells.iter().any(|cell| parse_float(cell).is_some_and(f32::is_finite))
 }
 
-/// Whether a row above `header` is more than a title.
+/// Whether a row above `header` looks like data rather than a title.
 fn looks_like_data(row: &HeadRow, header: &HeadRow) -> bool {
     let values = row.cells.iter().filter(|cell| !cell.is_empty()).count();
     row.cells.len() >= header.filled() && 2 * values > header.filled() && has_number(row)

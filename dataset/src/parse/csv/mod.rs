@@ -21,11 +21,11 @@ use crate::text::has_decimal_comma;
 /// The cells of a tile.
 #[derive(Default)]
 pub(crate) struct Cells {
-    /// For each row, where each cell starts, and where one more would.
+    /// For each row, the offset of each cell, and then the offset that a further cell would have.
     starts: Vec<u32>,
-    /// Rows that had quotes or decimal commas, without them.
+    /// Copies of the rows that needed it, with quotes removed and decimal commas made points.
     rewritten: Vec<u8>,
-    /// By field.
+    /// One for each field.
     backoffs: Vec<SimdBackoff>,
 }
 
@@ -49,13 +49,13 @@ enum Form {
 }
 
 impl<'a> Row<'a> {
-    /// A cell's text and all that follows it, and the text's length.
+    /// The bytes from a cell's start onwards, and the length of its text.
     #[inline(always)]
-    fn open_ended(&self, cell: usize) -> (&'a [u8], usize) {
+    fn onwards(&self, cell: usize) -> (&'a [u8], usize) {
         let (start, next) = (self.starts[cell], self.starts[cell + 1]);
         let (text, length) = (&self.text[start as usize..], (next - start - 1) as usize);
         if self.form == Form::Quoted {
-            // Marked as rare, so that it stays a branch and plain rows pay nothing for it.
+            // Marked as cold, so that this stays a branch and unquoted rows pay nothing for it.
             std::hint::cold_path();
             return text.strip_prefix(b"\"").map_or((text, length), |text| (text, length - 2));
         }
@@ -63,13 +63,13 @@ impl<'a> Row<'a> {
     }
 
     fn cell(&self, cell: usize) -> &'a [u8] {
-        let (text, length) = self.open_ended(cell);
+        let (text, length) = self.onwards(cell);
         let is_exact = self.form == Form::Rewritten
             || (self.form == Form::Quoted && self.text[self.starts[cell] as usize] == b'"');
         if is_exact { &text[..length] } else { self.layout.dialect.trim(&text[..length]) }
     }
 
-    /// Without its margins, if it has the right number of cells.
+    /// Checks the number of cells, and drops an empty leading one.
     #[inline]
     fn checked(mut self, schema: &Schema, raw: RawRow<'_>) -> Result<Self, RowError> {
         let shape = &self.layout.shape;
@@ -95,8 +95,7 @@ impl<'a> Row<'a> {
     }
 }
 
-/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
-/// complaint goes into `errors`.
+/// Appends the rows to the batch. A bad row gets placeholders, and its first error in `errors`.
 pub(super) fn parse_tile(
     schema: &Schema,
     raw: &[RawRow<'_>],
@@ -106,19 +105,20 @@ pub(super) fn parse_tile(
 ) {
     cells.starts.clear();
     cells.rewritten.clear();
-    let mut cuts = [None; TILE];
-    for ((raw, cut), error) in raw.iter().zip(&mut cuts).zip(errors.iter_mut()) {
+    let mut splits = [None; TILE];
+    for ((raw, split), error) in raw.iter().zip(&mut splits).zip(errors.iter_mut()) {
         let Content::Cells { layout, quotes } = &raw.block.content else { continue };
         let first = cells.starts.len();
-        match cells.cut(*raw, layout, *quotes) {
-            Ok(form) => *cut = Some((first, cells.starts.len(), &**layout, form)),
+        match cells.split(*raw, layout, *quotes) {
+            Ok(form) => *split = Some((first, cells.starts.len(), &**layout, form)),
             Err(new) => *error = Some(new),
         }
     }
     cells.rewritten.extend([0; PADDING]);
     let mut rows = [None; TILE];
-    for (((raw, cut), row), error) in raw.iter().zip(cuts).zip(&mut rows).zip(errors.iter_mut()) {
-        let Some((first, end, layout, form)) = cut else { continue };
+    for (((raw, split), row), error) in raw.iter().zip(splits).zip(&mut rows).zip(errors.iter_mut())
+    {
+        let Some((first, end, layout, form)) = split else { continue };
         let text = if form == Form::Rewritten { &cells.rewritten } else { raw.padded(PADDING) };
         match (Row { text, starts: &cells.starts[first..end], layout, form }).checked(schema, *raw)
         {
@@ -190,7 +190,7 @@ struct Slot<'t, 'a> {
 }
 
 impl Slot<'_, '_> {
-    /// `plain` reads a cell's usual spelling. A row with any other goes the general way.
+    /// `plain` is the fast path for a cell. A row that it refuses takes the slow path.
     #[inline(never)]
     fn fill<T: Copy + Default>(
         &mut self,
@@ -206,7 +206,7 @@ impl Slot<'_, '_> {
                 #[inline(always)]
                 |row, place| {
                     let row = row.as_ref()?;
-                    let (text, length) = row.open_ended(row.layout.starts[index] + place);
+                    let (text, length) = row.onwards(row.layout.starts[index] + place);
                     plain(text, length)
                 },
             );
@@ -231,20 +231,20 @@ impl Slot<'_, '_> {
 }
 
 impl Cells {
-    /// Each field's first cell, unless the row is bad.
+    /// The first cell of each field, or `None` if the row is bad.
     pub fn of_fields<'a>(&'a mut self, schema: &Schema, raw: RawRow<'a>) -> Option<Vec<&'a [u8]>> {
         let Content::Cells { layout, quotes } = &raw.block.content else { return None };
         self.starts.clear();
         self.rewritten.clear();
-        let form = self.cut(raw, layout, *quotes).ok()?;
+        let form = self.split(raw, layout, *quotes).ok()?;
         let text = if form == Form::Rewritten { &self.rewritten } else { raw.padded(PADDING) };
         let row = Row { text, starts: &self.starts, layout, form }.checked(schema, raw).ok()?;
         Some(layout.starts.iter().map(|cell| row.cell(*cell)).collect())
     }
 
-    /// Appends a row's starts.
+    /// Splits a row into cells, and appends their offsets to `starts`.
     #[inline]
-    fn cut(&mut self, row: RawRow<'_>, layout: &Layout, quotes: bool) -> Result<Form, RowError> {
+    fn split(&mut self, row: RawRow<'_>, layout: &Layout, quotes: bool) -> Result<Form, RowError> {
         let (text, commas) = (row.padded(0), &layout.decimal_commas);
         layout.dialect.check_cells(text)?;
         if !layout.dialect.doubled && (commas.is_empty() || memchr::memchr(b',', text).is_none()) {
@@ -281,8 +281,8 @@ impl Cells {
     }
 }
 
-/// Appends where each cell of a padded row starts. A mask of 64 bytes at a time spares the
-/// processor a guess about each cell's length.
+/// Appends where each cell of a padded row starts. It works on a mask of 64 bytes at a time, which
+/// avoids a mispredicted branch for each cell.
 #[inline]
 fn find_starts(padded: &[u8], separator: u8, starts: &mut Vec<u32>) {
     let (length, separators) = (padded.len() - PADDING, u8x16::splat(separator));
@@ -297,7 +297,7 @@ fn find_starts(padded: &[u8], separator: u8, starts: &mut Vec<u32>) {
         let mut mask = quarters.fold(0, |mask: u64, quarter| mask << 16 | u64::from(quarter));
         mask &= !u64::MAX.unbounded_shl((length - at) as u32);
         let end = starts.len() + mask.count_ones() as usize;
-        // Writing a few too many costs less than a branch on how many there are.
+        // Writing a few offsets too many costs less than a branch on their number.
         while starts.len() < end {
             starts.extend_from_slice(&std::array::from_fn::<_, 12, _>(|_| {
                 let start = at as u32 + mask.trailing_zeros() + 1;

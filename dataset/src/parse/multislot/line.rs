@@ -1,12 +1,12 @@
-//! One row's tokens, one after another.
+//! Reading the tokens of one MultiSlot row in order.
 
 use crate::error::{RowError, quote};
 use crate::parse::numbers::{Ids, NumberKind};
 use crate::schema::Field;
 use crate::text::{WINDOW, parse_unsigned};
 
-/// The unparsed rest of a row, and the `WINDOW` bytes that follow the row. So a whole window
-/// fits exactly as long as the row's end has not been passed.
+/// The unparsed rest of a row, and the `WINDOW` bytes after it. So the slice holds a whole window
+/// if and only if the row's end has not been passed.
 #[derive(Clone, Copy)]
 pub(super) struct Line<'a>(pub &'a [u8]);
 
@@ -15,7 +15,7 @@ impl<'a> Line<'a> {
         &self.0[..self.0.len().saturating_sub(WINDOW)]
     }
 
-    /// Takes a number in its usual spelling, and the blank after it.
+    /// The fast path: takes a plainly written number and the blank after it.
     #[inline(always)]
     pub fn take<N: NumberKind>(&mut self, numbers: N) -> Option<N::Value> {
         let (value, length) = numbers.leading(self.0.first_chunk()?)?;
@@ -27,7 +27,7 @@ impl<'a> Line<'a> {
         Some(value)
     }
 
-    /// The next token, however it is spaced, and what follows it. Empty at the row's end.
+    /// The slow path: the next token, which is empty at the row's end, and the rest of the line.
     #[inline(never)]
     fn split_token(self) -> (&'a [u8], Self) {
         let trimmed = self.rest().trim_ascii_start();
@@ -35,7 +35,7 @@ impl<'a> Line<'a> {
         (&trimmed[..length], self.after(trimmed.len() - length))
     }
 
-    /// The line past the blank that stands `left` bytes before the row's end.
+    /// The rest of the line after the blank that is `left` bytes before the row's end.
     fn after(self, left: usize) -> Self {
         Self(self.0.get(self.rest().len() - left + 1..).unwrap_or_default())
     }
@@ -73,7 +73,7 @@ impl<'a> Line<'a> {
         }
     }
 
-    /// The next slot's values as they are written, as far as it has any.
+    /// The next slot's values as they are written, or as many of them as the row has.
     pub fn values_as_text(mut self, field: &Field) -> &'a [u8] {
         let count = self.count(field).unwrap_or(0);
         let values = self.rest();
@@ -81,7 +81,7 @@ impl<'a> Line<'a> {
         values[..values.len() - self.rest().len()].trim_ascii()
     }
 
-    /// A prefix: the count 1, one space, and any bytes up to the next space.
+    /// Takes an ins_id, content or logkey: the count 1, a space, and all up to the next space.
     #[inline(always)]
     pub fn text(&mut self, what: &str) -> Result<&'a [u8], RowError> {
         let rest = self.rest();
@@ -97,7 +97,7 @@ impl<'a> Line<'a> {
     }
 }
 
-/// Marked as rare, so that the test for a space stays one comparison.
+/// Marked as cold, so that the test for a space stays one comparison.
 #[inline(always)]
 fn is_other_blank(byte: u8) -> bool {
     std::hint::cold_path();

@@ -1,7 +1,7 @@
 //! PaddlePaddle's MultiSlot text: for each slot, a count and that many values.
 //!
-//! A tile of rows is parsed slot by slot. Each loop then has one job and one column to fill, and
-//! its rows do not wait for each other as the tokens of one row must.
+//! A tile of rows is parsed slot by slot. Each loop then fills one column, and the processor can
+//! overlap its iterations, which it cannot do for the tokens of one row.
 
 mod line;
 mod uniform;
@@ -17,17 +17,16 @@ use crate::parse::block::{Content, PADDING, RawRow};
 use crate::schema::{Field, Kind, Schema};
 use crate::text::{WINDOW, parse_id};
 
-/// One reader's memory for tiles.
+/// One reader's buffers for MultiSlot.
 #[derive(Default)]
 pub(super) struct Scratch {
-    /// The rows of a tile that do not lie in one block.
+    /// A copy of a tile's rows, if they come from several blocks.
     text: Vec<u8>,
-    /// By field.
+    /// One for each field.
     backoffs: Vec<SimdBackoff>,
 }
 
-/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
-/// complaint goes into `errors`.
+/// Appends the rows to the batch. A bad row gets placeholders, and its first error in `errors`.
 pub(super) fn parse_tile(
     schema: &Schema,
     rows: &[RawRow<'_>],
@@ -92,9 +91,9 @@ pub(crate) fn lacks_optional(schema: &Schema, row: &[u8]) -> bool {
     slots == schema.desc.prefix_count() + schema.present(true).filter(|(_, it)| *it).count()
 }
 
-/// The unparsed rest of each row of a tile, as places in one text.
+/// The unparsed rest of each row of a tile, as offsets in one text.
 struct Lines<'a> {
-    /// It goes on for [`PADDING`] bytes after any row.
+    /// At least [`PADDING`] bytes follow each row.
     text: &'a [u8],
     starts: [u32; TILE],
     /// Where the line endings are.
@@ -129,7 +128,7 @@ impl<'a> Lines<'a> {
         Line(&self.text[self.starts[row] as usize..self.ends[row] as usize + WINDOW])
     }
 
-    /// `rest` is what is left of the row's line.
+    /// Moves the row's start to that of `rest`.
     #[inline(always)]
     fn set(&mut self, row: usize, rest: Line<'a>) {
         self.starts[row] = self.ends[row] + WINDOW as u32 - rest.0.len() as u32;
@@ -139,12 +138,12 @@ impl<'a> Lines<'a> {
 struct Tile<'t, 'a> {
     lines: Lines<'a>,
     errors: &'t mut [Option<RowError>],
-    /// The place of its first row in the batch.
+    /// The index of its first row in the batch.
     first_row: usize,
 }
 
 impl<'a> Tile<'_, 'a> {
-    /// Parses the rows from `first` on, keeping each row's first complaint.
+    /// Parses the rows from `first` on, keeping each row's first error.
     #[inline(always)]
     fn each_row(
         &mut self,
@@ -222,8 +221,8 @@ impl<'a> Tile<'_, 'a> {
         });
     }
 
-    /// Takes the leading rows that have the slot's usual count (its width, or else one) and plain
-    /// spelling, straight into their places. Returns how many there were.
+    /// The fast path. It appends the leading rows whose values are plainly written and as many as
+    /// the slot's width, or one if it has none. Returns the number of those rows.
     #[inline(always)]
     fn regular_numbers<N: NumberKind>(
         &mut self,
@@ -233,7 +232,7 @@ impl<'a> Tile<'_, 'a> {
         backoff: &mut SimdBackoff,
     ) -> usize {
         let (lines, width) = (&mut self.lines, field.width.unwrap_or(1));
-        // A width that the text cannot hold must not be allocated for.
+        // Allocate nothing for a width that the row's text is too short to hold.
         if 2 * width > lines.get(0).0.len() {
             return 0;
         }

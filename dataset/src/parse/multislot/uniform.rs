@@ -1,4 +1,4 @@
-//! A slot that every row of a tile spells with the same count and single spaces.
+//! A slot as the SIMD reader sees it. All rows of the tile need the same count and single spaces.
 
 use super::Lines;
 use crate::parse::TILE;
@@ -38,7 +38,7 @@ impl ValueOffsets for UniformSlot<'_, '_> {
     }
 }
 
-/// Moves past `count` and a space, if every row goes on with them.
+/// Moves each offset past `count` and a space. Returns whether every row had those there.
 #[inline(always)]
 fn skip_count(text: &[u8], at: &mut PerRow<u32>, count: usize) -> bool {
     let (mut spelt, mut length, mut left) = (u64::from(b' '), 1, count as u64);

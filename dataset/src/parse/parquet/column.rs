@@ -34,11 +34,11 @@ enum Values {
 const NULL: u32 = u32::MAX;
 
 pub(crate) struct Column {
-    /// Those that are not null.
+    /// The values that are not null.
     values: Values,
-    /// For each item, its place among the values, or `NULL`. Empty if none is null.
+    /// For each item, its index among the values, or `NULL`. Empty if no item is null.
     places: Vec<u32>,
-    /// In a column of lists, where each row's items start, and where one more would.
+    /// In a column of lists, where each row's items start, and then where the last row's end.
     starts: Vec<u32>,
 }
 
@@ -108,8 +108,8 @@ impl Column {
         Ok(Self { values, places, starts })
     }
 
-    /// A Spark ML vector, from its members `type`, `size`, `indices` and `values`: as pairs, or as
-    /// all its numbers for a slot of that `width`.
+    /// Joins a Spark ML vector's members `type`, `size`, `indices` and `values`. The result has
+    /// pairs of index and value or, for a slot with a `width`, the dense vector.
     pub fn vector(members: &[Self], rows: usize, width: Option<usize>) -> Result<Self> {
         let invalid = || ParquetError::General("a vector's indices and values disagree".to_owned());
         let [kind, size, indices, values] = members else { return Err(invalid()) };
@@ -158,7 +158,7 @@ impl Column {
         !self.starts.is_empty()
     }
 
-    /// A row's value; in a column of lists, null.
+    /// A row's one value. In a column of lists it is always null.
     #[inline(always)]
     pub fn single(&self, row: usize) -> Scalar<'_> {
         if self.is_list() { Scalar::Null } else { self.item(row) }
@@ -178,7 +178,7 @@ impl Column {
         .unwrap_or(Scalar::Null)
     }
 
-    /// About the bytes that it holds.
+    /// Roughly its size in memory, in bytes.
     pub fn size(&self) -> usize {
         match &self.values {
             Values::Signed(values) => 8 * values.len(),
@@ -201,7 +201,7 @@ impl Column {
     }
 }
 
-/// Parquet's record of nulls and of list boundaries.
+/// Parquet's definition and repetition levels, which record nulls and list boundaries.
 struct Levels<'a> {
     leaf: &'a ColumnDescriptor,
     rows: usize,
@@ -228,7 +228,7 @@ impl Levels<'_> {
         Ok(values.into_iter().map(convert).collect())
     }
 
-    /// The `places` and the `starts` of a column.
+    /// Turns the levels into the `places` and the `starts` of a [`Column`].
     fn into_shape(self) -> Result<(Vec<u32>, Vec<u32>)> {
         let (present, in_a_list) =
             (self.leaf.max_def_level(), self.leaf.repeated_ancestor_def_level());
@@ -241,7 +241,7 @@ impl Levels<'_> {
             if self.repetitions.get(index) == Some(&0) {
                 starts.push(places.len() as u32);
             }
-            // A lower level is a list that is empty or null.
+            // A lower level stands for a list that is empty or null, and so for no item.
             if *level >= in_a_list {
                 places.push(if *level == present { next } else { NULL });
                 next += u32::from(*level == present);

@@ -16,23 +16,23 @@ use crate::parse::block::{Block, BufferPool, Content, Span};
 use crate::parse::headings::Headings;
 use crate::schema::{Kind, Schema};
 
-/// A block is about this large once decoded, going by the block before it.
+/// The decoded size to aim for. A block's rows are chosen by the size of the block before it.
 const BLOCK_BYTES: usize = 1 << 20;
 const BLOCK_ROWS: Range<usize> = 16..8192;
 
-/// Whether a file starts as Parquet does. A page header or a footer follows the magic, not text.
+/// Whether a file starts as Parquet does: the magic, and then a page header or a footer.
 pub(crate) fn has_magic(start: &[u8]) -> bool {
     matches!(start, [b'P', b'A', b'R', b'1', 0x15, ..])
 }
 
-/// The leaf columns of one field, and how it takes them.
+/// The leaf columns that one field reads, and how it reads them.
 #[derive(Default)]
 struct Projection {
     leaves: Range<usize>,
     is_canonical: bool,
-    /// They are the members of one Spark ML vector.
+    /// The leaves are the members of one Spark ML vector.
     is_vector: bool,
-    /// Of a slot that takes all of a vector's numbers, zeros included.
+    /// The width of a slot that takes all of a vector's numbers, zeros included.
     dense_width: Option<usize>,
 }
 
@@ -40,10 +40,10 @@ type LeafReader = (ColumnReader, ColumnDescPtr);
 
 pub(crate) struct ParquetFile {
     reader: SerializedFileReader<File>,
-    /// By field.
+    /// One for each field.
     projections: Vec<Projection>,
     next_group: usize,
-    /// The readers of the current row group, as `projections` lists them, and its rows that are left.
+    /// The current row group's readers, in the order of `projections`.
     group: Vec<Vec<LeafReader>>,
     rows_left: usize,
     rows_done: u64,
@@ -52,7 +52,7 @@ pub(crate) struct ParquetFile {
 }
 
 impl ParquetFile {
-    /// With no columns chosen yet.
+    /// Opens the file, with no columns chosen yet.
     pub fn new(mut input: Input) -> Result<Self> {
         if input.peek(4)? != b"PAR1" {
             return Err(Error::data(
@@ -77,7 +77,7 @@ impl ParquetFile {
         })
     }
 
-    /// With the columns that the slots take.
+    /// Opens the file, and chooses the columns that the slots take.
     pub fn open(schema: &Schema, input: Input) -> Result<Self> {
         let file = Self::new(input)?;
         let (leaves, names) = (file.names(), file.names_for(schema));
@@ -110,7 +110,7 @@ impl ParquetFile {
         names::of_leaves(self.leaves())
     }
 
-    /// The names as a person would list the columns: a vector has one.
+    /// The column names as a user would list them, with one name for a whole vector.
     pub fn headings(&self) -> Vec<String> {
         let (names, mut headings) = (self.names(), Vec::new());
         let mut rest = &names[..];
@@ -122,7 +122,7 @@ impl ParquetFile {
         headings
     }
 
-    /// The leaves' names, with a leaf's short name where a slot has that and would find no column otherwise.
+    /// Like `names`, but a leaf gets its short name if a slot uses that and no leaf has it in full.
     fn names_for(&self, schema: &Schema) -> Vec<String> {
         let mut names = self.names();
         let lowercase = |name: &String| name.to_lowercase();
@@ -139,8 +139,8 @@ impl ParquetFile {
         names
     }
 
-    /// Gives `take` each row's values in these columns, as texts. A null is an empty one, and a
-    /// column that the file lacks has none.
+    /// Gives `take` each row's values in these columns, as texts. A null becomes an empty text, and
+    /// a column that the file lacks has no values.
     pub fn for_each_row<const N: usize>(
         self,
         columns: [&str; N],
@@ -223,7 +223,7 @@ impl ParquetFile {
     }
 }
 
-/// The decoder panics on some damaged files.
+/// Turns the decoder's errors into ours, and its panics too, which some damaged files cause.
 fn guarded<T>(decode: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
     catch_panic(|| decode().map_err(damaged)).map_err(|error| match error.kind() {
         ErrorKind::Panic => damaged("its pages cannot be decoded"),

@@ -1,4 +1,4 @@
-//! Apache Parquet. The lane threads decode the columns that slots take, and workers convert them.
+//! Apache Parquet. Read-ahead threads decode the columns, and readers convert their values.
 
 mod column;
 mod file;
@@ -32,7 +32,7 @@ impl Columns {
     }
 }
 
-/// With spaces between them.
+/// Writes a row's values with spaces between them.
 fn write_values(columns: &[Column], row: usize, text: &mut Vec<u8>) {
     for (index, value) in columns.iter().flat_map(|column| column.row(row)).enumerate() {
         text.extend((index > 0).then_some(b' '));
@@ -47,7 +47,7 @@ impl Scalar<'_> {
         text
     }
 
-    /// As a text file would have it, so that both give the same model.
+    /// Writes the value as a text file would have it, so that both formats give the same model.
     pub fn write(self, text: &mut Vec<u8>) {
         // Writing to a vector cannot fail.
         let _ = match self {
@@ -55,7 +55,7 @@ impl Scalar<'_> {
             Self::Text(bytes) => text.write_all(bytes),
             Self::Signed(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
             Self::Unsigned(whole) => text.write_all(itoa::Buffer::new().format(whole).as_bytes()),
-            // Beyond these a float has lost an id's last digits, which this spelling shows.
+            // A float this large may be a rounded id. With an exponent, id slots refuse it.
             Self::Single(x) if x.is_finite() && x.abs() > 16_777_216.0 => write_exponent(text, x),
             Self::Double(x) if x.is_finite() && x.abs() > 9_007_199_254_740_992.0 => {
                 write_exponent(text, x)
@@ -71,8 +71,7 @@ fn write_exponent(text: &mut Vec<u8>, x: impl std::fmt::LowerExp) -> std::io::Re
     text.write_all(format!("{x:e}").replace('e', "e+").as_bytes())
 }
 
-/// Appends the rows to the batch's columns. A bad row gets placeholder values, and its first
-/// complaint goes into `errors`.
+/// Appends the rows to the batch. A bad row gets placeholders, and its first error in `errors`.
 pub(super) fn parse_tile(
     schema: &Schema,
     rows: &[RawRow<'_>],
@@ -113,7 +112,7 @@ pub(super) fn parse_tile(
     }
 }
 
-/// Appends the leading rows whose columns each hold one value of the slot's own type.
+/// The fast path: appends the leading rows whose columns each hold one value of the slot's type.
 fn fill_plain(field: &Field, rows: &[(&[Column], usize)], column: &mut Tensor) -> usize {
     match field.kind {
         _ if !field.is_plain() || rows[0].0.iter().any(Column::is_list) => 0,

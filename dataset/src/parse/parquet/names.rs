@@ -3,7 +3,7 @@
 use parquet::basic::{ConvertedType, Repetition};
 use parquet::schema::types::{SchemaDescriptor, Type};
 
-/// Each leaf's path, without the groups that only make a list or a map.
+/// Each leaf's path, without the groups that only wrap a list or a map.
 pub(super) fn of_leaves(schema: &SchemaDescriptor) -> Vec<String> {
     let mut names = Vec::new();
     for field in schema.root_schema().get_fields() {
@@ -28,8 +28,8 @@ fn add_leaves(node: &Type, name: &str, names: &mut Vec<String>) {
     }
 }
 
-/// The repeated group wraps a list's element, but in older writers' files it is the element. The
-/// format tells them apart by these rules.
+/// A list's element type. The repeated group usually wraps it, but in older writers' files it is
+/// the element itself. These are Parquet's rules for telling the two apart.
 fn element<'a>(list: &Type, items: &'a Type) -> &'a Type {
     if items.is_primitive()
         || items.name() == "array"
@@ -58,8 +58,8 @@ pub(super) fn vector_name(names: &[String]) -> Option<&str> {
     members.iter().zip(VECTOR).all(is_member).then_some(name)
 }
 
-/// The shorter name that configs may also give a leaf within a list: its top-level field if it is
-/// alone in that, or else its path without any part that is named like a wrapper.
+/// A second name for a leaf within a list. It is that of the top-level field if that has no other
+/// leaf, and otherwise the leaf's path without the parts that are named like wrappers.
 pub(super) fn short_name(schema: &SchemaDescriptor, leaf: usize) -> Option<String> {
     const WRAPPERS: [&str; 7] =
         ["list", "element", "item", "array", "bag", "array_element", "key_value"];

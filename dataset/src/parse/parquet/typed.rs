@@ -10,7 +10,7 @@ use crate::text::TypedValue;
 const NANOS: i128 = 1_000_000_000;
 const DAY: i128 = 86_400 * NANOS;
 
-/// What the integers of a column count.
+/// The unit and the origin of a column of dates or times.
 #[derive(Clone, Copy)]
 pub(super) struct Ticks {
     nanos: i128,
@@ -38,7 +38,7 @@ impl Ticks {
         Some(Self { nanos, since_midnight })
     }
 
-    /// A count that is beyond the calendar stays a number.
+    /// The canonical text of a date or time. A count beyond the calendar's range stays a number.
     pub fn spell(self, count: i128) -> ByteArray {
         let nanos = count * self.nanos;
         let seconds = i64::try_from(nanos.div_euclid(NANOS)).ok();
@@ -48,11 +48,11 @@ impl Ticks {
             Some(time) if self.since_midnight => Some(TypedValue::TimeOfDay(time.time())),
             time => time.map(|time| TypedValue::Instant(time.naive_utc())),
         };
-        typed.map_or_else(|| count.to_string(), TypedValue::spelt).into_bytes().into()
+        typed.map_or_else(|| count.to_string(), TypedValue::to_text).into_bytes().into()
     }
 }
 
-/// Its words are the nanoseconds of a day, and that day's Julian number.
+/// The legacy INT96 timestamp holds the nanoseconds within a day, and that day's Julian number.
 pub(super) fn spell_int96(time: Int96) -> ByteArray {
     const JULIAN_1970: i128 = 2_440_588;
     let words = time.data();
@@ -63,7 +63,7 @@ pub(super) fn spell_int96(time: Int96) -> ByteArray {
 
 pub(super) fn spell_uuid(bytes: ByteArray) -> ByteArray {
     match bytes.data().try_into() {
-        Ok(bits) => TypedValue::Uuid(u128::from_be_bytes(bits)).spelt().into_bytes().into(),
+        Ok(bits) => TypedValue::Uuid(u128::from_be_bytes(bits)).to_text().into_bytes().into(),
         Err(_) => bytes,
     }
 }

@@ -19,21 +19,21 @@ pub struct DatasetDesc {
     pub files: Vec<PathBuf>,
     /// How the files are written.
     pub format: Format,
-    /// The columns.
+    /// The input's columns, in the order in which a row has them.
     pub slots: Vec<SlotDesc>,
     /// Rows per batch.
     pub batch_size: usize,
-    /// Readers, and so worker threads. By default, the cores available.
+    /// The number of reader threads, each of which is also a worker. By default, one for each core.
     pub readers: Option<usize>,
-    /// Where each row's instance id is.
+    /// Where each row's instance id is: the text that identifies the row in dumps and predictions.
     pub ins_id: TextColumn,
-    /// Where each row's content is, which only dumps use.
+    /// Where each row's content is: free text that is only copied to dumps.
     pub content: TextColumn,
-    /// A log key comes before the slots, and replaces the instance id.
+    /// Each row starts with PaddlePaddle's log key, which is used as its instance id.
     pub logkey: bool,
     /// CSV and TSV: each file starts with the column names, which slots are matched to.
     pub header: bool,
-    /// Lines at the top of each file that are no part of the data.
+    /// The number of lines to skip at the top of each file.
     pub skip_lines: usize,
     /// CSV and TSV: the character between cells. By default the format's own, or else the one
     /// that fits the file.
@@ -41,9 +41,9 @@ pub struct DatasetDesc {
     /// CSV and TSV: the separator is written twice, as in `1::2`.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub doubled_separator: bool,
-    /// CSV and TSV: a cell may stand in double quotes.
+    /// CSV and TSV: a cell may be enclosed in double quotes.
     pub quotes: bool,
-    /// CSV and TSV: numbers are written `0,5`. By default they may be, between semicolons.
+    /// CSV and TSV: numbers are written `0,5`. By default, this holds if the separator is `;`.
     pub decimal_comma: Option<bool>,
     /// Parse the input once, and keep it for all epochs and passes.
     pub in_memory: bool,
@@ -52,13 +52,13 @@ pub struct DatasetDesc {
     /// How several ranks share the rows. By default, by files if there are enough, and else by
     /// batches; an application's rows are each rank's own.
     pub shard: Option<Shard>,
-    /// The rows that a streaming shuffle mixes at a time.
+    /// The number of rows that are shuffled together when the files are streamed.
     pub shuffle_buffer: usize,
     /// In memory: rows with one instance id become one row.
     pub merge_by_lineid: bool,
-    /// The rows that each instance id must then have; 0 for any number.
+    /// The number of rows that each instance id must have for merging, or 0 for any number.
     pub merge_size: usize,
-    /// In memory: each row gets these slots from another row, which shows what they are worth.
+    /// In memory: each row takes these slots from a random other row, to measure their importance.
     pub slots_shuffle: Vec<String>,
     /// Read this many files at a time, taking a batch's worth of rows from each in turn.
     pub interleave: usize,
@@ -68,7 +68,7 @@ pub struct DatasetDesc {
     pub pipe_timeout: f64,
     /// Drop zeros from variable-length slots, as PaddlePaddle's in-memory dataset does.
     pub drop_zeros: bool,
-    /// What a bad row does to the run.
+    /// Whether a bad row fails the run or is skipped.
     pub on_bad_row: OnBadRow,
     /// Skipping more than this share of an epoch's rows fails the run.
     pub max_bad_share: f64,
@@ -169,7 +169,7 @@ impl DatasetDesc {
         self.prefixes().into_iter().map(usize::from).sum()
     }
 
-    /// Only what says how rows are laid out, and not where they are or how they are read.
+    /// A copy without the keys that say where the rows are or which threads and ranks read them.
     #[doc(hidden)]
     pub fn layout(&self) -> Self {
         Self {
@@ -211,7 +211,7 @@ pub enum Format {
 }
 
 impl Format {
-    /// The format's own character between cells, if it has cells.
+    /// The default character between cells, for CSV and TSV.
     pub(crate) fn separator(self) -> Option<u8> {
         match self {
             Self::Csv => Some(b','),
@@ -225,7 +225,7 @@ impl Format {
         matches!(self, Self::Csv | Self::Tsv | Self::Parquet)
     }
 
-    /// Whether slots are found by number, after a label.
+    /// Whether a row is a label and then numbered values, as in libsvm and libffm.
     pub(crate) fn is_numbered(self) -> bool {
         matches!(self, Self::LibSvm | Self::LibFfm)
     }
@@ -239,7 +239,7 @@ pub enum TextColumn {
     None,
     /// Before the slots, as in PaddlePaddle; or in the application's [`Row`](crate::Row).
     Prefix,
-    /// In the slot of this name or, where columns have names, in any column.
+    /// In the slot of this name. If the file names its columns, that need not be among the slots.
     Named(String),
 }
 
@@ -297,11 +297,11 @@ impl<'de> Deserialize<'de> for TextColumn {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Shuffle {
-    /// That of the files.
+    /// The order of the files.
     None,
-    /// A new one: of all rows in memory, or else of the files and within the shuffle buffer.
+    /// A new order in each epoch. A stream shuffles its files, and rows within the shuffle buffer.
     Local,
-    /// As `Local`, after the ranks have exchanged their rows in memory, or else their files.
+    /// Like `Local`, but ranks first exchange their rows in memory, or their files if they stream.
     Global,
 }
 
@@ -311,11 +311,11 @@ pub enum Shuffle {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Shard {
-    /// They take the files in turn.
+    /// Ranks take the files in turn.
     Files,
-    /// Each goes through all rows, and they take the batches in turn.
+    /// Each rank goes through all rows, and ranks take the batches in turn.
     Batches,
-    /// Each has rows of its own, and takes all of them.
+    /// Each rank has rows of its own, and takes all of them.
     None,
 }
 
@@ -325,8 +325,8 @@ pub enum Shard {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum OnBadRow {
-    /// It ends the run, with its file and line.
+    /// The run fails, with the row's file and line.
     Fail,
-    /// It is counted and left out of its batch.
+    /// The row is counted and left out of its batch.
     Skip,
 }

@@ -19,11 +19,11 @@ pub enum SlotType {
     Label,
     /// The row's weight in the loss.
     Weight,
-    /// Stepped over.
+    /// A column that is not used.
     Skip,
 }
 
-/// Whether a slot tells apart the ways in which programs write one value.
+/// Whether different ways of writing one value count as different values.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]
@@ -94,7 +94,7 @@ impl schemars::JsonSchema for Width {
     }
 }
 
-/// One input column, or a range of like columns such as `C1..C26`.
+/// One input column, or a range of similar columns such as `C1..C26`.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
@@ -121,16 +121,16 @@ pub struct SlotDesc {
     /// More texts that mean a missing value.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<String>,
-    /// First, this is added to each number.
+    /// Added to each number, before `scale` and `log1p`.
     pub offset: Option<f32>,
-    /// Then it is multiplied by this.
+    /// Multiplies each number, after `offset`.
     pub scale: Option<f32>,
-    /// Then `x` becomes `ln(1 + x)`, or `-ln(1 - x)` if it is negative.
+    /// After `offset` and `scale`, `x` becomes `ln(1 + x)`, or `-ln(1 - x)` if it is negative.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub log1p: bool,
-    /// The slot reads numbers, and makes this many categories of each doubling.
+    /// Turns numbers into categories on a log scale, with this many buckets for each doubling.
     pub log_buckets: Option<u32>,
-    /// Categories of one namespace hash alike. By default, the slot's name.
+    /// Slots with the same namespace give equal texts equal ids. By default, the slot's name.
     pub namespace: Option<String>,
     /// Whether `True` and `true`, or a date in CSV and in Parquet, are one value.
     #[serde(default, skip_serializing_if = "Spelling::is_exact")]
@@ -234,7 +234,7 @@ impl SlotDesc {
     }
 }
 
-/// Text, which may be written as a number.
+/// Deserializes a text that may also be written as a number.
 fn spelling<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
     #[derive(Deserialize)]
     #[serde(untagged)]

@@ -77,7 +77,7 @@ impl Field {
         }
     }
 
-    /// Closes row number `row`, whose values were just pushed. Having none counts as missing.
+    /// Ends row number `row`, whose values were just pushed. A row with none counts as missing.
     #[inline]
     pub fn end_row(&self, columns: &mut [Tensor], row: usize) -> Result<(), RowError> {
         if self.kind == Kind::Skip {
@@ -101,8 +101,8 @@ impl Field {
         Ok(())
     }
 
-    /// Appends row number `row` through `push`. If that complains, the row gets a placeholder,
-    /// and the complaint is kept unless there is an earlier one.
+    /// Appends row number `row` through `push`. If that fails, the row gets a placeholder, and its
+    /// error is stored unless the row already has one.
     #[inline(always)]
     pub fn fill_row(
         &self,
@@ -117,8 +117,8 @@ impl Field {
         }
     }
 
-    /// Appends as many of `rows` as `plain` gives all values of, which is one each in a slot of any
-    /// width. Returns how many those were.
+    /// The fast path. It appends leading `rows` for as long as `plain` can read each of their
+    /// values, and returns how many. A variable-length slot must have one value in each.
     #[inline(always)]
     pub fn fill_plain<R, T: Copy + Default>(
         &self,
@@ -154,8 +154,8 @@ impl Field {
         )
     }
 
-    /// Makes room for `rows` rows with the slot's width, or else one value. It keeps as many as
-    /// `fill` says that it has written, and returns that number.
+    /// Gives `fill` room for `rows` rows of the slot's width, or of one value if it has none. It
+    /// keeps the rows that `fill` says it has written, and returns their number.
     #[inline(always)]
     pub fn fill_regular<T: Copy + Default>(
         &self,
@@ -175,7 +175,7 @@ impl Field {
         done
     }
 
-    /// Makes `row` a stand-in until the bad row is removed, so that the columns stay aligned.
+    /// Fills a bad row with placeholder values until it is removed, so the columns stay aligned.
     pub fn write_placeholder(&self, columns: &mut [Tensor], row: usize) {
         if self.kind != Kind::Skip {
             let own = &mut columns[self.columns()];
@@ -191,7 +191,7 @@ impl Field {
     }
 }
 
-/// Keeps a single zero if there was nothing else.
+/// Removes the zeros from `start` on, but keeps one if there was nothing else.
 fn remove_zeros<T: Copy + Default>(values: &mut Vec<T>, start: usize, is_zero: impl Fn(T) -> bool) {
     if values.len() > start {
         values.extract_if(start.., |value| is_zero(*value)).for_each(drop);

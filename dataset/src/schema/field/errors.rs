@@ -1,4 +1,4 @@
-//! What a field says about a value that it cannot take.
+//! The errors for values that a field cannot take.
 
 use super::{Field, Kind, MAX_VALUES};
 use crate::error::{RowError, quote};
@@ -23,9 +23,9 @@ impl Field {
         RowError::new(self.expectation(&wanted), count)
     }
 
-    /// The complaint about a text that is none of this slot's values.
+    /// The error for a text that is no valid value of this slot, with a hint at the likely fix.
     #[cold]
-    pub fn refuse(&self, text: &[u8]) -> RowError {
+    pub fn invalid_value(&self, text: &[u8]) -> RowError {
         let was_float = is_rounded_id(text)
             || (text.contains(&b'.')
                 && fast_float2::parse(text).is_ok_and(|x: f64| x >= EXACT_IN_A_FLOAT as f64));

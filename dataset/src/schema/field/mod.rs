@@ -21,8 +21,15 @@ pub(crate) const MAX_VALUES: usize = 1 << 24;
 pub(crate) enum Kind {
     Id,
     Float,
-    Category { seed: u64 },
-    Buckets { seed: u64, per_doubling: u32 },
+    /// Texts, which are hashed with the seed of the slot's namespace.
+    Category {
+        seed: u64,
+    },
+    /// Numbers, whose log buckets are hashed like categories.
+    Buckets {
+        seed: u64,
+        per_doubling: u32,
+    },
     Label(Box<LabelTexts>),
     Skip,
 }
@@ -62,20 +69,20 @@ impl Value {
 #[derive(Clone, Debug)]
 pub(crate) enum IfMissing {
     Refuse,
-    /// It is left out, with one warning if that moves others in a list.
+    /// It is left out. There is one warning if that shifts the later items of a list.
     Omit(Arc<Once>),
-    /// The slot's `default`.
+    /// The slot's `default` stands in for it.
     Use(Value),
-    /// This number, with one warning.
+    /// This number stands in for it, with one warning.
     Assume(f32, Arc<Once>),
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Field {
     pub kind: Kind,
-    /// `None` for any number of values.
+    /// The values in each row, or `None` for any number.
     pub width: Option<usize>,
-    /// The batch column that it fills, unless it is skipped. Its ids' weights fill the next.
+    /// The batch column that it fills, unless it is skipped. Any weights fill the next column.
     pub column: usize,
     pub weighted: bool,
     pub separator: Option<u8>,
@@ -89,14 +96,14 @@ pub(crate) struct Field {
     /// Only training reads it, so a file that is scored may lack it.
     pub optional: bool,
     pub name: String,
-    /// Its name in a file.
+    /// Its column's name in a file.
     pub heading: String,
     /// Its indices in libsvm, or its fields in libffm.
     pub numbers: Option<RangeInclusive<u64>>,
 }
 
 impl Field {
-    /// Error keys are relative to the slot.
+    /// Keys in errors are relative to the slot.
     pub fn new(
         slot: &SlotDesc,
         name: &str,
@@ -160,7 +167,7 @@ impl Field {
         self.kind != Kind::Skip || self.is_ins_id || self.is_content
     }
 
-    /// Those of a batch's instance ids and contents that it fills.
+    /// The batch's instance ids, its contents, or both, as far as this field supplies them.
     #[inline]
     pub fn texts<'a>(
         &self,
@@ -170,17 +177,17 @@ impl Field {
         self.is_ins_id.then_some(ins_ids).into_iter().chain(self.is_content.then_some(contents))
     }
 
-    /// The columns of a table that it takes, unless one of them holds lists.
+    /// The number of a table's columns that it takes, unless the first of them holds lists.
     pub fn cells(&self) -> usize {
         if self.separator.is_some() { 1 } else { self.width.unwrap_or(1) }
     }
 
-    /// Whether any text, even a number, may mean a missing value.
+    /// Whether the slot has a `missing` list, so that even a number may mean a missing value.
     pub fn has_missing_markers(&self) -> bool {
         !self.missing.is_empty()
     }
 
-    /// Whether a row can be appended by [`fill_plain`](Self::fill_plain).
+    /// Whether the fast path, [`fill_plain`](Self::fill_plain), can be used for this field.
     pub fn is_plain(&self) -> bool {
         self.separator.is_none() && !self.weighted && !self.drop_zeros && self.missing.is_empty()
     }

@@ -13,8 +13,8 @@ pub fn category_id(namespace: &str, text: impl AsRef<[u8]>) -> u64 {
 }
 
 impl Field {
-    /// The value of the first `length` bytes of `text`, if they are a plain spelling of one.
-    /// It is faster when a window's worth of other bytes follows them.
+    /// The fast path: the value of the first `length` bytes of `text`, if they are plainly written.
+    /// Numbers are read only if `text` has at least a window's worth of bytes.
     #[inline(always)]
     pub fn read_plain(&self, text: &[u8], length: usize) -> Option<Value> {
         match self.kind {
@@ -53,7 +53,7 @@ impl Field {
             },
         };
         match value {
-            None if !text::is_missing(text.trim_ascii()) => Err(self.refuse(text)),
+            None if !text::is_missing(text.trim_ascii()) => Err(self.invalid_value(text)),
             value => Ok(value),
         }
     }
@@ -65,7 +65,7 @@ impl Field {
         }
     }
 
-    /// The value of a number, in the kinds of slot that hold any number.
+    /// The value of a number, for the slots that can take it without going through its text.
     #[inline]
     pub fn read_number(&self, x: f32) -> Option<Value> {
         match self.kind {
@@ -85,7 +85,7 @@ impl Field {
     pub fn value_of(&self, x: f32) -> Result<Value, RowError> {
         self.read_number(x).map(Ok).unwrap_or_else(|| {
             let text = x.to_string().into_bytes();
-            self.read(&text)?.ok_or_else(|| self.refuse(&text))
+            self.read(&text)?.ok_or_else(|| self.invalid_value(&text))
         })
     }
 
@@ -104,7 +104,7 @@ pub(crate) fn plain_float(text: &[u8], length: usize) -> Option<f32> {
     leading_float(text.first_chunk()?).filter(|(_, taken)| *taken == length).map(|(x, _)| x)
 }
 
-/// The id of a text that has no padding, and cannot be another spelling of a number.
+/// The fast path for a category: it refuses blanks around a text, and what may be `1.0` or `1e+19`.
 #[inline(always)]
 pub(crate) fn plain_category(text: &[u8], seed: u64) -> Option<u64> {
     let plain = match *text {

@@ -1,4 +1,4 @@
-//! Memory for packed rows, which is taken in large pieces and never moves.
+//! Memory for packed rows, which is allocated in large arenas and never moves.
 
 use oxteam_base::{Pages, Result};
 
@@ -18,7 +18,7 @@ pub(super) struct Arenas {
 }
 
 impl Arenas {
-    /// Gives `write` room for `most` bytes, of which it returns how many it took.
+    /// Gives `write` room for at least `most` bytes. It must return how many it has used.
     pub fn write(
         &mut self,
         most: usize,
@@ -46,7 +46,7 @@ impl Arenas {
             [(address.0 & ((1 << OFFSET_BITS) - 1)) as usize..]
     }
 
-    /// Takes over `other`, and returns how its places change.
+    /// Takes over the arenas of `other`, and returns the function that updates their addresses.
     pub fn absorb(&mut self, other: Self) -> impl Fn(Address) -> Address + use<> {
         let shift = (self.arenas.len() as u64) << OFFSET_BITS;
         if !other.arenas.is_empty() {

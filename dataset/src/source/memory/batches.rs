@@ -1,4 +1,4 @@
-//! Parsed batches, packed by column. They come back as they went in.
+//! Parsed batches, packed by column, for rows that are read back in the same order.
 
 use bytemuck::Pod;
 use oxteam_base::{Batch, Dtype, Origin, Result, Tensor, Texts};
@@ -20,7 +20,7 @@ pub(super) fn unpack(bytes: &[u8], batch: &mut Batch) {
     Unpacker(bytemuck::cast_slice(&bytes[..bytes.len() / 8 * 8])).batch(batch);
 }
 
-/// A bound on a packed batch's size.
+/// An upper bound on a packed batch's size, in 64-bit words.
 fn most_words(batch: &Batch) -> usize {
     let column =
         |column: &Tensor| 8 + column.ids().len() + (column.floats().len() + column.rows()) / 2;
@@ -34,8 +34,8 @@ fn follows(origin: &Origin, next: &Origin) -> bool {
     *next == Origin { file: origin.file, line: origin.line + 1, number: origin.number + 1 }
 }
 
-/// Writes arrays as a length and then whole words. A slot's ids take 1, 2, 3, 4 or 8 bytes, by its
-/// largest, and a slot with one value in every row needs no offsets.
+/// Writes each array as a length and then whole words. A slot's ids take 1, 2, 3, 4 or 8 bytes
+/// each, going by the largest. A slot with one value in every row needs no offsets.
 struct Packer<'a> {
     words: &'a mut [u64],
     at: usize,
@@ -144,7 +144,7 @@ impl<'a> Unpacker<'a> {
         column.ids_mut().extend_from_slice(self.array());
     }
 
-    /// The whole groups of eight.
+    /// Reads the ids that were packed in groups of eight. The rest follow as a plain array.
     fn ids<const BYTES: usize>(&mut self, ids: &mut Vec<u64>) {
         let packed = bytemuck::cast_slice::<u64, u8>(self.array()).as_chunks::<BYTES>().0;
         ids.extend(packed.iter().map(|packed| {

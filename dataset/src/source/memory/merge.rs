@@ -51,8 +51,8 @@ impl Loaded {
     }
 }
 
-/// A slot of any length comes from the one member that has values, and one of fixed width from
-/// the last that has more than zeros. The rest is the first member's.
+/// A variable-length slot comes from the one member that has values, and a fixed-width slot from
+/// the last member that is not all zeros. Everything else comes from the first member.
 fn merge_group(schema: &Schema, group: &Batch, merged: &mut Batch) -> Result<(), RowError> {
     let (size, ins_id) = (schema.desc.merge_size, group.ins_ids.get(0));
     if size > 0 && group.rows() != size {

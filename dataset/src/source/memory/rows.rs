@@ -1,7 +1,7 @@
 //! Parsed rows, packed one by one, so that fetching them in any order costs few cache misses.
 //!
-//! A row is its file and line, and then its ins_id, content and slots. Each of those has a byte
-//! with its count, or with `LONG` and then a 32-bit count. `WIDE` marks ids that need 64 bits.
+//! A row is its file and line, and then its ins_id, content and slots. Each of those starts with a
+//! count byte, or with `LONG` and a 32-bit count. The flag `WIDE` marks 64-bit ids.
 
 use oxteam_base::{Batch, Dtype, Origin, Result, Tensor, Texts};
 
@@ -9,7 +9,7 @@ use super::arenas::{Address, Arenas};
 
 const WIDE: u8 = 0x80;
 const LONG: u8 = 0x7f;
-/// Rows are unpacked slot by slot, so many at a time that their cache misses overlap.
+/// Rows are unpacked slot by slot, this many at a time, so that their cache misses overlap.
 const TILE: usize = 32;
 
 pub(super) fn pack(batch: &Batch, row: usize, arenas: &mut Arenas) -> Result<Address> {
@@ -67,12 +67,12 @@ impl Packer<'_> {
     }
 }
 
-/// What is left of a packed row.
+/// The unread rest of a packed row, and whatever follows it in its arena.
 #[derive(Clone, Copy)]
 pub(super) struct PackedRow<'a>(pub &'a [u8]);
 
 impl<'a> PackedRow<'a> {
-    /// Its own bytes, if it has so many slots.
+    /// The bytes of just this row, which has so many `columns`.
     pub fn whole(mut self, columns: usize) -> &'a [u8] {
         let start = self.0;
         self.origin(0);
@@ -97,7 +97,7 @@ impl<'a> PackedRow<'a> {
         }
     }
 
-    /// The bytes of the next text or slot, whose values have `size` of them unless they are wide.
+    /// Takes the next text or slot, whose values have `size` bytes, or twice that if wide.
     #[inline(always)]
     fn next(&mut self, size: usize) -> (&'a [u8], bool) {
         let [head] = self.array();
@@ -125,15 +125,15 @@ impl<'a> PackedRow<'a> {
 
 /// What a batch is to be filled with.
 pub(super) struct UnpackOptions<'a> {
-    /// Instance ids, and contents.
+    /// Whether to fill in the instance ids, and the contents.
     pub texts: [bool; 2],
     /// The number of the batch's first row.
     pub first_number: u64,
-    /// The columns that come from another row, ascending.
+    /// The columns that come from each row's donor, in ascending order.
     pub permuted: &'a [usize],
 }
 
-/// Appends the rows, each given with the one that it borrows from.
+/// Appends the rows. Each comes with its donor for `slots_shuffle`.
 pub(super) fn unpack<'a>(
     mut rows: impl Iterator<Item = [PackedRow<'a>; 2]>,
     wanted: &UnpackOptions<'_>,

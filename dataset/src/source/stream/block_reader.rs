@@ -1,4 +1,4 @@
-//! One file of a pass, from its stored bytes to blocks of rows.
+//! Reading one file, from its stored bytes to blocks of rows.
 
 use std::sync::{Arc, Once};
 
@@ -14,15 +14,15 @@ use crate::parse::block::{Block, BufferPool};
 use crate::parse::parquet::ParquetFile;
 use crate::schema::{Format, Schema};
 
-/// What a pass reads, and how.
+/// The files of a pass, and all that the read-ahead threads need to read them.
 pub(crate) struct BlockReader {
     pub schema: Arc<Schema>,
     pub files: Arc<[DataFile]>,
     pub storage: StorageDesc,
     pub part: Part,
-    /// The files will be read again.
+    /// The files will be read again, so a pipe has to be copied.
     pub rereads: bool,
-    /// Completed once title lines have been mentioned.
+    /// Makes sure that only one warning mentions title lines.
     pub titles_warned: Arc<Once>,
     pub buffers: BufferPool,
 }
@@ -39,7 +39,7 @@ impl BlockReader {
         self.files[index].open(&self.schema.desc, &self.storage, self.rereads, cancel)
     }
 
-    /// Sends the rows of one file that belong to the dataset's part.
+    /// Sends each block of a file with its stored size, less the rows outside the dataset's part.
     pub(super) fn read_part(
         &self,
         index: usize,
@@ -53,7 +53,7 @@ impl BlockReader {
                 _ => Ok(input),
             });
         let input = input.map_err(|error| error.context(format!("cannot read {file}")))?;
-        let input = input.prompt(self.schema.is_scored && !self.schema.desc.in_memory);
+        let input = input.interactive(self.schema.is_scored && !self.schema.desc.in_memory);
         let (mut numbers, mut position) = (0.., 0);
         self.read_file(index, input, |mut block| {
             if self.part != Part::All {
@@ -75,7 +75,7 @@ impl BlockReader {
         let (schema, file, pool) = (&*self.schema, &self.files[index], &self.buffers);
         let cannot_read = |error: Error| error.context(format!("cannot read {file}"));
         if schema.desc.format == Format::Parquet {
-            // Hive and Spark leave such files for tasks that had no rows.
+            // Hive and Spark leave empty files for tasks that had no rows.
             if input.peek(1).map_err(cannot_read)?.is_empty() {
                 return Ok(());
             }
@@ -101,7 +101,7 @@ impl BlockReader {
         while let Some(block) =
             splitter.next_block().map_err(|error| at_line(error, splitter.builder.line))?
         {
-            // Several threads get one try, after the first block.
+            // The parallel split is tried once, after the first block.
             let threads = std::mem::take(&mut threads);
             if !take(block)?
                 || (threads > 1 && !split_in_parallel(&mut splitter, threads, &mut take)?)

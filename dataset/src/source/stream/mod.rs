@@ -60,7 +60,7 @@ impl BatchSource for StreamSource {
 #[derive(Default)]
 pub(crate) struct RawBatch {
     runs: Vec<RowRange>,
-    /// Instead of runs, places in a shuffled window.
+    /// In a shuffled pass, the rows are a range of a window, and `runs` is empty.
     shuffled: Option<WindowRange>,
     pub progress: Option<f64>,
     permits: Vec<Permit>,
@@ -77,12 +77,12 @@ impl RawBatch {
         )
     }
 
-    /// Lets the files be read on, in place of the blocks that this batch has begun.
+    /// Lets the read-ahead threads replace the blocks that this batch has started on.
     pub fn release_permits(&mut self) {
         self.permits.clear();
     }
 
-    /// Lets go of the blocks.
+    /// Releases the blocks, so that their buffers can be reused.
     pub fn clear(&mut self) {
         self.release_permits();
         self.runs.clear();
@@ -101,8 +101,8 @@ pub(crate) struct Cursor {
 }
 
 impl Cursor {
-    /// Reads the files that `order` numbers. With a `shuffle` key, they and the rows of the shuffle
-    /// buffer come in its order.
+    /// Starts to read the files whose indices `order` lists. A `shuffle` key shuffles both the
+    /// files and the rows in the shuffle buffer.
     pub fn open(
         reader: BlockReader,
         order: &[usize],
@@ -144,7 +144,7 @@ impl Cursor {
                 Some(disk_bytes)
             }),
         };
-        raw.permits.append(&mut files.spent);
+        raw.permits.append(&mut files.used_permits);
         let Some(disk_bytes) = disk_bytes.inspect_err(|error| self.stop.fail(error.clone()))?
         else {
             return Ok(false);

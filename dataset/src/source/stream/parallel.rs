@@ -1,9 +1,8 @@
-//! Cutting a plain file on several threads, since one cannot feed many readers.
+//! Splitting an uncompressed file into rows on several threads, as one cannot feed many readers.
 //!
-//! Each thread takes the rows that start in every n-th stretch of bytes. At the first stretch that
-//! is not plain sailing (a quote, a very long row, an error), or if a thread cannot be started,
-//! the splitter goes on alone. So the rows, their lines and all errors are the ones that it
-//! would have found.
+//! Each thread takes the rows that start in every n-th chunk of bytes. At the first chunk with a
+//! quote, a very long row or an error, or if a thread cannot be started, the splitter goes on
+//! alone. So the rows, their lines and all errors are the same as with one thread.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -16,20 +15,20 @@ use super::splitter::{BlockBuilder, Splitter};
 use crate::parse::block::{Block, FULL_BLOCK, PADDING};
 use crate::schema::DatasetDesc;
 
-/// So many readers of a dataset that only loads keep one thread busy.
+/// One thread can keep this many readers busy, even if they only parse.
 const READERS_PER_THREAD: usize = 4;
 const MOST_THREADS: usize = 16;
-/// The first read beyond a stretch, for the end of its last row.
+/// How far past a chunk the first read goes, to find the end of its last row.
 const OVERHANG: usize = 4 << 10;
 const CHUNK: usize = FULL_BLOCK - OVERHANG;
 
-/// The threads for each file. Interleaved files are read side by side, and share the work.
+/// The threads for each file. Interleaved files are read at the same time, and share them.
 pub(super) fn split_threads(desc: &DatasetDesc, readers: usize) -> usize {
     (readers / READERS_PER_THREAD).min(MOST_THREADS) / desc.interleave.max(1)
 }
 
-/// Hands `take` as many of the splitter's next blocks as can be cut side by side. Returns false if
-/// `take` has.
+/// Hands `take` the splitter's next blocks for as long as they can be split in parallel. Returns
+/// false if `take` has returned false.
 pub(super) fn split_in_parallel(
     splitter: &mut Splitter<'_>,
     threads: usize,
@@ -41,13 +40,13 @@ pub(super) fn split_in_parallel(
     else {
         return Ok(true);
     };
-    // The last stretch needs bytes to read beyond it.
+    // The last chunk is left to the splitter, since each chunk is read past its end.
     let chunks = (file.metadata()?.len().saturating_sub(first) / CHUNK as u64).saturating_sub(1);
     if chunks < threads as u64 {
         return Ok(true);
     }
     let (builder, mut offset, mut line) = (&splitter.builder, first, splitter.builder.line);
-    let goes_on = thread::scope(|scope| {
+    let wants_more = thread::scope(|scope| {
         let spawn = |number: usize| {
             let (sender, blocks) = sync_channel(1);
             let work = move || {
@@ -70,14 +69,14 @@ pub(super) fn split_in_parallel(
         }
         Ok::<_, oxteam_base::Error>(true)
     })?;
-    splitter.text.carried.clear();
+    splitter.text.pending.clear();
     splitter.builder.line = line;
-    splitter.text.input.move_to(offset).map(|()| goes_on)
+    splitter.text.input.move_to(offset).map(|()| wants_more)
 }
 
-/// The rows that start in the stretch at `from`, with their lines counted from 0, and all its lines.
+/// The rows that start in the chunk at `from`, with lines counted from 0, and its number of lines.
 fn read_chunk(file: &File, from: u64, mut builder: BlockBuilder<'_>) -> Option<(Block, u64)> {
-    // The byte before the stretch says whether a row starts with it.
+    // The byte before the chunk tells whether a row starts at the chunk's first byte.
     let (mut buffers, base, mut filled) = (builder.pool.take(), from - 1, 0);
     let bytes = &mut buffers.bytes;
     let end = [FULL_BLOCK, FULL_BLOCK + (60 << 10), 2 * CHUNK].into_iter().find_map(|wanted| {

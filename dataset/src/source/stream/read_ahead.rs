@@ -1,4 +1,4 @@
-//! Threads that read, inflate and find row ends ahead of the workers, and the order in which
+//! Threads that read, decompress and find row ends ahead of the readers, and the order in which
 //! their rows are taken.
 
 use std::ops::Range;
@@ -20,11 +20,11 @@ const MAX_BATCH_BYTES: usize = 1 << 31;
 /// Consecutive rows of a block.
 pub(super) type RowRange = (Arc<Block>, Range<usize>);
 
-/// A block and the stored bytes that it stands for, or `None` at the end of a file.
+/// A block and its stored size, or `None` at the end of a file.
 type Message = Result<Option<(Block, u64)>>;
 
-/// A message's place among those that a lane may be ahead by. Dropping it wakes the lane's thread,
-/// which may then take over the core, so that is put off until the cursor's lock is free.
+/// A thread needs one of these for each message that it queues. Dropping it wakes that thread,
+/// which may then take over the core, so it is dropped only after the pass's lock is released.
 pub(super) struct Permit(Receiver<()>);
 
 impl Drop for Permit {
@@ -33,11 +33,11 @@ impl Drop for Permit {
     }
 }
 
-/// Every n-th file of the list, read by one thread.
+/// The blocks of every n-th file of the list, which one thread reads.
 struct FileQueue {
     blocks: Receiver<(Message, Permit)>,
     files_left: usize,
-    /// The block being dealt, its next row, and the stored bytes of each row.
+    /// The block that rows are taken from, its next row, and the stored bytes per row.
     current: Option<(Arc<Block>, usize, f64)>,
 }
 
@@ -46,11 +46,11 @@ pub(super) struct ReadAhead {
     queues: Vec<FileQueue>,
     turn: usize,
     batch_size: usize,
-    /// Lanes take turns after each batch, not only after each file.
+    /// The queues take turns after each batch, not only after each file.
     interleaved: bool,
-    /// Of the messages that have been received.
-    pub spent: Vec<Permit>,
-    /// Stored bytes that have been dealt.
+    /// The permits of the messages that have been received.
+    pub used_permits: Vec<Permit>,
+    /// The stored bytes of the rows that have been taken.
     pub disk_bytes: f64,
     /// Rows that the threads have found.
     pub found: Arc<AtomicU64>,
@@ -58,7 +58,7 @@ pub(super) struct ReadAhead {
 }
 
 impl ReadAhead {
-    /// `order` lists the files' numbers.
+    /// Starts the threads. `order` lists the indices of the files.
     pub fn start(
         reader: BlockReader,
         order: &[usize],
@@ -72,7 +72,7 @@ impl ReadAhead {
             turn: 0,
             batch_size: desc.batch_size,
             interleaved: desc.interleave > 1,
-            spent: Vec::with_capacity(BLOCKS_AHEAD),
+            used_permits: Vec::with_capacity(BLOCKS_AHEAD),
             disk_bytes: 0.0,
             found: Arc::default(),
             stop: stop.clone(),
@@ -95,7 +95,7 @@ impl ReadAhead {
                         post(Ok(Some((block, bytes))))
                     };
                     let outcome = reader.read_part(file, &stop, send);
-                    // An error keeps its place, so that which is reported does not depend on timing.
+                    // An error waits in the queue, so timing cannot change which one is reported.
                     let failed = outcome.is_err();
                     if !post(outcome.map(|()| None))? || failed {
                         break;
@@ -133,7 +133,9 @@ impl ReadAhead {
                 if flushes {
                     break;
                 }
-            } else if let Some((block, disk_bytes)) = receive(queue, &mut self.spent, &self.stop)? {
+            } else if let Some((block, disk_bytes)) =
+                receive(queue, &mut self.used_permits, &self.stop)?
+            {
                 match block.rows().len() {
                     0 if block.flushes && taken > 0 => break,
                     0 => self.disk_bytes += disk_bytes as f64,
@@ -153,28 +155,28 @@ impl ReadAhead {
     }
 }
 
-fn receive(queue: &FileQueue, spent: &mut Vec<Permit>, stop: &Cancel) -> Message {
+fn receive(queue: &FileQueue, used_permits: &mut Vec<Permit>, stop: &Cancel) -> Message {
     let received = queue.blocks.try_recv().map(Some).or_else(|_| {
-        spent.clear();
+        used_permits.clear();
         stop.recv_input(&queue.blocks)
     })?;
     let Some((message, permit)) = received else {
-        // A lane hangs up early only while it dies, and its cause is about to arrive.
+        // A thread hangs up early only if it has failed, and its error is about to arrive.
         let _ = stop.closed().recv();
         return stop.check().map(|()| None);
     };
-    spent.push(permit);
+    used_permits.push(permit);
     message
 }
 
-/// Even without interleaving there are two, so that the next file is read ahead.
+/// Even without interleaving there are two queues, so that the next file is read ahead.
 fn most_queues(desc: &DatasetDesc) -> usize {
     desc.interleave.max(2)
 }
 
-/// The memory of the blocks that wait for so many readers, or that those have in hand.
+/// The memory of the blocks that are queued for so many readers, or being parsed by them.
 pub fn read_ahead_bytes(desc: &DatasetDesc, readers: usize) -> usize {
-    // A cutter fills one block while another waits.
+    // Each splitting thread fills one block while its previous one waits.
     let of_queue = BLOCKS_AHEAD + 1 + 2 * split_threads(desc, readers);
     (most_queues(desc).saturating_mul(of_queue).saturating_add(readers)).saturating_mul(FULL_BLOCK)
 }

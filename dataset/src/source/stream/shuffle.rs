@@ -1,7 +1,7 @@
 //! The shuffle buffer of a streamed dataset.
 //!
-//! It is two windows of whole batches. One is dealt in a seeded order while the other fills, a
-//! batch for a batch, so that reading never pauses.
+//! It has two windows of whole batches. For each batch that is taken from one, in a seeded order, a
+//! batch is added to the other, so that reading never pauses.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use super::read_ahead::{ReadAhead, RowRange};
 use crate::order::{Permutation, derive_key};
 use crate::parse::block::RawRow;
 
-/// A window of long rows ends early, once it holds this much.
+/// A window of long rows ends early, once it holds this many bytes.
 const MAX_WINDOW_BYTES: usize = 512 << 20;
 
 pub(super) struct Window {
     runs: Vec<RowRange>,
-    /// The rows up to the end of each run.
+    /// For each of `runs`, the number of rows up to its end.
     ends: Vec<usize>,
     order: Permutation,
 }
@@ -32,14 +32,14 @@ impl Window {
     }
 }
 
-/// Places in a shuffled window.
+/// A range of positions in a window's shuffled order.
 pub(super) type WindowRange = (Arc<Window>, Range<usize>);
 
 pub(super) struct ShuffleBuffer {
     key: u64,
     capacity: usize,
     batch_size: usize,
-    /// The window that is being dealt, and its places that are left.
+    /// The window that batches are taken from, and its remaining positions.
     current: Option<WindowRange>,
     filling: Vec<RowRange>,
     /// The rows and the bytes of `filling`.
@@ -54,7 +54,7 @@ impl ShuffleBuffer {
         Self { key, capacity, batch_size, current, filling, filled, disk_bytes }
     }
 
-    /// The next batch's places in their window, and about how many stored bytes are then used up.
+    /// The next batch, and roughly how many stored bytes have been consumed up to its end.
     pub fn next(&mut self, files: &mut ReadAhead) -> Result<Option<(WindowRange, f64)>> {
         if self.current.as_ref().is_none_or(|(_, left)| left.is_empty()) {
             self.current = None;

@@ -1,4 +1,4 @@
-//! Cutting a text file into blocks of whole rows.
+//! Splitting a text file into blocks of whole rows.
 
 use std::sync::Arc;
 
@@ -16,14 +16,14 @@ pub(crate) struct Splitter<'a> {
     pub builder: BlockBuilder<'a>,
 }
 
-/// What it takes to make blocks of a file's bytes.
+/// Finds the rows in a file's bytes, and makes blocks of them.
 #[derive(Clone)]
 pub(crate) struct BlockBuilder<'a> {
     schema: &'a Schema,
     file: u32,
     pub pool: BufferPool,
     layout: Option<Arc<Layout>>,
-    /// The first row decides.
+    /// Whether the file lacks the optional slots, which its first row decides.
     pub lacks_optional: Option<bool>,
     /// The line that the next row starts on.
     pub line: u64,
@@ -36,7 +36,7 @@ impl<'a> Splitter<'a> {
         Self { text, builder }
     }
 
-    /// Reads what stands above the first row. Returns how many of its lines were titles.
+    /// Skips all that is above the first row, and detects the layout. Returns the title lines.
     pub fn skip_head(&mut self) -> Result<usize> {
         let Self { text, builder: BlockBuilder { schema, layout, line, .. } } = self;
         *line += text.skip_lines(schema.desc.skip_lines)? as u64;
@@ -50,21 +50,21 @@ impl<'a> Splitter<'a> {
             error
         })?;
         *line += lines_before(found.data_start);
-        text.carried.drain(..found.data_start);
+        text.pending.drain(..found.data_start);
         *layout = Some(Arc::new(found.layout));
         Ok(found.titles)
     }
 
     /// The next block, which may have no rows.
     pub fn next_block(&mut self) -> Result<Option<Block>> {
-        if self.text.ended && self.text.carried.is_empty() {
+        if self.text.ended && self.text.pending.is_empty() {
             return Ok(None);
         }
         let mut buffers = self.builder.pool.take();
-        let (bytes, mut filled) = (&mut buffers.bytes, self.text.carried.len());
+        let (bytes, mut filled) = (&mut buffers.bytes, self.text.pending.len());
         bytes.resize(bytes.len().max(filled), 0);
-        bytes[..filled].copy_from_slice(&self.text.carried);
-        // A long row grows in place.
+        bytes[..filled].copy_from_slice(&self.text.pending);
+        // The buffer grows until it holds a whole row.
         let mut searched = 0;
         let (used, quotes) = loop {
             filled = self.text.read_more(bytes, filled, searched)?;
@@ -76,8 +76,8 @@ impl<'a> Splitter<'a> {
                 used => break (used, quotes),
             }
         };
-        self.text.carried.clear();
-        self.text.carried.extend(&bytes[used..filled]);
+        self.text.pending.clear();
+        self.text.pending.extend(&bytes[used..filled]);
         let mut block = self.builder.block(buffers, used, quotes, self.text.input.position());
         block.flushes = self.text.is_idle;
         Ok(Some(block))
@@ -85,7 +85,7 @@ impl<'a> Splitter<'a> {
 }
 
 impl BlockBuilder<'_> {
-    /// Whether a line ending among these bytes may be part of a cell.
+    /// Whether these bytes have quotes, so that a line ending may be part of a cell.
     pub fn finds_quotes(&self, bytes: &[u8]) -> bool {
         self.layout.as_ref().is_some_and(|layout| layout.dialect.quotes)
             && memchr::memchr(b'"', bytes).is_some()
@@ -104,7 +104,7 @@ impl BlockBuilder<'_> {
         Block { buffers, content, file, size, position, flushes: false, pool }
     }
 
-    /// Lists the complete rows from `start` on, less lines that are no data. Returns where they end.
+    /// Lists the complete rows from `start` on, without lines that are not data. Returns their end.
     pub fn find_rows(
         &mut self,
         bytes: &[u8],
@@ -116,7 +116,7 @@ impl BlockBuilder<'_> {
         let quoting = if quotes { layout.map(|layout| layout.dialect) } else { None };
         let has_comments = matches!(self.schema.desc.format, Format::LibSvm | Format::LibFfm);
         loop {
-            // Files that were joined have a mark wherever one of them began.
+            // Concatenated files have a byte order mark wherever one of them began.
             let mark =
                 if bytes[start..].starts_with(BYTE_ORDER_MARK) { BYTE_ORDER_MARK.len() } else { 0 };
             let rest = &bytes[start + mark..];
