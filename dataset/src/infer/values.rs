@@ -155,12 +155,12 @@ impl<'a> Values<'a> {
             let others = info.partners.iter().filter(|partner| partner.heading != self.heading.0);
             others.map(|partner| weigh(&|row| partner.keys[row])).any(favours_codes)
         };
-        let (are_sizes, as_count) = if is_count || is_float {
+        let (is_quantity, as_count) = if is_count || is_float {
             (!favours_codes((exact, bucketed)) && !in_pairs(), is_count)
         } else {
             (seldom && bucketed > 1.25 * exact + 10.0, skewed)
         };
-        match (are_sizes, as_count) {
+        match (is_quantity, as_count) {
             (false, _) => ColumnType::Category,
             (true, true) => ColumnType::Count,
             (true, false) => ColumnType::Float,

@@ -52,12 +52,12 @@ pub(super) fn split_in_parallel(
             let work = move || {
                 (number as u64..chunks).step_by(threads).try_for_each(|chunk| {
                     let from = first + chunk * CHUNK as u64;
-                    let read_chunk = catch_panic(|| Ok(read_chunk(file, from, builder.clone())));
-                    sender.send(read_chunk.ok()??).ok()
+                    let block = catch_panic(|| Ok(read_chunk(file, from, builder.clone())));
+                    sender.send(block.ok()??).ok()
                 })
             };
-            let builder = thread::Builder::new().name(format!("splitter-{number}"));
-            builder.spawn_scoped(scope, work).map(|_| blocks)
+            let named = thread::Builder::new().name(format!("splitter-{number}"));
+            named.spawn_scoped(scope, work).map(|_| blocks)
         };
         let queues = (0..threads).map(spawn).collect::<Result<Vec<_>, _>>().unwrap_or_default();
         for (mut block, lines) in queues.iter().cycle().map_while(|blocks| blocks.recv().ok()) {
