@@ -19,8 +19,6 @@ mod sync;
 
 mod epoch;
 
-mod shim; // SHIM
-
 pub use context::{DeviceWorker, WorkerContext};
 pub use epoch::{
     Epoch, EpochProgress, EpochRun, EpochTotals, StageScopes, WorkerKind, WorkerRegistry,
@@ -29,5 +27,4 @@ pub use epoch::{
 pub use hogwild::HogwildOptions;
 pub use hooks::{BatchCallback, BatchEvent, DumpHook, FetchHook, kept_values};
 pub use ranks::{Communicator, PeerLinks, RowExchange};
-pub use shim::*; // SHIM
 pub use step::{Profile, Ramp, StepSize, UpdateStats};

@@ -24,7 +24,7 @@ pub struct StageScopes {
     /// The stage's number, from 0.
     pub stage: usize,
     /// The ranks that share the stage's batches and tables.
-    pub team: Arc<Communicator>, // SHIM: to be `communicator`
+    pub team: Arc<Communicator>, // SHIM: to be `comm`
     /// How many workers compute at once.
     pub threads: usize,
     /// One scope for each worker.
