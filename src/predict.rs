@@ -90,7 +90,8 @@ impl PredictorBuilder {
         Self { strict, ..self }
     }
 
-    /// Registers an op that the model was trained with, as [`TrainerBuilder::op`](crate::TrainerBuilder::op) does.
+    /// Registers an op that the model was trained with, as
+    /// [`TrainerBuilder::op`](crate::TrainerBuilder::op) does.
     pub fn op<O: Op>(
         mut self,
         name: &str,
@@ -152,11 +153,8 @@ impl PredictorBuilder {
             saved.shuffle(Shuffle::None).interleave(1).on_bad_row(OnBadRow::Fail).in_memory(merges);
         let text = toml::to_string(&TrainerDesc::new(layout)).map_err(Error::other)?;
         let desc = parse_config(Path::new("the model's layout"), &text, &self.overrides)?;
-        require(
-            desc.dataset.shuffle == Shuffle::None,
-            "dataset.shuffle",
-            "scores come in the order of the rows; leave it out",
-        )?;
+        let problem = "scores come in the order of the rows; leave it out";
+        require(desc.dataset.shuffle == Shuffle::None, "dataset.shuffle", problem)?;
         desc.storage.check().map_err(|error| error.at("storage"))?;
         Ok(desc)
     }

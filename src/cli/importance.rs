@@ -1,4 +1,4 @@
-//! `oxteam importance`: how much worse a model scores with each slot's values shuffled among the rows.
+//! `oxteam importance`: how much worse a model scores when a slot's values are shuffled.
 
 use indicatif::ProgressBar;
 use oxteam::{Error, Metrics, MultiTrainer, Result, SlotType, TrainerDesc};

@@ -73,21 +73,21 @@ pub struct TrainArgs {
 }
 
 pub fn train(args: &TrainArgs) -> Result<()> {
-    let with_flags = |mut desc: TrainerDesc| {
+    let mut desc = args.run.config.read();
+    if let Ok(desc) = &mut desc {
         desc.trainer.resume |= args.resume;
         desc.trainer.overwrite |= args.overwrite;
-        desc
-    };
-    run(&args.run, Mode::Train, args.run.config.read().map(with_flags))
+    }
+    run(&args.run, Mode::Train, desc)
 }
 
 pub fn infer(args: &RunArgs) -> Result<()> {
-    let forward_only = |mut desc: TrainerDesc| {
+    let mut desc = args.config.read().and_then(TrainerDesc::expanded);
+    if let Ok(desc) = &mut desc {
         // The optimizer's state would only take up memory.
         (desc.optimizer, desc.trainer.resume) = (None, false);
-        desc
-    };
-    run(args, Mode::Infer, args.config.read().and_then(TrainerDesc::expanded).map(forward_only))
+    }
+    run(args, Mode::Infer, desc)
 }
 
 fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
@@ -114,9 +114,7 @@ fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
 /// Of several ranks with one model, only the first shows progress and the result.
 fn run_rank(args: &RunArgs, mode: Mode, mut desc: TrainerDesc, rank: Option<usize>) -> Result<()> {
     desc.trainer.strict |= args.strict;
-    let mut layers = desc.model.iter().flat_map(|model| &model.layers);
-    let has_own_model = layers.any(|layer| ["send", "recv"].contains(&layer.op.as_str()));
-    let later_rank = rank.filter(|rank| *rank > 0 && !has_own_model);
+    let later_rank = rank.filter(|rank| *rank > 0 && !desc.has_peer_layers());
     let epochs = if mode == Mode::Train { desc.trainer.epochs } else { 1 };
     let progress = Arc::new(Progress::new(epochs, args.quiet || rank.is_some()));
     console::init_logging_around(&progress.bar, args.quiet, later_rank);

@@ -14,10 +14,8 @@ const PREVIEW_COLUMNS: usize = 96;
 
 pub fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
     let Report { rows_read: read, rows_used: used, rows_skipped: skipped, seconds, .. } = report;
-    let (counts, rate) = (
-        format!("{read} read, {used} used, {skipped} skipped"),
-        HumanCount(report.rows_per_s as u64),
-    );
+    let counts = format!("{read} read, {used} used, {skipped} skipped");
+    let rate = HumanCount(report.rows_per_s as u64);
     let mut lines = vec![format!("rows   {counts} in {seconds:.2} s ({rate} rows/s)")];
     for (reason, count) in &report.skipped_by_reason {
         lines.push(format!("       {count} skipped: {reason}"));

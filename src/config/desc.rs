@@ -7,15 +7,14 @@ use oxteam_base::stream::{STDIN, StorageDesc, scheme_of};
 use oxteam_base::{Error, Result, names, setters};
 use oxteam_dataset::{DatasetDesc, Schema, SlotType};
 use oxteam_dump::DumpDesc;
-use oxteam_engine::{ModelDesc, OptimizerDesc, Preset};
+use oxteam_engine::{LayerDesc, ModelDesc, OptimizerDesc, Preset};
 use serde::{Deserialize, Serialize};
 
 use super::lint::preset_warnings;
-use super::options::TrainerOptions;
-use super::parse::{parse_config, read_config};
+use super::parse::read_config;
 use super::print::print_sections;
-use super::sections::{CheckpointDesc, EvalDesc};
 use super::text::ConfigText;
+use super::{CheckpointDesc, EvalDesc, TrainerOptions, parse_config};
 
 /// The description of a run: everything that a TOML config can say. Each field is one section.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -67,9 +66,8 @@ impl TrainerDesc {
         path: impl AsRef<Path>,
         overrides: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Result<Self> {
-        let overrides: Vec<String> =
-            overrides.into_iter().map(|text| text.as_ref().to_owned()).collect();
-        read_config(path.as_ref(), &overrides)
+        let overrides = overrides.into_iter().map(|text| text.as_ref().to_owned());
+        read_config(path.as_ref(), &overrides.collect::<Vec<_>>())
     }
 
     /// Reads TOML text, whose paths are relative to the working directory.
@@ -138,6 +136,16 @@ impl TrainerDesc {
     #[doc(hidden)]
     pub fn sections_as_toml(&self, names: &[&str]) -> Result<String> {
         print_sections(&self.recorded(), names)
+    }
+
+    pub(crate) fn layers(&self) -> &[LayerDesc] {
+        self.model.as_ref().map_or(&[], |model| &model.layers)
+    }
+
+    /// Whether it has `send` or `recv` layers, with which each rank trains a model of its own.
+    #[doc(hidden)]
+    pub fn has_peer_layers(&self) -> bool {
+        self.layers().iter().any(|layer| ["send", "recv"].contains(&layer.op.as_str()))
     }
 
     /// Adds the config's own line to an error about one of its keys.

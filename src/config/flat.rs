@@ -6,7 +6,7 @@ use oxteam_base::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::desc::TrainerDesc;
+use super::TrainerDesc;
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct FlatConfig(BTreeMap<String, String>);

@@ -6,8 +6,7 @@ use oxteam_dataset::{DatasetDesc, Format, OnBadRow, Shuffle, SlotDesc, SlotType}
 use oxteam_dump::{DumpDesc, DumpFormat};
 use oxteam_engine::{LayerDesc, MetricDesc, MetricOp, ModelDesc, Preset, Program};
 
-use super::desc::TrainerDesc;
-use super::options::TrainerOptions;
+use super::{TrainerDesc, TrainerOptions};
 
 /// The warnings about a description whose preset has been expanded, and whose model is `program`.
 pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<Vec<String>> {
@@ -89,7 +88,7 @@ fn ignored_dataset_keys(own: &DatasetDesc, warn: Warn<'_>) {
 
 fn ignored_run_keys(desc: &TrainerDesc, warn: Warn<'_>) {
     let own = &desc.trainer;
-    let devices = desc.model.iter().flat_map(|model| &model.layers).flat_map(|it| &it.device);
+    let devices = desc.layers().iter().flat_map(|it| &it.device);
     let has_gpu = devices.chain([&own.device]).any(|device| !device.starts_with("cpu"));
     warn(own.tf32 && !has_gpu, "trainer.tf32", "on the CPU");
     let has_period = own.print_period != TrainerOptions::default().print_period;

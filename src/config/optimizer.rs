@@ -4,7 +4,7 @@ use oxteam_base::config::from_table;
 use oxteam_base::{Error, Result};
 use toml::{Table, Value};
 
-use super::desc::TrainerDesc;
+use super::TrainerDesc;
 
 const RATE: &str = "learning_rate";
 

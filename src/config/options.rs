@@ -167,16 +167,10 @@ impl TrainerOptions {
         require(self.epochs > 0, "epochs", "must be 1 or more")?;
         require(self.log_every != Some(0), "log_every", "must be 1 or more")?;
         require(self.batches_per_step != Some(0), "batches_per_step", "must be 1 or more")?;
-        require(
-            self.staleness.is_none() || self.batches_per_step.is_none(),
-            "staleness",
-            "makes an update after each batch; remove it or trainer.batches_per_step",
-        )?;
-        require(
-            !(self.deterministic && self.thread_barrier),
-            "deterministic",
-            "decides by itself when workers meet; remove it or trainer.thread_barrier",
-        )?;
+        let problem = "makes an update after each batch; remove it or trainer.batches_per_step";
+        require(self.staleness.is_none() || self.batches_per_step.is_none(), "staleness", problem)?;
+        let problem = "decides by itself when workers meet; remove it or trainer.thread_barrier";
+        require(!(self.deterministic && self.thread_barrier), "deterministic", problem)?;
         for (index, StageDesc { ranks, threads }) in self.stages.iter().enumerate() {
             let key = |key: &str| format!("stages[{index}].{key}");
             let usable = threads.is_none_or(|threads| (1..=1024).contains(&threads));

@@ -8,10 +8,9 @@ use oxteam_base::stream::{STDIN, scheme_of};
 use oxteam_base::{Error, IoContext, Result};
 use toml::{Table, Value};
 
-use super::desc::TrainerDesc;
-use super::optimizer;
 use super::overrides::Override;
 use super::text::ConfigText;
+use super::{TrainerDesc, optimizer};
 
 /// The keys that hold a path or a list of them.
 const PATH_KEYS: [(&str, &str); 6] = [
@@ -24,11 +23,9 @@ const PATH_KEYS: [(&str, &str); 6] = [
 ];
 
 pub(crate) fn read_config(path: &Path, overrides: &[String]) -> Result<TrainerDesc> {
-    let bytes = std::fs::read(path)
-        .map_err(|error| Error::config(error.to_string()))
-        .cannot("read the config", path)?;
-    let text = String::from_utf8(bytes)
-        .map_err(|_| Error::config("it is not UTF-8 text; save it as UTF-8"));
+    let bytes = std::fs::read(path).map_err(|error| Error::config(error.to_string()));
+    let not_text = |_| Error::config("it is not UTF-8 text; save it as UTF-8");
+    let text = bytes.and_then(|bytes| String::from_utf8(bytes).map_err(not_text));
     parse_config(path, &text.cannot("read the config", path)?, overrides)
 }
 

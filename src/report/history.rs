@@ -11,10 +11,10 @@ use oxteam_base::{Error, IoContext, Result};
 use oxteam_engine::TableSize;
 use serde::{Deserialize, Serialize};
 
-use super::Metrics;
-use super::page::{Summary, render_page};
+use super::page::render_page;
 use super::tensorboard::EventFile;
 use super::thinned::ThinnedHistory;
+use super::{Metrics, Summary};
 
 const LINES: &str = "metrics.jsonl";
 const PAGE: &str = "report.html";
@@ -118,10 +118,8 @@ impl History {
         let _ = fs::remove_file(folder.join(PAGE));
         let earlier = || {
             let file = File::open(folder.join(LINES));
-            let lines = file.into_iter().flat_map(|file| BufReader::new(file).lines());
-            lines
-                .map_while(|line| serde_json::from_slice::<Record>(line.ok()?.as_bytes()).ok())
-                .take(count)
+            let lines = file.into_iter().flat_map(|file| BufReader::new(file).split(b'\n'));
+            lines.map_while(|line| serde_json::from_slice::<Record>(&line.ok()?).ok()).take(count)
         };
         let (mut thinned, mut count, mut last) =
             (ThinnedHistory::default(), 0, resumes.then_some(0));

@@ -9,7 +9,7 @@ use oxteam_engine::TableSize;
 use oxteam_workers::Profile;
 
 use super::chart::{Line, draw, escape, short};
-use super::history::{Record, RecordKind};
+use super::{Record, RecordKind};
 use crate::config::{TrainerDesc, resolved_config};
 
 /// Lists of files, slots and timings are cut off after this many entries.
@@ -38,7 +38,7 @@ pub(crate) struct Summary<'a> {
 }
 
 pub(super) fn render_page(summary: &Summary<'_>, records: &[Record]) -> String {
-    // The newest record has the model's order.
+    // The newest record comes first, as it has the metrics in the present model's order.
     let names = records.iter().rev().flat_map(|record| record.metrics.keys()).map(String::as_str);
     let names: Vec<&str> =
         IndexSet::<_>::from_iter(["loss"].into_iter().chain(names)).into_iter().collect();
@@ -224,8 +224,8 @@ fn rows(Summary { desc, tally, sampled_out, .. }: &Summary<'_>) -> String {
     for (reason, count) in &tally.skipped_by_reason {
         lines.push(("", format!("{count}: {reason}")));
     }
-    let lines = lines
-        .iter()
-        .map(|(name, text)| format!("<tr><th>{name}</th><td>{}</td></tr>", escape(text)));
-    format!("<table>{}</table>", lines.collect::<String>())
+    let row = |(name, text): (&str, String)| {
+        format!("<tr><th>{name}</th><td>{}</td></tr>", escape(&text))
+    };
+    format!("<table>{}</table>", lines.into_iter().map(row).collect::<String>())
 }

@@ -8,7 +8,8 @@ use oxteam_base::{IoContext, Result};
 use oxteam_engine::TableSize;
 use prost::Message;
 
-use super::history::{Record, RecordKind, replace_file, unix_time};
+use super::history::{replace_file, unix_time};
+use super::{Record, RecordKind};
 
 /// TensorBoard reads the files that have `tfevents` in their names.
 const NAME: &str = "events.out.tfevents.oxteam";

@@ -1,6 +1,6 @@
 //! As much of a history as its page can show, so that memory does not grow with a run's length.
 
-use super::history::Record;
+use super::Record;
 
 /// The most records that are kept of each kind. After halving, a chart still has all its points.
 const MOST_RECORDS: usize = 800;

@@ -12,7 +12,6 @@ use oxteam_base::{ErrorKind, IoContext, Result};
 
 use super::deltas::{RETIRED, dependent_of, path_to_base, sibling_name};
 use super::folder::{remove_folder, remove_leftover};
-use crate::config::TrainerOptions;
 
 const PREFIX: &str = "checkpoint-";
 
@@ -27,9 +26,9 @@ impl CheckpointDir {
         Self { folder, bases: HashMap::new() }
     }
 
-    /// `OUTPUT/checkpoints`, if the run has an output folder.
-    pub fn of(options: &TrainerOptions) -> Option<Self> {
-        Some(Self::new(options.output.as_ref()?.join("checkpoints")))
+    /// That of a run with this output folder.
+    pub fn of(output: &Path) -> Self {
+        Self::new(output.join("checkpoints"))
     }
 
     /// The listed checkpoints, oldest first.

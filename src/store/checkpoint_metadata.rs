@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use oxteam_base::config::from_table;
 use oxteam_base::{Error, IoContext, Result};
 
+use super::Progress;
 use super::format::{
     CONFIG, CheckpointState, INPUTS, MANIFEST, METRICS, Manifest, STATE, WEIGHTS, as_damage,
     check_version, too_new,
 };
 use super::pinned::{PinnedFile, open_listed};
-use super::progress::Progress;
 use super::tensor_file::{FileRecord, TensorFile};
 use super::weight_set::WeightSet;
 use crate::config::TrainerDesc;
@@ -54,16 +54,13 @@ impl CheckpointMetadata {
     }
 
     pub fn weight_set(&self, held: &mut usize) -> Result<WeightSet> {
-        let names = self.state.shards.iter().map(|shard| shard.file.as_str()).chain([WEIGHTS]);
-        let records = names.map(|name| listed(&self.path, &self.records, name).cloned());
-        let inputs = self.records.iter().find(|record| record.name == INPUTS);
-        let records = records.chain(inputs.cloned().map(Ok));
-        WeightSet::open(
-            &self.path,
-            records.collect::<Result<_>>()?,
-            self.state.shards.clone(),
-            held,
-        )
+        let shards = self.state.shards.clone();
+        let mut records = Vec::new();
+        for name in shards.iter().map(|shard| shard.file.as_str()).chain([WEIGHTS]) {
+            records.push(listed(&self.path, &self.records, name)?.clone());
+        }
+        records.extend(self.records.iter().find(|record| record.name == INPUTS).cloned());
+        WeightSet::open(&self.path, records, shards, held)
     }
 }
 

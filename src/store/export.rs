@@ -10,11 +10,9 @@ use oxteam_engine::{OnnxData, ParamKind, Program, RootScope, builtin_ops, to_onn
 
 use super::folder::{publish, sibling};
 use super::inference::single_rank;
-use super::save::Saver;
-use super::saved::SavedModel;
-use super::{CHUNK_FLOATS, paddle};
+use super::{CHUNK_FLOATS, SavedModel, Saver, paddle};
 
-/// Tables beyond this go into a file beside an ONNX model.
+/// Tables that together take more than this go into a file beside an ONNX model.
 const ONNX_TABLE_BYTES: u64 = 256 << 20;
 
 /// What [`SavedModel::export`] writes.

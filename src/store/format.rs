@@ -8,7 +8,7 @@ use oxteam_dataset::DatasetDesc;
 use oxteam_engine::{ModelDesc, RootScope, StateArray};
 use serde::{Deserialize, Serialize};
 
-use super::progress::Progress;
+use super::Progress;
 use super::tensor_file::FileRecord;
 
 pub(super) const FORMAT_VERSION: u32 = 1;

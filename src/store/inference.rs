@@ -7,8 +7,7 @@ use oxteam_collective::{Cluster, Group, GroupOptions};
 use oxteam_dataset::{DatasetDesc, Schema, SlotType};
 use oxteam_engine::{Devices, ModelDesc, OpRegistry, OptimizerDesc, Program, RootScope};
 
-use super::load::load_weights;
-use super::saved::SavedModel;
+use super::{SavedModel, load_weights};
 use crate::config::TrainerDesc;
 
 /// The layers that the outputs need, and the layout of the rows with all other slots skipped.
@@ -65,7 +64,7 @@ impl InferenceModel {
         Ok(Self { optional_slots, dataset, model })
     }
 
-    /// Whether a parameter is one of its own.
+    /// Whether the parameter of this name belongs to one of its layers or tables.
     pub fn uses(&self, parameter: &str) -> bool {
         let in_layer =
             |layer: &str| parameter.strip_prefix(layer).is_some_and(|rest| rest.starts_with('.'));

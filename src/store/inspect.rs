@@ -8,10 +8,10 @@ use oxteam_dataset::SlotType;
 use oxteam_engine::TableDesc;
 
 use super::format::{keys_name, values_name};
-use super::inference::InferenceModel;
-use super::saved::{Metadata, SavedModel};
+use super::saved::Metadata;
 use super::tensor_file::{FLOATS, IDS, StoredTensor, TensorFile};
 use super::weight_set::WeightSet;
+use super::{InferenceModel, SavedModel};
 
 impl SavedModel {
     /// A table's row for each id, or `None` where it has none. The first call reads the files

@@ -13,12 +13,10 @@ use super::exchange::GlobalTables;
 use super::format::{
     ShardFile, array_names, is_optimizer_state, keys_name, optimizer_state, values_name,
 };
-use super::load_report::LoadReport;
-use super::save::DeltaBase;
-use super::saved::{Metadata, SavedModel};
+use super::saved::Metadata;
 use super::tensor_file::{FLOATS, IDS, StoredTensor, TensorFile};
 use super::weight_set::WeightSet;
-use super::{all_finite, paddle, row_chunks};
+use super::{DeltaBase, LoadReport, SavedModel, all_finite, paddle, row_chunks};
 
 /// Loads `saved`, which must have been verified, into `root`. Ranks read the shards in turn, and
 /// pass each row on to its owner. `optimizer` is needed only to make sense of PaddlePaddle's state.
@@ -314,10 +312,10 @@ impl StoredRows<'_> {
 }
 
 /// Keeps the rows of `values` whose ids were admitted, as the last of each row's four counts says.
-fn keep_admitted<T>(values: &mut Vec<T>, counts: &[f32]) {
-    let (width, mut places) = (values.len() / (counts.len() / 4), 0..);
-    values
-        .retain(|_| places.next().is_some_and(|place: usize| counts[place / width * 4 + 3] == 1.0));
+fn keep_admitted<T: Copy>(values: &mut Vec<T>, counts: &[f32]) {
+    let rows = values.chunks((values.len() / (counts.len() / 4)).max(1)).zip(counts.chunks(4));
+    *values =
+        rows.filter(|(_, counts)| counts[3] == 1.0).flat_map(|(row, _)| row).copied().collect();
 }
 
 fn check_finite(name: &str, file: &Path, weights: &[f32]) -> Result<()> {

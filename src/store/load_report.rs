@@ -6,9 +6,8 @@ use oxteam_base::{Error, Result};
 use oxteam_dataset::{SlotDesc, SlotType};
 use oxteam_engine::WhenFull;
 
-use super::inputs::InputProfiles;
-use super::save::DeltaBase;
-use super::saved::{Metadata, SavedModel};
+use super::saved::Metadata;
+use super::{DeltaBase, InputProfiles, SavedModel};
 use crate::config::TrainerDesc;
 
 /// The outcome of a load.

@@ -8,7 +8,7 @@ use oxteam_engine::Health;
 use oxteam_workers::{EpochProgress, UpdateStats};
 use serde::{Deserialize, Serialize};
 
-use super::inputs::InputProfiles;
+use super::InputProfiles;
 use super::statistics::StatsPiece;
 use crate::report::Record;
 

@@ -10,17 +10,14 @@ use safetensors::Dtype;
 
 use super::deltas::{dependent_of, leave_note, relative};
 use super::exchange::GlobalTables;
-use super::folder::{FolderKind, check_replaceable, publish};
+use super::folder::publish;
 use super::format::{
     CONFIG, CheckpointState, FORMAT_VERSION, INPUTS, MANIFEST, METRIC_WORDS, METRICS, MODEL_FILE,
     Manifest, ModelFile, STATE, ShardFile, keys_name, optimizer_state, to_json, values_name,
 };
-use super::inference::InferenceModel;
-use super::inputs::InputProfiles;
-use super::progress::Progress;
-use super::tensor_file;
 use super::tensor_file::{FileRecord, TensorWriter};
 use super::write_weights::{Contents, WeightWriter};
+use super::{FolderKind, InferenceModel, InputProfiles, Progress, check_replaceable, tensor_file};
 use crate::config::TrainerDesc;
 
 /// A table that takes more than this goes into files of its own, of this size.
@@ -131,10 +128,9 @@ impl<'a> Saver<'a> {
         if self.group.rank() == 0 {
             check_replaceable(folder, kind)?;
             if let Ok(Some(delta)) = dependent_of(folder) {
+                let (delta, base) = (delta.display(), folder.display());
                 tracing::warn!(
-                    "{} is a delta on {}, and cannot be opened once that is replaced",
-                    delta.display(),
-                    folder.display()
+                    "{delta} is a delta on {base}, and cannot be opened once that is replaced"
                 );
             }
         }

@@ -7,21 +7,17 @@ use oxteam_base::config::from_table;
 use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Pool, Result};
 use oxteam_collective::Group;
 
-use super::checkpoint_dir::CheckpointDir;
 use super::checkpoint_metadata::CheckpointMetadata;
 use super::deltas::open_base;
 use super::format::{
     CheckpointState, MANIFEST, METRIC_WORDS, MODEL_FILE, ModelFile, STATE, WEIGHTS, as_damage,
     check_version,
 };
-use super::inference::InferenceModel;
-use super::inputs::InputProfiles;
-use super::paddle;
 use super::pinned::open_one_version;
-use super::progress::Progress;
 use super::statistics::{StatsKind, StatsPiece};
 use super::tensor_file::{IDS, StoredTensor, TensorFile};
 use super::weight_set::{HELD_SHARDS, WeightSet};
+use super::{CheckpointDir, InferenceModel, InputProfiles, Progress, paddle};
 use crate::config::TrainerDesc;
 
 /// A model, a checkpoint or a file of weights on disk. It displays as the page of `oxteam inspect`.
@@ -44,8 +40,8 @@ pub(super) enum Metadata {
 
 impl SavedModel {
     /// Opens a model folder, a checkpoint, the newest of a folder of checkpoints, a safetensors
-    /// file, or PaddlePaddle's parameter files. It reads no weights yet, and goes on to read those of
-    /// this version even if a run replaces it.
+    /// file, or PaddlePaddle's parameter files. It reads no weights yet. When it does, they are
+    /// still those that were there now, even if a run has replaced them since.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_path(path.as_ref())
     }

@@ -6,7 +6,7 @@
 
 use oxteam_engine::{Program, Stats};
 
-use super::progress::Progress;
+use super::Progress;
 
 /// The rows that a piece of statistics covers.
 #[derive(Clone, Copy)]

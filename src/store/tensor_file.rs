@@ -20,7 +20,7 @@ const _: () = assert!(cfg!(target_endian = "little"), "tensors are stored as the
 
 /// The format's own limit on the header.
 const MAX_HEADER: u64 = 100_000_000;
-/// The key of a header that is no tensor's.
+/// The one key of a header that does not name a tensor.
 const METADATA: &str = "__metadata__";
 pub(super) const FLOATS: &[Dtype] = &[Dtype::F32];
 pub(super) const IDS: &[Dtype] = &[Dtype::U64, Dtype::I64];
@@ -232,15 +232,11 @@ impl TensorFile {
 
     /// `None` if there is no such tensor. Its type must be one of `dtypes`.
     pub fn get(&self, name: &str, dtypes: &[Dtype]) -> Result<Option<&StoredTensor>> {
-        match self.by_name.get(name) {
-            Some(StoredTensor { dtype, path, .. }) if !dtypes.contains(dtype) => {
-                Err(Error::config(format!(
-                    "`{name}` is {dtype} in {}; convert it to {}",
-                    path.display(),
-                    dtypes[0]
-                )))
-            }
-            found => Ok(found),
+        let Some(tensor) = self.by_name.get(name) else { return Ok(None) };
+        if dtypes.contains(&tensor.dtype) {
+            return Ok(Some(tensor));
         }
+        let (found, path, wanted) = (tensor.dtype, tensor.path.display(), dtypes[0]);
+        Err(Error::config(format!("`{name}` is {found} in {path}; convert it to {wanted}")))
     }
 }

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 
 use oxteam_base::{Error, IoContext, Result};
 
+use super::InputProfiles;
 use super::format::{INPUTS, ShardFile, WEIGHTS, too_new};
-use super::inputs::InputProfiles;
 use super::pinned::PinnedFile;
 use super::tensor_file::{FileRecord, TensorFile};
 
@@ -74,7 +74,7 @@ impl WeightSet {
         let Some(stored) = self.files.get(INPUTS) else { return Ok(InputProfiles::default()) };
         stored.verify()?;
         let read = || {
-            // Threads may share the file, and with it a position.
+            // A positional read, since threads may share the open file.
             let file = stored.file.open()?;
             let mut bytes = vec![0; file.metadata()?.len() as usize];
             file.read_exact_at(&mut bytes, 0)?;

@@ -9,18 +9,15 @@ use oxteam_dataset::{Reader, Row, Schema, Source};
 use oxteam_engine::{Devices, LayerSetup, Op, OpRegistry, Partition, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, BatchEvent, DeviceWorker, PeerLinks, WorkerRegistry};
 
-use super::cancel_handle::CancelHandle;
-use super::check::{CheckReport, check_run};
-use super::datasets::Datasets;
-use super::distributed::Distributed;
+use super::check::check_run;
 use super::heter::Split;
-use super::lifecycle::Mode;
 use super::memory::MemoryEstimate;
-use super::output_folder::OutputFolder;
 use super::outputs::RequestedValues;
-use super::resume::ResumePoint;
-use super::stages::{Stages, choose_worker, warn_of_single_stage};
-use super::{EpochCallback, MultiTrainer, Weights};
+use super::stages::{choose_worker, warn_of_single_stage};
+use super::{
+    CancelHandle, CheckReport, Datasets, Distributed, EpochCallback, Mode, MultiTrainer,
+    OutputFolder, ResumePoint, Stages, Weights,
+};
 use crate::config::{TrainerDesc, config_warnings};
 use crate::report::EpochEvent;
 use crate::store::InputProfiles;
@@ -44,9 +41,9 @@ oxteam_base::opaque_debug!(TrainerBuilder);
 impl TrainerBuilder {
     pub(crate) fn new(desc: TrainerDesc) -> Self {
         Self {
-            eval_source: None,
             desc,
             source: Source::Files,
+            eval_source: None,
             ops: builtin_ops(),
             workers: WorkerRegistry::default(),
             on_batch: Vec::new(),
@@ -150,7 +147,7 @@ impl TrainerBuilder {
         report.map_err(|error| self.desc.annotate(error))
     }
 
-    /// The stages that the layers' devices make, as [`heter::split`](crate::heter::split) gives them.
+    /// The stages that the layers' devices make, as with [`heter::split`](crate::heter::split).
     pub fn split(mut self) -> Result<Split> {
         let split = self.partition().and_then(|(partition, _)| {
             if !partition.is_split() {
@@ -188,9 +185,8 @@ impl TrainerBuilder {
     /// it connects to nobody and looks for no checkpoint.
     fn parts(&mut self, cluster: Option<&Cluster>) -> Result<TrainerParts> {
         self.desc.trainer.check().map_err(|error| error.at("trainer"))?;
-        self.workers
-            .get(self.desc.trainer.worker_name())
-            .map_err(|error| error.at("trainer.worker"))?;
+        let worker = self.workers.get(self.desc.trainer.worker_name());
+        worker.map_err(|error| error.at("trainer.worker"))?;
         let (partition, transfers) = self.partition()?;
         let (desc, cancel, pool) = (&mut self.desc, &self.cancel.current(), Pool::default());
         choose_worker(&mut desc.trainer, &partition)?;
@@ -218,11 +214,8 @@ impl TrainerBuilder {
         let sources = (std::mem::take(&mut self.source), self.eval_source.take());
         let mut datasets = Datasets::new(desc, &dist, &pool, locked_step_size, schema, sources)?;
         let measures = program.loss().is_some() || program.metric_names().next().is_some();
-        require(
-            measures || datasets.eval(Mode::Train).is_none(),
-            "eval",
-            "there is nothing to evaluate; give the model a loss or metrics",
-        )?;
+        let problem = "there is nothing to evaluate; give the model a loss or metrics";
+        require(measures || datasets.eval(Mode::Train).is_none(), "eval", problem)?;
         MemoryEstimate::new(desc, &stages, datasets.main.schema().readers()).check()?;
         Ok(TrainerParts { stages, datasets, dist, pool, output_folder, resume_point })
     }

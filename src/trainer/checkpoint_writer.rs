@@ -11,8 +11,7 @@ use oxteam_dataset::{Fingerprinter, Rejects};
 use oxteam_dump::Dump;
 use oxteam_workers::EpochRun;
 
-use super::MultiTrainer;
-use super::context::RunContext;
+use super::{MultiTrainer, RunContext};
 use crate::config::CheckpointDesc;
 use crate::store::{CheckpointDir, DeltaBase, Progress, StatsTracker};
 

@@ -8,9 +8,7 @@ use oxteam_engine::{Program, RootScope};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::MultiTrainer;
-use super::distributed::Distributed;
-use super::stages::Stages;
+use super::{Distributed, MultiTrainer, Stages};
 use crate::config::TrainerDesc;
 use crate::store::{InferenceModel, InputProfiles, Saver};
 

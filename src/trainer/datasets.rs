@@ -10,9 +10,8 @@ use oxteam_dataset::{
     Shuffle, Source,
 };
 
-use super::distributed::Distributed;
-use super::lifecycle::Mode;
 use super::rejects::rejects_path;
+use super::{Distributed, Mode};
 use crate::config::TrainerDesc;
 use crate::store::Progress;
 
@@ -45,11 +44,9 @@ impl Datasets {
         require(is_share, "eval.holdout", "is a share of the rows, from 0 to below 1")?;
         let own_rows = eval_source.or((!section.files.is_empty()).then_some(Source::Files));
         let holdout = (share > 0.0 && own_rows.is_none()).then_some(share);
-        require(
-            holdout.is_none() || !desc.dataset.merge_by_lineid,
-            "eval.holdout",
-            "would part the rows that dataset.merge_by_lineid joins; give eval.files instead",
-        )?;
+        let problem =
+            "would part the rows that dataset.merge_by_lineid joins; give eval.files instead";
+        require(holdout.is_none() || !desc.dataset.merge_by_lineid, "eval.holdout", problem)?;
 
         let rejects = match desc.dataset.on_bad_row {
             OnBadRow::Skip => rejects_path(desc, dist.file_ranks).map(Rejects::new).map(Arc::new),

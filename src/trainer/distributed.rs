@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sysinfo::{CpuRefreshKind, System};
 
-use super::lifecycle::Mode;
+use super::Mode;
 use crate::config::{FlatConfig, TrainerDesc, TrainerOptions};
 
 /// Keys that may differ between ranks. Their lists of files are compared once they are resolved.
@@ -221,7 +221,7 @@ impl Distributed {
     }
 }
 
-/// This rank's place among those of `team` that are on its machine.
+/// This rank's place among those of `comm` that are on its machine.
 pub(super) fn local_place(comm: &Communicator) -> Shard {
     let (rank, size) = comm.group.local_rank_and_size();
     Shard { rank, size }

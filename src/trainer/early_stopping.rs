@@ -32,11 +32,9 @@ impl EarlyStopping {
         require(desc.trainer.output.is_some(), "eval.patience", problem)?;
         let last_only = desc.trainer.epochs > 1
             && desc.dump.as_ref().is_some_and(|dump| dump.epochs == DumpEpochs::Last);
-        require(
-            !last_only,
-            "dump.epochs",
-            "must be \"all\" with eval.patience, since any epoch may turn out to be the last",
-        )?;
+        let problem =
+            "must be \"all\" with eval.patience, since any epoch may turn out to be the last";
+        require(!last_only, "dump.epochs", problem)?;
         let min_delta = eval.min_delta.unwrap_or(0.0);
         let is_valid = min_delta.is_finite() && min_delta >= 0.0;
         require(is_valid, "eval.min_delta", "must be a finite number, 0 or more")?;

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use oxteam_base::{Cancel, Result};
 use oxteam_dataset::{Dataset, InputProfile, Observer, Schema};
 
-use super::context::RunContext;
+use super::RunContext;
 use crate::config::TrainerDesc;
 use crate::report::truncate_warnings;
 use crate::store::InferenceModel;

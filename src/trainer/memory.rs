@@ -5,7 +5,8 @@ use oxteam_engine::{INDEX_BYTES, ParamKind, Program, Role, ValueId};
 use rustix::process::{Resource, getrlimit};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use super::stages::{StagePlacement, Stages};
+use super::Stages;
+use super::stages::StagePlacement;
 use super::step_schedule::full_step_size;
 use crate::config::TrainerDesc;
 
@@ -44,18 +45,18 @@ impl<'a> MemoryEstimate<'a> {
     }
 
     pub fn is_on_host(&self, id: ValueId) -> bool {
-        let (placement, is_table) =
-            (self.placement(id), matches!(self.program.role(id), Role::Table(_)));
-        let must_be =
-            placement.ranks.len() > 1 || self.program.table(id).is_none_or(|(_, on_host)| on_host);
-        !placement.devices.are_gpus() || (is_table && must_be)
+        let StagePlacement { ranks, devices, .. } = self.placement(id);
+        // A table that several ranks share stays on the host even if its stage is on GPUs.
+        let stays = |(_, on_host)| on_host || ranks.len() > 1;
+        !devices.are_gpus()
+            || (matches!(self.program.role(id), Role::Table(_))
+                && self.program.table(id).is_none_or(stays))
     }
 
     /// The number of a stage's workers on one rank, if all ranks have as many readers as this one.
     pub fn workers(&self, stage: usize) -> usize {
-        let ranks =
-            self.stages.all.iter().flat_map(|stage| &stage.ranks).max().map_or(1, |last| last + 1);
-        self.stages.workers(stage, 0, &vec![self.readers; ranks])
+        let last_rank = self.stages.all.iter().flat_map(|stage| &stage.ranks).max().unwrap_or(&0);
+        self.stages.workers(stage, 0, &vec![self.readers; last_rank + 1])
     }
 
     /// The memory of the workers on the host, or of those on GPUs: a copy and a gradient of their
@@ -63,18 +64,6 @@ impl<'a> MemoryEstimate<'a> {
     /// the mean number of values in a row of the named slot. Without it, batches are left out.
     pub fn worker_bytes(&self, on_host: bool, items: Option<&dyn Fn(&str) -> f64>) -> f64 {
         let program = self.program;
-        // A step holds each of its batches' gradients until its update.
-        let options = &self.desc.trainer;
-        let held = |id: ValueId| {
-            let ranks = self.placement(id).ranks.len();
-            let default = match ranks * self.readers {
-                1 => 1,
-                workers => full_step_size(program, workers).next_power_of_two(),
-            };
-            let each = options.batches_per_step.unwrap_or(default).div_ceil(ranks);
-            let is_held = options.combines_batches() && items.is_some() && program.is_trained(id);
-            if is_held { each as f64 } else { 0.0 }
-        };
         let gradient_bytes = |id: ValueId| match (program.param_kind(id), items) {
             (Some(ParamKind::Dense(shape)), _) => 4.0 * shape.iter().product::<usize>() as f64,
             (Some(_), Some(items)) => program.ids_per_row(id, items) * self.batch_bytes(id, items),
@@ -90,12 +79,25 @@ impl<'a> MemoryEstimate<'a> {
         };
         let workers: Vec<usize> =
             (0..self.stages.all.len()).map(|stage| self.workers(stage)).collect();
-        let ids = program.value_ids().filter(is_counted);
-        ids.map(|id| {
+        let total = |id: ValueId| {
+            let held = if items.is_some() { self.gradients_held(id) } else { 0 };
             bytes(id) * workers[self.stages.partition.home(id)] as f64
-                + held(id) * gradient_bytes(id)
-        })
-        .sum()
+                + held as f64 * gradient_bytes(id)
+        };
+        program.value_ids().filter(is_counted).map(total).sum()
+    }
+
+    /// How many batches' gradients of a parameter this rank holds until a step's update.
+    fn gradients_held(&self, id: ValueId) -> usize {
+        let (options, ranks) = (&self.desc.trainer, self.placement(id).ranks.len());
+        if !options.combines_batches() || !self.program.is_trained(id) {
+            return 0;
+        }
+        let default = match ranks * self.readers {
+            1 => 1,
+            workers => full_step_size(self.program, workers).next_power_of_two(),
+        };
+        options.batches_per_step.unwrap_or(default).div_ceil(ranks)
     }
 
     /// The size of a per-row value for a full batch.

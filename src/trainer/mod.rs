@@ -140,9 +140,9 @@ impl MultiTrainer {
         self.save_checkpoint(folder.as_ref(), None)
     }
 
-    /// As [`save_persistables`](Self::save_persistables), with only the table rows that have changed
-    /// since the last checkpoint was saved or loaded. It needs that one to stay where it is. After
-    /// a table has shrunk or evicted, it saves all rows.
+    /// As [`save_persistables`](Self::save_persistables), with only the table rows that have
+    /// changed since the last checkpoint was saved or loaded. That checkpoint must stay where it
+    /// is. After a table has shrunk or evicted rows, all rows are saved.
     pub fn save_delta(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, Some(base)) = (folder.as_ref(), self.base.clone()) else {
             return Err(Error::config(
@@ -179,8 +179,8 @@ impl MultiTrainer {
         &self.root
     }
 
-    /// The scope of worker `index` as the last run left it, with that worker's last batch. Of
-    /// several stages, it is this rank's first.
+    /// The scope of worker `index` as the last run left it, with that worker's last batch. In a
+    /// split model, the worker is of the first stage that this rank runs.
     pub fn worker_scope(&self, index: usize) -> Result<&Scope> {
         let scopes = self.scopes.as_ref().map_or(&[][..], |all| &all.stations[0].scopes);
         let missing = || {
@@ -216,8 +216,8 @@ impl MultiTrainer {
         self.set_source(Source::Reader(Box::new(reader)), Vec::new());
     }
 
-    /// Parses the dataset into memory now, instead of at the start of the next run, and returns
-    /// its good rows. It needs `dataset.in_memory`.
+    /// Parses the dataset into memory now, instead of at the start of the next run, and returns the
+    /// number of good rows. It needs `dataset.in_memory`.
     pub fn load_into_memory(&mut self) -> Result<u64> {
         self.between_runs(Datasets::load)
     }
@@ -234,8 +234,8 @@ impl MultiTrainer {
         self.datasets.start_preload(files.into_iter().map(Into::into).collect())
     }
 
-    /// Waits for the preload, makes its rows the dataset, and returns the good ones. If it has
-    /// failed, the dataset stays as it was.
+    /// Waits for the preload, makes its rows the dataset, and returns the number of good ones. If
+    /// it has failed, the dataset stays as it was.
     pub fn wait_preload_done(&mut self) -> Result<u64> {
         let rows = self.between_runs(Datasets::finish_preload)?;
         self.desc.dataset.files = self.datasets.main.schema().desc().files.clone();
@@ -268,12 +268,9 @@ impl MultiTrainer {
 
     /// Does `work` on the datasets, which the cancel handle can stop as it stops a run. A rank that
     /// reads no data does nothing.
-    fn between_runs<T: Default>(
-        &mut self,
-        work: impl FnOnce(&mut Datasets, &Cancel) -> Result<T>,
-    ) -> Result<T> {
+    fn between_runs(&mut self, work: fn(&mut Datasets, &Cancel) -> Result<u64>) -> Result<u64> {
         if !self.dist.reads() {
-            return Ok(T::default());
+            return Ok(0);
         }
         let outcome = catch_panic(|| work(&mut self.datasets, &self.cancel.current()));
         self.cancel.end_run();
@@ -320,11 +317,8 @@ impl MultiTrainer {
 
     /// Each rank's number of readers.
     fn count_readers(&self, cancel: &Cancel) -> Result<Vec<usize>> {
-        self.dist.all_gather(
-            "the counting of workers",
-            &self.datasets.main.schema().readers(),
-            cancel,
-        )
+        let own = self.datasets.main.schema().readers();
+        self.dist.all_gather("the counting of workers", &own, cancel)
     }
 
     fn end_run(&mut self) {

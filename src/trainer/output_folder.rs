@@ -52,10 +52,8 @@ impl OutputFolder {
 
     /// Fails if the run would destroy another run's results, and was not told to.
     pub fn check(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
-        let (Some(output), Some(checkpoint_dir)) = (&options.output, CheckpointDir::of(options))
-        else {
-            return Ok(());
-        };
+        let Some(output) = &options.output else { return Ok(()) };
+        let checkpoint_dir = CheckpointDir::of(output);
         self.lock(options)?;
         if self.is_own || resumes {
             return Ok(());
@@ -77,26 +75,20 @@ impl OutputFolder {
             "is the model that this run replaces, so a repeated run would train its rows twice; give it another trainer.output, or do not resume",
         )?;
         let may_replace = options.overwrite || (options.resume && !has_checkpoints);
-        require(
-            may_replace || !(has_model || has_checkpoints),
-            "trainer.output",
-            format!(
-                "{} holds an earlier run's {}; replace that run with --overwrite, {}or name another folder",
-                output.display(),
-                if has_checkpoints { "checkpoints" } else { "model" },
-                if has_checkpoints { "go on with --resume, " } else { "" }
-            ),
-        )
+        let held = if has_checkpoints { "checkpoints" } else { "model" };
+        let resume = if has_checkpoints { "go on with --resume, " } else { "" };
+        let problem = format!(
+            "{} holds an earlier run's {held}; replace that run with --overwrite, {resume}or name another folder",
+            output.display()
+        );
+        require(may_replace || !(has_model || has_checkpoints), "trainer.output", problem)
     }
 
     /// Makes the folder this trainer's. A run that starts afresh removes another's checkpoints,
     /// which would not fit its dump.
     pub fn take_over(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
-        let (Some(output), Some(mut checkpoint_dir)) =
-            (&options.output, CheckpointDir::of(options))
-        else {
-            return Ok(());
-        };
+        let Some(output) = &options.output else { return Ok(()) };
+        let mut checkpoint_dir = CheckpointDir::of(output);
         fs::create_dir_all(output).cannot("create the output folder", output)?;
         self.check(options, resumes)?;
         checkpoint_dir.remove_leftovers()?;

@@ -10,8 +10,8 @@ use oxteam_dump::DumpDesc;
 use oxteam_engine::{Partition, Plan, Program, ValueId, Wanted};
 use oxteam_workers::{DumpHook, FetchHook, kept_values};
 
+use super::Mode;
 use super::early_stopping::EarlyStopping;
-use super::lifecycle::Mode;
 use crate::config::TrainerDesc;
 use crate::store::{FolderKind, check_parameter_names, check_replaceable};
 
@@ -31,11 +31,12 @@ impl RequestedValues {
         let fetch = FetchHook::new(&options.fetch, options.print_period, program, training)
             .map_err(|error| error.at("trainer"))?;
         let keep = kept_values(program, &options.keep).map_err(|error| error.at("trainer"))?;
-        let hook = |dump: &DumpDesc| {
+        let new_hook = |dump: &DumpDesc| {
             let hook = DumpHook::new(dump, &desc.dataset, program, training, options.seed)?;
             hook.check_stages(partition).map(|()| hook)
         };
-        let dump = desc.dump.as_ref().map(hook).transpose().map_err(|error| error.at("dump"))?;
+        let dump =
+            desc.dump.as_ref().map(new_hook).transpose().map_err(|error| error.at("dump"))?;
         let fetch =
             (0..partition.stages.len()).map(|stage| fetch.of_stage(partition, stage)).collect();
         Ok(Self { training, fetch, keep, dump })
@@ -98,14 +99,13 @@ impl Outputs {
 
 /// Why the run could not be resumed from a checkpoint, if it could not.
 fn obstacle_to_checkpoints(desc: &TrainerDesc, dump_path: Option<&Path>) -> Option<&'static str> {
-    let mut layers = desc.model.iter().flat_map(|model| &model.layers);
     if desc.trainer.output.is_none() {
         Some("there is no folder for them; set trainer.output")
     } else if dump_path.and_then(scheme_of).is_some() {
         Some(
             "a dump on another system cannot be cut back to one; dump to this machine, and copy the files afterwards",
         )
-    } else if layers.any(|layer| ["send", "recv"].contains(&layer.op.as_str())) {
+    } else if desc.has_peer_layers() {
         Some("the other side of a `send` or `recv` layer would not go back to the same batch")
     } else {
         None

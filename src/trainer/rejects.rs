@@ -6,7 +6,7 @@ use oxteam_base::Result;
 use oxteam_dataset::Rejects;
 use oxteam_dump::Ranks;
 
-use super::datasets::Datasets;
+use super::Datasets;
 use crate::config::TrainerDesc;
 
 /// Where this rank writes its bad rows. Ranks that would share a file add their number to its name.

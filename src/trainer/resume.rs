@@ -6,7 +6,7 @@ use oxteam_base::{Cancel, Error, ErrorKind, Pool, Result};
 use oxteam_dataset::Fingerprint;
 use oxteam_dump::{DumpDesc, DumpEpochs, PartState};
 
-use super::distributed::Distributed;
+use super::Distributed;
 use crate::config::{FlatConfig, TrainerDesc};
 use crate::store::{CheckpointDir, Progress, SavedModel};
 
@@ -80,7 +80,9 @@ impl ResumePoint {
         pool: &Pool,
         cancel: &Cancel,
     ) -> Result<Option<Self>> {
-        let Some(dir) = CheckpointDir::of(&desc.trainer) else { return Ok(None) };
+        let Some(dir) = desc.trainer.output.as_deref().map(CheckpointDir::of) else {
+            return Ok(None);
+        };
         let listed = if dist.is_rank_zero() { dir.list()? } else { Vec::new() };
         let name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string();
         let names: Vec<String> = listed.iter().map(name).collect();

@@ -7,7 +7,8 @@ use oxteam_base::{Error, ErrorKind, Pool, Result};
 use oxteam_engine::{Devices, Partition, Plan, RootScope, Scope, Shard, StageRoot};
 use oxteam_workers::{Communicator, StageScopes, WorkerScopes};
 
-use super::distributed::{Distributed, local_place};
+use super::Distributed;
+use super::distributed::local_place;
 use super::memory::memory_limit;
 use crate::config::TrainerOptions;
 
@@ -47,16 +48,11 @@ pub(super) fn choose_worker(options: &mut TrainerOptions, partition: &Partition)
     } else if is_heter {
         warn_of_single_stage();
     }
-    require(
-        options.stages.is_empty() || options.stages.len() == count,
-        "trainer.stages",
-        format!("has {} entries, but the layers' devices make {stages}", options.stages.len()),
-    )?;
-    require(
-        options.staleness.is_none() || is_heter,
-        "trainer.staleness",
-        "applies only to the `heter` worker; remove this key or trainer.worker",
-    )
+    let listed = options.stages.len();
+    let problem = format!("has {listed} entries, but the layers' devices make {stages}");
+    require(listed == 0 || listed == count, "trainer.stages", problem)?;
+    let problem = "applies only to the `heter` worker; remove this key or trainer.worker";
+    require(options.staleness.is_none() || is_heter, "trainer.staleness", problem)
 }
 
 pub(super) fn warn_of_single_stage() {
@@ -209,22 +205,16 @@ impl Stages {
     ) -> Result<()> {
         let (stage, count) = counts.enumerate().max_by_key(|(_, count)| *count).unwrap_or_default();
         let name = self.partition.describe(stage);
-        require(
-            options.staleness.is_none() || count == 1,
-            "trainer.staleness",
-            format!(
-                "{name} has {count} ranks, whose weights would drift apart; give each stage one in trainer.stages, or remove this key"
-            ),
-        )?;
+        let problem = format!(
+            "{name} has {count} ranks, whose weights would drift apart; give each stage one in trainer.stages, or remove this key"
+        );
+        require(options.staleness.is_none() || count == 1, "trainer.staleness", problem)?;
         let batches = batches.unwrap_or(count);
         let kept = if options.resume { "; a resumed run keeps its checkpoint's" } else { "" };
-        require(
-            batches >= count || !self.partition.is_split(),
-            "trainer.batches_per_step",
-            format!(
-                "is {batches}, and must be {count} or more, so that each rank of {name} has a batch{kept}"
-            ),
-        )
+        let problem = format!(
+            "is {batches}, and must be {count} or more, so that each rank of {name} has a batch{kept}"
+        );
+        require(batches >= count || !self.partition.is_split(), "trainer.batches_per_step", problem)
     }
 }
 
@@ -237,11 +227,8 @@ fn ranks_of(options: &TrainerOptions, stages: usize, size: usize) -> Result<Vec<
         let ranks = &mut all[stage];
         desc.ranks.clone_into(ranks);
         ranks.sort_unstable();
-        require(
-            ranks[ranks.len() - 1] < size,
-            &format!("trainer.stages[{stage}].ranks"),
-            format!("the job has ranks 0 to {}; start more, or list others", size - 1),
-        )?;
+        let problem = format!("the job has ranks 0 to {}; start more, or list others", size - 1);
+        require(ranks[ranks.len() - 1] < size, &format!("trainer.stages[{stage}].ranks"), problem)?;
     }
     if let Some(rank) = (0..size).find(|rank| all.iter().all(|ranks| !ranks.contains(rank))) {
         let problem =

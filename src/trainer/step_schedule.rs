@@ -163,7 +163,7 @@ fn warn_of_idleness(batches: usize, workers: usize, stages: usize, is_resumed: b
 mod tests {
     use super::*;
 
-    /// Each change as its batch, the step's size and the update's, with a pause every so many steps.
+    /// Each change as [batch, step size, update size], with a pause every `pause_every` steps.
     fn changes(ranks: usize, pause_every: u64, mut updates: u64) -> Vec<[u64; 3]> {
         let growth = Some(Growth { full_size: FULL_SIZE, takes_turns: true });
         let (steps, mut progress) = (StepSchedule { first: ranks, growth }, Progress::default());

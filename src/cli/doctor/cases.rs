@@ -106,10 +106,9 @@ fn dense_ops() -> Vec<Case> {
         layer("y", "concat", ["b", "c", "d", "e"]),
     ];
     let mut losses = case("softmax and the losses", None, losses);
-    losses.model.metrics.extend(
-        [MetricOp::LogLoss, MetricOp::Accuracy]
-            .map(|op| MetricDesc::new(format!("{op:?}"), op, ["b", "class"])),
-    );
+    for op in [MetricOp::LogLoss, MetricOp::Accuracy] {
+        losses.model.metrics.push(MetricDesc::new(format!("{op:?}"), op, ["b", "class"]));
+    }
     let images = [[3, 1, 0, 2, 2], [3, 2, 1, 2, 1], [2, 1, 1, 2, 3]].map(
         |[kernel, stride, padding, size, step]| {
             let conv = layer("a", "conv2d", ["image"])
@@ -144,11 +143,9 @@ fn recommender_parts() -> Vec<Case> {
     ];
     let table = TableDesc::new("table", 3).init_range(0.5);
     let mut ops = case("recommender ops and metrics", Some(table.clone()), layers);
-    let scored =
-        [MetricOp::Calibration, MetricOp::NormalizedEntropy, MetricOp::Mae, MetricOp::Rmse];
-    ops.model
-        .metrics
-        .extend(scored.map(|op| MetricDesc::new(format!("{op:?}"), op, ["pred", "click"])));
+    for op in [MetricOp::Calibration, MetricOp::NormalizedEntropy, MetricOp::Mae, MetricOp::Rmse] {
+        ops.model.metrics.push(MetricDesc::new(format!("{op:?}"), op, ["pred", "click"]));
+    }
     ops.model.metrics.push(MetricDesc::new("gauc", MetricOp::Gauc, ["pred", "click", "city"]));
 
     let hidden = layer("y", "linear", ["a"]).with("units", 4).with("activation", "tanh");

@@ -62,14 +62,12 @@ fn inline(slot: &SlotDesc) -> String {
     let kind = toml::Value::try_from(slot.kind).ok().map(|kind| kind.to_string());
     let number = |x: f32| format!("{x:?}");
     let texts = |texts: &[String]| (!texts.is_empty()).then(|| list(texts));
+    let width = if let Some(Width::Fixed(count)) = slot.width { Some(count) } else { None };
     let keys = [
         ("name", Some(quoted(&slot.name))),
         ("type", kind),
         ("column", slot.column.as_deref().map(quoted)),
-        (
-            "width",
-            if let Some(Width::Fixed(count)) = slot.width { Some(count.to_string()) } else { None },
-        ),
+        ("width", width.map(|count| count.to_string())),
         ("separator", slot.separator.map(|separator| quoted(&separator.to_string()))),
         ("weighted", slot.weighted.map(|weighted| weighted.to_string())),
         ("log_buckets", slot.log_buckets.map(|count| count.to_string())),

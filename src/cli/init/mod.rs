@@ -60,16 +60,7 @@ pub fn run(args: InitArgs) -> Result<()> {
     console::init_logging();
     let InitArgs { files, label, positive, types, model: preset, decimal_comma, set } = args;
     let preset = preset.or_else(|| (label.len() > 1).then(|| "mmoe".to_owned()));
-    let is_allowed = |key: &str| {
-        key.starts_with("storage.")
-            || key.starts_with("dataset.pipe_command=")
-            || (preset.is_some() && key.starts_with("model.settings."))
-    };
-    if let Some(other) = set.iter().find(|key| !is_allowed(key)) {
-        return Err(Error::config(format!(
-            "--set {other}: init takes only dataset.pipe_command, keys of [storage] and, with --model, of [model.settings]"
-        )));
-    }
+    check_overrides(&set, preset.is_some())?;
     let TrainerDesc { dataset, storage, model: given, .. } =
         TrainerDesc::from_file_with("/dev/null", ["dataset={}".to_owned()].into_iter().chain(set))?;
     let settings = given.unwrap_or_default().settings;
@@ -120,6 +111,18 @@ holdout = {holdout}  # this share of the rows is scored, and never trained on; w
         .expanded()
         .map_err(|error| Error::config(error.to_string().lines().next().unwrap_or_default()))?;
     console::print(config.trim_end())
+}
+
+fn check_overrides(overrides: &[String], has_preset: bool) -> Result<()> {
+    let is_allowed = |key: &str| {
+        key.starts_with("storage.")
+            || key.starts_with("dataset.pipe_command=")
+            || (has_preset && key.starts_with("model.settings."))
+    };
+    let Some(other) = overrides.iter().find(|key| !is_allowed(key)) else { return Ok(()) };
+    Err(Error::config(format!(
+        "--set {other}: init takes only dataset.pipe_command, keys of [storage] and, with --model, of [model.settings]"
+    )))
 }
 
 /// An absolute path, since the config may be saved in any folder.

@@ -125,19 +125,14 @@ pub(super) fn sections(inferred: &InferredDataset, schedule: &Schedule) -> Strin
     let hidden = layers.add("hidden", "linear", &[features], ", units = 64, activation = \"relu\"");
     parts.push(layers.add("deep", "linear", &[hidden], &format!(", units = {outputs}")));
     let sum = [layers.add("logit", "add", &parts, "")];
-    let (pred, loss_op, metric) = match task {
-        Task::Binary => {
-            (layers.add("pred", "sigmoid", &sum, ""), "sigmoid_cross_entropy", Some("auc"))
+    let (op, keys, loss_op, metric) = match task {
+        Task::Binary => ("sigmoid", String::new(), "sigmoid_cross_entropy", Some("auc")),
+        Task::Classes(_) => ("softmax", String::new(), "softmax_cross_entropy", Some("accuracy")),
+        Task::Regression { mean, spread } => {
+            ("scale", format!(", scale = {spread:?}, bias = {mean:?}"), "mse", None)
         }
-        Task::Classes(_) => {
-            (layers.add("pred", "softmax", &sum, ""), "softmax_cross_entropy", Some("accuracy"))
-        }
-        Task::Regression { mean, spread } => (
-            layers.add("pred", "scale", &sum, &format!(", scale = {spread:?}, bias = {mean:?}")),
-            "mse",
-            None,
-        ),
     };
+    let pred = layers.add("pred", op, &sum, &keys);
     let loss_input = if metric.is_some() { sum[0].clone() } else { pred.clone() };
     let loss = layers.add("loss", loss_op, &[loss_input, label.clone()], "");
     let inputs = list([&pred, &label]);

@@ -12,8 +12,8 @@ use oxteam_dump::{Destination, Dump};
 
 use self::page::render_check;
 use self::scan::DataScan;
+use super::Mode;
 use super::builder::TrainerParts;
-use super::lifecycle::Mode;
 use super::memory::MemoryEstimate;
 use super::outputs::Outputs;
 use crate::config::TrainerDesc;

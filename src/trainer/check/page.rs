@@ -6,7 +6,7 @@ use oxteam_base::{Dtype, Slot};
 use oxteam_dataset::Shuffle;
 use oxteam_engine::{LayerDesc, ParamKind, Plan, ValueId};
 
-use super::scan::{DataScan, HyperLogLog, SlotTotals};
+use super::scan::{DataScan, HyperLogLog, SlotTotals, Totals};
 use crate::trainer::memory::{MemoryEstimate, memory_limit, show_bytes};
 
 /// An allowance for a dump's channel and for the binary itself.
@@ -86,13 +86,13 @@ impl Page<'_> {
 
     fn layers(&self) -> Table {
         let MemoryEstimate { desc, program, .. } = self.model;
-        let layers = desc.model.iter().flat_map(|model| &model.layers);
+
         let row = |layer: &LayerDesc| {
             let id = program.find(&layer.name)?;
             let output = program.value_type(id).to_string();
             Some(vec![layer.name.clone(), layer.op.clone(), output, self.device_of(id).to_owned()])
         };
-        layers.filter_map(row).collect()
+        desc.layers().iter().filter_map(row).collect()
     }
 
     fn parameters(&self) -> Table {
@@ -126,8 +126,7 @@ impl Page<'_> {
         let row = |stage: usize| {
             let (threads, device) =
                 (stages.threads(stage, *readers), &partition.stages[stage].device);
-            let layers =
-                desc.model.iter().flat_map(|model| &model.layers).map(|layer| layer.name.as_str());
+            let layers = desc.layers().iter().map(|layer| layer.name.as_str());
             let is_own =
                 |name: &&str| program.find(name).is_some_and(|id| partition.home(id) == stage);
             let layers = match layers.filter(is_own).collect::<Vec<_>>()[..] {
@@ -177,30 +176,26 @@ impl Page<'_> {
 
     /// The mean number of values in a row of a slot.
     fn items(&self, name: &str) -> f64 {
-        let (slot, totals) =
-            (self.slots.iter().position(|slot| slot.name == name), &self.main.totals);
-        slot.map_or(1.0, |slot| totals.slots[slot].values as f64 / totals.rows as f64)
+        let Totals { slots, rows, .. } = &self.main.totals;
+        let slot = self.slots.iter().position(|slot| slot.name == name);
+        slot.map_or(1.0, |slot| slots[slot].values as f64 / *rows as f64)
     }
 
     fn memory(&self, eval: Option<&DataScan>) -> Table {
         let (model, dataset) = (self.model, &self.model.desc.dataset);
         let parameters = |on_host: bool| -> f64 {
-            let placed = model.parameters().filter(|(id, _)| model.is_on_host(*id) == on_host);
-            placed.map(|(id, _)| model.bytes_of(id, self.ids_of(id))).sum()
+            let own = model.parameters().filter(|(id, _)| model.is_on_host(*id) == on_host);
+            own.map(|(id, _)| model.bytes_of(id, self.ids_of(id))).sum()
         };
         let workers = |on_host: bool| model.worker_bytes(on_host, Some(&|slot| self.items(slot)));
         let buffered_share =
             (2.0 * dataset.shuffle_buffer as f64 / self.main.totals.rows as f64).min(1.0);
+        let parsed = in_memory_bytes(self.main);
         let rows = match dataset.shuffle {
-            _ if dataset.in_memory => {
-                [self.main].into_iter().chain(eval).map(in_memory_bytes).sum()
-            }
+            _ if dataset.in_memory => parsed + eval.map_or(0.0, in_memory_bytes),
             Shuffle::None => 0.0,
-            // Text takes about as much as parsed rows do, which stand in where its size is unknown.
-            _ => {
-                buffered_share
-                    * in_memory_bytes(self.main).max(self.main.stored_bytes.unwrap_or(0) as f64)
-            }
+            // The buffer holds text, which takes about as much as parsed rows unless the files are larger.
+            _ => buffered_share * parsed.max(self.main.stored_bytes.unwrap_or(0) as f64),
         };
         let read_ahead = oxteam_dataset::read_ahead_bytes(dataset, model.readers);
         let on_gpu = workers(false) + parameters(false);

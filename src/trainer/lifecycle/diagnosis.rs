@@ -5,7 +5,7 @@ use oxteam_engine::{Findings, Health, MetricOp, OptimizerDesc, OptimizerType};
 
 use crate::report::Report;
 use crate::store::Progress;
-use crate::trainer::context::RunContext;
+use crate::trainer::RunContext;
 
 /// A loss is no better than the base rate's unless it is below this share of it.
 const MARGIN: f64 = 0.999;
@@ -42,25 +42,10 @@ pub(super) fn diagnose_model(
     } else {
         (&trained, "at the end of training")
     };
-    let quoted = |names: &[String]| format!("`{}`", names.join("`, `"));
-    let mut signs = Vec::new();
-    if !found.dead.is_empty() {
-        signs.push(format!("every unit of {} is dead (always 0)", quoted(&found.dead)));
-    }
-    if !found.constant.is_empty() {
-        signs.push(format!("{} is the same for every row", quoted(&found.constant)));
-    }
     let failed = found.losses.filter(is_no_better);
-    if let Some([loss, base]) = failed {
-        signs.push(format!(
-            "the loss is {loss:.4}, no better than the {base:.4} of always predicting the base rate"
-        ));
-    }
-    // The training loss is then low for a model that only repeats the last label.
+    // Sorted rows give a low training loss to a model that only repeats the last label.
     let repeats_label = found.is_sorted && !is_held_out;
-    if repeats_label {
-        signs.push("nearly every batch has only one label".to_owned());
-    }
+    let signs = describe_signs(found, repeats_label);
     if signs.is_empty() {
         return Ok(None);
     }
@@ -84,6 +69,25 @@ pub(super) fn diagnose_model(
     };
     let cause = likely_cause(&trained, found, failed.is_some() && ranks_rows, workers, context);
     Ok(Some(format!("{conclusion}: {rows}, {}. Likely cause: {cause}", signs.join("; "))))
+}
+
+fn describe_signs(found: &Findings, repeats_label: bool) -> Vec<String> {
+    let mut signs = Vec::new();
+    if !found.dead.is_empty() {
+        signs.push(format!("every unit of `{}` is dead (always 0)", found.dead.join("`, `")));
+    }
+    if !found.constant.is_empty() {
+        signs.push(format!("`{}` is the same for every row", found.constant.join("`, `")));
+    }
+    if let Some([loss, base]) = found.losses.filter(is_no_better) {
+        signs.push(format!(
+            "the loss is {loss:.4}, no better than the {base:.4} of always predicting the base rate"
+        ));
+    }
+    if repeats_label {
+        signs.push("nearly every batch has only one label".to_owned());
+    }
+    signs
 }
 
 fn is_no_better([loss, base]: &[f64; 2]) -> bool {

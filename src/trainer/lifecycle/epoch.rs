@@ -15,9 +15,8 @@ use crate::config::TrainerDesc;
 use crate::report::enforce_strict;
 use crate::store::{DeltaBase, Progress};
 use crate::trainer::checkpoint_writer::CheckpointWriter;
-use crate::trainer::context::RunContext;
 use crate::trainer::step_schedule::StepSchedule;
-use crate::trainer::{Weights, inputs};
+use crate::trainer::{RunContext, Weights, inputs};
 
 /// Runs the rest of the current epoch, and takes the checkpoint that is due after it.
 pub(super) fn run_epoch(run: &mut Run<'_>, is_last: bool) -> Result<()> {
@@ -265,7 +264,7 @@ impl EpochLoop<'_> {
         enforce_strict(self.context.desc.trainer.strict, &report.warnings)
     }
 
-    /// Adds the epoch's totals to the progress and the history, and saves a checkpoint if one is due.
+    /// Adds the epoch's totals to the progress and the history, and saves any checkpoint due.
     fn finish(mut self, mut totals: EpochTotals) -> Result<()> {
         let RunState { progress, monitor, report, .. } = self.state;
         progress.tally.add(&totals.tally);

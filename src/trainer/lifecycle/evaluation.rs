@@ -10,8 +10,7 @@ use oxteam_workers::{Epoch, EpochRun, HogwildOptions, StepSize, WorkerRegistry, 
 use super::Mode;
 use crate::report::{Metrics, enforce_strict};
 use crate::store::InputProfiles;
-use crate::trainer::context::RunContext;
-use crate::trainer::{MultiTrainer, Weights, inputs};
+use crate::trainer::{MultiTrainer, RunContext, Weights, inputs};
 
 /// The outcome of one pass over the held-out rows.
 pub(super) struct Evaluation {
@@ -42,10 +41,8 @@ pub(in crate::trainer) fn evaluate_between_runs(trainer: &mut MultiTrainer) -> R
     let context = RunContext::new(trainer);
     let metrics = catch_panic(|| {
         if let Weights::Partial(missing) = &trainer.weights {
-            tracing::warn!(
-                "{} were not loaded, and are scored with their first values",
-                missing.join(", ")
-            );
+            let missing = missing.join(", ");
+            tracing::warn!("{missing} were not loaded, and are scored with their first values");
         }
         if context.dist.reads() {
             let prepared = trainer.datasets.prepare_eval(1, &context.cancel);

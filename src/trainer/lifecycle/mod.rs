@@ -34,8 +34,7 @@ use oxteam_base::Result;
 
 use self::run::Run;
 use self::setup::prepare_run;
-use super::MultiTrainer;
-use super::context::RunContext;
+use super::{MultiTrainer, RunContext};
 use crate::report::Report;
 
 /// What a run does with the model.
@@ -92,7 +91,8 @@ impl<'a> Initialized<'a> {
 }
 
 impl<'a> TrainerEnv<'a> {
-    /// Takes the output folder, clears or cuts back the dump, and starts the writer threads and their converters.
+    /// Locks the output folder, clears or cuts back the dump, and starts the dump's writer threads
+    /// and their converters.
     pub fn init_other_env(mut self) -> Result<Ready<'a>> {
         self.0.step(Run::open_outputs)?;
         Ok(Ready(self.0))

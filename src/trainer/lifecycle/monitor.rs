@@ -11,7 +11,7 @@ use super::evaluation::Evaluation;
 use crate::config::TrainerDesc;
 use crate::report::{Calibration, History, Metrics, Record, RecordKind, Report, Summary};
 use crate::store::Progress;
-use crate::trainer::context::RunContext;
+use crate::trainer::RunContext;
 use crate::trainer::early_stopping::EarlyStopping;
 
 /// While a run goes on, its page is written no more often than this.
@@ -120,10 +120,7 @@ impl TrainingMonitor {
         }
         let (Progress { epoch, batches, .. }, seconds) = (&*progress, evaluation.seconds);
         let record = Record::new(RecordKind::Eval, *epoch, *batches, &evaluation.metrics, seconds);
-        let is_best = self
-            .stopping
-            .as_ref()
-            .map(|stopping| stopping.update_best(&record, &mut progress.best));
+        let is_best = self.stopping.as_ref().map(|it| it.update_best(&record, &mut progress.best));
         if is_best == Some(true) {
             progress.health[1] = std::mem::take(&mut evaluation.health);
             if let Some(path) = context.desc.trainer.model_path() {

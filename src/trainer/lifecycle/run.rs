@@ -19,11 +19,9 @@ use super::setup::Setup;
 use crate::config::write_resolved;
 use crate::report::{EpochEvent, History, Metrics, Report, enforce_strict};
 use crate::store::{CheckpointDir, Progress};
-use crate::trainer::MultiTrainer;
 use crate::trainer::checkpoint_writer::CheckpointWriter;
-use crate::trainer::context::RunContext;
 use crate::trainer::rejects::open_rejects;
-use crate::trainer::resume::ResumePoint;
+use crate::trainer::{MultiTrainer, ResumePoint, RunContext};
 
 /// The run behind the public steps. Dropping it ends the run.
 pub(super) struct Run<'a> {
@@ -192,7 +190,7 @@ impl<'a> Run<'a> {
             let (so_far, program) = (&self.state.progress.so_far, &self.context.program);
             let mut stats = Stats::from_words(program, &so_far.stats);
             self.state.report.train = Metrics::new(so_far.rows_used, &mut stats, program);
-            // An evaluation that fails on one rank ends the others' calls, so the model is saved first.
+            // An evaluation that fails on one rank fails on all, so the model is saved first.
             if is_last
                 && self.context.dist.comm.has_peers()
                 && self.state.monitor.stopping.is_none()

@@ -10,12 +10,9 @@ use super::Mode;
 use crate::report::no_profile_error;
 use crate::store::{CheckpointDir, InputProfiles, Progress};
 use crate::trainer::checkpoint_writer::CheckpointWriter;
-use crate::trainer::context::RunContext;
-use crate::trainer::datasets::Datasets;
 use crate::trainer::outputs::Outputs;
-use crate::trainer::resume::ResumePoint;
 use crate::trainer::step_schedule::StepSchedule;
-use crate::trainer::{MultiTrainer, Weights};
+use crate::trainer::{Datasets, MultiTrainer, ResumePoint, RunContext, Weights};
 
 /// What a run has settled before it starts.
 pub(super) struct Setup {
@@ -55,10 +52,8 @@ pub(super) fn prepare_run(
         if training { StepSchedule::choose(trainer, &readers)? } else { StepSchedule::SINGLE };
     prepare_gpus(context, training, &readers)?;
     if training && let Weights::Partial(missing) = &trainer.weights {
-        tracing::warn!(
-            "trainer.init_from has no values for {}, which start afresh",
-            missing.join(", ")
-        );
+        let missing = missing.join(", ");
+        tracing::warn!("trainer.init_from has no values for {missing}, which start afresh");
     }
     let plans = outputs.values.plans(&stages.partition)?;
     let epochs = if training { desc.trainer.epochs } else { 1 };
@@ -79,20 +74,9 @@ pub(super) fn prepare_run(
         holdout: trainer.datasets.holdout,
         ..Progress::default()
     };
-    let mut checkpoints = None;
-    if training
-        && outputs.allows_checkpoints
-        && let Some(dir) = CheckpointDir::of(&desc.trainer)
-    {
-        let writer = checkpoints.insert(CheckpointWriter::new(dir, trainer));
-        if desc.checkpoint.is_some() || trainer.resume_point.is_some() {
-            writer.fingerprint(&mut progress, context)?;
-        }
-        if let Some(point) = &trainer.resume_point {
-            progress = resume(point, progress, &mut trainer.datasets, context)?;
-            writer.statistics.resume(&mut progress, program);
-        }
-    }
+    let can_checkpoint = training && outputs.allows_checkpoints;
+    let checkpoints =
+        if can_checkpoint { prepare_checkpoints(trainer, &mut progress, context)? } else { None };
     progress.inputs = starting_inputs(trainer, training)?;
     steps.start(&mut progress);
     Ok((Setup { mode, plans, epochs, readers, steps, outputs }, progress, checkpoints))
@@ -126,6 +110,24 @@ fn prepare_periodic_evaluation(datasets: &mut Datasets, context: &RunContext) ->
         datasets.prepare_eval(2, &context.cancel)?;
     }
     Ok(())
+}
+
+/// Makes the run's writer. A resumed run also gets the `progress` of its checkpoint.
+fn prepare_checkpoints(
+    trainer: &mut MultiTrainer,
+    progress: &mut Progress,
+    context: &RunContext,
+) -> Result<Option<CheckpointWriter>> {
+    let Some(output) = &context.desc.trainer.output else { return Ok(None) };
+    let mut writer = CheckpointWriter::new(CheckpointDir::of(output), trainer);
+    if context.desc.checkpoint.is_some() || trainer.resume_point.is_some() {
+        writer.fingerprint(progress, context)?;
+    }
+    if let Some(point) = &trainer.resume_point {
+        *progress = resume(point, std::mem::take(progress), &mut trainer.datasets, context)?;
+        writer.statistics.resume(progress, &context.program);
+    }
+    Ok(Some(writer))
 }
 
 /// Checks that the run can go on from `point`, and returns the progress there. `fresh` is the
