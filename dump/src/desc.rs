@@ -94,11 +94,8 @@ impl DumpDesc {
     /// Validates the section. The keys in its errors lack the `dump.` prefix.
     pub(crate) fn check(&self) -> Result<()> {
         let something = !(self.fields.is_empty() && self.params.is_empty());
-        require(
-            something,
-            "fields",
-            "nothing would be dumped; list `fields` or `params`, or remove the section",
-        )?;
+        let problem = "nothing would be dumped; list `fields` or `params`, or remove the section";
+        require(something, "fields", problem)?;
         require(self.interval > 0, "interval", "must be 1 or more")?;
         require(self.decimals <= 60, "decimals", "must be from 0 to 60")?;
         require(

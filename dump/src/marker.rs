@@ -50,7 +50,7 @@ impl PartState {
 }
 
 /// The JSON content of a `_SUCCESS` or `_APPENDING` marker.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub(crate) struct Marker {
     pub run_id: String,
     pub rank: usize,

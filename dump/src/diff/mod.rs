@@ -17,7 +17,7 @@ use self::pairing::{Unmatched, pair_up};
 use self::parallel::map_in_blocks;
 pub use self::regression::assert_dump_matches;
 use self::sorted::{Record, SortedLines, parse};
-use crate::read::{DumpLine, FinishedDump, Place, locate};
+use crate::read::{DumpLine, DumpReader, Place, locate};
 
 /// The bytes of memory for sorting one dump, and also for pairing up the lines of one key.
 const MEMORY: usize = 64 << 20;
@@ -64,7 +64,8 @@ pub fn diff_dumps(
             "the tolerance must be a finite number, 0 or more, not {tolerance}"
         )));
     }
-    Comparison { paths: [a.as_ref(), b.as_ref()], tolerance, memory: MEMORY }.run()
+    let comparison = Comparison { paths: [a.as_ref(), b.as_ref()], tolerance, memory: MEMORY };
+    Pool::default().install(|| comparison.run())
 }
 
 /// The next line of each dump, if it has one.
@@ -77,41 +78,36 @@ struct Comparison<'a> {
 }
 
 impl Comparison<'_> {
+    /// This must run inside `Pool::install`.
     fn run(&self) -> Result<Option<DumpDifference>> {
-        Pool::default().install(|| self.compare())
-    }
-
-    fn compare(&self) -> Result<Option<DumpDifference>> {
-        let open = || -> Result<_> {
-            Ok([FinishedDump::open(self.paths[0])?, FinishedDump::open(self.paths[1])?])
-        };
-        let mut dumps = open()?;
+        let open = |side: usize| DumpReader::open_finished(self.paths[side]);
+        let mut dumps = [open(0)?, open(1)?];
         // A pipe cannot be read a second time.
-        let are_files = dumps.iter().flat_map(|it| &it.reader.files).all(|file| file.is_file());
+        let are_files = dumps.iter().flat_map(|it| &it.files).all(|file| file.is_file());
         if !(are_files && self.match_in_order(&mut dumps)?) {
-            dumps = open()?;
+            dumps = [open(0)?, open(1)?];
             if let Some(difference) = self.compare_sorted(&mut dumps)? {
                 return Ok(Some(difference));
             }
         }
-        dumps.iter().try_for_each(FinishedDump::check_lines).map(|()| None)
+        dumps.iter().try_for_each(DumpReader::check_lines).map(|()| None)
     }
 
     /// Whether the dumps match line by line, which needs no sorting.
-    fn match_in_order(&self, [a, b]: &mut [FinishedDump; 2]) -> Result<bool> {
-        let files = [a.reader.files.clone(), b.reader.files.clone()];
-        let next_pair = || match [a.reader.next_text()?, b.reader.next_text()?] {
+    fn match_in_order(&self, [a, b]: &mut [DumpReader; 2]) -> Result<bool> {
+        let files = [a.files.clone(), b.files.clone()];
+        let next_pair = || match [a.next_text()?, b.next_text()?] {
             [None, None] => Ok(None),
             pair => Ok(Some(pair)),
         };
         let size = |pair: &Pair| pair.iter().flatten().map(|(_, text)| text.len()).sum();
-        let matches = |pair: Pair| {
+        let matches = |pair: &Pair| {
             let [Some(left), Some(right)] = pair else { return Ok(false) };
-            let line = parse(&files[0], &left)?;
+            let line = parse(&files[0], left)?;
             if left.1 == right.1 {
                 return Ok(true);
             }
-            let other = parse(&files[1], &right)?;
+            let other = parse(&files[1], right)?;
             let same_key = (line.ins_id(), line.batch()) == (other.ins_id(), other.batch());
             Ok(same_key && is_same(&line, &other, self.tolerance))
         };
@@ -119,8 +115,8 @@ impl Comparison<'_> {
         outcomes.find(|outcome| !matches!(outcome, Ok(true))).unwrap_or(Ok(true))
     }
 
-    fn compare_sorted(&self, dumps: &mut [FinishedDump; 2]) -> Result<Option<DumpDifference>> {
-        let mut sort = |side: usize| SortedLines::new(&mut dumps[side].reader, self.memory);
+    fn compare_sorted(&self, dumps: &mut [DumpReader; 2]) -> Result<Option<DumpDifference>> {
+        let mut sort = |side: usize| SortedLines::new(&mut dumps[side], self.memory);
         let mut sides = [sort(0)?, sort(1)?];
         while let Some(key) = sides.iter().filter_map(SortedLines::next_key).min() {
             let key = key.to_vec();
@@ -137,7 +133,7 @@ impl Comparison<'_> {
         &self,
         key: &[u8],
         sides: &mut [SortedLines; 2],
-        dumps: &[FinishedDump; 2],
+        dumps: &[DumpReader; 2],
     ) -> Result<Option<DumpDifference>> {
         // About the bytes that a line takes once it is parsed.
         let weight = |record: &Record| 400 + 8 * record.text().len();
@@ -163,7 +159,7 @@ impl Comparison<'_> {
                 bytes = held.iter().flatten().map(weight).sum();
             }
         }
-        let at = |side: usize, place| locate(&dumps[side].reader.files, place);
+        let at = |side: usize, place| locate(&dumps[side].files, place);
         if counts[0] != counts[1] {
             let [a, b] = [0, 1].map(|side| match counts[side] {
                 0 => format!("no line in {}", self.paths[side].display()),
@@ -231,7 +227,8 @@ mod tests {
             ] {
                 for memory in [200_000, MEMORY] {
                     let paths = [baseline.as_path(), &other];
-                    let found = Comparison { paths, tolerance: 1e-3, memory }.run().unwrap();
+                    let comparison = Comparison { paths, tolerance: 1e-3, memory };
+                    let found = Pool::default().install(|| comparison.run()).unwrap();
                     assert_eq!(found.as_ref().map(DumpDifference::field), field, "{found:?}");
                 }
             }

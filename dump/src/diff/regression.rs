@@ -7,7 +7,7 @@ use oxteam_base::{Error, IoContext, Result};
 
 use super::diff_dumps;
 use crate::marker::{APPENDING, INCOMPLETE, SUCCESS};
-use crate::read::{FinishedDump, starting_with};
+use crate::read::{DumpReader, starting_with};
 
 const BLESS: &str = "OXTEAM_BLESS";
 
@@ -39,10 +39,10 @@ pub fn assert_dump_matches(dump: impl AsRef<Path>, baseline: impl AsRef<Path>, t
 }
 
 fn bless(dump: &Path, baseline: &Path) -> Result<()> {
-    let mut finished = FinishedDump::open(dump)?;
-    finished.reader.try_for_each(|line| line.map(drop))?;
+    let mut finished = DumpReader::open_finished(dump)?;
+    finished.try_for_each(|line| line.map(drop))?;
     finished.check_lines()?;
-    let files = finished.reader.files;
+    let files = finished.files;
     fs::create_dir_all(baseline).cannot("create the baseline folder", baseline)?;
     let folder = baseline.canonicalize().cannot("read", baseline)?;
     if files.iter().any(|file| file.canonicalize().is_ok_and(|file| file.starts_with(&folder))) {

@@ -25,7 +25,8 @@ impl Record {
         let push_text = |out: &mut Vec<u8>, text: &str| {
             out.extend(text.bytes().map(|byte| byte + 1).chain([0]));
         };
-        let mut out = Vec::with_capacity(text.len() + 8 * SORTED_VALUES + TRAILER);
+        let mut out =
+            Vec::with_capacity(text.len() + line.ins_id().len() + line.content().len() + 128);
         match (line.batch(), line.fields()) {
             (Some(batch), [field]) => {
                 out.push(1);
@@ -80,7 +81,7 @@ impl SortedLines {
     pub fn new(reader: &mut DumpReader, memory: usize) -> Result<Self> {
         let (mut sorter, files) = (Sorter::new(memory), reader.files.clone());
         let encode =
-            |line: (Place, Vec<u8>)| Ok(Record::new(&parse(&files, &line)?, &line.1, line.0));
+            |line: &(Place, Vec<u8>)| Ok(Record::new(&parse(&files, line)?, &line.1, line.0));
         for record in map_in_blocks(|| reader.next_text(), |(_, text)| text.len(), encode) {
             in_temp(sorter.push(&record?.0))?;
         }

@@ -34,11 +34,8 @@ impl LineFormat {
     ) -> Result<Self> {
         desc.check()?;
         let can_sample = has_ins_id || desc.sample != Some(DumpSample::InsId);
-        require(
-            can_sample,
-            "sample",
-            "the rows have no ins_id; set dataset.ins_id, or sample with \"random\"",
-        )?;
+        let problem = "the rows have no ins_id; set dataset.ins_id, or sample with \"random\"";
+        require(can_sample, "sample", problem)?;
         Ok(Self {
             format: desc.format,
             decimals: desc.decimals,

@@ -5,45 +5,35 @@ use std::path::Path;
 use oxteam_base::{Error, IoContext, Result};
 
 use super::{DumpReader, name_starts_with, starting_with};
-use crate::marker::{APPENDING, INCOMPLETE, Marker, SUCCESS};
+use crate::marker::{APPENDING, INCOMPLETE, SUCCESS};
 
-/// A dump whose run has finished on every rank.
-pub(crate) struct FinishedDump {
-    pub reader: DumpReader,
-    markers: Vec<Marker>,
-}
-
-impl FinishedDump {
+impl DumpReader {
     /// Opens a folder, which must have the markers of all ranks, or a single file. Either fails if
     /// a marker says that the run has not finished.
-    pub fn open(path: &Path) -> Result<Self> {
-        let (reader, mut markers) = (DumpReader::open(path)?, Vec::new());
+    pub(crate) fn open_finished(path: &Path) -> Result<Self> {
+        let reader = Self::open(path)?;
         if path.is_dir() {
             check_finished(path)?;
-            for file in starting_with(path, SUCCESS)? {
-                let bytes = std::fs::read(&file).cannot("read", &file)?;
-                markers.push(Marker::parse(&bytes).cannot("read", &file)?);
-            }
         } else if name_starts_with(path, "part-") {
             check_finished(&path.with_file_name("."))?;
         }
+        let markers: Vec<_> = reader.markers.iter().cloned().collect::<Result<_>>()?;
         let ranks = markers.iter().map(|marker| marker.ranks).max().unwrap_or(0);
         match (0..ranks).find(|rank| markers.iter().all(|marker| marker.rank != *rank)) {
             Some(rank) => Err(Error::data(format!(
                 "{} is a dump of {ranks} ranks, and lacks {SUCCESS}{rank:03}; that rank has failed, or its files have yet to be copied here",
                 path.display()
             ))),
-            None => Ok(Self { reader, markers }),
+            None => Ok(reader),
         }
     }
 
     /// After all lines have been read, fails if a file has both fewer lines and fewer bytes than
     /// its marker says. Compressing a file reduces only its bytes, and a converter may drop lines.
-    pub fn check_lines(&self) -> Result<()> {
-        let DumpReader { files, line_counts, .. } = &self.reader;
-        let markers = self.markers.iter().filter(|marker| !marker.converted_later);
+    pub(crate) fn check_lines(&self) -> Result<()> {
+        let markers = self.markers.iter().flatten().filter(|marker| !marker.converted_later);
         for state in markers.flat_map(|marker| &marker.files) {
-            let mut counted = files.iter().zip(line_counts);
+            let mut counted = self.files.iter().zip(&self.line_counts);
             if let Some((file, lines)) = counted.find(|(file, _)| file.ends_with(&state.name))
                 && *lines < state.lines
                 && file.metadata().cannot("read", file)?.len() < state.bytes

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use oxteam_base::stream::{Input, StorageDesc};
 use oxteam_base::{Cancel, Error, IoContext, Result};
 
-pub(crate) use self::finished::FinishedDump;
 pub(crate) use self::line::Number;
 pub use self::line::{DumpField, DumpLine};
 use crate::marker::{Marker, SUCCESS};
@@ -34,6 +33,8 @@ pub(crate) type Place = (usize, u64);
 /// ```
 pub struct DumpReader {
     pub(crate) files: Vec<PathBuf>,
+    /// The folder's `_SUCCESS` markers. A damaged one is an error only for a comparison.
+    markers: Vec<Result<Marker>>,
     /// Where the last line came from.
     place: Place,
     /// The number of lines in each file that has been read to its end.
@@ -56,10 +57,8 @@ impl DumpReader {
                 path.display()
             )));
         }
-        if is_dir {
-            check_markers(path, &files)?;
-        }
-        Ok(Self { files, place: (0, 0), line_counts: Vec::new(), input: None })
+        let markers = if is_dir { read_markers(path, &files)? } else { Vec::new() };
+        Ok(Self { files, markers, place: (0, 0), line_counts: Vec::new(), input: None })
     }
 
     /// The next line that is not empty, without its line ending.
@@ -115,22 +114,19 @@ pub(crate) fn locate(files: &[PathBuf], (file, line): Place) -> String {
     format!("{}:{line}", files[file].display())
 }
 
-/// Fails if a file that a marker lists is gone. One that was compressed later has a suffix.
-fn check_markers(folder: &Path, files: &[PathBuf]) -> Result<()> {
-    for marker in starting_with(folder, SUCCESS)? {
-        let bytes = std::fs::read(&marker).cannot("read", &marker)?;
-        let mut listed = Marker::parse(&bytes).into_iter().flat_map(|marker| marker.files);
-        if let Some(lost) =
-            listed.find(|it| !files.iter().any(|file| name_starts_with(file, &it.name)))
-        {
-            return Err(Error::data(format!(
-                "{} lists {}, which is missing",
-                marker.display(),
-                lost.name
-            )));
+/// Reads the `_SUCCESS` markers, and fails if a file that one of them lists is gone.
+fn read_markers(folder: &Path, files: &[PathBuf]) -> Result<Vec<Result<Marker>>> {
+    let read = |path: &PathBuf| {
+        let marker = Marker::parse(&std::fs::read(path).cannot("read", path)?).cannot("read", path);
+        // A file that was compressed later has a suffix.
+        let is_there = |name: &str| files.iter().any(|file| name_starts_with(file, name));
+        if let Some(lost) = marker.iter().flat_map(|it| &it.files).find(|it| !is_there(&it.name)) {
+            let problem = format!("{} lists {}, which is missing", path.display(), lost.name);
+            return Err(Error::data(problem));
         }
-    }
-    Ok(())
+        Ok(marker)
+    };
+    starting_with(folder, SUCCESS)?.iter().map(read).collect()
 }
 
 /// The files in `folder` whose names begin with `start`, sorted by name.

@@ -51,12 +51,6 @@ impl Ranks {
     /// A trainer that has the folder to itself.
     pub const ALONE: Self = Self { rank: 0, size: 1, job: None };
 
-    // SHIM
-    #[doc(hidden)]
-    pub fn take_over(self, desc: &DumpDesc, all: &[PartState]) -> Result<Vec<PartState>> {
-        self.parts_to_resume(desc, all)
-    }
-
     /// This rank's share of `all` files of a checkpoint, which may have had another number of
     /// ranks. Rank 0 also gets the files that no rank continues.
     pub fn parts_to_resume(self, desc: &DumpDesc, all: &[PartState]) -> Result<Vec<PartState>> {
