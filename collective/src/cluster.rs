@@ -88,7 +88,7 @@ impl Cluster {
     }
 
     /// Makes a group under the next ring id. Every rank of the cluster calls it with the same
-    /// `ranks`, and those that are not among them get `None`. Members are numbered in ascending order.
+    /// `ranks`, and those not among them get `None`. Members are numbered in ascending order.
     pub fn new_group(&self, ranks: &[usize]) -> Result<Option<Group>> {
         let (world, mut members) = (self.group(0)?, ranks.to_vec());
         members.sort_unstable();
@@ -120,7 +120,7 @@ impl Cluster {
         })
     }
 
-    /// Ends a group on this rank. Ending ring 0 ends them all. Tasks that have started still finish.
+    /// Ends a group on this rank, or all groups if it is ring 0. Running tasks still finish.
     pub fn destroy_group(&self, group: &Group) -> Result<()> {
         group.check_alive()?;
         let mut registry = self.0.registry.lock();

@@ -172,7 +172,7 @@ impl Group {
         })
     }
 
-    /// An all-to-all over host memory: sends each member its `part`, and returns what each has sent.
+    /// An all-to-all over host memory. It sends each member its `part`, and returns what came.
     #[doc(hidden)]
     pub fn exchange(&self, what: &str, part: impl Fn(usize) -> Bytes) -> Result<Vec<Bytes>> {
         self.call(what.to_owned(), None)?.exchange(part)

@@ -48,7 +48,7 @@ impl GroupOptions {
     setters! { value timeout: Duration, some gpu: usize }
 }
 
-/// Some ranks of a [`Cluster`](crate::Cluster), numbered from 0 within it. Clones are the same group.
+/// Some ranks of a [`Cluster`](crate::Cluster), numbered from 0. Clones are the same group.
 ///
 /// Members must make the same collective calls in the same order, and a pair's sends and receives
 /// are matched in their order. If they disagree, each gets an error that names both sides, and the
@@ -196,7 +196,7 @@ impl Group {
         (tag, name): (u64, &str),
         options: &GroupOptions,
     ) -> Result<Self> {
-        // The high bit keeps it apart from the ids of a cluster's own groups, which count up from 1.
+        // Bit 62 keeps it apart from the ids of a cluster's own groups, which count up from 1.
         let id = mix64(mix64(self.shared.id) ^ tag) >> 2 | 1 << 62;
         let members = members.iter().map(|member| self.ranks()[*member]).collect();
         Self::connect(&self.shared.endpoint, id, 0, name, members, options)

@@ -98,9 +98,9 @@ impl Transfer {
         Ok(self.group.take(Some(self.peer), key, &|| self.describe())?.remove(0))
     }
 
-    /// The first message's header lists each array's type, number of dimensions and shape. Over host
-    /// memory, a message for each array follows. On NCCL the arrays follow the acknowledgement, and
-    /// the first send to a peer carries the id of a new communicator, in which the sender is rank 0.
+    /// The first message lists each array's type, number of dimensions and shape. Over host memory,
+    /// a message for each array follows. On NCCL the arrays follow the acknowledgement, and the
+    /// first send to a peer carries the id of a new communicator, in which the sender is rank 0.
     fn send(&self, arrays: &[Array]) -> Result<()> {
         let _turn = self.nccl().map(|nccl| nccl.turn(self.number));
         let is_first = self.nccl().is_some_and(|nccl| !nccl.is_connected());

@@ -54,7 +54,7 @@ impl Communicator {
         Ok(this)
     }
 
-    /// Copies `input` to the GPU, runs the operation there, and copies `length` bytes of result back.
+    /// Copies `input` to the GPU, runs the operation there, and copies `length` bytes back.
     pub fn run(
         &mut self,
         operation: Operation,

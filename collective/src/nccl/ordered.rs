@@ -1,4 +1,4 @@
-//! A process group's communicators, whose calls start in order even if they come from several threads.
+//! A process group's communicators, whose calls start in order even from several threads.
 
 use std::time::Instant;
 

@@ -106,7 +106,7 @@ fn has_standard_abi(library: &Library) -> bool {
 }
 
 fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T> {
-    // SAFETY: each caller asks for the type that mpi.h gives the symbol, and the library stays loaded.
+    // SAFETY: each caller asks for the symbol's type in mpi.h, and the library stays loaded.
     let found = unsafe { library.get::<T>(name.as_bytes()) };
     let problem = || format!("the MPI library lacks {name}; install Open MPI or MPICH");
     found.map(|symbol| *symbol).map_err(|_| collective_error(problem()))

@@ -47,7 +47,8 @@ impl Receive {
         let no_memory =
             || collective_error(format!("out of memory for a message of {length} bytes"));
         let mut words = pool.take(count).ok_or_else(no_memory)?;
-        // What MPI may leave unwritten is zeroed: any of an envelope, or the last word of chunks.
+        // An envelope may be shorter than its buffer, so all of that is zeroed. Chunks fill theirs,
+        // except for part of the last word.
         let (tag, filled) = if from.is_some() { (CHUNK_TAG, count - 1) } else { (ENVELOPE_TAG, 0) };
         words.spare_capacity_mut()[filled..count].fill(MaybeUninit::new(0));
         let (words, _, capacity) = words.into_raw_parts();
@@ -63,7 +64,7 @@ impl Receive {
 
     fn into_bytes(self, pool: &BufferPool) -> Bytes {
         assert!(self.requests.is_empty());
-        // SAFETY: the parts are a `Vec`'s, every receive has ended, and MPI or `start` wrote each word.
+        // SAFETY: the parts are a `Vec`'s, MPI has finished, and it or `start` wrote each word.
         let words =
             unsafe { Vec::from_raw_parts(self.words, self.length.div_ceil(8), self.capacity) };
         pool.lend(words, self.length)
@@ -131,7 +132,7 @@ impl Protocol {
     fn send(&mut self, bytes: Bytes, to: usize, tag: c_int) -> Result<()> {
         let (requests, bytes) = self.outgoing.push_mut((Vec::new(), bytes));
         for chunk in bytes.chunks(CHUNK_BYTES) {
-            // SAFETY: `outgoing` keeps the bytes, which never move or change, until the request has ended.
+            // SAFETY: the bytes never move or change, and `outgoing` keeps them until the send ends.
             requests.push(unsafe { self.api.start_send(chunk, to, tag) }?);
         }
         Ok(())
@@ -165,6 +166,7 @@ impl Protocol {
         }
         let mut outcome = Ok(());
         self.outgoing.retain_mut(|(requests, _)| {
+            // A send that has failed keeps its bytes, since MPI may still be reading them.
             !have_ended(api, requests).map_err(|error| outcome = Err(error)).unwrap_or(false)
         });
         outcome

@@ -148,12 +148,12 @@ impl LibrarySpec {
         Ok(Found { version, folder })
     }
 
-    /// Loads the first of these major releases that is found, or else any release that cudarc finds.
+    /// Loads the first of these major releases that is found, or else any that cudarc finds.
     /// Returns its folder, or `Some(None)` if the system's loader found it.
     fn locate(&self, majors: &[u32]) -> Option<Option<PathBuf>> {
         // SAFETY: this loads NVIDIA's library, whose initialisers have no preconditions.
         let is_present = || unsafe { (self.is_present)() };
-        // Once a release is loaded, cudarc takes it in preference to older ones on the library path.
+        // Once a release is loaded, cudarc prefers it to older ones on the library path.
         let folders = nvidia_folders();
         for major in majors {
             if load(Path::new(&format!("{}.so.{major}", self.stem))) && is_present() {

@@ -21,17 +21,17 @@ impl Memory {
     }
 
     pub(crate) fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        const MB: usize = 1_000_000;
         let bytes = bytes.max(1);
         // SAFETY: the memory is uninitialised, but only the device uses it.
-        let address =
-            context.enter(|| unsafe { result::malloc_sync(bytes) })?.or_else(|error| {
-                let sizes = context.call("ask for the free memory", result::mem_get_info);
-                let [free, total] =
-                    <[_; 2]>::from(sizes.unwrap_or_default()).map(|n| n / 1_000_000);
-                let wanted = bytes.div_ceil(1_000_000);
-                let action = format!("allocate {wanted} MB, with {free} of {total} MB free");
-                context.check(Err(error), &action)
-            })?;
+        let allocated = context.enter(|| unsafe { result::malloc_sync(bytes) })?;
+        let address = allocated.or_else(|error| {
+            let sizes = context.call("ask for the free memory", result::mem_get_info);
+            let (free, total) = sizes.unwrap_or_default();
+            let (wanted, free, total) = (bytes.div_ceil(MB), free / MB, total / MB);
+            let action = format!("allocate {wanted} MB, with {free} of {total} MB free");
+            context.check(Err(error), &action)
+        })?;
         Ok(Self { context: Arc::clone(context), address, bytes })
     }
 
@@ -39,7 +39,7 @@ impl Memory {
         self.address
     }
 
-    /// Makes room for `bytes`. If it has to grow, it first waits for `user`, and its content is lost.
+    /// Makes room for `bytes`. To grow, it first waits for `user`, and loses its content.
     pub(crate) fn reserve(&mut self, bytes: usize, user: &Stream) -> Result<()> {
         if bytes > self.bytes {
             if self.bytes > 0 {
@@ -86,7 +86,7 @@ impl Pinned {
         })
     }
 
-    /// Makes room for `bytes`. If it has to grow, its content is lost.
+    /// Makes room for `bytes`. If it has to grow, it loses its content.
     pub fn reserve(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.bytes {
             let context = Arc::clone(&self.copied.context);
@@ -135,7 +135,7 @@ impl Stream {
         self.track(from, queued)
     }
 
-    /// Queues copies into `to`. Each piece is an offset in `to`, a device address and a length in bytes.
+    /// Queues copies into `to`. A piece is an offset in `to`, a device address and a byte count.
     pub fn download(
         &self,
         to: &mut Pinned,

@@ -192,7 +192,7 @@ impl Context {
         self.check(self.enter(call)?, action)
     }
 
-    /// Makes a call in a `drop`, which cannot return errors. A broken context has already failed the run.
+    /// Makes a call in a `drop`. Its error is ignored, since a broken context has failed the run.
     fn destroy(&self, call: impl FnOnce() -> Result<(), DriverError>) {
         let _ = self.enter(call);
     }

@@ -57,7 +57,7 @@ impl Event {
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // SAFETY: the handle is destroyed once; the driver keeps it for work that still waits on it.
+        // SAFETY: the handle is destroyed once; the driver keeps it for work that waits on it.
         self.context.destroy(|| unsafe { event::destroy(self.raw.0) });
     }
 }
@@ -88,14 +88,10 @@ impl Stream {
 
     /// Makes later work wait for the event's latest recording. The event may be of any context.
     pub fn wait(&self, event: &Event) -> Result<()> {
+        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: both handles are valid.
-        self.context.call("wait for an event", || unsafe {
-            stream::wait_event(
-                self.raw.0,
-                event.raw.0,
-                sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT,
-            )
-        })
+        let wait = || unsafe { stream::wait_event(self.raw.0, event.raw.0, flags) };
+        self.context.call("wait for an event", wait)
     }
 
     /// Sets this many 32-bit words to `bits`.
@@ -145,7 +141,7 @@ impl Stream {
         if size == 0 { Ok(()) } else { self.context.call(action, call) }
     }
 
-    /// Records this stream's work as a graph instead of queuing it, until this thread calls `end_capture`.
+    /// Records work as a graph instead of queuing it, until this thread calls `end_capture`.
     pub fn begin_capture(&self) -> Result<()> {
         // In this mode, other workers' threads stay free to allocate and to wait.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
