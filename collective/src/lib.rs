@@ -23,6 +23,5 @@ pub use self::bytes::Bytes;
 pub use self::cluster::Cluster;
 pub use self::group::{Channel, Group, GroupOptions, Sum, Task, Traffic};
 pub use self::launcher::{Launch, allowed_cores};
-pub use self::nccl::LocalCommunicators as GpuLinks; // SHIM
 pub use self::nccl::{LocalCommunicators, probe_nccl};
 pub use self::transport::probe_mpi;

@@ -60,12 +60,6 @@ impl Channel {
         Self { group: self.group.without_spinning(timeout), ..self.clone() }
     }
 
-    // SHIM
-    #[doc(hidden)]
-    pub fn calm(&self, timeout: Duration) -> Self {
-        self.without_spinning(timeout)
-    }
-
     /// Starts to send a message, and returns at once.
     pub fn post(&self, peer: usize, tag: [u64; 2], body: Bytes) -> Result<()> {
         self.post_as(self.kind, peer, tag, body)

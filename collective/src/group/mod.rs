@@ -161,12 +161,6 @@ impl Group {
         self.shared.local_rank_and_size
     }
 
-    // SHIM
-    #[doc(hidden)]
-    pub fn neighbours(&self) -> (usize, usize) {
-        self.local_rank_and_size()
-    }
-
     /// The same group, whose waits also end when `cancel` fails.
     #[doc(hidden)]
     #[must_use]
@@ -180,12 +174,6 @@ impl Group {
     #[must_use]
     pub fn without_spinning(&self, timeout: Duration) -> Self {
         Self { sleep_timeout: Some(timeout), ..self.clone() }
-    }
-
-    // SHIM
-    #[doc(hidden)]
-    pub fn calm(&self, timeout: Duration) -> Self {
-        self.without_spinning(timeout)
     }
 
     /// A group of some members, in ascending order. Only they call it, and each `tag` is used once.
