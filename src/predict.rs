@@ -17,7 +17,7 @@ use oxteam_dataset::{
 };
 use oxteam_dump::Chunk;
 use oxteam_engine::{
-    Half, LayerSetup, Op, OpRegistry, Plan, RootScope, Scope, ValueId, builtin_ops,
+    Direction, LayerSetup, Op, OpRegistry, Plan, RootScope, Scope, ValueId, builtin_ops,
 };
 use parking_lot::{Mutex, RwLock};
 
@@ -300,7 +300,7 @@ impl Predictor {
     ) -> Result<bool> {
         let loaded = scope.load(read)?;
         if loaded && scope.rows() > 0 {
-            scope.pull().and_then(|()| scope.compute(Half::Both, None, None))?;
+            scope.pull().and_then(|()| scope.compute(Direction::Both, None, None))?;
         }
         Ok(loaded)
     }

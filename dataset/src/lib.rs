@@ -38,30 +38,3 @@ pub use schema::{
 };
 pub use source::Reader;
 pub use source::stream::read_ahead_bytes;
-
-// SHIM: old names that other crates still use.
-pub use {Fingerprint as Stamp, Fingerprinter as Stamper};
-pub use {InferredDataset as Survey, PassState as Bookmark};
-#[expect(missing_docs)] // SHIM
-impl InferredDataset {
-    pub fn take(
-        files: &[std::path::PathBuf],
-        hints: &Hints,
-        storage: &oxteam_base::stream::StorageDesc,
-        cancel: &oxteam_base::Cancel,
-    ) -> oxteam_base::Result<Self> {
-        Self::from_files(files, hints, storage, cancel)
-    }
-}
-#[expect(missing_docs)] // SHIM
-impl Dataset {
-    pub fn stamper(&self) -> Fingerprinter {
-        self.fingerprinter()
-    }
-}
-#[expect(missing_docs)] // SHIM
-impl Pass<'_> {
-    pub fn bookmark(&self) -> oxteam_base::Result<PassState> {
-        self.state()
-    }
-}

@@ -23,8 +23,8 @@ pub use device::cuda::{CudaReport, probe_cuda};
 pub use device::simd::vector_instructions;
 pub use device::{Devices, Shard};
 pub use exec::{
-    Combine, Cut, Findings, Gradients, Half, Health, OnBucket, OnnxData, Plan, Probes, RootScope,
-    Scope, StageRoot, Stats, TaskView, Update, Wanted, to_onnx,
+    Combine, Cut, Direction, Findings, Gradients, Health, OnBucket, OnnxData, Plan, Probes,
+    RootScope, Scope, StageRoot, Stats, TaskView, Update, Wanted, to_onnx,
 };
 pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Role, Step, ValueId};
 pub use ops::{PeerLink, Peers, builtin_ops};

@@ -79,7 +79,7 @@ impl<'a> Saver<'a> {
         progress: Option<&Progress>,
         base: Option<&DeltaBase>,
     ) -> Result<DeltaBase> {
-        let own = Bytes::from(vec![new_run_id(), self.root.has_been_swept().into()]);
+        let own = Bytes::from(vec![new_run_id(), self.root.has_shrunk().into()]);
         let all = self.group.exchange("the naming of a checkpoint", |_| own.clone())?;
         let id = all[0].view()[0];
         // A delta cannot record that rows were removed.

@@ -116,8 +116,7 @@ impl CheckpointWriter {
         progress: &mut Progress,
         context: &RunContext,
     ) -> Result<()> {
-        let evicted =
-            context.all_gather("the choice of a delta", &context.root.has_been_swept())?;
+        let evicted = context.all_gather("the choice of a delta", &context.root.has_shrunk())?;
         let is_delta = self.statistics.has_base && !evicted.contains(&true);
         progress.stats_pieces = self.statistics.pieces(run.close_window()?, is_delta);
         progress.so_far = run.progress(!is_delta)?;

@@ -81,7 +81,7 @@ impl<'a> MemoryEstimate<'a> {
             (0..self.stages.all.len()).map(|stage| self.workers(stage)).collect();
         let total = |id: ValueId| {
             let held = if items.is_some() { self.gradients_held(id) } else { 0 };
-            bytes(id) * workers[self.stages.partition.home(id)] as f64
+            bytes(id) * workers[self.stages.partition.stage_of(id)] as f64
                 + held as f64 * gradient_bytes(id)
         };
         program.value_ids().filter(is_counted).map(total).sum()
@@ -115,7 +115,7 @@ impl<'a> MemoryEstimate<'a> {
     }
 
     fn placement(&self, id: ValueId) -> &StagePlacement {
-        &self.stages.all[self.stages.partition.home(id)]
+        &self.stages.all[self.stages.partition.stage_of(id)]
     }
 
     /// Refuses a model whose parameters the host cannot hold, before any is allocated.

@@ -182,7 +182,7 @@ impl MultiTrainer {
     /// The scope of worker `index` as the last run left it, with that worker's last batch. In a
     /// split model, the worker is of the first stage that this rank runs.
     pub fn worker_scope(&self, index: usize) -> Result<&Scope> {
-        let scopes = self.scopes.as_ref().map_or(&[][..], |all| &all.stations[0].scopes);
+        let scopes = self.scopes.as_ref().map_or(&[][..], |all| &all.stages[0].scopes);
         let missing = || {
             Error::config(format!("there is no worker {index}; the last run had {}", scopes.len()))
         };

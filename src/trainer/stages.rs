@@ -134,7 +134,7 @@ impl Stages {
         };
         let parts = self.all.iter().enumerate().map(part).collect::<Result<_>>()?;
         let shard = Shard { rank: group.rank(), size: group.size() };
-        Ok(Arc::new(RootScope::of_stages(partition, seed, shard, parts)))
+        Ok(Arc::new(RootScope::of_stages(partition, shard, parts)))
     }
 
     pub fn threads(&self, stage: usize, readers: usize) -> usize {
@@ -173,13 +173,13 @@ impl Stages {
             let scopes = workers.map(|worker| Scope::in_stage(root, stage, &plans[stage], worker));
             let threads = self.threads(stage, readers[rank]);
             let scopes = scopes.collect::<Result<_>>()?;
-            Ok(StageScopes { stage, team: Arc::clone(comm), threads, scopes })
+            Ok(StageScopes { stage, comm: Arc::clone(comm), threads, scopes })
         };
         let first = self.all[0].ranks.iter().map(|rank| self.workers(0, *rank, readers));
         Ok(WorkerScopes {
             partition: Arc::clone(&self.partition),
             ranks: self.all.iter().map(|stage| stage.ranks.clone()).collect(),
-            stations: self.own().map(of_stage).collect::<Result<_>>()?,
+            stages: self.own().map(of_stage).collect::<Result<_>>()?,
             most_workers: first.max().unwrap_or(1),
         })
     }

@@ -95,7 +95,7 @@ impl WorkerContext<'_> {
         let (Shared { store, links, .. }, step) = (self.shared, &mut self.step);
         step.expect(&[BatchState::Finished], "read")?;
         let loaded = links.read(step)?;
-        step.totals.rows_used += step.scope.left_out() as u64;
+        step.totals.rows_used += step.scope.sampled_out() as u64;
         if loaded {
             step.state = BatchState::Read;
             store.request(step)?;
@@ -121,7 +121,7 @@ impl WorkerContext<'_> {
         let mut push_bucket = store.bucket_pusher(step);
         links.compute(step, push_bucket.as_mut().map(|push| push as &mut OnBucket<'_>))?;
         // A GPU checks the loss itself before it updates, and the error is raised later.
-        if !step.scope.runs_ahead() {
+        if !step.scope.is_asynchronous() {
             step.checked_loss()?;
         }
         step.state = BatchState::Computed;
@@ -163,7 +163,7 @@ impl<'a> WorkerContext<'a> {
             || stage.staleness.is_some()
             || step.totals.times.is_some()
             || hooks.read_shared_state(&step);
-        let delays_hooks = step.scope.runs_ahead() && !is_serial;
+        let delays_hooks = step.scope.is_asynchronous() && !is_serial;
         Self { shared, step, lines: Chunk::default(), delays_hooks, hooks_pending: false }
     }
 

@@ -94,18 +94,6 @@ impl Input {
         Self { is_interactive, ..self }
     }
 
-    // SHIM
-    #[doc(hidden)]
-    pub fn prompt(self, is_interactive: bool) -> Self {
-        self.interactive(is_interactive)
-    }
-
-    // SHIM
-    #[doc(hidden)]
-    pub fn unpacked(self) -> Result<Self> {
-        self.decompressed()
-    }
-
     /// Whether `read` holds a whole line, and this is an interactive pipe that has no more for now.
     pub fn is_idle_after(&self, read: &[u8]) -> io::Result<bool> {
         Ok(self.is_interactive && is_idle_after(self.pipe.as_ref(), read)?)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oxteam_base::{Batch, Result, Tensor};
 
-use crate::exec::{Gradients, Half, Stats};
+use crate::exec::{Direction, Gradients, Stats};
 use crate::graph::Location;
 use crate::params::WorkingSet;
 
@@ -33,7 +33,7 @@ pub(super) trait Backend: Send + Sync {
 
     fn compute(
         &mut self,
-        half: Half,
+        direction: Direction,
         times: Option<&mut [Duration]>,
         on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()>;
@@ -51,7 +51,7 @@ pub(super) trait Backend: Send + Sync {
 
     fn apply(&mut self, group_size: usize) -> Result<()>;
 
-    fn settle(&mut self) -> Result<()> {
+    fn synchronize(&mut self) -> Result<()> {
         Ok(())
     }
 

@@ -7,7 +7,8 @@ use oxteam_base::{Batch, Error, ErrorKind, Result, Tensor};
 
 use crate::device::simd::add_to;
 use crate::exec::{
-    Backend, Bucket, Extent, Gradients, Half, OnBucket, Parameters, Plan, Stats, Task, first_lock,
+    Backend, Bucket, Direction, Extent, Gradients, OnBucket, Parameters, Plan, Stats, Task,
+    first_lock,
 };
 use crate::graph::{Access, Location, Scratch, Step, ValueId, Values};
 use crate::params::{HostDense, WorkingSet};
@@ -71,13 +72,13 @@ impl Backend for CpuScope {
 
     fn compute(
         &mut self,
-        half: Half,
+        direction: Direction,
         mut times: Option<&mut [Duration]>,
         mut on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()> {
         let Self { plan, values, scratch, partial, .. } = self;
         let mut buckets = plan.buckets.iter().enumerate().peekable();
-        for index in plan.range_of(half) {
+        for index in plan.range_of(direction) {
             let task = &plan.tasks[index];
             let started = times.is_some().then(Instant::now);
             let mut result = std::mem::take(&mut values.buffers[task.buffer]);

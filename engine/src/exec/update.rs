@@ -91,12 +91,16 @@ impl Update {
     }
 
     /// Whether a job is still to be taken.
-    pub fn needs_help(&self) -> bool {
+    pub fn has_jobs_left(&self) -> bool {
         self.taken.load(Ordering::Relaxed) < self.jobs.len()
     }
 
     /// Does jobs until none is left. Returns true to the one caller that finishes the last.
-    pub(crate) fn help(&self, scratch: &mut UpdateScratch, routes: &dyn GpuRoutes) -> Result<bool> {
+    pub(crate) fn run_jobs(
+        &self,
+        scratch: &mut UpdateScratch,
+        routes: &dyn GpuRoutes,
+    ) -> Result<bool> {
         let mut finished = false;
         while let Some(job) = self.jobs.get(self.taken.fetch_add(1, Ordering::Relaxed)) {
             self.run(job, scratch, routes)?;

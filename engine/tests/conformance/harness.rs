@@ -102,7 +102,7 @@ pub fn step(scope: &mut Scope, slots: &[Slot], rows: &[Vec<Vec<f64>>]) {
     scope
         .load(load)
         .and_then(|_| scope.pull())
-        .and_then(|()| scope.compute(oxteam_engine::Half::Both, None, None))
+        .and_then(|()| scope.compute(oxteam_engine::Direction::Both, None, None))
         .and_then(|()| scope.apply(1))
         .unwrap();
 }

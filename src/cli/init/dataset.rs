@@ -44,7 +44,7 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
         when(
             inferred.slow_files >= INTERLEAVED_FILES,
             &format!(
-                "interleave = {INTERLEAVED_FILES}  # files that are unpacked or fetched at once"
+                "interleave = {INTERLEAVED_FILES}  # files that are decompressed or fetched at once"
             ),
         ),
         when(

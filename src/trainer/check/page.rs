@@ -128,7 +128,7 @@ impl Page<'_> {
                 (stages.threads(stage, *readers), &partition.stages[stage].device);
             let layers = desc.layers().iter().map(|layer| layer.name.as_str());
             let is_own =
-                |name: &&str| program.find(name).is_some_and(|id| partition.home(id) == stage);
+                |name: &&str| program.find(name).is_some_and(|id| partition.stage_of(id) == stage);
             let layers = match layers.filter(is_own).collect::<Vec<_>>()[..] {
                 _ if !partition.is_split() => "every layer".to_owned(),
                 [first, _, _, .., last] => format!("{first} to {last}"),
@@ -155,7 +155,7 @@ impl Page<'_> {
             Some(ParamKind::Dense(shape)) => 4.0 * shape.iter().product::<usize>() as f64,
             _ => self.model.batch_bytes(*id, &|slot| self.items(slot)),
         };
-        for (stage, cut) in (1..).zip(plans.iter().filter_map(|plan| plan.outlet.as_ref())) {
+        for (stage, cut) in (1..).zip(plans.iter().filter_map(|plan| plan.cut_after.as_ref())) {
             let back = [&cut.backward[..], &cut.shown].concat();
             for (from, to, values) in [(stage, stage + 1, &cut.forward), (stage + 1, stage, &back)]
             {
@@ -171,7 +171,7 @@ impl Page<'_> {
 
     fn device_of(&self, id: ValueId) -> &str {
         let partition = &self.model.stages.partition;
-        &partition.stages[partition.home(id)].device
+        &partition.stages[partition.stage_of(id)].device
     }
 
     /// The mean number of values in a row of a slot.

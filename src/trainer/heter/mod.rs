@@ -145,24 +145,24 @@ impl Stage {
             }
         };
         let [ahead_in, ahead_out] =
-            [&plan.inlet, &plan.outlet].map(|cut| Some(cut.as_ref()?.forward.clone()));
-        let [back_out, back_in] = [&plan.inlet, &plan.outlet]
+            [&plan.cut_before, &plan.cut_after].map(|cut| Some(cut.as_ref()?.forward.clone()));
+        let [back_out, back_in] = [&plan.cut_before, &plan.cut_after]
             .map(|cut| cut.as_ref().map(|cut| [&cut.backward[..], &cut.shown].concat()));
-        let mut forward = half(engine::Half::Forward, ahead_in, ahead_out.clone());
+        let mut forward = half(engine::Direction::Forward, ahead_in, ahead_out.clone());
         if index == 0 {
-            let read = plan.view(engine::Half::Forward).flat_map(|task| task.reads);
+            let read = plan.view(engine::Direction::Forward).flat_map(|task| task.reads);
             let read = read.chain(ahead_out.into_iter().flatten());
             forward.entrance =
                 names(&mut read.filter(|id| matches!(whole.role(*id), Role::Slot(_))));
         }
         let is_held =
-            |id: &ValueId| whole.param_kind(*id).is_some() && partition.home(*id) == index;
+            |id: &ValueId| whole.param_kind(*id).is_some() && partition.stage_of(*id) == index;
         Self {
             id: index + 1,
             device: partition.stages[index].device.clone(),
             parameters: names(&mut whole.value_ids().filter(is_held)),
             forward,
-            backward: half(engine::Half::Backward, back_in, back_out),
+            backward: half(engine::Direction::Backward, back_in, back_out),
         }
     }
 }

@@ -45,7 +45,7 @@ pub(super) fn run_epoch(run: &mut Run<'_>, is_last: bool) -> Result<()> {
         on_batch: &trainer.on_batch,
         thread_barrier: options.thread_barrier,
         profiled: options.debug,
-        team: &dist.comm,
+        comm: &dist.comm,
         cancel,
     };
     let scopes = trainer.scopes.as_mut().expect("the steps of a run come in order");

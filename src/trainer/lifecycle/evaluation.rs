@@ -89,7 +89,7 @@ impl Evaluation {
             on_batch: &[],
             thread_barrier: false,
             profiled: false,
-            team: &dist.comm,
+            comm: &dist.comm,
             cancel: &cancel,
         };
         let observer = inputs::observer(desc, rows.schema(), &trained.merged().before)?;

@@ -15,11 +15,11 @@ use crate::{heter, hogwild, sync};
 impl EpochRun<'_, '_> {
     /// Runs the workers of this rank's stages until they return.
     pub(super) fn run_workers(&mut self, stages: &[Shared<'_>]) -> Result<()> {
-        let locals = self.scopes.stations.iter().zip(stages);
+        let locals = self.scopes.stages.iter().zip(stages);
         let loops: Vec<_> =
             locals.map(|(local, it)| worker_loop(self.epoch, &it.stage, local)).collect();
         let mut jobs = Vec::new();
-        let locals = self.scopes.stations.iter_mut().zip(&mut self.totals);
+        let locals = self.scopes.stages.iter_mut().zip(&mut self.totals);
         for ((local, totals), (shared, run)) in locals.zip(stages.iter().zip(&loops)) {
             let pass = if local.stage == 0 { self.pass } else { None };
             for (index, (scope, totals)) in local.scopes.iter_mut().zip(totals).enumerate() {
@@ -45,7 +45,7 @@ impl EpochRun<'_, '_> {
         let (scopes, links) = (&*self.scopes, self.link_stages());
         let prepare = |local: &StageScopes| {
             let (communicator, group, is_first) =
-                (&local.team, &local.team.group, local.stage == 0);
+                (&local.comm, &local.comm.group, local.stage == 0);
             let (workers, is_split) = (local.scopes.len(), scopes.partition.is_split());
             let size = self.size_on(group.size());
             // A later stage goes on until the stage before it ends.
@@ -79,18 +79,18 @@ impl EpochRun<'_, '_> {
             }
             Shared { stage, hooks, store, links: links[local.stage].clone() }
         };
-        scopes.stations.iter().map(prepare).collect()
+        scopes.stages.iter().map(prepare).collect()
     }
 
     fn link_stages(&self) -> Vec<StageLinks> {
-        let Epoch { team, cancel, .. } = self.epoch;
+        let Epoch { comm, cancel, .. } = self.epoch;
         let of_stage = |ranks: &Vec<usize>| {
-            let index = ranks.partition_point(|rank| *rank < team.group.rank());
+            let index = ranks.partition_point(|rank| *rank < comm.group.rank());
             let shard = self.size_on(ranks.len()).shard(index, ranks.len());
             StageRanks { ranks: ranks.clone(), shard }
         };
         let stages: Vec<StageRanks> = self.scopes.ranks.iter().map(of_stage).collect();
-        StageLinks::connect(&self.scopes.partition, &stages, self.steps, team, cancel)
+        StageLinks::connect(&self.scopes.partition, &stages, self.steps, comm, cancel)
     }
 }
 
@@ -104,7 +104,7 @@ fn worker_loop(epoch: &Epoch<'_>, stage: &StageRun<'_>, local: &StageScopes) -> 
             })
         }
         // On several ranks Hogwild only scores, which takes the sync loop to serve the rows.
-        (WorkerKind::Hogwild, _) if !local.team.has_peers() => {
+        (WorkerKind::Hogwild, _) if !local.comm.has_peers() => {
             hogwild::worker_loop(stage, epoch.hogwild, &local.scopes[0])
         }
         (WorkerKind::Heter, Some(bound)) if stage.training => heter::worker_loop(stage, bound),

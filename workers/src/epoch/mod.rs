@@ -47,7 +47,7 @@ pub struct Epoch<'a> {
     /// Whether every part of a step is timed.
     pub profiled: bool,
     /// All ranks of the job.
-    pub team: &'a Communicator, // SHIM: to be `comm`
+    pub comm: &'a Communicator,
     /// The run's stop signal.
     pub cancel: &'a Cancel,
 }

@@ -56,8 +56,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
             };
             (0..scopes.len()).map(of_worker).collect()
         };
-        let (totals, earlier) =
-            (scopes.stations.iter().map(of_stage).collect(), Stats::new(program));
+        let (totals, earlier) = (scopes.stages.iter().map(of_stage).collect(), Stats::new(program));
         Self {
             epoch,
             pass,
@@ -85,7 +84,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
     pub fn resume(&mut self, steps: u64, progress: &EpochProgress) -> Result<()> {
         self.steps = steps;
         let Some(pass) = self.pass else { return Ok(()) };
-        let group = &self.scopes.stations[0].team.group;
+        let group = &self.scopes.stages[0].comm.group;
         let batches = steps * self.size_on(group.size()).own_batches(group);
         pass.resume(batches, &progress.rows)?;
         if let Some((_, dump)) = self.epoch.dump {
@@ -93,7 +92,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         }
         let first = &mut self.totals[0][0];
         first.finished = progress.first_workers_batches;
-        if self.epoch.team.group.rank() == 0 {
+        if self.epoch.comm.group.rank() == 0 {
             self.earlier = Stats::from_words(&self.scopes.partition.whole, &progress.stats);
             first.rows_used = progress.rows_used;
         }
@@ -114,7 +113,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         self.time_locks(false);
         outcome?;
         // Checkpoints and evaluations must see every batch that has been counted.
-        self.scopes.stations[0].scopes[0].root().flush()?;
+        self.scopes.root().flush()?;
         self.elapsed += started.elapsed();
         if self.totals[0].iter().all(|totals| !totals.reached_end) {
             let problem = "every worker returned before the end of the data";
@@ -130,9 +129,10 @@ impl<'a, 'd> EpochRun<'a, 'd> {
             earlier.iter_mut().for_each(|all| all.merge(stats));
             std::mem::replace(stats, Stats::new(program))
         };
-        let mut window = Stats::total(self.totals.iter_mut().flatten().map(take).collect())?;
+        let own = self.totals.iter_mut().flatten().map(take).collect();
+        let mut window = Stats::total(own, self.scopes.root().pool())?;
         self.earlier.merge(&mut window);
-        self.epoch.team.merge_stats(&mut window, &mut 0, program, self.epoch.cancel)?;
+        self.epoch.comm.merge_stats(&mut window, &mut 0, program, self.epoch.cancel)?;
         Ok(window)
     }
 
@@ -185,14 +185,14 @@ impl<'a, 'd> EpochRun<'a, 'd> {
     fn agree_on_end(&mut self, segment: &Segment<'_>) -> Result<bool> {
         // Several ranks have found the epoch's end already, from their requests for rows.
         if let Some(pass) = self.pass
-            && !self.scopes.stations[0].team.has_peers()
+            && !self.scopes.stages[0].comm.has_peers()
             && pass.has_ended()
         {
             segment.end_epoch_at(pass.reader().batches().div_ceil(segment.own_batches));
         }
         let mut end = vec![segment.end(), segment.ends_epoch().into()];
         if !self.scopes.all_read() {
-            let all = self.epoch.team.share("the end of a segment", end, self.epoch.cancel)?;
+            let all = self.epoch.comm.share("the end of a segment", end, self.epoch.cancel)?;
             end = all[0].view().to_vec();
         }
         self.steps = end[0];
@@ -201,7 +201,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
 
     /// In a profiled run, notes how long locks have been held, and starts or stops timing them.
     fn time_locks(&mut self, timed: bool) {
-        for (local, totals) in self.scopes.stations.iter().zip(&mut self.totals) {
+        for (local, totals) in self.scopes.stages.iter().zip(&mut self.totals) {
             let Some(times) = &mut totals[0].times else { continue };
             let [stripe, chunk] = local.scopes[0].root().time_locks(timed);
             let cursor = match self.pass {
@@ -214,7 +214,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
 
     fn take_profile(&mut self) -> Profile {
         let mut profile = Profile::default();
-        for (local, totals) in self.scopes.stations.iter().zip(&mut self.totals) {
+        for (local, totals) in self.scopes.stages.iter().zip(&mut self.totals) {
             if let Some(times) = &mut totals[0].times {
                 times.available = self.elapsed * local.threads as u32;
             }
@@ -229,9 +229,10 @@ impl<'a, 'd> EpochRun<'a, 'd> {
 
     /// All ranks' statistics and rows, given this rank's statistics.
     fn merge_ranks(&self, own: Vec<Stats>) -> Result<(Stats, u64)> {
-        let (mut stats, mut rows) = (Stats::total(own)?, self.own_rows());
+        let (mut stats, mut rows) =
+            (Stats::total(own, self.scopes.root().pool())?, self.own_rows());
         let program = &self.scopes.partition.whole;
-        self.epoch.team.merge_stats(&mut stats, &mut rows, program, self.epoch.cancel)?;
+        self.epoch.comm.merge_stats(&mut stats, &mut rows, program, self.epoch.cancel)?;
         Ok((stats, rows))
     }
 }

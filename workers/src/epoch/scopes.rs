@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use oxteam_engine::{Partition, Scope};
+use oxteam_engine::{Partition, RootScope, Scope};
 
 use crate::ranks::Communicator;
 
@@ -14,7 +14,7 @@ pub struct WorkerScopes {
     /// Each stage's ranks, ascending. Those of the first read the data, and rank 0 is among them.
     pub ranks: Vec<Vec<usize>>,
     /// The stages that this rank runs, in order. There is at least one.
-    pub stations: Vec<StageScopes>, // SHIM: to be `stages`
+    pub stages: Vec<StageScopes>,
     /// The number of workers in the first stage, on the rank that has the most.
     pub most_workers: usize,
 }
@@ -24,7 +24,7 @@ pub struct StageScopes {
     /// The stage's number, from 0.
     pub stage: usize,
     /// The ranks that share the stage's batches and tables.
-    pub team: Arc<Communicator>, // SHIM: to be `comm`
+    pub comm: Arc<Communicator>,
     /// How many workers compute at once.
     pub threads: usize,
     /// One scope for each worker.
@@ -32,8 +32,13 @@ pub struct StageScopes {
 }
 
 impl WorkerScopes {
+    /// The root scope of this rank's first stage.
+    pub(super) fn root(&self) -> &RootScope {
+        self.stages[0].scopes[0].root()
+    }
+
     pub(super) fn is_training(&self) -> bool {
-        self.stations[0].scopes[0].plan().is_training()
+        self.stages[0].scopes[0].plan().is_training()
     }
 
     /// Whether every rank reads data.

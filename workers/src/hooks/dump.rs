@@ -59,10 +59,11 @@ impl DumpHook {
 
     /// Refuses the parameters of later stages, which update them in their own time.
     pub fn check_stages(&self, partition: &Partition) -> Result<()> {
-        let Some(id) = self.params.iter().find(|id| partition.home(**id) > 0) else {
+        let Some(id) = self.params.iter().find(|id| partition.stage_of(**id) > 0) else {
             return Ok(());
         };
-        let (name, stage) = (partition.whole.name(*id), partition.describe(partition.home(*id)));
+        let (name, stage) =
+            (partition.whole.name(*id), partition.describe(partition.stage_of(*id)));
         let problem = format!(
             "`{name}` is in {stage}, and only the first stage's parameters can be dumped; list it in trainer.fetch"
         );

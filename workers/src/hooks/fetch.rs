@@ -44,8 +44,8 @@ impl FetchHook {
     /// The part of it that a stage computes, and so logs.
     pub fn of_stage(&self, partition: &Partition, stage: usize) -> Self {
         let is_own = |item: &Fetched| match *item {
-            Fetched::Value(id) => partition.home(id) == stage,
-            Fetched::Metric(metric) => partition.home_of_metric(metric) == stage,
+            Fetched::Value(id) => partition.stage_of(id) == stage,
+            Fetched::Metric(metric) => partition.stage_of_metric(metric) == stage,
         };
         Self { items: self.items.iter().copied().filter(is_own).collect(), period: self.period }
     }

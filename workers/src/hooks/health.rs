@@ -20,7 +20,7 @@ impl Hooks<'_> {
         if totals.health_batches.is_power_of_two() {
             totals.health.add_inputs(self.probes, scope);
         }
-        if scope.runs_ahead() { Ok(()) } else { self.sample_layers(step) }
+        if scope.is_asynchronous() { Ok(()) } else { self.sample_layers(step) }
     }
 
     /// Sampling the layers stalls a GPU's stream, so there it waits for the end of a segment.

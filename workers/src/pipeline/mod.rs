@@ -8,7 +8,7 @@ mod link;
 use std::sync::Arc;
 
 use oxteam_base::{Cancel, Result};
-use oxteam_engine::{Half, OnBucket, Partition};
+use oxteam_engine::{Direction, OnBucket, Partition};
 
 use self::link::Link;
 pub(crate) use self::link::StageRanks;
@@ -76,18 +76,18 @@ impl StageLinks {
         if step.scope.rows() == 0 {
             return self.send_no_rows(step.batch_number());
         }
-        let mut half = Half::Both;
+        let mut direction = Direction::Both;
         if let Some(downstream) = &self.downstream {
-            step.compute(Half::Forward, None)?;
+            step.compute(Direction::Forward, None)?;
             if !downstream.run_later_stages(step)? {
                 return match &self.upstream {
                     Some(upstream) => upstream.send_backward(step),
                     None => step.checked_loss().map(drop),
                 };
             }
-            half = Half::Backward;
+            direction = Direction::Backward;
         }
-        step.compute(half, on_bucket)?;
+        step.compute(direction, on_bucket)?;
         step.timed_on_device(Phase::Metrics, |step| step.scope.measure(&mut step.totals.stats))?;
         self.upstream.as_ref().map_or(Ok(()), |upstream| upstream.send_backward(step))
     }

@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
 use oxteam_dataset::BatchReader;
-use oxteam_engine::{Gradients, Half, OnBucket, Scope};
+use oxteam_engine::{Direction, Gradients, OnBucket, Scope};
 
 pub(crate) use self::barrier::Barrier;
 pub(crate) use self::loss::BatchLoss;
@@ -126,14 +126,20 @@ impl<'a> Step<'a> {
         })
     }
 
-    pub fn compute(&mut self, half: Half, on_bucket: Option<&mut OnBucket<'_>>) -> Result<()> {
+    pub fn compute(
+        &mut self,
+        direction: Direction,
+        on_bucket: Option<&mut OnBucket<'_>>,
+    ) -> Result<()> {
         let times = self.totals.times.as_mut().map(|times| &mut times.ops[..]);
-        self.scope.compute(half, times, on_bucket).map_err(|error| error.context(self.locate(0)))
+        self.scope
+            .compute(direction, times, on_bucket)
+            .map_err(|error| error.context(self.locate(0)))
     }
 
     /// Waits until the device has finished the batch, and checks its loss.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.timed(Phase::Apply, |step| step.scope.settle())?;
+        self.timed(Phase::Apply, |step| step.scope.synchronize())?;
         self.checked_loss().map(drop)
     }
 

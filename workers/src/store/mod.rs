@@ -186,7 +186,7 @@ impl<'a> ParameterStore<'a> {
 
     /// Does the update's jobs until none is left. Returns true to the worker that ends the last.
     pub fn work_on(&self, step: &mut Step<'_>, update: &Update) -> Result<bool> {
-        step.timed(Phase::Apply, |step| step.scope.help(update, self))
+        step.timed(Phase::Apply, |step| step.scope.run_update_jobs(update, self))
     }
 
     /// Keeps a finished update's buffers for later contributions.

@@ -128,7 +128,7 @@ impl GradientAccumulator {
             !state.taken && state.submitted.len() as u64 == left.min(self.per_update)
         };
         let has_jobs = |state: &State| {
-            state.running.as_ref().is_some_and(|running| running.update.needs_help())
+            state.running.as_ref().is_some_and(|running| running.update.has_jobs_left())
         };
         let has_task =
             |state: &State| state.updates >= updates || is_full(state) || has_jobs(state);
@@ -170,7 +170,7 @@ fn send_held_lines(context: &mut WorkerContext<'_>, running: &RunningUpdate) -> 
     if let Some((_, last)) = lines.last_mut()
         && !running.update.is_empty()
     {
-        step.scope.show(&running.update)?;
+        step.scope.expose_update_gradients(&running.update)?;
         hooks.format_params(step, last, step.stage.segment.size.dump_label(running.number))?;
     }
     lines.iter_mut().try_for_each(|(batch, lines)| hooks.send_lines(step, *batch, lines))

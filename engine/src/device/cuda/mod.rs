@@ -79,8 +79,8 @@ impl Gpus {
         for other in &all[1..] {
             other
                 .context
-                .connect(&all[0].context)
-                .and_then(|()| all[0].context.connect(&other.context))?;
+                .enable_peer_access(&all[0].context)
+                .and_then(|()| all[0].context.enable_peer_access(&other.context))?;
         }
         let (first, sums_gradients) = (Arc::new(ParamGpu::new(&all[0])?), devices.sums_on_gpus);
         Ok(Some(Self { all, ordinals, sums_gradients, first, tf32: devices.tf32 }))

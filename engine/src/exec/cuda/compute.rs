@@ -5,14 +5,14 @@ use std::time::Duration;
 use oxteam_base::Result;
 
 use crate::device::cuda::{Event, View};
-use crate::exec::{CudaScope, Half, Task};
+use crate::exec::{CudaScope, Direction, Task};
 use crate::graph::{Access, CudaOp, Launch};
 
 impl CudaScope {
     /// Queues all ops. Once a frame has had the same addresses and shapes twice in a row, they are
     /// captured as a graph, which later batches like them replay.
     pub(super) fn queue_step(&mut self) -> Result<()> {
-        let half = Half::Both;
+        let direction = Direction::Both;
         let frame = &mut self.frames[self.current];
         let [signature, previous] = &mut frame.signatures;
         std::mem::swap(signature, previous);
@@ -31,10 +31,11 @@ impl CudaScope {
                 || self.plan.tasks.iter().all(Task::looks_up)
                 || self.plan.tasks.iter().any(needs_the_host)
             {
-                return self.queue_tasks(half, false);
+                return self.queue_tasks(direction, false);
             }
             self.queue.stream.begin_capture()?;
-            let (queued, graph) = (self.queue_tasks(half, false), self.queue.stream.end_capture());
+            let (queued, graph) =
+                (self.queue_tasks(direction, false), self.queue.stream.end_capture());
             let frame = &mut self.frames[self.current];
             frame.graph = Some((queued.and(graph)?, frame.signatures[0].clone()));
         }
@@ -44,20 +45,26 @@ impl CudaScope {
             .try_for_each(|(graph, _)| self.queue.stream.replay(graph))
     }
 
-    pub(super) fn compute_timed(&mut self, half: Half, times: &mut [Duration]) -> Result<()> {
+    pub(super) fn compute_timed(
+        &mut self,
+        direction: Direction,
+        times: &mut [Duration],
+    ) -> Result<()> {
         while self.timers.len() <= times.len() {
             self.timers.push(Event::timed(&self.queue.gpu.context)?);
         }
-        self.queue_tasks(half, true)?;
+        self.queue_tasks(direction, true)?;
         self.queue.stream.synchronize()?;
-        for index in self.plan.range_of(half).filter(|index| !self.plan.tasks[*index].looks_up()) {
+        for index in
+            self.plan.range_of(direction).filter(|index| !self.plan.tasks[*index].looks_up())
+        {
             times[index] += self.timers[index + 1].since(&self.timers[index])?;
         }
         Ok(())
     }
 
-    pub(super) fn queue_tasks(&mut self, half: Half, timed: bool) -> Result<()> {
-        let range = self.plan.range_of(half);
+    pub(super) fn queue_tasks(&mut self, direction: Direction, timed: bool) -> Result<()> {
+        let range = self.plan.range_of(direction);
         let (frame, queue) = (&self.frames[self.current], &self.queue);
         let record_time =
             |index: usize| if timed { queue.stream.record(&self.timers[index]) } else { Ok(()) };

@@ -17,7 +17,7 @@ use self::frame::{Frame, GpuInputs, Progress, copy_offsets};
 use self::peer::PeerAccess;
 use crate::device::cuda::{Event, Memory, Pinned, Queue, Stream};
 use crate::exec::{
-    Backend, Gradients, Half, MetricBuffers, OnBucket, Parameters, Plan, Stats, first_lock,
+    Backend, Direction, Gradients, MetricBuffers, OnBucket, Parameters, Plan, Stats, first_lock,
 };
 use crate::graph::{Location, ValueId, Workspace};
 use crate::params::{GpuDense, WorkingSet};
@@ -156,7 +156,7 @@ impl Backend for CudaScope {
     }
 
     /// Waits until the current batch, with its update, has ended.
-    fn settle(&mut self) -> Result<()> {
+    fn synchronize(&mut self) -> Result<()> {
         self.settle_frame(self.current)
     }
 
@@ -223,14 +223,14 @@ impl Backend for CudaScope {
 
     fn compute(
         &mut self,
-        half: Half,
+        direction: Direction,
         times: Option<&mut [Duration]>,
         on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()> {
         match times {
-            Some(times) => self.compute_timed(half, times)?,
-            None if half == Half::Both => self.queue_step()?,
-            None => self.queue_tasks(half, false)?,
+            Some(times) => self.compute_timed(direction, times)?,
+            None if direction == Direction::Both => self.queue_step()?,
+            None => self.queue_tasks(direction, false)?,
         }
         let Some(ready) = on_bucket else { return Ok(()) };
         (0..self.plan.buckets.len()).try_for_each(|bucket| ready(bucket, self.read_bucket(bucket)?))

@@ -42,9 +42,9 @@ impl Task {
     }
 }
 
-/// Some of a step's tasks. A stage waits for the next between its two halves.
+/// Some of a step's tasks. A stage waits for the next one between its forward and backward tasks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Half {
+pub enum Direction {
     /// Those that write values.
     Forward,
     /// Those that write gradients.
@@ -75,9 +75,9 @@ pub struct Plan {
     pub(crate) shown: Vec<ValueId>,
     pub(crate) buckets: Vec<Bucket>,
     /// What crosses between this stage and the one before, if there is one.
-    pub inlet: Option<Cut>,
+    pub cut_before: Option<Cut>,
     /// What crosses between this stage and the next, if there is one.
-    pub outlet: Option<Cut>,
+    pub cut_after: Option<Cut>,
 }
 
 impl Plan {
@@ -162,8 +162,8 @@ impl Plan {
             readable: Vec::new(),
             shown: shown.to_vec(),
             buckets: Vec::new(),
-            inlet: None,
-            outlet: None,
+            cut_before: None,
+            cut_after: None,
         };
         let mut locations: Vec<Option<Location>> =
             program.value_ids().map(|id| fixed_location(program, id)).collect();
@@ -225,26 +225,28 @@ impl Plan {
             .map(|task| (task.node.label.as_str(), self.program.name(task.node.result)))
     }
 
-    /// The kernel calls of a half, without the tasks that only receive a gradient.
-    pub fn view(&self, half: Half) -> impl Iterator<Item = TaskView<'_>> {
-        self.tasks[self.range_of(half)].iter().filter(|task| !self.receives(task)).map(|task| {
-            let Node { label, result, .. } = &task.node;
-            TaskView { label, reads: reads(&task.node).collect(), result: *result }
-        })
+    /// The kernel calls in a direction, without the tasks that only receive a gradient.
+    pub fn view(&self, direction: Direction) -> impl Iterator<Item = TaskView<'_>> {
+        self.tasks[self.range_of(direction)].iter().filter(|task| !self.receives(task)).map(
+            |task| {
+                let Node { label, result, .. } = &task.node;
+                TaskView { label, reads: reads(&task.node).collect(), result: *result }
+            },
+        )
     }
 
-    pub(crate) fn range_of(&self, half: Half) -> Range<usize> {
+    pub(crate) fn range_of(&self, direction: Direction) -> Range<usize> {
         let is_forward = |task: &Task| self.program.primal(task.node.result) == task.node.result;
-        match half {
-            Half::Forward => 0..self.tasks.partition_point(is_forward),
-            Half::Backward => self.tasks.partition_point(is_forward)..self.tasks.len(),
-            Half::Both => 0..self.tasks.len(),
+        match direction {
+            Direction::Forward => 0..self.tasks.partition_point(is_forward),
+            Direction::Backward => self.tasks.partition_point(is_forward)..self.tasks.len(),
+            Direction::Both => 0..self.tasks.len(),
         }
     }
 
     /// The tasks that stand for gradients from the next stage.
     pub(crate) fn received(&self) -> impl Iterator<Item = &Task> {
-        self.tasks[self.range_of(Half::Backward)].iter().take_while(|task| self.receives(task))
+        self.tasks[self.range_of(Direction::Backward)].iter().take_while(|task| self.receives(task))
     }
 
     fn receives(&self, task: &Task) -> bool {

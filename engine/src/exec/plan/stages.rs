@@ -46,23 +46,23 @@ impl Partition {
         sent_back.sort_unstable();
         sent_back.dedup();
 
-        let (mut plans, mut inlet) = (Vec::new(), None::<Cut>);
+        let (mut plans, mut cut_before) = (Vec::new(), None::<Cut>);
         for (index, stage) in self.stages.iter().enumerate() {
             let own = |ids: &[ValueId]| -> Vec<ValueId> {
-                ids.iter().copied().filter(|id| self.home(*id) == index).collect()
+                ids.iter().copied().filter(|id| self.stage_of(*id) == index).collect()
             };
             let forward = self.crossing.get(index).cloned();
             let mut keep = [own(&sent_back), own(wanted.fetched)].concat();
-            keep.extend(forward.iter().chain(inlet.iter().map(|cut| &cut.backward)).flatten());
+            keep.extend(forward.iter().chain(cut_before.iter().map(|cut| &cut.backward)).flatten());
             let shown = if index == 0 { own(wanted.shown) } else { Vec::new() };
             let on_gpus = stage.device.starts_with("cuda");
             let mut plan = Plan::checked(&stage.program, wanted.training, on_gpus, &keep, &shown)?;
-            plan.outlet = forward.map(|forward| Cut {
+            plan.cut_after = forward.map(|forward| Cut {
                 forward,
                 backward: plan.received().map(|task| task.node.result).collect(),
-                shown: sent_back.iter().copied().filter(|id| self.home(*id) > index).collect(),
+                shown: sent_back.iter().copied().filter(|id| self.stage_of(*id) > index).collect(),
             });
-            plan.inlet = std::mem::replace(&mut inlet, plan.outlet.clone());
+            plan.cut_before = std::mem::replace(&mut cut_before, plan.cut_after.clone());
             plans.push(Arc::new(plan));
         }
         Ok(plans)

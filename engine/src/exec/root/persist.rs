@@ -92,7 +92,7 @@ impl RootScope {
     }
 
     /// Whether a table has shrunk or evicted since then, which its changed rows do not tell.
-    pub fn has_been_swept(&self) -> bool {
+    pub fn has_shrunk(&self) -> bool {
         self.tables().any(Table::has_shrunk)
     }
 

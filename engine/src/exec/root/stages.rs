@@ -27,12 +27,7 @@ pub(super) enum Holder {
 #[doc(hidden)]
 impl RootScope {
     /// The parameters of all stages together, as the rank `shard` of the job sees them.
-    pub fn of_stages(
-        partition: &Arc<Partition>,
-        _seed: u64,
-        shard: Shard,
-        stages: Vec<StageRoot>,
-    ) -> Self {
+    pub fn of_stages(partition: &Arc<Partition>, shard: Shard, stages: Vec<StageRoot>) -> Self {
         let own = stages.iter().find_map(|stage| stage.root.as_ref());
         let pool = own.map(|root| root.pool.clone()).unwrap_or_default();
         let holder = Holder::Stages(Arc::clone(partition), stages);
@@ -89,6 +84,6 @@ impl RootScope {
     fn stage_with(&self, name: &str) -> Result<Option<&StageRoot>> {
         let id = self.program.find(name).ok_or_else(|| self.no_such(name))?;
         let Holder::Stages(partition, stages) = &self.holder else { return Ok(None) };
-        Ok(Some(&stages[partition.home(id)]))
+        Ok(Some(&stages[partition.stage_of(id)]))
     }
 }

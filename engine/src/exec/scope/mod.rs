@@ -28,7 +28,7 @@ pub struct Scope {
     scratch: UpdateScratch,
     sharding: Sharding,
     epoch: usize,
-    left_out: usize,
+    sampled_out: usize,
 }
 
 oxteam_base::opaque_debug!(Scope);
@@ -101,7 +101,7 @@ impl Scope {
             None => Box::new(CpuScope::new(params, plan, worker)),
             Some(dense) => Box::new(CudaScope::new(params, dense, plan, worker)?),
         };
-        let received = plan.outlet.iter().flat_map(|cut| &cut.shown);
+        let received = plan.cut_after.iter().flat_map(|cut| &cut.shown);
         Ok(Self {
             backend,
             params: Arc::clone(params),
@@ -114,7 +114,7 @@ impl Scope {
             scratch: UpdateScratch::default(),
             sharding: Sharding::new(plan, worker),
             epoch: 0,
-            left_out: 0,
+            sampled_out: 0,
         })
     }
 

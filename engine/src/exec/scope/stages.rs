@@ -14,7 +14,7 @@ use crate::graph::ValueId;
 impl Scope {
     /// Appends what the next stage reads, once the forward half has run.
     pub fn pack_forward(&self, message: &mut Vec<u32>) -> Result<()> {
-        self.pack(self.plan.outlet.iter().flat_map(|cut| &cut.forward), message)
+        self.pack(self.plan.cut_after.iter().flat_map(|cut| &cut.forward), message)
     }
 
     /// Fills a batch of a later stage. With no rows, there is nothing in the message.
@@ -27,7 +27,7 @@ impl Scope {
 
     /// Appends what the stage before reads, once the backward half has run.
     pub fn pack_backward(&self, message: &mut Vec<u32>) -> Result<()> {
-        let cut = self.plan.inlet.iter();
+        let cut = self.plan.cut_before.iter();
         self.pack(cut.flat_map(|cut| cut.backward.iter().chain(&cut.shown)), message)
     }
 

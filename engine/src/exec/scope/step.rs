@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use oxteam_base::{Batch, Origin, Result, mix64};
 
-use crate::exec::{Combine, Gradients, Half, OnBucket, Scope, Stats, Update};
+use crate::exec::{Combine, Direction, Gradients, OnBucket, Scope, Stats, Update};
 use crate::graph::{ROW_KEYS, Sampling};
 use crate::params::GpuRoutes;
 
 /// For the workers crate.
 ///
-/// A scope that [`runs_ahead`](Self::runs_ahead) only queues its phases, and holds two batches:
+/// A scope that [`is_asynchronous`](Self::is_asynchronous) only queues its phases, and holds two batches:
 /// the current one, which every method is about, and the one before it.
 #[doc(hidden)]
 impl Scope {
-    pub fn runs_ahead(&self) -> bool {
+    pub fn is_asynchronous(&self) -> bool {
         self.params.dense.on_gpu().is_some()
     }
 
@@ -22,11 +22,11 @@ impl Scope {
     /// becomes the current one, after negative sampling.
     pub fn load(&mut self, read: impl FnOnce(&mut Batch) -> Result<bool>) -> Result<bool> {
         let (plan, batch) = (&self.plan, self.backend.next_batch()?);
-        let has_keys = plan.inlet.is_none()
+        let has_keys = plan.cut_before.is_none()
             && plan.program.slots.last().is_some_and(|slot| slot.name == ROW_KEYS);
         let mut keys = if has_keys { batch.columns.pop() } else { None };
         let loaded = read(batch);
-        self.left_out = 0;
+        self.sampled_out = 0;
         if let Ok(true) = loaded {
             // A row's random number comes from its file and line, so it is the same whoever reads it.
             let salt = mix64(self.params.seed ^ mix64(self.epoch as u64 + 1));
@@ -39,7 +39,7 @@ impl Scope {
                 };
                 let kept: Vec<bool> = batch.origins.iter().enumerate().map(is_kept).collect();
                 batch.retain(&kept);
-                self.left_out = kept.len() - batch.rows();
+                self.sampled_out = kept.len() - batch.rows();
             }
             if let Some(keys) = &mut keys {
                 keys.ids_mut().clear();
@@ -60,8 +60,8 @@ impl Scope {
     }
 
     /// The rows that negative sampling took out of the last batch that was loaded.
-    pub fn left_out(&self) -> usize {
-        self.left_out
+    pub fn sampled_out(&self) -> usize {
+        self.sampled_out
     }
 
     /// Swaps the current batch and the one before it.
@@ -80,11 +80,11 @@ impl Scope {
     /// time is added to `times`, if that is given.
     pub fn compute(
         &mut self,
-        half: Half,
+        direction: Direction,
         times: Option<&mut [Duration]>,
         on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()> {
-        self.backend.compute(half, times, on_bucket)
+        self.backend.compute(direction, times, on_bucket)
     }
 
     /// Counts the computed batch, in `stats` or on the device until [`collect`](Self::collect).
@@ -109,8 +109,8 @@ impl Scope {
     }
 
     /// Waits until the measured batch has ended, its update included. Then [`value`](Self::value) works.
-    pub fn settle(&mut self) -> Result<()> {
-        self.backend.settle()
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.backend.synchronize()
     }
 
     /// Waits for what is queued, so that a phase can be timed.
@@ -144,12 +144,12 @@ impl Scope {
     }
 
     /// Does the update's jobs until none is left. Returns true to the one caller that ends it.
-    pub fn help(&mut self, update: &Update, routes: &dyn GpuRoutes) -> Result<bool> {
-        update.help(&mut self.scratch, routes)
+    pub fn run_update_jobs(&mut self, update: &Update, routes: &dyn GpuRoutes) -> Result<bool> {
+        update.run_jobs(&mut self.scratch, routes)
     }
 
     /// Until the next pull, reading a dense gradient gives the one that `update` has applied.
-    pub fn show(&mut self, update: &Update) -> Result<()> {
+    pub fn expose_update_gradients(&mut self, update: &Update) -> Result<()> {
         self.shown_gradients = update.means()?;
         Ok(())
     }

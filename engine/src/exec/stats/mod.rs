@@ -186,7 +186,7 @@ impl Stats {
     }
 
     /// Merges them all, on several threads if they are many: sorting their scores takes a while.
-    pub fn total(mut all: Vec<Self>) -> Result<Self> {
+    pub fn total(mut all: Vec<Self>, pool: &Pool) -> Result<Self> {
         const EACH_THREAD: usize = 4;
         let merge = |group: &mut [Self]| {
             if let [first, rest @ ..] = group {
@@ -196,9 +196,7 @@ impl Stats {
         };
         if all.len() >= 2 * EACH_THREAD {
             let size = all.len().div_ceil(oxteam_base::cores()).max(EACH_THREAD);
-            // SHIM: take the pool of the trainer.
-            Pool::default()
-                .run(&Cancel::default(), all.chunks_mut(size).map(|group| || merge(group)))?;
+            pool.run(&Cancel::default(), all.chunks_mut(size).map(|group| || merge(group)))?;
             all = all.into_iter().step_by(size).collect();
         }
         merge(&mut all).map(|()| all.into_iter().next().unwrap_or_default())

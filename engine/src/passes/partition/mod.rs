@@ -86,12 +86,12 @@ impl Partition {
     }
 
     /// The stage, from 0, that makes or holds a value. A gradient is complete in its value's stage.
-    pub fn home(&self, id: ValueId) -> usize {
+    pub fn stage_of(&self, id: ValueId) -> usize {
         self.stage_of_value[id.0]
     }
 
     /// The stage that measures a metric: the first to have all its inputs.
-    pub fn home_of_metric(&self, metric: usize) -> usize {
+    pub fn stage_of_metric(&self, metric: usize) -> usize {
         latest(&self.stage_of_value, &self.whole.metrics[metric].inputs)
     }
 
@@ -101,7 +101,7 @@ impl Partition {
     }
 
     fn stage_of_node(&self, node: &Node) -> usize {
-        self.home(node.backward.map_or(node.result, |backward| backward.output))
+        self.stage_of(node.backward.map_or(node.result, |backward| backward.output))
     }
 }
 

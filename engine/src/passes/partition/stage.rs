@@ -13,10 +13,10 @@ pub(crate) const RECEIVE: &str = "recv";
 
 impl Partition {
     pub(super) fn program_of(&self, stage: usize) -> Program {
-        let (whole, is_own) = (&*self.whole, |id: ValueId| self.home(id) == stage);
+        let (whole, is_own) = (&*self.whole, |id: ValueId| self.stage_of(id) == stage);
         let mut program = whole.clone();
         for id in whole.value_ids().filter(|id| !is_own(*id) && whole.primal(*id) == *id) {
-            program.values[id.0].role = Role::Remote(self.home(id));
+            program.values[id.0].role = Role::Remote(self.stage_of(id));
         }
         if let Some(cut) = stage.checked_sub(1) {
             self.receive_as_slots(&mut program, &self.crossing[cut]);
@@ -37,7 +37,7 @@ impl Partition {
         }
         // Every stage lists every metric, so that the stages' statistics can be merged.
         for (index, metric) in program.metrics.iter_mut().enumerate() {
-            if self.home_of_metric(index) != stage {
+            if self.stage_of_metric(index) != stage {
                 metric.inputs.clear();
             }
         }
@@ -64,7 +64,7 @@ impl Partition {
         let is_backward = |node: &Node| matches!(whole.role(node.result), Role::Gradient(_));
         let later = whole.nodes.iter().filter(|node| self.stage_of_node(node) > stage);
         let mut received: Vec<ValueId> =
-            later.map(|node| node.result).filter(|id| self.home(*id) <= stage).collect();
+            later.map(|node| node.result).filter(|id| self.stage_of(*id) <= stage).collect();
         received.sort_unstable_by_key(|id| whole.primal(*id));
         received.dedup();
         let receive = |result| Node::new(RECEIVE, Arc::new(Received), Vec::new(), result);

@@ -172,7 +172,7 @@ impl Context {
     }
 
     /// Lets copies to and from `peer` go directly, if the two GPUs support peer access.
-    pub fn connect(&self, peer: &Self) -> Result<()> {
+    pub fn enable_peer_access(&self, peer: &Self) -> Result<()> {
         // The call fails if they do not, or if access is on already. Copies work in any case.
         // SAFETY: both contexts are retained.
         self.enter(|| unsafe { sys::cuCtxEnablePeerAccess(peer.raw.0, 0) }).map(drop)
