@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 HEADER = """\
-// The API of the last release, as functions that use each part of it. `.ci/record_api.py` writes
+// The API of the release 8ed6eaf, as functions that use each part of it. `.ci/record_api.py` writes
 // this file. If it does not compile, a change has broken that API: fix the change, not this file.
 #![allow(dead_code, deprecated, non_camel_case_types, non_snake_case, unused, clippy::all)]
 """

@@ -60,8 +60,8 @@ pub use oxteam_dump::{
 };
 pub use oxteam_engine::{
     Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc,
-    OptimizerOverride, OptimizerType, Preset, PresetSettings, PresetTask, RootScope, Schedule,
-    Scope, Step, TableDesc, WhenFull,
+    OptimizerOverride, OptimizerType, Precision, Preset, PresetSettings, PresetTask, RootScope,
+    Schedule, Scope, Step, TableDesc, WhenFull,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
 pub use predict::{Predictor, PredictorBuilder};

@@ -15,13 +15,16 @@ mod pages;
 pub mod config;
 mod supervisor;
 
+mod ordered_map;
 mod pool;
+
 pub mod stream;
 
 pub use batch::{Batch, Origin, Rule, Slot, Texts, Transform};
 pub use cancel::{Cancel, Monitor, Subscription};
 pub use error::{Error, ErrorKind, IoContext, Result};
-pub use pages::{Pages, prefer_huge_pages};
+pub use ordered_map::OrderedMap;
+pub use pages::{GrowingPages, Pages, prefer_huge_pages};
 pub use pool::Pool;
 pub use supervisor::{Threads, catch_panic, cores, run_scoped};
 pub use tensor::{Dtype, Tensor, ValueType};

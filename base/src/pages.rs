@@ -55,10 +55,8 @@ impl Pages {
         let mut options = MmapOptions::new();
         let options = if total < HUGE_PAGE { options.populate() } else { &mut options };
         let mut mapping = options.len(total).map_anon().map_err(refused)?;
-        #[cfg(target_os = "linux")]
         if total >= HUGE_PAGE {
-            // Only a hint: without it the memory is the same, on normal pages.
-            let _ = mapping.advise(memmap2::Advice::HugePage);
+            advise_huge_pages(&mapping);
         }
         let starts: Vec<NonNull<u8>> = mapping
             .chunks_exact_mut(stride)
@@ -71,6 +69,64 @@ impl Pages {
             .map(|start| Self { start, len, _mapping: Arc::clone(&mapping) })
             .collect())
     }
+}
+
+/// Bytes that start on a page and can be resized. On Linux, a large one is not copied for that.
+pub struct GrowingPages {
+    mapping: Option<MmapMut>,
+    prefers_huge: bool,
+}
+
+impl GrowingPages {
+    /// No bytes yet. With `prefers_huge`, it goes on huge pages once it has the size of one, and
+    /// until then takes all of its pages at once. Both save page faults, and cost up to 2 MB.
+    pub fn new(prefers_huge: bool) -> Self {
+        Self { mapping: None, prefers_huge }
+    }
+
+    /// Makes it at least `len` bytes long, and keeps the content of the first `kept`.
+    pub fn resize(&mut self, len: usize, kept: usize) -> Result<()> {
+        let is_huge = self.prefers_huge && len >= HUGE_PAGE;
+        let len = len.max(1).next_multiple_of(if is_huge { HUGE_PAGE } else { CACHE_LINE });
+        #[cfg(target_os = "linux")]
+        if let Some(mapping) = self.mapping.as_mut().filter(|mapping| mapping.len() >= HUGE_PAGE) {
+            let options = memmap2::RemapOptions::new().may_move(true);
+            // SAFETY: the mapping is anonymous, so there is no file whose end it could pass.
+            return Ok(unsafe { mapping.remap(len, options) }?);
+        }
+        let mut options = MmapOptions::new();
+        let options = if self.prefers_huge && !is_huge { options.populate() } else { &mut options };
+        let mut mapping = options.len(len).map_anon()?;
+        if is_huge {
+            advise_huge_pages(&mapping);
+        }
+        mapping[..kept].copy_from_slice(&self[..kept]);
+        self.mapping = Some(mapping);
+        Ok(())
+    }
+}
+
+impl Deref for GrowingPages {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        self.mapping.as_deref().unwrap_or(bytemuck::cast_slice::<u64, u8>(&[]))
+    }
+}
+
+impl DerefMut for GrowingPages {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // Even an empty slice must be aligned for the values that it is cast to.
+        self.mapping.as_deref_mut().unwrap_or(bytemuck::cast_slice_mut::<u64, u8>(&mut []))
+    }
+}
+
+/// Only a hint: without it the memory is the same, on normal pages.
+fn advise_huge_pages(_mapping: &MmapMut) {
+    #[cfg(target_os = "linux")]
+    let _ = _mapping.advise(memmap2::Advice::HugePage);
 }
 
 /// Asks the kernel to back a large vector with huge pages. Call it before writing to the vector.
@@ -122,6 +178,21 @@ mod tests {
         let sums: Vec<u32> = pieces.iter().map(|p| p.iter().map(|b| u32::from(*b)).sum()).collect();
         assert_eq!(sums, [0, 700, 0]);
         assert!(pieces.iter().all(|piece| piece.as_ptr().addr() % CACHE_LINE == 0));
+    }
+
+    #[test]
+    fn resizing_keeps_the_content() {
+        for prefers_huge in [false, true] {
+            let (mut pages, mut kept) = (GrowingPages::new(prefers_huge), 0);
+            for (round, len) in (1..).zip([100, 5000, 3 << 20, 9 << 20, 70, 0, 4 << 20]) {
+                kept = len.min(kept);
+                pages.resize(len, kept).unwrap();
+                assert!(pages[..kept].iter().all(|byte| *byte == round - 1));
+                pages[..len].fill(round);
+                kept = len;
+            }
+            assert!(pages.resize(1 << 60, kept).is_err() && pages[0] == 7);
+        }
     }
 
     #[test]

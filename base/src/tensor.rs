@@ -237,12 +237,22 @@ impl Tensor {
         (0..keep.len()).filter(|row| keep[*row]).for_each(|row| self.push_row_of(&old, row));
     }
 
+    /// Appends at least one row of a tensor of the same type.
+    #[inline]
+    pub fn push_rows_of(&mut self, other: &Self, rows: Range<usize>) {
+        let values = other.row_range(rows.start).start..other.row_range(rows.end - 1).end;
+        if let (Some(&end), Some(offsets)) = (self.offsets.last(), other.offsets()) {
+            let moved = |offset: &u32| offset - offsets[rows.start] + end;
+            self.offsets.extend(offsets[rows.start + 1..=rows.end].iter().map(moved));
+        }
+        match self.dtype {
+            Dtype::F32 => self.floats.extend_from_slice(&other.floats[values]),
+            Dtype::U64 => self.ids.extend_from_slice(&other.ids[values]),
+        }
+    }
+
     /// Appends a row of a tensor of the same type.
     pub fn push_row_of(&mut self, other: &Self, row: usize) {
-        match self.dtype {
-            Dtype::F32 => self.floats.extend(&other.floats[other.row_range(row)]),
-            Dtype::U64 => self.ids.extend(&other.ids[other.row_range(row)]),
-        }
-        self.end_row();
+        self.push_rows_of(other, row..row + 1);
     }
 }

@@ -258,6 +258,49 @@ fn csv_reads_the_same_bits_with_simd_and_cell_by_cell() {
     check_simd(Format::Csv);
 }
 
+#[test]
+fn lists_of_ids_read_the_same_with_simd_and_token_by_token() {
+    const EDGES: [&str; 7] = [
+        "0",
+        "18446744073709551615",
+        "18446744073709551614",
+        "18450000000000000000",
+        "99999999999999999999",
+        "100000000000000000000000000000007",
+        "",
+    ];
+    let (mut rng, mut all_good, mut all_bad) = (Rng::with_seed(12), 0, 0);
+    for _ in 0..150 {
+        // The longest list, or 0 for a float, and the style of the numbers.
+        let slots: Vec<_> = (0..rng.usize(1..6))
+            .map(|_| ([0, 2, 15, 40][rng.usize(..4)], rng.usize(..3)))
+            .collect();
+        let slot = |(number, (longest, _)): (usize, &(usize, usize))| match longest {
+            0 => SlotDesc::float(format!("s{number}")),
+            _ if number == 1 => SlotDesc::id("s1").default("9"),
+            _ => SlotDesc::id(format!("s{number}")),
+        };
+        let desc = DatasetDesc::new(slots.iter().enumerate().map(slot)).drop_zeros(rng.bool());
+        let line = |rng: &mut Rng| {
+            let mut tokens = Vec::new();
+            for &(longest, style) in &slots {
+                let count = if longest == 0 { 1 } else { rng.usize(..=longest) };
+                tokens.push((count + usize::from(rng.usize(..300) == 0)).to_string());
+                tokens.extend((0..count).map(|_| match EDGES.get(rng.usize(..2000)) {
+                    Some(edge) => (*edge).to_owned(),
+                    None => spell_number(longest > 0, style, rng),
+                }));
+            }
+            tokens.join(" ") + ["\n", "\r\n", " \n"][rng.usize(..3)]
+        };
+        let text: String = (0..rng.usize(1..400)).map(|_| line(&mut rng)).collect();
+        let (good, bad) = parse_either_way(&desc, text.as_bytes()).unwrap();
+        assert_eq!(good + bad, text.lines().count());
+        (all_good, all_bad) = (all_good + good, all_bad + bad);
+    }
+    assert!(all_good > 10 * all_bad && all_bad > 500, "{all_good} good and {all_bad} bad");
+}
+
 fn check_simd(format: Format) {
     let separator = if format == Format::Csv { "," } else { " " };
     let (mut rng, mut all_bad) = (Rng::with_seed(11), 0);

@@ -21,7 +21,7 @@ pub use desc::{
 };
 pub use device::cuda::{CudaReport, probe_cuda};
 pub use device::simd::vector_instructions;
-pub use device::{Devices, Shard};
+pub use device::{Devices, Precision, Shard};
 pub use exec::{
     Combine, Cut, Direction, Findings, Gradients, Health, OnBucket, OnnxData, Plan, Probes,
     RootScope, Scope, StageRoot, Stats, TaskView, Update, Wanted, to_onnx,

@@ -119,9 +119,10 @@ impl TrainerDesc {
         trainer.seed &= i64::MAX as u64;
         let files =
             dataset.files.iter_mut().chain(eval.iter_mut().flat_map(|eval| &mut eval.files));
-        let others = [&mut dataset.rejects, &mut trainer.output, &mut trainer.init_from]
-            .into_iter()
-            .chain(dump.iter_mut().map(|dump| &mut dump.path));
+        let others =
+            [&mut dataset.cache, &mut dataset.rejects, &mut trainer.output, &mut trainer.init_from]
+                .into_iter()
+                .chain(dump.iter_mut().map(|dump| &mut dump.path));
         for path in files.chain(others.flatten()) {
             let is_local = *path != Path::new(STDIN) && scheme_of(path).is_none();
             if is_local && let Ok(absolute) = std::path::absolute(&path) {

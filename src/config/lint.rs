@@ -4,7 +4,7 @@
 use oxteam_base::{Result, names};
 use oxteam_dataset::{DatasetDesc, Format, OnBadRow, Shuffle, SlotDesc, SlotType};
 use oxteam_dump::{DumpDesc, DumpFormat};
-use oxteam_engine::{LayerDesc, MetricDesc, MetricOp, ModelDesc, Preset, Program};
+use oxteam_engine::{LayerDesc, MetricDesc, MetricOp, ModelDesc, Precision, Preset, Program};
 
 use super::{TrainerDesc, TrainerOptions};
 
@@ -91,6 +91,16 @@ fn ignored_run_keys(desc: &TrainerDesc, warn: Warn<'_>) {
     let devices = desc.layers().iter().flat_map(|it| &it.device);
     let has_gpu = devices.chain([&own.device]).any(|device| !device.starts_with("cpu"));
     warn(own.tf32 && !has_gpu, "trainer.tf32", "on the CPU");
+    if own.precision != Precision::F32 {
+        let device_of = |layer: &LayerDesc| layer.device.clone().unwrap_or(own.device.clone());
+        let multiplies = |layer: &&LayerDesc| ["linear", "conv2d"].contains(&layer.op.as_str());
+        let mut products = desc.layers().iter().filter(multiplies);
+        let has_use = products.any(|layer| device_of(layer).starts_with("cpu"));
+        let why = "without a `linear` or `conv2d` layer on the CPU; GPUs have trainer.tf32";
+        warn(!has_use, "trainer.precision", why);
+        let why = "on this processor, which lacks AVX-512 BF16, so products stay in f32";
+        warn(has_use && !own.precision.is_supported(), "trainer.precision", why);
+    }
     let has_period = own.print_period != TrainerOptions::default().print_period;
     warn(has_period && own.fetch.is_empty(), "trainer.print_period", "without trainer.fetch");
     if own.output.is_none() {

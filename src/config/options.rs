@@ -7,6 +7,7 @@ use std::time::Duration;
 use oxteam_base::config::require;
 use oxteam_base::stream::{duration_of, scheme_of};
 use oxteam_base::{Result, setters};
+use oxteam_engine::Precision;
 use serde::{Deserialize, Serialize};
 
 /// The `[trainer]` section, which describes the run as a whole.
@@ -22,6 +23,9 @@ pub struct TrainerOptions {
     pub device: String,
     /// Let GPUs multiply matrices in TensorFloat-32, which keeps 10 bits of each factor's mantissa.
     pub tf32: bool,
+    /// The number format in which the CPU multiplies the matrices of `linear` and `conv2d` layers.
+    #[serde(skip_serializing_if = "is_f32")]
+    pub precision: Precision,
     /// On several ranks with GPUs, sum the layers' gradients in GPU memory with NCCL. With false,
     /// they go through host memory.
     pub nccl: bool,
@@ -80,12 +84,17 @@ pub struct TrainerOptions {
     pub mpi_size: Option<usize>,
 }
 
+fn is_f32(precision: &Precision) -> bool {
+    *precision == Precision::F32
+}
+
 impl Default for TrainerOptions {
     fn default() -> Self {
         Self {
             worker: None,
             device: "cpu".to_owned(),
             tf32: false,
+            precision: Precision::F32,
             nccl: true,
             timeout: 600.0,
             epochs: 1,
@@ -118,6 +127,7 @@ impl TrainerOptions {
         some_into worker: String,
         into device: String,
         value tf32: bool,
+        value precision: Precision,
         value nccl: bool,
         value timeout: f64,
         value epochs: usize,

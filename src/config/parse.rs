@@ -13,7 +13,8 @@ use super::text::ConfigText;
 use super::{TrainerDesc, optimizer};
 
 /// The keys that hold a path or a list of them.
-const PATH_KEYS: [(&str, &str); 6] = [
+const PATH_KEYS: [(&str, &str); 7] = [
+    ("dataset", "cache"),
     ("dataset", "files"),
     ("dataset", "rejects"),
     ("eval", "files"),

@@ -18,10 +18,11 @@ use super::Mode;
 use crate::config::{FlatConfig, TrainerDesc, TrainerOptions};
 
 /// Keys that may differ between ranks. Their lists of files are compared once they are resolved.
-const PER_RANK_KEYS: [&str; 8] = [
+const PER_RANK_KEYS: [&str; 9] = [
     "trainer.device",
     "trainer.timeout",
     "dataset.readers",
+    "dataset.cache",
     "dataset.files",
     "dataset.rejects",
     "eval.files",
@@ -159,6 +160,7 @@ impl Distributed {
         keys.set("trainer.output", output.as_deref().map(Path::to_string_lossy));
         keys.set("trainer.init_from", init_from.as_deref().map(Path::to_string_lossy));
         keys.set("trainer.device", if desc.trainer.device == "cpu" { "cpu" } else { "cuda" });
+        keys.set("dataset.cache", desc.dataset.cache.as_ref().map(|_| "set"));
         keys.set("the version of oxteam", env!("CARGO_PKG_VERSION"));
         let all = self.all_gather(&format!("the comparison of configs{purpose}"), &keys, cancel)?;
         let differs = |(rank, other)| Some((rank, all[0].differences(other).next()?));

@@ -12,8 +12,9 @@ use crate::store::{CheckpointDir, Progress, SavedModel};
 
 /// Keys that may change, as neither the order of the rows nor the meaning of the weights depends on
 /// them. Those that choose rows are checked later, by their effect.
-const CHANGEABLE_KEYS: [&str; 34] = [
+const CHANGEABLE_KEYS: [&str; 36] = [
     "checkpoint",
+    "dataset.cache",
     "dataset.files",
     "dataset.max_bad_share",
     "dataset.on_bad_row",
@@ -38,6 +39,7 @@ const CHANGEABLE_KEYS: [&str; 34] = [
     "trainer.output",
     "trainer.overwrite",
     "trainer.plain_hogwild",
+    "trainer.precision",
     "trainer.print_period",
     "trainer.resume",
     "trainer.stages",
@@ -234,6 +236,8 @@ fn fixed_keys(desc: &TrainerDesc, batches_per_step: Option<usize>) -> Result<Fla
     // A pipeline that combines batches makes the updates of `sync`, however it is split.
     let worker = options.worker_name();
     keys.set("trainer.worker", if worker == "heter" { "sync" } else { worker });
+    // The folder may move. But with a cache, the rows so far are hashed in another way.
+    keys.set("dataset.cache", desc.dataset.cache.as_ref().map(|_| "set"));
     keys.set("trainer.staleness", options.staleness.map(|_| "set"));
     if options.combines_batches() {
         keys.set("trainer.batches_per_step", batches_per_step);

@@ -83,7 +83,7 @@ impl Stages {
             devices.shard =
                 Shard { rank: own.partition_point(|other| *other < rank), size: own.len() };
             devices.memory_limit = memory_limit();
-            devices.pool = pool.clone();
+            (devices.precision, devices.pool) = (options.precision, pool.clone());
             devices.neighbours = match &comm {
                 Some(comm) if own.len() < size => local_place(comm),
                 _ => dist.local,

@@ -1,4 +1,4 @@
-// The API of the last release, as functions that use each part of it. `.ci/record_api.py` writes
+// The API of the release 8ed6eaf, as functions that use each part of it. `.ci/record_api.py` writes
 // this file. If it does not compile, a change has broken that API: fix the change, not this file.
 #![allow(dead_code, deprecated, non_camel_case_types, non_snake_case, unused, clippy::all)]
 const _: () = { fn f<'a>(a: &oxteam::BatchEvent<'a>) -> *const &'a oxteam::Scope { &a.scope } };

@@ -335,6 +335,80 @@ fn a_spark_vector_is_read_with_its_indices() {
         .fails(1, &["row 1", "features"]);
 }
 
+/// Nulls, lists, odd spellings and one bad row, in small pages and row groups.
+#[test]
+fn parquet_gives_the_same_with_dictionaries_as_without_and_as_csv() {
+    use parquet::file::properties::{WriterProperties, WriterVersion};
+    let word = |n: usize| ["a", "b c", "7.0", "7", "Zürich", "w9"][n % 6].repeat(1 + n % 5 / 4);
+    let city =
+        |n: usize| (n % 997 != 5).then(|| if n == 1500 { "1e+19".into() } else { word(n * n) });
+    let tags =
+        |n: usize| Vec::from_iter((0..n % 4).map(|at| format!("{}{}", word(n + at), n % 300)));
+    let write = |properties: WriterProperties| {
+        let schema = "message rows { optional binary city (UTF8); required int64 code; repeated binary tags (UTF8); }";
+        let schema = Arc::new(parquet::schema::parser::parse_message_type(schema).unwrap());
+        let mut writer = SerializedFileWriter::new(Vec::new(), schema, properties.into()).unwrap();
+        for rows in [0..1800, 1800..2500] {
+            let mut group = writer.next_row_group().unwrap();
+            let bytes = |text: String| ByteArray::from(text.into_bytes());
+            let mut column = group.next_column().unwrap().unwrap();
+            let values: Vec<_> = rows.clone().filter_map(city).map(bytes).collect();
+            let levels: Vec<_> = rows.clone().map(|n| i16::from(city(n).is_some())).collect();
+            column.typed::<ByteArrayType>().write_batch(&values, Some(&levels), None).unwrap();
+            column.close().unwrap();
+            let mut column = group.next_column().unwrap().unwrap();
+            let values: Vec<_> = rows.clone().map(|n| n as i64 % 90 - 9).collect();
+            column.typed::<Int64Type>().write_batch(&values, None, None).unwrap();
+            column.close().unwrap();
+            let mut column = group.next_column().unwrap().unwrap();
+            let values: Vec<_> = rows.clone().flat_map(tags).map(bytes).collect();
+            let levels = |n: usize| {
+                (0..(n % 4).max(1))
+                    .map(move |at| (i16::from(!n.is_multiple_of(4)), i16::from(at > 0)))
+            };
+            let (present, repeats): (Vec<_>, Vec<_>) = rows.flat_map(levels).unzip();
+            column
+                .typed::<ByteArrayType>()
+                .write_batch(&values, Some(&present), Some(&repeats))
+                .unwrap();
+            column.close().unwrap();
+            group.close().unwrap();
+        }
+        writer.into_inner().unwrap()
+    };
+    let dump = |data: Vec<u8>, keys: &[&str]| {
+        let slots = "{ name = 'city', type = 'category' }, { name = 'code', type = 'category', width = 1 }, { name = 'tags', type = 'category' }";
+        let folder = echo(slots, "'city', 'code', 'tags'", data);
+        let report = folder
+            .infer(&[keys, &["dataset.batch_size=200", "dataset.on_bad_row=skip"]].concat())
+            .report();
+        assert_eq!(report["rows_used"], 2499);
+        folder.dump()
+    };
+    let row = |n| {
+        format!("{},{},{}\n", city(n).unwrap_or_default(), n as i64 % 90 - 9, tags(n).join("|"))
+    };
+    let csv = "city,code,tags\n".to_owned() + &(0..2500).map(row).collect::<String>();
+    let small =
+        || WriterProperties::builder().set_data_page_row_count_limit(300).set_write_batch_size(100);
+    for shuffle in ["dataset.shuffle=none", "dataset.shuffle=local"] {
+        let expected = dump(
+            csv.clone().into(),
+            &["dataset.format=csv", "dataset.slots.tags.separator=|", shuffle],
+        );
+        for properties in [
+            small(),
+            small().set_writer_version(WriterVersion::PARQUET_2_0),
+            small().set_dictionary_enabled(false),
+            small().set_dictionary_page_size_limit(600),
+        ] {
+            assert!(
+                dump(write(properties.build()), &["dataset.format=parquet", shuffle]) == expected
+            );
+        }
+    }
+}
+
 #[test]
 fn a_parquet_file_of_no_bytes_has_no_rows() {
     let folder = Folder::with_rows(0);

@@ -1,6 +1,7 @@
 //! End-to-end tests, through the binary and the public API, in temporary folders.
 
 mod accounting;
+mod cache;
 mod check;
 mod checkpoints;
 mod config_errors;
@@ -26,6 +27,7 @@ mod models;
 mod mpi;
 mod nccl;
 mod persistables;
+mod precision;
 mod presets;
 mod ranks;
 mod readers;

@@ -125,6 +125,27 @@ fn every_optimizer_resumes_to_the_same_bits() {
 }
 
 #[test]
+fn a_run_with_a_cache_and_bf16_resumes_to_the_same_bits() {
+    for ranks in [1, 2] {
+        let keys = ["trainer.precision=bf16", "dataset.shuffle=local", "dataset.shard=batches"];
+        let [whole, pieces] = [folder(), folder()];
+        let config = pieces.read("run.toml").replace("batch_size", "cache = 'cache'\nbatch_size");
+        pieces.write("run.toml", config);
+        let keys = [SYNC, &keys].concat();
+        let expected = results(&whole, run(&whole, ranks, &keys, Cut::Never).unwrap());
+        let often = [&keys[..], &["checkpoint.every_batches=7"]].concat();
+        assert!(results(&pieces, run_in_pieces(&pieces, ranks, &often)) == expected);
+        assert_eq!(pieces.list("cache").len(), 4);
+    }
+    let folder = folder();
+    run(&folder, 1, SYNC, Cut::Stop(3)).unwrap_err();
+    let cache =
+        format!("dataset.cache={}", toml::Value::from(folder.path("cache").to_str().unwrap()));
+    let refusal = run(&folder, 1, &[SYNC, &[&cache]].concat(), Cut::Never).unwrap_err();
+    assert_says(&refusal.to_string(), &["dataset.cache", "cannot resume"]);
+}
+
+#[test]
 fn steps_that_grow_resume_to_the_same_bits() {
     let growing = [&SYNC[2..], &["trainer.worker=sync", "dataset.batch_size=9", GROWING]].concat();
     for ranks in [1, 3] {

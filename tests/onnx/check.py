@@ -240,7 +240,8 @@ def main():
     binary = str(Path(sys.argv[1]).resolve())
     table = MANUAL.read_text().split("| Op |")[1].split("\n\n")[0]
     documented = set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) - {"send", "recv"}
-    assert {op for _, op, *_ in layers()} == documented
+    untested = {op for _, op, *_ in layers()} ^ documented
+    assert not untested, f"{untested} must be both in layers() and in {MANUAL.name}"
     check(binary, ["pred", "classes", "features", "maps", "both", "loss"], 11, ["model.onnx"])
     check(binary, ["pred"], 17_000_000, ["model.onnx", "model.onnx.data"])
     check_edges(binary)

@@ -6,7 +6,7 @@ use oxteam_engine::{OnBucket, Scope};
 
 use crate::hooks::Hooks;
 use crate::pipeline::StageLinks;
-use crate::step::{BatchState, Phase, StageRun, Step};
+use crate::step::{BatchState, Phase, StageRun, WorkerStep};
 use crate::store::ParameterStore;
 
 /// One thread's training loop. It decides when the phases of a step run; the context runs them.
@@ -38,7 +38,7 @@ pub(crate) struct Shared<'a> {
 /// dump lines and callback come with the next `finish_batch`, or at the end of the epoch.
 pub struct WorkerContext<'a> {
     pub(crate) shared: &'a Shared<'a>,
-    pub(crate) step: Step<'a>,
+    pub(crate) step: WorkerStep<'a>,
     /// The buffer for a batch's dump lines.
     pub(crate) lines: Chunk,
     /// Hooks run one batch late, while the device works on the next.
@@ -155,7 +155,7 @@ impl WorkerContext<'_> {
 }
 
 impl<'a> WorkerContext<'a> {
-    pub(crate) fn new(shared: &'a Shared<'a>, step: Step<'a>) -> Self {
+    pub(crate) fn new(shared: &'a Shared<'a>, step: WorkerStep<'a>) -> Self {
         let Shared { stage, hooks, .. } = shared;
         // Each of these needs a batch's update to have ended before the next batch starts.
         let is_serial = stage.barrier.is_some()

@@ -2,7 +2,8 @@
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
-use flate2::bufread::{GzDecoder, ZlibDecoder};
+use sirocco::Format;
+use sirocco::inflate::Reader;
 
 use super::Stream;
 use crate::error::{Error, ErrorKind, Result};
@@ -16,7 +17,7 @@ const MAX_CHUNK: usize = 16 << 20;
 type Buffered = BufReader<Stream>;
 
 pub(super) fn gzip(stream: Stream) -> Stream {
-    Box::new(Explained("gzip", Members::new(stream, GzDecoder::new, GzDecoder::into_inner)))
+    Box::new(Explained("gzip", Members::new(stream, Format::Gzip)))
 }
 
 pub(super) fn zstd(stream: Stream) -> Result<Stream> {
@@ -27,7 +28,7 @@ pub(super) fn zstd(stream: Stream) -> Result<Stream> {
 
 /// Hadoop's `.deflate` files.
 pub(super) fn zlib(stream: Stream) -> Stream {
-    Box::new(Explained("deflate", Members::new(stream, ZlibDecoder::new, ZlibDecoder::into_inner)))
+    Box::new(Explained("deflate", Members::new(stream, Format::Zlib)))
 }
 
 /// Hadoop's `.snappy` and `.lz4` files. A block starts with its decompressed length, and has one or
@@ -96,30 +97,32 @@ impl<R: Read> Read for Explained<R> {
     }
 }
 
-/// Reads concatenated compressed streams, which gzip calls members. Unlike `MultiGzDecoder`, it
-/// accepts the trailing zeros that tapes and block devices pad with.
-struct Members<D> {
-    current: Option<D>,
-    open: fn(Buffered) -> D,
-    close: fn(D) -> Buffered,
+/// Reads concatenated compressed streams, which gzip calls members. It accepts the trailing zeros
+/// that tapes and block devices pad with.
+struct Members {
+    current: Option<Reader<Buffered>>,
+    format: Format,
 }
 
-impl<D> Members<D> {
-    fn new(stream: Stream, open: fn(Buffered) -> D, close: fn(D) -> Buffered) -> Self {
-        Self { current: Some(open(BufReader::with_capacity(BUFFER, stream))), open, close }
+impl Members {
+    fn new(stream: Stream, format: Format) -> Self {
+        Self {
+            current: Some(Reader::new(format, BufReader::with_capacity(BUFFER, stream))),
+            format,
+        }
     }
 }
 
-impl<D: Read> Read for Members<D> {
+impl Read for Members {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while let Some(member) = &mut self.current {
             let count = member.read(buffer)?;
             if count > 0 || buffer.is_empty() {
                 return Ok(count);
             }
-            let Some(mut rest) = self.current.take().map(self.close) else { break };
+            let Some(mut rest) = self.current.take().map(Reader::into_inner) else { break };
             if rest.fill_buf()?.first().is_some_and(|byte| *byte != 0) {
-                self.current = Some((self.open)(rest));
+                self.current = Some(Reader::new(self.format, rest));
             } else if rest.bytes().find(|byte| !matches!(byte, Ok(0))).transpose()?.is_some() {
                 // A failed copy leaves such a gap where members should be.
                 return Err(io::Error::other("it goes on after a run of zeros"));

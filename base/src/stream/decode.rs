@@ -62,15 +62,22 @@ pub(super) fn peek(
     Ok(first)
 }
 
-/// Decompresses the stream if it is gzip or zstd. Also returns whether it was.
-pub(super) fn decompress(mut stream: Stream) -> Result<(Stream, bool)> {
-    let decompressed: Stream = match peek(&mut stream, 4, |_| Ok(false))?[..] {
-        [0x1f, 0x8b, ..] => compression::gzip(stream),
-        // A zstd frame, or a skippable frame, which parallel compressors put first.
-        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => compression::zstd(stream)?,
-        _ => return Ok((stream, false)),
-    };
-    Ok((decompressed, true))
+/// The codecs that are undone before any `pipe_command`.
+pub(super) enum Codec {
+    Gzip,
+    Zstd,
+}
+
+impl Codec {
+    /// The codec of a stream that starts with these four bytes.
+    pub fn of(first: &[u8]) -> Option<Self> {
+        match first {
+            [0x1f, 0x8b, ..] => Some(Self::Gzip),
+            // A zstd frame, or a skippable frame, which parallel compressors put first.
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => Some(Self::Zstd),
+            _ => None,
+        }
+    }
 }
 
 /// Decodes UTF-16 and Hadoop's codecs to UTF-8, and refuses binary data. `first` is the start of

@@ -13,8 +13,11 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 
 use super::command::CommandSpec;
+use super::decode::Codec;
 use super::piped::Piped;
-use super::{Remote, StorageDesc, Stream, TICK, decode, is_transient, wait_for};
+use super::{
+    Remote, StorageDesc, Stream, TICK, compression, decode, is_transient, parallel, wait_for,
+};
 use crate::cancel::Cancel;
 use crate::error::{Error, ErrorKind, IoContext, Result};
 
@@ -36,6 +39,8 @@ pub struct Input {
 #[derive(Default)]
 struct Progress {
     position: AtomicU64,
+    /// The position of a decompressor that reads the file by itself.
+    guess: Arc<AtomicU64>,
     /// The file's length when it was opened. An earlier end means that it has shrunk.
     min_length: AtomicU64,
 }
@@ -110,9 +115,24 @@ impl Input {
     }
 
     /// Decompresses the input if it is gzip or zstd.
-    pub fn decompressed(mut self) -> Result<Self> {
-        let (stream, was_compressed) = decode::decompress(self.take_stream())?;
-        Ok(self.with_stream(stream, was_compressed))
+    pub fn decompressed(self) -> Result<Self> {
+        self.decompressed_on(1)
+    }
+
+    /// As [`decompressed`](Self::decompressed), on up to so many threads for a local file.
+    pub fn decompressed_on(mut self, threads: usize) -> Result<Self> {
+        let first = decode::peek(&mut self.stream, 4, |_| Ok(false))?;
+        let Some(codec) = Codec::of(&first) else { return Ok(self) };
+        let stored = self.take_stream();
+        let stream = match (codec, self.plain.as_ref().filter(|_| threads > 1)) {
+            (Codec::Gzip, None) => compression::gzip(stored),
+            (Codec::Zstd, None) => compression::zstd(stored)?,
+            (Codec::Gzip, Some(file)) => {
+                parallel::gzip(stored, file, threads, Arc::clone(&self.progress.guess))?
+            }
+            (Codec::Zstd, Some(_)) => parallel::zstd(stored, threads)?,
+        };
+        Ok(self.with_stream(stream, true))
     }
 
     /// Pipes the input through the shell command `text`, which gets `path` as `$1`. Reading fails
@@ -173,7 +193,8 @@ impl Input {
 
     /// How many bytes have been read, counted before any decompression.
     pub fn position(&self) -> u64 {
-        self.progress.position.load(Ordering::Relaxed)
+        let Progress { position, guess, .. } = &*self.progress;
+        position.load(Ordering::Relaxed).max(guess.load(Ordering::Relaxed))
     }
 }
 
@@ -194,7 +215,7 @@ struct Counted<R>(R, Arc<Progress>);
 
 impl<R: Read> Read for Counted<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (count, Progress { position, min_length }) = (self.0.read(buffer)?, &*self.1);
+        let (count, Progress { position, min_length, .. }) = (self.0.read(buffer)?, &*self.1);
         let before = position.fetch_add(count as u64, Ordering::Relaxed);
         let min_length = min_length.load(Ordering::Relaxed);
         if count == 0 && !buffer.is_empty() && before < min_length {

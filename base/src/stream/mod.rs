@@ -6,6 +6,7 @@ mod copier;
 mod decode;
 mod input;
 mod output;
+mod parallel;
 mod piped;
 mod storage;
 

@@ -26,7 +26,7 @@ use crate::parse::block::{Block, RawRow};
 use crate::schema::{DatasetDesc, Schema, Shard, Shuffle};
 use crate::source::application::{ListSource, ReaderSource, SharedReader};
 use crate::source::memory::{Loaded, MemorySource};
-use crate::source::stream::{BlockReader, Cursor, StreamSource};
+use crate::source::stream::{BlockReader, Cursor, StreamSource, cache};
 use crate::source::{BatchSource, Reader};
 
 /// Where a dataset's rows come from.
@@ -119,6 +119,7 @@ impl Dataset {
     pub fn with_source(&self, source: Source, files: Vec<PathBuf>) -> Self {
         let mut schema = Schema::clone(&self.schema);
         schema.desc.files = files;
+        schema.desc.cache.take_if(|_| !matches!(source, Source::Files));
         Self { passes: self.passes, ..Self::new(schema, source, self.settings.clone()) }
     }
 
@@ -142,8 +143,11 @@ impl Dataset {
         let from_files = matches!(self.input, Input::Files);
         let problem = "eval.holdout takes its rows from files; use TrainerBuilder::eval_rows";
         require(from_files || part == Part::All, "files", problem)?;
+        let problem = "keeps the rows of files, but these come from the application; remove it";
+        require(from_files || self.schema.desc.cache.is_none(), "cache", problem)?;
         if from_files && self.loaded.is_none() {
             let files = files::resolve(&self.schema.desc.files, &self.settings.storage, cancel)?;
+            self.schema.desc.cache.iter().try_for_each(|folder| cache::prepare(folder, &files))?;
             let same = self.paths().eq(files.iter().map(|file| &file.path));
             *self.bad_rows_known.get_mut() &= same;
             self.files = files.into();
@@ -289,7 +293,7 @@ impl Dataset {
             (None, Input::Files) => {
                 let order = self.own_files(shuffle);
                 let cursor = Cursor::open(self.block_reader(), &order, shuffle, cancel)?;
-                Box::new(StreamSource { schema, cursor: Mutex::new(cursor) })
+                Box::new(StreamSource::new(schema, cursor))
             }
             (None, Input::Rows(rows)) => {
                 let order = Permutation::new(rows.len(), shuffle);

@@ -28,6 +28,8 @@ pub(super) struct Progress {
     /// The batches that this rank has taken.
     pub own: Position,
     has_ended: bool,
+    /// The readers that have let go of the lock to wait for input.
+    pub waiting: usize,
 }
 
 /// One pass over a dataset, which its readers share.
@@ -73,7 +75,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Starts or stops timing the lock under which batches are taken, and returns how long it was
-    /// held since the last start. That includes any wait for the files.
+    /// held since the last start. Readers wait for input outside it, except at a file's end.
     pub fn time_lock(&self, timed: bool) -> Duration {
         self.progress.set_timed(timed)
     }
@@ -105,6 +107,13 @@ impl<'a> Pass<'a> {
             self.bad_rows.assume_skipped(&state.skipped_by_reason);
         }
         Ok(())
+    }
+
+    /// Whether this rank's next batch can be taken without waiting for input.
+    pub(super) fn poll(&self, progress: &mut Progress, scratch: &mut Scratch) -> Result<bool> {
+        self.cancel.check()?;
+        let number = self.shard.nth(progress.own.batch).unwrap_or(u64::MAX);
+        self.source.poll(&mut progress.seen, number, scratch)
     }
 
     /// Takes this rank's next batch into `scratch`. Returns false if there is none.

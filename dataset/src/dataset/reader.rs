@@ -29,12 +29,9 @@ impl BatchReader<'_> {
     /// Like `read`, but first asks `pauses` whether to stop before this rank's batch of that
     /// number, and returns false if so. No other reader takes a batch during that call.
     pub fn read_unless(&mut self, batch: &mut Batch, pauses: &dyn Fn(u64) -> bool) -> Result<bool> {
-        let (pass, mut progress) = (self.pass, self.pass.progress.lock());
-        let own_number = progress.own.batch;
-        let is_taken = !pauses(own_number) && pass.take(&mut progress, &mut self.scratch)?;
-        drop(progress);
-        self.scratch.raw.release_permits();
-        if is_taken {
+        let pass = self.pass;
+        let own_number = self.take(pauses)?;
+        if let Some(own_number) = own_number {
             pass.source.fill(&mut self.scratch, batch, &pass.bad_rows)?;
             if let Some(observer) = pass.observer {
                 self.observe(observer, batch);
@@ -42,7 +39,34 @@ impl BatchReader<'_> {
             self.scratch.raw.clear();
             batch.number = own_number;
         }
-        Ok(is_taken)
+        Ok(own_number.is_some())
+    }
+
+    /// Takes a batch, and returns its number on this rank.
+    fn take(&mut self, pauses: &dyn Fn(u64) -> bool) -> Result<Option<u64>> {
+        let (pass, mut progress) = (self.pass, self.pass.progress.lock());
+        let taken = loop {
+            let own_number = progress.own.batch;
+            if pauses(own_number) {
+                break None;
+            } else if pass.poll(&mut progress, &mut self.scratch)? {
+                break pass.take(&mut progress, &mut self.scratch)?.then_some(own_number);
+            }
+            progress.waiting += 1;
+            drop(progress);
+            self.scratch.raw.release_permits();
+            pass.source.wait()?;
+            progress = pass.progress.lock();
+            progress.waiting -= 1;
+        };
+        // The next reader may now have a batch, a pause or the end to find.
+        let others_wait = progress.waiting > 0;
+        drop(progress);
+        if others_wait {
+            pass.source.wake();
+        }
+        self.scratch.raw.release_permits();
+        Ok(taken)
     }
 
     /// The batches that this rank's readers have taken.

@@ -17,7 +17,7 @@ use oxteam_base::{Cancel, Error, Result};
 use parking_lot::Mutex;
 
 pub use self::fingerprint::{Fingerprint, Fingerprinter};
-use self::tables::Tables;
+use self::tables::LakeTables;
 use crate::schema::{DatasetDesc, Format};
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
@@ -43,12 +43,12 @@ impl DataFile {
     }
 
     /// Opens the file, decompressed and through any `pipe_command`. With `rereads`, a stream is
-    /// first copied to a temporary file, which later calls read.
+    /// first copied to a temporary file, which later calls read. Up to so many `threads` decompress.
     pub fn open(
         &self,
         desc: &DatasetDesc,
         storage: &StorageDesc,
-        rereads: bool,
+        (rereads, threads): (bool, usize),
         cancel: &Cancel,
     ) -> Result<Input> {
         let mut copy = self.copy.lock();
@@ -60,14 +60,18 @@ impl DataFile {
             None => Input::open(&self.path, storage, cancel)?,
         };
         match &desc.pipe_command {
-            Some(line) => stored.decompressed()?.piped(
+            Some(line) => stored.decompressed_on(threads)?.piped(
                 line,
                 &self.path,
                 duration_of(desc.pipe_timeout),
                 cancel,
             ),
-            None => stored.decompressed(),
+            None => stored.decompressed_on(threads),
         }
+    }
+
+    pub fn cannot_read(&self, error: Error) -> Error {
+        error.context(format!("cannot read {self}"))
     }
 
     /// Names one of its lines, or one of its rows in Parquet, for a message.
@@ -96,7 +100,7 @@ pub(crate) fn resolve(
 ) -> Result<Vec<DataFile>> {
     let problem = "the file list is empty; give files, folders or glob patterns";
     require(!entries.is_empty(), "files", problem)?;
-    let (mut files, mut tables) = (Vec::new(), Tables::new(storage, cancel));
+    let (mut files, mut tables) = (Vec::new(), LakeTables::new(storage, cancel));
     for (index, entry) in entries.iter().enumerate() {
         let found = expand(entry, &mut tables, storage, cancel);
         files.extend(found.map_err(|error| error.at(format!("files[{index}]")))?);
@@ -114,7 +118,7 @@ pub(crate) fn resolve(
 
 fn expand(
     entry: &Path,
-    tables: &mut Tables<'_>,
+    tables: &mut LakeTables<'_>,
     storage: &StorageDesc,
     cancel: &Cancel,
 ) -> Result<Vec<DataFile>> {

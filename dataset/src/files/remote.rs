@@ -5,12 +5,12 @@ use std::path::{Path, PathBuf};
 use oxteam_base::stream::{Input, Remote, StorageDesc, split_remote};
 use oxteam_base::{Cancel, Error, Result};
 
-use super::{DataFile, Tables, WILDCARDS, has_hidden_part};
+use super::{DataFile, LakeTables, WILDCARDS, has_hidden_part};
 
 pub(super) fn expand(
     entry: &Path,
     client: &Remote,
-    tables: &mut Tables<'_>,
+    tables: &mut LakeTables<'_>,
     storage: &StorageDesc,
     cancel: &Cancel,
 ) -> Result<Vec<DataFile>> {

@@ -31,7 +31,7 @@ impl TableFormat {
     }
 }
 
-struct Table {
+struct LakeTable {
     format: TableFormat,
     root: PathBuf,
     metadata: Vec<PathBuf>,
@@ -41,14 +41,14 @@ struct Table {
 }
 
 /// The tables that a dataset's files lie in.
-pub(super) struct Tables<'a> {
+pub(super) struct LakeTables<'a> {
     storage: &'a StorageDesc,
     cancel: &'a Cancel,
     /// Each folder that has been checked, by its [`key`], and the table whose root it is, if any.
-    folders: HashMap<PathBuf, Option<Table>>,
+    folders: HashMap<PathBuf, Option<LakeTable>>,
 }
 
-impl<'a> Tables<'a> {
+impl<'a> LakeTables<'a> {
     pub fn new(storage: &'a StorageDesc, cancel: &'a Cancel) -> Self {
         Self { storage, cancel, folders: HashMap::new() }
     }
@@ -121,7 +121,7 @@ impl<'a> Tables<'a> {
             found.entry(root).or_default().insert(within);
         }
         for (root, found) in found {
-            let Some(Some(Table { current: Some(current), root: shown, .. })) =
+            let Some(Some(LakeTable { current: Some(current), root: shown, .. })) =
                 self.folders.get(&root)
             else {
                 continue;
@@ -185,7 +185,7 @@ impl<'a> Tables<'a> {
             for (file, root) in files.clone().filter_map(|file| Some((file, format.root_of(file)?)))
             {
                 let table =
-                    self.folders.entry(key(root)).or_default().get_or_insert_with(|| Table {
+                    self.folders.entry(key(root)).or_default().get_or_insert_with(|| LakeTable {
                         format,
                         root: root.to_owned(),
                         metadata: Vec::new(),
@@ -200,7 +200,7 @@ impl<'a> Tables<'a> {
     }
 }
 
-impl Table {
+impl LakeTable {
     fn current(&mut self, storage: &StorageDesc, cancel: &Cancel) -> Result<&BTreeSet<PathBuf>> {
         let (name, root) = (self.format.name, self.root.display());
         if self.format != TableFormat::DELTA {

@@ -47,7 +47,7 @@ pub(super) fn sniff(
 ) -> Result<Sniffed> {
     for file in files {
         let look = || {
-            let mut input = file.open(given, storage, true, cancel)?;
+            let mut input = file.open(given, storage, (true, 1), cancel)?;
             if parquet::has_magic(&input.peek(8)?) {
                 let desc = DatasetDesc::default().format(Format::Parquet);
                 return Ok(Some(Sniffed::new(desc, ParquetFile::new(input)?.headings())));

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use oxteam_base::Batch;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use crate::parse::Remark;
 use crate::parse::csv::Layout;
 use crate::parse::parquet::Columns;
 
@@ -12,7 +14,8 @@ use crate::parse::parquet::Columns;
 pub(crate) const PADDING: usize = 64;
 pub(crate) const FULL_BLOCK: usize = 512 << 10;
 
-/// One row's byte range in its block, without the line ending. In Parquet, `start` is its index.
+/// One row's byte range in its block, without the line ending. For a row that is not text,
+/// both ends are its index.
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
     pub start: u32,
@@ -24,6 +27,8 @@ pub(crate) struct Span {
 pub(crate) struct Buffers {
     pub bytes: Vec<u8>,
     pub rows: Vec<Span>,
+    /// The values of [`Content::Parsed`].
+    pub parsed: Batch,
 }
 
 /// The buffers of blocks that have been dropped, for reuse.
@@ -50,6 +55,8 @@ pub(crate) enum Content {
         quotes: bool,
     },
     Columns(Columns),
+    /// Rows that have been parsed, with remarks on some of them, in order.
+    Parsed(Vec<Remark>),
 }
 
 pub(crate) struct Block {
@@ -97,24 +104,30 @@ impl<'a> RawRow<'a> {
         &self.block.buffers.bytes[self.span.start as usize..self.span.end as usize + padding]
     }
 
-    /// A hash of its text or, in Parquet, of its row number.
+    /// A hash of its text or, if it has none, of its place in its file.
     pub fn hash(self, seed: u64) -> u64 {
         match self.block.content {
-            Content::Columns(_) => xxh3_64_with_seed(&self.span.line.to_le_bytes(), seed),
+            Content::Columns(_) | Content::Parsed(_) => {
+                xxh3_64_with_seed(&self.span.line.to_le_bytes(), seed)
+            }
             _ => xxh3_64_with_seed(self.padded(0), seed),
         }
     }
 
     /// Whether it is a line of cells that are all empty.
     pub fn is_blank(self) -> bool {
-        let Content::Cells { layout, .. } = &self.block.content else { return false };
+        let Content::Cells { layout, .. } = &self.block.content else {
+            return self.remark().is_some_and(|remark| remark.is_blank);
+        };
         self.padded(0).iter().all(|byte| *byte == layout.dialect.separator || *byte == b' ')
     }
 
-    /// The row as its file has it or, from Parquet, its values as text.
+    /// The row as its file has it or, from Parquet, its values as text. Of the rows that
+    /// have been parsed, only those with a remark have any.
     pub fn to_text(self) -> Vec<u8> {
         match &self.block.content {
             Content::Columns(columns) => columns.to_text(self.span.start as usize),
+            Content::Parsed(_) => self.remark().map(|it| it.text.clone()).unwrap_or_default(),
             _ => self.padded(0).to_vec(),
         }
     }

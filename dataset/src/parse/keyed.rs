@@ -5,8 +5,8 @@ use oxteam_base::{Batch, Tensor};
 
 use crate::error::{RowError, quote};
 use crate::parse::block::RawRow;
-use crate::schema::{COMMENT, Field, Format, Kind, QUERY, Schema, plain_float, plain_id};
-use crate::text::{WINDOW, parse_unsigned};
+use crate::schema::{COMMENT, Field, Format, Kind, QUERY, Schema, Value, plain_float, plain_id};
+use crate::text::{WINDOW, leading_float, leading_id, parse_unsigned};
 
 /// For each field that holds numbers, one row's values by index, as they may come in any order.
 #[derive(Default)]
@@ -83,11 +83,51 @@ impl<'a> Token<'a> {
     }
 }
 
-/// Splits a row at blanks. `rest` includes the `WINDOW` bytes that start with the line ending.
-#[inline(always)]
-fn tokens(mut rest: &[u8]) -> impl Iterator<Item = Token<'_>> {
-    const ONES: u64 = 0x0101_0101_0101_0101;
-    std::iter::from_fn(move || {
+/// Splits a row at blanks. It holds the rest, with the `WINDOW` bytes from the line ending on.
+#[derive(Clone)]
+struct Tokens<'a>(&'a [u8]);
+
+/// An `index:value` of libsvm, or a `field:index:value` of libffm.
+struct Entry<'a> {
+    text: &'a [u8],
+    /// The first part, which chooses the slot, as text and as a number.
+    key: (&'a [u8], u64),
+    index: Token<'a>,
+    /// The index as an id, if it is plainly written.
+    id: Option<u64>,
+    value: f32,
+}
+
+impl<'a> Tokens<'a> {
+    /// The fast path: takes an entry of plainly written numbers in a single scan.
+    #[inline(always)]
+    fn plain_entry(&mut self, is_ffm: bool) -> Option<Entry<'a>> {
+        let rest = self.0;
+        let id_at = |at: usize| {
+            let (id, length) = leading_id(rest[at..].first_chunk()?)?;
+            (rest[at + length] == b':').then_some((id, at + length))
+        };
+        let (number, key_end) = id_at(0).filter(|_| rest.len() > WINDOW)?;
+        let start = if is_ffm { key_end + 1 } else { 0 };
+        let (id, colon) = if is_ffm { id_at(start)? } else { (number, key_end) };
+        let (value, length) = match rest[colon + 1..].first_chunk::<WINDOW>()? {
+            [b'1', b' ', ..] => (1.0, 1),
+            window => leading_float(window)?,
+        };
+        let (text, [..=b' ', after @ ..]) = rest.split_at(colon + 1 + length) else { return None };
+        self.0 = after;
+        let index = Token { onwards: &rest[start..], length: colon - start };
+        Some(Entry { text, key: (&rest[..key_end], number), index, id: Some(id), value })
+    }
+}
+
+impl<'a> Iterator for Tokens<'a> {
+    type Item = Token<'a>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Token<'a>> {
+        const ONES: u64 = 0x0101_0101_0101_0101;
+        let mut rest = self.0;
         while rest.len() > WINDOW && rest[0] <= b' ' {
             rest = &rest[1..];
         }
@@ -105,9 +145,9 @@ fn tokens(mut rest: &[u8]) -> impl Iterator<Item = Token<'_>> {
             }
         }
         let token = Token { onwards: rest, length };
-        rest = &rest[length + 1..];
+        self.0 = &rest[length + 1..];
         Some(token)
-    })
+    }
 }
 
 /// One row while its values are being appended to the columns.
@@ -121,7 +161,7 @@ struct Parsed<'a, 'b> {
 impl<'a> Parsed<'a, '_> {
     fn named<const NAME_FIRST: bool>(&mut self, row: &'a [u8]) -> Result<(), RowError> {
         let (fields, mut last) = (&self.schema.fields, None);
-        for token in tokens(row) {
+        for token in Tokens(row) {
             let parts = if NAME_FIRST {
                 token.at_first_colon()
             } else {
@@ -157,7 +197,7 @@ impl<'a> Parsed<'a, '_> {
     }
 
     fn numbered(&mut self, row: &'a [u8], numbers: &mut DenseValues) -> Result<(), RowError> {
-        let (schema, mut tokens) = (self.schema, tokens(row).peekable());
+        let (schema, mut tokens) = (self.schema, Tokens(row));
         let is_ffm = schema.desc.format == Format::LibFfm;
         let named =
             |name: &str| schema.by_heading.get(name.as_bytes()).map(|index| &schema.fields[*index]);
@@ -172,8 +212,16 @@ impl<'a> Parsed<'a, '_> {
             !schema.fields[0].optional
                 || !(token.text().contains(&b':') || token.text().starts_with(b"#"))
         };
-        tokens.next_if(is_label).map_or(Ok(()), |label| self.push(&schema.fields[0], label))?;
-        for token in tokens {
+        if let Some(label) = tokens.clone().next().filter(is_label) {
+            self.push(&schema.fields[0], label)?;
+            tokens.next();
+        }
+        loop {
+            if let Some(entry) = tokens.plain_entry(is_ffm) {
+                self.push_entry(entry, numbers)?;
+                continue;
+            }
+            let Some(token) = tokens.next() else { break };
             if let [b'#', comment @ ..] = &token.onwards[..token.onwards.len() - WINDOW] {
                 let comment =
                     Token { onwards: comment.trim_ascii(), length: comment.trim_ascii().len() };
@@ -191,22 +239,9 @@ impl<'a> Parsed<'a, '_> {
             let (index, value) =
                 if is_ffm { rest.at_first_colon().ok_or_else(wrong)? } else { (key, rest) };
             let (number, value) = key.number().zip(value.float()).ok_or_else(wrong)?;
-            let Some(found) = schema.numbering.find(number) else {
-                self.leave_out(key.text());
-                continue;
-            };
-            let field = &schema.fields[found];
-            match &field.numbers {
-                Some(range) if field.kind.holds_numbers() => {
-                    if numbers.0[found][(number - range.start()) as usize].replace(value).is_some()
-                    {
-                        return Err(field.expected("each of its numbers once", token.text()));
-                    }
-                }
-                // In a slot without weights, the value 0 means that the id is absent.
-                _ if value == 0.0 && !field.weighted => {}
-                _ => self.push_weighted(field, index, value)?,
-            }
+            let entry =
+                Entry { text: token.text(), key: (key.text(), number), index, id: None, value };
+            self.push_entry(entry, numbers)?;
         }
         for (field, numbers) in schema.fields.iter().zip(&numbers.0) {
             for number in numbers {
@@ -219,6 +254,29 @@ impl<'a> Parsed<'a, '_> {
             }
         }
         Ok(())
+    }
+
+    #[inline(always)]
+    fn push_entry(&mut self, entry: Entry<'a>, numbers: &mut DenseValues) -> Result<(), RowError> {
+        let Entry { text, key: (key, number), index, id, value } = entry;
+        let Some(found) = self.schema.numbering.find(number) else {
+            self.leave_out(key);
+            return Ok(());
+        };
+        let field = &self.schema.fields[found];
+        match (&field.numbers, id) {
+            (Some(range), _) if field.kind.holds_numbers() => {
+                let before = numbers.0[found][(number - range.start()) as usize].replace(value);
+                before.map_or(Ok(()), |_| Err(field.expected("each of its numbers once", text)))
+            }
+            // In a slot without weights, the value 0 means that the id is absent.
+            _ if value == 0.0 && !field.weighted => Ok(()),
+            (_, Some(id)) if matches!(field.kind, Kind::Id) && !field.has_missing_markers() => {
+                self.note_text(field, index);
+                field.push(Some(Value::Id(id)), value, self.columns)
+            }
+            _ => self.push_weighted(field, index, value),
+        }
     }
 
     #[inline(always)]

@@ -10,15 +10,19 @@ mod keyed;
 pub(crate) mod multislot;
 mod numbers;
 pub(crate) mod parquet;
+mod parsed;
 mod row;
 #[cfg(target_arch = "x86_64")]
 mod simd;
 
+use std::ops::Range;
+
 use oxteam_base::{Batch, Origin};
 
+pub(crate) use self::parsed::Remark;
 pub use self::row::Row;
 use crate::error::RowError;
-use crate::parse::block::RawRow;
+use crate::parse::block::{Block, Content, FULL_BLOCK, RawRow};
 use crate::schema::{Format, Schema};
 
 /// A tile is this many rows, parsed together slot by slot. Their text fits in the L1 cache.
@@ -39,7 +43,7 @@ impl Parser {
     pub fn parse<'a>(
         &mut self,
         schema: &Schema,
-        mut rows: impl Iterator<Item = RawRow<'a>>,
+        rows: impl Iterator<Item = RawRow<'a>>,
         number: u64,
         batch: &mut Batch,
         errors: &mut Vec<Option<RowError>>,
@@ -47,19 +51,39 @@ impl Parser {
         batch.reset(number);
         errors.clear();
         let Self { lines, cells, dense, text } = self;
+        let (mut rows, first_number) = (rows.peekable(), number * schema.desc.batch_size as u64);
+        if let Some(first) = rows.peek()
+            && let content @ (Content::Parsed(_) | Content::Columns(_)) = &first.block.content
+        {
+            let runs = runs_of(rows.zip(first_number..), &mut batch.origins);
+            errors.resize_with(batch.rows(), || None);
+            if matches!(content, Content::Parsed(_)) {
+                return parsed::append(&runs, batch, errors);
+            }
+            parquet::append(schema, &runs, text, batch, errors);
+            return schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
+        }
         while let Some(row) = rows.next() {
             let (mut tile, mut count) = ([row; TILE], 1);
-            for (place, row) in tile[1..].iter_mut().zip(&mut rows) {
-                (*place, count) = (row, count + 1);
+            if lines.has_lists() {
+                // Lists are not read side by side, so a large tile ends with its block, to save a copy.
+                let (mut bytes, mut is_one_block) = (row.padded(0).len(), true);
+                while count < TILE
+                    && let Some(next) = rows.next_if(|next| {
+                        let was_one_block = is_one_block;
+                        is_one_block &= std::ptr::eq(next.block, row.block);
+                        is_one_block == was_one_block || bytes < FULL_BLOCK / 16
+                    })
+                {
+                    (tile[count], count, bytes) = (next, count + 1, bytes + next.padded(0).len());
+                }
+            } else {
+                for (place, row) in tile[1..].iter_mut().zip(&mut rows) {
+                    (*place, count) = (row, count + 1);
+                }
             }
             let (tile, first) = (&tile[..count], batch.rows());
-            let numbers = number * schema.desc.batch_size as u64 + first as u64..;
-            let origin = |(row, number): (&RawRow<'_>, u64)| Origin {
-                file: row.block.file,
-                line: row.span.line,
-                number,
-            };
-            batch.origins.extend(tile.iter().zip(numbers).map(origin));
+            batch.origins.extend(tile.iter().zip(first_number + first as u64..).map(origin_of));
             errors.resize_with(batch.rows(), || None);
             let errors = &mut errors[first..];
             match schema.desc.format {
@@ -68,14 +92,38 @@ impl Parser {
                     multislot::parse_tile(schema, tile, lines, batch, errors)
                 }
                 Format::Csv | Format::Tsv => csv::parse_tile(schema, tile, cells, batch, errors),
-                Format::Parquet => parquet::parse_tile(schema, tile, text, batch, errors),
-                Format::SlotValue | Format::ValueSlot | Format::LibSvm | Format::LibFfm => {
-                    keyed::parse_tile(schema, tile, dense, batch, errors)
-                }
+                _ => keyed::parse_tile(schema, tile, dense, batch, errors),
             }
         }
         schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
     }
+}
+
+/// Consecutive rows of a block that holds columns.
+type Run<'a> = (&'a Block, Range<usize>);
+
+/// Groups numbered rows into runs, and appends their origins.
+fn runs_of<'a>(
+    rows: impl Iterator<Item = (RawRow<'a>, u64)>,
+    origins: &mut Vec<Origin>,
+) -> Vec<Run<'a>> {
+    let mut runs: Vec<Run<'a>> = Vec::new();
+    rows.for_each(|(row, number)| {
+        origins.push(origin_of((&row, number)));
+        let index = row.span.start as usize;
+        match runs.last_mut() {
+            Some((block, run)) if std::ptr::eq(*block, row.block) && run.end == index => {
+                run.end += 1
+            }
+            _ => runs.push((row.block, index..index + 1)),
+        }
+    });
+    runs
+}
+
+#[inline]
+fn origin_of((row, number): (&RawRow<'_>, u64)) -> Origin {
+    Origin { file: row.block.file, line: row.span.line, number }
 }
 
 /// Loads the rows' cache lines in order, so that the misses overlap rather than stall the parser.

@@ -59,6 +59,7 @@ impl NumberKind for Ids {
         column.ids_mut()
     }
 
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     fn read_simd(self, places: impl ValueOffsets, width: usize, values: &mut [u64]) -> bool {
         cfg_select! {
             target_arch = "x86_64" => simd::ids(places, width, values),
@@ -83,6 +84,7 @@ impl NumberKind for Floats {
         column.floats_mut()
     }
 
+    #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
     fn read_simd(self, places: impl ValueOffsets, width: usize, values: &mut [f32]) -> bool {
         cfg_select! {
             target_arch = "x86_64" => simd::floats(places, width, values),

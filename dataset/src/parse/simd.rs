@@ -48,7 +48,7 @@ pub(super) fn floats(places: impl ValueOffsets, width: usize, values: &mut [f32]
 
 /// Everything that `read` calls must be inlined, or it is compiled without AVX2.
 #[inline(always)]
-fn with_avx2(read: impl FnOnce(V3) -> bool) -> bool {
+pub(super) fn with_avx2(read: impl FnOnce(V3) -> bool) -> bool {
     let Some(simd) = V3::try_new() else { return false };
     simd.vectorize(
         #[inline(always)]

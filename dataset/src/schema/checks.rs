@@ -36,6 +36,12 @@ pub(super) fn check_options(desc: &DatasetDesc) -> Result<()> {
     require(named, "rejects", "is empty; name a file")?;
     let is_local = desc.rejects.as_deref().and_then(scheme_of).is_none();
     require(is_local, "rejects", "must be on this machine")?;
+    if let Some(folder) = &desc.cache {
+        require(!folder.as_os_str().is_empty(), "cache", "is empty; name a folder")?;
+        require(scheme_of(folder).is_none(), "cache", "must be on this machine")?;
+        let problem = "cannot notice when dataset.pipe_command would print other rows; save that command's output as files, or remove one of the two keys";
+        require(desc.pipe_command.is_none(), "cache", problem)?;
+    }
 
     let has_cells = desc.format.separator().is_some();
     for (given, key) in [

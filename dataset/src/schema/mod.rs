@@ -17,7 +17,7 @@ use oxteam_base::{Batch, Error, Result, Rule, Slot, ValueType, names};
 pub use self::desc::*;
 pub use self::field::category_id;
 pub(crate) use self::field::{
-    Field, IfMissing, Kind, Value, plain_category, plain_float, plain_id,
+    Field, IfMissing, Kind, MAX_VALUES, Value, plain_category, plain_float, plain_id,
 };
 pub(crate) use self::numbering::{COMMENT, Numbering, QUERY};
 pub(crate) use self::transform::Transform;

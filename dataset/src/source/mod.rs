@@ -2,6 +2,7 @@
 
 pub(crate) mod application;
 pub(crate) mod memory;
+mod packed_batch;
 pub(crate) mod stream;
 
 use oxteam_base::{Batch, Origin, Result};
@@ -15,7 +16,7 @@ use crate::parse::{Parser, Row};
 /// The numbered batches of one pass. A source knows nothing of ranks or checkpoints: the pass
 /// skips other ranks' batches, and those before a checkpoint, with [`seek`](Self::seek).
 ///
-/// `next` and `seek` run under the pass's lock and should do little. `fill` runs on many threads.
+/// `next`, `seek` and `poll` run under the pass's lock and should do little. `fill` runs on many threads.
 pub(crate) trait BatchSource: Send + Sync {
     /// Takes the next batch, which has this `number`, into `scratch`, or returns `None` at the end.
     /// The result is a hash of its first row, by which ranks and resumed runs notice that rows
@@ -31,6 +32,20 @@ pub(crate) trait BatchSource: Send + Sync {
         }
         Ok(())
     }
+
+    /// Moves `position` towards `batch` as far as that needs no waiting. Returns whether taking that
+    /// batch needs none either. If it does, the reader lets go of the lock and calls `wait`.
+    fn poll(&self, _position: &mut Position, _batch: u64, _: &mut Scratch) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Returns when more input has arrived, or `wake` has been called.
+    fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends one reader's wait.
+    fn wake(&self) {}
 
     /// Replaces `batch` with the good rows of the batch that `next` took into `scratch`.
     fn fill(&self, scratch: &mut Scratch, batch: &mut Batch, bad_rows: &BadRows) -> Result<()>;

@@ -5,5 +5,7 @@ mod number;
 mod spelling;
 
 pub(crate) use self::canonical::{TypedValue, canonical};
-pub(crate) use self::number::{POWERS_OF_TEN, WINDOW, leading_float, leading_id};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::number::POWERS_OF_TEN;
+pub(crate) use self::number::{WINDOW, leading_float, leading_id};
 pub(crate) use self::spelling::*;

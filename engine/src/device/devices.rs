@@ -3,7 +3,7 @@
 use oxteam_base::config::require;
 use oxteam_base::{Error, Pool, Result};
 
-use crate::device::Shard;
+use crate::device::{Precision, Shard};
 
 /// The CPU, or a list of GPUs.
 #[derive(Clone, Debug, Default)]
@@ -11,6 +11,8 @@ pub struct Devices {
     /// `None` for the CPU; empty for all GPUs.
     pub(crate) gpus: Option<Vec<usize>>,
     pub(crate) tf32: bool,
+    /// How the CPU multiplies matrices.
+    pub precision: Precision,
     /// A `sync` step's dense gradients stay on the GPUs, and are summed there.
     pub sums_on_gpus: bool,
     /// This rank's place among those that share the tables.

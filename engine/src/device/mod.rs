@@ -7,4 +7,5 @@ mod shard;
 pub(crate) mod simd;
 
 pub use self::devices::Devices;
+pub use self::matmul::Precision;
 pub use self::shard::Shard;

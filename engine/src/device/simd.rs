@@ -71,15 +71,25 @@ pub(crate) fn add_to(to: &mut [f32], from: &[f32]) {
     );
 }
 
-/// Asks for the cache line of `values[at]`, which need not exist.
+/// Asks for the cache lines of `len` floats, which need not exist. Beyond the first few, the
+/// processor's own prefetcher takes over.
+#[inline(always)]
+pub(crate) fn prefetch_row(floats: &[f32], start: usize, len: usize) {
+    let len = len.min(128);
+    (0..len.div_ceil(16)).for_each(|line| prefetch(floats, start + 16 * line));
+    prefetch(floats, start + len - 1);
+}
+
+/// Asks for the cache line of `values[at]`, which need not exist. It goes to the second-level cache,
+/// which can wait for more lines at a time than the first.
 #[inline(always)]
 pub(crate) fn prefetch<T>(values: &[T], at: usize) {
     let address = values.as_ptr().wrapping_add(at);
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch is a hint that never faults, whatever the address; x86-64 always has SSE.
     unsafe {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use oxteam_base::{Batch, Error, ErrorKind, Result, Tensor};
 
+use crate::device::matmul::Epilogue;
 use crate::device::simd::add_to;
 use crate::exec::{
     Backend, Bucket, Direction, Extent, Gradients, OnBucket, Parameters, Plan, Stats, Task,
@@ -38,7 +39,7 @@ impl CpuScope {
             values,
             loss: None,
             first_lock: first_lock(worker),
-            scratch: Scratch::default(),
+            scratch: Scratch::new(params.precision),
             partial: Vec::new(),
         }
     }
@@ -78,22 +79,28 @@ impl Backend for CpuScope {
     ) -> Result<()> {
         let Self { plan, values, scratch, partial, .. } = self;
         let mut buckets = plan.buckets.iter().enumerate().peekable();
+        let mut is_done = false;
         for index in plan.range_of(direction) {
             let task = &plan.tasks[index];
             let started = times.is_some().then(Instant::now);
-            let mut result = std::mem::take(&mut values.buffers[task.buffer]);
-            let outcome = fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
-                let step = Step {
-                    values,
-                    inputs: &task.inputs,
-                    backward: task.backward,
-                    scratch,
-                    training: plan.training,
-                };
-                run(task, step, result.floats_mut(), partial)
-            });
-            values.buffers[task.buffer] = result;
-            outcome.map_err(|error| error.context(plan.describe(task)))?;
+            if !std::mem::take(&mut is_done) {
+                let relu = plan.fused_relu(index);
+                let mut result = std::mem::take(&mut values.buffers[task.buffer]);
+                let outcome =
+                    fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
+                        let epilogue = match relu.map(|relu| relu.backward) {
+                            None => Epilogue::None,
+                            Some(None) => Epilogue::Relu,
+                            Some(Some((y, _))) => Epilogue::ReluGradient(values.at(y).floats()),
+                        };
+                        let Task { inputs, backward, .. } = task;
+                        let (backward, training) = (*backward, plan.training);
+                        let step = Step { values, inputs, backward, scratch, training, epilogue };
+                        run(task, step, result.floats_mut(), partial)
+                    });
+                (values.buffers[task.buffer], is_done) = (result, relu.is_some());
+                outcome.map_err(|error| error.context(plan.describe(task)))?;
+            }
             if let (Some(times), Some(started)) = (&mut times, started) {
                 times[index] += started.elapsed();
             }

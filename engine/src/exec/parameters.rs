@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use oxteam_base::{Batch, Result};
 
 use crate::device::cuda::Gpus;
-use crate::device::{Devices, Shard};
+use crate::device::{Devices, Precision, Shard};
 use crate::exec::{Plan, cuda_sources};
 use crate::graph::Program;
 use crate::params::{DenseParams, GpuTable, Table, UpdateInfo, WorkingSet};
@@ -16,6 +16,7 @@ pub(crate) struct Parameters {
     pub seed: u64,
     /// This rank's place among those that share the tables.
     pub shard: Shard,
+    pub precision: Precision,
     pub dense: DenseParams,
     /// The view of a table's counts has the same entry as that table.
     pub tables: Vec<Arc<Table>>,
@@ -38,7 +39,8 @@ impl Parameters {
             });
         }
         let (program, steps) = (Arc::clone(program), AtomicU64::new(0));
-        Ok(Self { program, seed, shard: devices.shard, dense, tables, steps })
+        let Devices { shard, precision, .. } = *devices;
+        Ok(Self { program, seed, shard, precision, dense, tables, steps })
     }
 
     pub fn updates(&self) -> u64 {

@@ -24,6 +24,12 @@ pub trait Op: Send + Sync + 'static {
         Access::Any
     }
 
+    /// Whether its CPU kernels can do the work of a ReLU next to it.
+    #[doc(hidden)]
+    fn applies_epilogue(&self) -> bool {
+        false
+    }
+
     /// Its kernels for a GPU. A run there refuses an op without them.
     #[doc(hidden)]
     fn cuda(&self) -> Option<&dyn CudaOp> {

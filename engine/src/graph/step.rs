@@ -2,7 +2,7 @@
 
 use oxteam_base::{Batch, Tensor};
 
-use crate::device::matmul::Multiplier;
+use crate::device::matmul::{Epilogue, Multiplier, Precision};
 use crate::params::{Lookup, Replica, WorkingSet};
 
 /// Where a scope keeps a value.
@@ -45,13 +45,18 @@ impl Values {
 }
 
 /// A scope's working memory for kernels.
-#[derive(Default)]
 pub(crate) struct Scratch {
     floats: Vec<f32>,
     pub multiplier: Multiplier,
 }
 
 impl Scratch {
+    pub fn new(precision: Precision) -> Self {
+        let mut multiplier = Multiplier::default();
+        multiplier.precision = precision;
+        Self { floats: Vec::new(), multiplier }
+    }
+
     /// `len` floats and the multiplier, borrowed together.
     pub fn split(&mut self, len: usize) -> (&mut [f32], &mut Multiplier) {
         if self.floats.len() < len {
@@ -70,6 +75,8 @@ pub struct Step<'a> {
     pub(crate) scratch: &'a mut Scratch,
     /// Whether the step computes gradients.
     pub(crate) training: bool,
+    /// The next task's work, if the op [does it](crate::Op::applies_epilogue) in passing.
+    pub(crate) epilogue: Epilogue<'a>,
 }
 
 oxteam_base::opaque_debug!(Step<'a>);

@@ -23,7 +23,7 @@ impl ModelDesc {
             return require(
                 self.settings.is_default(),
                 "settings",
-                "are those of a model.preset, which is not set",
+                "has no use without a model.preset; remove the section",
             )
             .map(|()| None);
         };

@@ -5,11 +5,15 @@
 
 use oxteam_base::{Error, Result, ValueType};
 
-use crate::device::simd::{specialize_width, vectorized, zip_row};
+use crate::device::simd::{prefetch, specialize_width, vectorized, zip_row};
 use crate::graph::{Access, LayerSetup, Op, Pooling, Step, onnx};
+use crate::params::Lookup;
 
-/// All slots are done for this many rows at a time, so that the outputs stay in the L1 cache.
+/// Slots with one id in each row are done for this many rows at a time, so that the outputs stay in
+/// the L1 cache. Any other slot is done for all rows at once, so that its table rows stay there.
 const TILE: usize = 32;
+/// How many rows ahead a slot's part of the output is prefetched.
+const AHEAD: usize = 8;
 
 pub(super) struct Embedding {
     /// The number of slots, which is also the table's place among the inputs.
@@ -34,25 +38,30 @@ pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Embedding, ValueType)
 
 // Closures take `dim` by value: once its address escapes, it is no longer known to be constant.
 impl Embedding {
+    fn is_single(&self, ids: Lookup<'_>) -> bool {
+        ids.single || self.pooling == Pooling::None
+    }
+
     #[inline(always)]
     fn gather(&self, step: &Step<'_>, output: &mut [f32], dim: usize) {
         let (table, width) = (step.input(self.slots).floats(), self.slots * dim);
+        let slots = (0..self.slots).map(|slot| (slot, step.lookup(slot, self.slots)));
         for (tile, output) in output.chunks_mut(TILE * width).enumerate() {
-            for slot in 0..self.slots {
-                let ids = step.lookup(slot, self.slots);
-                let outputs =
-                    output.chunks_exact_mut(width).map(move |row| &mut row[slot * dim..][..dim]);
-                if ids.single || self.pooling == Pooling::None {
-                    for (out, position) in outputs.zip(&ids.positions[tile * TILE..]) {
-                        zip_row(out, &table[*position as usize * dim..][..dim], |_, x| x);
-                    }
-                } else {
-                    for (out, row) in outputs.zip(tile * TILE..) {
-                        let run = &ids.positions[ids.column.row_range(row)];
-                        self.pooling
-                            .forward(out, table, run.len(), move |item| run[item] as usize * dim);
-                    }
+            for (slot, ids) in slots.clone().filter(|(_, ids)| self.is_single(*ids)) {
+                let rows = output.chunks_exact_mut(width).zip(&ids.positions[tile * TILE..]);
+                for (row, position) in rows {
+                    let from = &table[*position as usize * dim..][..dim];
+                    zip_row(&mut row[slot * dim..][..dim], from, |_, x| x);
                 }
+            }
+        }
+        let mut seen = 0;
+        for (slot, ids) in slots.filter(|(_, ids)| !self.is_single(*ids)) {
+            prefetch_new_rows(table, ids, dim, &mut seen);
+            for (row, out) in output.chunks_exact_mut(width).enumerate() {
+                prefetch(out, AHEAD * width + slot * dim);
+                let (out, run) = (&mut out[slot * dim..][..dim], ids.of_row(row));
+                self.pooling.forward(out, table, run.len(), move |item| run[item] as usize * dim);
             }
         }
     }
@@ -60,27 +69,35 @@ impl Embedding {
     #[inline(always)]
     fn scatter(&self, step: &Step<'_>, gradient: &mut [f32], dim: usize) {
         let (table, width) = (step.input(self.slots).floats(), self.slots * dim);
+        let slots = (0..self.slots).map(|slot| (slot, step.lookup(slot, self.slots)));
         for (tile, dy) in step.output_gradient().chunks(TILE * width).enumerate() {
-            for slot in 0..self.slots {
-                let ids = step.lookup(slot, self.slots);
-                let dys = dy.chunks_exact(width).map(move |row| &row[slot * dim..][..dim]);
-                if ids.single || self.pooling == Pooling::None {
-                    for (dy, position) in dys.zip(&ids.positions[tile * TILE..]) {
-                        zip_row(&mut gradient[*position as usize * dim..][..dim], dy, |sum, g| {
-                            sum + g
-                        });
-                    }
-                } else {
-                    for (dy, row) in dys.zip(tile * TILE..) {
-                        let run = &ids.positions[ids.column.row_range(row)];
-                        self.pooling.backward(gradient, dy, table, run.len(), move |item| {
-                            run[item] as usize * dim
-                        });
-                    }
+            for (slot, ids) in slots.clone().filter(|(_, ids)| self.is_single(*ids)) {
+                for (dy, position) in dy.chunks_exact(width).zip(&ids.positions[tile * TILE..]) {
+                    let to = &mut gradient[*position as usize * dim..][..dim];
+                    zip_row(to, &dy[slot * dim..][..dim], |sum, g| sum + g);
                 }
             }
         }
+        let mut seen = 0;
+        for (slot, ids) in slots.filter(|(_, ids)| !self.is_single(*ids)) {
+            prefetch_new_rows(gradient, ids, dim, &mut seen);
+            for (row, dy) in step.output_gradient().chunks_exact(width).enumerate() {
+                prefetch(dy, AHEAD * width + slot * dim);
+                let (dy, run) = (&dy[slot * dim..][..dim], ids.of_row(row));
+                let start = move |item: usize| run[item] as usize * dim;
+                self.pooling.backward(gradient, dy, table, run.len(), start);
+            }
+        }
     }
+}
+
+/// Ids are numbered as they first occur, so a slot's new rows follow the floats `seen` before it.
+#[inline(always)]
+fn prefetch_new_rows(rows: &[f32], ids: Lookup<'_>, dim: usize, seen: &mut usize) {
+    const MOST_FLOATS: usize = 64 << 10;
+    let end = (ids.positions.iter().copied().fold(0, u32::max) as usize + 1) * dim;
+    (*seen..end.min(*seen + MOST_FLOATS)).step_by(16).for_each(|at| prefetch(rows, at));
+    *seen = end.max(*seen);
 }
 
 impl Op for Embedding {

@@ -3,7 +3,7 @@
 use oxteam_base::{Result, ValueType};
 
 use crate::device::cuda::View;
-use crate::device::matmul::{Matrix, Onto};
+use crate::device::matmul::{Matrix, Onto, Product};
 use crate::device::simd::{vectorized, zip_row};
 use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
 use crate::params::Init;
@@ -34,7 +34,8 @@ impl Op for Linear {
         let x = Matrix::new(step.input(X).floats(), self.features);
         let w = Matrix::new(step.input(W).floats(), self.units);
         let onto = if self.bias { Onto::Bias(step.input(B).floats()) } else { Onto::Zero };
-        step.scratch.multiplier.product(output, onto, x, w);
+        let epilogue = step.epilogue;
+        step.scratch.multiplier.run(Product { out: output, onto, a: x, b: w, epilogue });
         Ok(())
     }
 
@@ -43,7 +44,10 @@ impl Op for Linear {
         let x = Matrix::new(step.input(X).floats(), self.features);
         let w = Matrix::new(step.input(W).floats(), self.units);
         match input {
-            X => step.scratch.multiplier.product(gradient, Onto::Zero, dy, w.transpose()),
+            X => {
+                let (onto, b, epilogue) = (Onto::Zero, w.transpose(), step.epilogue);
+                step.scratch.multiplier.run(Product { out: gradient, onto, a: dy, b, epilogue })
+            }
             W => step.scratch.multiplier.product(gradient, Onto::Zero, x.transpose(), dy),
             _ => {
                 gradient.fill(0.0);
@@ -59,6 +63,10 @@ impl Op for Linear {
 
     fn access(&self) -> Access {
         Access::Inputs
+    }
+
+    fn applies_epilogue(&self) -> bool {
+        true
     }
 
     fn onnx(&self, graph: &mut onnx::Graph, inputs: &[onnx::Operand]) -> Option<String> {

@@ -1,5 +1,7 @@
 //! `pool`: one item per row from a variable-length value. An empty row gives zeros.
 
+use std::ops::Range;
+
 use oxteam_base::{Error, Result, ValueType};
 
 use crate::device::cuda::View;
@@ -9,7 +11,7 @@ use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Pooling, Step, onnx};
 impl Pooling {
     /// The items of a run of `count` that count, and the weight of each.
     #[inline(always)]
-    fn weigh(self, count: usize) -> (std::ops::Range<usize>, f32) {
+    fn weigh(self, count: usize) -> (Range<usize>, f32) {
         match self {
             Self::First => (0..count.min(1), 1.0),
             Self::Last => (count.saturating_sub(1)..count, 1.0),
@@ -32,17 +34,11 @@ impl Pooling {
         if items.is_empty() {
             return out.fill(0.0);
         }
-        zip_row(out, &values[start(items.start)..], |_, x| x);
-        for item in items.start + 1..items.end {
-            match self {
-                Self::Max => {
-                    zip_row(out, &values[start(item)..], |best, x| if x > best { x } else { best })
-                }
-                _ => zip_row(out, &values[start(item)..], |sum, x| sum + x),
+        match self {
+            Self::Max => {
+                fold(out, values, items, start, 1.0, |best, x| if x > best { x } else { best })
             }
-        }
-        if weight != 1.0 {
-            out.iter_mut().for_each(|sum| *sum *= weight);
+            _ => fold(out, values, items, start, weight, |sum, x| sum + x),
         }
     }
 
@@ -111,6 +107,35 @@ impl Pooling {
             }
         }
     }
+}
+
+/// Combines the `items`, of which there is at least one, and multiplies by `weight`. It takes a
+/// group of columns at a time, which stays in registers.
+#[inline(always)]
+fn fold(
+    out: &mut [f32],
+    values: &[f32],
+    items: Range<usize>,
+    start: impl Fn(usize) -> usize,
+    weight: f32,
+    combine: impl Fn(f32, f32) -> f32,
+) {
+    let mut done = 0;
+    macro_rules! groups_of {
+        ($($lanes:literal),*) => {$(
+            while out.len() - done >= $lanes {
+                let mut group = [0.0; $lanes];
+                group.copy_from_slice(&values[start(items.start) + done..][..$lanes]);
+                for item in items.start + 1..items.end {
+                    let item = &values[start(item) + done..][..$lanes];
+                    group = std::array::from_fn(|lane| combine(group[lane], item[lane]));
+                }
+                zip_row(&mut out[done..done + $lanes], &group, |_, x| x * weight);
+                done += $lanes;
+            }
+        )*};
+    }
+    groups_of!(32, 16, 8, 4, 2, 1);
 }
 
 pub(super) struct Pool {

@@ -84,5 +84,7 @@ fn examine_gpus(findings: &mut Findings, gpus: Vec<String>, usable: bool) -> Res
 
 fn describe_cpu() -> String {
     let (cores, vectors) = (oxteam_base::cores(), oxteam_engine::vector_instructions());
-    format!("{}, {cores} core(s) available, kernels use {vectors}", std::env::consts::ARCH)
+    let has = if oxteam::Precision::Bf16.is_supported() { "has" } else { "lacks" };
+    let arch = std::env::consts::ARCH;
+    format!("{arch}, {cores} core(s) available, kernels use {vectors}, and it {has} AVX-512 BF16")
 }

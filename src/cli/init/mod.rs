@@ -94,7 +94,7 @@ output = \"out\"  # the model goes to out/model
 
 {dataset}
 [eval]
-holdout = {holdout}  # this share of the rows is scored, and never trained on; with `files`, set it to 0
+holdout = {holdout}  # this share of the rows is scored, and never trained on; with eval.files, set it to 0
 
 {model}
 {storage}",

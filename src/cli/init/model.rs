@@ -86,7 +86,7 @@ pub(super) fn preset(
     });
     Ok(format!(
         "\
-# `oxteam check CONFIG --expand` prints its layers and its optimizer, to edit and paste here.
+# `oxteam check CONFIG --expand` prints layers and an optimizer that can replace the sections below.
 [model]
 preset = \"{preset}\"
 

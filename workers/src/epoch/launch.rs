@@ -8,7 +8,7 @@ use super::{Epoch, EpochRun, StageScopes, WorkerKind};
 use crate::context::{Shared, WorkerContext, WorkerLoop};
 use crate::hooks::Hooks;
 use crate::pipeline::{StageLinks, StageRanks};
-use crate::step::{Barrier, Segment, Semaphore, StageRun, Step};
+use crate::step::{Barrier, Segment, Semaphore, StageRun, WorkerStep};
 use crate::store::ParameterStore;
 use crate::{heter, hogwild, sync};
 
@@ -25,7 +25,7 @@ impl EpochRun<'_, '_> {
             for (index, (scope, totals)) in local.scopes.iter_mut().zip(totals).enumerate() {
                 jobs.push(move || {
                     let reader = pass.map(Pass::reader);
-                    let step = Step::new(&shared.stage, index, reader, scope, totals);
+                    let step = WorkerStep::new(&shared.stage, index, reader, scope, totals);
                     let mut context = WorkerContext::new(shared, step);
                     run(&mut context)?;
                     context.close()

@@ -8,7 +8,7 @@ use oxteam_engine::{ParamKind, Partition, Program, Role, ValueId};
 
 use super::Hooks;
 use super::values::{is_parameter, resolve, unreadable};
-use crate::step::{Phase, Step};
+use crate::step::{Phase, WorkerStep};
 
 /// The values and parameters to dump, and the format of their lines.
 pub struct DumpHook {
@@ -81,16 +81,21 @@ impl Hooks<'_> {
         self.dump.is_some_and(|(hook, _)| !hook.params.is_empty())
     }
 
-    pub fn format_rows(&self, step: &mut Step<'_>, lines: &mut Chunk) {
+    pub fn format_rows(&self, step: &mut WorkerStep<'_>, lines: &mut Chunk) {
         let Some((DumpHook { format, fields, .. }, _)) = self.dump else { return };
-        step.timed(Phase::Format, |Step { scope, .. }| {
+        step.timed(Phase::Format, |WorkerStep { scope, .. }| {
             format.write_rows(lines, scope.batch(), |field| scope.value(fields[field]));
         });
     }
 
-    pub fn format_params(&self, step: &mut Step<'_>, lines: &mut Chunk, label: u64) -> Result<()> {
+    pub fn format_params(
+        &self,
+        step: &mut WorkerStep<'_>,
+        lines: &mut Chunk,
+        label: u64,
+    ) -> Result<()> {
         let Some((DumpHook { format, params, .. }, _)) = self.dump else { return Ok(()) };
-        step.timed(Phase::Format, |Step { scope, .. }| {
+        step.timed(Phase::Format, |WorkerStep { scope, .. }| {
             for id in params {
                 let name = scope.plan().program().name(*id);
                 format.write_param(lines, label, name, scope.read(*id)?.floats());
@@ -99,7 +104,12 @@ impl Hooks<'_> {
         })
     }
 
-    pub fn send_lines(&self, step: &mut Step<'_>, batch: u64, lines: &mut Chunk) -> Result<()> {
+    pub fn send_lines(
+        &self,
+        step: &mut WorkerStep<'_>,
+        batch: u64,
+        lines: &mut Chunk,
+    ) -> Result<()> {
         let Some((_, dump)) = self.dump else { return Ok(()) };
         step.wait(Phase::WaitForDump, || dump.send(batch, lines))
     }

@@ -7,7 +7,7 @@ use oxteam_base::{Dtype, Result, Tensor, names};
 use oxteam_engine::{Partition, Program, Role, ValueId};
 
 use super::values::{find, is_parameter, unreadable};
-use crate::step::Step;
+use crate::step::WorkerStep;
 
 /// A log line shows at most this many of a tensor's values.
 const FETCHED_VALUES: usize = 32;
@@ -68,8 +68,8 @@ impl FetchHook {
 
     /// Logs `batch: [2], loss[1]:[0.69], p[2]:[0.5 0.4]`. The loss is the batch's mean, and a
     /// metric covers this worker's batches so far.
-    pub(super) fn log_if_due(&self, step: &mut Step<'_>, loss: Option<f64>) -> Result<()> {
-        let Step { worker, scope, totals, .. } = step;
+    pub(super) fn log_if_due(&self, step: &mut WorkerStep<'_>, loss: Option<f64>) -> Result<()> {
+        let WorkerStep { worker, scope, totals, .. } = step;
         if *worker > 0 || self.items.is_empty() || !totals.finished.is_multiple_of(self.period) {
             return Ok(());
         }

@@ -3,15 +3,15 @@
 use oxteam_base::Result;
 
 use super::Hooks;
-use crate::step::Step;
+use crate::step::WorkerStep;
 
 /// A batch with fewer rows is too small to stand for the batches before it.
 const LEAST_SAMPLE: usize = 8;
 
 impl Hooks<'_> {
     /// Notes a computed batch that has rows.
-    pub(super) fn sample_health(&self, step: &mut Step<'_>, loss: Option<f64>) -> Result<()> {
-        let Step { scope, totals, .. } = step;
+    pub(super) fn sample_health(&self, step: &mut WorkerStep<'_>, loss: Option<f64>) -> Result<()> {
+        let WorkerStep { scope, totals, .. } = step;
         totals.health_batches += 1;
         totals.unsampled_rows += scope.rows() as u64;
         if let Some(loss) = loss {
@@ -25,14 +25,14 @@ impl Hooks<'_> {
 
     /// Sampling the layers stalls a GPU's stream, so there it waits for the end of a segment.
     /// Two workers do it, because one of them may hold the short last batch.
-    pub fn sample_at_end(&self, step: &mut Step<'_>) -> Result<()> {
+    pub fn sample_at_end(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         if step.totals.unsampled_rows > 0 && step.worker < 2 && step.scope.rows() >= LEAST_SAMPLE {
             self.sample_layers(step)?;
         }
         Ok(())
     }
 
-    fn sample_layers(&self, Step { scope, totals, .. }: &mut Step<'_>) -> Result<()> {
+    fn sample_layers(&self, WorkerStep { scope, totals, .. }: &mut WorkerStep<'_>) -> Result<()> {
         totals.health.add_layers(self.probes, scope, std::mem::take(&mut totals.unsampled_rows))
     }
 }

@@ -14,7 +14,7 @@ pub use self::callback::{BatchCallback, BatchEvent};
 pub use self::dump::DumpHook;
 pub use self::fetch::FetchHook;
 pub use self::values::kept_values;
-use crate::step::{BatchState, Step};
+use crate::step::{BatchState, WorkerStep};
 
 /// The hooks of one stage. Only the first stage has a dump and callbacks.
 pub(crate) struct Hooks<'a> {
@@ -26,13 +26,13 @@ pub(crate) struct Hooks<'a> {
 
 impl Hooks<'_> {
     /// Whether this worker's hooks read anything that the next batch would change.
-    pub fn read_shared_state(&self, step: &Step<'_>) -> bool {
+    pub fn read_shared_state(&self, step: &WorkerStep<'_>) -> bool {
         let fetches = |fetch: &FetchHook| fetch.reads_shared_state(step.scope.plan().program());
         self.dumps_params() || (step.worker == 0 && self.fetch.is_some_and(fetches))
     }
 
     /// Runs all hooks on a batch whose update has been applied. `lines` is the worker's buffer.
-    pub fn run(&self, step: &mut Step<'_>, lines: &mut Chunk) -> Result<()> {
+    pub fn run(&self, step: &mut WorkerStep<'_>, lines: &mut Chunk) -> Result<()> {
         step.synchronize()?;
         self.format_rows(step, lines);
         if step.worker == 0 && step.scope.rows() > 0 {
@@ -43,7 +43,7 @@ impl Hooks<'_> {
     }
 
     /// Counts the batch as finished, and runs every hook but the dump.
-    pub fn finish_batch(&self, step: &mut Step<'_>) -> Result<()> {
+    pub fn finish_batch(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         let (loss, rows) = (step.checked_loss()?, step.scope.rows());
         step.state = BatchState::Finished;
         if rows == 0 {

@@ -13,7 +13,7 @@ use oxteam_dataset::BatchShard;
 use oxteam_engine::Scope;
 use parking_lot::Mutex;
 
-use crate::step::{BatchLoss, Phase, Step};
+use crate::step::{BatchLoss, Phase, WorkerStep};
 
 /// A backward message starts with whether there is a loss, its bits in two words, and its row.
 const LOSS_WORDS: usize = 4;
@@ -59,7 +59,7 @@ impl Link {
 
     /// Sends on the forward pass's values, and waits for the loss and the gradients. Returns false
     /// if the loss is not finite, in which case no gradients come.
-    pub fn run_later_stages(&self, step: &mut Step<'_>) -> Result<bool> {
+    pub fn run_later_stages(&self, step: &mut WorkerStep<'_>) -> Result<bool> {
         let batch = step.batch_number();
         step.timed(Phase::Transfer, |step| {
             let mut message = vec![step.scope.rows() as u32];
@@ -98,7 +98,7 @@ impl Link {
 /// The later stage's end.
 impl Link {
     /// Loads this rank's next batch, unless the end has come.
-    pub fn receive(&self, step: &mut Step<'_>) -> Result<bool> {
+    pub fn receive(&self, step: &mut WorkerStep<'_>) -> Result<bool> {
         let next = step.wait(Phase::WaitForWorkers, || self.take_forward())?;
         let Some((number, message)) = next else { return Ok(false) };
         let words = message.view::<u32>();
@@ -126,8 +126,8 @@ impl Link {
     }
 
     /// Sends back the batch's loss and gradients. A loss that is not finite goes alone, and fails.
-    pub fn send_backward(&self, step: &mut Step<'_>) -> Result<()> {
-        let loss = step.timed(Phase::Metrics, Step::loss)?;
+    pub fn send_backward(&self, step: &mut WorkerStep<'_>) -> Result<()> {
+        let loss = step.timed(Phase::Metrics, WorkerStep::loss)?;
         let BatchLoss { mean, row } = loss.unwrap_or_default();
         let (global, sender) = self.receivers.route(step.batch_number(), &self.senders);
         step.timed(Phase::Transfer, |step| {

@@ -13,7 +13,7 @@ use oxteam_engine::{Direction, OnBucket, Partition};
 use self::link::Link;
 pub(crate) use self::link::StageRanks;
 use crate::ranks::Communicator;
-use crate::step::{Phase, Step};
+use crate::step::{Phase, WorkerStep};
 
 /// A stage's links to its neighbours, for one segment. A program that is not split has neither.
 #[derive(Clone, Default)]
@@ -56,7 +56,7 @@ impl StageLinks {
     }
 
     /// Loads the next batch, from the dataset or from the stage before.
-    pub fn read(&self, step: &mut Step<'_>) -> Result<bool> {
+    pub fn read(&self, step: &mut WorkerStep<'_>) -> Result<bool> {
         let loaded = match &self.upstream {
             Some(upstream) => upstream.receive(step)?,
             None => step.read()?,
@@ -72,7 +72,11 @@ impl StageLinks {
     }
 
     /// Runs the batch through this stage and any later ones, and answers any stage before.
-    pub fn compute(&self, step: &mut Step<'_>, on_bucket: Option<&mut OnBucket<'_>>) -> Result<()> {
+    pub fn compute(
+        &self,
+        step: &mut WorkerStep<'_>,
+        on_bucket: Option<&mut OnBucket<'_>>,
+    ) -> Result<()> {
         if step.scope.rows() == 0 {
             return self.send_no_rows(step.batch_number());
         }
@@ -93,7 +97,7 @@ impl StageLinks {
     }
 
     /// This rank's batches in the epoch so far.
-    pub fn batches(&self, step: &Step<'_>) -> u64 {
+    pub fn batches(&self, step: &WorkerStep<'_>) -> u64 {
         match &self.upstream {
             Some(upstream) => upstream.received.lock().0,
             None => step.reader.as_ref().map_or(0, |reader| reader.batches()),

@@ -2,7 +2,7 @@
 
 use oxteam_base::{Error, ErrorKind, Result};
 
-use super::Step;
+use super::WorkerStep;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct BatchLoss {
@@ -11,7 +11,7 @@ pub(crate) struct BatchLoss {
     pub row: usize,
 }
 
-impl Step<'_> {
+impl WorkerStep<'_> {
     /// The computed batch's loss, whether this stage or a later one has computed it.
     pub fn loss(&mut self) -> Result<Option<BatchLoss>> {
         if self.scope.rows() == 0 {

@@ -56,7 +56,7 @@ pub(crate) enum BatchState {
 }
 
 /// One worker's state during its steps: the current batch, how far it has come, and the totals.
-pub(crate) struct Step<'a> {
+pub(crate) struct WorkerStep<'a> {
     pub stage: &'a StageRun<'a>,
     pub worker: usize,
     /// Only the first stage reads the dataset.
@@ -72,7 +72,7 @@ pub(crate) struct Step<'a> {
     pub outgoing: Gradients,
 }
 
-impl<'a> Step<'a> {
+impl<'a> WorkerStep<'a> {
     /// In a pipeline, this waits for one of the stage's threads.
     pub fn new(
         stage: &'a StageRun<'a>,

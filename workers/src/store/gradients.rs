@@ -8,7 +8,7 @@ use oxteam_collective::Sum;
 use oxteam_engine::Gradients;
 
 use super::{Contribution, Sharded};
-use crate::step::{Phase, Step};
+use crate::step::{Phase, WorkerStep};
 
 /// One bucket of the dense gradients of the step that is running.
 #[derive(Default)]
@@ -52,7 +52,7 @@ impl Sharded {
     }
 
     /// Pushes zeros for a position without rows. Gradients that are summed on GPUs need none.
-    pub fn push_zeros(&self, step: &Step<'_>, tag: [u64; 2]) -> Result<()> {
+    pub fn push_zeros(&self, step: &WorkerStep<'_>, tag: [u64; 2]) -> Result<()> {
         if step.scope.sums_on_gpus() {
             return Ok(());
         }
@@ -62,7 +62,7 @@ impl Sharded {
 
     /// Sends the computed batch's table gradients to their owners. Dense gradients that are to be
     /// summed on GPUs go into `own`, this rank's part of the contribution.
-    pub fn push(&self, step: &mut Step<'_>, own: &mut Gradients) -> Result<()> {
+    pub fn push(&self, step: &mut WorkerStep<'_>, own: &mut Gradients) -> Result<()> {
         let tag = self.tag_of_batch(step);
         if step.scope.rows() == 0 {
             self.push_zeros(step, tag)?;
@@ -84,7 +84,7 @@ impl Sharded {
     /// dense gradients, which it returns in `dense`.
     pub fn collect(
         &self,
-        step: &mut Step<'_>,
+        step: &mut WorkerStep<'_>,
         update: u64,
         contributions: &mut [Contribution],
         mut dense: Gradients,

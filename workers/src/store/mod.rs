@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 
 use self::gradients::Bucket;
 use crate::ranks::Communicator;
-use crate::step::{Phase, Step, StepSize};
+use crate::step::{Phase, StepSize, WorkerStep};
 
 /// A position of a step that a synchronous worker has taken on.
 pub(crate) struct Assignment {
@@ -92,12 +92,12 @@ impl<'a> ParameterStore<'a> {
     }
 
     /// Asks for the rows of the batch that was just read, so that the ids travel while it waits.
-    pub fn request(&self, step: &mut Step<'_>) -> Result<()> {
+    pub fn request(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         self.sharded.as_ref().map_or(Ok(()), |sharded| sharded.request(step))
     }
 
     /// Copies the batch's table rows and the dense weights into the worker's scope.
-    pub fn pull(&self, step: &mut Step<'_>) -> Result<()> {
+    pub fn pull(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         if let Some(sharded) = &self.sharded {
             sharded.receive(step)?;
         }
@@ -108,7 +108,7 @@ impl<'a> ParameterStore<'a> {
 
     /// Updates the tables from the batch's gradients at once, and the dense weights once they have
     /// those of `group_size` batches. Sharded tables cannot be updated in this way.
-    pub fn apply(&self, step: &mut Step<'_>, group_size: usize) -> Result<()> {
+    pub fn apply(&self, step: &mut WorkerStep<'_>, group_size: usize) -> Result<()> {
         if step.scope.rows() == 0 {
             return Ok(());
         }
@@ -117,12 +117,12 @@ impl<'a> ParameterStore<'a> {
     }
 
     /// Updates the dense weights from a group of batches that is not full.
-    pub fn flush(&self, step: &mut Step<'_>) -> Result<()> {
+    pub fn flush(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         step.timed(Phase::Apply, |step| step.scope.root().flush())
     }
 
     /// What is left for a worker to do once this rank has handed out the last of its `batches`.
-    pub fn after_last_batch(&self, step: &mut Step<'_>, batches: u64) -> Result<Next> {
+    pub fn after_last_batch(&self, step: &mut WorkerStep<'_>, batches: u64) -> Result<Next> {
         self.sharded.as_ref().map_or(Ok(Next::End(batches)), |it| it.next_idle(step, batches))
     }
 
@@ -131,7 +131,7 @@ impl<'a> ParameterStore<'a> {
     /// made. Returns whether this rank's own batch belongs to that update.
     pub fn serve(
         &self,
-        step: &mut Step<'_>,
+        step: &mut WorkerStep<'_>,
         assignment: &mut Assignment,
         update: u64,
         contribution: &mut Contribution,
@@ -147,7 +147,7 @@ impl<'a> ParameterStore<'a> {
     /// completed it, if they are summed over the ranks on the host.
     pub fn bucket_pusher(
         &self,
-        step: &Step<'_>,
+        step: &WorkerStep<'_>,
     ) -> Option<impl FnMut(usize, Vec<f32>) -> Result<()> + use<'_, 'a>> {
         let sharded = self.sharded.as_ref()?;
         if !step.stage.training || step.scope.sums_on_gpus() {
@@ -158,7 +158,7 @@ impl<'a> ParameterStore<'a> {
     }
 
     /// Hands over the computed batch's gradients, unless its loss is not finite.
-    pub fn push(&self, step: &mut Step<'_>, contribution: &mut Contribution) -> Result<()> {
+    pub fn push(&self, step: &mut WorkerStep<'_>, contribution: &mut Contribution) -> Result<()> {
         if let Some(sharded) = &self.sharded {
             return sharded.push(step, &mut contribution.parts[sharded.rank]);
         }
@@ -171,7 +171,7 @@ impl<'a> ParameterStore<'a> {
     /// still to do. The contributions must be in the order of their positions.
     pub fn start_update(
         &self,
-        step: &mut Step<'_>,
+        step: &mut WorkerStep<'_>,
         update: u64,
         mut contributions: Vec<Contribution>,
     ) -> Result<Update> {
@@ -185,7 +185,7 @@ impl<'a> ParameterStore<'a> {
     }
 
     /// Does the update's jobs until none is left. Returns true to the worker that ends the last.
-    pub fn work_on(&self, step: &mut Step<'_>, update: &Update) -> Result<bool> {
+    pub fn work_on(&self, step: &mut WorkerStep<'_>, update: &Update) -> Result<bool> {
         step.timed(Phase::Apply, |step| step.scope.run_update_jobs(update, self))
     }
 
@@ -195,7 +195,7 @@ impl<'a> ParameterStore<'a> {
     }
 
     /// Moves the counts of what was sent to other ranks into the worker's profile.
-    pub fn count_traffic(&self, step: &mut Step<'_>) {
+    pub fn count_traffic(&self, step: &mut WorkerStep<'_>) {
         if let (Some(it), Some(times)) = (&self.sharded, &mut step.totals.times) {
             times.take_traffic([&it.requests, &it.rows, &it.table_gradients, &it.dense_gradients]);
         }

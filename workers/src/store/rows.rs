@@ -10,7 +10,7 @@ use oxteam_collective::Bytes;
 use oxteam_engine::Gradients;
 
 use super::{Assignment, Contribution, Next, Sharded};
-use crate::step::{Phase, Position, Step};
+use crate::step::{Phase, Position, WorkerStep};
 
 // A request is a header, which holds these flags and the batch's number of rows, and then the ids.
 const HAS_BATCH: u64 = 1 << 62;
@@ -21,7 +21,7 @@ fn any_has(requests: &[Bytes], flag: u64) -> bool {
 }
 
 /// Only the first position of a step asks for a pause.
-fn pause_flag(step: &Step<'_>, position: Position) -> u64 {
+fn pause_flag(step: &WorkerStep<'_>, position: Position) -> u64 {
     if position.index == 0 && (step.stage.segment.wants_pause)() { WANTS_PAUSE } else { 0 }
 }
 
@@ -32,14 +32,14 @@ fn request_tag(position: Position) -> [u64; 2] {
 
 impl Sharded {
     /// The tag of the current batch's rows and gradients.
-    pub fn tag_of_batch(&self, step: &Step<'_>) -> [u64; 2] {
+    pub fn tag_of_batch(&self, step: &WorkerStep<'_>) -> [u64; 2] {
         let segment = &step.stage.segment;
         let position = segment.position(step.batch_number());
         [segment.size.update_of(position.step, self.rank), position.index as u64]
     }
 
     /// Sends each rank the ids that the current batch needs from it.
-    pub fn request(&self, step: &mut Step<'_>) -> Result<()> {
+    pub fn request(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         let position = step.stage.segment.position(step.batch_number());
         let header = step.scope.rows() as u64 | HAS_BATCH | pause_flag(step, position);
         let mut requests = vec![vec![header]; self.ranks];
@@ -51,7 +51,7 @@ impl Sharded {
     }
 
     /// Tells all ranks that this one has no batch in `position`, and returns their requests.
-    fn request_nothing(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
+    fn request_nothing(&self, step: &mut WorkerStep<'_>, position: Position) -> Result<Vec<Bytes>> {
         let header = Bytes::from(vec![pause_flag(step, position)]);
         for rank in 0..self.ranks {
             self.requests.post(rank, request_tag(position), header.clone())?;
@@ -59,7 +59,7 @@ impl Sharded {
         self.await_requests(step, position)
     }
 
-    fn await_requests(&self, step: &mut Step<'_>, position: Position) -> Result<Vec<Bytes>> {
+    fn await_requests(&self, step: &mut WorkerStep<'_>, position: Position) -> Result<Vec<Bytes>> {
         let requests =
             step.wait(Phase::WaitForRanks, || self.requests.take(request_tag(position)))?;
         if any_has(&requests, WANTS_PAUSE) {
@@ -69,7 +69,7 @@ impl Sharded {
     }
 
     /// Takes on the next position after this rank's `batches`, unless the segment ends there.
-    pub fn next_idle(&self, step: &mut Step<'_>, batches: u64) -> Result<Next> {
+    pub fn next_idle(&self, step: &mut WorkerStep<'_>, batches: u64) -> Result<Next> {
         // The lock is held until the requests have arrived, so that no worker goes beyond the end.
         let mut next = step.wait(Phase::WaitForWorkers, || self.next_idle.lock());
         let segment = &step.stage.segment;
@@ -90,7 +90,7 @@ impl Sharded {
     /// See [`ParameterStore::serve`](super::ParameterStore::serve).
     pub fn serve(
         &self,
-        step: &mut Step<'_>,
+        step: &mut WorkerStep<'_>,
         assignment: &mut Assignment,
         update: u64,
         Contribution { parts, awaited }: &mut Contribution,
@@ -133,7 +133,7 @@ impl Sharded {
     }
 
     /// Waits for the current batch's rows from their owners.
-    pub fn receive(&self, step: &mut Step<'_>) -> Result<()> {
+    pub fn receive(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         let tag = self.tag_of_batch(step);
         let answers = step.wait(Phase::WaitForRanks, || self.rows.take(tag))?;
         for (owner, rows) in answers.iter().enumerate() {

@@ -4,11 +4,15 @@
 //! overlap its iterations, which it cannot do for the tokens of one row.
 
 mod line;
+mod lists;
+#[cfg(target_arch = "x86_64")]
+mod tokens;
 mod uniform;
 
 use oxteam_base::{Batch, Tensor, Texts};
 
 use self::line::Line;
+use self::lists::Lists;
 use self::uniform::UniformSlot;
 use super::TILE;
 use super::numbers::{Floats, Ids, NumberKind, PerRow, SimdBackoff};
@@ -24,19 +28,28 @@ pub(super) struct Scratch {
     text: Vec<u8>,
     /// One for each field.
     backoffs: Vec<SimdBackoff>,
+    lists: Lists,
+}
+
+impl Scratch {
+    /// Whether much of the last tile was lists of ids.
+    pub fn has_lists(&self) -> bool {
+        self.lists.are_common
+    }
 }
 
 /// Appends the rows to the batch. A bad row gets placeholders, and its first error in `errors`.
 pub(super) fn parse_tile(
     schema: &Schema,
     rows: &[RawRow<'_>],
-    Scratch { text, backoffs }: &mut Scratch,
+    Scratch { text, backoffs, lists }: &mut Scratch,
     batch: &mut Batch,
     errors: &mut [Option<RowError>],
 ) {
     backoffs.resize(schema.fields.len(), SimdBackoff::default());
     let first_row = batch.rows() - rows.len();
     let mut tile = Tile { lines: Lines::new(rows, text), errors, first_row };
+    let tile_bytes = tile.lines.bytes_left();
     let [ins_id, content, logkey] = schema.desc.prefixes();
     if ins_id {
         tile.texts("ins_id", (!logkey).then_some(&mut batch.ins_ids));
@@ -54,10 +67,10 @@ pub(super) fn parse_tile(
         }
         match field.kind {
             Kind::Id if !field.weighted && !field.has_missing_markers() => {
-                tile.numbers(field, columns, Ids, backoff)
+                tile.numbers(field, columns, Ids, backoff, field.width.is_none().then_some(lists))
             }
             Kind::Float if !field.has_missing_markers() => {
-                tile.numbers(field, columns, Floats, backoff)
+                tile.numbers(field, columns, Floats, backoff, None)
             }
             _ if field.optional => {
                 let mut lacking = rows.iter().map(|row| {
@@ -73,6 +86,7 @@ pub(super) fn parse_tile(
             }),
         }
     }
+    lists.end_tile(tile_bytes);
     tile.each_row(0, |line| match line.rest().trim_ascii() {
         [] => Ok(()),
         extra => Err(RowError::new("expected nothing after the last slot", quote(extra))
@@ -121,6 +135,11 @@ impl<'a> Lines<'a> {
         let first_end = ends[0];
         ends[rows.len()..].fill(first_end);
         Self { text, starts, ends, len: rows.len() }
+    }
+
+    fn bytes_left(&self) -> usize {
+        let rows = self.starts.iter().zip(&self.ends).take(self.len);
+        rows.map(|(start, end)| end.saturating_sub(*start) as usize).sum()
     }
 
     #[inline(always)]
@@ -202,6 +221,7 @@ impl<'a> Tile<'_, 'a> {
         columns: &mut [Tensor],
         numbers: N,
         backoff: &mut SimdBackoff,
+        mut lists: Option<&mut Lists>,
     ) {
         let own = field.column;
         let regular = if field.drop_zeros {
@@ -212,13 +232,19 @@ impl<'a> Tile<'_, 'a> {
         if regular == self.lines.len {
             return;
         }
-        self.fill(regular, field, columns, |line, columns| match line.take(numbers) {
+        let before = self.lines.bytes_left();
+        let done =
+            lists.as_mut().map_or(regular, |lists| lists.read(self, regular, field, columns));
+        self.fill(done, field, columns, |line, columns| match line.take(numbers) {
             Some(value) => {
                 N::values(&mut columns[own]).push(value);
                 Ok(())
             }
             None => field.push_text(line.value(field)?, columns),
         });
+        if let Some(lists) = lists {
+            lists.bytes += before - self.lines.bytes_left();
+        }
     }
 
     /// The fast path. It appends the leading rows whose values are plainly written and as many as

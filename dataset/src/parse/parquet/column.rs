@@ -1,6 +1,7 @@
 //! One leaf column of a Parquet file, decoded.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use parquet::basic::{ConvertedType, LogicalType};
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
@@ -8,6 +9,7 @@ use parquet::data_type::{ByteArray, DataType};
 use parquet::errors::{ParquetError, Result};
 use parquet::schema::types::ColumnDescriptor;
 
+use super::dictionary::{Dictionary, NO_ID};
 use super::typed::{Ticks, spell_int96, spell_uuid};
 
 #[derive(Clone, Copy)]
@@ -22,13 +24,14 @@ pub(crate) enum Scalar<'a> {
     Pair(u64, f64),
 }
 
-enum Values {
+pub(super) enum Values {
     Signed(Vec<i64>),
     Unsigned(Vec<u64>),
     Single(Vec<f32>),
     Double(Vec<f64>),
     Text(Vec<ByteArray>),
     Pairs(Vec<(u64, f64)>),
+    Indices(Vec<u32>, Arc<Dictionary>),
 }
 
 const NULL: u32 = u32::MAX;
@@ -108,6 +111,21 @@ impl Column {
         Ok(Self { values, places, starts })
     }
 
+    /// Decodes the next `rows` rows from the reader that came with the `dictionary`.
+    pub(super) fn read_indices(
+        reader: &mut ColumnReader,
+        leaf: &ColumnDescriptor,
+        rows: usize,
+        dictionary: &Arc<Dictionary>,
+    ) -> Result<Self> {
+        let mut levels = Levels { leaf, rows, definitions: Vec::new(), repetitions: Vec::new() };
+        let ColumnReader::Int32ColumnReader(reader) = reader else { return Err(levels.damaged()) };
+        let values =
+            Values::Indices(levels.read(reader, i32::cast_unsigned)?, Arc::clone(dictionary));
+        let (places, starts) = levels.into_shape()?;
+        Ok(Self { values, places, starts })
+    }
+
     /// Joins a Spark ML vector's members `type`, `size`, `indices` and `values`. The result has
     /// pairs of index and value or, for a slot with a `width`, the dense vector.
     pub fn vector(members: &[Self], rows: usize, width: Option<usize>) -> Result<Self> {
@@ -164,10 +182,43 @@ impl Column {
         if self.is_list() { Scalar::Null } else { self.item(row) }
     }
 
+    pub(super) fn starts(&self) -> &[u32] {
+        &self.starts
+    }
+
+    /// Where the values of these items are, if none is null.
+    pub(super) fn values_of(&self, items: Range<usize>) -> Option<(&Values, Range<usize>)> {
+        let Some(places) = self.places.get(items.clone()).filter(|_| !self.places.is_empty())
+        else {
+            return Some((&self.values, items));
+        };
+        let first = places.first().map_or(0, |first| *first as usize);
+        (!places.contains(&NULL)).then_some((&self.values, first..first + places.len()))
+    }
+
+    /// The id of an item, if its dictionary has that.
     #[inline(always)]
-    fn item(&self, item: usize) -> Scalar<'_> {
-        let place = self.places.get(item).map_or(item, |place| *place as usize);
-        match &self.values {
+    pub(super) fn known_id(&self, item: usize) -> Option<u64> {
+        let Values::Indices(indices, dictionary) = &self.values else { return None };
+        Some(dictionary.ids[*indices.get(self.place(item))? as usize]).filter(|id| *id != NO_ID)
+    }
+
+    #[inline(always)]
+    fn place(&self, item: usize) -> usize {
+        self.places.get(item).map_or(item, |place| *place as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn item(&self, item: usize) -> Scalar<'_> {
+        let (values, place) = match (&self.values, self.place(item)) {
+            (Values::Indices(indices, dictionary), place) => (
+                &dictionary.entries.values,
+                indices.get(place).map_or(usize::MAX, |it| *it as usize),
+            ),
+            direct => direct,
+        };
+        match values {
+            Values::Indices(..) => None,
             Values::Signed(values) => values.get(place).copied().map(Scalar::Signed),
             Values::Unsigned(values) => values.get(place).copied().map(Scalar::Unsigned),
             Values::Single(values) => values.get(place).copied().map(Scalar::Single),
@@ -186,6 +237,14 @@ impl Column {
             Values::Single(values) => 4 * values.len(),
             Values::Double(values) => 8 * values.len(),
             Values::Pairs(values) => 16 * values.len(),
+            // As if it had no dictionary, since the size decides where a shuffle window ends.
+            Values::Indices(indices, dictionary) => match &dictionary.entries.values {
+                Values::Text(texts) => indices
+                    .iter()
+                    .map(|at| size_of::<ByteArray>() + texts[*at as usize].len())
+                    .sum(),
+                _ => 8 * indices.len(),
+            },
             Values::Text(values) => {
                 values.iter().map(|text| size_of::<ByteArray>() + text.len()).sum()
             }
@@ -193,7 +252,7 @@ impl Column {
     }
 
     #[inline(always)]
-    fn items(&self, row: usize) -> Range<usize> {
+    pub(super) fn items(&self, row: usize) -> Range<usize> {
         match self.starts.get(row..row + 2) {
             Some(&[start, end]) => start as usize..end as usize,
             _ => row..row + 1,

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::ops::Range;
+use std::sync::Arc;
 
 use oxteam_base::stream::Input;
 use oxteam_base::{Error, ErrorKind, Result, catch_panic};
@@ -11,10 +12,11 @@ use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
+use super::dictionary::Dictionary;
 use super::{Column, Columns, Scalar, names};
 use crate::parse::block::{Block, BufferPool, Content, Span};
 use crate::parse::headings::Headings;
-use crate::schema::{Kind, Schema};
+use crate::schema::{Field, Kind, Schema};
 
 /// The decoded size to aim for. A block's rows are chosen by the size of the block before it.
 const BLOCK_BYTES: usize = 1 << 20;
@@ -29,14 +31,15 @@ pub(crate) fn has_magic(start: &[u8]) -> bool {
 #[derive(Default)]
 struct Projection {
     leaves: Range<usize>,
-    is_canonical: bool,
+    /// `None` if the values are wanted as they are.
+    field: Option<Field>,
     /// The leaves are the members of one Spark ML vector.
     is_vector: bool,
     /// The width of a slot that takes all of a vector's numbers, zeros included.
     dense_width: Option<usize>,
 }
 
-type LeafReader = (ColumnReader, ColumnDescPtr);
+type LeafReader = (ColumnReader, ColumnDescPtr, Option<Arc<Dictionary>>);
 
 pub(crate) struct ParquetFile {
     reader: SerializedFileReader<File>,
@@ -96,7 +99,7 @@ impl ParquetFile {
             let width = if is_vector { names::VECTOR.len() } else { headings.width(field, start) };
             Projection {
                 leaves: start..start + width,
-                is_canonical: field.is_canonical,
+                field: Some(field.clone()),
                 is_vector,
                 dense_width: if field.kind == Kind::Float { field.width } else { None },
             }
@@ -194,9 +197,18 @@ impl ParquetFile {
                 return Ok(None);
             }
             let group = self.reader.get_row_group(self.next_group)?;
-            let open =
-                |leaf: usize| Ok((group.get_column_reader(leaf)?, self.leaves().column(leaf)));
-            let readers = self.projections.iter().map(|it| it.leaves.clone().map(open).collect());
+            let open = |leaf: usize, projection: &Projection| {
+                let field = projection.field.as_ref().filter(|_| !projection.is_vector);
+                let found =
+                    field.map_or(Ok(None), |field| Dictionary::open(&*group, leaf, field))?;
+                let (dictionary, reader) = found.unzip();
+                let reader = reader.map_or_else(|| group.get_column_reader(leaf), Ok)?;
+                Ok((reader, self.leaves().column(leaf), dictionary))
+            };
+            let readers = self
+                .projections
+                .iter()
+                .map(|it| it.leaves.clone().map(|leaf| open(leaf, it)).collect());
             self.group = readers.collect::<parquet::errors::Result<_>>()?;
             self.rows_left = group.metadata().num_rows().try_into()?;
             self.next_group += 1;
@@ -205,9 +217,12 @@ impl ParquetFile {
         self.rows_left -= rows;
         let mut fields = Vec::new();
         for (readers, projection) in self.group.iter_mut().zip(&self.projections) {
-            let Projection { is_canonical, is_vector, dense_width, .. } = *projection;
-            let read =
-                |(reader, leaf): &mut LeafReader| Column::read(reader, leaf, rows, is_canonical);
+            let Projection { is_vector, dense_width, .. } = *projection;
+            let is_canonical = projection.field.as_ref().is_some_and(|field| field.is_canonical);
+            let read = |(reader, leaf, dictionary): &mut LeafReader| match dictionary {
+                Some(dictionary) => Column::read_indices(reader, leaf, rows, dictionary),
+                None => Column::read(reader, leaf, rows, is_canonical),
+            };
             let leaves = readers.iter_mut().map(read).collect::<Result<Vec<_>, _>>()?;
             fields.push(if is_vector {
                 vec![Column::vector(&leaves, rows, dense_width)?]

@@ -1,6 +1,8 @@
 //! Apache Parquet. Read-ahead threads decode the columns, and readers convert their values.
 
+mod bulk;
 mod column;
+mod dictionary;
 mod file;
 mod names;
 mod typed;
@@ -12,10 +14,13 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use self::column::{Column, Scalar};
 pub(crate) use self::file::{ParquetFile, has_magic};
-use super::TILE;
+use super::{Run, TILE};
 use crate::error::RowError;
-use crate::parse::block::{Content, RawRow};
+use crate::parse::block::Content;
 use crate::schema::{Field, Kind, Schema, Value, plain_category};
+
+/// Shorter runs of rows, as a shuffle gives, are not worth converting in bulk.
+const LEAST_BULK: usize = 4;
 
 /// Some rows of one file: the columns that each field takes.
 pub(crate) struct Columns(pub Vec<Vec<Column>>);
@@ -72,44 +77,80 @@ fn write_exponent(text: &mut Vec<u8>, x: impl std::fmt::LowerExp) -> std::io::Re
 }
 
 /// Appends the rows to the batch. A bad row gets placeholders, and its first error in `errors`.
-pub(super) fn parse_tile(
+pub(super) fn append(
     schema: &Schema,
-    rows: &[RawRow<'_>],
+    runs: &[Run<'_>],
     text: &mut Vec<u8>,
     batch: &mut Batch,
     errors: &mut [Option<RowError>],
 ) {
-    let first_row = batch.rows() - rows.len();
-    for (index, field) in schema.fields.iter().enumerate().filter(|(_, field)| field.is_used()) {
-        let mut own = [(&[][..], 0); TILE];
-        for (own, raw) in own.iter_mut().zip(rows) {
-            if let Content::Columns(all) = &raw.block.content {
-                *own = (&all.0[index][..], raw.span.start as usize);
+    let (mut first_row, mut left) = (0, Vec::new());
+    for runs in runs.chunks(TILE) {
+        for (index, field) in schema.fields.iter().enumerate().filter(|(_, field)| field.is_used())
+        {
+            let own = runs.iter().map(|(block, rows)| match &block.content {
+                Content::Columns(all) => (&all.0[index][..], rows.clone()),
+                _ => (&[][..], rows.clone()),
+            });
+            for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
+                for (columns, rows) in own.clone() {
+                    for row in rows {
+                        write_values(columns, row, &mut texts.bytes);
+                        texts.push(&[]);
+                    }
+                }
             }
-        }
-        let own = &own[..rows.len()];
-        for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
-            for (columns, row) in own {
-                text.clear();
-                write_values(columns, *row, text);
-                texts.push(text);
+            if field.kind == Kind::Skip {
+                continue;
             }
+            // Rows that cannot go in bulk wait in `left`, to go one by one.
+            let (out, mut next) = (&mut batch.columns[..], first_row);
+            for (columns, rows) in own {
+                if rows.len() >= LEAST_BULK {
+                    next += by_row(field, &mut left, (out, next), text, errors);
+                    if bulk::append(field, columns, rows.clone(), &mut out[field.column]) {
+                        next += rows.len();
+                        continue;
+                    }
+                }
+                left.extend(rows.map(|row| (columns, row)));
+            }
+            by_row(field, &mut left, (out, next), text, errors);
         }
-        let mut done = if field.kind == Kind::Skip { own.len() } else { 0 };
-        while done < own.len() {
-            done += fill_plain(field, &own[done..], &mut batch.columns[field.column]);
-            let Some((columns, row)) = own.get(done) else { break };
-            field.fill_row(&mut batch.columns, first_row + done, &mut errors[done], |out| {
+        first_row += runs.iter().map(|(_, rows)| rows.len()).sum::<usize>();
+    }
+}
+
+/// Appends a slot of the `rows` from the batch's `first_row` on, empties them, and returns how many
+/// they were.
+fn by_row(
+    field: &Field,
+    rows: &mut Vec<(&[Column], usize)>,
+    (out, first_row): (&mut [Tensor], usize),
+    text: &mut Vec<u8>,
+    errors: &mut [Option<RowError>],
+) -> usize {
+    // A tile at a time, as the fast path makes room for all the rows that it is given.
+    for (tile, first_row) in rows.chunks(TILE).zip((first_row..).step_by(TILE)) {
+        let mut done = 0;
+        while done < tile.len() {
+            done += fill_plain(field, &tile[done..], &mut out[field.column]);
+            let Some((columns, row)) = tile.get(done) else { break };
+            field.fill_row(out, first_row + done, &mut errors[first_row + done], |out| {
                 columns.iter().try_for_each(|column| {
-                    column.row(*row).try_for_each(|value| match value {
-                        Scalar::Null if column.is_list() => field.push_missing_item(out),
-                        value => push(field, value, text, out),
+                    column.items(*row).try_for_each(|item| {
+                        match (column.known_id(item), column.item(item)) {
+                            (Some(id), _) => field.push(Some(Value::Id(id)), 1.0, out),
+                            (_, Scalar::Null) if column.is_list() => field.push_missing_item(out),
+                            (_, value) => push(field, value, text, out),
+                        }
                     })
                 })
             });
             done += 1;
         }
     }
+    rows.drain(..).count()
 }
 
 /// The fast path: appends the leading rows whose columns each hold one value of the slot's type.
@@ -136,6 +177,9 @@ fn fill_plain(field: &Field, rows: &[(&[Column], usize)], column: &mut Tensor) -
         }
         Kind::Category { seed } => {
             field.fill_plain(column, Tensor::ids_mut, rows, |(columns, row), place| {
+                if let id @ Some(_) = columns.get(place)?.known_id(*row) {
+                    return id;
+                }
                 match columns.get(place)?.single(*row) {
                     Scalar::Text(text) if field.is_canonical => {
                         field.read_plain(text, text.len())?.id()

@@ -47,6 +47,9 @@ pub struct DatasetDesc {
     pub decimal_comma: Option<bool>,
     /// Parse the input once, and keep it for all epochs and passes.
     pub in_memory: bool,
+    /// A folder that keeps each file's parsed rows, so that later epochs and runs need not
+    /// decompress or parse it.
+    pub cache: Option<PathBuf>,
     /// Whether each epoch takes the rows in a new order, which the trainer's seed decides.
     pub shuffle: Shuffle,
     /// How several ranks share the rows. By default, by files if there are enough, and else by
@@ -94,6 +97,7 @@ impl Default for DatasetDesc {
             skip_lines: 0,
             decimal_comma: None,
             in_memory: false,
+            cache: None,
             shuffle: Shuffle::None,
             shard: None,
             shuffle_buffer: 100_000,
@@ -132,6 +136,7 @@ impl DatasetDesc {
         value skip_lines: usize,
         some decimal_comma: bool,
         value in_memory: bool,
+        some_into cache: PathBuf,
         value shuffle: Shuffle,
         some shard: Shard,
         value shuffle_buffer: usize,
@@ -174,6 +179,7 @@ impl DatasetDesc {
     pub fn layout(&self) -> Self {
         Self {
             files: Vec::new(),
+            cache: None,
             readers: None,
             pipe_command: None,
             rejects: None,

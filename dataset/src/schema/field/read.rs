@@ -109,7 +109,10 @@ pub(crate) fn plain_float(text: &[u8], length: usize) -> Option<f32> {
 pub(crate) fn plain_category(text: &[u8], seed: u64) -> Option<u64> {
     let plain = match *text {
         [] | [..=b' ', ..] | [.., ..=b' '] | [.., b'+', _, _] => false,
-        [.., b'0' | b'.', b'0'] => !text.contains(&b'.'),
+        // One comparison of both bytes, since a last digit of 0 alone is too common to predict.
+        [.., a, b] if matches!(u16::from_be_bytes([a, b]), 0x3030 | 0x2E30) => {
+            !text.contains(&b'.')
+        }
         [_, ..] => true,
     };
     plain.then(|| xxh3_64_with_seed(text, seed))
@@ -136,7 +139,7 @@ impl LabelTexts {
 mod tests {
     use super::*;
 
-    /// The vectors of docs/data.md, computed with the reference xxHash library.
+    /// The vectors of docs/slots.md, computed with the reference xxHash library.
     #[test]
     fn category_ids_match_the_documented_vectors() {
         assert_eq!(category_id("city", "Paris"), 17_038_544_822_167_630_400);

@@ -1,7 +1,6 @@
 //! Parsed rows in memory. They are packed by batch if they keep their order, and otherwise by row.
 
 mod arenas;
-mod batches;
 mod merge;
 mod redistribute;
 mod rows;
@@ -13,7 +12,7 @@ use oxteam_base::{Batch, Result};
 
 use self::arenas::{Address, Arenas};
 use self::rows::{PackedRow, UnpackOptions};
-use super::{BatchSource, Counted, Position, Scratch};
+use super::{BatchSource, Counted, Position, Scratch, packed_batch};
 use crate::bad_rows::{BadRows, Tally};
 use crate::order::{Permutation, derive_key};
 use crate::schema::Schema;
@@ -64,7 +63,10 @@ impl LoadedPart {
                 addresses.push(rows::pack(batch, row, arenas)?);
             }
         } else {
-            addresses.push(batches::pack(batch, arenas)?);
+            addresses.push(arenas.write(8 * packed_batch::most_words(batch), |room| {
+                let whole_words = room.len() / 8 * 8;
+                8 * packed_batch::pack(batch, bytemuck::cast_slice_mut(&mut room[..whole_words]))
+            })?);
         }
         self.batches.push((batch.number, start..addresses.len()));
         *rows += batch.rows() as u64;
@@ -137,7 +139,8 @@ impl BatchSource for MemorySource {
         batch.reset(scratch.number);
         batch.progress = Some(end as f64 / store.addresses.len() as f64);
         if !self.loaded.by_row {
-            batches::unpack(store.arenas.get(store.addresses[first]), batch);
+            let bytes = store.arenas.get(store.addresses[first]);
+            packed_batch::unpack(bytemuck::cast_slice(&bytes[..bytes.len() / 8 * 8]), batch);
             return Ok(());
         }
         let texts = [desc.has_ins_id(), desc.has_content()];

@@ -5,7 +5,8 @@ use std::sync::{Arc, Once};
 use oxteam_base::stream::{Input, StorageDesc, scheme_of};
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
 
-use super::parallel::{split_in_parallel, split_threads};
+use super::cache;
+use super::parallel::{helper_threads, split_in_parallel, split_threads};
 use super::splitter::Splitter;
 use super::text::TextReader;
 use crate::files::DataFile;
@@ -36,7 +37,9 @@ impl BlockReader {
     }
 
     pub fn open(&self, index: usize, cancel: &Cancel) -> Result<Input> {
-        self.files[index].open(&self.schema.desc, &self.storage, self.rereads, cancel)
+        let desc = &self.schema.desc;
+        let threads = helper_threads(desc, self.schema.readers());
+        self.files[index].open(desc, &self.storage, (self.rereads, threads), cancel)
     }
 
     /// Sends each block of a file with its stored size, less the rows outside the dataset's part.
@@ -44,7 +47,29 @@ impl BlockReader {
         &self,
         index: usize,
         stop: &Cancel,
-        send: impl Fn(Block, u64) -> Result<bool>,
+        mut send: impl FnMut(Block, u64) -> Result<bool>,
+    ) -> Result<()> {
+        let (mut numbers, mut position) = (0.., 0);
+        let take = |mut block: Block| {
+            if self.part != Part::All {
+                let in_part = |row: u64| self.part.has(index as u32, row);
+                block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
+            }
+            let bytes = block.position - std::mem::replace(&mut position, block.position);
+            send(block, bytes)
+        };
+        match &self.schema.desc.cache {
+            Some(folder) => cache::read_file(self, folder, index, stop, take),
+            None => self.read_stored(index, stop, take),
+        }
+    }
+
+    /// Opens file number `index`, and reads it as [`read_file`](Self::read_file) does.
+    pub(super) fn read_stored(
+        &self,
+        index: usize,
+        stop: &Cancel,
+        take: impl FnMut(Block) -> Result<bool>,
     ) -> Result<()> {
         let file = &self.files[index];
         let input =
@@ -52,17 +77,9 @@ impl BlockReader {
                 (Some(listed), None) => input.check_length(listed).map(|()| input),
                 _ => Ok(input),
             });
-        let input = input.map_err(|error| error.context(format!("cannot read {file}")))?;
+        let input = input.map_err(|error| file.cannot_read(error))?;
         let input = input.interactive(self.schema.is_scored && !self.schema.desc.in_memory);
-        let (mut numbers, mut position) = (0.., 0);
-        self.read_file(index, input, |mut block| {
-            if self.part != Part::All {
-                let in_part = |row: u64| self.part.has(index as u32, row);
-                block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
-            }
-            let bytes = block.position - std::mem::replace(&mut position, block.position);
-            send(block, bytes)
-        })
+        self.read_file(index, input, take)
     }
 
     /// Hands each block of file number `index` to `take`, until that returns false.
@@ -73,7 +90,7 @@ impl BlockReader {
         mut take: impl FnMut(Block) -> Result<bool>,
     ) -> Result<()> {
         let (schema, file, pool) = (&*self.schema, &self.files[index], &self.buffers);
-        let cannot_read = |error: Error| error.context(format!("cannot read {file}"));
+        let cannot_read = |error: Error| file.cannot_read(error);
         if schema.desc.format == Format::Parquet {
             // Hive and Spark leave empty files for tasks that had no rows.
             if input.peek(1).map_err(cannot_read)?.is_empty() {

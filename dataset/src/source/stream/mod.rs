@@ -4,6 +4,7 @@
 //! and the reader that takes them parses them outside any lock.
 
 mod block_reader;
+pub(crate) mod cache;
 mod parallel;
 mod read_ahead;
 mod shuffle;
@@ -18,24 +19,52 @@ use parking_lot::Mutex;
 
 pub(crate) use self::block_reader::BlockReader;
 pub use self::read_ahead::read_ahead_bytes;
-use self::read_ahead::{Permit, ReadAhead, RowRange};
+use self::read_ahead::{Bell, Permit, ReadAhead, RowRange};
 use self::shuffle::{ShuffleBuffer, WindowRange};
 pub(crate) use self::text::TextReader;
-use super::{BatchSource, Counted, Scratch};
+use super::{BatchSource, Counted, Position, Scratch};
 use crate::bad_rows::BadRows;
 use crate::order::{Permutation, derive_key};
 use crate::parse::block::RawRow;
 use crate::schema::Schema;
 
 pub(crate) struct StreamSource {
-    pub schema: Arc<Schema>,
-    pub cursor: Mutex<Cursor>,
+    schema: Arc<Schema>,
+    bell: Bell,
+    stop: Cancel,
+    cursor: Mutex<Cursor>,
+}
+
+impl StreamSource {
+    pub fn new(schema: Arc<Schema>, cursor: Cursor) -> Self {
+        let (bell, stop) = (cursor.files.bell.clone(), cursor.stop.clone());
+        Self { schema, bell, stop, cursor: Mutex::new(cursor) }
+    }
 }
 
 impl BatchSource for StreamSource {
     fn next(&self, number: u64, Scratch { raw, .. }: &mut Scratch) -> Result<Option<u64>> {
         self.cursor.lock().next(raw)?;
         Ok(raw.rows().next().map(|row| row.hash(number)))
+    }
+
+    fn poll(&self, position: &mut Position, batch: u64, scratch: &mut Scratch) -> Result<bool> {
+        while self.cursor.lock().files.has_batch(&mut scratch.raw.permits) {
+            if position.batch >= batch {
+                return Ok(true);
+            }
+            let Some(hash) = self.next(position.batch, scratch)? else { return Ok(true) };
+            position.advance(hash);
+        }
+        Ok(false)
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.bell.wait(&self.stop).inspect_err(|error| self.stop.fail(error.clone()))
+    }
+
+    fn wake(&self) {
+        self.bell.ring();
     }
 
     fn fill(&self, scratch: &mut Scratch, batch: &mut Batch, bad_rows: &BadRows) -> Result<()> {
@@ -48,7 +77,7 @@ impl BatchSource for StreamSource {
 
     fn row_text(&self, Origin { file, line, .. }: Origin, scratch: &Scratch) -> Option<Vec<u8>> {
         let found = scratch.raw.rows().find(|row| (row.block.file, row.span.line) == (file, line));
-        found.map(RawRow::to_text)
+        found.map(RawRow::to_text).filter(|text| !text.is_empty())
     }
 
     fn counted(&self) -> Counted<'_> {
@@ -77,7 +106,7 @@ impl RawBatch {
         )
     }
 
-    /// Lets the read-ahead threads replace the blocks that this batch has started on.
+    /// Lets the read-ahead threads replace the blocks that were received for this batch.
     pub fn release_permits(&mut self) {
         self.permits.clear();
     }
@@ -130,7 +159,8 @@ impl Cursor {
 
     /// Takes the rows of the next batch. Returns false at the end of the list.
     pub fn next(&mut self, raw: &mut RawBatch) -> Result<bool> {
-        raw.clear();
+        raw.runs.clear();
+        raw.shuffled = None;
         // A failure is sticky, so that no other reader mistakes it for the end of a file.
         self.stop.check()?;
         let Self { files, buffer, .. } = self;
@@ -144,7 +174,6 @@ impl Cursor {
                 Some(disk_bytes)
             }),
         };
-        raw.permits.append(&mut files.used_permits);
         let Some(disk_bytes) = disk_bytes.inspect_err(|error| self.stop.fail(error.clone()))?
         else {
             return Ok(false);

@@ -27,6 +27,11 @@ pub(super) fn split_threads(desc: &DatasetDesc, readers: usize) -> usize {
     (readers / READERS_PER_THREAD).min(MOST_THREADS) / desc.interleave.max(1)
 }
 
+/// The threads that decompress a file, or parse it for the cache. Either can be half of all work.
+pub(super) fn helper_threads(desc: &DatasetDesc, readers: usize) -> usize {
+    (readers / 2).min(2 * MOST_THREADS) / desc.interleave.max(1)
+}
+
 /// Hands `take` the splitter's next blocks for as long as they can be split in parallel. Returns
 /// false if `take` has returned false.
 pub(super) fn split_in_parallel(

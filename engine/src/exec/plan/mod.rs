@@ -11,7 +11,7 @@ use oxteam_base::{Error, Result, Slot, ValueType};
 pub(crate) use self::buckets::Bucket;
 pub use self::stages::{Cut, Wanted};
 use crate::exec::RootScope;
-use crate::graph::{Access, Location, Node, Program, Role, ValueId};
+use crate::graph::{Access, Location, Node, Program, Role, Semantics, ValueId};
 use crate::params::WorkingSet;
 use crate::passes::RECEIVE;
 
@@ -247,6 +247,17 @@ impl Plan {
     /// The tasks that stand for gradients from the next stage.
     pub(crate) fn received(&self) -> impl Iterator<Item = &Task> {
         self.tasks[self.range_of(Direction::Backward)].iter().take_while(|task| self.receives(task))
+    }
+
+    /// The task after this one, if it is a ReLU or its gradient that this task can do in passing.
+    pub(crate) fn fused_relu(&self, index: usize) -> Option<&Task> {
+        let [task, next, ..] = &self.tasks[index..] else { return None };
+        let adds = |task: &Task| task.node.backward.map(|backward| backward.accumulate);
+        let fuses = task.node.op.applies_epilogue()
+            && matches!(next.node.op.semantics(), Some(Semantics::Relu))
+            && matches!((adds(task), adds(next)), (None, None) | (Some(false), Some(false)))
+            && (next.buffer, next.copy_from) == (task.buffer, None);
+        fuses.then_some(next)
     }
 
     fn receives(&self, task: &Task) -> bool {

@@ -2,7 +2,7 @@
 
 use super::{Constants, Optimizer, UpdateInfo};
 use crate::desc::OptimizerType;
-use crate::device::simd::{prefetch, specialize_width, vectorized, zip_row};
+use crate::device::simd::{prefetch_row, specialize_width, vectorized, zip_row};
 
 /// Some rows of a store, and their gradients.
 pub(crate) struct Rows<'a> {
@@ -134,7 +134,8 @@ impl RowUpdate<'_> {
             move || {
                 for (index, at) in rows.iter().enumerate() {
                     if let Some(ahead) = rows.get(index + PREFETCH_DISTANCE) {
-                        prefetch(store, ahead.row as usize * stride);
+                        prefetch_row(store, ahead.row as usize * stride, dim + 1);
+                        prefetch_row(gradients, ahead.position as usize * dim, dim);
                     }
                     let (weights, state) = store[at.row as usize * stride..].split_at_mut(dim);
                     let gradient = &gradients[at.position as usize * dim..][..dim];
@@ -161,9 +162,8 @@ fn update_rows<const K: usize>(
 ) {
     for (index, at) in rows.iter().enumerate() {
         if let Some(ahead) = rows.get(index + PREFETCH_DISTANCE) {
-            prefetch(store, ahead.row as usize * stride);
-            prefetch(store, ahead.row as usize * stride + K * dim - 1);
-            prefetch(gradients, ahead.position as usize * dim);
+            prefetch_row(store, ahead.row as usize * stride, K * dim);
+            prefetch_row(gradients, ahead.position as usize * dim, dim);
         }
         let row = &mut store[at.row as usize * stride..][..K * dim];
         let gradient = &gradients[at.position as usize * dim..][..dim];

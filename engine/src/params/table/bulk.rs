@@ -121,7 +121,7 @@ impl Table {
                 stripe.find(ids, std::slice::from_mut(at), Unseen::Waiting)?;
                 let place = first + at.position as usize;
                 if at.row >= WAITING && counts.get(place).is_none_or(|counts| counts[3] == 1.0) {
-                    stripe.admit(ids[at.position as usize], at)?;
+                    stripe.admit(ids[at.position as usize], at);
                 }
                 gather_row(stripe.row(at.row), widths, arrays, place);
                 if let Some([shows, clicks, age, _]) = counts.get(place) {

@@ -1,8 +1,10 @@
 //! A growing stripe's map from ids to rows.
 //!
-//! It is an open-addressing table of our own because a look-up's one cache miss must be
-//! prefetched a dozen ids ahead, which general hash maps do not offer. A large one is many
-//! buckets, each of which grows or splits by itself, so no rehash takes more than milliseconds.
+//! It is a hash table of our own because a look-up's one cache miss must be prefetched long
+//! before, which general hash maps do not offer. A large one is many buckets, each of which grows
+//! or splits by itself, so no rehash takes more than milliseconds.
+
+use std::hint::select_unpredictable;
 
 use bytemuck::{Pod, Zeroable};
 use oxteam_base::{Pages, mix64};
@@ -10,31 +12,43 @@ use oxteam_base::{Pages, mix64};
 use super::ABSENT;
 use super::locks::STRIPES;
 use crate::device::simd::prefetch;
-use crate::params::{PREFETCH_DISTANCE, RowRef};
+use crate::params::RowRef;
 
 /// The most that the index takes for each id, which is just after it has grown.
 pub const INDEX_BYTES: usize = 22;
+/// While a roomy index has fewer ids than this, it takes more, and so is rehashed far less often.
+const FEW_IDS: usize = 1 << 16;
+const ROOMY_BYTES: usize = 36;
+/// The look-ups whose cache misses are under way together.
+const GROUP: usize = 128;
+const WAYS: usize = 5;
 /// A bucket with more ids is split.
 const BUCKET_IDS: usize = if cfg!(test) { 100 } else { 1 << 18 };
 /// Rows are numbered below this, which leaves the top bit free to mark an id that waits.
 const MOST_ROWS: usize = (1 << 31) - 1;
 
-/// Twelve bytes: the id is split so that the entry needs no padding. One of zeros is vacant.
+/// One cache line of entries. An id lies in the line of its hash or, if that is full, in the next.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Entry {
-    id: [u32; 2],
-    inverted_row: u32,
+struct Line {
+    ids: [u64; WAYS],
+    /// Inverted, so that an entry of zeros is vacant.
+    rows: [u32; WAYS],
+    len: u16,
+    /// Whether an id has gone on to the next line.
+    has_overflowed: u16,
 }
 
-impl Entry {
-    fn id(&self) -> u64 {
-        bytemuck::cast(self.id)
-    }
-
-    /// `ABSENT` if it is vacant.
-    fn row(&self) -> u32 {
-        !self.inverted_row
+impl Line {
+    /// `ABSENT` if the id is not here. It has no branch, as none could be predicted.
+    #[inline(always)]
+    fn row_of(&self, id: u64) -> u32 {
+        // A vacant entry has the id 0, but comes after any entry that really has it.
+        let mut way = WAYS;
+        for other in (0..WAYS).rev() {
+            way = select_unpredictable(self.ids[other] == id, other, way);
+        }
+        select_unpredictable(way < WAYS, !self.rows[way.min(WAYS - 1)], ABSENT)
     }
 }
 
@@ -46,7 +60,6 @@ pub(super) struct Full;
 struct Bucket {
     /// Not from the heap, which would keep the memory of each size that a bucket has outgrown.
     pages: Pages,
-    size: usize,
     len: usize,
     /// It grows when it has more ids than this.
     limit: usize,
@@ -56,68 +69,75 @@ struct Bucket {
 impl Bucket {
     /// All buckets fill at one pace, and would all grow within one batch. So `salt` picks a limit
     /// for each, between two thirds full and four fifths.
-    fn for_ids(ids: usize, depth: u32, salt: u64) -> Result<Self, Full> {
-        let size = (ids * INDEX_BYTES / size_of::<Entry>()).max(16);
-        let pages = Pages::exactly(size * size_of::<Entry>()).map_err(|_| Full)?;
-        Ok(Self {
-            pages,
-            size,
-            len: 0,
-            limit: size * (170 + (mix64(salt) % 35) as usize) / 256,
-            depth,
-        })
+    fn of_size(bytes: usize, depth: u32, salt: u64) -> Result<Self, Full> {
+        let lines = (bytes / size_of::<Line>()).max(4);
+        let pages = Pages::exactly(lines * size_of::<Line>()).map_err(|_| Full)?;
+        let limit = lines * WAYS * (170 + (mix64(salt) % 35) as usize) / 256;
+        Ok(Self { pages, len: 0, limit, depth })
     }
 
     #[inline]
-    fn entries(&self) -> &[Entry] {
-        bytemuck::cast_slice(&self.pages[..self.size * size_of::<Entry>()])
+    fn lines(&self) -> &[Line] {
+        bytemuck::cast_slice(&self.pages)
     }
 
-    #[inline]
-    fn put(&mut self, at: usize, id: u64, row: u32) {
-        bytemuck::cast_slice_mut(&mut self.pages)[at] =
-            Entry { id: bytemuck::cast(id), inverted_row: !row };
-    }
-
-    fn occupied(&self) -> impl Iterator<Item = &Entry> {
-        self.entries().iter().filter(|entry| entry.row() != ABSENT)
+    /// Each id and its row.
+    fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+        let of_line = |line: &Line| line.ids.into_iter().zip(line.rows).take(line.len.into());
+        self.lines().iter().flat_map(of_line).map(|(id, row)| (id, !row))
     }
 
     /// Entries lie nearly in the order of their hashes, so this also writes nearly in order.
     fn copy_where(
         &self,
         wanted: impl Fn(u64) -> bool,
-        ids: usize,
+        bytes: usize,
         depth: u32,
     ) -> Result<Self, Full> {
-        let salt = self.occupied().next().map_or(0, Entry::id) ^ ids as u64;
-        let mut copy = Self::for_ids(ids, depth, salt)?;
-        for (entry, hash) in self.occupied().map(|entry| (entry, mix64(entry.id()))) {
-            if wanted(hash) {
-                copy.put(copy.probe(entry.id(), hash).0, entry.id(), entry.row());
-                copy.len += 1;
+        let salt = self.entries().next().map_or(0, |(id, _)| id) ^ bytes as u64;
+        let mut copy = Self::of_size(bytes, depth, salt)?;
+        self.entries().for_each(|(id, row)| {
+            if wanted(mix64(id)) {
+                copy.insert(id, mix64(id), row);
             }
-        }
+        });
         Ok(copy)
     }
 
     #[inline]
     fn start(&self, hash: u64) -> usize {
-        ((u128::from(hash) * self.size as u128) >> 64) as usize
+        ((u128::from(hash) * (self.pages.len() / size_of::<Line>()) as u128) >> 64) as usize
     }
 
-    /// The entry that holds `id`, or the vacant one where it belongs, and its row.
+    /// The line at which the search for `id` ends, and its row.
     #[inline]
     fn probe(&self, id: u64, hash: u64) -> (usize, u32) {
-        let (entries, mut at) = (self.entries(), self.start(hash));
-        while entries[at].id() != id && entries[at].row() != ABSENT {
-            at = if at + 1 == entries.len() { 0 } else { at + 1 };
+        let (lines, mut at) = (self.lines(), self.start(hash));
+        loop {
+            let row = lines[at].row_of(id);
+            if row != ABSENT || lines[at].has_overflowed == 0 {
+                return (at, row);
+            }
+            at = if at + 1 == lines.len() { 0 } else { at + 1 };
         }
-        (at, entries[at].row())
+    }
+
+    /// Adds an id that it does not have.
+    #[inline]
+    fn insert(&mut self, id: u64, hash: u64, row: u32) {
+        let mut at = self.start(hash);
+        let lines: &mut [Line] = bytemuck::cast_slice_mut(&mut self.pages);
+        while usize::from(lines[at].len) >= WAYS {
+            lines[at].has_overflowed = 1;
+            at = if at + 1 == lines.len() { 0 } else { at + 1 };
+        }
+        let (way, line) = (usize::from(lines[at].len), &mut lines[at]);
+        (line.ids[way], line.rows[way], line.len) = (id, !row, line.len + 1);
+        self.len += 1;
     }
 }
 
-/// It has no bucket until it is first searched.
+/// It has no bucket until it gets its first id.
 #[derive(Default)]
 pub(super) struct Index {
     buckets: Vec<Bucket>,
@@ -130,8 +150,9 @@ impl Index {
     /// An index with room for about `ids` ids.
     pub fn for_ids(ids: usize) -> Result<Self, Full> {
         let count = ids.div_ceil(BUCKET_IDS).next_power_of_two();
-        let buckets = (0..count)
-            .map(|bucket| Bucket::for_ids(ids / count, count.ilog2(), (ids + bucket) as u64));
+        let buckets = (0..count).map(|bucket| {
+            Bucket::of_size(ids / count * INDEX_BYTES, count.ilog2(), (ids + bucket) as u64)
+        });
         Ok(Self {
             buckets: buckets.collect::<Result<_, _>>()?,
             directory: (0..count as u32).collect(),
@@ -139,43 +160,82 @@ impl Index {
         })
     }
 
-    /// Fills in the rows of `refs`, whose ids are in `ids`. An unseen id gets the row that `append`
-    /// makes for it, unless that is `ABSENT`.
+    /// Fills in the rows of `refs`, whose ids are in `ids`. `found` gets most of the rows as soon
+    /// as they are known.
     #[inline]
-    pub fn find_rows(
+    pub fn look_up(&self, ids: &[u64], refs: &mut [RowRef], found: impl Fn(u32)) {
+        let Some(first) = self.buckets.first() else {
+            return refs.iter_mut().for_each(|at| at.row = ABSENT);
+        };
+        let (mut wanted, mut lines, mut unsure) =
+            ([0; GROUP], [&first.lines()[0]; GROUP], [0; GROUP]);
+        for refs in refs.chunks_mut(GROUP) {
+            refs.iter().zip(&mut wanted).for_each(|(at, id)| *id = ids[at.position as usize]);
+            for (id, line) in wanted[..refs.len()].iter().zip(&mut lines) {
+                let hash = mix64(*id);
+                let bucket = if self.buckets.len() == 1 { first } else { self.bucket_of(hash) };
+                *line = &bucket.lines()[bucket.start(hash)];
+                prefetch(std::slice::from_ref(*line), 0);
+            }
+            let mut count = 0;
+            for (index, (at, (id, line))) in
+                refs.iter_mut().zip(wanted.iter().zip(&lines)).enumerate()
+            {
+                at.row = line.row_of(*id);
+                found(at.row);
+                let goes_on = usize::from((at.row == ABSENT) & (line.has_overflowed != 0));
+                prefetch(std::slice::from_ref(*line), goes_on);
+                (unsure[count % GROUP], count) = (index, count + goes_on);
+            }
+            for &index in &unsure[..count] {
+                let hash = mix64(wanted[index]);
+                refs[index].row = self.bucket_of(hash).probe(wanted[index], hash).1;
+            }
+        }
+    }
+
+    /// Gives an id that it does not have the row that `append` makes.
+    #[inline]
+    pub fn insert(
         &mut self,
-        ids: &[u64],
-        refs: &mut [RowRef],
-        mut append: impl FnMut(u64) -> u32,
-    ) -> Result<(), Full> {
+        id: u64,
+        is_roomy: bool,
+        append: impl FnOnce() -> u32,
+    ) -> Result<u32, Full> {
         if self.buckets.is_empty() {
             *self = Self::for_ids(0)?;
         }
-        // Known ids first, in a loop that changes nothing and so keeps many cache misses in flight.
-        let id_of = |at: &RowRef| ids[at.position as usize];
-        let mut ahead = [0; PREFETCH_DISTANCE];
-        for next in 0..refs.len() + PREFETCH_DISTANCE {
-            let hash = refs.get(next).map_or(0, |at| self.prefetch(id_of(at)));
-            let hash = std::mem::replace(&mut ahead[next % PREFETCH_DISTANCE], hash);
-            if let Some(at) = refs.get_mut(next.wrapping_sub(PREFETCH_DISTANCE)) {
-                at.row = self.buckets[self.bucket_of(hash)].probe(id_of(at), hash).1;
-            }
+        let (hash, number) = (mix64(id), self.number_of(mix64(id)));
+        let bucket = &mut self.buckets[number];
+        // A bucket that could not grow keeps a vacant entry, which ends every search.
+        if bucket.len + 2 > bucket.lines().len() * WAYS || self.len >= MOST_ROWS {
+            return Err(Full);
         }
-        for at in refs.iter_mut().filter(|at| at.row == ABSENT) {
-            let id = id_of(at);
-            at.row = self.row_of(id, || append(id))?;
+        let row = append();
+        bucket.insert(id, hash, row);
+        self.len += 1;
+        if bucket.len > bucket.limit {
+            self.grow(number, is_roomy && self.len < FEW_IDS)?;
         }
-        Ok(())
+        Ok(row)
     }
 
-    /// Adds an id, or moves it to another row, in an index that has buckets.
-    pub fn set(&mut self, id: u64, row: u32) -> Result<(), Full> {
-        if self.row_of(id, || row)? != row {
-            let number = self.bucket_of(mix64(id));
-            let (at, _) = self.buckets[number].probe(id, mix64(id));
-            self.buckets[number].put(at, id, row);
+    /// `ABSENT` for an id that it does not have.
+    #[inline]
+    pub fn get(&self, id: u64) -> u32 {
+        if self.buckets.is_empty() {
+            ABSENT
+        } else {
+            self.bucket_of(mix64(id)).probe(id, mix64(id)).1
         }
-        Ok(())
+    }
+
+    /// Gives an id that it has another row.
+    pub fn move_to(&mut self, id: u64, row: u32) {
+        let number = self.number_of(mix64(id));
+        let (at, before) = self.buckets[number].probe(id, mix64(id));
+        let line = &mut bytemuck::cast_slice_mut::<_, Line>(&mut self.buckets[number].pages)[at];
+        line.rows.iter_mut().filter(|known| **known == !before).for_each(|known| *known = !row);
     }
 
     pub fn len(&self) -> usize {
@@ -184,60 +244,41 @@ impl Index {
 
     /// Each id and its row.
     pub fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        self.buckets.iter().flat_map(Bucket::occupied).map(|entry| (entry.id(), entry.row()))
+        self.buckets.iter().flat_map(Bucket::entries)
     }
 
-    /// Prefetches the entries where the search for `id` starts, and returns its hash.
+    /// Asks for the line where the search for `id` starts, in an index that has buckets.
     #[inline]
-    pub fn prefetch(&self, id: u64) -> u64 {
-        let (hash, bucket) = (mix64(id), &self.buckets[self.bucket_of(mix64(id))]);
-        let start = bucket.start(hash) * size_of::<Entry>();
-        prefetch(&bucket.pages, start);
-        prefetch(&bucket.pages, start + 48);
-        hash
+    pub fn prefetch(&self, id: u64) {
+        let bucket = self.bucket_of(mix64(id));
+        prefetch(bucket.lines(), bucket.start(mix64(id)));
     }
 
     #[inline]
-    fn row_of(&mut self, id: u64, append: impl FnOnce() -> u32) -> Result<u32, Full> {
-        let (hash, number) = (mix64(id), self.bucket_of(mix64(id)));
-        let bucket = &mut self.buckets[number];
-        let (at, known) = bucket.probe(id, hash);
-        if known != ABSENT {
-            return Ok(known);
-        }
-        // A bucket that could not grow keeps a vacant entry, which ends every probe.
-        if bucket.len + 2 > bucket.size || self.len >= MOST_ROWS {
-            return Err(Full);
-        }
-        let row = append();
-        if row != ABSENT {
-            bucket.put(at, id, row);
-            (bucket.len, self.len) = (bucket.len + 1, self.len + 1);
-            if bucket.len > bucket.limit {
-                self.grow(number)?;
-            }
-        }
-        Ok(row)
+    fn bucket_of(&self, hash: u64) -> &Bucket {
+        &self.buckets[self.number_of(hash)]
     }
 
     #[inline]
-    fn bucket_of(&self, hash: u64) -> usize {
+    fn number_of(&self, hash: u64) -> usize {
         self.directory[(hash as usize / STRIPES) & (self.directory.len() - 1)] as usize
     }
 
     #[cold]
-    fn grow(&mut self, number: usize) -> Result<(), Full> {
+    fn grow(&mut self, number: usize, is_roomy: bool) -> Result<(), Full> {
         let (full, high) = (&self.buckets[number], self.buckets.len() as u32);
         let (len, depth) = (full.len, full.depth);
+        let each = if is_roomy { ROOMY_BYTES } else { INDEX_BYTES };
         let is_high = |hash: u64| (hash as usize / STRIPES) >> depth & 1 == 1;
         // Ids that were chosen for their hashes must not blow the directory up.
         if len <= BUCKET_IDS || depth >= 16 {
-            self.buckets[number] = full.copy_where(|_| true, len, depth)?;
+            self.buckets[number] = full.copy_where(|_| true, len * each, depth)?;
             return Ok(());
         }
-        let highs = full.occupied().filter(|entry| is_high(mix64(entry.id()))).count();
-        let upper = full.copy_where(is_high, highs, depth + 1)?;
-        self.buckets[number] = full.copy_where(|hash| !is_high(hash), len - highs, depth + 1)?;
+        let highs = full.entries().filter(|(id, _)| is_high(mix64(*id))).count();
+        let upper = full.copy_where(is_high, highs * each, depth + 1)?;
+        self.buckets[number] =
+            full.copy_where(|hash| !is_high(hash), (len - highs) * each, depth + 1)?;
         self.buckets.push(upper);
         if self.directory.len() == 1 << depth {
             self.directory.extend_from_within(..);
@@ -264,20 +305,27 @@ mod tests {
             let mut expected = HashMap::new();
             for row in 0..20_000 {
                 let id = rng.u64(..9000).wrapping_mul(0x1234_5678_9ABC_DEF1);
-                assert_eq!(
-                    index.row_of(id, || ABSENT).unwrap(),
-                    expected.get(&id).copied().unwrap_or(ABSENT)
-                );
-                index.set(id, row).unwrap();
+                assert_eq!(index.get(id), expected.get(&id).copied().unwrap_or(ABSENT));
+                if expected.contains_key(&id) {
+                    index.move_to(id, row);
+                } else {
+                    index.insert(id, false, || row).unwrap();
+                }
                 expected.insert(id, row);
             }
+            let ids: Vec<u64> = expected.keys().flat_map(|id| [*id, id ^ 2]).collect();
+            let mut refs =
+                Vec::from_iter((0..ids.len() as u32).map(|position| RowRef { row: 7, position }));
+            index.look_up(&ids, &mut refs, drop);
+            let rows = ids.iter().map(|id| expected.get(id).copied().unwrap_or(ABSENT));
+            assert!(rows.eq(refs.iter().map(|at| at.row)));
             assert_eq!(
                 (index.len(), index.entries().collect::<HashMap<_, _>>()),
                 (expected.len(), expected)
             );
             assert!(index.buckets.iter().all(|bucket| bucket.len < 2 * BUCKET_IDS));
-            let entries: usize = index.buckets.iter().map(|bucket| bucket.size).sum();
-            assert!(entries * size_of::<Entry>() <= INDEX_BYTES * index.len());
+            let bytes: usize = index.buckets.iter().map(|bucket| bucket.pages.len()).sum();
+            assert!(bytes <= INDEX_BYTES * index.len());
         }
     }
 }

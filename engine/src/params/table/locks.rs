@@ -7,6 +7,36 @@ use oxteam_base::{Result, TimedGuard, TimedMutex};
 
 pub(super) const STRIPES: usize = 32;
 
+/// About the most ids for which a batch holds a stripe's lock at a time.
+pub(super) const VISIT_IDS: usize = if cfg!(test) { 4 } else { 256 };
+
+/// One of the sweeps in which a batch with many ids visits the stripes. Each takes the next part of
+/// every stripe's ids. Those lie close together in the batch, so their rows stay in the cache.
+#[derive(Clone, Copy)]
+pub(super) struct Sweep {
+    number: usize,
+    count: usize,
+}
+
+impl Sweep {
+    const ONLY: Self = Self { number: 0, count: 1 };
+
+    pub fn all(ids: usize) -> impl Iterator<Item = Self> {
+        let count = (ids / (STRIPES * VISIT_IDS)).max(1);
+        (0..count).map(move |number| Self { number, count })
+    }
+
+    pub fn is_last(self) -> bool {
+        self.number + 1 == self.count
+    }
+
+    /// The last sweep's part is empty only if `whole` is.
+    pub fn part_of(self, whole: Range<usize>) -> Range<usize> {
+        let border = |number: usize| whole.start + whole.len() * number / self.count;
+        border(self.number)..border(self.number + 1)
+    }
+}
+
 /// Keeps neighbouring locks off each other's cache lines.
 #[repr(align(128))]
 struct Locked<T>(TimedMutex<T>);
@@ -38,10 +68,23 @@ impl<T> Stripes<T> {
         ends: &[u32; STRIPES],
         first_lock: usize,
         all: bool,
+        each: impl FnMut(&mut T, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
+        self.visit_part(ends, Sweep::ONLY, first_lock, all, each)
+    }
+
+    /// As [`visit`](Self::visit), for one sweep's part of the ids.
+    pub fn visit_part(
+        &self,
+        ends: &[u32; STRIPES],
+        sweep: Sweep,
+        first_lock: usize,
+        all: bool,
         mut each: impl FnMut(&mut T, Range<usize>) -> Result<()>,
     ) -> Result<()> {
         let range = |stripe: usize| {
-            stripe.checked_sub(1).map_or(0, |before| ends[before] as usize)..ends[stripe] as usize
+            let start = stripe.checked_sub(1).map_or(0, |before| ends[before]);
+            sweep.part_of(start as usize..ends[stripe] as usize)
         };
         let mut done = [false; STRIPES];
         for waits in [false, true] {

@@ -72,6 +72,7 @@ impl Merger {
         for (part, _) in parts {
             self.distinct.add(part.ids.iter().copied());
         }
+        self.distinct.number();
         let rows = parts
             .iter()
             .flat_map(|(part, weight)| part.values.chunks(dim).map(move |row| (row, *weight)));
@@ -106,6 +107,7 @@ impl Merger {
         for (part, _) in parts {
             self.distinct.add(part.in_stripe(stripe).iter().map(|at| key(part, at)));
         }
+        self.distinct.number();
         self.sum_stripe_rows(parts, stripe, dim);
         self.refs.clear();
         let keys = self.distinct.ids().iter().zip(0..);

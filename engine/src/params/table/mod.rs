@@ -28,7 +28,7 @@ use self::distinct::Distinct;
 use self::gpu::GpuStorage;
 pub(crate) use self::gpu::{GpuRows, GpuTable, GpuUpdate, Located};
 pub use self::index::INDEX_BYTES;
-use self::locks::{STRIPES, Stripes};
+use self::locks::{STRIPES, Stripes, Sweep};
 pub(crate) use self::merge::{Merger, TableGradient, WeightedGradient};
 use self::policy::Policy;
 pub use self::size::TableSize;
@@ -36,7 +36,7 @@ use self::storage::{RowLayout, Storage, copy_rows};
 use self::stripe::{Stripe, Unseen};
 pub(crate) use self::working_set::{Lookup, WorkingSet};
 use crate::device::cuda::ParamGpu;
-use crate::device::simd::prefetch;
+use crate::device::simd::{prefetch, prefetch_row};
 use crate::device::{Devices, Shard};
 use crate::params::{Optimizer, PREFETCH_DISTANCE, RowRef, Rows, TableSpec, UpdateInfo};
 
@@ -59,6 +59,8 @@ pub(crate) struct Table {
 /// One stripe's part of an update. The positions in `refs` index the other three.
 struct StripeUpdate<'a> {
     refs: &'a mut [RowRef],
+    /// The stripe's generation when a pull found those rows, if one did.
+    found_in: Option<u64>,
     ids: &'a [u64],
     counts: &'a [[f32; 2]],
     gradients: &'a [f32],
@@ -82,7 +84,7 @@ impl Table {
         let storages = match fixed_rows {
             _ if gpu.is_some() => (0..STRIPES).map(|_| Storage::OnGpu).collect(),
             Some(rows) => Storage::fixed(rows, &layout, devices)?,
-            None => (0..STRIPES).map(|_| Storage::Growing(Vec::new())).collect(),
+            None => (0..STRIPES).map(|_| Storage::growing(&layout)).collect(),
         };
         let stripes = storages.into_iter().enumerate().map(|(number, storage)| {
             Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit)
@@ -149,14 +151,19 @@ impl Table {
         copy: impl Fn(&mut Stripe, &[RowRef], &[u64], &mut [f32]),
     ) -> Result<()> {
         self.sort_by_stripe(set);
-        let WorkingSet { distinct, refs, stripe_ends, rows, .. } = set;
+        let WorkingSet { distinct, refs, stripe_ends, generations, rows, .. } = set;
         let (ids, width, floats) = (distinct.ids(), rows.width(), rows.floats_mut());
         floats.resize(ids.len() * width, 0.0);
-        self.stripes.visit(stripe_ends, first_lock, false, |stripe, range| {
-            let refs = &mut refs[range];
-            stripe.find(ids, refs, unseen)?;
-            copy(stripe, refs, ids, floats);
-            Ok(())
+        *generations = [u64::MAX; STRIPES];
+        Sweep::all(ids.len()).try_for_each(|sweep| {
+            sweep.part_of(0..ids.len()).step_by(8).for_each(|at| prefetch(ids, at));
+            self.stripes.visit_part(stripe_ends, sweep, first_lock, false, |stripe, range| {
+                let (refs, generation) = (&mut refs[range], &mut generations[stripe.number]);
+                stripe.find(ids, refs, unseen)?;
+                *generation = stripe.generation.min(*generation);
+                copy(stripe, refs, ids, floats);
+                Ok(())
+            })
         })
     }
 
@@ -168,14 +175,21 @@ impl Table {
         gradients: &mut Vec<f32>,
         first_lock: usize,
     ) -> Result<()> {
-        let WorkingSet { distinct, refs, stripe_ends, counts, updated, .. } = set;
+        let WorkingSet { distinct, refs, stripe_ends, generations, counts, updated, .. } = set;
         let len = gradients.len();
         gradients.resize(len + self.layout.dim, 0.0);
-        let all = !self.is_lazy() || self.policy.as_ref().is_some_and(|it| it.shrinks_at(info));
-        let result = self.stripes.visit(stripe_ends, first_lock, all, |stripe, range| {
-            let update =
-                StripeUpdate { refs: &mut refs[range], ids: distinct.ids(), counts, gradients };
-            self.update_stripe(stripe, info, update, updated)
+        // An update that is not lazy changes a stripe all at once.
+        let mut sweeps = Sweep::all(if self.is_lazy() { refs.len() } else { 0 });
+        let result = sweeps.try_for_each(|sweep| {
+            let shrinks = self.policy.as_ref().is_some_and(|policy| policy.shrinks_at(info));
+            let all = !self.is_lazy() || (sweep.is_last() && shrinks);
+            self.stripes.visit_part(stripe_ends, sweep, first_lock, all, |stripe, range| {
+                let (refs, found_in) = (&mut refs[range], Some(generations[stripe.number]));
+                let update =
+                    StripeUpdate { refs, found_in, ids: distinct.ids(), counts, gradients };
+                self.update_stripe(stripe, info, update, updated)?;
+                if sweep.is_last() { self.evict(stripe, info) } else { Ok(()) }
+            })
         });
         gradients.truncate(len);
         result
@@ -213,8 +227,15 @@ impl Table {
         }
         let Merger { distinct, sums, counts, refs, updated } = merger;
         sums.resize(sums.len() + dim, 0.0);
-        let update = StripeUpdate { refs, ids: distinct.ids(), counts, gradients: sums };
-        self.update_stripe(&mut self.stripes.lock(job), info, update, updated)
+        let update =
+            StripeUpdate { refs, found_in: None, ids: distinct.ids(), counts, gradients: sums };
+        let mut stripe = self.stripes.lock(job);
+        self.update_stripe(&mut stripe, info, update, updated)?;
+        self.evict(&mut stripe, info)
+    }
+
+    fn evict(&self, stripe: &mut Stripe, info: UpdateInfo) -> Result<()> {
+        self.policy.as_ref().map_or(Ok(()), |policy| policy.evict(stripe, info))
     }
 
     /// The gradients end in a row of zeros, which an update that is not lazy gives to all rows that
@@ -230,7 +251,7 @@ impl Table {
         if let Some(policy) = &self.policy {
             policy.count_and_admit(stripe, &mut update, updated)?;
             self.optimize(stripe, info, updated, update.gradients);
-            return policy.evict(stripe, info);
+            return Ok(());
         }
         if self.is_lazy() {
             self.optimize(stripe, info, update.refs, update.gradients);
@@ -247,9 +268,10 @@ impl Table {
     fn optimize(&self, stripe: &mut Stripe, info: UpdateInfo, rows: &[RowRef], gradients: &[f32]) {
         let Some(optimizer) = &self.optimizer else { return };
         let (store, stride, dim) = (stripe.storage.floats(), self.layout.stride(), self.layout.dim);
-        rows.iter()
-            .take(PREFETCH_DISTANCE)
-            .for_each(|at| prefetch(store, at.row as usize * stride));
+        for at in rows.iter().take(PREFETCH_DISTANCE) {
+            prefetch_row(store, at.row as usize * stride, stride);
+            prefetch_row(gradients, at.position as usize * dim, dim);
+        }
         optimizer.update(info, Rows { store, stride, dim, rows, gradients, scale: 1.0 });
     }
 

@@ -1,8 +1,8 @@
 //! Admitting and evicting a growing table's ids by their shows and clicks.
 //!
-//! Under a policy a pull changes nothing, and an update finds its rows again by id. So a stripe can
-//! drop and move rows during any update, while other workers' batches are under way. Decisions
-//! depend only on a stripe's ids and their counts, never on where their rows lie.
+//! Under a policy a pull changes nothing, and an update finds its rows again by id if any have moved
+//! since. So a stripe can drop and move rows during any update, while other workers' batches are
+//! under way. Decisions depend only on a stripe's ids and their counts, never on where rows lie.
 
 use oxteam_base::{Error, ErrorKind, Result, mix64};
 
@@ -10,6 +10,7 @@ use super::StripeUpdate;
 use super::locks::STRIPES;
 use super::stripe::{Counts, Stripe, Unseen, WAITING};
 use crate::desc::{TableDesc, WhenFull};
+use crate::device::simd::prefetch;
 use crate::params::{RowRef, TableSpec, UpdateInfo};
 
 /// The share of `memory_gb` that rows may fill. The rest is for the batch that goes over it, and for
@@ -62,8 +63,22 @@ impl Policy {
         trained: &mut Vec<RowRef>,
     ) -> Result<()> {
         let (min_count, admits_all) = (self.min_count(), self.admits_all());
-        stripe.find(update.ids, update.refs, Unseen::Waiting)?;
-        stripe.prefetch_counts(update.refs);
+        // An id without weights may have got some since the pull, from another worker's batch.
+        let mut unsure = update.refs.len();
+        if update.found_in == Some(stripe.generation) {
+            unsure = 0;
+            for index in 0..update.refs.len() {
+                let is_unsure = update.refs[index].row >= WAITING;
+                update.refs.swap(unsure, index);
+                unsure += usize::from(is_unsure);
+            }
+        }
+        let unseen = if admits_all { Unseen::Initialized } else { Unseen::Waiting };
+        stripe.find(update.ids, &mut update.refs[..unsure], unseen)?;
+        for at in &*update.refs {
+            stripe.prefetch(at.row);
+            prefetch(update.counts, at.position as usize);
+        }
         for at in update.refs.iter_mut() {
             let (known, [shows, clicks]) =
                 (stripe.counts(at.row), update.counts[at.position as usize]);
@@ -71,7 +86,7 @@ impl Policy {
             let had_weights = at.row < WAITING || (admits_all && known[0] == 0.0);
             *known = [known[0] + shows, known[1] + clicks, 0.0];
             if at.row >= WAITING && known[0] >= min_count {
-                stripe.admit(update.ids[at.position as usize], at)?;
+                stripe.admit(update.ids[at.position as usize], at);
             }
             if had_weights {
                 trained.push(*at);

@@ -1,9 +1,9 @@
 //! What a table's row holds, and where a stripe keeps its rows.
 
-use oxteam_base::{Cancel, Error, ErrorKind, Pages, Result, prefer_huge_pages};
+use oxteam_base::{Cancel, Error, ErrorKind, GrowingPages, Pages, Result};
 
 use super::locks::STRIPES;
-use crate::device::simd::{prefetch, specialize_width, vectorized, zip_row};
+use crate::device::simd::{prefetch_row, specialize_width, vectorized, zip_row};
 use crate::device::{Devices, Shard};
 use crate::params::{Initializer, PREFETCH_DISTANCE, RowRef, TableSpec};
 
@@ -19,6 +19,8 @@ pub(super) struct RowLayout {
     /// A new row before its weights are initialised.
     pub template: Vec<f32>,
     pub initializer: Initializer,
+    /// The table may spend some tens of megabytes on speed, for which a small budget has no room.
+    pub is_roomy: bool,
 }
 
 impl RowLayout {
@@ -34,6 +36,7 @@ impl RowLayout {
         }
         Self {
             initializer: Initializer::new(seed, &table, spec.init_range),
+            is_roomy: spec.desc.memory_gb.is_none_or(|gb| gb >= 1.0),
             table,
             dim,
             widths,
@@ -59,7 +62,8 @@ impl RowLayout {
 /// The rows of one stripe.
 pub(super) enum Storage {
     Fixed(Pages),
-    Growing(Vec<f32>),
+    /// The memory, and the floats of it that are in use.
+    Growing(GrowingPages, usize),
     /// The table's `GpuStorage` has them.
     OnGpu,
 }
@@ -92,45 +96,47 @@ impl Storage {
         Ok(stripes.into_iter().map(Self::Fixed).collect())
     }
 
+    pub fn growing(layout: &RowLayout) -> Self {
+        Self::Growing(GrowingPages::new(layout.is_roomy), 0)
+    }
+
     #[inline]
     pub fn floats(&mut self) -> &mut [f32] {
         match self {
             Self::Fixed(pages) => bytemuck::cast_slice_mut(pages),
-            Self::Growing(floats) => floats,
+            Self::Growing(pages, len) => &mut bytemuck::cast_slice_mut(pages)[..*len],
             Self::OnGpu => &mut [],
         }
     }
 
     /// Makes room for `rows` more rows, so that [`push`](Self::push) cannot fail.
     pub fn reserve(&mut self, rows: usize, layout: &RowLayout) -> Result<()> {
-        let Self::Growing(floats) = self else { return Ok(()) };
-        let capacity = floats.capacity();
-        floats.try_reserve(rows * layout.stride()).map_err(|_| layout.out_of_memory())?;
-        // While the storage is small, the unused part of its last huge page would be much of it.
-        if floats.capacity() > capacity && (floats.is_empty() || floats.len() >= 8 << 20) {
-            prefer_huge_pages(floats);
+        let Self::Growing(pages, len) = self else { return Ok(()) };
+        let bytes = 4 * (*len + rows * layout.stride());
+        if bytes <= pages.len() {
+            return Ok(());
         }
-        Ok(())
+        pages.resize(bytes.max(2 * pages.len()), 4 * *len).map_err(|_| layout.out_of_memory())
     }
 
     /// Appends a row, with the initial weights of `id` if one is given. On a GPU, the kernel that
     /// first meets a row initialises it.
     #[inline]
     pub fn push(&mut self, id: Option<u64>, layout: &RowLayout) {
-        let Self::Growing(floats) = self else { return };
-        let start = floats.len();
-        floats.extend_from_slice(&layout.template);
+        let Self::Growing(pages, len) = self else { return };
+        let row = &mut bytemuck::cast_slice_mut(pages)[*len..*len + layout.stride()];
+        *len += row.len();
+        zip_row(row, &layout.template, |_, first| first);
         if let Some(id) = id {
-            layout.initializer.fill(id, 0, &mut floats[start..start + layout.dim]);
+            layout.initializer.fill(id, 0, &mut row[..layout.dim]);
         }
     }
 
-    /// Gives back the memory of all but the first `len` floats.
-    pub fn truncate(&mut self, len: usize) {
-        if let Self::Growing(floats) = self {
-            floats.truncate(len);
-            floats.shrink_to_fit();
-        }
+    /// Gives back the memory of all but the first `kept` floats.
+    pub fn truncate(&mut self, kept: usize, layout: &RowLayout) -> Result<()> {
+        let Self::Growing(pages, len) = self else { return Ok(()) };
+        *len = kept;
+        pages.resize(4 * kept, 4 * kept).map_err(|_| layout.out_of_memory())
     }
 }
 
@@ -150,14 +156,17 @@ pub(super) fn copy_rows(
 
 #[inline(always)]
 fn copy_rows_of(store: &[f32], stride: usize, refs: &[RowRef], rows: &mut [f32], dim: usize) {
-    let request = |at: &RowRef| {
-        prefetch(store, at.row as usize * stride);
-        prefetch(store, at.row as usize * stride + dim - 1);
+    let request = |at: &RowRef, rows: &[f32]| {
+        for (floats, start) in
+            [(store, at.row as usize * stride), (rows, at.position as usize * dim)]
+        {
+            prefetch_row(floats, start, dim);
+        }
     };
-    refs.iter().take(PREFETCH_DISTANCE).for_each(request);
+    refs.iter().take(PREFETCH_DISTANCE).for_each(|at| request(at, rows));
     for (index, at) in refs.iter().enumerate() {
         if let Some(ahead) = refs.get(index + PREFETCH_DISTANCE) {
-            request(ahead);
+            request(ahead, rows);
         }
         let to = &mut rows[at.position as usize * dim..][..dim];
         if at.row as usize * stride >= store.len() {

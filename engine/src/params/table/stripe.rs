@@ -6,10 +6,11 @@ use oxteam_base::Result;
 
 use super::changes::Changes;
 use super::index::Index;
+use super::locks::VISIT_IDS;
 use super::memory_limit::MemoryLimit;
 use super::storage::{RowLayout, Storage};
 use super::{ABSENT, INDEX_BYTES, TableSize};
-use crate::device::simd::prefetch;
+use crate::device::simd::{prefetch, prefetch_row};
 use crate::params::RowRef;
 
 /// The index's entry for an id that has no weights yet is this bit and its place in `waiting`.
@@ -38,6 +39,8 @@ pub(super) struct Stripe {
     pub storage: Storage,
     /// The rows that a growing stripe has in its storage.
     pub len: usize,
+    /// Counts the times that rows have moved.
+    pub generation: u64,
     waiting: Vec<Counts>,
     /// The places in `waiting` that admitted ids have left.
     vacated: Vec<u32>,
@@ -60,6 +63,7 @@ impl Stripe {
             index: grows.then(Index::default),
             storage,
             len: 0,
+            generation: 0,
             waiting: Vec::new(),
             vacated: Vec::new(),
             changes: Changes::default(),
@@ -74,13 +78,24 @@ impl Stripe {
     pub fn find(&mut self, ids: &[u64], refs: &mut [RowRef], unseen: Unseen) -> Result<()> {
         let Self { index, storage, len, waiting, vacated, layout, .. } = self;
         if let Some(index) = index {
-            if unseen != Unseen::Absent {
-                storage.reserve(refs.len(), layout)?;
-            }
+            // The caller is about to use the rows, unless they are too many to stay in the cache.
+            let floats = if refs.len() <= 2 * VISIT_IDS { &*storage.floats() } else { &[] };
+            let (stride, last) = (layout.stride(), floats.len().saturating_sub(1));
+            index.look_up(ids, refs, |row| {
+                let start = last.min(row as usize * stride);
+                prefetch(floats, start);
+                // Rows that are not whole cache lines often have their weights in two.
+                if !stride.is_multiple_of(16) {
+                    prefetch(floats, start + layout.dim - 1);
+                }
+            });
+        }
+        if let (Some(index), false) = (index, unseen == Unseen::Absent) {
+            storage.reserve(refs.len(), layout)?;
             if unseen == Unseen::Waiting {
                 waiting.try_reserve(refs.len()).map_err(|_| layout.out_of_memory())?;
             }
-            let add = |id: u64| match unseen {
+            let mut add = |id: u64| match unseen {
                 Unseen::Absent => ABSENT,
                 Unseen::Initialized | Unseen::Blank => {
                     storage.push((unseen == Unseen::Initialized).then_some(id), layout);
@@ -96,7 +111,15 @@ impl Stripe {
                     place | WAITING
                 }
             };
-            index.find_rows(ids, refs, add).map_err(|_| layout.out_of_memory())?;
+            for at in refs.iter_mut().filter(|at| at.row == ABSENT) {
+                let id = ids[at.position as usize];
+                // A saved table's ids may repeat.
+                at.row = match index.get(id) {
+                    ABSENT => index.insert(id, layout.is_roomy, || add(id)),
+                    row => Ok(row),
+                }
+                .map_err(|_| layout.out_of_memory())?;
+            }
         }
         if matches!(unseen, Unseen::Initialized | Unseen::Blank) {
             self.changes.mark(refs);
@@ -109,15 +132,15 @@ impl Stripe {
     }
 
     /// Gives an id that waits a row with its initial weights and its counts, and points `at` there.
-    pub fn admit(&mut self, id: u64, at: &mut RowRef) -> Result<()> {
+    /// The `find` that it came from has made room.
+    pub fn admit(&mut self, id: u64, at: &mut RowRef) {
         let counts = *self.counts(at.row);
         self.vacated.push(at.row - WAITING);
         self.storage.push(Some(id), &self.layout);
         at.row = self.len as u32;
         self.len += 1;
         *self.counts(at.row) = counts;
-        let Some(index) = &mut self.index else { return Ok(()) };
-        index.set(id, at.row).map_err(|_| self.layout.out_of_memory())
+        self.index.iter_mut().for_each(|index| index.move_to(id, at.row));
     }
 
     /// `None` for a row that is absent or waits.
@@ -127,10 +150,11 @@ impl Stripe {
         self.storage.floats().get_mut(row as usize * stride..(row as usize + 1) * stride)
     }
 
-    /// Asks for the cache lines of these rows' counts.
-    pub fn prefetch_counts(&mut self, refs: &[RowRef]) {
-        let (floats, stride) = (self.storage.floats(), self.layout.stride());
-        refs.iter().for_each(|at| prefetch(floats, (at.row as usize + 1) * stride - 1));
+    /// Asks for the cache lines of a row, which need not exist.
+    #[inline]
+    pub fn prefetch(&mut self, row: u32) {
+        let stride = self.layout.stride();
+        prefetch_row(self.storage.floats(), row as usize * stride, stride);
     }
 
     /// The counts of a row that is not absent, in a table that keeps counts.
@@ -203,7 +227,7 @@ impl Stripe {
         }
         drop(old);
 
-        self.len = 0;
+        (self.len, self.generation) = (0, self.generation + 1);
         for from in 0..admitted.len() {
             if keep(admitted[from], self.counts(from as u32)) {
                 let row = from * stride..(from + 1) * stride;
@@ -213,7 +237,7 @@ impl Stripe {
             }
         }
         admitted.truncate(self.len);
-        self.storage.truncate(self.len * stride);
+        self.storage.truncate(self.len * stride, &self.layout)?;
         let mut ids = waiting.iter_mut();
         self.waiting.retain_mut(|counts| {
             ids.next().is_some_and(|id| {
@@ -230,10 +254,10 @@ impl Stripe {
             if let Some(ahead) = admitted.get(row + 16) {
                 index.prefetch(*ahead);
             }
-            index.set(*id, row as u32).map_err(out_of_memory)?;
+            index.insert(*id, false, || row as u32).map_err(out_of_memory)?;
         }
         for (id, row) in waiting.into_iter().flatten().zip(WAITING..) {
-            index.set(id, row).map_err(out_of_memory)?;
+            index.insert(id, false, || row).map_err(out_of_memory)?;
         }
         self.evicted += (before - index.len()) as u64;
         self.changes.has_shrunk = true;

@@ -6,6 +6,7 @@ use oxteam_base::{Batch, Slot, Tensor, ValueType, mix64};
 
 use super::locks::STRIPES;
 use super::{ABSENT, Distinct};
+use crate::device::simd::vectorized;
 use crate::params::{RowRef, TableSpec};
 
 /// One slot's ids, as positions among the pulled rows.
@@ -13,9 +14,16 @@ use crate::params::{RowRef, TableSpec};
 pub(crate) struct Lookup<'a> {
     pub positions: &'a [u32],
     /// The slot, whose `row_range` says which positions are a row's.
-    pub column: &'a Tensor,
+    column: &'a Tensor,
     /// Every row has exactly one id.
     pub single: bool,
+}
+
+impl<'a> Lookup<'a> {
+    #[inline(always)]
+    pub fn of_row(self, row: usize) -> &'a [u32] {
+        &self.positions[self.column.row_range(row)]
+    }
 }
 
 pub(crate) struct WorkingSet {
@@ -24,11 +32,15 @@ pub(crate) struct WorkingSet {
     pub rows: Tensor,
     /// For a table that counts: each distinct id's shows and clicks in the batch.
     pub counts: Vec<[f32; 2]>,
+    /// Scratch for those: the rows whose label is not 0, and their labels.
+    clicked: Vec<(usize, f32)>,
     /// For each slot of the batch, its part of the positions and whether it is `single`.
     by_slot: Vec<(Range<usize>, bool)>,
     /// The distinct ids grouped by stripe, and where each stripe's group ends.
     pub(super) refs: Vec<RowRef>,
     pub(super) stripe_ends: [u32; STRIPES],
+    /// Each stripe's generation when those rows were pulled.
+    pub(super) generations: [u64; STRIPES],
     /// Scratch for grouping them: each id's stripe and row.
     places: Vec<(u32, u32)>,
     /// Scratch for the rows that an update changes.
@@ -41,9 +53,11 @@ impl WorkingSet {
             distinct: Distinct::default(),
             rows: Tensor::empty(&ValueType::floats([dim])),
             counts: Vec::new(),
+            clicked: Vec::new(),
             by_slot: vec![(0..0, false); slots],
             refs: Vec::new(),
             stripe_ends: [0; STRIPES],
+            generations: [0; STRIPES],
             places: Vec::new(),
             updated: Vec::new(),
         }
@@ -61,6 +75,7 @@ impl WorkingSet {
             };
             self.by_slot[slot] = (range, column.has_one_value_per_row());
         }
+        self.distinct.number();
         if table.desc.is_counted() && table.optimizer.is_some() {
             self.count(table, batch);
         }
@@ -69,14 +84,17 @@ impl WorkingSet {
     fn count(&mut self, table: &TableSpec, batch: &Batch) {
         self.counts.clear();
         self.counts.resize(self.distinct.ids().len(), [0.0; 2]);
-        let labels = table.clicks.map(|slot| &batch.columns[slot]);
+        self.clicked.clear();
+        if let Some(labels) = table.clicks.map(|slot| &batch.columns[slot]) {
+            let rows = (0..batch.rows()).map(|row| (row, labels.number(row)));
+            self.clicked.extend(rows.filter(|(_, click)| *click != 0.0));
+        }
         for &slot in &table.slots {
             let positions = &self.distinct.positions()[self.by_slot[slot].0.clone()];
-            for row in 0..batch.rows() {
-                let click = labels.map_or(0.0, |labels| labels.number(row));
+            positions.iter().for_each(|position| self.counts[*position as usize][0] += 1.0);
+            for &(row, click) in &self.clicked {
                 for position in &positions[batch.columns[slot].row_range(row)] {
-                    let counts = &mut self.counts[*position as usize];
-                    *counts = [counts[0] + 1.0, counts[1] + click];
+                    self.counts[*position as usize][1] += click;
                 }
             }
         }
@@ -91,6 +109,7 @@ impl WorkingSet {
     pub(super) fn gather_rows(&mut self, ids: &[u64], values: &[f32]) -> Vec<f32> {
         self.distinct.reset(ids.len());
         self.distinct.add(ids.iter().copied());
+        self.distinct.number();
         let dim = self.rows.width();
         let mut rows = vec![0.0; self.ids().len() * dim];
         for (position, row) in self.positions().iter().zip(values.chunks(dim)) {
@@ -129,9 +148,17 @@ impl WorkingSet {
     #[inline]
     pub(super) fn sort_by_stripe(&mut self, locate: impl Fn(u64) -> (usize, u32)) {
         let (ids, mut next) = (self.distinct.ids(), [0; STRIPES]);
-        self.places.clear();
-        self.places
-            .extend(ids.iter().map(|id| locate(*id)).map(|(stripe, row)| (stripe as u32, row)));
+        self.places.resize(ids.len(), (0, 0));
+        vectorized(
+            #[inline(always)]
+            || {
+                for (place, (stripe, row)) in
+                    self.places.iter_mut().zip(ids.iter().map(|id| locate(*id)))
+                {
+                    *place = (stripe as u32, row);
+                }
+            },
+        );
         self.places.iter().for_each(|(stripe, _)| next[*stripe as usize % STRIPES] += 1);
         next.iter_mut().fold(0, |start, count| start + std::mem::replace(count, start));
         self.refs.resize(ids.len(), RowRef::default());

@@ -1,27 +1,24 @@
 //! Parsed batches, packed by column, for rows that are read back in the same order.
+//!
+//! The cache stores this layout, so a change to it needs a new version there.
 
 use bytemuck::Pod;
-use oxteam_base::{Batch, Dtype, Origin, Result, Tensor, Texts};
+use oxteam_base::{Batch, Dtype, Origin, Tensor, Texts};
 
-use super::arenas::{Address, Arenas};
-
-pub(super) fn pack(batch: &Batch, arenas: &mut Arenas) -> Result<Address> {
-    arenas.write(8 * most_words(batch), |room| {
-        let whole_words = room.len() / 8 * 8;
-        let mut packer =
-            Packer { words: bytemuck::cast_slice_mut(&mut room[..whole_words]), at: 0 };
-        packer.batch(batch);
-        8 * packer.at
-    })
+/// Packs into at least [`most_words`], and returns how many it has used.
+pub(super) fn pack(batch: &Batch, words: &mut [u64]) -> usize {
+    let mut packer = Packer { words, at: 0 };
+    packer.batch(batch);
+    packer.at
 }
 
-/// Fills an empty batch from `bytes`, which start where `pack` wrote.
-pub(super) fn unpack(bytes: &[u8], batch: &mut Batch) {
-    Unpacker(bytemuck::cast_slice(&bytes[..bytes.len() / 8 * 8])).batch(batch);
+/// Fills an empty batch from `words`, which start where `pack` wrote.
+pub(super) fn unpack(words: &[u64], batch: &mut Batch) {
+    Unpacker(words).batch(batch);
 }
 
 /// An upper bound on a packed batch's size, in 64-bit words.
-fn most_words(batch: &Batch) -> usize {
+pub(super) fn most_words(batch: &Batch) -> usize {
     let column =
         |column: &Tensor| 8 + column.ids().len() + (column.floats().len() + column.rows()) / 2;
     let texts = |texts: &Texts| 4 + texts.bytes.len() / 8 + texts.ends.len() / 2;
