@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from run import BINARY, ROOT, prepare
+from run import BINARY, ROOT, prepare, read_through
 
 DENSE, SPARSE = 13, 26
 NAMES = ["id", "label", *(f"I{n + 1}" for n in range(DENSE)), *(f"C{n + 1}" for n in range(SPARSE))]
@@ -103,6 +103,7 @@ class Case:
 
     def seconds(self, rows: int) -> float:
         config = ROOT / "configs/bench-load.toml"
+        read_through(self.folder)
         settings = [f"files={json.dumps([str(self.folder)])}", "in_memory=false", *self.settings]
         command = [str(self.binary), "infer", str(config), "--json", "--quiet"]
         command += [f"--set=dataset.{setting}" for setting in settings]
@@ -114,6 +115,8 @@ class Case:
 
 def list_cases(source: Path, target: Path, baseline: Path | None) -> list[Case]:
     table = ["header=false", "format=csv"]
+    parquet = ["format=parquet", "ins_id=id", "slots[1].column=I1", "interleave=2"]
+    categories = "slots[2].type=category"
     one_slot_of_ids = 'slots[2]={ name = "ids", type = "id" }'
     return [
         Case("MultiSlot", source),
@@ -121,18 +124,15 @@ def list_cases(source: Path, target: Path, baseline: Path | None) -> list[Case]:
         Case("MultiSlot, gzip", target / "gzip", ["interleave=2"]),
         Case("MultiSlot, zstd", target / "zstd", ["interleave=2"]),
         Case("CSV", target / "csv", table),
-        Case("CSV, ids as categories", target / "csv", [*table, "slots[2].type=category"]),
+        Case("CSV, ids as categories", target / "csv", [*table, categories]),
         Case("CSV, every cell quoted", target / "quoted", table),
         Case("TSV", target / "tsv", ["header=false", "format=tsv"]),
         Case("`slot:value`", target / "slot-value", ["format=slot:value", "ins_id=id"]),
         Case("`value:slot`", target / "value-slot", ["format=value:slot", "ins_id=id"]),
         Case("libsvm", target / "libsvm", ["format=libsvm", "ins_id=comment", one_slot_of_ids]),
         Case("libffm", target / "libffm", ["format=libffm", "ins_id=comment"]),
-        Case(
-            "Parquet, Snappy",
-            target / "parquet",
-            ["format=parquet", "ins_id=id", "slots[1].column=I1", "interleave=2"],
-        ),
+        Case("Parquet, Snappy", target / "parquet", parquet),
+        Case("Parquet, ids as categories", target / "parquet", [*parquet, categories]),
     ]
 
 
@@ -148,14 +148,15 @@ def main() -> None:
     for _ in range(args.rounds):
         for case in cases:
             times[case.title].append(case.seconds(rows))
-    print("| Format | Stored MB | MB/s | Rows/s | Of MultiSlot's MB/s |\n|---|--:|--:|--:|--:|")
-    rates = []
+    print("| Format | MB on disk | MB/s | Rows/s | Rows/s relative to MultiSlot |")
+    print("|---|--:|--:|--:|--:|")
     for case in cases:
         seconds = statistics.median(times[case.title])
         size = sum(part.stat().st_size for part in case.folder.iterdir()) / 1e6
-        rates.append(size / seconds)
-        figures = f"{size:.0f} | {rates[-1]:,.0f} | {round(rows / seconds, -3):,.0f}"
-        print(f"| {case.title} | {figures} | {rates[-1] / rates[0]:.2f} |")
+        pairs = zip(times["MultiSlot"], times[case.title], strict=True)
+        share = statistics.median(first / own for first, own in pairs)
+        figures = f"{size:.0f} | {size / seconds:,.0f} | {round(rows / seconds, -3):,.0f}"
+        print(f"| {case.title} | {figures} | {share:.2f} |")
 
 
 if __name__ == "__main__":

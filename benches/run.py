@@ -1,4 +1,4 @@
-"""Time oxteam beside PaddlePaddle, PyTorch and Vowpal Wabbit, and print one table.
+"""Time oxteam beside PaddlePaddle, PyTorch, FBGEMM and Vowpal Wabbit, and print one table.
 
 Each round runs every contender once, so that a busy minute slows all of them alike.
 """
@@ -6,6 +6,7 @@ Each round runs every contender once, so that a busy minute slows all of them al
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -23,8 +24,11 @@ import chart
 
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = ROOT / "target/release/oxteam"
-WORKLOADS = ("lr", "dnn-small", "dnn-400", "dump", "load")
-PEERS = {"paddle": "PaddlePaddle", "torch": "PyTorch", "vw": "Vowpal Wabbit"}
+TRAFFIC = ("traffic-plain", "traffic-gzip", "traffic-cache")
+WORKLOADS = ("lr", "dnn-small", "dnn-400", "dnn-400-bf16", *TRAFFIC, "dump", "load")
+# oxteam's runs are short, and so vary more than the peers'.
+RUNS_PER_ROUND = 3
+PEERS = {"paddle": "PaddlePaddle", "torch": "PyTorch", "fbgemm": "FBGEMM", "vw": "Vowpal Wabbit"}
 DNN_400_FLOPS_PER_ROW = 2_577_600
 # About 20 MB/s a file, far below what the workers produce.
 SLOW_CONVERTER = "while [ $(head -c 1000000 | wc -c) -gt 0 ]; do sleep 0.05; done"
@@ -57,7 +61,22 @@ def build_bench(name: str) -> str:
 
 
 def data_of(work: Path, workload: str) -> Path:
-    return work / ("data-small" if workload == "dnn-400" else "data")
+    if workload in TRAFFIC:
+        return work / "data-traffic"
+    return work / ("data-small" if workload.startswith("dnn-400") else "data")
+
+
+@functools.cache
+def count_lines(folder: Path) -> int:
+    return sum(part.read_bytes().count(b"\n") for part in folder.iterdir())
+
+
+def read_through(folder: Path) -> None:
+    """Brings the files into the page cache."""
+    for part in folder.iterdir():
+        with part.open("rb", buffering=0) as file:
+            while file.read(1 << 20):
+                pass
 
 
 def as_toml(value: object) -> str:
@@ -69,20 +88,31 @@ def as_toml(value: object) -> str:
 
 
 def run_oxteam(
-    data: Path, workload: str, extra: dict[str, object] | None = None, launcher: Sequence[str] = ()
+    data: Path,
+    workload: str,
+    extra: dict[str, object] | None = None,
+    launcher: Sequence[str] = (),
+    binary: Path = BINARY,
 ) -> Sample:
     """One run of the release binary. Unlike the peers', its peak memory includes the scoring."""
     training = workload not in ("dump", "load")
-    settings: dict[str, object] = {"dataset.files": [str(data / "train")], **(extra or {})}
-    rows = sum(part.read_bytes().count(b"\n") for part in (data / "train").iterdir())
+    suffix = "-plain" if workload == "traffic-plain" else ""
+    settings: dict[str, object] = {"dataset.files": [f"{data}/train{suffix}"], **(extra or {})}
+    rows = count_lines(data / ("train-plain" if workload in TRAFFIC else "train"))
+    read_through(data / f"train{suffix}")
+    name = "traffic" if workload in TRAFFIC else workload.removesuffix("-bf16")
+    if workload.endswith("-bf16"):
+        settings["trainer.precision"] = "bf16"
+    if workload == "traffic-cache":
+        settings["dataset.cache"] = str(data / "cache")
     with tempfile.TemporaryDirectory() as scratch:
         dumping = workload == "dump" or "dump.fields" in settings
         if training:
-            settings["eval.files"] = [str(data / "test")]
+            settings["eval.files"] = [f"{data}/test{suffix}"]
         if dumping:
             settings["dump.path"] = scratch
-        config = ROOT / f"configs/bench-{workload}.toml"
-        command = [str(BINARY), "train" if training else "infer", str(config), "--json"]
+        config = ROOT / f"configs/bench-{name}.toml"
+        command = [str(binary), "train" if training else "infer", str(config), "--json"]
         command += [f"--set={key}={as_toml(value)}" for key, value in settings.items()]
         # GNU time forks from a small process; a child of this one would inherit its peak.
         peak = Path(scratch) / "peak"
@@ -101,8 +131,25 @@ def run_oxteam(
     return Sample(report["rows_per_s"], peak_mb, report["eval"]["auc"] if training else None)
 
 
+def run_fbgemm(work: Path, data: Path, dim: int = 8) -> Sample:
+    script = [f"{work}/torch/bin/python", "-B", f"{ROOT}/benches/peers/traffic_peers.py"]
+    done = subprocess.run(
+        [*script, data, "--peer=fbgemm", f"--dim={dim}"],
+        env=os.environ | {"PYTHONPATH": str(work / "fbgemm")},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        raise SystemExit(f"FBGEMM failed; has setup.sh run?\n{done.stderr[-2000:]}")
+    line = json.loads(done.stdout.splitlines()[-1])
+    return Sample(line["examples_per_s"], line["peak_rss_mb"], line["test_auc"])
+
+
 def run_peers(work: Path, workload: str) -> Iterator[tuple[str, str, Sample]]:
     """Each peer in each setting that may be its fastest: the peer, the setting and the result."""
+    if workload in TRAFFIC:
+        yield "fbgemm", "", run_fbgemm(work, data_of(work, workload))
     pythons = {f"{peer.upper()}_PYTHON": str(work / peer / "bin/python") for peer in PEERS}
     script = ROOT / "benches/peers/run_all.sh"
     done = subprocess.run(
@@ -149,7 +196,7 @@ def print_table(
 ) -> list[tuple[str, str, float]]:
     """Returns each workload and peer, with oxteam's lead."""
     leads = []
-    print("| Workload | Trainer | Rows/s | oxteam's lead | Test AUC | Peak MB |")
+    print("| Workload | Trainer | Rows/s | oxteam's speed-up | Test AUC | Peak memory, MB |")
     print("|---|---|--:|--:|--:|--:|")
     for workload in workloads:
         ours = median(results[workload, "oxteam", ""])
@@ -195,7 +242,11 @@ def main() -> None:
     for round_ in range(args.rounds):
         for workload in args.only:
             print(f"round {round_ + 1}: {workload}", file=sys.stderr)
-            results[workload, "oxteam", ""].append(run_oxteam(data_of(work, workload), workload))
+            data = data_of(work, workload)
+            if workload == "traffic-cache":
+                run_oxteam(data, workload)  # Builds the cache, or brings it into the page cache.
+            runs = (run_oxteam(data, workload) for _ in range(RUNS_PER_ROUND))
+            results[workload, "oxteam", ""].extend(runs)
             for peer, setting, sample in run_peers(work, workload):
                 results[workload, peer, setting].append(sample)
     leads = print_table(results, args.only)

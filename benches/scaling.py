@@ -1,30 +1,12 @@
-"""Time a second core, more rows, and traffic like production's, and print their tables."""
+"""Time a second core and more rows, and print their table."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
-import tempfile
-from pathlib import Path
 
-from run import BINARY, ROOT, median, prepare, run_oxteam
-
-IDS_PER_TRAFFIC_ROW = 800
-
-
-def run_traffic(data: Path) -> tuple[float, float]:
-    """The rows per second while dumping, and the test AUC."""
-    command = [str(BINARY), "train", str(ROOT / "configs/bench-traffic.toml"), "--json", "--quiet"]
-    command += [f"--set=dataset.files={data / 'train'}", f"--set=eval.files={data / 'test'}"]
-    with tempfile.TemporaryDirectory() as dump:
-        command += [f"--set=dump.path={dump}", '--set=dump.fields=["pred", "fc2"]']
-        report = json.loads(subprocess.check_output(command))
-    if report["dump_lines"] != report["rows_read"]:
-        raise SystemExit(f"rows are missing: {report}")
-    return report["rows_per_s"], report["eval"]["auc"]
+from run import median, prepare, run_oxteam
 
 
 def main() -> None:
@@ -51,10 +33,6 @@ def main() -> None:
         cells = f"{cores:.2f} | {workers:.2f} | {one.auc:.4f}, {two.auc:.4f} | {10 * longer:.2f}"
         peaks = f"{two.peak_mb:.0f}, {long.peak_mb:.0f}"
         print(f"| `{workload}` | {cells} | {long.auc:.4f} | {peaks} |", flush=True)
-    runs = [run_traffic(work / "data-traffic") for _ in range(args.rounds)]
-    rate, auc = map(statistics.median, zip(*runs, strict=True))
-    ids = IDS_PER_TRAFFIC_ROW * rate
-    print(f"\nProduction-like traffic: {rate:,.0f} rows/s, about {ids:,.0f} ids/s, AUC {auc:.4f}")
 
 
 if __name__ == "__main__":

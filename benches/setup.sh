@@ -14,7 +14,9 @@ python3.11 -m venv "$work/vw"
 python3.11 -m venv "$work/arrow"
 "$work/arrow/bin/pip" install --quiet pyarrow==27.0.0 numpy==2.4.6 onnxruntime==1.32.0
 [[ -d $work/torch ]] || micromamba create --quiet --yes --prefix "$work/torch" --channel conda-forge \
-  'pytorch=2.14.1=cpu_mkl*' numpy=2.5.4 threadpoolctl
+  python=3.13 'pytorch=2.14.1=cpu_mkl*' numpy=2.5.4 threadpoolctl
+[[ -d $work/fbgemm ]] || "$work/arrow/bin/pip" install --quiet --no-deps --target "$work/fbgemm" \
+  --python-version 3.13 --only-binary=:all: fbgemm-gpu-cpu==1.9.0
 
 [[ -d $work/data ]] || "$work/torch/bin/python" "$peers/make_data.py" "$work/data" --rows 1000000
 [[ -d $work/data-small ]] || "$work/torch/bin/python" "$peers/make_data.py" "$work/data-small" --rows 204800
