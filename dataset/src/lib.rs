@@ -7,6 +7,7 @@
 
 mod error;
 mod text;
+mod warning;
 
 mod schema;
 

@@ -17,7 +17,7 @@ pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<V
         }
     };
     ignored_dataset_keys(&desc.dataset, &mut warn);
-    ignored_run_keys(desc, &mut warn);
+    ignored_run_keys(desc, program, &mut warn);
     if let Some(optimizer) = &desc.optimizer {
         let keys = program.ignored_optimizer_keys(optimizer)?.into_iter();
         found.extend(keys.map(|(key, why)| format!("optimizer.{key} has no effect: {why}")));
@@ -86,17 +86,20 @@ fn ignored_dataset_keys(own: &DatasetDesc, warn: Warn<'_>) {
     }
 }
 
-fn ignored_run_keys(desc: &TrainerDesc, warn: Warn<'_>) {
+fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
     let own = &desc.trainer;
     let devices = desc.layers().iter().flat_map(|it| &it.device);
     let has_gpu = devices.chain([&own.device]).any(|device| !device.starts_with("cpu"));
     warn(own.tf32 && !has_gpu, "trainer.tf32", "on the CPU");
     if own.precision != Precision::F32 {
         let device_of = |layer: &LayerDesc| layer.device.clone().unwrap_or(own.device.clone());
-        let multiplies = |layer: &&LayerDesc| ["linear", "conv2d"].contains(&layer.op.as_str());
+        let multiplies = |layer: &&LayerDesc| {
+            ["linear", "conv2d"].contains(&layer.op.as_str())
+                && width_of(program, &layer.name) > Some(1)
+        };
         let mut products = desc.layers().iter().filter(multiplies);
         let has_use = products.any(|layer| device_of(layer).starts_with("cpu"));
-        let why = "without a `linear` or `conv2d` layer on the CPU; GPUs have trainer.tf32";
+        let why = "without a `linear` or `conv2d` layer of several units on the CPU; GPUs have trainer.tf32";
         warn(!has_use, "trainer.precision", why);
         let why = "on this processor, which lacks AVX-512 BF16, so products stay in f32";
         warn(has_use && !own.precision.is_supported(), "trainer.precision", why);

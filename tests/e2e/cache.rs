@@ -99,7 +99,10 @@ fn damage_anywhere_is_found_and_repaired() {
             let readers = format!("dataset.readers={readers}");
             let (found, log) = run(&folder, &[CACHE, "eval.holdout=0.1", &readers]);
             assert!(found == expected, "at {at}");
-            assert_says(&log, &[if at < 24 { "out of date" } else { "is damaged" }]);
+            assert_says(
+                &log,
+                &[if at < 24 && bytes.len() == len { "out of date" } else { "is damaged" }],
+            );
             assert!(!run(&folder, &[CACHE]).1.contains("the cache of"));
         }
     }
@@ -117,8 +120,25 @@ fn a_file_that_fails_leaves_no_entry_and_a_full_cache_only_warns() {
     let script = "ulimit -f 64; \"$0\" infer echo.toml --json --set dataset.cache=cache --set dataset.on_bad_row=skip";
     let outcome = folder.shell(script);
     assert_eq!(outcome.report()["rows_used"], 6301);
-    assert_says(&outcome.stderr, &["parts/0 is not being cached"]);
+    assert_says(&outcome.stderr, &["not being cached"]);
     assert!(folder.list("cache").iter().all(|name| name.ends_with(".cache")));
+}
+
+#[test]
+fn the_warnings_about_a_file_come_from_its_entry_too_and_from_no_other() {
+    let folder =
+        echo("{ name = 'x', type = 'float' }, { name = 'y', type = 'float' }", "'x'", "x:1 zz:3\n");
+    folder.write("clean", "x:1 y:2\n");
+    let log = |files: &str| {
+        let outcome = folder.infer(&[CACHE, "dataset.format=slot:value", files]);
+        outcome.report();
+        outcome.stderr
+    };
+    for _ in 0..2 {
+        let log = log("dataset.files=['data', 'clean', 'data']");
+        assert_eq!(["\"zz\"", "missing values"].map(|it| log.matches(it).count()), [1, 1], "{log}");
+    }
+    assert!(!log("dataset.files=clean").contains("warning"));
 }
 
 #[test]

@@ -15,5 +15,7 @@ fn bf16_trains_as_well_as_f32_or_says_that_it_has_no_effect() {
     assert!((exact - rough).abs() < 2e-3 && (exact != rough) == has_effect, "{exact} and {rough}");
     assert_eq!(rounded.stderr.contains("trainer.precision has no effect"), !has_effect);
     assert!(!plain.stderr.contains("precision"));
+    let narrow = folder.train(&["trainer.precision=bf16", "model.layers.hidden.units=1"]);
+    assert_says(&narrow.stderr, &["trainer.precision has no effect without"]);
     train("trainer.precision=f16").fails(2, &["trainer.precision", "bf16"]);
 }

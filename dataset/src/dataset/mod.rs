@@ -6,8 +6,8 @@ mod preload;
 mod reader;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Once};
 
 use oxteam_base::config::require;
 use oxteam_base::stream::StorageDesc;
@@ -28,6 +28,7 @@ use crate::source::application::{ListSource, ReaderSource, SharedReader};
 use crate::source::memory::{Loaded, MemorySource};
 use crate::source::stream::{BlockReader, Cursor, StreamSource, cache};
 use crate::source::{BatchSource, Reader};
+use crate::warning::Warning;
 
 /// Where a dataset's rows come from.
 #[derive(Default)]
@@ -88,7 +89,7 @@ pub struct Dataset {
     /// The global shuffles of an earlier run, which the next pass repeats first.
     shuffles_due: u64,
     bad_rows_known: AtomicBool,
-    titles_warned: Arc<Once>,
+    titles_warned: Warning,
 }
 
 impl Dataset {
@@ -110,7 +111,7 @@ impl Dataset {
             passes: 0,
             shuffles_due: 0,
             bad_rows_known: AtomicBool::new(false),
-            titles_warned: Arc::new(Once::new()),
+            titles_warned: Warning::default(),
         }
     }
 
@@ -171,7 +172,7 @@ impl Dataset {
             self.loaded = None;
             *self.bad_rows_known.get_mut() &= training.bad_rows_known.load(Ordering::Relaxed);
         }
-        (self.shard, self.titles_warned) = (training.shard, Arc::clone(&training.titles_warned));
+        (self.shard, self.titles_warned) = (training.shard, training.titles_warned.clone());
         self.take_part(Part::HeldOut(share), 1);
     }
 
@@ -316,7 +317,7 @@ impl Dataset {
         BlockReader {
             part: self.part,
             rereads: self.rereads,
-            titles_warned: Arc::clone(&self.titles_warned),
+            titles_warned: self.titles_warned.clone(),
             ..BlockReader::new(self.schema.clone(), self.files.clone(), &self.settings.storage)
         }
     }

@@ -75,7 +75,7 @@ impl InferredDataset {
             files::resolve(entries, storage, cancel).map_err(Error::without_key)?.into();
         let reader = |desc: &DatasetDesc| -> Result<BlockReader> {
             let reader = BlockReader::new(Arc::new(Schema::new(desc)?), files.clone(), storage);
-            reader.titles_warned.call_once(|| ());
+            reader.titles_warned.withhold();
             Ok(BlockReader { rereads: true, ..reader })
         };
         let piped =
@@ -177,7 +177,7 @@ impl InferredDataset {
     /// changed to skip bad rows. If more are, that is an error.
     fn validate(&mut self, reader: BlockReader, cancel: &Cancel) -> Result<()> {
         let (schema, files) = (Arc::clone(&reader.schema), Arc::clone(&reader.files));
-        schema.unknown_warned.call_once(|| ());
+        schema.unknown_warned.withhold();
         let order: Vec<usize> = (0..files.len()).collect();
         let (mut cursor, mut batch) =
             (Cursor::open(reader, &order, None, cancel)?, Batch::new(schema.slots()));

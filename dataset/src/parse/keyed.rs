@@ -314,8 +314,8 @@ impl<'a> Parsed<'a, '_> {
     }
 
     fn leave_out(&self, name: &[u8]) {
-        self.schema.unknown_warned.call_once(|| {
-            tracing::warn!(
+        self.schema.unknown_warned.give(|| {
+            format!(
                 "the data has {}, which no slot takes; it and any others like it are left out",
                 quote(name)
             )

@@ -9,7 +9,6 @@ mod scoring;
 mod transform;
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Once};
 
 use oxteam_base::config::require;
 use oxteam_base::{Batch, Error, Result, Rule, Slot, ValueType, names};
@@ -21,6 +20,7 @@ pub(crate) use self::field::{
 };
 pub(crate) use self::numbering::{COMMENT, Numbering, QUERY};
 pub(crate) use self::transform::Transform;
+use crate::warning::Warning;
 
 const MAX_BATCH_VALUES: usize = 1 << 30;
 
@@ -38,7 +38,11 @@ pub struct Schema {
     /// What the model requires of a slot's values, by batch column.
     pub(crate) rules: Vec<(usize, Rule)>,
     /// Makes sure that only one warning mentions a name or index that no slot takes.
-    pub(crate) unknown_warned: Arc<Once>,
+    pub(crate) unknown_warned: Warning,
+    /// The same for quotes that join many lines into a row.
+    pub(crate) joining_warned: Warning,
+    /// The same for a cache that cannot be written.
+    pub(crate) cache_warned: Warning,
     /// The rows are scored with a saved model, so files need only have its inputs.
     pub(crate) is_scored: bool,
     slots: Vec<Slot>,
@@ -55,7 +59,9 @@ impl Schema {
             by_heading: HashMap::new(),
             numbering: Numbering::new(desc.format),
             rules: Vec::new(),
-            unknown_warned: Arc::new(Once::new()),
+            unknown_warned: Warning::default(),
+            joining_warned: Warning::default(),
+            cache_warned: Warning::default(),
             is_scored: false,
             slots: Vec::new(),
         };
@@ -110,6 +116,15 @@ impl Schema {
             }
         }
         Self { rules: rules.to_vec(), ..self }
+    }
+
+    /// Every warning that parsing can give.
+    pub(crate) fn warnings(&mut self) -> impl Iterator<Item = &mut Warning> {
+        let of_fields = self.fields.iter_mut().filter_map(|field| match &mut field.if_missing {
+            IfMissing::Omit(warning) | IfMissing::Assume(_, warning) => Some(warning),
+            _ => None,
+        });
+        of_fields.chain([&mut self.unknown_warned, &mut self.joining_warned])
     }
 
     /// The description that it was made from.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
-use std::sync::Once;
 
 use oxteam_base::Error;
 
@@ -10,6 +9,7 @@ use super::dialect::{Dialect, HeadRow};
 use crate::parse::headings::{Headings, Mismatch};
 use crate::schema::{Field, IfMissing, Kind, Schema};
 use crate::text::{BYTE_ORDER_MARK, parse_float};
+use crate::warning::Warning;
 
 /// The header is looked for in this many rows, and as many after it show the rows' shape.
 pub(crate) const HEAD_ROWS: usize = 30;
@@ -27,7 +27,7 @@ pub(crate) struct Layout {
     header: Option<Vec<u8>>,
     /// Some slot needs a value, so a row of empty cells counts as a blank line.
     needs_a_value: bool,
-    joining_warned: Once,
+    joining_warned: Warning,
 }
 
 /// How many cells a row has, and the empty ones that it may have around them.
@@ -221,7 +221,8 @@ impl Layout {
         }
         let needs_a_value =
             schema.fields.iter().any(|field| matches!(field.if_missing, IfMissing::Refuse));
-        let (absent, joining_warned) = (places.iter().map(Option::is_none).collect(), Once::new());
+        let (absent, joining_warned) =
+            (places.iter().map(Option::is_none).collect(), schema.joining_warned.clone());
         Self {
             dialect,
             starts,
@@ -276,8 +277,7 @@ impl Layout {
         if lines > 2 && lines * cells >= 8 {
             return Err(Error::data(problem));
         }
-        self.joining_warned
-            .call_once(|| tracing::warn!("at line {first_line} of a file, {problem}"));
+        self.joining_warned.give(|| format!("at line {first_line} of a file, {problem}"));
         Ok(())
     }
 }

@@ -1,12 +1,11 @@
 //! Appending a field's values to the columns of a batch.
 
-use std::sync::Once;
-
 use oxteam_base::Tensor;
 
 use super::{Field, IfMissing, Kind, Value};
 use crate::error::RowError;
 use crate::text::list_items;
+use crate::warning::Warning;
 
 impl Field {
     /// Appends a value, or whatever stands in for a missing one.
@@ -36,8 +35,8 @@ impl Field {
     /// Appends what stands in for a null within a list.
     pub fn push_missing_item(&self, columns: &mut [Tensor]) -> Result<(), RowError> {
         if let IfMissing::Omit(warned) = &self.if_missing {
-            warned.call_once(|| {
-                tracing::warn!(
+            warned.give(|| {
+                format!(
                     "slot `{}` has nulls within its lists, which are left out, so the items after them move up; to keep lists in step item by item, give each a `default`",
                     self.name
                 )
@@ -47,9 +46,9 @@ impl Field {
     }
 
     #[cold]
-    fn assume(&self, x: f32, warned: &Once) -> Value {
-        warned.call_once(|| {
-            tracing::warn!(
+    fn assume(&self, x: f32, warned: &Warning) -> Value {
+        warned.give(|| {
+            format!(
                 "slot `{}` has missing values, which count as {x}; give it a `default` to choose",
                 self.name
             )

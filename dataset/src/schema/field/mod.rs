@@ -5,7 +5,6 @@ mod errors;
 mod read;
 
 use std::ops::RangeInclusive;
-use std::sync::{Arc, Once};
 
 use oxteam_base::{Error, Result, Texts};
 use xxhash_rust::xxh3::xxh3_64;
@@ -13,6 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub use self::read::category_id;
 pub(crate) use self::read::{plain_category, plain_float, plain_id};
 use super::{DatasetDesc, SlotDesc, SlotType, Spelling, Transform};
+use crate::warning::Warning;
 
 /// The most values that one row may have in one slot.
 pub(crate) const MAX_VALUES: usize = 1 << 24;
@@ -70,11 +70,11 @@ impl Value {
 pub(crate) enum IfMissing {
     Refuse,
     /// It is left out. There is one warning if that shifts the later items of a list.
-    Omit(Arc<Once>),
+    Omit(Warning),
     /// The slot's `default` stands in for it.
     Use(Value),
     /// This number stands in for it, with one warning.
-    Assume(f32, Arc<Once>),
+    Assume(f32, Warning),
 }
 
 #[derive(Clone, Debug)]
@@ -124,7 +124,7 @@ impl Field {
         };
         let takes_weights = matches!(kind, Kind::Id | Kind::Category { .. }) && width.is_none();
         let weighted = slot.weighted.unwrap_or(takes_weights && desc.format.is_numbered());
-        let warned = Arc::new(Once::new());
+        let warned = Warning::default();
         let if_missing = match (slot.kind, width) {
             (SlotType::Label, _) => IfMissing::Refuse,
             (SlotType::Skip, _) | (_, None) => IfMissing::Omit(warned),

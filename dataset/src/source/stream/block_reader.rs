@@ -1,6 +1,6 @@
 //! Reading one file, from its stored bytes to blocks of rows.
 
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use oxteam_base::stream::{Input, StorageDesc, scheme_of};
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
@@ -14,8 +14,10 @@ use crate::order::Part;
 use crate::parse::block::{Block, BufferPool};
 use crate::parse::parquet::ParquetFile;
 use crate::schema::{Format, Schema};
+use crate::warning::Warning;
 
 /// The files of a pass, and all that the read-ahead threads need to read them.
+#[derive(Clone)]
 pub(crate) struct BlockReader {
     pub schema: Arc<Schema>,
     pub files: Arc<[DataFile]>,
@@ -24,14 +26,14 @@ pub(crate) struct BlockReader {
     /// The files will be read again, so a pipe has to be copied.
     pub rereads: bool,
     /// Makes sure that only one warning mentions title lines.
-    pub titles_warned: Arc<Once>,
+    pub titles_warned: Warning,
     pub buffers: BufferPool,
 }
 
 impl BlockReader {
     /// A reader of all rows, for files that are read only once.
     pub fn new(schema: Arc<Schema>, files: Arc<[DataFile]>, storage: &StorageDesc) -> Self {
-        let (storage, titles_warned) = (storage.clone(), Arc::new(Once::new()));
+        let (storage, titles_warned) = (storage.clone(), Warning::default());
         let buffers = BufferPool::default();
         Self { schema, files, storage, part: Part::All, rereads: false, titles_warned, buffers }
     }
@@ -110,8 +112,8 @@ impl BlockReader {
         let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
         let titles = splitter.skip_head().map_err(|error| at_line(error, splitter.builder.line))?;
         if titles > 0 {
-            self.titles_warned.call_once(|| {
-                tracing::warn!("{file} has {titles} line(s) above its header, which are left out")
+            self.titles_warned.give(|| {
+                format!("{file} has {titles} line(s) above its header, which are left out")
             });
         }
         let mut threads = split_threads(&schema.desc, schema.readers());

@@ -16,6 +16,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use crate::files::DataFile;
 use crate::schema::{DatasetDesc, Schema};
+use crate::warning::Warning;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"oxcache\n");
 /// Raise it when the layout changes, or when some text is parsed to other values than before.
@@ -51,17 +52,24 @@ impl Entry {
     /// `None` unless there is an entry for the file as it is now.
     pub fn open(&self) -> Option<EntryReader> {
         let (file, mut header) = (File::open(&self.path).ok()?, Header::default());
-        let is_current = file.read_exact_at(bytes_of_mut(&mut header), 0).is_ok()
-            && header == [MAGIC, VERSION, self.key];
+        // With a header that is cut short, reading the first record fails too.
+        let is_current = read_at(&file, bytes_of_mut(&mut header), 0).is_err()
+            || header == [MAGIC, VERSION, self.key];
         if !is_current {
             tracing::info!("the cache of {} is out of date", self.source.display());
         }
         is_current.then(|| EntryReader { file: Arc::new(file), key: self.key, offset: HEADER })
     }
 
-    pub fn create(self) -> EntryWriter {
+    pub fn create(self, failure: &Warning) -> EntryWriter {
         let partial = self.path.with_extension("partial");
-        let mut writer = EntryWriter { entry: self, partial, file: None, offset: HEADER };
+        let mut writer = EntryWriter {
+            entry: self,
+            partial,
+            file: None,
+            offset: HEADER,
+            failure: failure.clone(),
+        };
         let started = writer.start();
         writer.give_up_on(started);
         writer
@@ -77,6 +85,8 @@ fn parsing_keys(desc: &DatasetDesc) -> DatasetDesc {
         shuffle: usual.shuffle,
         shuffle_buffer: usual.shuffle_buffer,
         interleave: usual.interleave,
+        merge_size: usual.merge_size,
+        pipe_timeout: usual.pipe_timeout,
         on_bad_row: usual.on_bad_row,
         max_bad_share: usual.max_bad_share,
         ..desc.layout()
@@ -97,6 +107,13 @@ fn key_of(source: &Path, name: u128, listed: Option<u64>) -> io::Result<u64> {
         hash.update(&sample);
     }
     Ok(hash.digest())
+}
+
+fn read_at(file: &File, to: &mut [u8], offset: u64) -> Result<()> {
+    file.read_exact_at(to, offset).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => Error::data("it is cut short"),
+        _ => error.into(),
+    })
 }
 
 fn header_of(record: &[u64], seed: u64) -> Header {
@@ -122,7 +139,7 @@ impl EntryReader {
     /// `None` at the end.
     pub fn next_record(&mut self) -> Result<Option<Place>> {
         let (mut header, seed) = (Header::default(), self.key ^ self.offset);
-        self.file.read_exact_at(bytes_of_mut(&mut header), self.offset)?;
+        read_at(&self.file, bytes_of_mut(&mut header), self.offset)?;
         if header[1] != xxh3_64_with_seed(bytes_of(&header[0]), seed) {
             return Err(Error::data("a record's length is wrong"));
         }
@@ -138,7 +155,7 @@ impl Place {
         let len = self.header[0] as usize;
         memory.resize(memory.len().max(len), 0);
         let record = &mut memory[..len];
-        self.file.read_exact_at(cast_slice_mut(record), self.offset)?;
+        read_at(&self.file, cast_slice_mut(record), self.offset)?;
         if header_of(record, self.seed) != self.header {
             return Err(Error::data("a checksum is wrong"));
         }
@@ -154,11 +171,13 @@ pub(super) struct EntryWriter {
     /// It is locked. `None` after a failure, or if another reader is writing the same entry.
     file: Option<File>,
     offset: u64,
+    failure: Warning,
 }
 
 impl EntryWriter {
     /// A killed run's partial entry is no longer locked, and is taken over.
     fn start(&mut self) -> io::Result<()> {
+        self.partial.parent().map_or(Ok(()), fs::create_dir_all)?;
         let file = File::options().write(true).create(true).truncate(false).open(&self.partial)?;
         match file.try_lock() {
             Err(TryLockError::WouldBlock) => return Ok(()),
@@ -196,11 +215,11 @@ impl EntryWriter {
 
     fn give_up_on(&mut self, outcome: io::Result<()>) {
         let Err(error) = outcome else { return };
-        tracing::warn!(
-            "{} is not being cached, as {} cannot be written: {error}; check the space and permissions of dataset.cache",
+        self.failure.give(|| format!(
+            "{} and perhaps other files are not being cached, as {} cannot be written: {error}; check the space and permissions of dataset.cache",
             self.entry.source.display(),
             self.partial.display()
-        );
+        ));
         self.discard();
     }
 

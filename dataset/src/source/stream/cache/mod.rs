@@ -31,9 +31,9 @@ pub(crate) fn prepare(folder: &Path, files: &[DataFile]) -> Result<()> {
     for file in files {
         require(
             !file.is_stream && scheme_of(&file.path).is_none(),
-            "cache",
+            "files",
             format!(
-                "{file} is not a regular file on this machine, so a change to it would go unnoticed; copy it here, or remove this key"
+                "{file} is not a regular file on this machine, so dataset.cache could not notice a change to it; copy it here, or remove that key"
             ),
         )?;
     }
@@ -51,7 +51,7 @@ pub(super) fn read_file(
 ) -> Result<()> {
     let (schema, file) = (&reader.schema, &reader.files[index]);
     let entry = Entry::of(folder, schema, file).map_err(|error| file.cannot_read(error))?;
-    let codec = Arc::new(Codec::new(schema, index as u32));
+    let codec = Arc::new(Codec::new(reader, index as u32));
     let threads = helper_threads(&schema.desc, schema.readers());
     let (mut last_line, mut position) = (0, 0);
     if let Some(stored) = entry.open() {
@@ -65,7 +65,7 @@ pub(super) fn read_file(
         let Err(damage) = replayed else { return taken.map(drop) };
         tracing::warn!("the cache of {file} is damaged ({damage}), and is being rebuilt");
     }
-    build(reader, (index, stop), entry, (codec, threads), |mut block| {
+    build((index, stop), entry, (codec, threads), |mut block| {
         block.buffers.rows.retain(|span| span.line > last_line);
         block.position = block.position.max(position);
         take(block)
@@ -91,13 +91,13 @@ fn replay(
 }
 
 fn build(
-    reader: &BlockReader,
     (index, stop): (usize, &Cancel),
     entry: Entry,
     (codec, threads): (Arc<Codec>, usize),
     mut take: impl FnMut(Block) -> Result<bool>,
 ) -> Result<()> {
-    let (mut writer, parser) = (entry.create(), Arc::clone(&codec));
+    let (mut writer, parser) =
+        (entry.create(&codec.reader.schema.cache_warned), Arc::clone(&codec));
     let parse = move |blocks: Vec<Block>| parser.parse(&blocks);
     let mut records = OrderedMap::new("cache-builder", threads, parse)?;
     let mut wants_more = true;
@@ -108,7 +108,7 @@ fn build(
         take(block)
     };
     let (mut group, mut failure) = (Vec::new(), Ok(()));
-    let read = reader.read_stored(index, stop, |block| {
+    let read = codec.reader.read_stored(index, stop, |block| {
         group.push(block);
         let total = |of: fn(&Block) -> usize| group.iter().map(of).sum::<usize>();
         if total(|it| it.rows().len()) >= RECORD_ROWS
