@@ -109,18 +109,23 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
+    /// The source's number for this rank's next batch. A rank that owns none still reads to the end,
+    /// so that the ranks' hashes agree.
+    fn next_number(&self, progress: &Progress) -> u64 {
+        self.shard.nth(progress.own.batch).unwrap_or(u64::MAX)
+    }
+
     /// Whether this rank's next batch can be taken without waiting for input.
     pub(super) fn poll(&self, progress: &mut Progress, scratch: &mut Scratch) -> Result<bool> {
         self.cancel.check()?;
-        let number = self.shard.nth(progress.own.batch).unwrap_or(u64::MAX);
+        let number = self.next_number(progress);
         self.source.poll(&mut progress.seen, number, scratch)
     }
 
     /// Takes this rank's next batch into `scratch`. Returns false if there is none.
     pub(super) fn take(&self, progress: &mut Progress, scratch: &mut Scratch) -> Result<bool> {
         self.cancel.check()?;
-        // A rank that owns no batch still reads to the end, so that the ranks' hashes agree.
-        scratch.number = self.shard.nth(progress.own.batch).unwrap_or(u64::MAX);
+        scratch.number = self.next_number(progress);
         self.source.seek(&mut progress.seen, scratch.number, scratch)?;
         let is_there = progress.seen.batch == scratch.number;
         let hash = if is_there { self.source.next(scratch.number, scratch)? } else { None };

@@ -92,7 +92,10 @@ impl Parser {
                     multislot::parse_tile(schema, tile, lines, batch, errors)
                 }
                 Format::Csv | Format::Tsv => csv::parse_tile(schema, tile, cells, batch, errors),
-                _ => keyed::parse_tile(schema, tile, dense, batch, errors),
+                Format::SlotValue | Format::ValueSlot | Format::LibSvm | Format::LibFfm => {
+                    keyed::parse_tile(schema, tile, dense, batch, errors)
+                }
+                Format::Parquet => unreachable!("its blocks hold columns"),
             }
         }
         schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));

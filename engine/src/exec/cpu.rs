@@ -21,6 +21,8 @@ pub(super) struct CpuScope {
     loss: Option<f64>,
     first_lock: usize,
     scratch: Scratch,
+    /// For each task, whether it is a ReLU or its gradient that the task before does in passing.
+    is_fused: Vec<bool>,
     /// One contribution to a gradient that has several.
     partial: Vec<f32>,
 }
@@ -40,8 +42,28 @@ impl CpuScope {
             loss: None,
             first_lock: first_lock(worker),
             scratch: Scratch::new(params.precision),
+            is_fused: (0..plan.tasks.len()).map(|index| plan.is_fused_relu(index)).collect(),
             partial: Vec::new(),
         }
+    }
+
+    fn run_task(&mut self, index: usize) -> Result<()> {
+        let Self { plan, values, scratch, is_fused, partial, .. } = self;
+        let (task, relu) =
+            (&plan.tasks[index], plan.tasks.get(index + 1).filter(|_| is_fused[index + 1]));
+        let mut result = std::mem::take(&mut values.buffers[task.buffer]);
+        let outcome = fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
+            let epilogue = match relu.map(|relu| relu.backward) {
+                None => Epilogue::None,
+                Some(None) => Epilogue::Relu,
+                Some(Some((y, _))) => Epilogue::ReluGradient(values.at(y).floats()),
+            };
+            let (inputs, backward, training) = (&task.inputs, task.backward, plan.training);
+            let step = Step { values, inputs, backward, scratch, training, epilogue };
+            run(task, step, result.floats_mut(), partial)
+        });
+        values.buffers[task.buffer] = result;
+        outcome.map_err(|error| error.context(plan.describe(task)))
     }
 }
 
@@ -77,40 +99,23 @@ impl Backend for CpuScope {
         mut times: Option<&mut [Duration]>,
         mut on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()> {
-        let Self { plan, values, scratch, partial, .. } = self;
-        let mut buckets = plan.buckets.iter().enumerate().peekable();
-        let mut is_done = false;
-        for index in plan.range_of(direction) {
-            let task = &plan.tasks[index];
+        let mut next_bucket = 0;
+        for index in self.plan.range_of(direction) {
             let started = times.is_some().then(Instant::now);
-            if !std::mem::take(&mut is_done) {
-                let relu = plan.fused_relu(index);
-                let mut result = std::mem::take(&mut values.buffers[task.buffer]);
-                let outcome =
-                    fit(&mut result, plan.buffers[task.buffer].1, values).and_then(|()| {
-                        let epilogue = match relu.map(|relu| relu.backward) {
-                            None => Epilogue::None,
-                            Some(None) => Epilogue::Relu,
-                            Some(Some((y, _))) => Epilogue::ReluGradient(values.at(y).floats()),
-                        };
-                        let Task { inputs, backward, .. } = task;
-                        let (backward, training) = (*backward, plan.training);
-                        let step = Step { values, inputs, backward, scratch, training, epilogue };
-                        run(task, step, result.floats_mut(), partial)
-                    });
-                (values.buffers[task.buffer], is_done) = (result, relu.is_some());
-                outcome.map_err(|error| error.context(plan.describe(task)))?;
+            if !self.is_fused[index] {
+                self.run_task(index)?;
             }
             if let (Some(times), Some(started)) = (&mut times, started) {
                 times[index] += started.elapsed();
             }
             if let Some(ready) = &mut on_bucket
-                && let Some((number, bucket)) =
-                    buckets.next_if(|(_, bucket)| bucket.complete_after == index)
+                && let Some(bucket) = self.plan.buckets.get(next_bucket)
+                && bucket.complete_after == index
             {
                 let mut floats = Vec::with_capacity(bucket.len);
-                append_bucket(values, bucket, &mut floats);
-                ready(number, floats)?;
+                append_bucket(&self.values, bucket, &mut floats);
+                ready(next_bucket, floats)?;
+                next_bucket += 1;
             }
         }
         Ok(())

@@ -3,6 +3,7 @@
 use oxteam_base::{Result, ValueType};
 
 use crate::device::cuda::View;
+use crate::device::matmul::Epilogue;
 use crate::device::simd::vectorized;
 use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Semantics, Step, onnx};
 
@@ -39,8 +40,7 @@ impl Op for Activation {
         vectorized(
             #[inline(always)]
             || match self {
-                // Not `max`, which would turn a NaN into 0 and hide a run that has diverged.
-                Self::Relu => output.iter_mut().for_each(|x| *x = if *x < 0.0 { 0.0 } else { *x }),
+                Self::Relu => Epilogue::Relu.apply(output, 0),
                 Self::Sigmoid => output.iter_mut().for_each(|x| *x = sigmoid(*x)),
                 Self::Tanh => output.iter_mut().for_each(|x| *x = x.tanh()),
             },
@@ -49,14 +49,13 @@ impl Op for Activation {
     }
 
     fn backward(&self, step: &mut Step<'_>, _: usize, gradient: &mut [f32]) -> Result<()> {
-        let pairs = gradient.iter_mut().zip(step.output());
+        let y = step.output();
         vectorized(
             #[inline(always)]
             || match self {
-                // A product, since an `if` compiles to masked stores, which are slow on AMD.
-                Self::Relu => pairs.for_each(|(g, y)| *g *= f32::from(*y > 0.0)),
-                Self::Sigmoid => pairs.for_each(|(g, y)| *g *= y * (1.0 - y)),
-                Self::Tanh => pairs.for_each(|(g, y)| *g *= 1.0 - y * y),
+                Self::Relu => Epilogue::ReluGradient(y).apply(gradient, 0),
+                Self::Sigmoid => gradient.iter_mut().zip(y).for_each(|(g, y)| *g *= y * (1.0 - y)),
+                Self::Tanh => gradient.iter_mut().zip(y).for_each(|(g, y)| *g *= 1.0 - y * y),
             },
         );
         Ok(())

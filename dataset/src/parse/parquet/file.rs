@@ -35,8 +35,6 @@ struct Projection {
     field: Option<Field>,
     /// The leaves are the members of one Spark ML vector.
     is_vector: bool,
-    /// The width of a slot that takes all of a vector's numbers, zeros included.
-    dense_width: Option<usize>,
 }
 
 type LeafReader = (ColumnReader, ColumnDescPtr, Option<Arc<Dictionary>>);
@@ -97,12 +95,7 @@ impl ParquetFile {
             };
             let is_vector = is_vector(start);
             let width = if is_vector { names::VECTOR.len() } else { headings.width(field, start) };
-            Projection {
-                leaves: start..start + width,
-                field: Some(field.clone()),
-                is_vector,
-                dense_width: if field.kind == Kind::Float { field.width } else { None },
-            }
+            Projection { leaves: start..start + width, field: Some(field.clone()), is_vector }
         });
         let projections = projections.collect();
         Ok(Self { projections, ..file })
@@ -217,14 +210,16 @@ impl ParquetFile {
         self.rows_left -= rows;
         let mut fields = Vec::new();
         for (readers, projection) in self.group.iter_mut().zip(&self.projections) {
-            let Projection { is_vector, dense_width, .. } = *projection;
-            let is_canonical = projection.field.as_ref().is_some_and(|field| field.is_canonical);
+            let field = projection.field.as_ref();
+            let is_canonical = field.is_some_and(|field| field.is_canonical);
             let read = |(reader, leaf, dictionary): &mut LeafReader| match dictionary {
                 Some(dictionary) => Column::read_indices(reader, leaf, rows, dictionary),
                 None => Column::read(reader, leaf, rows, is_canonical),
             };
             let leaves = readers.iter_mut().map(read).collect::<Result<Vec<_>, _>>()?;
-            fields.push(if is_vector {
+            fields.push(if projection.is_vector {
+                // A slot of floats takes all of a vector's numbers, zeros included.
+                let dense_width = field.filter(|it| it.kind == Kind::Float).and_then(|it| it.width);
                 vec![Column::vector(&leaves, rows, dense_width)?]
             } else {
                 leaves

@@ -285,10 +285,12 @@ impl Tile<'_> {
 impl Epilogue<'_> {
     /// Applies it to elements that have been stored, of which the first has this index.
     #[inline(always)]
-    pub(super) fn apply(self, out: &mut [f32], first: usize) {
+    pub(crate) fn apply(self, out: &mut [f32], first: usize) {
         match self {
             Self::None => {}
+            // Not `max`, which would turn a NaN into 0 and hide a run that has diverged.
             Self::Relu => out.iter_mut().for_each(|x| *x = if *x < 0.0 { 0.0 } else { *x }),
+            // A product, since an `if` compiles to masked stores, which are slow on AMD.
             Self::ReluGradient(y) => zip_row(out, &y[first..], |g, y| g * f32::from(y > 0.0)),
         }
     }

@@ -249,15 +249,14 @@ impl Plan {
         self.tasks[self.range_of(Direction::Backward)].iter().take_while(|task| self.receives(task))
     }
 
-    /// The task after this one, if it is a ReLU or its gradient that this task can do in passing.
-    pub(crate) fn fused_relu(&self, index: usize) -> Option<&Task> {
-        let [task, next, ..] = &self.tasks[index..] else { return None };
+    /// Whether a task is a ReLU, or its gradient, that the task before can do in passing on the CPU.
+    pub(crate) fn is_fused_relu(&self, index: usize) -> bool {
+        let [.., before, task] = &self.tasks[..=index] else { return false };
         let adds = |task: &Task| task.node.backward.map(|backward| backward.accumulate);
-        let fuses = task.node.op.applies_epilogue()
-            && matches!(next.node.op.semantics(), Some(Semantics::Relu))
-            && matches!((adds(task), adds(next)), (None, None) | (Some(false), Some(false)))
-            && (next.buffer, next.copy_from) == (task.buffer, None);
-        fuses.then_some(next)
+        before.node.op.applies_epilogue()
+            && matches!(task.node.op.semantics(), Some(Semantics::Relu))
+            && matches!((adds(before), adds(task)), (None, None) | (Some(false), Some(false)))
+            && (task.buffer, task.copy_from) == (before.buffer, None)
     }
 
     fn receives(&self, task: &Task) -> bool {

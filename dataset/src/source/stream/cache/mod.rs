@@ -9,9 +9,8 @@ mod record;
 use std::path::Path;
 use std::sync::Arc;
 
-use oxteam_base::config::require;
 use oxteam_base::stream::scheme_of;
-use oxteam_base::{Cancel, IoContext, OrderedMap, Result};
+use oxteam_base::{Cancel, Error, IoContext, OrderedMap, Result};
 
 use self::entry::{Entry, EntryReader};
 use self::record::Codec;
@@ -28,14 +27,11 @@ const RECORD_BYTES: usize = 4 << 20;
 /// Creates the folder, and refuses files whose changes cannot be noticed. Error keys are relative
 /// to `[dataset]`.
 pub(crate) fn prepare(folder: &Path, files: &[DataFile]) -> Result<()> {
-    for file in files {
-        require(
-            !file.is_stream && scheme_of(&file.path).is_none(),
-            "files",
-            format!(
-                "{file} is not a regular file on this machine, so dataset.cache could not notice a change to it; copy it here, or remove that key"
-            ),
-        )?;
+    if let Some(file) = files.iter().find(|it| it.is_stream || scheme_of(&it.path).is_some()) {
+        let problem = format!(
+            "{file} is not a regular file on this machine, so dataset.cache could not notice a change to it; copy it here, or remove that key"
+        );
+        return Err(Error::config(problem).at("files"));
     }
     std::fs::create_dir_all(folder).cannot("create", folder).map_err(|error| error.at("cache"))
 }
