@@ -3,7 +3,6 @@
 
 mod debug;
 mod error;
-pub mod libraries;
 mod tensor;
 mod timed_mutex;
 

@@ -19,7 +19,6 @@ pub use desc::{
     LayerDesc, MetricDesc, MetricOp, ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType,
     Preset, PresetSettings, PresetTask, Schedule, TableDesc, WhenFull,
 };
-pub use device::cuda::{CudaReport, probe_cuda};
 pub use device::simd::vector_instructions;
 pub use device::{Devices, Precision, Shard};
 pub use exec::{
@@ -28,5 +27,6 @@ pub use exec::{
 };
 pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Role, Step, ValueId};
 pub use ops::{PeerLink, Peers, builtin_ops};
+pub use oxteam_cuda::{CudaReport, probe_cuda};
 pub use params::{GpuRoutes, INDEX_BYTES, Init, StateArray, TableSize};
 pub use passes::{Partition, StageProgram};

@@ -91,18 +91,31 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
     let devices = desc.layers().iter().flat_map(|it| &it.device);
     let has_gpu = devices.chain([&own.device]).any(|device| !device.starts_with("cpu"));
     warn(own.tf32 && !has_gpu, "trainer.tf32", "on the CPU");
+    warn(own.plain_gpu && !has_gpu, "trainer.plain_gpu", "on the CPU");
+    let device_of = |layer: &LayerDesc| layer.device.clone().unwrap_or(own.device.clone());
+    if own.streams.is_some() {
+        let is_split =
+            desc.layers().windows(2).any(|pair| device_of(&pair[0]) != device_of(&pair[1]));
+        let why = match () {
+            () if !has_gpu => "on the CPU",
+            () if is_split => "in a pipeline, where trainer.stages gives each stage its threads",
+            () => "on an application's own worker, of which each reader has one",
+        };
+        warn(!has_gpu || is_split || !own.has_streams(), "trainer.streams", why);
+    }
     if own.precision != Precision::F32 {
-        let device_of = |layer: &LayerDesc| layer.device.clone().unwrap_or(own.device.clone());
         let multiplies = |layer: &&LayerDesc| {
-            ["linear", "conv2d"].contains(&layer.op.as_str())
+            ["linear", "cross", "conv2d"].contains(&layer.op.as_str())
                 && width_of(program, &layer.name) > Some(1)
         };
-        let mut products = desc.layers().iter().filter(multiplies);
-        let has_use = products.any(|layer| device_of(layer).starts_with("cpu"));
-        let why = "without a `linear` or `conv2d` layer of several units on the CPU; GPUs have trainer.tf32";
-        warn(!has_use, "trainer.precision", why);
+        let products = desc.layers().iter().filter(multiplies);
+        let [on_cpu, on_gpu] =
+            ["cpu", "cuda"].map(|kind| products.clone().any(|it| device_of(it).starts_with(kind)));
+        let why = "without a `linear`, `cross` or `conv2d` layer of several units";
+        warn(!on_cpu && !on_gpu, "trainer.precision", why);
+        warn(on_gpu && own.plain_gpu, "trainer.precision", "on GPUs under trainer.plain_gpu");
         let why = "on this processor, which lacks AVX-512 BF16, so products stay in f32";
-        warn(has_use && !own.precision.is_supported(), "trainer.precision", why);
+        warn(on_cpu && !own.precision.is_supported(), "trainer.precision", why);
     }
     let has_period = own.print_period != TrainerOptions::default().print_period;
     warn(has_period && own.fetch.is_empty(), "trainer.print_period", "without trainer.fetch");

@@ -23,7 +23,15 @@ pub struct TrainerOptions {
     pub device: String,
     /// Let GPUs multiply matrices in TensorFloat-32, which keeps 10 bits of each factor's mantissa.
     pub tf32: bool,
-    /// The number format in which the CPU multiplies the matrices of `linear` and `conv2d` layers.
+    /// The workers on each GPU, each with a CUDA stream, for which `dataset.readers` threads parse.
+    /// The default is 2, or 4 if a table is in host memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub streams: Option<usize>,
+    /// Leave GPUs only the layers' arithmetic, done in the simplest way, and keep all tables in host
+    /// memory. It is slower, and meant for a card on which `oxteam doctor` finds a fault.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub plain_gpu: bool,
+    /// The number format in which the matrices of `linear`, `cross` and `conv2d` layers are multiplied.
     #[serde(skip_serializing_if = "is_f32")]
     pub precision: Precision,
     /// On several ranks with GPUs, sum the layers' gradients in GPU memory with NCCL. With false,
@@ -94,6 +102,8 @@ impl Default for TrainerOptions {
             worker: None,
             device: "cpu".to_owned(),
             tf32: false,
+            streams: None,
+            plain_gpu: false,
             precision: Precision::F32,
             nccl: true,
             timeout: 600.0,
@@ -127,6 +137,8 @@ impl TrainerOptions {
         some_into worker: String,
         into device: String,
         value tf32: bool,
+        some streams: usize,
+        value plain_gpu: bool,
         value precision: Precision,
         value nccl: bool,
         value timeout: f64,
@@ -157,6 +169,11 @@ impl TrainerOptions {
         self.worker.as_deref().unwrap_or("hogwild")
     }
 
+    /// Whether `streams` applies. An application's own kind has a worker for each reader.
+    pub(crate) fn has_streams(&self) -> bool {
+        matches!(self.worker_name(), "hogwild" | "sync" | "heter")
+    }
+
     /// Whether the batches of a step make one update together.
     pub(crate) fn combines_batches(&self) -> bool {
         matches!((self.worker_name(), self.staleness), ("sync", _) | ("heter", None))
@@ -175,6 +192,8 @@ impl TrainerOptions {
     /// Error keys are relative to the section.
     pub(crate) fn check(&self) -> Result<()> {
         require(self.epochs > 0, "epochs", "must be 1 or more")?;
+        let has_streams = self.streams.is_none_or(|streams| (1..=1024).contains(&streams));
+        require(has_streams, "streams", "must be from 1 to 1024")?;
         require(self.log_every != Some(0), "log_every", "must be 1 or more")?;
         require(self.batches_per_step != Some(0), "batches_per_step", "must be 1 or more")?;
         let problem = "makes an update after each batch; remove it or trainer.batches_per_step";

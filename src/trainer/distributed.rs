@@ -18,8 +18,9 @@ use super::Mode;
 use crate::config::{FlatConfig, TrainerDesc, TrainerOptions};
 
 /// Keys that may differ between ranks. Their lists of files are compared once they are resolved.
-const PER_RANK_KEYS: [&str; 9] = [
+const PER_RANK_KEYS: [&str; 10] = [
     "trainer.device",
+    "trainer.streams",
     "trainer.timeout",
     "dataset.readers",
     "dataset.cache",

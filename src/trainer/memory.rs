@@ -38,19 +38,15 @@ impl<'a> MemoryEstimate<'a> {
         match (self.program.param_kind(id), self.program.table(id)) {
             (Some(ParamKind::Dense(shape)), _) => row(1) * shape.iter().product::<usize>() as f64,
             (Some(ParamKind::FixedTable { rows, dim }), _) => row(dim) * rows as f64 / ranks,
-            (_, Some((table, _))) => (ids * (INDEX_BYTES as f64 + row(table.dim)))
+            (_, Some(table)) => (ids * (INDEX_BYTES as f64 + row(table.dim)))
                 .min(table.memory_gb.map_or(f64::MAX, |gb| gb * 1e9)),
             _ => 0.0,
         }
     }
 
     pub fn is_on_host(&self, id: ValueId) -> bool {
-        let StagePlacement { ranks, devices, .. } = self.placement(id);
-        // A table that several ranks share stays on the host even if its stage is on GPUs.
-        let stays = |(_, on_host)| on_host || ranks.len() > 1;
-        !devices.are_gpus()
-            || (matches!(self.program.role(id), Role::Table(_))
-                && self.program.table(id).is_none_or(stays))
+        let devices = &self.placement(id).devices;
+        !devices.are_gpus() || self.program.host_tables(devices).contains(&id)
     }
 
     /// The number of a stage's workers on one rank, if all ranks have as many readers as this one.
@@ -110,7 +106,7 @@ impl<'a> MemoryEstimate<'a> {
 
     /// The ids to reckon with before any data is read: a table with a budget will fill it.
     fn most_ids(&self, id: ValueId) -> f64 {
-        let budget = self.program.table(id).and_then(|(table, _)| table.memory_gb);
+        let budget = self.program.table(id).and_then(|table| table.memory_gb);
         if budget.is_some() { 1e30 } else { 0.0 }
     }
 

@@ -181,8 +181,11 @@ impl MultiTrainer {
 
     /// The scope of worker `index` as the last run left it, with that worker's last batch. In a
     /// split model, the worker is of the first stage that this rank runs.
+    /// On GPUs, where readers outnumber workers, a reader's number counts round the workers.
     pub fn worker_scope(&self, index: usize) -> Result<&Scope> {
-        let scopes = self.scopes.as_ref().map_or(&[][..], |all| &all.stages[0].scopes);
+        let first = self.scopes.as_ref().map(|all| &all.stages[0]);
+        let (scopes, readers) = first.map_or((&[][..], 0), |it| (&it.scopes, it.threads));
+        let index = if index < readers { index % scopes.len() } else { index };
         let missing = || {
             Error::config(format!("there is no worker {index}; the last run had {}", scopes.len()))
         };

@@ -12,7 +12,7 @@ use crate::store::{CheckpointDir, Progress, SavedModel};
 
 /// Keys that may change, as neither the order of the rows nor the meaning of the weights depends on
 /// them. Those that choose rows are checked later, by their effect.
-const CHANGEABLE_KEYS: [&str; 36] = [
+const CHANGEABLE_KEYS: [&str; 38] = [
     "checkpoint",
     "dataset.cache",
     "dataset.files",
@@ -38,12 +38,14 @@ const CHANGEABLE_KEYS: [&str; 36] = [
     "trainer.nccl",
     "trainer.output",
     "trainer.overwrite",
+    "trainer.plain_gpu",
     "trainer.plain_hogwild",
     "trainer.precision",
     "trainer.print_period",
     "trainer.resume",
     "trainer.stages",
     "trainer.staleness",
+    "trainer.streams",
     "trainer.strict",
     "trainer.tf32",
     "trainer.thread_barrier",

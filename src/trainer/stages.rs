@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxteam_base::config::require;
 use oxteam_base::{Error, ErrorKind, Pool, Result};
-use oxteam_engine::{Devices, Partition, Plan, RootScope, Scope, Shard, StageRoot};
+use oxteam_engine::{Devices, Partition, Plan, Program, RootScope, Scope, Shard, StageRoot};
 use oxteam_workers::{Communicator, StageScopes, WorkerScopes};
 
 use super::Distributed;
@@ -14,6 +14,10 @@ use crate::config::TrainerOptions;
 
 /// For each of its threads, a stage has at most this many more batches in later stages.
 const MOST_AHEAD: usize = 4;
+/// The default of `trainer.streams`. One stream queues a step while the other's runs. With tables in
+/// host memory, the streams' threads also do all the work on those.
+const STREAMS: usize = 2;
+const STREAMS_WITH_HOST_TABLES: usize = 4;
 
 /// The pipeline stages of the model. A model that is not split has one.
 pub(super) struct Stages {
@@ -29,6 +33,8 @@ pub(super) struct StagePlacement {
     pub comm: Option<Arc<Communicator>>,
     pub devices: Devices,
     threads: Option<usize>,
+    /// The streams of all its GPUs on this rank, if its readers are apart from its workers.
+    streams: Option<usize>,
 }
 
 /// Makes `heter` the worker of a program that is split, and refuses any other.
@@ -69,7 +75,6 @@ impl Stages {
     ) -> Result<Self> {
         let (rank, size) = (dist.comm.group.rank(), dist.comm.group.size());
         let ranks = ranks_of(options, partition.stages.len(), size)?;
-        let is_on_gpus = |stage: usize| partition.stages[stage].device.starts_with("cuda");
         let mut all = Vec::new();
         for (stage, own) in ranks.iter().enumerate() {
             let comm = if !own.contains(&rank) {
@@ -84,20 +89,16 @@ impl Stages {
                 Shard { rank: own.partition_point(|other| *other < rank), size: own.len() };
             devices.memory_limit = memory_limit();
             (devices.precision, devices.pool) = (options.precision, pool.clone());
+            devices.plain_gpu = options.plain_gpu;
             devices.neighbours = match &comm {
                 Some(comm) if own.len() < size => local_place(comm),
                 _ => dist.local,
             };
-            // Two communicators that a process uses at the same time can deadlock.
-            let shares_a_rank = |other: usize| {
-                other != stage
-                    && is_on_gpus(other)
-                    && ranks[other].iter().any(|it| own.contains(it))
-            };
-            devices.sums_on_gpus =
-                options.nccl && options.combines_batches() && !(0..ranks.len()).any(shares_a_rank);
+            devices.sums_on_gpus = options.nccl && options.combines_batches();
             let threads = options.stages.get(stage).and_then(|stage| stage.threads);
-            all.push(StagePlacement { ranks: own.clone(), comm, devices, threads });
+            let has_streams = devices.are_gpus() && options.has_streams() && !partition.is_split();
+            let streams = has_streams.then(|| streams_of(options, &partition.whole, &devices));
+            all.push(StagePlacement { ranks: own.clone(), comm, devices, threads, streams });
         }
         Ok(Self { partition: Arc::new(partition), all, rank })
     }
@@ -147,7 +148,7 @@ impl Stages {
     pub fn workers(&self, stage: usize, rank: usize, readers: &[usize]) -> usize {
         let threads = self.threads(stage, readers[rank]);
         if !self.partition.is_split() {
-            return threads;
+            return threads.min(self.all[stage].streams.unwrap_or(threads));
         }
         let later = || {
             let stages = self.all.iter().enumerate().skip(stage + 1);
@@ -175,7 +176,10 @@ impl Stages {
             let scopes = scopes.collect::<Result<_>>()?;
             Ok(StageScopes { stage, comm: Arc::clone(comm), threads, scopes })
         };
-        let first = self.all[0].ranks.iter().map(|rank| self.workers(0, *rank, readers));
+        let first = self.all[0]
+            .ranks
+            .iter()
+            .map(|rank| self.workers(0, *rank, readers).max(self.threads(0, readers[*rank])));
         Ok(WorkerScopes {
             partition: Arc::clone(&self.partition),
             ranks: self.all.iter().map(|stage| stage.ranks.clone()).collect(),
@@ -216,6 +220,12 @@ impl Stages {
         );
         require(batches >= count || !self.partition.is_split(), "trainer.batches_per_step", problem)
     }
+}
+
+fn streams_of(options: &TrainerOptions, program: &Program, devices: &Devices) -> usize {
+    let has_host_tables = !program.host_tables(devices).is_empty();
+    let default = if has_host_tables { STREAMS_WITH_HOST_TABLES } else { STREAMS };
+    options.streams.unwrap_or(default) * devices.gpu_count()
 }
 
 /// Each stage's ranks in a job of `size`.

@@ -87,7 +87,7 @@ fn the_quickstart_learns_and_shows_its_metrics_and_dump() {
 #[test]
 fn the_doctor_trains_on_the_cpu() {
     let outcome = Folder::new().spawn(&["doctor"]).finish();
-    assert_says(&outcome.stdout, &["core(s) available", "8 workers trained on 16000 rows"]);
+    assert_says(&outcome.stdout, &["core(s) available", "8 readers trained on 16000 rows"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::*;
 
 /// A run's report, and the stand-in's counts of its calls.
-fn counted(
+pub fn counted(
     folder: &Folder,
     command: &str,
     overrides: &[&str],
@@ -66,50 +66,68 @@ fn per_step(command: &str, overrides: &[&str]) -> Vec<(&'static str, f64)> {
 #[test]
 #[ignore = "needs the CUDA stand-in"]
 fn a_steady_step_keeps_to_its_budget() {
-    // One copy up; one of the dense weights; the gather, the loss, AUC, and two updates; the graph
-    // of all other ops; the loss down; and a wait for the step before, with this one queued behind.
-    let budget = |downloads| {
+    // On the second stream: one copy up, nine launches that group so few ids, and their bounds down,
+    // which the host waits for. Then one copy of the dense weights; two launches for the rows; the
+    // graph of all other ops; the loss and AUC; the loss down; two updates; and a wait for the step
+    // before, with this one queued behind.
+    let budget = |launches, downloads| {
         [
             ("uploads", 1.0),
             ("device_copies", 1.0),
-            ("launches", 5.0),
+            ("launches", launches),
             ("graph_launches", 1.0),
             ("downloads", downloads),
             ("event_waits", 1.0),
+            ("draining_waits", 1.0),
         ]
     };
-    assert_eq!(per_step("train", &[]), budget(1.0));
-    assert_eq!(per_step("train", &[GROWING]), budget(1.0));
-    assert_eq!(per_step("train", &[r#"dump.fields=["pred", "items", "vec@GRAD"]"#]), budget(3.0));
+    assert_eq!(per_step("train", &[]), budget(15.0, 2.0));
+    assert_eq!(per_step("train", &["trainer.precision=bf16"]), budget(15.0, 2.0));
     assert_eq!(
-        per_step("infer", &[]),
-        [
-            ("uploads", 1.0),
-            ("launches", 3.0),
-            ("graph_launches", 1.0),
-            ("downloads", 1.0),
-            ("event_waits", 1.0)
-        ]
+        per_step("train", &[r#"dump.fields=["pred", "items", "vec@GRAD"]"#]),
+        budget(15.0, 4.0)
     );
-    let with_host_table = [
-        ("uploads", 1.0),
-        ("device_copies", 1.0),
-        ("launches", 5.0),
-        ("graph_launches", 1.0),
-        ("downloads", 2.0),
-        ("draining_waits", 1.0),
-    ];
-    assert_eq!(per_step("train", &["model.tables.emb.device=cpu"]), with_host_table);
+    // A growing table takes one more launch. Now and then its size is fetched, without a wait.
+    let counted = r#"model.tables=[{ name = "emb", dim = 3, clicks = "click", min_count = 2 }]"#;
+    for table in [&[GROWING][..], &[counted, "optimizer.type=rowwise_adagrad"]] {
+        let found = per_step("train", table);
+        assert!(found == budget(16.0, found[4].1) && found[4].1 < 2.1, "{found:?}");
+    }
+    let [uploads, _, others @ ..] = budget(13.0, 2.0);
+    assert_eq!(per_step("infer", &[]), [&[uploads][..], &others].concat());
+    let [others @ .., _, drains] = budget(5.0, 2.0);
+    assert_eq!(
+        per_step("train", &["model.tables.emb.device=cpu"]),
+        [&others[..], &[drains]].concat()
+    );
 }
 
 #[test]
 #[ignore = "needs the CUDA stand-in"]
-fn all_layers_of_a_table_share_one_gather_and_one_merge() {
-    let layers = [
-        r#"model.layers.features={ name = "features", op = "embedding", inputs = ["items", "items"], table = "emb", pool = "max" }"#,
+fn all_layers_and_tables_share_their_launches() {
+    let two_tables = [
+        r#"model.tables=[{ name = "emb", dim = 3, rows = 50 }, { name = "wide", dim = 8, rows = 50 }]"#,
+        r#"model.layers.features={ name = "features", op = "embedding", inputs = ["items", "items"], table = "wide", pool = "max" }"#,
         r#"model.layers.hidden={ name = "hidden", op = "concat", inputs = ["vec", "features"] }"#,
     ];
-    assert!(per_step("train", &layers).contains(&("launches", 5.0)));
+    let launches = per_step("train", &two_tables)[2];
+    // A batch with a whole chunk of shares takes one more.
+    assert!(launches.0 == "launches" && launches.1 <= 16.0, "{launches:?}");
+}
+
+#[test]
+#[ignore = "needs the CUDA stand-in"]
+fn more_readers_change_neither_the_streams_nor_what_they_learn() {
+    let folder = Folder::with_rows(3000);
+    for worker in ["trainer.streams=1", "trainer.deterministic=true"] {
+        let [few, many] = ["dataset.readers=2", "dataset.readers=12"].map(|readers| {
+            let (report, calls) =
+                counted(&folder, "train", &[readers, worker, "trainer.device=cuda:0"]);
+            assert!(folder.dumped_ins_ids() == ins_ids(0..3000));
+            (report["train"].clone(), calls("streams"))
+        });
+        assert_eq!(few, many, "{worker}");
+    }
 }
 
 #[test]
@@ -171,7 +189,7 @@ fn too_little_memory_for_the_evaluation_is_found_before_training() {
 #[ignore = "needs the CUDA stand-in"]
 fn only_a_batchs_rows_of_a_host_table_travel() {
     let folder = Folder::with_rows(160);
-    let large = ["model.tables.emb.rows=10000000", "dataset.readers=1"];
+    let large = ["model.tables.emb.rows=10000000", "dataset.readers=1", "trainer.device=cuda:0"];
     let small_card = [("STANDIN_MEMORY", "100000000")];
     folder
         .with_env(&small_card)
@@ -242,54 +260,6 @@ fn tf32_is_used_only_when_asked_for() {
 
 #[test]
 #[ignore = "needs the CUDA stand-in"]
-fn what_is_missing_is_named_and_nothing_falls_back_to_the_cpu() {
-    let folder = Folder::with_rows(10);
-    let only_driver = folder.path("driver");
-    std::fs::create_dir(&only_driver).unwrap();
-    let libraries =
-        std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap()).collect::<Vec<_>>();
-    let standin = libraries
-        .iter()
-        .map(|folder| folder.join("libcuda.so"))
-        .find(|path| path.exists())
-        .unwrap();
-    std::os::unix::fs::symlink(standin, only_driver.join("libcuda.so.1")).unwrap();
-    for (variable, value, saying) in [
-        ("STANDIN_DEVICES", "0", &["sees no GPU", "CUDA_VISIBLE_DEVICES"][..]),
-        ("STANDIN_DRIVER_VERSION", "11080", &["only CUDA 11.8", "update"]),
-        ("STANDIN_DRIVER_VERSION", "12040", &["NVRTC", "pip install nvidia-cuda-nvrtc-cu12"]),
-        (
-            "STANDIN_MEMORY",
-            "20000000",
-            &["GPU 0 (Stand-in 0)", "OUT_OF_MEMORY", "lower dataset.batch_size"],
-        ),
-        ("LD_LIBRARY_PATH", "", &["no NVIDIA driver", "trainer.device = \"cpu\""]),
-        ("LD_LIBRARY_PATH", "driver", &["cuBLAS (libcublas.so.13) was not found", "pip install"]),
-        (
-            "PYTHONPATH",
-            "",
-            &["NVRTC (libnvrtc.so.13) was not found", "pip install 'nvidia-cuda-nvrtc==13.*'"],
-        ),
-    ] {
-        let machine = folder.with_env(&[(variable, value)]);
-        machine.train(&[]).fails(1, saying);
-        assert!(!folder.is_dump_complete());
-        let doctor = machine.spawn(&["doctor", "--require-gpu"]).finish();
-        assert_eq!(doctor.code, Some(1), "{doctor:?}");
-        assert_says(&doctor.stdout, &["FAILED", saying[0]]);
-    }
-    let wheel = format!("{}/nvidia/cu13/lib/libnvrtc.so.13", std::env::var("PYTHONPATH").unwrap());
-    std::os::unix::fs::symlink(wheel, only_driver.join("libnvrtc.so")).unwrap();
-    let too_new = [("LD_LIBRARY_PATH", "driver"), ("STANDIN_DRIVER_VERSION", "12080")];
-    folder
-        .with_env(&too_new)
-        .train(&[])
-        .fails(1, &["libnvrtc.so on the library path is of CUDA 13", "Take it off"]);
-    folder.train(&["trainer.device=cuda:0,2"]).fails(2, &["trainer.device", "no GPU 2", "sees 2"]);
-}
-
-#[test]
-#[ignore = "needs the CUDA stand-in"]
 fn an_op_without_a_kernel_is_refused_by_name() {
     struct HostOnly;
     impl Op for HostOnly {
@@ -335,9 +305,12 @@ fn the_doctor_finds_every_op_equal_to_the_cpus_on_both_devices() {
             "Stand-in 0, sm_80",
             "Stand-in 1, sm_90",
             "nvidia/cu13/lib",
-            "parameters on GPU 0",
+            "the layers on GPU 0, and the tables on both",
+            "products in bfloat16 are close",
             "all GPUs",
         ],
     );
-    assert_eq!(outcome.stdout.matches("equals the CPU's").count(), 2);
+    for finding in ["equals the CPU's", "equals the plain one"] {
+        assert_eq!(outcome.stdout.matches(finding).count(), 2);
+    }
 }

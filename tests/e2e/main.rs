@@ -9,6 +9,8 @@ mod configs;
 mod conformance;
 mod controls;
 mod cuda;
+mod cuda_faults;
+mod cuda_tables;
 mod datasets;
 mod dumps;
 mod failures;

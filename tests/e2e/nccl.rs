@@ -1,6 +1,6 @@
 //! Sums and process groups in GPU memory, on the NCCL stand-in. `tests/cuda/run.sh` runs these.
 
-use oxteam::collective::GroupOptions;
+use oxteam::collective::{Array, ElementType, GroupOptions, Reduce};
 use serde_json::Value;
 
 use crate::conformance::{SIZES, conform};
@@ -62,7 +62,7 @@ fn gpus_of_one_process_or_many_sum_over_nccl_as_the_cpu_does() {
     let weights = |outcome: Outcome| (outcome.report(), saved_weights(&folder.path("out/model"))).1;
     let calls = |name: &str| {
         let calls: Value = serde_json::from_str(&folder.read("calls.json")).unwrap();
-        assert_eq!(calls["leaked"], 0);
+        assert!(calls["leaked"] == 0 && calls["nccl_aborts"].is_null());
         calls[name].as_u64().unwrap_or(0)
     };
     let expected = weights(folder.train(&with("trainer.device=cpu")));
@@ -89,6 +89,45 @@ fn a_call_that_nccl_never_ends_has_a_deadline() {
             .run(&folder, 2, "train", &["trainer.timeout=5"])
             .fails(1, &["has waited 5 s for NCCL in", saying]);
     }
+}
+
+#[test]
+#[ignore = "needs the CUDA stand-in"]
+fn the_gpus_of_one_process_have_deadlines_too() {
+    let run = ["trainer.worker=sync", "trainer.batches_per_step=2", "trainer.timeout=1"];
+    let with = |fault| Folder::with_rows(1000).with_env(&[(fault, "1")]).train(&run);
+    for (fault, saying) in [
+        ("STANDIN_NCCL_NEVER_CONNECTS", "the connecting of"),
+        ("STANDIN_NCCL_NEVER_REACHES_PEERS", "the gathering of"),
+    ] {
+        with(fault).fails(1, &["has waited 1 s for NCCL in", saying]);
+    }
+    with("STANDIN_NCCL_NEVER_CLOSES").report();
+}
+
+/// The stand-in aborts if two communicators have calls in flight on one device, or if memory is
+/// freed while any has.
+#[test]
+#[ignore = "needs the CUDA stand-in"]
+fn groups_that_share_gpus_may_be_called_at_once_and_in_any_order() {
+    on_threads(2, |cluster| {
+        let (rank, options) = (cluster.rank(), GroupOptions::default().gpu(cluster.rank()));
+        let mut groups =
+            [cluster.init(options).unwrap(), cluster.new_group(&[0, 1]).unwrap().unwrap()];
+        groups.rotate_left(rank);
+        for round in 1..=6 {
+            // Each round's arrays outgrow the staging memory, which is then freed.
+            let ones = Array::from(vec![1i32; 100_000 << (round / 2)]);
+            let sums =
+                groups.each_ref().map(|group| group.all_reduce_async(&ones, Reduce::Sum).unwrap());
+            let sent = groups[0].send_async(&ones, 1 - rank).unwrap();
+            assert_eq!(groups[1].recv(ElementType::I32, None, 1 - rank).unwrap(), ones);
+            sent.wait().unwrap();
+            for sum in sums {
+                assert!(sum.wait().unwrap() == Array::from(vec![2i32; 100_000 << (round / 2)]));
+            }
+        }
+    });
 }
 
 #[test]

@@ -128,6 +128,15 @@ fn folder_with(model: &str) -> Folder {
 }
 
 #[test]
+fn a_low_rank_gives_cross_layers_two_thin_matrices() {
+    let folder = folder_with("[model]\npreset = 'dcnv2'\nsettings.cross_rank = 3");
+    assert!(folder.train(&["dataset.readers=1"]).report()["eval"]["auc"].as_f64().unwrap() > 0.7);
+    let weights = saved_weights(&folder.path("out/model"));
+    let bytes = ["cross2.v", "cross2.w", "cross2.b"].map(|name| weights[name].len());
+    assert_eq!(bytes[..2], [3 * bytes[2]; 2]);
+}
+
+#[test]
 fn a_preset_prints_as_layers_that_train_and_serve_the_same_model() {
     let settings =
         "[model.settings]\nhistory = 'items'\ntarget = 'pred'\ndropout = 0.1\nnormalize = true";

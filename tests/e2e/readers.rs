@@ -28,7 +28,7 @@ fn train_toy(
 ) -> MultiTrainer {
     let slots = [SlotDesc::id("id"), SlotDesc::float("zero"), SlotDesc::float("one")];
     let desc = TrainerDesc::new(DatasetDesc::new(slots).batch_size(1).readers(readers))
-        .trainer(options.device(device()))
+        .trainer(options.device(device()).streams(readers))
         .model(ModelDesc::new(layers).tables([TableDesc::new("t", 1).init_range(0.0)]).loss("loss"))
         .optimizer(OptimizerDesc::new(rule, RATE));
     let rows = vec![Row::new().ids([7]).floats([0.0]).floats([1.0]); batches];
@@ -76,6 +76,12 @@ fn a_deterministic_run_of_plain_hogwild_has_the_staleness_of_its_workers() {
     assert!((found - history[batches]).abs() < 1e-5, "{found} against {}", history[batches]);
 }
 
+/// The sizes of the rounds in the ramp of three workers, whose level is longer on a GPU.
+fn ramp_of_three() -> impl Iterator<Item = usize> {
+    let level: usize = if device() == "cpu" { 27 } else { 128 };
+    std::iter::repeat_n(1, level).chain(std::iter::repeat_n(2, level.div_ceil(2)))
+}
+
 /// The updates of [`fit_bias`] by groups, as the manual gives them.
 #[derive(Default)]
 struct Reference {
@@ -100,10 +106,9 @@ impl Reference {
         };
     }
 
-    /// Three workers have a level of 27 batches.
     fn ramped(rule: OptimizerType) -> Self {
         let mut reference = Self::default();
-        for size in [1; 27].into_iter().chain([2; 14]) {
+        for size in ramp_of_three() {
             reference.update(rule, &vec![reference.bias; size], size);
         }
         reference
@@ -122,7 +127,12 @@ fn hogwild_ramps_up_in_rounds_and_then_runs_freely_in_groups() {
         }
         history.push(expected.bias);
     }
-    let found = fit_bias(Adagrad, TrainerOptions::default().deterministic(true), 3, 55 + 41);
+    let found = fit_bias(
+        Adagrad,
+        TrainerOptions::default().deterministic(true),
+        3,
+        ramp_of_three().sum::<usize>() + 41,
+    );
     assert!((found - expected.bias).abs() < 1e-6, "{found} against {}", expected.bias);
 }
 
@@ -132,7 +142,7 @@ fn under_sgd_hogwild_stays_in_rounds_whatever_the_scheduler_does() {
     for count in [3; 13].into_iter().chain([2]) {
         expected.update(Sgd, &vec![expected.bias; count], 3);
     }
-    let found = fit_bias(Sgd, TrainerOptions::default(), 3, 55 + 41);
+    let found = fit_bias(Sgd, TrainerOptions::default(), 3, ramp_of_three().sum::<usize>() + 41);
     assert!((found - expected.bias).abs() < 1e-5, "{found} against {}", expected.bias);
 }
 
@@ -280,7 +290,9 @@ fn the_history_shows_staleness_and_group_size() {
     let folder = Folder::with_rows(16 * 108);
     let windows = |overrides: &[&str]| {
         let shown = ["trainer.output=out", "trainer.overwrite=true", "trainer.log_every=27"];
-        folder.train(&[&shown, overrides, &["dataset.readers=3"]].concat()).report();
+        folder
+            .train(&[&shown, overrides, &["dataset.readers=3", "trainer.device=cpu"]].concat())
+            .report();
         let lines = folder.read("out/metrics.jsonl");
         let records = lines.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
         let pace =

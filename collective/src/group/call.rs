@@ -4,10 +4,9 @@ use std::sync::atomic::Ordering;
 
 use oxteam_base::Result;
 
-use super::{Group, HANDSHAKE};
+use super::{GpuCall, GpuWork, Group, HANDSHAKE, TURN_OF_CALL};
 use crate::bytes::Bytes;
 use crate::error::collective_error;
-use crate::nccl::Turn;
 
 /// A group's first two calls exchange the members' host names, and NCCL's id.
 pub(super) const SETUP_CALLS: u64 = 2;
@@ -48,14 +47,15 @@ impl Call {
         format!("{} (call {number} of {})", self.signature, self.group.shared.name)
     }
 
-    /// On NCCL, waits for the earlier calls, since they must start in the same order on every rank.
-    pub fn turn(&self) -> Option<Turn<'_>> {
-        self.group.shared.nccl.as_ref().map(|nccl| nccl.all.turn(self.number - SETUP_CALLS))
+    /// After the handshake, does [`GpuCall::run`].
+    pub fn on_gpu<T>(&self, bytes: usize, work: impl GpuWork<T>) -> Result<T> {
+        let (group, key) = (&self.group, (TURN_OF_CALL, self.number));
+        let members = &Vec::from_iter(0..group.size());
+        GpuCall { group, members, key, describe: &|| self.describe() }.run(bytes, work)
     }
 
     /// A call that is only a handshake: it sends each member a body, and returns those that came.
     pub fn exchange(&self, body: impl Fn(usize) -> Bytes) -> Result<Vec<Bytes>> {
-        let _turn = self.turn();
         Ok(self.handshake(&[], body)?.into_iter().map(|handshake| handshake.body).collect())
     }
 

@@ -9,10 +9,10 @@ use oxteam_base::Result;
 
 use super::call::{Call, Handshake};
 use super::{Group, REDUCED_SLICE};
-use crate::array::{Array, Reduce};
+use crate::array::{Array, ElementType, Reduce};
 use crate::bytes::Bytes;
 use crate::error::collective_error;
-use crate::nccl::Operation;
+use crate::nccl::{Communicator, Operation};
 
 /// Up to this many bytes from all peers together, each rank reduces whole arrays, in one exchange.
 /// Beyond it each reduces a slice, and a second exchange spreads the results.
@@ -37,9 +37,16 @@ pub(super) fn joined(parts: &[Bytes]) -> Bytes {
 impl Call {
     /// If the group is on NCCL, makes the whole call there, and returns its `length` bytes.
     fn on_nccl(&self, operation: Operation, array: &Array, length: usize) -> Result<Option<Bytes>> {
-        let (Some(nccl), _turn) = (&self.group.shared.nccl, self.turn()) else { return Ok(None) };
+        if self.group.shared.nccl.is_none() {
+            return Ok(None);
+        }
         self.handshake(&[], |_| Bytes::default())?;
-        nccl.all.run(operation, array, length, &self.group.watchdog(&|| self.describe())).map(Some)
+        self.through_gpu(operation, array, length).map(Some)
+    }
+
+    fn through_gpu(&self, operation: Operation, array: &Array, length: usize) -> Result<Bytes> {
+        let bytes = Communicator::staging_bytes(array.bytes.len(), length);
+        self.on_gpu(bytes, |nccl, with| nccl.run(operation, array, length, with))
     }
 
     /// An all-reduce over host memory, as a reduce-scatter and then an all-gather.
@@ -153,18 +160,18 @@ impl Group {
         let numbers = [&sent, out_splits.unwrap_or_default()].concat();
         let (array, row_bytes) = (array.clone(), row_shape.iter().product::<usize>() * of.size());
         Ok(move || {
-            let (_turn, group, sent) = (call.turn(), &call.group, byte_ranges(&sent, row_bytes));
+            let (group, sent) = (&call.group, byte_ranges(&sent, row_bytes));
             let handshakes = call.handshake(&numbers, |peer| match group.shared.nccl {
                 Some(_) => Bytes::default(),
                 None => array.bytes.slice(sent[peer].clone()),
             })?;
             check_splits(group.ranks(), &handshakes)?;
             let rows: Vec<_> = handshakes.iter().map(|each| each.numbers[group.rank()]).collect();
-            let bytes = if let Some(nccl) = &group.shared.nccl {
+            let bytes = if group.shared.nccl.is_some() {
                 let received = byte_ranges(&rows, row_bytes);
                 let (operation, length) =
                     (Operation::AllToAll(&sent, &received), received[size - 1].end);
-                nccl.all.run(operation, &array, length, &group.watchdog(&|| call.describe()))?
+                call.through_gpu(operation, &array, length)?
             } else {
                 Bytes::concat(handshakes.iter().map(|handshake| &handshake.body[..]))
             };
@@ -182,11 +189,9 @@ impl Group {
     #[doc(hidden)]
     pub fn sum_on_gpu(&self, address: u64, floats: usize) -> Result<()> {
         let call = self.call(format!("the sum of {floats} gradients on GPUs"), None)?;
-        let nccl =
-            self.shared.nccl.as_ref().ok_or_else(|| collective_error("the group has no GPU"))?;
-        let _turn = call.turn();
+        let (sum, buffers) = (Operation::AllReduce(Reduce::Sum), [(address, 4 * floats); 2]);
         call.handshake(&[], |_| Bytes::default())?;
-        nccl.all.sum_in_place(address, floats, &self.watchdog(&|| call.describe()))
+        call.on_gpu(0, |nccl, (_, watchdog)| nccl.call(sum, ElementType::F32, buffers, watchdog))
     }
 }
 

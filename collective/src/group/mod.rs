@@ -4,6 +4,7 @@ mod api;
 mod call;
 mod channel;
 mod collectives;
+mod on_gpu;
 mod point_to_point;
 mod task;
 
@@ -15,9 +16,9 @@ use oxteam_base::{Cancel, Error, Result, mix64, setters};
 
 use self::call::{Call, SETUP_CALLS};
 pub use self::channel::{Channel, Sum, Traffic};
+use self::on_gpu::{GpuCall, GpuWork, GroupGpu};
 pub use self::task::Task;
 use crate::bytes::Bytes;
-use crate::nccl::{self, GroupCommunicators, UniqueId, Watchdog};
 use crate::transport::{Endpoint, Key, Message, WaitOptions};
 
 // The kinds of traffic in a message's key. Each channel has two kinds of its own, after these.
@@ -25,7 +26,10 @@ const HANDSHAKE: u64 = 0;
 const REDUCED_SLICE: u64 = 1;
 const SEND: u64 = 2;
 const ACKNOWLEDGEMENT: u64 = 3;
-const FIRST_CHANNEL: u64 = 4;
+const TURN_OF_CALL: u64 = 4;
+/// This one is for transfers to a higher rank, and the next for those to a lower one.
+const TURN_OF_TRANSFER: u64 = 5;
+const FIRST_CHANNEL: u64 = 8;
 
 /// How the groups of a [`Cluster`](crate::Cluster) work.
 #[derive(Clone, Debug)]
@@ -74,7 +78,7 @@ struct Shared {
     rank: usize,
     local_rank_and_size: (usize, usize),
     timeout: Duration,
-    nccl: Option<GroupCommunicators>,
+    nccl: Option<GroupGpu>,
     next_call: AtomicU64,
     /// For each peer, the numbers of receives and of sends so far.
     transfers: Vec<[AtomicU64; 2]>,
@@ -120,14 +124,10 @@ impl Group {
         let count_local = |of: &[Bytes]| of.iter().filter(|host| host[..] == *hosts[rank]).count();
         let mut nccl = None;
         if let Some(gpu) = options.gpu {
-            let made =
-                nccl::check_gpu(gpu).and_then(|()| (rank == 0).then(UniqueId::new).transpose());
-            let problem = made.as_ref().err().map(Error::to_string);
-            let ids =
-                all_gather(1, made.ok().flatten().map(Bytes::from).unwrap_or_default(), problem)?;
-            let waiting_in = || format!("the making of {name}");
-            let (id, watchdog) = (UniqueId::from_bytes(&ids[0])?, group.watchdog(&waiting_in));
-            nccl = Some(GroupCommunicators::connect(gpu, id, rank, size, &watchdog)?);
+            let (members, describe) =
+                (&Vec::from_iter(0..size), &|| format!("the making of {name}"));
+            let call = GpuCall { group: &group, members, key: (TURN_OF_CALL, 1), describe };
+            nccl = Some(call.connect(gpu, |body, problem| all_gather(1, body, problem))?);
         }
         let shared = Arc::get_mut(&mut group.shared).expect("the calls have dropped their clones");
         shared.local_rank_and_size = (count_local(&hosts[..rank]), count_local(&hosts));
@@ -227,9 +227,13 @@ impl Group {
         let (spins, cancel) = (self.sleep_timeout.is_none(), self.cancel.as_ref());
         self.shared.endpoint.take(senders, key, &WaitOptions { timeout, spins, cancel, waiting_in })
     }
+}
 
-    fn watchdog<'a>(&'a self, waiting_in: &'a dyn Fn() -> String) -> Watchdog<'a> {
-        let (timeout, cancel) = (self.shared.timeout, self.cancel.as_ref());
-        Watchdog { timeout, cancel, endpoint: Some(&self.shared.endpoint), waiting_in }
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // After a failure, the other ranks may never close their ends.
+        if let (Some(gpu), Err(_)) = (&mut self.nccl, self.endpoint.check()) {
+            gpu.communicator.get_mut().abort();
+        }
     }
 }

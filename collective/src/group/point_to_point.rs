@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering;
 
 use oxteam_base::{Error, Result};
 
-use super::{ACKNOWLEDGEMENT, Group, SEND};
+use super::{ACKNOWLEDGEMENT, GpuCall, GpuWork, Group, SEND, TURN_OF_TRANSFER};
 use crate::array::{Array, ElementType};
 use crate::bytes::Bytes;
 use crate::error::collective_error;
-use crate::nccl::{Operation, OrderedCommunicator, UniqueId};
+use crate::nccl::Operation;
 use crate::transport::Message;
 
 /// The shape that a receiver expects of an array. `None` allows any.
@@ -85,8 +85,20 @@ impl Transfer {
         format!("{verb} number {} between them on {}", self.number + 1, self.group.shared.name)
     }
 
-    fn nccl(&self) -> Option<&OrderedCommunicator> {
-        Some(&self.group.shared.nccl.as_ref()?.peers[self.peer][usize::from(self.sending)])
+    fn is_on_nccl(&self) -> bool {
+        self.group.shared.nccl.is_some()
+    }
+
+    /// On NCCL, does [`GpuCall::run`]. Both sides must have arrived.
+    fn on_gpu(&self, bytes: usize, work: impl GpuWork<()>) -> Result<()> {
+        if !self.is_on_nccl() {
+            return Ok(());
+        }
+        let (group, own, peer) = (&self.group, self.group.rank(), self.peer);
+        let goes_down = self.sending == (peer < own);
+        let key = (TURN_OF_TRANSFER + u64::from(goes_down), self.number);
+        let members = &[own.min(peer), own.max(peer)];
+        GpuCall { group, members, key, describe: &|| self.describe() }.run(bytes, work)
     }
 
     fn post(&self, kind: u64, index: u64, header: Bytes, body: Bytes) -> Result<()> {
@@ -99,19 +111,15 @@ impl Transfer {
     }
 
     /// The first message lists each array's type, number of dimensions and shape. Over host memory,
-    /// a message for each array follows. On NCCL the arrays follow the acknowledgement, and the
-    /// first send to a peer carries the id of a new communicator, in which the sender is rank 0.
+    /// a message for each array follows. On NCCL the arrays follow the acknowledgement.
     fn send(&self, arrays: &[Array]) -> Result<()> {
-        let _turn = self.nccl().map(|nccl| nccl.turn(self.number));
-        let is_first = self.nccl().is_some_and(|nccl| !nccl.is_connected());
-        let id = if is_first { Some(UniqueId::new()?) } else { None };
         let mut layout = Vec::new();
         for array in arrays {
             layout.extend([array.element_type as usize, array.shape.len()]);
             layout.extend(&array.shape);
         }
-        self.post(SEND, 0, layout.into(), id.map(Bytes::from).unwrap_or_default())?;
-        if self.nccl().is_none() {
+        self.post(SEND, 0, layout.into(), Bytes::default())?;
+        if !self.is_on_nccl() {
             for (array, index) in arrays.iter().zip(1..) {
                 self.post(SEND, index, Bytes::default(), array.bytes.clone())?;
             }
@@ -121,26 +129,21 @@ impl Transfer {
             return Err(collective_error(String::from_utf8_lossy(&mismatch)));
         }
 
-        let (Some(nccl), describe) = (self.nccl(), || self.describe()) else { return Ok(()) };
-        let watchdog = self.group.watchdog(&describe);
-        if let Some(id) = id {
-            nccl.connect(id, 0, 2, &watchdog)?;
-        }
-        arrays
-            .iter()
-            .try_for_each(|array| nccl.run(Operation::Send(1), array, 0, &watchdog).map(drop))
+        self.on_gpu(most_bytes(arrays).next_multiple_of(256), |nccl, with| {
+            let send = |array| nccl.run(Operation::Send(self.peer), array, 0, with).map(drop);
+            arrays.iter().try_for_each(send)
+        })
     }
 
     /// Without `shapes`, any number of arrays of type `of` will do.
     fn receive(&self, of: ElementType, shapes: Option<&[Shape]>) -> Result<Vec<Array>> {
-        let _turn = self.nccl().map(|nccl| nccl.turn(self.number));
-        let Message { header, body: id } = self.take(SEND, 0)?;
+        let header = self.take(SEND, 0)?.header;
         let (mut layout, mut arrays) = (header.view::<usize>(), Vec::new());
         while let [element_type, dimensions, rest @ ..] = layout {
             let element_type = ElementType::ALL[*element_type];
-            let bytes = match self.nccl() {
-                Some(_) => Bytes::default(),
-                None => self.take(SEND, arrays.len() as u64 + 1)?.body,
+            let bytes = match self.is_on_nccl() {
+                true => Bytes::default(),
+                false => self.take(SEND, arrays.len() as u64 + 1)?.body,
             };
             arrays.push(Array { element_type, shape: rest[..*dimensions].to_vec(), bytes });
             layout = &rest[*dimensions..];
@@ -152,15 +155,13 @@ impl Transfer {
             return Err(collective_error(mismatch));
         }
 
-        let (Some(nccl), describe) = (self.nccl(), || self.describe()) else { return Ok(arrays) };
-        let watchdog = self.group.watchdog(&describe);
-        if !id.is_empty() {
-            nccl.connect(UniqueId::from_bytes(&id)?, 1, 2, &watchdog)?;
-        }
-        for array in &mut arrays {
-            let length = array.shape.iter().product::<usize>() * array.element_type.size();
-            array.bytes = nccl.run(Operation::Receive(0), array, length, &watchdog)?;
-        }
+        self.on_gpu(most_bytes(&arrays), |nccl, with| {
+            arrays.iter_mut().try_for_each(|array| {
+                let length = bytes_of(array);
+                array.bytes = nccl.run(Operation::Receive(self.peer), array, length, with)?;
+                Ok(())
+            })
+        })?;
         Ok(arrays)
     }
 
@@ -193,4 +194,13 @@ impl Transfer {
             self.group.shared.name
         ))
     }
+}
+
+/// The size of an array, even of one whose bytes have yet to arrive.
+fn bytes_of(array: &Array) -> usize {
+    array.shape.iter().product::<usize>() * array.element_type.size()
+}
+
+fn most_bytes(arrays: &[Array]) -> usize {
+    arrays.iter().map(bytes_of).max().unwrap_or(0)
 }

@@ -1,16 +1,15 @@
 //! The NCCL calls that we need, loaded at run time. Their types and values are those of `nccl.h`.
 //!
 //! cudarc's binding is of no use here, since it never looks for `libnccl.so.2`, which is the only
-//! name that NVIDIA's wheel has.
+//! name that NVIDIA's wheel has, and it returns enums that a newer NCCL's codes do not fit.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::CUstream;
 use libloading::Library;
-use oxteam_base::libraries::nvidia_folders;
 use oxteam_base::{Error, Result};
+use oxteam_cuda::{RawStream, nvidia_folders};
 
 use crate::array::{ElementType, Reduce};
 use crate::bytes::Bytes;
@@ -21,8 +20,28 @@ pub(super) type Comm = *mut c_void;
 /// `ncclInProgress`.
 pub(super) const IN_PROGRESS: c_int = 7;
 const INVALID_USAGE: c_int = 5;
-/// The first release with `ncclSend` and `ncclRecv`.
-const OLDEST_VERSION: c_int = 2700;
+/// The first release with non-blocking communicators, which is older than CUDA 12.
+const OLDEST_VERSION: c_int = 21400;
+pub(crate) const SHARED_GPU: &str = "do two ranks share a GPU?";
+
+/// `ncclConfig_t` as that release has it. Later ones give their new fields the defaults.
+#[repr(C)]
+pub(super) struct Config {
+    size: usize,
+    magic: u32,
+    version: c_int,
+    blocking: c_int,
+    /// Padding, where later releases have a field that is then undefined.
+    next: c_int,
+}
+
+impl Config {
+    /// For a communicator whose calls return at once.
+    pub fn new() -> Self {
+        let (size, version) = (size_of::<Self>(), OLDEST_VERSION);
+        Self { size, magic: 0xCAFE_BEEF, version, blocking: 0, next: c_int::MIN }
+    }
+}
 
 /// `ncclUniqueId`, which the ranks of one communicator share.
 #[derive(Clone, Copy)]
@@ -53,18 +72,19 @@ functions! {
     version = "ncclGetVersion" (*mut c_int);
     error_string = "ncclGetErrorString" (c_int) -> *const c_char;
     unique_id = "ncclGetUniqueId" (*mut UniqueId);
-    init_rank = "ncclCommInitRank" (*mut Comm, c_int, UniqueId, c_int);
-    init_all = "ncclCommInitAll" (*mut Comm, c_int, *const c_int);
+    init_rank = "ncclCommInitRankConfig" (*mut Comm, c_int, UniqueId, c_int, *mut Config);
+    finalize = "ncclCommFinalize" (Comm);
+    destroy = "ncclCommDestroy" (Comm);
     abort = "ncclCommAbort" (Comm);
     async_error = "ncclCommGetAsyncError" (Comm, *mut c_int);
     group_start = "ncclGroupStart" ();
     group_end = "ncclGroupEnd" ();
-    all_reduce = "ncclAllReduce" (u64, u64, usize, c_int, c_int, Comm, CUstream);
-    reduce_scatter = "ncclReduceScatter" (u64, u64, usize, c_int, c_int, Comm, CUstream);
-    broadcast = "ncclBroadcast" (u64, u64, usize, c_int, c_int, Comm, CUstream);
-    all_gather = "ncclAllGather" (u64, u64, usize, c_int, Comm, CUstream);
-    send = "ncclSend" (u64, usize, c_int, c_int, Comm, CUstream);
-    receive = "ncclRecv" (u64, usize, c_int, c_int, Comm, CUstream);
+    all_reduce = "ncclAllReduce" (u64, u64, usize, c_int, c_int, Comm, RawStream);
+    reduce_scatter = "ncclReduceScatter" (u64, u64, usize, c_int, c_int, Comm, RawStream);
+    broadcast = "ncclBroadcast" (u64, u64, usize, c_int, c_int, Comm, RawStream);
+    all_gather = "ncclAllGather" (u64, u64, usize, c_int, Comm, RawStream);
+    send = "ncclSend" (u64, usize, c_int, c_int, Comm, RawStream);
+    receive = "ncclRecv" (u64, usize, c_int, c_int, Comm, RawStream);
 }
 
 /// NCCL, with its version and its path. It stays loaded, so the search is made only once.
@@ -84,7 +104,7 @@ fn find() -> Result<&'static (Nccl, c_int, PathBuf)> {
         // SAFETY: it writes one int.
         nccl.check(unsafe { (nccl.version)(&mut version) }, "tell its version")?;
         if version < OLDEST_VERSION {
-            return Err(device_error("NCCL is older than 2.7; update it"));
+            return Err(device_error("NCCL is older than 2.14; update it"));
         }
         Ok((nccl, version, path))
     };
@@ -98,19 +118,18 @@ pub(super) fn nccl() -> Result<&'static Nccl> {
 /// The version and path of the NCCL that this process would use.
 pub fn probe_nccl() -> Result<String> {
     let (_, code, path) = find()?;
-    // The codes of releases from 2.9 on have one more digit.
-    let scale = if *code >= 10_000 { 10_000 } else { 1000 };
-    Ok(format!("{}.{}.{}, {}", code / scale, code % scale / 100, code % 100, path.display()))
+    Ok(format!("{}.{}.{}, {}", code / 10_000, code / 100 % 100, code % 100, path.display()))
 }
 
 impl Nccl {
+    /// A call that is still in progress has not failed.
     pub fn check(&self, code: c_int, action: &str) -> Result<()> {
-        if code == 0 {
+        if code == 0 || code == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: it returns a static string for any code.
         let reason = unsafe { CStr::from_ptr((self.error_string)(code)) }.to_string_lossy();
-        let advice = if code == INVALID_USAGE { "do two ranks share a GPU? " } else { "" };
+        let advice = if code == INVALID_USAGE { format!("{SHARED_GPU} ") } else { String::new() };
         Err(device_error(format!(
             "NCCL cannot {action}: {reason}; {advice}NCCL_DEBUG=WARN says more"
         )))

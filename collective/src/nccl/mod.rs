@@ -3,25 +3,19 @@
 mod api;
 mod communicator;
 mod local;
-mod ordered;
-mod stream;
+mod turn;
 
 use std::time::{Duration, Instant};
 
-use oxteam_base::{Cancel, Error, Result};
+use oxteam_base::{Cancel, Result};
 
-pub(crate) use self::api::UniqueId;
 pub use self::api::probe_nccl;
-pub(crate) use self::communicator::Operation;
+pub(crate) use self::api::{SHARED_GPU, UniqueId};
+pub(crate) use self::communicator::{Communicator, Operation};
 pub use self::local::LocalCommunicators;
-pub(crate) use self::ordered::{GroupCommunicators, OrderedCommunicator, Turn};
+pub(crate) use self::turn::Turn;
 use crate::error::collective_error;
 use crate::transport::Endpoint;
-
-/// Fails unless NCCL and this GPU are there.
-pub(crate) fn check_gpu(gpu: usize) -> Result<()> {
-    api::nccl().and_then(|_| stream::start_driver(gpu))
-}
 
 /// Ends a wait for NCCL at a timeout, on cancellation, or when another rank has failed.
 pub(crate) struct Watchdog<'a> {
@@ -47,10 +41,5 @@ impl Watchdog<'_> {
         Err(collective_error(format!(
             "rank {rank} has waited {seconds} s for NCCL in {what}; NCCL_DEBUG=INFO says more"
         )))
-    }
-
-    /// Tells the other ranks, which are in the same call and would wait for this one.
-    fn fail(&self, error: &Error) {
-        self.endpoint.inspect(|endpoint| endpoint.fail(error));
     }
 }

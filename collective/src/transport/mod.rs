@@ -53,6 +53,11 @@ impl Endpoint {
         })
     }
 
+    /// Whether all ranks are in this process.
+    pub fn is_threads(&self) -> bool {
+        matches!(self.transport, Transport::Threads(_))
+    }
+
     /// Starts MPI, which a process can do only once.
     pub fn mpi(launch: Launch, timeout: Duration) -> Result<Self> {
         let mpi = Mpi::start(launch, timeout)?;

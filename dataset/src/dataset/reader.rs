@@ -17,6 +17,11 @@ impl Pass<'_> {
     pub fn reader(&self) -> BatchReader<'_> {
         BatchReader { pass: self, scratch: Scratch::default() }
     }
+
+    /// An empty batch for a reader to fill.
+    pub fn new_batch(&self) -> Batch {
+        Batch::new(self.dataset.schema.slots())
+    }
 }
 
 impl BatchReader<'_> {

@@ -75,6 +75,9 @@ pub struct PresetSettings {
     pub normalize: bool,
     /// `dcnv2`: the number of cross layers (2).
     pub cross_layers: Option<usize>,
+    /// `dcnv2`: the rank of each cross layer's matrix. By default it is full.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cross_rank: Option<usize>,
     /// `mmoe`: the number of experts (4).
     pub experts: Option<usize>,
     /// `din`: the slot of past items.
@@ -97,6 +100,7 @@ impl PresetSettings {
         some dropout: f64,
         value normalize: bool,
         some cross_layers: usize,
+        some cross_rank: usize,
         some experts: usize,
         some_into history: String,
         some_into target: String,
@@ -124,6 +128,7 @@ impl PresetSettings {
             ("hidden", self.hidden.is_some(), is_deep),
             ("dropout", self.dropout.is_some(), is_deep),
             ("cross_layers", self.cross_layers.is_some(), preset == Preset::Dcnv2),
+            ("cross_rank", self.cross_rank.is_some(), preset == Preset::Dcnv2),
             ("experts", self.experts.is_some(), preset == Preset::Mmoe),
             ("history", self.history.is_some(), preset == Preset::Din),
             ("target", self.target.is_some(), preset == Preset::Din),
@@ -133,8 +138,11 @@ impl PresetSettings {
 
     pub(crate) fn check(&self) -> Result<()> {
         let sizes = [("dim", self.dim, 1, 1024), ("classes", self.classes, 2, 65_536)];
-        let counts =
-            [("cross_layers", self.cross_layers, 1, 64), ("experts", self.experts, 1, 256)];
+        let counts = [
+            ("cross_layers", self.cross_layers, 1, 64),
+            ("cross_rank", self.cross_rank, 1, 65_536),
+            ("experts", self.experts, 1, 256),
+        ];
         let hidden = self.hidden.iter().flatten().map(|units| ("hidden", Some(*units), 1, 65_536));
         for (key, value, least, most) in sizes.into_iter().chain(counts).chain(hidden) {
             require(

@@ -11,7 +11,9 @@ pub struct Devices {
     /// `None` for the CPU; empty for all GPUs.
     pub(crate) gpus: Option<Vec<usize>>,
     pub(crate) tf32: bool,
-    /// How the CPU multiplies matrices.
+    /// `trainer.plain_gpu`.
+    pub plain_gpu: bool,
+    /// The number format of matrix products.
     pub precision: Precision,
     /// A `sync` step's dense gradients stay on the GPUs, and are summed there.
     pub sums_on_gpus: bool,
@@ -75,6 +77,11 @@ impl Devices {
             ("cpu", pool) if pool == "0" => "cpu".to_owned(),
             (_, list) => format!("{kind}:{list}"),
         }
+    }
+
+    /// Whether all tables are in host memory.
+    pub(crate) fn keeps_tables_on_host(&self) -> bool {
+        !self.are_gpus() || self.plain_gpu || self.shard.size > 1
     }
 
     /// Whether workers compute on GPUs.

@@ -7,7 +7,7 @@ use oxteam_base::{Batch, Result, Tensor};
 
 use crate::exec::{Direction, Gradients, Stats};
 use crate::graph::Location;
-use crate::params::WorkingSet;
+use crate::params::{TableGradient, WorkingSet};
 
 /// Gets a bucket's number and its gradients, as soon as they are complete.
 pub type OnBucket<'a> = dyn FnMut(usize, Vec<f32>) -> Result<()> + 'a;
@@ -67,6 +67,6 @@ pub(super) trait Backend: Send + Sync {
 
     fn export_dense(&mut self, out: &mut Gradients) -> Result<()>;
 
-    /// Swaps the gradient of a trained table's pulled rows into `values`.
-    fn export_table(&mut self, table: usize, values: &mut Vec<f32>) -> Result<()>;
+    /// Moves the gradient of a trained table's pulled rows into `out`, which is empty.
+    fn export_table(&mut self, table: usize, out: &mut TableGradient) -> Result<()>;
 }

@@ -12,7 +12,7 @@ use crate::exec::{
     first_lock,
 };
 use crate::graph::{Access, Location, Scratch, Step, ValueId, Values};
-use crate::params::{HostDense, WorkingSet};
+use crate::params::{HostDense, TableGradient, WorkingSet};
 
 pub(super) struct CpuScope {
     params: Arc<Parameters>,
@@ -171,10 +171,11 @@ impl Backend for CpuScope {
         Ok(())
     }
 
-    fn export_table(&mut self, table: usize, values: &mut Vec<f32>) -> Result<()> {
+    fn export_table(&mut self, table: usize, out: &mut TableGradient) -> Result<()> {
         if let Some(buffer) = self.plan.gradient_buffer(self.plan.program.tables[table].0) {
-            std::mem::swap(values, self.values.buffers[buffer].floats_mut());
+            std::mem::swap(&mut out.values, self.values.buffers[buffer].floats_mut());
         }
+        out.locate(&self.values.tables[table], &self.params.tables[table]);
         Ok(())
     }
 }

@@ -31,11 +31,20 @@ impl Parameters {
         let specs: Vec<_> =
             program.params.iter().map(|(id, spec)| (spec, program.is_trained(*id))).collect();
         let dense = DenseParams::new(&specs, seed, gpus)?;
-        let (gpu, mut tables) = (dense.on_gpu().map(|dense| &dense.gpus.first), Vec::new());
-        for (_, spec) in &program.tables {
+        let (gpus, mut tables) = (dense.on_gpu().map(|dense| &dense.gpus), Vec::new());
+        let on_host = program.host_tables(devices);
+        for (id, spec) in &program.tables {
+            let gpus = if on_host.contains(id) { None } else { gpus };
+            let is_asked_for = devices.keeps_tables_on_host() || spec.desc.device.is_some();
+            if gpus.is_none() && !is_asked_for && !spec.is_counts {
+                let name = &spec.desc.name;
+                tracing::info!(
+                    "table `{name}` stays in host memory, as it is too large for the GPUs"
+                );
+            }
             tables.push(match tables.last() {
                 Some(before) if spec.is_counts => Arc::clone(before),
-                _ => Arc::new(Table::new(spec, seed, devices, gpu)?),
+                _ => Arc::new(Table::new(spec, seed, devices, gpus)?),
             });
         }
         let (program, steps) = (Arc::clone(program), AtomicU64::new(0));
@@ -59,9 +68,9 @@ impl Parameters {
         all.filter(|(_, (_, spec))| !spec.is_counts).map(|(table, _)| &**table)
     }
 
-    /// The tables whose rows are on a GPU, with their numbers.
-    pub fn gpu_tables(&self) -> impl Iterator<Item = (usize, GpuTable<'_>)> {
-        self.tables.iter().enumerate().filter_map(|(index, table)| Some((index, table.on_gpu()?)))
+    /// The table of this number, which must be on the GPUs.
+    pub fn gpu_table(&self, table: usize) -> &GpuTable {
+        self.tables[table].on_gpu().expect("the table is on the GPUs")
     }
 
     /// Whether a `sync` step's dense gradients are summed in GPU memory.
@@ -69,7 +78,7 @@ impl Parameters {
         self.dense.on_gpu().is_some_and(|dense| dense.gpus.sums_gradients)
     }
 
-    /// Copies the rows of the working set's ids into it. Rows on a GPU are left to its kernels.
+    /// Copies the rows of the working set's ids into it, from a table on the host.
     pub fn pull(
         &self,
         plan: &Plan,
@@ -78,13 +87,12 @@ impl Parameters {
         first_lock: usize,
     ) -> Result<()> {
         match &self.tables[table] {
-            rows if rows.on_gpu().is_some() => Ok(()),
             rows if self.program.tables[table].1.is_counts => rows.pull_counts(set, first_lock),
             rows => rows.pull(set, plan.trains(table), first_lock),
         }
     }
 
-    /// Fills each table's working set for a batch. Where ranks share the tables, the exchange of
+    /// Fills the working set of each table on the host. Where ranks share the tables, the exchange of
     /// rows between them has done that already.
     pub fn pull_batch(
         &self,
@@ -96,7 +104,8 @@ impl Parameters {
         if self.shard.size > 1 {
             return Ok(());
         }
-        for (table, set) in sets.iter_mut().enumerate() {
+        let is_on_host = |(table, _): &(usize, _)| self.tables[*table].on_gpu().is_none();
+        for (table, set) in sets.iter_mut().enumerate().filter(is_on_host) {
             set.gather(&self.program.tables[table].1, &self.program.slots, batch);
             self.pull(plan, table, set, first_lock)?;
         }

@@ -2,7 +2,9 @@
 
 use oxteam_base::Result;
 
-use crate::device::cuda::{Argument, Blas, Memory, Operand, Queue, View};
+use crate::device::cuda::{
+    Argument, Epilogue, Factor, Memory, ProductOptions, Products, Queue, View,
+};
 use crate::graph::Location;
 
 /// The CUDA kernels of an op, under the same rules as those of [`Op`](super::Op). They only queue
@@ -23,17 +25,17 @@ pub trait CudaOp {
 /// The cuBLAS handle and the memory that ops borrow from their scope. The memory grows only on the
 /// first step with new shapes, which is never one that is captured in a CUDA graph.
 pub(crate) struct Workspace {
-    blas: Blas,
+    pub products: Products,
     scratch: Memory,
     ones: Memory,
     ones_len: usize,
 }
 
 impl Workspace {
-    pub fn new(queue: &Queue, tf32: bool) -> Result<Self> {
+    pub fn new(queue: &Queue, options: ProductOptions) -> Result<Self> {
         let empty = || Memory::empty(&queue.gpu.context);
         Ok(Self {
-            blas: Blas::new(&queue.stream, tf32)?,
+            products: Products::new(queue, options)?,
             scratch: empty(),
             ones: empty(),
             ones_len: 0,
@@ -41,8 +43,8 @@ impl Workspace {
     }
 
     /// The addresses that a captured graph depends on.
-    pub fn addresses(&self) -> [u64; 2] {
-        [self.scratch.address(), self.ones.address()]
+    pub fn addresses(&self) -> [u64; 3] {
+        [self.scratch.address(), self.ones.address(), self.products.address()]
     }
 }
 
@@ -76,6 +78,8 @@ pub struct Launch<'a> {
     pub(crate) batch: u64,
     /// Whether the step computes gradients.
     pub(crate) training: bool,
+    /// What an op that [`applies_epilogue`](super::Op::applies_epilogue) must do to its result.
+    pub(crate) epilogue: Epilogue,
 }
 
 impl Launch<'_> {
@@ -136,16 +140,28 @@ impl Launch<'_> {
     }
 
     /// `out = a × b`.
-    pub(crate) fn product(&mut self, out: View, a: Operand, b: Operand) -> Result<()> {
+    pub(crate) fn product(&mut self, out: View, a: Factor, b: Factor) -> Result<()> {
+        self.product_with(out, [a, b], Epilogue::default())
+    }
+
+    /// `out = epilogue(a × b)`.
+    pub(crate) fn product_with(
+        &mut self,
+        out: View,
+        [a, b]: [Factor; 2],
+        epilogue: Epilogue,
+    ) -> Result<()> {
+        // Only the gradient of weights has no depth, in a batch without items, and it has no epilogue.
         if out.len == 0 || a.shape()[1] == 0 {
-            self.fill(out, 0.0)
-        } else {
-            self.workspace.blas.product(out, a, b)
+            return self.fill(out, 0.0);
         }
+        let Workspace { products, scratch, .. } = &mut *self.workspace;
+        products.forget(scratch.address(), scratch.bytes());
+        products.run(self.queue, out, [a, b], epilogue)
     }
 
     /// The sum of a matrix's rows, as a product with ones: quick, and in a fixed order.
-    pub(crate) fn sum_rows(&mut self, out: View, matrix: Operand) -> Result<()> {
+    pub(crate) fn sum_rows(&mut self, out: View, matrix: Factor) -> Result<()> {
         let (rows, workspace) = (matrix.shape()[0], &mut *self.workspace);
         if rows > workspace.ones_len {
             workspace.ones_len = 2 * rows;

@@ -33,6 +33,9 @@ pub(crate) struct Requests {
     pub row_keys: bool,
     pub table: Option<usize>,
     pub params: Vec<ParamSpec>,
+    /// The parameters are matrices and then a bias, and this input goes through them as through
+    /// `linear` layers. Kernels get the result in their place.
+    pub projected: Option<usize>,
     pub rules: Vec<(usize, Rule)>,
 }
 

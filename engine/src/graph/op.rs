@@ -24,7 +24,8 @@ pub trait Op: Send + Sync + 'static {
         Access::Any
     }
 
-    /// Whether its CPU kernels can do the work of a ReLU next to it.
+    /// Whether its kernels can do the work of a ReLU next to it, and on a GPU add to the gradient
+    /// of its first input.
     #[doc(hidden)]
     fn applies_epilogue(&self) -> bool {
         false

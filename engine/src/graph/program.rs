@@ -7,6 +7,7 @@ use oxteam_base::config::require;
 use oxteam_base::{Dtype, Error, Result, Rule, Slot, ValueType, names};
 
 use crate::desc::{MetricOp, TableDesc};
+use crate::device::Devices;
 use crate::graph::{MetricSpec, Op};
 use crate::params::{ParamSpec, StateArray, TableSpec};
 
@@ -221,12 +222,29 @@ impl Program {
         }
     }
 
-    /// A table's description, and whether it stays on the host when the workers are on GPUs. `None`
-    /// for the view of a table's counts, which has no memory of its own.
-    pub fn table(&self, id: ValueId) -> Option<(&TableDesc, bool)> {
+    /// A table's description. `None` for the view of a table's counts, which has no memory of its own.
+    pub fn table(&self, id: ValueId) -> Option<&TableDesc> {
         let Role::Table(index) = self.role(id) else { return None };
         let table = &self.tables[index].1;
-        (!table.is_counts).then(|| (&table.desc, table.needs_the_host()))
+        (!table.is_counts).then_some(&table.desc)
+    }
+
+    /// The tables that are in host memory when the workers are on `devices`.
+    ///
+    /// One with a budget or with row-wise state is often far larger than any GPU. If its size is
+    /// known, it goes there only while half of their memory is left for the rest.
+    pub fn host_tables(&self, devices: &Devices) -> Vec<ValueId> {
+        let (mut room, mut stays) = (devices.gpu_bytes() as f64 / 2.0, true);
+        let on_host = self.tables.iter().filter(|(_, spec)| {
+            let bytes = spec.bytes_if_large().unwrap_or(0.0);
+            if !spec.is_counts {
+                stays =
+                    devices.keeps_tables_on_host() || spec.desc.device.is_some() || bytes > room;
+                room -= if stays { 0.0 } else { bytes };
+            }
+            stays
+        });
+        on_host.map(|(id, _)| *id).collect()
     }
 
     /// The op of the metric of that name.

@@ -83,6 +83,10 @@ fn crossed(builder: &mut ModelBuilder<'_>, features: &str, hidden: &str) -> Stri
     let width = builder.sparse.len() * builder.dim + builder.float_count();
     let last =
         (1..=builder.settings.cross_layers.unwrap_or(2)).fold(features.to_owned(), |x, number| {
+            if let Some(rank) = builder.settings.cross_rank {
+                let layer = LayerDesc::new(format!("cross{number}"), "cross", [features, &x]);
+                return builder.add(layer.with("rank", rank));
+            }
             let mixed = builder.linear(&format!("cross{number}"), &x, width, None);
             let product = builder.op(&format!("cross{number}_product"), "mul", [features, &mixed]);
             builder.op(&format!("cross{number}_sum"), "add", [product, x])

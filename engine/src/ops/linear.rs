@@ -2,7 +2,7 @@
 
 use oxteam_base::{Result, ValueType};
 
-use crate::device::cuda::View;
+use crate::device::cuda::{Epilogue, View};
 use crate::device::matmul::{Matrix, Onto, Product};
 use crate::device::simd::{vectorized, zip_row};
 use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
@@ -12,10 +12,10 @@ const X: usize = 0;
 const W: usize = 1;
 const B: usize = 2;
 
-pub(super) struct Linear {
-    features: usize,
-    units: usize,
-    bias: bool,
+pub(crate) struct Linear {
+    pub features: usize,
+    pub units: usize,
+    pub bias: bool,
 }
 
 pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Linear, ValueType)> {
@@ -81,21 +81,18 @@ impl Op for Linear {
 
 impl CudaOp for Linear {
     fn launch_forward(&self, step: &mut Launch<'_>, output: View) -> Result<()> {
-        step.product(
-            output,
-            step.input(X).matrix(self.features),
-            step.input(W).matrix(self.units),
-        )?;
-        if self.bias {
-            step.run("add_bias", output.len, [&step.input(B), &self.units, &output])?;
-        }
-        Ok(())
+        let factors = [step.input(X).matrix(self.features), step.input(W).matrix(self.units)];
+        let bias = self.bias.then(|| step.input(B).address);
+        step.product_with(output, factors, Epilogue { bias, ..step.epilogue })
     }
 
     fn launch_backward(&self, step: &mut Launch<'_>, input: usize, gradient: View) -> Result<()> {
         let dy = step.output_gradient().matrix(self.units);
         match input {
-            X => step.product(gradient, dy, step.input(W).matrix(self.units).transpose()),
+            X => {
+                let w = step.input(W).matrix(self.units);
+                step.product_with(gradient, [dy, w.transpose()], step.epilogue)
+            }
             W => step.product(gradient, step.input(X).matrix(self.features).transpose(), dy),
             _ => step.sum_rows(gradient, dy),
         }

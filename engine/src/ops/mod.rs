@@ -5,6 +5,7 @@ mod add;
 mod cast;
 mod concat;
 mod conv2d;
+mod cross;
 mod cvm;
 mod data_norm;
 mod dropout;
@@ -28,6 +29,7 @@ mod transfer;
 
 pub(crate) use self::activation::Activation;
 pub(crate) use self::cast::Cast;
+pub(crate) use self::linear::Linear;
 pub(crate) use self::shift::Shift;
 pub use self::transfer::{PeerLink, Peers};
 use crate::graph::OpRegistry;
@@ -37,13 +39,13 @@ pub(crate) const OP_KERNELS: &[&str] = &[
     include_str!("activation.cu"),
     include_str!("cast.cu"),
     include_str!("conv2d.cu"),
+    include_str!("cross.cu"),
     include_str!("cvm.cu"),
     include_str!("data_norm.cu"),
     include_str!("dropout.cu"),
     include_str!("expand.cu"),
     include_str!("interaction.cu"),
     include_str!("layer_norm.cu"),
-    include_str!("linear.cu"),
     include_str!("max_pool2d.cu"),
     include_str!("mse.cu"),
     include_str!("mul.cu"),
@@ -65,6 +67,7 @@ pub fn builtin_ops() -> OpRegistry {
     ops.add("add", add::setup);
     ops.add("concat", concat::setup);
     ops.add("conv2d", conv2d::setup);
+    ops.add("cross", cross::setup);
     ops.add("cvm", cvm::setup);
     ops.add("data_norm", data_norm::setup);
     ops.add("dot_pairs", |layer| interaction::setup(layer, false));

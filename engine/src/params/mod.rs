@@ -14,11 +14,11 @@ pub use self::optimizer::StateArray;
 pub(crate) use self::optimizer::{GpuRule, Optimizer, PREFETCH_DISTANCE, RowRef, Rows, UpdateInfo};
 pub(crate) use self::spec::{ParamSpec, TableSpec};
 pub(crate) use self::table::{
-    BULK, GpuRows, GpuTable, GpuUpdate, Located, Lookup, Merger, Table, TableGradient,
-    WeightedGradient, Which, WorkingSet,
+    BULK, GpuIds, GpuTable, Lookup, Merger, Part, Table, TableGradient, WeightedGradient, Which,
+    WorkingSet, lane_shift,
 };
 pub use self::table::{INDEX_BYTES, TableSize};
 
 /// The kernels of the optimizers, then those of the tables, which call them.
-pub(crate) const PARAM_KERNELS: [&str; 2] =
-    [include_str!("optimizer/optimizer.cu"), include_str!("table/table.cu")];
+pub(crate) const PARAM_KERNELS: [&str; 3] =
+    [include_str!("optimizer/optimizer.cu"), table::TABLE_KERNELS[0], table::TABLE_KERNELS[1]];

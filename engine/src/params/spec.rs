@@ -66,11 +66,12 @@ impl TableSpec {
         state
     }
 
-    /// Whether it stays in host memory when the workers are on GPUs.
-    pub fn needs_the_host(&self) -> bool {
-        self.desc.device.is_some()
-            || self.desc.is_counted()
-            || self.is_counts
-            || self.optimizer.is_some_and(|optimizer| optimizer.is_rowwise())
+    /// The size of a table that has a budget, or is fixed and has row-wise state.
+    pub fn bytes_if_large(&self) -> Option<f64> {
+        let is_rowwise = self.optimizer.is_some_and(|optimizer| optimizer.is_rowwise());
+        match (self.desc.rows, is_rowwise) {
+            (Some(rows), true) => Some(4.0 * rows as f64 * (self.desc.dim + 1) as f64),
+            _ => self.desc.memory_gb.map(|gb| gb * 1e9),
+        }
     }
 }

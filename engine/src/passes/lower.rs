@@ -11,7 +11,7 @@ use crate::graph::{
     LayerSetup, MAX_FLOATS, MetricSpec, Node, Op, OpRegistry, Program, ROW_KEYS, Role, ValueId,
     init_range,
 };
-use crate::ops::{Activation, Cast};
+use crate::ops::{Activation, Cast, Linear};
 use crate::params::TableSpec;
 
 /// An op that has been set up for its inputs, and is not yet a node.
@@ -144,6 +144,7 @@ impl Program {
             inputs.iter().for_each(|slot| self.look_up(table, *slot));
             inputs.push(self.tables[table].0);
         }
+        let first_param = inputs.len();
         for param in requests.params {
             let (row, role) =
                 (ValueType::floats(&param.shape[1..]), Role::Param(self.params.len()));
@@ -151,7 +152,25 @@ impl Program {
             self.params.push((id, param));
             inputs.push(id);
         }
+        if let Some(input) = requests.projected {
+            let params = inputs.split_off(first_param);
+            inputs.push(self.project(inputs[input], &params)?);
+        }
         Ok((Call { label: desc.op.clone(), op, inputs, output }, activation))
+    }
+
+    /// Multiplies `input` by each of `params` in turn, and adds the last of them, which is a bias.
+    fn project(&mut self, mut input: ValueId, params: &[ValueId]) -> Result<ValueId> {
+        for (index, matrix) in params[..params.len() - 1].iter().enumerate() {
+            let (of, units) = (self.value_type(input), self.value_type(*matrix).width());
+            let op = Linear { features: of.width(), units, bias: index + 2 == params.len() };
+            let own = &params[index..=index + usize::from(op.bias)];
+            let mut call = Call::new("linear", op, input, of.with_shape([units]));
+            call.inputs.extend(own);
+            input =
+                self.add_node(call, format!("{}@PRODUCT", self.name(*matrix)), Role::Internal)?;
+        }
+        Ok(input)
     }
 
     /// Appends a node that writes a new value.

@@ -55,6 +55,10 @@ fn linear(x: &[f64], w: &[f64], b: &[f64]) -> Vec<f64> {
         .collect()
 }
 
+fn cross(x: &[Vec<f64>], mixed: &[f64]) -> Vec<f64> {
+    zip(&zip(&x[0], mixed, |a, b| a * b), &x[1], |a, b| a + b)
+}
+
 fn look_up(ids: &[f64], table: &[f64]) -> Vec<f64> {
     let dim = table.len() / IDS;
     ids.iter().flat_map(|id| &table[*id as usize * dim..][..dim]).copied().collect()
@@ -286,6 +290,10 @@ pub fn all() -> Vec<Case> {
         case([wide(3)], unary("add"), |x, _| x[0].clone()),
         case([wide(3)], unary("concat"), |x, _| x[0].clone()),
         case([wide(11), wide(11)], binary("add"), |x, _| zip(&x[0], &x[1], |a, b| a + b)),
+        case([wide(5), wide(5)], binary("cross"), |x, p| cross(x, &linear(&x[1], &p[0], &p[1]))),
+        case([wide(5), wide(5)], [layer("y", "cross", ["a", "b"]).with("rank", 2)], |x, p| {
+            cross(x, &linear(&linear(&x[1], &p[0], &[0.0; 2]), &p[1], &p[2]))
+        }),
         case([wide(5), wide(5)], binary("mul"), |x, _| zip(&x[0], &x[1], |a, b| a * b)),
         case([wide(5), wide(1)], binary("mul"), |x, _| map(&x[0], |a| a * x[1][0])),
         case([wide(1), wide(5)], binary("mul"), |x, _| map(&x[1], |b| b * x[0][0])),

@@ -43,6 +43,7 @@ pub struct Case {
     pub name: String,
     pub model: ModelDesc,
     pub optimizer: OptimizerDesc,
+    pub batch_size: usize,
 }
 
 fn layer<const N: usize>(name: &str, op: &str, inputs: [&str; N]) -> LayerDesc {
@@ -69,7 +70,8 @@ fn case(
     ];
     let model =
         ModelDesc::new(layers.into_iter().chain(head)).tables(table).metrics(metrics).loss("loss");
-    Case { name: name.into(), model, optimizer: OptimizerDesc::new(OptimizerType::Sgd, 0.2) }
+    let optimizer = OptimizerDesc::new(OptimizerType::Sgd, 0.2);
+    Case { name: name.into(), model, optimizer, batch_size: 37 }
 }
 
 fn embedding<const N: usize>(name: &str, inputs: [&str; N], pool: &str) -> LayerDesc {
@@ -82,6 +84,19 @@ pub fn learner() -> Case {
     let layers = [embedding("vectors", ["one", "city"], "sum"), hidden];
     let case = case("training", Some(TableDesc::new("table", 8)), layers);
     Case { optimizer: OptimizerDesc::new(OptimizerType::Adagrad, 0.05), ..case }
+}
+
+/// The model with which bfloat16 is tried. No width is a multiple of 8, and it has no ReLU, whose
+/// gradient rounding could switch off.
+pub fn products() -> Case {
+    let layers = [
+        layer("a", "linear", ["x"]).with("units", 19).with("activation", "tanh"),
+        layer("b", "cross", ["a", "a"]).with("rank", 5),
+        layer("c", "cross", ["a", "b"]),
+        layer("d", "conv2d", ["image"]).with("filters", 3).with("kernel", 3),
+        layer("y", "concat", ["c", "d"]),
+    ];
+    case("cross layers", None, layers)
 }
 
 fn dense_ops() -> Vec<Case> {
@@ -120,7 +135,10 @@ fn dense_ops() -> Vec<Case> {
             case(format!("conv2d of stride {stride} and padding {padding}"), None, [conv, pool])
         },
     );
-    [case("elementwise ops", None, elementwise), losses].into_iter().chain(images).collect()
+    [case("elementwise ops", None, elementwise), losses, products()]
+        .into_iter()
+        .chain(images)
+        .collect()
 }
 
 fn recommender_parts() -> Vec<Case> {
@@ -165,9 +183,43 @@ fn recommender_parts() -> Vec<Case> {
     vec![ops, controls, counted]
 }
 
+/// Rows for vector loads, among them some that a warp cannot take at once, in tables of every kind.
+fn many_tables() -> Vec<Case> {
+    let tables = [
+        TableDesc::new("fixed", 4).rows(IDS),
+        TableDesc::new("wide", 132),
+        TableDesc::new("counted", 24).clicks("click").max_age(1).shrink_every(1),
+        TableDesc::new("full", 8).min_count(2).memory_gb(1e-5),
+    ];
+    let look_up = |name: &str, table: &str, pool: &str| {
+        embedding(name, ["some", "three", "city"], pool).with("table", table)
+    };
+    let layers = [
+        look_up("a", "fixed", "max"),
+        look_up("b", "wide", "mean"),
+        look_up("c", "counted", "sum"),
+        embedding("d", ["some"], "none").with("table", "counted"),
+        layer("e", "pool", ["d"]),
+        look_up("f", "counted.counts", "mean"),
+        layer("g", "scale", ["f"]).with("scale", 1e-5),
+        look_up("h", "full", "sqrt"),
+        layer("y", "concat", ["a", "b", "c", "e", "g", "h"]),
+    ];
+    let of_kind = |kind: OptimizerType| {
+        let mut case = case(format!("{kind:?} on several tables"), None, layers.clone());
+        case.model.tables.extend(tables.clone().map(|table| table.init_range(0.2)));
+        Case { optimizer: OptimizerDesc::new(kind, 0.05).initial_accumulator(0.1), ..case }
+    };
+    let layers = [embedding("y", ["one", "some", "three"], "sum")];
+    let large = case("a large batch", Some(TableDesc::new("table", 4).init_range(0.5)), layers);
+    let mut cases = Vec::from([OptimizerType::Adagrad, OptimizerType::RowwiseAdagrad].map(of_kind));
+    cases.push(Case { batch_size: 12_000, ..large });
+    cases
+}
+
 pub fn all() -> Vec<Case> {
     let mut cases = dense_ops();
-    cases.extend(recommender_parts());
+    cases.extend(recommender_parts().into_iter().chain(many_tables()));
     let growing = |dim: usize| TableDesc::new("table", dim).init_range(0.5);
     let tables = |dim: usize| {
         [

@@ -70,12 +70,15 @@ fn examine_gpus(findings: &mut Findings, gpus: Vec<String>, usable: bool) -> Res
         findings.note(&format!("GPU {ordinal}"), Ok(description))?;
         if usable {
             let device = format!("cuda:{ordinal}");
-            findings.note("", trials::compare_with_cpu(&device, 0))?;
-            if ordinal > 0 {
-                let away = trials::compare_with_cpu(&format!("cuda:0,{ordinal}"), 1);
-                let passed = "and so it does with the parameters on GPU 0";
-                findings.note("", away.map(|_| passed.to_owned()))?;
+            for finding in trials::compare_paths(&device, 0) {
+                findings.note("", finding)?;
             }
+            if ordinal > 0 {
+                let [plain, fast] = trials::compare_paths(&format!("cuda:0,{ordinal}"), 1);
+                let passed = "and so they do with the layers on GPU 0, and the tables on both";
+                findings.note("", plain.and(fast).map(|_| passed.to_owned()))?;
+            }
+            findings.note("", trials::try_bf16(&device))?;
             findings.note("", trials::train(&device))?;
         }
     }

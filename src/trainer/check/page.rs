@@ -107,7 +107,7 @@ impl Page<'_> {
                 ParamKind::FixedTable { rows, dim } => format!("[{rows}, {dim}]"),
                 ParamKind::GrowingTable { dim } => format!("[about {ids}, {dim}], growing"),
             };
-            let budget = program.table(id).and_then(|(table, _)| table.memory_gb);
+            let budget = program.table(id).and_then(|table| table.memory_gb);
             if let (ParamKind::GrowingTable { .. }, Some(gb)) = (kind, budget) {
                 let room = 0.9e9 * gb / model.bytes_of(id, 1.0);
                 shape += &format!(", with room for about {room:.0} ids");

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <sys/mman.h>
+#include <time.h>
 
 #include <cstdint>
 #include <cstdio>
@@ -15,6 +16,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -33,9 +35,17 @@ inline size_t setting(const char* name, size_t otherwise) {
     return value ? strtoull(value, nullptr, 10) : otherwise;
 }
 
+inline const bool TIMES_HOST = setting("STANDIN_TIMES_HOST", 0);
+
 struct Context {
     int references = 0;
     size_t bytes = 0;
+    // The communicator that has calls in flight here, and their number.
+    const void* communicator = nullptr;
+    size_t nccl_calls = 0;
+
+    // Device 0 is sm_80 or what STANDIN_CAPABILITY says, and the others are sm_90.
+    unsigned capability() const;
 };
 
 struct Stream;
@@ -60,7 +70,6 @@ struct Use {
 struct Operation {
     std::function<void()> run;
     std::vector<Use> uses;
-    bool crosses_devices = false;
     Stream* awaited = nullptr;
     uint64_t awaited_count = 0;
     // Set for work that needs other ranks. It says whether their messages have arrived.
@@ -73,7 +82,7 @@ struct Stream {
     uint64_t queued = 0, done = 0;
     Clock clock;
     std::vector<Operation>* capture = nullptr;
-    bool destroyed = false;
+    bool capture_is_invalid = false, destroyed = false;
 
     bool can_run() const { return !pending.empty() && (!pending.front().is_ready || pending.front().is_ready()); }
 };
@@ -87,7 +96,7 @@ struct Event {
 };
 
 struct Machine {
-    static constexpr size_t PAGE = 4096;
+    static constexpr size_t PAGE = 4096, LARGE = 4 << 20;
     // A NaN as a float and as a double, and far out of range as an index.
     static constexpr uint32_t POISON = 0xFFFBFFFB;
 
@@ -96,8 +105,9 @@ struct Machine {
     size_t communicators = 0;
     std::map<const char*, Allocation> allocations;
     std::map<std::string, uint64_t> counts;
-    // The device whose memory is accessible, or null for all. Touching another's memory is a segfault.
-    Context* exposed = nullptr;
+    std::set<Stream*> capturing_streams;
+    // With STANDIN_TIMES_HOST, the processor time that has been spent in the stand-in.
+    uint64_t own_nanoseconds = 0;
     bool initialised = false;
 
     static inline thread_local std::vector<Context*> stack;
@@ -126,6 +136,13 @@ struct Machine {
         return stream;
     }
 
+    // Any call that allocates or frees may do this. NVIDIA's rules are that it invalidates a capture,
+    // and that it can deadlock with an NCCL call in flight.
+    void wait_for_device() {
+        for (const Context& context : contexts) require(context.nccl_calls == 0, "a call waits for the device while NCCL is in flight");
+        for (Stream* stream : capturing_streams) stream->capture_is_invalid |= stream->context == current();
+    }
+
     Allocation* find(const void* address) {
         auto after = allocations.upper_bound((const char*)address);
         if (after == allocations.begin()) return nullptr;
@@ -143,15 +160,16 @@ struct Machine {
     // The memory ends as near to a guard page as its alignment allows, so that an overrun faults.
     char* allocate(size_t bytes, Context* context) {
         require(bytes > 0 && !capturing, "an allocation is empty, or made during a capture");
+        wait_for_device();
         const size_t padded = (bytes + 255) / 256 * 256, mapped = (padded + PAGE - 1) / PAGE * PAGE;
         char* mapping = (char*)mmap(nullptr, mapped + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         require(mapping != MAP_FAILED, "the host is out of memory");
         mprotect(mapping + mapped, PAGE, PROT_NONE);
-        // Huge pages make `expose` many times quicker.
-        madvise(mapping, mapped, MADV_HUGEPAGE);
-        std::fill((uint32_t*)mapping, (uint32_t*)(mapping + mapped), POISON);
-        if (context && exposed && exposed != context) mprotect(mapping, mapped, PROT_NONE);
         char* start = mapping + mapped - padded;
+        // Tests use only the start of a large allocation. Timing the host skips most kernels, and wants zeros.
+        const size_t poisoned = TIMES_HOST ? 0 : bytes < LARGE ? bytes / 4 : LARGE / 64;
+        std::fill_n((uint32_t*)start, poisoned, POISON);
+        std::fill((uint32_t*)start + bytes / 4, (uint32_t*)(mapping + mapped), POISON);
         allocations[start] = {start, bytes, context, mapping, mapped, {}, {}};
         ++counts["allocations"];
         return start;
@@ -160,11 +178,11 @@ struct Machine {
     size_t release(const void* address, Context* context) {
         const auto found = allocations.find((const char*)address);
         require(found != allocations.end() && found->second.context == context && !capturing, "a bad free");
+        wait_for_device();
         const Allocation memory = found->second;
         for (const Clock& clock : {memory.reads, memory.writes}) {
             for (const auto& [stream, count] : clock) require(stream->done >= count, "memory is freed while queued work uses it");
         }
-        mprotect(memory.mapping, memory.mapped, PROT_READ);
         for (auto* word = (uint32_t*)(memory.start + (memory.bytes + 3) / 4 * 4); (char*)word < memory.mapping + memory.mapped; ++word) {
             require(*word == POISON, "a kernel wrote past an allocation");
         }
@@ -173,14 +191,14 @@ struct Machine {
         return memory.bytes;
     }
 
-    // Makes this device's memory accessible, and that of the others inaccessible.
-    void expose(Context* context) {
-        if (exposed == context) return;
-        exposed = context;
-        for (const auto& [_, memory] : allocations) {
-            if (!memory.context) continue;
-            mprotect(memory.mapping, memory.mapped, !context || memory.context == context ? PROT_READ | PROT_WRITE : PROT_NONE);
-        }
+    // Runs a kernel while the memory of other devices is inaccessible, so that touching it is a segfault.
+    void isolate(Context* context, const std::function<void()>& kernel) {
+        const auto protect = [&](int access) {
+            for (const auto& [_, memory] : allocations) {
+                if (memory.context && memory.context != context) mprotect(memory.mapping, memory.mapped, access);
+            }
+        };
+        protect(PROT_NONE), kernel(), protect(PROT_READ | PROT_WRITE);
     }
 
     // Two streams' unfinished uses of one allocation, one of them a write, must be ordered by events.
@@ -197,11 +215,12 @@ struct Machine {
         (use.writes ? memory->writes : memory->reads)[stream] = stream->queued;
     }
 
-    void queue(Stream* stream, Operation operation) {
-        if (stream->capture) return stream->capture->push_back(std::move(operation));
+    // Fails if the stream's capture has been invalidated.
+    bool queue(Stream* stream, Operation operation) {
+        if (stream->capture) return stream->capture->push_back(std::move(operation)), !stream->capture_is_invalid;
         stream->clock[stream] = ++stream->queued;
         for (const Use& use : operation.uses) check_order(stream, use);
-        stream->pending.push_back(std::move(operation));
+        return stream->pending.push_back(std::move(operation)), true;
     }
 
     // Counts a call that the host makes. Calls that are only captured into a graph do not count.
@@ -217,7 +236,6 @@ struct Machine {
             if (operation.awaited) {
                 run_until(operation.awaited, operation.awaited_count);
             } else {
-                expose(operation.crosses_devices ? nullptr : stream->context);
                 operation.run();
             }
             ++stream->done;
@@ -227,4 +245,19 @@ struct Machine {
 
 inline Machine machine;
 
-#define LOCKED const std::lock_guard guard(machine.lock)
+inline unsigned Context::capability() const { return this == machine.contexts ? setting("STANDIN_CAPABILITY", 80) : 90; }
+
+inline uint64_t nanoseconds(clockid_t clock) {
+    timespec time;
+    return clock_gettime(clock, &time), time.tv_sec * 1'000'000'000ull + time.tv_nsec;
+}
+
+// Holds the machine's lock for one call.
+struct Locked {
+    const std::lock_guard<std::mutex> guard{machine.lock};
+    const uint64_t start = TIMES_HOST ? nanoseconds(CLOCK_THREAD_CPUTIME_ID) : 0;
+
+    ~Locked() { machine.own_nanoseconds += TIMES_HOST ? nanoseconds(CLOCK_THREAD_CPUTIME_ID) - start : 0; }
+};
+
+#define LOCKED const Locked locked

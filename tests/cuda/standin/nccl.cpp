@@ -1,8 +1,9 @@
 // A stand-in for libnccl, on the stand-in driver's devices. Test-only.
 //
 // It is compiled against NVIDIA's nccl.h. Ranks may be threads or processes, so messages are files
-// in STANDIN_NCCL_DIR. A call publishes its input at once, and queues the collecting of its output,
-// which runs only when the host waits for the stream. Calls that do not match abort.
+// in STANDIN_NCCL_DIR. A call is only noted at first, and starts once its communicator has been
+// polled. It then publishes its input, and queues the collecting of its output, which runs only when
+// the host waits for the stream. Calls that do not match abort.
 
 #include <nccl.h>
 #include <unistd.h>
@@ -10,7 +11,10 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 #include <random>
+#include <sstream>
+#include <thread>
 
 #include "device.h"
 
@@ -20,7 +24,15 @@ struct ncclComm {
     Context* context;
     // The messages so far, by kind of traffic, sender and receiver.
     std::map<std::string, uint64_t> sent, received;
-    bool aborted = false;
+    // What it has published, which an abort takes back if it has not been collected.
+    std::vector<std::string> published;
+    // The host's part of its calls. Each gives ncclInProgress until it is done.
+    std::deque<std::function<ncclResult_t()>> unfinished;
+    std::thread::id caller;
+    ncclResult_t failure = ncclSuccess;
+    bool is_polled = false, finalized = false, aborted = false;
+
+    bool is_in_group_of(const ncclComm* other) const { return id == other->id && caller == other->caller; }
 
     std::string path_to(const char* traffic, int peer) { return next_path(sent, traffic, rank, peer); }
     std::string path_from(const char* traffic, int peer) { return next_path(received, traffic, peer, rank); }
@@ -40,7 +52,9 @@ using Bytes = std::string;
 // Makes a call's output from each sender's bytes.
 using Combine = std::function<void(const std::vector<Bytes>&)>;
 
+std::set<ncclComm*> communicators;
 thread_local int open_groups = 0;
+thread_local bool group_has_calls = false;
 
 void publish(const std::string& path, const std::string& signature, const void* bytes, size_t length) {
     std::ofstream file(path + ".draft", std::ios::binary);
@@ -51,15 +65,14 @@ void publish(const std::string& path, const std::string& signature, const void* 
 
 bool has_arrived(const std::string& path) { return std::filesystem::exists(path); }
 
-Bytes collect(const std::string& path, const std::string& signature) {
+// Fails if the sender has aborted since the message was seen.
+bool collect(const std::string& path, const std::string& signature, Bytes& bytes) {
     std::ifstream file(path, std::ios::binary);
     std::string theirs;
-    std::getline(file, theirs);
+    if (!std::getline(file, theirs)) return false;
     if (theirs != signature) violation("NCCL calls do not match: " + signature + " against " + theirs);
-    Bytes bytes(std::filesystem::file_size(path) - theirs.size() - 1, 0);
-    file.read(bytes.data(), bytes.size());
-    std::filesystem::remove(path);
-    return bytes;
+    bytes = (std::ostringstream() << file.rdbuf()).str();
+    return std::filesystem::remove(path), true;
 }
 
 // Calls `use` with a value of the type. Sums of integers wrap around, as a GPU's do.
@@ -101,32 +114,45 @@ std::string sign(const char* call, size_t count, ncclDataType_t type, int detail
     return std::string(call) + " of " + std::to_string(count) + " of type " + std::to_string(type) + ", " + std::to_string(detail);
 }
 
+// Notes a call of a non-blocking communicator.
+ncclResult_t defer(ncclComm* comm, std::function<ncclResult_t()> work) {
+    require(!comm->aborted && !comm->finalized, "a communicator is used after its end");
+    require(comm->unfinished.empty() || open_groups > 0, "a communicator is used while its last call is in progress");
+    comm->unfinished.push_back(std::move(work)), comm->is_polled = false, comm->caller = std::this_thread::get_id();
+    return open_groups > 0 ? group_has_calls = true, ncclSuccess : ncclInProgress;
+}
+
+// Tells every rank this byte, and returns the work of waiting for theirs.
+std::function<ncclResult_t()> greet(ncclComm* comm, const char* traffic, char own, const char* fault) {
+    const std::string signature = "a communicator of " + std::to_string(comm->size);
+    std::vector<std::string> paths;
+    for (int peer = 0; peer < comm->size; ++peer) {
+        publish(comm->path_to(traffic, peer), signature, &own, 1);
+        paths.push_back(comm->path_from(traffic, peer));
+    }
+    return [=] {
+        if (!std::ranges::all_of(paths, has_arrived) || setting(fault, 0)) return ncclInProgress;
+        std::set<Bytes> distinct;
+        Bytes theirs;
+        for (const std::string& path : paths) collect(path, signature, theirs), distinct.insert(theirs);
+        return distinct.size() == paths.size() ? ncclSuccess : ncclInvalidUsage;
+    };
+}
+
 struct Call {
     ncclComm* comm;
     cudaStream_t stream_handle;
     const char* traffic;
     std::string signature;
 
-    Stream* stream() const {
-        Stream* stream = machine.usable((Stream*)stream_handle);
-        require(!comm->aborted && stream->context == comm->context, "a communicator is used after its end, or on another device");
-        return stream;
-    }
-
     void send(const std::vector<int>& peers, const void* input, size_t bytes) const {
-        if (bytes > 0) machine.check_range(input, bytes, comm->context);
-        Operation operation{[=, this] {
-            for (const int peer : peers) publish(comm->path_to(traffic, peer), signature, input, bytes);
-        }};
-        if (bytes > 0) operation.uses.push_back({input, false});
-        machine.counts["nccl_bytes"] += bytes;
+        Stream* stream = (Stream*)stream_handle;
         // A send runs at once, so the stream must hold no work that could still write its input. Only
-        // receives of the same NCCL group may be pending.
-        Stream* queue = stream();
-        for (const Operation& earlier : queue->pending) require(bool(earlier.is_ready), "NCCL's input may not be written yet");
-        for (const Use& use : operation.uses) machine.check_order(queue, use);
-        machine.expose(comm->context);
-        operation.run();
+        // NCCL's own calls may be pending.
+        for (const Operation& earlier : stream->pending) require(bool(earlier.is_ready), "NCCL's input may not be written yet");
+        if (bytes > 0) machine.check_range(input, bytes, comm->context), machine.check_order(stream, {input, false});
+        machine.counts["nccl_bytes"] += bytes;
+        for (const int peer : peers) publish(comm->published.emplace_back(comm->path_to(traffic, peer)), signature, input, bytes);
     }
 
     void receive(const std::vector<int>& peers, void* output, size_t bytes, Combine combine) const {
@@ -136,22 +162,37 @@ struct Call {
         Operation operation{[=, comm = comm, signature = signature] {
             if (comm->aborted) return;
             std::vector<Bytes> parts;
-            for (const std::string& path : paths) parts.push_back(collect(path, signature));
-            if (bytes > 0) combine(parts);
+            bool is_whole = true;
+            for (const std::string& path : paths) is_whole &= collect(path, signature, parts.emplace_back());
+            if (bytes > 0 && is_whole) combine(parts);
+            --comm->context->nccl_calls;
         }};
         operation.is_ready = [=, comm = comm] {
             return comm->aborted || (!setting("STANDIN_NCCL_STALLS", 0) && std::ranges::all_of(paths, has_arrived));
         };
         if (bytes > 0) operation.uses.push_back({output, true});
-        machine.queue(stream(), operation);
+        machine.queue((Stream*)stream_handle, operation);
+    }
+
+    // The call is in flight from now until its stream has run it.
+    ncclResult_t start(const char* kind, std::vector<int> to, const void* input, size_t sent, std::vector<int> from, void* output,
+                       size_t received, Combine combine) const {
+        LOCKED;
+        Context* context = machine.usable((Stream*)stream_handle)->context;
+        require(context == comm->context, "a communicator is used on another device");
+        require(context->nccl_calls == 0 || context->communicator == comm, "two communicators have calls in flight on one device");
+        context->communicator = comm, ++context->nccl_calls, ++machine.counts[kind];
+        return defer(comm, [=, call = *this] {
+            // The first transfer between two ranks has to connect them.
+            if (to.size() + from.size() == 1 && setting("STANDIN_NCCL_NEVER_REACHES_PEERS", 0)) return ncclInProgress;
+            return call.send(to, input, sent), call.receive(from, output, received, combine), ncclSuccess;
+        });
     }
 
     ncclResult_t among_all(const void* input, size_t sent, void* output, size_t received, Combine combine) const {
-        LOCKED;
-        std::vector<int> all;
-        for (int rank = 0; rank < comm->size; ++rank) all.push_back(rank);
-        ++machine.counts["nccl_collectives"];
-        return send(all, input, sent), receive(all, output, received, combine), ncclSuccess;
+        std::vector<int> all(comm->size);
+        std::iota(all.begin(), all.end(), 0);
+        return start("nccl_collectives", all, input, sent, all, output, received, combine);
     }
 };
 
@@ -169,53 +210,60 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     return snprintf(id->internal + NCCL_UNIQUE_ID_BYTES - 17, 17, "%08x%08x", random(), random()), ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* made, int size, ncclUniqueId id, int rank) {
-    ncclComm* comm = new ncclComm{id.internal + NCCL_UNIQUE_ID_BYTES - 17, rank, size};
-    {
-        LOCKED;
-        comm->context = machine.current();
-    }
-    const char device = comm->context - machine.contexts;
-    const std::string signature = "a communicator of " + std::to_string(size);
-    for (int peer = 0; peer < size; ++peer) publish(comm->path_to("hello", peer), signature, &device, 1);
-    std::string devices;
-    for (int peer = 0; peer < size; ++peer) {
-        const std::string path = comm->path_from("hello", peer);
-        while (!has_arrived(path) || setting("STANDIN_NCCL_NEVER_CONNECTS", 0)) usleep(200);
-        devices += collect(path, signature);
-    }
-    std::ranges::sort(devices);
-    if (std::ranges::adjacent_find(devices) != devices.end()) return delete comm, ncclInvalidUsage;
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* made, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
     LOCKED;
-    return ++machine.communicators, *made = comm, ncclSuccess;
+    const bool has_key = config->size > offsetof(ncclConfig_t, blocking) && config->version >= NCCL_VERSION(2, 14, 0);
+    require(config->magic == NCCL_API_MAGIC && has_key && config->blocking == 0, "a communicator is blocking, and so has no deadline");
+    ncclComm* comm = *made = new ncclComm{id.internal + NCCL_UNIQUE_ID_BYTES - 17, rank, size, machine.current()};
+    ++machine.communicators, communicators.insert(comm);
+    return defer(comm, greet(comm, "hello", comm->context - machine.contexts, "STANDIN_NCCL_NEVER_CONNECTS"));
 }
 
-ncclResult_t ncclCommInitAll(ncclComm_t* made, int size, const int* devices) {
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
     LOCKED;
-    ncclUniqueId id;
-    ncclGetUniqueId(&id);
-    for (int rank = 0; rank < size; ++rank) {
-        if (std::count(devices, devices + size, devices[rank]) > 1) return ncclInvalidUsage;
-        made[rank] = new ncclComm{id.internal + NCCL_UNIQUE_ID_BYTES - 17, rank, size, &machine.contexts[devices[rank]]};
+    require(!comm->aborted && open_groups == 0, "a communicator is polled after its end, or within a group");
+    *state = std::exchange(comm->is_polled, true) || comm->unfinished.empty() ? ncclSuccess : ncclInProgress;
+    // One thread may drive several ranks, whose calls all go on while it polls one.
+    for (ncclComm* any : communicators) {
+        if (any == comm ? *state == ncclInProgress : !any->is_in_group_of(comm)) continue;
+        ncclResult_t result = ncclSuccess;
+        while (!any->unfinished.empty() && any->failure == ncclSuccess && (result = any->unfinished.front()()) != ncclInProgress) {
+            any->unfinished.pop_front(), any->failure = result;
+        }
     }
-    return machine.communicators += size, ncclSuccess;
+    return *state = comm->failure != ncclSuccess || comm->unfinished.empty() ? comm->failure : ncclInProgress, ncclSuccess;
+}
+
+// It ends once all ranks have called it.
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+    LOCKED;
+    const ncclResult_t result = defer(comm, greet(comm, "goodbye", comm->rank, "STANDIN_NCCL_NEVER_CLOSES"));
+    return comm->finalized = true, result;
 }
 
 // Communicators are never deleted, since queued work still points to them.
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    LOCKED;
+    require(comm->finalized && comm->unfinished.empty(), "a communicator is destroyed before it is finalized, which has no deadline");
+    require(!std::exchange(comm->aborted, true), "a communicator is ended twice");
+    return machine.wait_for_device(), communicators.erase(comm), --machine.communicators, ncclSuccess;
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
     LOCKED;
     require(!std::exchange(comm->aborted, true), "a communicator is ended twice");
-    return --machine.communicators, ncclSuccess;
-}
-
-ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
-    LOCKED;
-    require(!comm->aborted, "a communicator is used after its end");
-    return *error = ncclSuccess;
+    std::error_code is_collected;
+    for (const std::string& path : comm->published) std::filesystem::remove(path, is_collected);
+    if (comm->context->communicator == comm) comm->context->nccl_calls = 0;
+    return communicators.erase(comm), --machine.communicators, ++machine.counts["nccl_aborts"], ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() { return ++open_groups, ncclSuccess; }
-ncclResult_t ncclGroupEnd() { return require(open_groups-- > 0, "no NCCL group is open"), ncclSuccess; }
+
+ncclResult_t ncclGroupEnd() {
+    require(open_groups-- > 0, "no NCCL group is open");
+    return open_groups == 0 && std::exchange(group_has_calls, false) ? ncclInProgress : ncclSuccess;
+}
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
     const size_t bytes = bytes_of(count, type);
@@ -243,17 +291,14 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
 }
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
-    LOCKED;
     require(peer != comm->rank || open_groups > 0, "a rank sends to itself outside a group");
-    ++machine.counts["nccl_sends"];
-    return Call{comm, stream, "pair", sign("Send", count, type)}.send({peer}, input, bytes_of(count, type)), ncclSuccess;
+    return Call{comm, stream, "pair", sign("Send", count, type)}.start("nccl_sends", {peer}, input, bytes_of(count, type), {}, nullptr, 0, {});
 }
 
 ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
-    LOCKED;
     const size_t bytes = bytes_of(count, type);
     const Combine combine = [=](const std::vector<Bytes>& parts) { memcpy(output, parts[0].data(), bytes); };
-    return Call{comm, stream, "pair", sign("Send", count, type)}.receive({peer}, output, bytes, combine), ncclSuccess;
+    return Call{comm, stream, "pair", sign("Send", count, type)}.start("nccl_receives", {}, nullptr, 0, {peer}, output, bytes, combine);
 }
 
 }  // extern "C"

@@ -1,4 +1,4 @@
-// A stand-in for libcuda and libcublas that runs on the CPU as up to four devices. Test-only: it shows
+// A stand-in for libcuda that runs on the CPU as up to four devices. Test-only: it shows
 // whether the host code and the kernels are right, and says nothing about speed.
 //
 // It is compiled against NVIDIA's cuda.h, so each function has the driver's own signature.
@@ -17,6 +17,9 @@ struct Module {
 struct Function {
     Context* context;
     const Binder* bind;
+    // The host needs the results of these even when it is only being timed.
+    bool groups_ids;
+    uint64_t launches = 0;
 };
 
 struct Graph {
@@ -28,6 +31,10 @@ size_t device_count() { return setting("STANDIN_DEVICES", 2); }
 size_t device_bytes() { return setting("STANDIN_MEMORY", 4'000'000'000); }
 Stream* stream_of(CUstream stream) { return machine.usable((Stream*)stream); }
 
+CUresult queue(Stream* stream, Operation operation) {
+    return machine.queue(stream, std::move(operation)) ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
 Stream* uncaptured(CUstream handle) {
     require(!stream_of(handle)->capture, "a stream is waited on, or joined to an event, during its capture");
     return stream_of(handle);
@@ -36,7 +43,6 @@ Stream* uncaptured(CUstream handle) {
 CUresult copy(CUstream handle, const char* kind, void* to, Context* to_context, const void* from, Context* from_context, size_t bytes) {
     Stream* stream = stream_of(handle);
     Operation operation{[=] { memcpy(to, from, bytes); }};
-    operation.crosses_devices = to_context && from_context && to_context != from_context;
     for (const auto& [address, context, writes] : {std::tuple{(const void*)to, to_context, true}, {from, from_context, false}}) {
         // Only pageable host memory is in no allocation.
         if (!context && !machine.find(address)) continue;
@@ -44,8 +50,7 @@ CUresult copy(CUstream handle, const char* kind, void* to, Context* to_context, 
         operation.uses.push_back({address, writes});
     }
     machine.count(stream, kind);
-    machine.queue(stream, operation);
-    return CUDA_SUCCESS;
+    return queue(stream, operation);
 }
 
 // The size of a cubin, whose ELF header tables come last.
@@ -63,6 +68,15 @@ size_t image_size(const char* image) {
 extern "C" {
 
 CUresult cuDriverGetVersion(int* version) { return *version = setting("STANDIN_DRIVER_VERSION", 13000), CUDA_SUCCESS; }
+
+CUresult cuGetErrorName(CUresult code, const char** name) {
+#define NAMED(code) {code, #code}
+    static const std::map<int, const char*> NAMES = {NAMED(CUDA_ERROR_NO_DEVICE), NAMED(CUDA_ERROR_OUT_OF_MEMORY), NAMED(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED)};
+    return *name = NAMES.count(code) ? NAMES.at(code) : nullptr, *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+// NVRTC asks the driver for its cache through this.
+CUresult cuGetExportTable(const void** table, const CUuuid*) { return *table = nullptr, CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuInit(unsigned flags) {
     LOCKED;
@@ -85,11 +99,11 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDeviceGetName(char* name, int room, CUdevice device) { return snprintf(name, room, "Stand-in %d", device), CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = device_bytes(), CUDA_SUCCESS; }
 
-// Device 0 is sm_80, and the others are sm_90.
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
     const bool major = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
     require(major || attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, "an unknown attribute");
-    return *value = major ? 8 + (device > 0) : 0, CUDA_SUCCESS;
+    const unsigned capability = machine.contexts[device].capability();
+    return *value = major ? capability / 10 : capability % 10, CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
@@ -111,6 +125,11 @@ CUresult cuCtxPopCurrent(CUcontext* context) {
     require(!Machine::stack.empty(), "no context to pop");
     *context = (CUcontext)Machine::stack.back();
     return Machine::stack.pop_back(), CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize() {
+    LOCKED;
+    return machine.wait_for_device(), CUDA_SUCCESS;
 }
 
 // The devices have no peer access, so that a kernel's use of another's memory is an error.
@@ -177,14 +196,14 @@ CUresult cuMemsetD32Async(CUdeviceptr address, unsigned bits, size_t words, CUst
     require(address % 4 == 0, "a misaligned memset");
     machine.check_range((void*)address, 4 * words, stream->context);
     machine.count(stream, "launches");
-    machine.queue(stream, {[=] { std::fill_n((unsigned*)address, words, bits); }, {{(void*)address, true}}});
-    return CUDA_SUCCESS;
+    return queue(stream, {[=] { std::fill_n((unsigned*)address, words, bits); }, {{(void*)address, true}}});
 }
 
 // Streams are never deleted, since events and vector clocks still point to them.
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
     LOCKED;
     require(flags == CU_STREAM_NON_BLOCKING, "a stream would synchronise with the default one");
+    ++machine.counts["streams"];
     return *stream = (CUstream) new Stream{machine.current()}, CUDA_SUCCESS;
 }
 
@@ -236,6 +255,12 @@ CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned) {
     return machine.queue(stream, {.awaited = event->stream, .awaited_count = event->count}), CUDA_SUCCESS;
 }
 
+CUresult cuEventQuery(CUevent handle) {
+    LOCKED;
+    const Event* event = (Event*)handle;
+    return !event->stream || event->stream->done >= event->count ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
 // A wait that leaves the event's stream with nothing to do is a drain: the device then idles.
 CUresult cuEventSynchronize(CUevent handle) {
     LOCKED;
@@ -262,44 +287,56 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     Context* context = machine.current();
     if (memcmp(image, "\177ELF", 4) != 0) return CUDA_ERROR_INVALID_IMAGE;
     const std::string bytes((const char*)image, image_size((const char*)image));
-    if (bytes.find(context == machine.contexts ? "sm_80" : "sm_90") == std::string::npos) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    // The architecture is in the header's flags, one byte further on from version 8 of the format.
+    if ((unsigned char)bytes[48 + (bytes[8] >= 8)] != context->capability()) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    machine.wait_for_device();
     return *module = (CUmodule) new Module{context, bytes}, CUDA_SUCCESS;
 }
 
-CUresult cuModuleUnload(CUmodule module) { return delete (Module*)module, CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) {
+    LOCKED;
+    return machine.wait_for_device(), delete (Module*)module, CUDA_SUCCESS;
+}
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* name) {
     const Module* module = (Module*)handle;
     const bool compiled = module->image.find(".text." + std::string(name) + '\0') != std::string::npos;
     if (!compiled || !kernel_table.count(name)) return CUDA_ERROR_NOT_FOUND;
-    return *function = (CUfunction) new Function{module->context, &kernel_table.at(name)}, CUDA_SUCCESS;
+    const std::string_view text = name;
+    const bool groups_ids = text.starts_with("ids_") || text.starts_with("sort_") || text == "sum_earlier_rows";
+    return *function = (CUfunction) new Function{module->context, &kernel_table.at(name), groups_ids}, CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
                         unsigned block_z, unsigned shared_bytes, CUstream stream_handle, void** arguments, void** extra) {
     LOCKED;
-    const Function* function = (Function*)handle;
+    Function* function = (Function*)handle;
     Stream* stream = stream_of(stream_handle);
     require(function->context == stream->context, "a kernel is launched in another context than its own");
-    require(grid_x > 0 && grid_x < 1u << 31 && grid_y > 0 && grid_y <= 65535 && block_x > 0 && block_x <= 1024, "a bad launch size");
+    require(grid_x > 0 && grid_x < 1u << 31 && grid_y > 0 && grid_y <= 65535 && block_x > 0 && block_x <= BLOCK, "a bad launch size");
     require(grid_z == 1 && block_y == 1 && block_z == 1 && shared_bytes == 0 && !extra, "a kind of launch that the stand-in lacks");
     Operation operation = (*function->bind)(arguments, stream->context);
-    // Blocks run backwards, so that a kernel that relies on their order fails.
     operation.run = [=, thread = operation.run] {
-        gridDim = {grid_x, grid_y, 1}, blockDim = {block_x, 1, 1};
-        for (blockIdx.y = grid_y; blockIdx.y-- > 0;) {
-            for (blockIdx.x = grid_x; blockIdx.x-- > 0;) Block::run(thread);
-        }
+        const auto grid = [&] { Block::run_grid(grid_x, grid_y, block_x, thread); };
+        // Kernels with no more than a thread for each row give the scores that the host ranks.
+        if (TIMES_HOST && !function->groups_ids && (uint64_t)grid_x * grid_y > 64) return;
+        // Isolation is slow, so only each kernel's first launches get it, and then ever fewer.
+        if (++function->launches < 16 || std::has_single_bit(function->launches)) machine.isolate(function->context, grid); else grid();
     };
+    // A newer driver may return a code that this one's header lacks.
+    if (const size_t code = setting("STANDIN_LAUNCHES_FAIL_WITH", 0)) return (CUresult)code;
     machine.count(stream, "launches");
     ++machine.counts["kernels_on_" + std::to_string(stream->context - machine.contexts)];
-    return machine.queue(stream, operation), CUDA_SUCCESS;
+    return queue(stream, operation);
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
     LOCKED;
     require(mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, "a capture would forbid other threads' calls");
     uncaptured(stream)->capture = new std::vector<Operation>;
+    machine.capturing_streams.insert(stream_of(stream));
+    // As if other code in the process waited for the device during that many captures.
+    stream_of(stream)->capture_is_invalid = machine.counts["broken_captures"] < setting("STANDIN_BREAKS_CAPTURES", 0);
     return Machine::capturing = true, CUDA_SUCCESS;
 }
 
@@ -307,10 +344,11 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
     LOCKED;
     Stream* stream = stream_of(handle);
     require(stream->capture && Machine::capturing, "a capture ends that this thread did not begin");
-    *graph = (CUgraph) new Graph{stream->context, *stream->capture};
+    const bool is_invalid = stream->capture_is_invalid;
+    *graph = is_invalid ? nullptr : (CUgraph) new Graph{stream->context, *stream->capture};
     delete std::exchange(stream->capture, nullptr);
-    ++machine.counts["captures"];
-    return Machine::capturing = false, CUDA_SUCCESS;
+    machine.capturing_streams.erase(stream), ++machine.counts[is_invalid ? "broken_captures" : "captures"];
+    return Machine::capturing = false, is_invalid ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
@@ -325,65 +363,16 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream handle) {
     Stream* stream = uncaptured(handle);
     require(((Graph*)executable)->context == stream->context, "a graph is launched in another context than its own");
     for (const Operation& operation : ((Graph*)executable)->operations) machine.queue(stream, operation);
+    // The processor time outside the stand-in since the first graph: of all threads, and of those that queue work.
+    if (TIMES_HOST) {
+        const uint64_t own = machine.own_nanoseconds + nanoseconds(CLOCK_THREAD_CPUTIME_ID) - locked.start;
+        const uint64_t host = nanoseconds(CLOCK_PROCESS_CPUTIME_ID) - own, thread = nanoseconds(CLOCK_THREAD_CPUTIME_ID) - own;
+        static const uint64_t host_at_first = host;
+        thread_local uint64_t thread_before = thread;
+        machine.counts["host_nanoseconds"] = host - host_at_first;
+        machine.counts["stream_nanoseconds"] += thread - std::exchange(thread_before, thread);
+    }
     return ++machine.counts["graph_launches"], CUDA_SUCCESS;
-}
-
-// cuBLAS. Status 0 is success, and operation 1 is the transpose.
-
-struct Blas {
-    Context* context;
-    CUstream stream = nullptr;
-    void* workspace = nullptr;
-    bool tf32 = false;
-};
-
-int cublasGetProperty(int property, int* value) { return *value = property == 0 ? 13 : 0, 0; }
-
-int cublasCreate_v2(Blas** blas) {
-    LOCKED;
-    return *blas = new Blas{machine.current()}, 0;
-}
-
-int cublasDestroy_v2(Blas* blas) { return delete blas, 0; }
-
-// As in cuBLAS, this forgets the workspace.
-int cublasSetStream_v2(Blas* blas, CUstream stream) { return blas->stream = stream, blas->workspace = nullptr, 0; }
-
-int cublasSetWorkspace_v2(Blas* blas, void* workspace, size_t bytes) {
-    LOCKED;
-    machine.check_range(workspace, bytes, blas->context);
-    return blas->workspace = workspace, 0;
-}
-
-int cublasSetMathMode(Blas* blas, int mode) { return blas->tf32 = mode == 3, 0; }
-
-int cublasSgemm_v2(Blas* blas, int transpose_a, int transpose_b, int m, int n, int k, const float* alpha_at, const float* a, int lda,
-                   const float* b, int ldb, const float* beta_at, float* c, int ldc) {
-    LOCKED;
-    Stream* stream = stream_of(blas->stream);
-    require(blas->context == stream->context && blas->workspace, "cuBLAS runs in another context, or would allocate");
-    const auto check = [&](const float* matrix, bool transposed, int rows, int columns, int leading) {
-        if (transposed) std::swap(rows, columns);
-        require(rows > 0 && columns > 0 && leading >= rows, "a bad matrix size");
-        machine.check_range(matrix, 4 * ((size_t)leading * (columns - 1) + rows), stream->context);
-    };
-    check(a, transpose_a, m, k, lda), check(b, transpose_b, k, n, ldb), check(c, false, m, n, ldc);
-    const float alpha = *alpha_at, beta = *beta_at;
-    const unsigned kept_bits = blas->tf32 ? ~0x1FFFu : ~0u;
-    const auto multiply = [=] {
-        const auto at = [=](const float* x, bool transposed, size_t leading, size_t row, size_t column) {
-            return __uint_as_float(kept_bits & __float_as_uint(transposed ? x[row * leading + column] : x[column * leading + row]));
-        };
-        for (size_t j = 0; j < (size_t)n; ++j) {
-            for (size_t i = 0; i < (size_t)m; ++i) {
-                float sum = 0;
-                for (size_t l = 0; l < (size_t)k; ++l) sum += at(a, transpose_a, lda, i, l) * at(b, transpose_b, ldb, l, j);
-                c[j * ldc + i] = alpha * sum + (beta == 0 ? 0 : beta * c[j * ldc + i]);
-            }
-        }
-    };
-    machine.count(stream, "launches");
-    return machine.queue(stream, {multiply, {{a, false}, {b, false}, {c, true}, {blas->workspace, true}}}), 0;
 }
 
 }  // extern "C"

@@ -8,7 +8,7 @@ use super::{Epoch, EpochRun, StageScopes, WorkerKind};
 use crate::context::{Shared, WorkerContext, WorkerLoop};
 use crate::hooks::Hooks;
 use crate::pipeline::{StageLinks, StageRanks};
-use crate::step::{Barrier, Segment, Semaphore, StageRun, WorkerStep};
+use crate::step::{Barrier, ReaderPool, Segment, Semaphore, StageRun, WorkerStep};
 use crate::store::ParameterStore;
 use crate::{heter, hogwild, sync};
 
@@ -32,7 +32,16 @@ impl EpochRun<'_, '_> {
                 });
             }
         }
-        run_scoped(self.epoch.cancel, "worker", jobs).map(drop)
+        let (StageRun { readers, segment, cancel, .. }, pass) = (&stages[0].stage, self.pass);
+        let (Some(readers), Some(pass)) = (readers, pass) else {
+            return run_scoped(cancel, "worker", jobs);
+        };
+        let reading = (0..readers.readers).map(|_| || readers.read(pass, segment, cancel));
+        let groups: [Box<dyn FnOnce() -> Result<()> + Send>; 2] = [
+            Box::new(|| run_scoped(cancel, "worker", jobs)),
+            Box::new(|| run_scoped(cancel, "reader", reading)),
+        ];
+        run_scoped(cancel, "group", groups)
     }
 
     /// Prepares this rank's stages for the next segment. All ranks call this together.
@@ -62,6 +71,7 @@ impl EpochRun<'_, '_> {
                 training: scopes.is_training(),
                 staleness: epoch.staleness,
                 segment: Segment::new(group, size, self.steps, steps, most_workers, wants_pause),
+                readers: self.reader_pool(local),
                 barrier: meets.then(|| Barrier::new(workers, epoch.cancel)),
                 threads: is_split.then(|| Semaphore::new(local.threads, epoch.cancel)),
                 cancel: epoch.cancel,
@@ -80,6 +90,17 @@ impl EpochRun<'_, '_> {
             Shared { stage, hooks, store, links: links[local.stage].clone() }
         };
         scopes.stages.iter().map(prepare).collect()
+    }
+
+    fn reader_pool(&self, local: &StageScopes) -> Option<ReaderPool> {
+        let (readers, workers) = (local.threads, local.scopes.len());
+        // An application's own worker may return before the end of the data.
+        if readers <= workers || matches!(self.epoch.kind, WorkerKind::Custom(_)) {
+            return None;
+        }
+        // Ranks agree on a pause on the ground that none has read more batches than it has readers.
+        let ahead = if local.comm.has_peers() { readers - workers } else { readers + workers };
+        Some(ReaderPool::new(self.pass?, readers, ahead, self.epoch.cancel))
     }
 
     fn link_stages(&self) -> Vec<StageLinks> {

@@ -216,7 +216,7 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         let mut profile = Profile::default();
         for (local, totals) in self.scopes.stages.iter().zip(&mut self.totals) {
             if let Some(times) = &mut totals[0].times {
-                times.available = self.elapsed * local.threads as u32;
+                times.available = self.elapsed * local.threads.min(local.scopes.len()) as u32;
             }
             profile.add(totals.iter_mut().filter_map(|totals| totals.times.take()));
         }

@@ -15,7 +15,7 @@ pub struct WorkerScopes {
     pub ranks: Vec<Vec<usize>>,
     /// The stages that this rank runs, in order. There is at least one.
     pub stages: Vec<StageScopes>,
-    /// The number of workers in the first stage, on the rank that has the most.
+    /// The number of workers or readers in the first stage, on the rank that has the most.
     pub most_workers: usize,
 }
 
@@ -25,7 +25,8 @@ pub struct StageScopes {
     pub stage: usize,
     /// The ranks that share the stage's batches and tables.
     pub comm: Arc<Communicator>,
-    /// How many workers compute at once.
+    /// How many workers compute at once. If there are fewer workers than this, which is so on GPUs,
+    /// it is the number of reader threads that parse for them.
     pub threads: usize,
     /// One scope for each worker.
     pub scopes: Vec<Scope>,

@@ -55,11 +55,14 @@ struct Counts {
 impl Throttle {
     pub fn new(stage: &StageRun<'_>, options: HogwildOptions, scope: &Scope) -> Self {
         let (first, workers) = (stage.segment.first_step, stage.workers as u64);
+        // A few workers do little harm, so they need not idle for long. A few streams do not idle
+        // much at all, as one of them nearly fills a GPU.
+        let short_level =
+            if scope.is_asynchronous() { u64::MAX } else { workers.saturating_pow(3) };
         let throttle = Self {
             workers,
             options,
-            // A few workers do little harm, so they need not idle for long.
-            ramp: Ramp { batches_per_level: BATCHES_PER_LEVEL.min(workers.saturating_pow(3)) },
+            ramp: Ramp { batches_per_level: BATCHES_PER_LEVEL.min(short_level) },
             stays_in_rounds: !options.plain
                 && workers > 2
                 && !scope.plan().program().layers_damp_themselves(),

@@ -4,6 +4,7 @@ mod barrier;
 mod loss;
 mod profile;
 mod ramp;
+mod reader_pool;
 mod segment;
 mod semaphore;
 mod size;
@@ -20,6 +21,7 @@ pub(crate) use self::loss::BatchLoss;
 pub use self::profile::Profile;
 pub(crate) use self::profile::{Phase, StageTimes};
 pub use self::ramp::Ramp;
+pub(crate) use self::reader_pool::ReaderPool;
 pub(crate) use self::segment::{Position, Segment};
 pub(crate) use self::semaphore::Semaphore;
 pub use self::size::StepSize;
@@ -38,6 +40,8 @@ pub(crate) struct StageRun<'a> {
     /// The value of `trainer.staleness`.
     pub staleness: Option<u64>,
     pub segment: Segment<'a>,
+    /// The readers, if they are threads of their own.
+    pub readers: Option<ReaderPool>,
     /// Where the workers meet after each batch, under `trainer.thread_barrier`.
     pub barrier: Option<Barrier>,
     /// A stage of a pipeline has more workers than threads, and this limits how many compute.
@@ -122,7 +126,10 @@ impl<'a> WorkerStep<'a> {
     pub fn read(&mut self) -> Result<bool> {
         self.timed(Phase::Read, |Self { stage, scope, reader, .. }| {
             let Some(reader) = reader else { return Ok(false) };
-            scope.load(|batch| reader.read_unless(batch, &|next| stage.segment.ends_before(next)))
+            scope.load(|batch| match &stage.readers {
+                Some(readers) => readers.take(batch),
+                None => reader.read_unless(batch, &|next| stage.segment.ends_before(next)),
+            })
         })
     }
 

@@ -4,10 +4,17 @@
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// The host finds kernels by this word at the start of a line. The bound keeps each within the
-// registers of the largest block that is launched.
-#define KERNEL extern "C" __global__ void __launch_bounds__(1024)
+// The host finds kernels by this word at the start of a line. No block is larger than BLOCK. Asking
+// for four at once allows 64 registers, where the compiler would otherwise spill to save a few.
 #define BLOCK 256
+#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK, 4)
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL(times) PRAGMA(unroll times)
+
+#define WARP 32u
+#define ALL_LANES 0xFFFFFFFFu
+__device__ inline u32 lane() { return threadIdx.x % WARP; }
+__device__ inline u32 earlier_lanes() { return (1u << lane()) - 1; }
 
 // Declares `i` as this thread's element, and ends the threads that have none.
 #define ELEMENT(i, count)                          \

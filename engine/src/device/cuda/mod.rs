@@ -1,35 +1,33 @@
-//! CUDA's libraries, streams and memory. The libraries are loaded at run time, so one binary serves
-//! machines with and without them.
+//! A trainer's GPUs, and what all work on them needs.
 
-mod blas;
-mod compile;
-mod driver;
-mod libraries;
+mod arena;
 mod packer;
 mod param_gpu;
+mod products;
 mod queue;
+mod sort;
 mod view;
 
 use std::sync::Arc;
 
-use oxteam_base::{Error, ErrorKind, Result};
+use oxteam_base::{Error, Result};
+pub(crate) use oxteam_cuda::{
+    Argument, Context, Epilogue, Event, Factor, Graph, Memory, Pinned, Stream, device_error,
+};
+use oxteam_cuda::{Blas, DeviceInfo, Module};
 
-pub(crate) use self::blas::Blas;
-use self::driver::Module;
-pub(crate) use self::driver::{Argument, Context, Event, Graph, Memory, Pinned, Stream};
+pub(crate) use self::arena::Arena;
 pub(crate) use self::packer::Packer;
 pub(crate) use self::param_gpu::{ParamGpu, Utility};
-pub(crate) use self::queue::{BLOCK, Queue};
-pub(crate) use self::view::Operand;
+pub(crate) use self::products::{ProductOptions, Products};
+pub(crate) use self::queue::{BLOCK, Queue, WARP};
+pub(crate) use self::sort::Sort;
 pub use self::view::View;
 use crate::device::{Devices, Shard};
 
 /// What all other CUDA sources build on.
-pub(crate) const COMMON_SOURCE: &str = include_str!("common.cu");
-
-pub(crate) fn device_error(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Device, message)
-}
+pub(crate) const DEVICE_KERNELS: [&str; 3] =
+    [include_str!("common.cu"), include_str!("products.cu"), include_str!("sort.cu")];
 
 /// A GPU with the kernels loaded.
 pub(crate) struct Gpu {
@@ -37,29 +35,25 @@ pub(crate) struct Gpu {
     pub context: Arc<Context>,
 }
 
-/// The GPUs of a trainer. The first one holds the parameters.
+/// The GPUs of a trainer. Each holds a shard of the tables, and the first also the dense parameters.
 pub(crate) struct Gpus {
-    pub all: Vec<Arc<Gpu>>,
+    pub all: Vec<Arc<ParamGpu>>,
     pub ordinals: Vec<usize>,
     /// A `sync` step's dense gradients are summed in GPU memory, not on the host.
     pub sums_gradients: bool,
-    pub first: Arc<ParamGpu>,
-    pub tf32: bool,
+    pub products: ProductOptions,
+    /// `trainer.plain_gpu`.
+    pub is_plain: bool,
 }
 
 impl Gpus {
     /// Loads the kernels of `sources` on each GPU. `None` for the CPU.
     pub fn open(devices: &Devices, sources: &[&'static str]) -> Result<Option<Self>> {
-        let Some(listed) = &devices.gpus else { return Ok(None) };
-        let count = libraries::load_all().and_then(|()| driver::device_count())?;
-        let mut ordinals = if listed.is_empty() { (0..count).collect() } else { listed.clone() };
-        // The ranks on a machine divide the GPUs. If there are fewer GPUs than ranks, the launcher
-        // or the config has already given each rank its own.
-        let Shard { rank, size } = devices.neighbours;
-        if ordinals.len() >= size {
-            ordinals =
-                ordinals[rank * ordinals.len() / size..(rank + 1) * ordinals.len() / size].to_vec();
+        if !devices.are_gpus() {
+            return Ok(None);
         }
+        let count = oxteam_cuda::device_count()?;
+        let ordinals = devices.own_gpus(count);
         if let Some(missing) = ordinals.iter().find(|ordinal| **ordinal >= count) {
             let problem = format!(
                 "there is no GPU {missing}; this process sees {count}, numbered from 0 (`oxteam doctor` lists them)"
@@ -68,42 +62,56 @@ impl Gpus {
         }
         let open = |ordinal: usize| {
             let context = Context::retain(ordinal)?;
-            let module = Module::load(
-                &context,
-                &compile::cubin(sources, context.info.capability)?,
-                compile::kernels(sources),
-            )?;
-            Ok(Arc::new(Gpu { module, context }))
+            let module = Module::load(&context, sources)?;
+            Blas::check_library(&context)?;
+            ParamGpu::new(&Arc::new(Gpu { module, context })).map(Arc::new)
         };
         let all: Vec<_> = ordinals.iter().copied().map(open).collect::<Result<_>>()?;
-        for other in &all[1..] {
-            other
-                .context
-                .enable_peer_access(&all[0].context)
-                .and_then(|()| all[0].context.enable_peer_access(&other.context))?;
+        let contexts = || all.iter().map(|it| &it.gpu.context);
+        for own in contexts() {
+            let mut others = contexts().filter(|other| other.ordinal != own.ordinal);
+            others.try_for_each(|other| own.enable_peer_access(other))?;
         }
-        let (first, sums_gradients) = (Arc::new(ParamGpu::new(&all[0])?), devices.sums_on_gpus);
-        Ok(Some(Self { all, ordinals, sums_gradients, first, tf32: devices.tf32 }))
+        let oldest = contexts().map(|context| context.info.capability).min().unwrap_or(0);
+        let products = ProductOptions::new(devices, oldest);
+        let (sums_gradients, is_plain) = (devices.sums_on_gpus, devices.plain_gpu);
+        Ok(Some(Self { all, ordinals, sums_gradients, products, is_plain }))
+    }
+
+    pub fn first(&self) -> &ParamGpu {
+        &self.all[0]
     }
 }
 
-/// What this machine has of CUDA, for `oxteam doctor`.
-pub struct CudaReport {
-    /// The driver, NVRTC and cuBLAS: each one's version and place, or what is wrong with it.
-    pub libraries: Vec<(&'static str, Result<String>)>,
-    /// A description of each GPU, by number. `None` if there is no driver at all.
-    pub gpus: Option<Result<Vec<String>>>,
-}
+impl Devices {
+    /// The numbers of this rank's GPUs, on a machine that has `count`.
+    fn own_gpus(&self, count: usize) -> Vec<usize> {
+        let listed = self.gpus.clone().unwrap_or_default();
+        let all = if listed.is_empty() { (0..count).collect() } else { listed };
+        // The ranks on a machine divide the GPUs. If there are fewer GPUs than ranks, the launcher
+        // or the config has already given each rank its own.
+        let Shard { rank, size } = self.neighbours;
+        match all.len() {
+            len if len >= size => all[rank * len / size..(rank + 1) * len / size].to_vec(),
+            _ => all,
+        }
+    }
 
-/// Looks for CUDA's libraries and GPUs.
-pub fn probe_cuda() -> CudaReport {
-    let describe = |ordinal: usize| {
-        let driver::DeviceInfo { name, capability, bytes, .. } =
-            driver::DeviceInfo::query(ordinal)?;
-        Ok(format!("{name}, sm_{capability}, {:.1} GB", bytes as f64 / 1e9))
-    };
-    let gpus = libraries::has_driver().then(|| {
-        libraries::driver().and_then(|_| (0..driver::device_count()?).map(describe).collect())
-    });
-    CudaReport { libraries: libraries::report(), gpus }
+    /// What this rank's GPUs are. There are none if there is no driver to ask.
+    fn found_gpus(&self) -> Vec<DeviceInfo> {
+        let count = self.gpus.as_ref().and_then(|_| oxteam_cuda::device_count().ok()).unwrap_or(0);
+        let existing = self.own_gpus(count).into_iter().filter(|ordinal| *ordinal < count);
+        existing.filter_map(|ordinal| DeviceInfo::query(ordinal).ok()).collect()
+    }
+
+    /// The number of GPUs that this rank will use, and at least one.
+    pub fn gpu_count(&self) -> usize {
+        self.found_gpus().len().max(1)
+    }
+
+    /// The memory that they have for something that is divided evenly between them.
+    pub(crate) fn gpu_bytes(&self) -> usize {
+        let gpus = self.found_gpus();
+        gpus.iter().map(|gpu| gpu.bytes).min().unwrap_or(0) * gpus.len()
+    }
 }

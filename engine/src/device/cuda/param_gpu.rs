@@ -1,12 +1,11 @@
-//! The GPU that holds the parameters, and the order in which streams may access them.
+//! A GPU that holds parameters, and the order in which streams may access them.
 
 use std::sync::Arc;
 
 use oxteam_base::Result;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::driver::{Event, Memory};
-use super::{Gpu, Queue};
+use super::{Event, Gpu, Memory, Queue};
 
 /// The events that end the last write to the parameters, and the reads since then.
 #[derive(Default)]
@@ -21,8 +20,8 @@ pub(crate) struct Utility {
     pub buffer: Memory,
 }
 
-/// The first of a trainer's GPUs. Its `read` and `write` are a readers-writer lock on the
-/// parameters that the GPU enforces with events, so the host never waits for it.
+/// One of a trainer's GPUs. Its `read` and `write` are a readers-writer lock on the parameters
+/// there that the GPU enforces with events, so the host never waits for it.
 pub(crate) struct ParamGpu {
     pub gpu: Arc<Gpu>,
     last: Mutex<LastAccess>,

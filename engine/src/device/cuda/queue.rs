@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use oxteam_base::Result;
 
-use super::Gpu;
-use super::driver::{Argument, Event, Memory, Stream};
+use super::{Argument, Event, Gpu, Memory, Stream};
 
 /// Threads per block; `BLOCK` in common.cu.
 pub(crate) const BLOCK: usize = 256;
+pub(crate) const WARP: usize = 32;
 
 /// A CUDA stream, with the GPU whose kernels it launches.
 pub(crate) struct Queue {
@@ -21,8 +21,16 @@ pub(crate) struct Queue {
 
 impl Queue {
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        let accessed = Arc::new(Event::new(&gpu.context)?);
-        Ok(Self { stream: Stream::new(&gpu.context)?, accessed, gpu: Arc::clone(gpu) })
+        Self::on(Stream::new(&gpu.context)?, gpu)
+    }
+
+    /// A queue for short work that the host waits for.
+    pub fn urgent(gpu: &Arc<Gpu>) -> Result<Self> {
+        Self::on(Stream::urgent(&gpu.context)?, gpu)
+    }
+
+    fn on(stream: Stream, gpu: &Arc<Gpu>) -> Result<Self> {
+        Ok(Self { stream, accessed: Arc::new(Event::new(&gpu.context)?), gpu: Arc::clone(gpu) })
     }
 
     /// Queues a kernel with at least `threads` threads.

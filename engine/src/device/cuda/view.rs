@@ -2,8 +2,7 @@
 
 use oxteam_base::Result;
 
-use super::driver::Argument;
-use crate::device::cuda::device_error;
+use super::{Argument, Factor, device_error};
 
 /// Kernels index with 32 bits, as division in 64 is slow on a GPU.
 const MAX_ELEMENTS: usize = 1 << 31;
@@ -47,25 +46,8 @@ impl View {
     }
 
     /// As a matrix with this many columns.
-    pub(crate) fn matrix(self, columns: usize) -> Operand {
-        Operand { view: Self { width: columns, ..self }, transposed: false }
-    }
-}
-
-/// A factor of a matrix product.
-#[derive(Clone, Copy)]
-pub(crate) struct Operand {
-    pub(super) view: View,
-    pub(super) transposed: bool,
-}
-
-impl Operand {
-    pub fn transpose(self) -> Self {
-        Self { transposed: !self.transposed, ..self }
-    }
-
-    pub fn shape(self) -> [usize; 2] {
-        let (rows, columns) = (self.view.items(), self.view.width);
-        if self.transposed { [columns, rows] } else { [rows, columns] }
+    pub(crate) fn matrix(self, columns: usize) -> Factor {
+        let (address, stored) = (self.address, [self.len / columns, columns]);
+        Factor { address, stored, stride: columns, transposed: false }
     }
 }

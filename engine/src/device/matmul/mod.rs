@@ -21,7 +21,7 @@ use self::tile::{Kernels, Tile};
 
 const BLOCK_DEPTH: usize = 512;
 
-/// The number format in which the CPU multiplies matrices.
+/// The number format in which matrices are multiplied.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "lowercase")]

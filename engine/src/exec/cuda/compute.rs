@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use oxteam_base::Result;
 
-use crate::device::cuda::{Event, View};
-use crate::exec::{CudaScope, Direction, Task};
-use crate::graph::{Access, CudaOp, Launch};
+use super::frame::Frame;
+use crate::device::cuda::{Epilogue, Event, Queue, View};
+use crate::exec::{CudaScope, Direction, Plan, Task};
+use crate::graph::{Access, CudaOp, Launch, Workspace};
 
 impl CudaScope {
     /// Queues all ops. Once a frame has had the same addresses and shapes twice in a row, they are
@@ -28,16 +29,31 @@ impl CudaScope {
             let needs_the_host =
                 |task: &Task| task.node.op.cuda().is_some_and(CudaOp::needs_the_host);
             if !repeats
+                || self.captures_left == 0
                 || self.plan.tasks.iter().all(Task::looks_up)
                 || self.plan.tasks.iter().any(needs_the_host)
             {
                 return self.queue_tasks(direction, false);
             }
-            self.queue.stream.begin_capture()?;
-            let (queued, graph) =
-                (self.queue_tasks(direction, false), self.queue.stream.end_capture());
-            let frame = &mut self.frames[self.current];
-            frame.graph = Some((queued.and(graph)?, frame.signatures[0].clone()));
+            let Self { queue, frames, current, workspace, plan, .. } = self;
+            let frame = &mut frames[*current];
+            match queue
+                .stream
+                .capture(|| queue_tasks(plan, direction, frame, queue, workspace, &[]))
+            {
+                Ok(graph) => frame.graph = Some((graph, frame.signatures[0].clone())),
+                // Other code in the process can break a capture. Any other error now comes again.
+                Err(error) => {
+                    self.queue_tasks(direction, false)?;
+                    self.captures_left -= 1;
+                    if self.captures_left == 0 {
+                        tracing::warn!(
+                            "a worker goes on without CUDA graphs, which is slower: {error}"
+                        );
+                    }
+                    return Ok(());
+                }
+            }
         }
         self.frames[self.current]
             .graph
@@ -64,26 +80,51 @@ impl CudaScope {
     }
 
     pub(super) fn queue_tasks(&mut self, direction: Direction, timed: bool) -> Result<()> {
-        let range = self.plan.range_of(direction);
-        let (frame, queue) = (&self.frames[self.current], &self.queue);
-        let record_time =
-            |index: usize| if timed { queue.stream.record(&self.timers[index]) } else { Ok(()) };
-        for (index, task) in range.clone().zip(&self.plan.tasks[range.clone()]) {
-            record_time(index)?;
-            let step = Launch {
-                queue,
-                workspace: &mut self.workspace,
-                views: &frame.views,
-                inputs: &task.inputs,
-                backward: task.backward,
-                batch: frame.batch.number,
-                training: self.plan.training,
-            };
-            queue_task(task, step, frame.partial)
-                .map_err(|error| error.context(self.plan.describe(task)))?;
-        }
-        record_time(range.end)
+        let (frame, timers) =
+            (&self.frames[self.current], if timed { &self.timers[..] } else { &[] });
+        queue_tasks(&self.plan, direction, frame, &self.queue, &mut self.workspace, timers)
     }
+}
+
+/// If there are `timers`, each task's is recorded before it.
+fn queue_tasks(
+    plan: &Plan,
+    direction: Direction,
+    frame: &Frame,
+    queue: &Queue,
+    workspace: &mut Workspace,
+    timers: &[Event],
+) -> Result<()> {
+    let range = plan.range_of(direction);
+    let record_time = |index: usize| timers.get(index).map_or(Ok(()), |it| queue.stream.record(it));
+    // Unlike the CPU, cuBLASLt cannot take a gradient back through a ReLU from its output alone.
+    let is_fused = |index: usize| {
+        plan.tasks
+            .get(index)
+            .is_some_and(|task| task.backward.is_none() && plan.is_fused_relu(index))
+    };
+    workspace.products.forget_all();
+    for (index, task) in range.clone().zip(&plan.tasks[range.clone()]) {
+        record_time(index)?;
+        if is_fused(index) {
+            continue;
+        }
+        let step = Launch {
+            queue,
+            workspace,
+            views: &frame.views,
+            inputs: &task.inputs,
+            backward: task.backward,
+            batch: frame.batch.number,
+            training: plan.training,
+            epilogue: Epilogue { relu: is_fused(index + 1), ..Epilogue::default() },
+        };
+        queue_task(task, step, frame.partial)
+            .map_err(|error| error.context(plan.describe(task)))?;
+        let result = frame.views.buffers[task.buffer];
+        workspace.products.forget(result.address, 4 * result.len);
+    }
+    record_time(range.end)
 }
 
 /// Embedding layers have no kernels of their own: the table's gather has done their work.
@@ -91,7 +132,11 @@ fn queue_task(task: &Task, mut step: Launch<'_>, partial: u64) -> Result<()> {
     let Some(op) = task.node.op.cuda() else { return Ok(()) };
     let (result, access) = (step.views.buffers[task.buffer], task.node.op.access());
     let accumulate = task.node.backward.map(|backward| backward.accumulate);
-    let separate = accumulate == Some(true) && access != Access::Scatter;
+    let is_of_first = task.node.backward.is_some_and(|backward| backward.input == 0);
+    step.epilogue.accumulates =
+        accumulate == Some(true) && is_of_first && task.node.op.applies_epilogue();
+    let separate =
+        accumulate == Some(true) && access != Access::Scatter && !step.epilogue.accumulates;
     let target = if separate { View { address: partial, ..result } } else { result };
     if let Some(operand) = task.copy_from {
         step.copy(target, step.views.at(operand))?;

@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use oxteam_base::{Batch, Dtype, Result, Tensor};
 
-use super::staging::{StagedTable, TableUse};
+use super::host_tables::StagedTable;
+use super::lookups::Lookups;
+use super::table_use::TableUse;
 use crate::device::cuda::{Context, Event, Graph, Memory, Packer, Pinned, Stream, View};
 use crate::exec::{Extent, Parameters, Plan};
-use crate::graph::{Location, Pooling, Views};
-use crate::params::{GpuDense, GpuRows, GpuTable, WorkingSet};
+use crate::graph::{Location, Views};
+use crate::params::{GpuDense, WorkingSet};
 
 /// How far a frame's batch has come.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,12 +33,15 @@ pub(super) struct GpuInputs {
     slots: Vec<usize>,
     /// By table.
     pub uses: Vec<Vec<TableUse>>,
+    /// The numbers of the tables that are on the GPUs, and of those in host memory.
+    pub gpu_tables: Vec<usize>,
+    pub host_tables: Vec<usize>,
     /// The buffers that are copied back after every step.
     shown: Vec<usize>,
 }
 
 impl GpuInputs {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &Plan, params: &Parameters) -> Self {
         let program = plan.program();
         let ops = plan
             .tasks
@@ -62,11 +67,20 @@ impl GpuInputs {
             plan.shown.iter().filter_map(|id| plan.readable[id.0]?.buffer()).collect();
         shown.sort_unstable();
         shown.dedup();
+        let (gpu_tables, host_tables) =
+            (0..program.tables.len()).partition(|table| params.tables[*table].on_gpu().is_some());
         Self {
             slots,
+            gpu_tables,
+            host_tables,
             uses: (0..program.tables.len()).map(|table| TableUse::all(plan, table)).collect(),
             shown,
         }
+    }
+
+    /// The uses of the tables on GPUs, table after table.
+    pub fn gpu_uses(&self) -> impl Iterator<Item = &TableUse> {
+        self.gpu_tables.iter().flat_map(|table| &self.uses[*table])
     }
 }
 
@@ -78,8 +92,6 @@ pub(super) struct FrameContext<'a> {
     pub inputs: &'a GpuInputs,
     /// The scope's copy of the dense weights.
     pub weights: u64,
-    /// The scope is on another GPU than the parameters.
-    pub is_remote: bool,
     pub stream: &'a Stream,
 }
 
@@ -87,13 +99,15 @@ pub(super) struct Frame {
     pub batch: Batch,
     pub progress: Progress,
     pub views: Views,
-    pub tables: Vec<StagedTable>,
+    pub lookups: Lookups,
+    /// One for each of `GpuInputs::host_tables`.
+    pub host_tables: Vec<StagedTable>,
+    /// For each table, where its uses note the winners of max pooling.
+    winners: Vec<u64>,
     /// Room for one contribution to a gradient that has several.
     pub partial: u64,
     pub staging: Pinned,
     pub staged_bytes: usize,
-    /// The part of the input that says which rows of the device tables the batch uses.
-    pub located: std::ops::Range<usize>,
     pub input: Memory,
     arena: Memory,
     /// The sum of the losses as a double and, from byte `Frame::GRADIENTS` on, the dense gradients.
@@ -102,6 +116,8 @@ pub(super) struct Frame {
     results: Pinned,
     /// Host copies of the shown buffers, by buffer.
     pub copies: Vec<Tensor>,
+    /// Recorded after its upload and the grouping of its ids, and after all of its work.
+    pub uploaded: Event,
     pub done: Event,
     /// The captured ops, with the addresses and sizes that they were captured for.
     pub graph: Option<(Graph, Vec<u64>)>,
@@ -112,7 +128,7 @@ pub(super) struct Frame {
 impl Frame {
     pub const GRADIENTS: u64 = 256;
 
-    pub fn new(plan: &Plan, dense: &GpuDense, stream: &Stream) -> Result<Self> {
+    pub fn new(plan: &Plan, inputs: &GpuInputs, dense: &GpuDense, stream: &Stream) -> Result<Self> {
         let context: &Arc<Context> = &stream.context;
         let words = Self::GRADIENTS as usize / 4 + if plan.training { dense.trained } else { 0 };
         let output = Memory::new(context, 4 * words)?;
@@ -122,16 +138,18 @@ impl Frame {
             batch: Batch::new(&plan.program.slots),
             progress: Progress::Settled,
             views: Views::default(),
-            tables: plan.program.tables.iter().map(|_| StagedTable::default()).collect(),
+            lookups: Lookups::new(context)?,
+            host_tables: inputs.host_tables.iter().map(|_| StagedTable::default()).collect(),
+            winners: vec![0; plan.program.tables.len()],
             partial: 0,
             staging: Pinned::empty(context)?,
             staged_bytes: 0,
-            located: 0..0,
             input: Memory::empty(context),
             arena: Memory::empty(context),
             output,
             results: Pinned::empty(context)?,
             copies: plan.buffers.iter().map(|(value_type, _)| Tensor::empty(value_type)).collect(),
+            uploaded: Event::new(context)?,
             done: Event::new(context)?,
             graph: None,
             signatures: Default::default(),
@@ -139,8 +157,8 @@ impl Frame {
     }
 
     /// Places the batch's values on the device, and packs its inputs for one copy. The working
-    /// sets have the batch's ids, and a host table's also its rows.
-    pub fn fill(&mut self, context: &FrameContext<'_>, sets: &mut [WorkingSet]) -> Result<()> {
+    /// sets of the tables on the host have the batch's ids and rows.
+    pub fn fill(&mut self, context: &FrameContext<'_>, sets: &[WorkingSet]) -> Result<()> {
         let end = self.place(context, sets, 0)?;
         self.arena.reserve(end as usize, context.stream)?;
         self.place(context, sets, self.arena.address())?;
@@ -157,7 +175,7 @@ impl Frame {
         sets: &[WorkingSet],
         start: u64,
     ) -> Result<u64> {
-        let FrameContext { plan, dense, params, inputs, .. } = context;
+        let FrameContext { plan, dense, inputs, .. } = context;
         let mut end = start;
         let mut take = |items: usize, width: usize| {
             let view = View::new(end, items, width)?;
@@ -189,14 +207,13 @@ impl Frame {
             1,
         )?
         .address;
-        for (index, (staged, set)) in self.tables.iter_mut().zip(sets).enumerate() {
-            let (ids, dim) = (set.ids().len(), set.rows.width());
-            let max_pooled =
-                inputs.uses[index].iter().filter(|one| one.pooling == Pooling::Max).count();
-            let travels = context.is_remote && params.tables[index].on_gpu().is_some();
-            staged.winners = take(max_pooled * self.batch.rows(), dim)?.address;
-            staged.pulled = take(if travels { ids } else { 0 }, dim)?.address;
-            staged.gradients = take(if plan.training { ids } else { 0 }, dim)?;
+        for ((winners, uses), set) in self.winners.iter_mut().zip(&inputs.uses).zip(sets) {
+            let words =
+                uses.iter().map(|one| one.winner_words(self.batch.rows(), set.rows.width()));
+            *winners = take(words.sum(), 1)?.address;
+        }
+        for (staged, table) in self.host_tables.iter_mut().zip(&inputs.host_tables) {
+            staged.gradients = take(sets[*table].ids().len(), sets[*table].rows.width())?;
         }
         Ok(end)
     }
@@ -207,17 +224,17 @@ impl Frame {
                 + 8 * column.ids().len()
                 + 2 * Packer::ALIGN
         };
-        let table = |(set, uses): (&WorkingSet, &Vec<TableUse>)| {
-            let rows = GpuTable::packed_bytes(set.ids().len()) + 4 * set.rows.floats().len();
-            rows + StagedTable::packed_bytes(uses, set, &self.batch)
+        let table = |table: &usize| {
+            StagedTable::packed_bytes(&context.inputs.uses[*table], &sets[*table], &self.batch)
         };
         let slots: usize =
             context.inputs.slots.iter().map(|index| slot(&self.batch.columns[*index])).sum();
-        slots + sets.iter().zip(&context.inputs.uses).map(table).sum::<usize>()
+        let host_tables: usize = context.inputs.host_tables.iter().map(table).sum();
+        slots + host_tables + Lookups::packed_bytes(context, &self.batch)
     }
 
-    fn pack(&mut self, context: &FrameContext<'_>, sets: &mut [WorkingSet]) -> Result<()> {
-        let FrameContext { params, plan, inputs, .. } = context;
+    fn pack(&mut self, context: &FrameContext<'_>, sets: &[WorkingSet]) -> Result<()> {
+        let FrameContext { plan, inputs, .. } = context;
         let (base, mut packer) = (self.input.address(), Packer::new(self.staging.bytes()?));
         self.views.slots.resize(self.batch.columns.len(), View::default());
         for &slot in &inputs.slots {
@@ -236,20 +253,11 @@ impl Frame {
                 view.offsets = self.views.slots[*slot].offsets;
             }
         }
-        let start = packer.used();
-        for (index, (staged, set)) in self.tables.iter_mut().zip(&mut *sets).enumerate() {
-            if let Some(table) = params.tables[index].on_gpu() {
-                staged.located = table.locate(set, plan.trains(index), &mut packer)?;
-            }
-        }
-        self.located = start..packer.used();
-        for (index, (staged, set)) in self.tables.iter_mut().zip(&*sets).enumerate() {
-            staged.rows = match params.tables[index].on_gpu() {
-                None => GpuRows::copies(base + packer.push(set.rows.floats()), set),
-                Some(_) if context.is_remote => GpuRows::copies(staged.pulled, set),
-                Some(table) => table.rows(&staged.located, base),
-            };
-            staged.pack(&inputs.uses[index], set, &self.batch, &self.views, base, &mut packer);
+        let values = (&self.batch, &self.views);
+        self.lookups.pack(context, values, &self.winners, (base, &mut packer))?;
+        for (staged, &table) in self.host_tables.iter_mut().zip(&inputs.host_tables) {
+            let (uses, winners) = (&inputs.uses[table], self.winners[table]);
+            staged.pack(uses, &sets[table], values, winners, (base, &mut packer));
         }
         self.staged_bytes = packer.used();
         Ok(())

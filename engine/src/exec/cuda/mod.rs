@@ -2,9 +2,12 @@
 
 mod compute;
 mod frame;
+mod host_tables;
+mod lookups;
+mod parts;
 mod peer;
 mod pull;
-mod staging;
+mod table_use;
 mod update;
 
 use std::borrow::Cow;
@@ -14,22 +17,31 @@ use std::time::Duration;
 use oxteam_base::{Batch, Result, Tensor};
 
 use self::frame::{Frame, GpuInputs, Progress, copy_offsets};
-use self::peer::PeerAccess;
-use crate::device::cuda::{Event, Memory, Pinned, Queue, Stream};
+use self::parts::BatchParts;
+use self::peer::Peer;
+use crate::device::cuda::{Event, Memory, ParamGpu, Pinned, Queue};
 use crate::exec::{
     Backend, Direction, Gradients, MetricBuffers, OnBucket, Parameters, Plan, Stats, first_lock,
 };
 use crate::graph::{Location, ValueId, Workspace};
-use crate::params::{GpuDense, WorkingSet};
+use crate::params::{GpuDense, TableGradient, WorkingSet};
+
+/// The kernels between a batch's ids and its embedding layers.
+pub(super) const LOOKUP_KERNELS: [&str; 2] =
+    [include_str!("lookups.cu"), include_str!("host_tables.cu")];
 
 pub(crate) struct CudaScope {
     // The streams come first: dropping them waits for the work that uses the memory below.
     queue: Queue,
-    /// Uploads the next batch while `queue` computes.
-    copier: Stream,
-    peer: Option<PeerAccess>,
+    /// Uploads the next batch and groups its ids while `queue` computes.
+    uploader: Queue,
+    /// For each GPU in the list, the way there if it is another one that holds parameters.
+    peers: Vec<Option<Peer>>,
     frames: [Frame; 2],
     current: usize,
+    parts: BatchParts,
+    /// How many more times a capture may fail before the scope does without graphs.
+    captures_left: usize,
     workspace: Workspace,
     metrics: MetricBuffers,
     /// This scope's copy of the dense weights, and the version that it is of.
@@ -60,19 +72,28 @@ impl CudaScope {
         worker: usize,
     ) -> Result<Self> {
         let gpus = &dense.gpus;
-        let (gpu, program) = (&gpus.all[worker % gpus.all.len()], plan.program());
+        let (place, program) = (worker % gpus.all.len(), plan.program());
+        let (gpu, inputs) = (&gpus.all[place].gpu, GpuInputs::new(plan, params));
         let queue = Queue::new(gpu)?;
-        let is_remote = !Arc::ptr_eq(gpu, &gpus.first.gpu);
         let stream = &queue.stream;
-        let frames = [Frame::new(plan, dense, stream)?, Frame::new(plan, dense, stream)?];
+        let frames =
+            [Frame::new(plan, &inputs, dense, stream)?, Frame::new(plan, &inputs, dense, stream)?];
+        let peer = |(other, holder): (usize, &Arc<ParamGpu>)| {
+            let is_needed = other != place && (other == 0 || !inputs.gpu_tables.is_empty());
+            let gradients = if other == 0 && plan.training { 4 * dense.trained } else { 0 };
+            let bytes = Frame::GRADIENTS as usize + gradients;
+            is_needed.then(|| Peer::new(&gpu.context, &holder.gpu, bytes)).transpose()
+        };
         // If a later allocation fails, the frames are dropped before the stream.
         stream.synchronize()?;
         Ok(Self {
-            copier: Stream::new(&gpu.context)?,
-            peer: is_remote.then(|| PeerAccess::new(gpu, &gpus.first.gpu, program)).transpose()?,
+            uploader: Queue::urgent(gpu)?,
+            peers: gpus.all.iter().enumerate().map(peer).collect::<Result<_>>()?,
             frames,
             current: 0,
-            workspace: Workspace::new(&queue, gpus.tf32)?,
+            parts: BatchParts::new(&gpu.context),
+            captures_left: if gpus.is_plain { 0 } else { 3 },
+            workspace: Workspace::new(&queue, gpus.products)?,
             metrics: MetricBuffers::new(program),
             weights: Memory::new(&gpu.context, 4 * dense.len)?,
             weights_version: 0,
@@ -80,11 +101,10 @@ impl CudaScope {
             arrived: Pinned::empty(&gpu.context)?,
             host_gradients: Vec::new(),
             timers: Vec::new(),
-            inputs: GpuInputs::new(plan),
+            inputs,
             group_size: 1,
             first_lock: first_lock(worker),
-            gpu: worker % gpus.all.len(),
-
+            gpu: place,
             dense: Arc::clone(dense),
             params: Arc::clone(params),
             plan: Arc::clone(plan),
@@ -217,8 +237,17 @@ impl Backend for CudaScope {
     }
 
     fn pull(&mut self) -> Result<()> {
-        self.submit(1 - self.current)?;
-        if self.batch().rows() == 0 { Ok(()) } else { self.queue_pull() }
+        let (before, has_rows) = (1 - self.current, self.batch().rows() > 0);
+        // The rows of a table on the host are part of the upload, and must have had their update.
+        if !has_rows || !self.inputs.host_tables.is_empty() {
+            self.submit(before)?;
+        }
+        if has_rows {
+            self.upload()?;
+            self.submit(before)?;
+            self.queue_pull()?;
+        }
+        Ok(())
     }
 
     fn compute(
@@ -251,9 +280,13 @@ impl Backend for CudaScope {
         Ok(())
     }
 
-    fn export_table(&mut self, table: usize, values: &mut Vec<f32>) -> Result<()> {
+    fn export_table(&mut self, table: usize, out: &mut TableGradient) -> Result<()> {
+        if self.params.tables[table].on_gpu().is_some() {
+            return self.parts.download(&self.queue, table, out);
+        }
         self.download_table_gradients(self.current, table)?;
-        std::mem::swap(values, &mut self.host_gradients);
+        std::mem::swap(&mut out.values, &mut self.host_gradients);
+        out.locate(&self.sets[table], &self.params.tables[table]);
         Ok(())
     }
 }

@@ -1,16 +1,15 @@
 //! Queueing a batch's update.
 //!
-//! That happens when the next batch is pulled. Queued at once, the update would hold the parameters
-//! while its gradients are still being computed, and all workers' steps would run one after another.
+//! That happens when the next batch has been uploaded. An update holds the parameters from the time
+//! that it is queued, and so should not be queued long before its gradients are there.
 
 use std::sync::Arc;
 
 use oxteam_base::Result;
 
 use super::frame::{Frame, Progress};
-use crate::device::cuda::Queue;
 use crate::exec::CudaScope;
-use crate::params::{GpuTable, UpdateInfo};
+use crate::params::{GpuIds, GpuTable, Part, UpdateInfo};
 
 impl CudaScope {
     /// Queues what is left of a frame's batch.
@@ -21,61 +20,63 @@ impl CudaScope {
         }
         self.frames[frame].progress = Progress::Submitted;
         if progress == Progress::UpdateDue {
+            // A single GPU is kept busy meanwhile by this stream itself, but others would stand idle.
+            if self.peers.len() > 1 {
+                self.frames[frame].loss_sum()?;
+            }
             let info = self.queue_update(frame)?;
             self.update_host_tables(frame, info)?;
         }
         self.queue.stream.record(&self.frames[frame].done)
     }
 
-    /// Queues the update of the parameters that are on a GPU.
+    /// Queues the update of the parameters that are on GPUs.
     fn queue_update(&mut self, frame: usize) -> Result<UpdateInfo> {
-        let Self { params, plan, dense, queue, group_size, .. } = self;
-        let (frame, param_gpu, is_local) =
-            (&self.frames[frame], &dense.gpus.first, self.peer.is_none());
-        let trained = || params.gpu_tables().filter(|(index, _)| plan.trains(*index));
-        // One kernel can both sum each id's gradients and apply them.
-        let is_fused = |table: GpuTable<'_>| is_local && table.table.is_lazy();
-        for (index, _) in trained().filter(|(_, table)| !is_fused(*table)) {
-            frame.tables[index].merge(queue, None)?;
+        let Self { params, plan, dense, queue, parts, peers, .. } = &*self;
+        let frame = &self.frames[frame];
+        parts.queue_sums(queue, |it| plan.trains(it.table), |it| it.gpu != self.gpu)?;
+        for peer in peers.iter().flatten() {
+            peer.follow(&queue.stream)
+                .and_then(|()| peer.send_gradients(frame.output.address()))?;
         }
-        // The addresses are on the parameters' GPU. `sums` gives that of a table's summed gradients.
-        let update = |queue: &Queue, input: u64, output: u64, sums: &dyn Fn(usize) -> u64| {
-            param_gpu.write(queue, || {
-                let info = params.next_update(1, frame.batch.rows());
-                dense.take_batch(queue, info, *group_size, output + Frame::GRADIENTS, output)?;
-                for (index, table) in trained() {
-                    let (staged, Some(update)) = (&frame.tables[index], table.update(info, output))
-                    else {
-                        continue;
-                    };
-                    if is_fused(table) {
-                        staged.merge(queue, Some(&update))?;
-                    } else {
-                        table.queue_update(queue, &update, &staged.located, input, sums(index))?;
-                    }
+        // Updates are numbered in the order in which they reach the first GPU.
+        let mut numbered = None;
+        let mut info =
+            || *numbered.get_or_insert_with(|| params.next_update(1, frame.batch.rows()));
+        for (gpu, peer) in peers.iter().enumerate() {
+            let (queue, ids, output) = match peer {
+                Some(peer) => (&peer.queue, peer.ids, peer.output.address()),
+                None if gpu == self.gpu => (queue, parts.ids, frame.output.address()),
+                None => continue,
+            };
+            let its_own = parts.all.iter().filter(|it| it.gpu == gpu && plan.trains(it.table));
+            let its_own = its_own.map(|it| {
+                let part =
+                    peer.as_ref().map_or(it.part, |peer| peer.translate(it.part, Part::SUMMED));
+                (params.gpu_table(it.table), part)
+            });
+            dense.gpus.all[gpu].write(queue, || {
+                if gpu == 0 {
+                    dense.take_batch(
+                        queue,
+                        info(),
+                        self.group_size,
+                        output + Frame::GRADIENTS,
+                        output,
+                    )?;
                 }
-                Ok(info)
-            })
-        };
-        let Some(peer) = &mut self.peer else {
-            let sums = |index: usize| frame.tables[index].gradients.address;
-            return update(queue, frame.input.address(), frame.output.address(), &sums);
-        };
-        let (here, there) = (&*queue.gpu.context, &*param_gpu.gpu.context);
-        let bytes = Frame::GRADIENTS as usize + 4 * dense.trained;
-        peer.output.reserve(bytes, &peer.queue.stream)?;
-        peer.run(&queue.stream, |peer, remote| {
-            let sums = |index: usize| peer.tables[index].address();
-            remote.copy((there, peer.output.address()), (here, frame.output.address()), bytes)?;
-            for (index, _) in trained() {
-                let own = frame.tables[index].gradients;
-                remote.copy((there, sums(index)), (here, own.address), 4 * own.len)?;
-            }
-            update(&peer.queue, peer.base(frame), peer.output.address(), &sums)
-        })
+                GpuTable::queue_updates(
+                    (gpu, queue),
+                    &GpuIds { loss: output, ..ids },
+                    its_own,
+                    info(),
+                )
+            })?;
+        }
+        peers.iter().flatten().try_for_each(|peer| peer.join(&queue.stream)).map(|()| info())
     }
 
-    /// This is the one place where a step waits for the GPU, as the next pull must see the update.
+    /// This waits for the GPU, as the next pull must see the update.
     fn update_host_tables(&mut self, frame: usize, info: UpdateInfo) -> Result<()> {
         for (index, table) in Arc::clone(&self.params).tables.iter().enumerate() {
             if table.on_gpu().is_some() || !self.plan.trains(index) {
@@ -94,14 +95,14 @@ impl CudaScope {
         Ok(())
     }
 
+    /// Fills `host_gradients` for a table on the host.
     pub(super) fn download_table_gradients(&mut self, frame: usize, table: usize) -> Result<()> {
-        let (staged, queue) = (&self.frames[frame].tables[table], &self.queue);
+        let place = self.inputs.host_tables.partition_point(|other| *other < table);
+        let (staged, queue) = (&self.frames[frame].host_tables[place], &self.queue);
         let bytes = 4 * staged.gradients.len;
-        staged.merge(queue, None)?;
+        staged.merge(queue)?;
         self.arrived.reserve(bytes)?;
-        queue
-            .stream
-            .download(&mut self.arrived, [(0, staged.gradients.address, bytes)].into_iter())?;
+        queue.stream.download(&mut self.arrived, [(0, staged.gradients.address, bytes)])?;
         self.host_gradients.clear();
         self.host_gradients
             .extend_from_slice(bytemuck::cast_slice(&self.arrived.bytes()?[..bytes]));

@@ -130,8 +130,7 @@ impl Scope {
         }
         for (table, to) in out.tables.iter_mut().enumerate() {
             if self.plan.trains(table) {
-                self.backend.export_table(table, &mut to.values)?;
-                to.locate(&self.backend.working_sets().1[table], &self.params.tables[table]);
+                self.backend.export_table(table, to)?;
             }
         }
         Ok(())

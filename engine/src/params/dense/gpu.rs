@@ -46,7 +46,7 @@ pub(crate) struct GpuDense {
 
 impl GpuDense {
     pub fn new(gpus: Gpus, specs: &[(&ParamSpec, bool)], seed: u64) -> Result<Self> {
-        let param_gpu = Arc::clone(&gpus.first);
+        let param_gpu = Arc::clone(&gpus.all[0]);
         let (mut places, mut len, mut trained) = (vec![View::default(); specs.len()], 0, 0);
         for wanted in [true, false] {
             for ((spec, _), place) in specs.iter().zip(&mut places).filter(|(it, _)| it.1 == wanted)
@@ -112,13 +112,13 @@ impl GpuDense {
     /// It copies through the utility buffer, so that it does not wait for the GPU under the lock.
     pub fn get(&self, param: usize, array: usize) -> Result<Vec<f32>> {
         let (Utility { queue, buffer }, view) = (
-            &mut *self.gpus.first.utility(),
+            &mut *self.gpus.first().utility(),
             self.view(param, self.weights() + (4 * self.len * array) as u64),
         );
         let (stream, gpu, mut values) =
-            (&queue.stream, &*self.gpus.first.gpu.context, vec![0.0; view.len]);
+            (&queue.stream, &*self.gpus.first().gpu.context, vec![0.0; view.len]);
         buffer.reserve(4 * view.len, stream)?;
-        self.gpus.first.read(queue, || {
+        self.gpus.first().read(queue, || {
             stream.copy((gpu, buffer.address()), (gpu, view.address), 4 * view.len)
         })?;
         stream.read(&mut values, buffer.address()).map(|()| values)
@@ -126,13 +126,13 @@ impl GpuDense {
 
     pub fn set(&self, param: usize, array: usize, values: &[f32]) -> Result<()> {
         let (Utility { queue, buffer }, view) = (
-            &mut *self.gpus.first.utility(),
+            &mut *self.gpus.first().utility(),
             self.view(param, self.weights() + (4 * self.len * array) as u64),
         );
-        let (stream, gpu) = (&queue.stream, &*self.gpus.first.gpu.context);
+        let (stream, gpu) = (&queue.stream, &*self.gpus.first().gpu.context);
         buffer.reserve(4 * view.len, stream)?;
         stream.write(buffer.address(), values)?;
-        self.gpus.first.write(queue, || {
+        self.gpus.first().write(queue, || {
             self.version.fetch_add(1, Ordering::Relaxed);
             stream.copy((gpu, view.address), (gpu, buffer.address()), 4 * view.len)
         })?;
@@ -169,8 +169,8 @@ impl GpuDense {
     /// Makes the update of a group that is not full, and waits. No worker may be training.
     pub fn flush(&self, step: u64) -> Result<()> {
         let Some(info) = self.waiting.lock().close(1, step) else { return Ok(()) };
-        let Utility { queue, .. } = &*self.gpus.first.utility();
-        self.gpus.first.write(queue, || self.update(queue, info, self.mean.address(), 0))?;
+        let Utility { queue, .. } = &*self.gpus.first().utility();
+        self.gpus.first().write(queue, || self.update(queue, info, self.mean.address(), 0))?;
         queue.stream.synchronize()
     }
 
@@ -215,7 +215,7 @@ impl GpuDense {
         parts: &[(usize, u64, f32)],
         routes: &dyn GpuRoutes,
     ) -> Result<()> {
-        let (Utility { queue, .. }, mut sum) = (&mut *self.gpus.first.utility(), self.sum.lock());
+        let (Utility { queue, .. }, mut sum) = (&mut *self.gpus.first().utility(), self.sum.lock());
         let (queue, bytes) = (queue, 4 * self.trained);
         sum.reserve(
             bytes * (1 + parts.iter().filter(|(gpu, ..)| *gpu > 0).count()),
@@ -243,13 +243,13 @@ impl GpuDense {
             .and_then(|()| terms.iter().try_for_each(add));
         queued.and(queue.stream.synchronize())?;
         routes.sum_over_ranks(sum.address(), self.trained)?;
-        let queued = self.gpus.first.write(queue, || self.update(queue, info, sum.address(), 0));
+        let queued = self.gpus.first().write(queue, || self.update(queue, info, sum.address(), 0));
         queued.and(queue.stream.synchronize())
     }
 
     /// A parameter's part of the gradient that `apply_parts` last updated with.
     pub fn last_sum(&self, param: usize) -> Result<Vec<f32>> {
-        let (utility, sum) = (self.gpus.first.utility(), self.sum.lock());
+        let (utility, sum) = (self.gpus.first().utility(), self.sum.lock());
         let view = self.view(param, sum.address());
         let mut values = vec![0.0; view.len];
         utility.queue.read(&mut values, view.address).map(|()| values)
@@ -263,10 +263,10 @@ impl GpuDense {
         {
             flat[place.address as usize / 4..][..place.len].copy_from_slice(gradient);
         }
-        let Utility { queue, buffer } = &mut *self.gpus.first.utility();
+        let Utility { queue, buffer } = &mut *self.gpus.first().utility();
         buffer.reserve(4 * flat.len(), &queue.stream)?;
         queue.stream.write(buffer.address(), &flat)?;
-        self.gpus.first.write(queue, || self.update(queue, info, buffer.address(), 0))?;
+        self.gpus.first().write(queue, || self.update(queue, info, buffer.address(), 0))?;
         queue.stream.synchronize()
     }
 }

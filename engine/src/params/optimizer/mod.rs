@@ -61,6 +61,7 @@ pub(crate) struct Optimizer {
 #[repr(C)]
 pub(crate) struct GpuRule {
     kind: u32,
+    /// The arrays of state that have a float for each weight.
     states: u32,
     constants: [f32; 6],
     adam: [[f32; 3]; 2],
@@ -297,12 +298,12 @@ impl Optimizer {
         })
     }
 
-    /// The constants for the GPU's kernels, which have no row-wise rule.
+    /// The constants for the GPU's kernels.
     pub fn gpu_rule(&self, info: UpdateInfo) -> GpuRule {
         let Self { epsilon, beta, l1, l2, clip_value, clip_norm, .. } = *self;
         let Constants { rate, keep, momentum, gain } = self.constants(info);
         let states = match self.kind {
-            OptimizerType::Sgd => 0,
+            OptimizerType::Sgd | OptimizerType::RowwiseAdagrad => 0,
             OptimizerType::Adam | OptimizerType::Ftrl => 2,
             _ => 1,
         };

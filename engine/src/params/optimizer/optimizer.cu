@@ -1,7 +1,7 @@
 // The update rules of rules.rs.
 
 // In the order of `OptimizerType`.
-enum OptimizerType : u32 { SGD, MOMENTUM, ADAGRAD, ADAM, FTRL };
+enum OptimizerType : u32 { SGD, MOMENTUM, ADAGRAD, ADAM, FTRL, ROWWISE_ADAGRAD };
 
 // `GpuRule` in mod.rs.
 struct Rule {
@@ -14,11 +14,15 @@ struct Rule {
 // A batch whose loss is not finite must not reach the weights.
 __device__ inline bool diverged(const double* loss) { return loss && !isfinite(*loss); }
 
-// Updates a weight `w` and its states `a` and `b` from the gradient `g`.
+// A gradient as every rule takes it. A NaN stays a NaN.
+__device__ inline float prepared(const Rule& rule, float g) {
+    return rule.gain * (g > rule.clip_value ? rule.clip_value : g < -rule.clip_value ? -rule.clip_value : g);
+}
+
+// Updates a weight `w` and its states `a` and `b` from the gradient `g`, by any rule but the row-wise one.
 __device__ inline void apply_rule(const Rule& rule, float& w, float& a, float& b, float g) {
     w *= rule.keep;
-    g = g > rule.clip_value ? rule.clip_value : g < -rule.clip_value ? -rule.clip_value : g;
-    g *= rule.gain;
+    g = prepared(rule, g);
     switch (rule.type) {
         case SGD:
             w -= rule.rate * g;

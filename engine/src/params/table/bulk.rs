@@ -8,7 +8,7 @@ use rayon::slice::ParallelSliceMut;
 use super::index::Index;
 use super::locks::STRIPES;
 use super::stripe::{Stripe, Unseen, WAITING};
-use super::{Table, WorkingSet};
+use super::{GpuTable, Table, WorkingSet};
 use crate::device::simd::{prefetch, zip_row};
 use crate::params::{PREFETCH_DISTANCE, RowRef};
 
@@ -31,6 +31,9 @@ pub(crate) enum Which {
 impl Table {
     /// This rank's ids, ascending.
     pub fn ids(&self, which: Which) -> Result<Vec<u64>> {
+        if let Some(gpu) = &self.gpu {
+            return self.sorted(gpu.ids(which)?);
+        }
         let stripes: Vec<_> = self.stripes.each().collect();
         let only_changed = which == Which::Changed && self.is_lazy();
         let is_wanted = |stripe: usize, row: u32| match which {
@@ -52,6 +55,10 @@ impl Table {
             ids.extend(entries.filter(|(_, row)| is_wanted(stripe.number, *row)).map(|(id, _)| id));
         }
         drop(stripes);
+        self.sorted(ids)
+    }
+
+    fn sorted(&self, mut ids: Vec<u64>) -> Result<Vec<u64>> {
         if ids.len() < PARALLEL_IDS {
             ids.sort_unstable();
             return Ok(ids);
@@ -64,15 +71,20 @@ impl Table {
 
     pub fn forget_changes(&self) {
         self.stripes.each().for_each(|mut stripe| stripe.changes.clear());
+        self.gpu.iter().for_each(GpuTable::forget_changes);
     }
 
     /// Whether ids have been dropped or counts have decayed since `forget_changes`.
     pub fn has_shrunk(&self) -> bool {
         self.stripes.each().any(|stripe| stripe.changes.has_shrunk)
+            || self.gpu.as_ref().is_some_and(GpuTable::has_shrunk)
     }
 
     /// Makes room in an empty table for about `ids` ids.
     pub fn reserve(&self, ids: usize) -> Result<()> {
+        if let Some(gpu) = self.on_gpu() {
+            return gpu.reserve(ids);
+        }
         // Under a policy, many of the ids may never get rows.
         let (each, with_rows) = ((ids + ids / 64) / STRIPES, self.policy.is_none());
         self.stripes.each().try_for_each(|mut stripe| stripe.reserve(each, with_rows))
@@ -135,6 +147,9 @@ impl Table {
 
     /// Fills `pairs` with each id's shows and clicks.
     pub fn read_counts(&self, ids: &[u64], pairs: &mut [f32]) -> Result<()> {
+        if let Some(gpu) = self.on_gpu() {
+            return gpu.read_counts(ids, pairs);
+        }
         self.visit_ids(ids, |stripe, ids, refs, first| {
             stripe.find(ids, refs, Unseen::Absent)?;
             stripe.copy_counts(refs, &mut pairs[2 * first..]);
@@ -144,6 +159,9 @@ impl Table {
 
     /// Sets each id's shows and clicks. An unseen id gets no weights by this.
     pub fn write_counts(&self, ids: &[u64], pairs: &[f32]) -> Result<()> {
+        if let Some(gpu) = self.on_gpu() {
+            return gpu.write_counts(ids, pairs);
+        }
         self.visit_ids(ids, |stripe, ids, refs, first| {
             stripe.find(ids, refs, Unseen::Waiting)?;
             for at in &*refs {

@@ -30,9 +30,9 @@ impl TableGradient {
         self.stripe_ends = [0; STRIPES];
     }
 
-    /// Records which rows of `table` it belongs to: those that were pulled into `set`.
+    /// Records which rows of a table on the host it belongs to: those that were pulled into `set`.
     pub fn locate(&mut self, set: &WorkingSet, table: &Table) {
-        if table.policy.is_some() || table.gpu.is_some() {
+        if table.policy.is_some() {
             set.ids().clone_into(&mut self.ids);
             self.counts.clone_from(&set.counts);
         }
@@ -62,12 +62,8 @@ pub(crate) struct Merger {
 }
 
 impl Merger {
-    /// The distinct ids of the parts, and their weighted sums.
-    pub(super) fn sum_by_id(
-        &mut self,
-        parts: &[WeightedGradient<'_>],
-        dim: usize,
-    ) -> (&[u64], &[f32]) {
+    /// Finds the distinct ids of the parts, their weighted sums and their counts.
+    pub(super) fn sum_by_id(&mut self, parts: &[WeightedGradient<'_>], dim: usize) {
         self.distinct.reset(parts.iter().map(|(part, _)| part.ids.len()).sum());
         for (part, _) in parts {
             self.distinct.add(part.ids.iter().copied());
@@ -77,7 +73,7 @@ impl Merger {
             .iter()
             .flat_map(|(part, weight)| part.values.chunks(dim).map(move |row| (row, *weight)));
         self.sum(rows, dim);
-        (self.distinct.ids(), &self.sums)
+        self.sum_counts(parts.iter().flat_map(|(part, _)| part.counts.iter().copied()));
     }
 
     /// `rows` has one for each id that was added.
@@ -114,13 +110,17 @@ impl Merger {
         self.refs.extend(keys.map(|(row, position)| RowRef { row: *row as u32, position }));
     }
 
-    /// After `sum_stripe`. Counts are not weighted.
-    pub(super) fn sum_counts(&mut self, parts: &[WeightedGradient<'_>], stripe: usize) {
-        self.counts.clear();
-        self.counts.resize(self.refs.len(), [0.0; 2]);
-        let counts = parts.iter().flat_map(|(part, _)| {
+    /// After `sum_stripe`.
+    pub(super) fn sum_stripe_counts(&mut self, parts: &[WeightedGradient<'_>], stripe: usize) {
+        self.sum_counts(parts.iter().flat_map(|(part, _)| {
             part.in_stripe(stripe).iter().map(|at| part.counts[at.position as usize])
-        });
+        }));
+    }
+
+    /// Counts are not weighted.
+    fn sum_counts(&mut self, counts: impl Iterator<Item = [f32; 2]>) {
+        self.counts.clear();
+        self.counts.resize(self.distinct.ids().len(), [0.0; 2]);
         for ([shows, clicks], position) in counts.zip(self.distinct.positions()) {
             let sum = &mut self.counts[*position as usize];
             *sum = [sum[0] + shows, sum[1] + clicks];

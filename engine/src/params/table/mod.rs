@@ -1,7 +1,8 @@
 //! Embedding tables.
 //!
 //! A table is divided into stripes, which a worker locks one at a time. Each stripe has an index
-//! from ids to rows, unless the table is fixed, and storage for those rows on the host or on a GPU.
+//! from ids to rows, unless the table is fixed, and storage for those rows. A table on GPUs
+//! leaves its stripes empty.
 //! A table may also have a [`Policy`] that admits and evicts ids by how often they are shown.
 
 mod bulk;
@@ -25,8 +26,7 @@ use oxteam_base::{Pool, Result};
 
 pub(crate) use self::bulk::{BULK, Which};
 use self::distinct::Distinct;
-use self::gpu::GpuStorage;
-pub(crate) use self::gpu::{GpuRows, GpuTable, GpuUpdate, Located};
+pub(crate) use self::gpu::{GpuIds, GpuTable, Part, TABLE_KERNELS, lane_shift};
 pub use self::index::INDEX_BYTES;
 use self::locks::{STRIPES, Stripes, Sweep};
 pub(crate) use self::merge::{Merger, TableGradient, WeightedGradient};
@@ -35,7 +35,7 @@ pub use self::size::TableSize;
 use self::storage::{RowLayout, Storage, copy_rows};
 use self::stripe::{Stripe, Unseen};
 pub(crate) use self::working_set::{Lookup, WorkingSet};
-use crate::device::cuda::ParamGpu;
+use crate::device::cuda::Gpus;
 use crate::device::simd::{prefetch, prefetch_row};
 use crate::device::{Devices, Shard};
 use crate::params::{Optimizer, PREFETCH_DISTANCE, RowRef, Rows, TableSpec, UpdateInfo};
@@ -52,7 +52,7 @@ pub(crate) struct Table {
     stripes: Stripes<Stripe>,
     policy: Option<Policy>,
     /// Where the rows are, if the stripes do not hold them.
-    gpu: Option<GpuStorage>,
+    gpu: Option<GpuTable>,
     pool: Pool,
 }
 
@@ -67,24 +67,18 @@ struct StripeUpdate<'a> {
 }
 
 impl Table {
-    /// The rows go on `gpu` if there is one and they can.
+    /// The rows go on `gpus` if those are given.
     pub fn new(
         spec: &TableSpec,
         seed: u64,
         devices: &Devices,
-        gpu: Option<&Arc<ParamGpu>>,
+        gpus: Option<&Gpus>,
     ) -> Result<Self> {
         let (layout, fixed_rows) = (Arc::new(RowLayout::new(spec, seed)), spec.desc.rows);
-        let gpu = match gpu {
-            Some(gpu) if !spec.needs_the_host() && devices.shard.size == 1 => {
-                Some(GpuStorage::new(gpu, spec, &layout)?)
-            }
-            _ => None,
-        };
-        let storages = match fixed_rows {
-            _ if gpu.is_some() => (0..STRIPES).map(|_| Storage::OnGpu).collect(),
-            Some(rows) => Storage::fixed(rows, &layout, devices)?,
-            None => (0..STRIPES).map(|_| Storage::growing(&layout)).collect(),
+        let gpu = gpus.map(|gpus| GpuTable::new(spec, &layout, gpus)).transpose()?;
+        let storages = match (fixed_rows, &gpu) {
+            (Some(rows), None) => Storage::fixed(rows, &layout, devices)?,
+            _ => (0..STRIPES).map(|_| Storage::growing(&layout)).collect(),
         };
         let stripes = storages.into_iter().enumerate().map(|(number, storage)| {
             Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit)
@@ -101,13 +95,12 @@ impl Table {
         })
     }
 
-    /// Its interface for kernels, if its rows are on a GPU.
-    pub fn on_gpu(&self) -> Option<GpuTable<'_>> {
-        self.gpu.as_ref().map(|storage| GpuTable { table: self, storage })
+    pub fn on_gpu(&self) -> Option<&GpuTable> {
+        self.gpu.as_ref()
     }
 
     /// Whether an update changes only the rows that have a gradient.
-    pub fn is_lazy(&self) -> bool {
+    fn is_lazy(&self) -> bool {
         self.policy.is_some() || self.optimizer.is_none_or(|optimizer| optimizer.lazy)
     }
 
@@ -210,12 +203,12 @@ impl Table {
     ) -> Result<()> {
         let dim = self.layout.dim;
         if let Some(gpu) = self.on_gpu() {
-            let (ids, sums) = merger.sum_by_id(parts, dim);
-            return gpu.apply(info, ids, sums);
+            merger.sum_by_id(parts, dim);
+            return gpu.apply(info, merger.distinct.ids(), &merger.sums, &merger.counts);
         }
         if self.policy.is_some() {
             merger.sum_stripe(parts, job, dim, |part, at| part.ids[at.position as usize]);
-            merger.sum_counts(parts, job);
+            merger.sum_stripe_counts(parts, job);
         } else if let [(part, 1.0)] = parts
             && self.is_lazy()
         {
@@ -290,7 +283,9 @@ impl Table {
 
     /// Decays the counts, and drops the ids that are too old or score too low.
     pub fn shrink(&self) -> Result<()> {
-        let Some(policy) = &self.policy else { return Ok(()) };
+        let (Some(policy), None) = (&self.policy, &self.gpu) else {
+            return self.gpu.as_ref().map_or(Ok(()), GpuTable::shrink);
+        };
         self.stripes.each().try_for_each(|mut stripe| policy.shrink(&mut stripe))
     }
 
@@ -306,7 +301,8 @@ impl Table {
     /// `None` for a fixed table.
     pub fn size(&self) -> Option<TableSize> {
         let sizes = self.stripes.each().map(|stripe| stripe.size());
-        self.fixed_rows.is_none().then(|| sizes.fold(TableSize::default(), |a, b| a + b))
+        let on_host = || sizes.fold(TableSize::default(), |a, b| a + b);
+        self.fixed_rows.is_none().then(|| self.gpu.as_ref().map_or_else(on_host, GpuTable::size))
     }
 
     /// Starts or stops timing the locks, and returns the time of the stripe that was held longest.

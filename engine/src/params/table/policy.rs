@@ -4,6 +4,7 @@
 //! since. So a stripe can drop and move rows during any update, while other workers' batches are
 //! under way. Decisions depend only on a stripe's ids and their counts, never on where rows lie.
 
+use bytemuck::{Pod, Zeroable};
 use oxteam_base::{Error, ErrorKind, Result, mix64};
 
 use super::StripeUpdate;
@@ -20,6 +21,62 @@ const FULL: f64 = 0.9;
 const STAGGER: f64 = 0.1;
 /// An eviction leaves a stripe this full, so that the next is not needed at once.
 const AFTER_EVICTION: f64 = 0.85;
+
+/// Which ids a pass over a stripe keeps. It is also `Retention` in table.cu.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Retention {
+    /// An eviction drops the ids of `stripe` whose priority, under `salt`, is not above `threshold`.
+    salt: u64,
+    threshold: u64,
+    /// Whether it is a shrink instead.
+    shrinks: u32,
+    stripe: u32,
+    decay: f32,
+    min_score: f32,
+    max_age: f32,
+    show_score: f32,
+}
+
+impl Retention {
+    /// Keeps every id as it is.
+    pub const ALL: Self = Self {
+        salt: 0,
+        threshold: 0,
+        shrinks: 0,
+        stripe: STRIPES as u32,
+        decay: 1.0,
+        min_score: f32::NEG_INFINITY,
+        max_age: f32::INFINITY,
+        show_score: 0.0,
+    };
+
+    fn score(&self, [shows, clicks, _]: Counts) -> f32 {
+        self.show_score * (shows - clicks) + clicks
+    }
+
+    /// Of ids with equal scores the older goes first. Then a hash decides, which the salt varies.
+    fn priority(&self, id: u64, counts: Counts) -> u64 {
+        let tie_breaker = mix64(id ^ mix64(self.salt)) >> 40;
+        u64::from(self.score(counts).max(0.0).to_bits()) << 32
+            | u64::from(!(counts[2] as u8)) << 24
+            | tie_breaker
+    }
+
+    /// Makes an eviction drop this share of the ids, which have these priorities.
+    pub fn evict_share(&mut self, mut priorities: Vec<u64>, share: f64) {
+        let last = ((share * priorities.len() as f64) as usize).min(priorities.len() - 1);
+        self.threshold = *priorities.select_nth_unstable(last).1;
+    }
+
+    fn keeps(&self, id: u64, counts: &mut Counts) -> bool {
+        if self.shrinks == 0 {
+            return self.priority(id, *counts) > self.threshold;
+        }
+        *counts = [counts[0] * self.decay, counts[1] * self.decay, counts[2] + 1.0];
+        self.score(*counts) >= self.min_score && counts[2] <= self.max_age
+    }
+}
 
 pub(super) struct Policy {
     desc: TableDesc,
@@ -46,12 +103,8 @@ impl Policy {
         self.desc.shrinks() && self.desc.shrink_every.is_none() && self.is_trained
     }
 
-    fn min_count(&self) -> f32 {
+    pub fn min_count(&self) -> f32 {
         self.desc.min_count.unwrap_or(1) as f32
-    }
-
-    fn score(&self, [shows, clicks, _]: Counts) -> f32 {
-        self.desc.show_score.unwrap_or(0.1) as f32 * (shows - clicks) + clicks
     }
 
     /// Adds the update's counts, and admits the ids that reach `min_count`. Appends to `trained` the
@@ -106,23 +159,52 @@ impl Policy {
 
     /// Decays the counts, and drops the ids that are too old or score too low.
     pub fn shrink(&self, stripe: &mut Stripe) -> Result<()> {
-        let TableDesc { decay, min_score, max_age, .. } = self.desc;
-        let decay = decay.unwrap_or(1.0) as f32;
-        stripe.retain(|_, counts| {
-            *counts = [counts[0] * decay, counts[1] * decay, counts[2] + 1.0];
-            min_score.is_none_or(|least| self.score(*counts) >= least as f32)
-                && max_age.is_none_or(|most| counts[2] <= most as f32)
-        })
+        let rule = self.shrinking();
+        stripe.retain(|id, counts| rule.keeps(id, counts))
     }
 
     /// Evicts the ids with the lowest scores until the stripe is within its share of `memory_gb`.
     pub fn keep_to_budget(&self, stripe: &mut Stripe, salt: u64) -> Result<()> {
-        let Some(gb) = self.desc.memory_gb else { return Ok(()) };
-        let own_share = FULL + STAGGER * (stripe.number as f64 / STRIPES as f64 - 0.5);
-        let (bytes, limit) = (stripe.size().bytes as f64, own_share * gb * 1e9 / STRIPES as f64);
-        if bytes <= limit {
-            return Ok(());
+        // The evicted ids may have been ones without weights, which free little.
+        while let Some(share) = self.share_to_evict(stripe.number, stripe.size().bytes)? {
+            let mut rule = self.evicting(stripe.number, salt);
+            rule.evict_share(stripe.keys(|id, counts| rule.priority(id, counts)), share);
+            stripe.retain(|id, counts| rule.keeps(id, counts))?;
         }
+        Ok(())
+    }
+
+    pub fn shrinking(&self) -> Retention {
+        let (TableDesc { decay, min_score, max_age, .. }, all) = (&self.desc, Retention::ALL);
+        Retention {
+            shrinks: 1,
+            decay: decay.map_or(all.decay, |decay| decay as f32),
+            min_score: min_score.map_or(all.min_score, |least| least as f32),
+            max_age: max_age.map_or(all.max_age, |most| most as f32),
+            ..self.evicting(STRIPES, 0)
+        }
+    }
+
+    /// An eviction from a stripe, which has yet to be told its share.
+    pub fn evicting(&self, stripe: usize, salt: u64) -> Retention {
+        let show_score = self.desc.show_score.unwrap_or(0.1) as f32;
+        Retention { stripe: stripe as u32, salt, show_score, ..Retention::ALL }
+    }
+
+    fn limit_of(&self, stripe: usize) -> f64 {
+        let own_share = FULL + STAGGER * (stripe as f64 / STRIPES as f64 - 0.5);
+        own_share * self.desc.memory_gb.unwrap_or(f64::INFINITY) * 1e9 / STRIPES as f64
+    }
+
+    pub fn is_within_budget(&self, stripe: usize, bytes: u64) -> bool {
+        bytes as f64 <= self.limit_of(stripe)
+    }
+
+    /// The share of its ids that a stripe of this size must evict, if any.
+    pub fn share_to_evict(&self, stripe: usize, bytes: u64) -> Result<Option<f64>> {
+        let (Some(gb), false) = (self.desc.memory_gb, self.is_within_budget(stripe, bytes)) else {
+            return Ok(None);
+        };
         if self.desc.when_full == Some(WhenFull::Fail) || !self.is_trained {
             let advice = if self.is_trained {
                 "raise that or `min_count`, or set when_full = \"evict\""
@@ -133,20 +215,6 @@ impl Policy {
                 format!("table `{}` has reached its memory_gb of {gb}; {advice}", self.desc.name);
             return Err(Error::new(ErrorKind::Io, problem));
         }
-        // Of ids with equal scores the older goes first. Then a hash decides, which `salt` varies.
-        let priority = |id: u64, counts: Counts| {
-            let tie_breaker = mix64(id ^ mix64(salt)) >> 40;
-            u64::from(self.score(counts).max(0.0).to_bits()) << 32
-                | u64::from(!(counts[2] as u8)) << 24
-                | tie_breaker
-        };
-        let mut priorities = stripe.keys(priority);
-        let share = 1.0 - AFTER_EVICTION * limit / bytes;
-        let last = ((share * priorities.len() as f64) as usize).min(priorities.len() - 1);
-        let threshold = *priorities.select_nth_unstable(last).1;
-        drop(priorities);
-        stripe.retain(|id, counts| priority(id, *counts) > threshold)?;
-        // The evicted ids may have been ones without weights, which free little.
-        self.keep_to_budget(stripe, salt)
+        Ok(Some(1.0 - AFTER_EVICTION * self.limit_of(stripe) / bytes as f64))
     }
 }

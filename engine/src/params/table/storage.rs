@@ -3,6 +3,8 @@
 use oxteam_base::{Cancel, Error, ErrorKind, GrowingPages, Pages, Result};
 
 use super::locks::STRIPES;
+use super::stripe::Counts;
+use super::{INDEX_BYTES, TableSize};
 use crate::device::simd::{prefetch_row, specialize_width, vectorized, zip_row};
 use crate::device::{Devices, Shard};
 use crate::params::{Initializer, PREFETCH_DISTANCE, RowRef, TableSpec};
@@ -32,7 +34,7 @@ impl RowLayout {
             template.resize(template.len() + array.width, array.first);
         }
         if spec.desc.is_counted() {
-            template.extend(super::stripe::Counts::default());
+            template.extend(Counts::default());
         }
         Self {
             initializer: Initializer::new(seed, &table, spec.init_range),
@@ -50,6 +52,13 @@ impl RowLayout {
         self.template.len()
     }
 
+    /// The size of a growing table with these numbers of ids, which has evicted none.
+    pub fn size_of(&self, admitted: usize, waiting: usize) -> TableSize {
+        let bytes = admitted * (INDEX_BYTES + 4 * self.stride())
+            + waiting * (INDEX_BYTES + size_of::<Counts>());
+        TableSize { ids: admitted as u64, waiting: waiting as u64, evicted: 0, bytes: bytes as u64 }
+    }
+
     pub fn out_of_memory(&self) -> Error {
         let advice = "bound it with `memory_gb`, raise its `min_count`, or use more ranks";
         Error::new(
@@ -64,8 +73,6 @@ pub(super) enum Storage {
     Fixed(Pages),
     /// The memory, and the floats of it that are in use.
     Growing(GrowingPages, usize),
-    /// The table's `GpuStorage` has them.
-    OnGpu,
 }
 
 impl Storage {
@@ -105,7 +112,6 @@ impl Storage {
         match self {
             Self::Fixed(pages) => bytemuck::cast_slice_mut(pages),
             Self::Growing(pages, len) => &mut bytemuck::cast_slice_mut(pages)[..*len],
-            Self::OnGpu => &mut [],
         }
     }
 
@@ -119,8 +125,7 @@ impl Storage {
         pages.resize(bytes.max(2 * pages.len()), 4 * *len).map_err(|_| layout.out_of_memory())
     }
 
-    /// Appends a row, with the initial weights of `id` if one is given. On a GPU, the kernel that
-    /// first meets a row initialises it.
+    /// Appends a row, with the initial weights of `id` if one is given.
     #[inline]
     pub fn push(&mut self, id: Option<u64>, layout: &RowLayout) {
         let Self::Growing(pages, len) = self else { return };

@@ -9,7 +9,7 @@ use super::index::Index;
 use super::locks::VISIT_IDS;
 use super::memory_limit::MemoryLimit;
 use super::storage::{RowLayout, Storage};
-use super::{ABSENT, INDEX_BYTES, TableSize};
+use super::{ABSENT, TableSize};
 use crate::device::simd::{prefetch, prefetch_row};
 use crate::params::RowRef;
 
@@ -182,14 +182,7 @@ impl Stripe {
     /// It depends only on which ids there are, and so is the same after a resume.
     pub fn size(&self) -> TableSize {
         let waiting = self.waiting.len() - self.vacated.len();
-        let bytes = self.len * (INDEX_BYTES + 4 * self.layout.stride())
-            + waiting * (INDEX_BYTES + size_of::<Counts>());
-        TableSize {
-            ids: self.len as u64,
-            waiting: waiting as u64,
-            evicted: self.evicted,
-            bytes: bytes as u64,
-        }
+        TableSize { evicted: self.evicted, ..self.layout.size_of(self.len, waiting) }
     }
 
     /// Makes room in an empty growing stripe for about `ids` ids, which spares it its rehashing.

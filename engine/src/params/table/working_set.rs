@@ -105,19 +105,6 @@ impl WorkingSet {
         self.distinct.assume(ids);
     }
 
-    /// Takes ids that may repeat, with a row for each. Returns the last row of each distinct id.
-    pub(super) fn gather_rows(&mut self, ids: &[u64], values: &[f32]) -> Vec<f32> {
-        self.distinct.reset(ids.len());
-        self.distinct.add(ids.iter().copied());
-        self.distinct.number();
-        let dim = self.rows.width();
-        let mut rows = vec![0.0; self.ids().len() * dim];
-        for (position, row) in self.positions().iter().zip(values.chunks(dim)) {
-            rows[*position as usize * dim..][..dim].copy_from_slice(row);
-        }
-        rows
-    }
-
     /// The distinct ids, in the order in which they first occur.
     pub fn ids(&self) -> &[u64] {
         self.distinct.ids()

@@ -1,46 +1,55 @@
 //! Device memory, and pinned host memory with the copies through it.
 
-use std::ptr::NonNull;
+use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use cudarc::driver::{result, sys};
 use oxteam_base::Result;
 
-use super::{Context, Event, Handle, Stream};
+use crate::context::{Context, Handle};
+use crate::device_waits::waiting_for_device;
+use crate::stream::{Event, Stream};
 
 /// Device memory, aligned to 256 bytes. It must outlive the queued work that uses it.
-pub(crate) struct Memory {
+pub struct Memory {
     context: Arc<Context>,
     address: u64,
     bytes: usize,
 }
 
 impl Memory {
-    pub(crate) fn empty(context: &Arc<Context>) -> Self {
+    /// No memory yet.
+    pub fn empty(context: &Arc<Context>) -> Self {
         Self { context: Arc::clone(context), address: 0, bytes: 0 }
     }
 
-    pub(crate) fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+    /// Uninitialised memory.
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         const MB: usize = 1_000_000;
-        let bytes = bytes.max(1);
-        // SAFETY: the memory is uninitialised, but only the device uses it.
-        let allocated = context.enter(|| unsafe { result::malloc_sync(bytes) })?;
-        let address = allocated.or_else(|error| {
-            let sizes = context.call("ask for the free memory", result::mem_get_info);
-            let (free, total) = sizes.unwrap_or_default();
-            let (wanted, free, total) = (bytes.div_ceil(MB), free / MB, total / MB);
-            let action = format!("allocate {wanted} MB, with {free} of {total} MB free");
-            context.check(Err(error), &action)
-        })?;
+        let (bytes, mut address) = (bytes.max(1), 0);
+        // SAFETY: it writes one address.
+        let allocate = || unsafe { (context.api.cuMemAlloc_v2)(&mut address, bytes) };
+        let code = waiting_for_device(|| context.enter(allocate))?;
+        if code != 0 {
+            let (free, total) = (context.free_bytes().unwrap_or(0) / MB, context.info.bytes / MB);
+            let wanted = bytes.div_ceil(MB);
+            context
+                .check(code, &format!("allocate {wanted} MB, with {free} of {total} MB free"))?;
+        }
         Ok(Self { context: Arc::clone(context), address, bytes })
     }
 
+    /// Where it starts, or 0 if it is empty.
     pub fn address(&self) -> u64 {
         self.address
     }
 
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Makes room for `bytes`. To grow, it first waits for `user`, and loses its content.
-    pub(crate) fn reserve(&mut self, bytes: usize, user: &Stream) -> Result<()> {
+    pub fn reserve(&mut self, bytes: usize, user: &Stream) -> Result<()> {
         if bytes > self.bytes {
             if self.bytes > 0 {
                 user.synchronize()?;
@@ -62,13 +71,13 @@ impl Drop for Memory {
     fn drop(&mut self) {
         if self.bytes > 0 {
             // SAFETY: the address was allocated in this context, and is freed once.
-            self.context.destroy(|| unsafe { result::free_sync(self.address) });
+            self.context.free(|api| unsafe { (api.cuMemFree_v2)(self.address) });
         }
     }
 }
 
 /// Page-locked host memory. The host can use it only after the last copy to or from it has ended.
-pub(crate) struct Pinned {
+pub struct Pinned {
     start: Handle<*mut u8>,
     bytes: usize,
     /// Recorded after the last copy.
@@ -77,6 +86,7 @@ pub(crate) struct Pinned {
 }
 
 impl Pinned {
+    /// No memory yet.
     pub fn empty(context: &Arc<Context>) -> Result<Self> {
         Ok(Self {
             start: Handle(NonNull::<u64>::dangling().as_ptr().cast()),
@@ -92,15 +102,23 @@ impl Pinned {
             let context = Arc::clone(&self.copied.context);
             *self = Self::empty(&context)?;
             // The flags are 0 for ordinary memory, since write-combined memory is slow to read.
-            let (bytes, flags) = (with_headroom(bytes), 0);
-            // SAFETY: the memory is initialised below.
-            let allocate = || unsafe { result::malloc_host(bytes, flags) };
-            let start = context.call("allocate pinned host memory", allocate)?.cast::<u8>();
+            let (mut start, bytes, flags) = (null_mut(), with_headroom(bytes), 0);
+            // SAFETY: it writes one pointer.
+            waiting_for_device(|| unsafe {
+                let action = "allocate pinned host memory";
+                context.call(action, |api| (api.cuMemHostAlloc)(&mut start, bytes, flags))
+            })?;
             // SAFETY: the allocation has that many bytes, and a slice must not be uninitialised.
-            unsafe { start.write_bytes(0, bytes) };
-            (self.start, self.bytes) = (Handle(start), bytes);
+            unsafe { start.cast::<u8>().write_bytes(0, bytes) };
+            (self.start, self.bytes) = (Handle(start.cast()), bytes);
         }
         Ok(())
+    }
+
+    /// Whether [`bytes`](Self::bytes) would return without waiting.
+    pub fn is_ready(&mut self) -> Result<bool> {
+        self.in_flight = self.in_flight && !self.copied.has_happened()?;
+        Ok(!self.in_flight)
     }
 
     /// Waits for any copy, and returns the memory.
@@ -118,8 +136,8 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         // If the wait fails, a copy may still be running, so the memory is leaked.
         if self.bytes > 0 && self.bytes().is_ok() {
-            // SAFETY: the pointer came from `malloc_host`, and is freed once.
-            self.copied.context.destroy(|| unsafe { result::free_host(self.start.0.cast()) });
+            // SAFETY: the pointer came from `cuMemHostAlloc`, and is freed once.
+            self.copied.context.free(|api| unsafe { (api.cuMemFreeHost)(self.start.0.cast()) });
         }
     }
 }
@@ -127,10 +145,10 @@ impl Drop for Pinned {
 impl Stream {
     /// Queues a copy of the first `bytes` of `from`.
     pub fn upload(&self, to: u64, from: &mut Pinned, bytes: usize) -> Result<()> {
-        let source = &from.bytes()?[..bytes];
+        let source = from.bytes()?[..bytes].as_ptr();
         // SAFETY: `track` keeps the host away from the memory until the copy has ended.
-        let queued = self.unless_empty(bytes, "copy to the GPU", || unsafe {
-            result::memcpy_htod_async(to, source, self.raw.0)
+        let queued = self.unless_empty(bytes, "copy to the GPU", |api| unsafe {
+            (api.cuMemcpyHtoDAsync_v2)(to, source.cast(), bytes, self.raw.0)
         });
         self.track(from, queued)
     }
@@ -139,16 +157,15 @@ impl Stream {
     pub fn download(
         &self,
         to: &mut Pinned,
-        mut pieces: impl Iterator<Item = (usize, u64, usize)>,
+        pieces: impl IntoIterator<Item = (usize, u64, usize)>,
     ) -> Result<()> {
-        // The checked layer takes a `&mut` slice, which must not exist while earlier pieces arrive.
+        // No slice of the memory may exist while earlier pieces arrive.
         let (start, room) = to.bytes().map(|all| (all.as_mut_ptr(), all.len()))?;
-        let queued = pieces.try_for_each(|(offset, from, bytes)| {
+        let queued = pieces.into_iter().try_for_each(|(offset, from, bytes)| {
             assert!(offset <= room && bytes <= room - offset);
             // SAFETY: the range is in bounds, and otherwise as in `upload`.
-            self.unless_empty(bytes, "copy from the GPU", || unsafe {
-                sys::cuMemcpyDtoHAsync_v2(start.add(offset).cast(), from, bytes, self.raw.0)
-                    .result()
+            self.unless_empty(bytes, "copy from the GPU", |api| unsafe {
+                (api.cuMemcpyDtoHAsync_v2)(start.add(offset).cast(), from, bytes, self.raw.0)
             })
         });
         self.track(to, queued)

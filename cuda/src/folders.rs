@@ -1,4 +1,4 @@
-//! Where NVIDIA's libraries may be, for the crates that load them.
+//! Where NVIDIA's libraries may be.
 
 use std::path::{Path, PathBuf};
 
@@ -26,7 +26,7 @@ pub fn nvidia_folders() -> Vec<PathBuf> {
 }
 
 /// The paths in `folder` that a glob pattern matches.
-pub fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
+pub(crate) fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = format!("{}/{pattern}", glob::Pattern::escape(&folder.to_string_lossy()));
     glob::glob(&pattern).into_iter().flatten().flatten().collect()
 }
