@@ -53,7 +53,7 @@ class Speed:
 
 
 class Session:
-    """Runs the steps, and rewrites the results after each, so that an interruption loses nothing."""
+    """Runs the steps, and saves each result at once, so that an interruption loses nothing."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, self.end = args, time.monotonic() + 60 * args.minutes
@@ -65,7 +65,7 @@ class Session:
             (args.out / name).write_text("")
 
     def run(self, step: str, command: list[object], log: str = "log.txt") -> str:
-        """The command's standard output, even if it fails. No step gets more than a third of the time."""
+        """The command's output, even if it fails. No step gets more than a third of the time."""
         words, started = [str(word) for word in command], time.monotonic()
         limit = min(self.end - started, 20 * self.args.minutes)
         outputs, outcome = [b"", b""], "FAILED: no time was left for it"
@@ -92,7 +92,8 @@ class Session:
     def write(self) -> str:
         """Writes the figures, and returns them as text."""
         lines = [
-            "| Workload | Precision | Trainer | Rows/s | Times PyTorch | Test AUC | CPU's AUC | Counts |",
+            "| Workload | Precision | Trainer | Rows/s | Times PyTorch | Test AUC | CPU's AUC"
+            " | Counts |",
             "|---|---|---|--:|--:|--:|--:|---|",
         ]
         for own in self.speeds:

@@ -36,7 +36,10 @@ def measure(workload: Workload, binary: Path, folder: Path) -> list[float]:
         # Readers work ahead, so only whole epochs give them a fair share.
         command = workload.train(binary, folder, settings | {"trainer.epochs": 3})
         words = [*map(str, command), "--quiet"]
-        subprocess.run(words, env=environment, stdout=subprocess.DEVNULL, check=True)
+        # The model learns nothing here, and warns of that.
+        done = subprocess.run(words, env=environment, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise SystemExit(done.stderr)
         counts = json.load(log)
     batches = 3 * workload.rows // workload.batch
     times = [counts[f"{it}_nanoseconds"] / 1e9 for it in ("host", "stream")]
@@ -48,10 +51,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, metavar="DATA_DIR", help="generated if it is missing")
     parser.add_argument("--binary", type=Path, default=BINARY)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=1, help="each takes ten minutes")
     args = parser.parse_args()
     print(
-        f"| Workload | Batch | Host, ms | Rows/s from {CORES} cores | Of that, the stream's thread, ms"
+        f"| Workload | Batch | Host, ms | Rows/s from {CORES} cores | Stream's thread, ms"
         " | Rows/s from one stream | Launches and copies |\n|---|--:|--:|--:|--:|--:|--:|"
     )
     for workload in WORKLOADS:

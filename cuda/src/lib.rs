@@ -12,6 +12,7 @@ mod device_waits;
 mod folders;
 mod libraries;
 
+mod compile;
 mod context;
 mod memory;
 mod module;
@@ -19,7 +20,6 @@ mod stream;
 
 mod blas;
 mod blas_lt;
-mod compile;
 mod probe;
 
 pub use self::api::device_error;
