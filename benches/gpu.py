@@ -1,7 +1,8 @@
 """Check oxteam on a GPU and time it there, beside eager PyTorch where that is installed.
 
-It needs the oxteam binary and NumPy; no Rust and no network. It goes on past a step that fails,
-keeps to a time limit, and exits with 1 unless every step has worked and every speed counts.
+It needs this folder, configs/, the oxteam binary and NumPy; no Rust and no network. It goes on past
+a step that fails, keeps to a time limit, and exits with 1 unless every step has worked and every
+speed counts.
 """
 
 from __future__ import annotations
@@ -26,12 +27,16 @@ from run import BINARY, ROOT
 
 # A speed counts only if the test AUC after one epoch is at most this far below the CPU's.
 AUC_SLACK = 0.01
+# The first epoch lies within the ramp, so the timed ones are compared with those of one stream.
+# They overfit, which makes their test AUC vary more.
+LATER_AUC_SLACK = 0.02
 # Below this, the CPU's own AUC could not tell a working GPU from a broken one.
 LEAST_AUC = 0.55
 # By then the ramp has let a second stream in, and the graphs have been captured.
 WARM_BATCHES = 160
 # The CPU's reference splits a batch into parts of this size, so that it can use many cores.
 CPU_BATCH = 512
+ONE_STREAM = "one stream"
 PRECISIONS: dict[str, dict[str, object]] = {
     "f32": {},
     "tf32": {"trainer.tf32": True},
@@ -60,6 +65,7 @@ class Session:
         self.steps: dict[str, str] = {}
         self.speeds: list[Speed] = []
         self.cpu_aucs: dict[str, float] = {}
+        self.one_stream_aucs: dict[str, float] = {}
         args.out.mkdir(parents=True, exist_ok=True)
         for name in ("log.txt", "profile.txt"):
             (args.out / name).write_text("")
@@ -79,6 +85,8 @@ class Session:
                 outcome = f"FAILED with status {done.returncode}" if done.returncode else "passed"
         except subprocess.TimeoutExpired as late:
             outputs, outcome = [late.stdout or b"", late.stderr or b""], "FAILED: it took too long"
+        except OSError as error:
+            outcome = f"FAILED: {error}"
         stdout, stderr = (output.decode(errors="replace") for output in outputs)
         self.steps[step] = outcome
         print(f"{step}: {outcome} ({time.monotonic() - started:.0f} s)", file=sys.stderr)
@@ -102,6 +110,7 @@ class Session:
                 for other in self.speeds
                 if (other.workload, other.precision) == (own.workload, own.precision)
                 and other.trainer.startswith("PyTorch")
+                and not other.objection
             ]
             ratio = f"{own.rows_per_s / max(rivals):.2f}" if rivals and not own.objection else ""
             cells = [own.workload, own.precision, own.trainer, f"{own.rows_per_s:,.0f}", ratio]
@@ -138,10 +147,15 @@ class Session:
     def check(self, scratch: Path) -> None:
         on_cpu = self.args.device == "cpu"
         self.run("doctor", [self.args.binary, "doctor", *([] if on_cpu else ["--require-gpu"])])
-        for name in ("gpu", "quickstart", "heter"):
-            config, out = ROOT / f"configs/{name}.toml", scratch / name
-            sets = [f"--set=trainer.device={self.args.device}", f"--set=trainer.output={out}"]
-            self.run(f"configs/{name}.toml", [self.args.binary, "train", config, *sets])
+        runs = [(name, self.args.device, "") for name in ("gpu", "quickstart", "heter")]
+        # With several cards, this goes through NCCL.
+        runs.append(("gpu", "cpu" if on_cpu else "cuda", "sync"))
+        for name, device, worker in runs:
+            config, out = f"configs/{name}.toml", scratch / f"{name}{worker}"
+            sets = [f"--set=trainer.device={device}", f"--set=trainer.output={out}"]
+            sets += [f"--set=trainer.worker={worker}"] if worker else []
+            step = f"{config} with {worker} on {device}" if worker else config
+            self.run(step, [self.args.binary, "train", ROOT / config, *sets])
 
     def train(
         self, step: str, workload: Workload, settings: dict[str, object], log: str = "log.txt"
@@ -180,11 +194,14 @@ class Session:
         lines = self.train(f"{workload.name}, {precision}, {how}", workload, settings)
         if lines:
             rates = [line["rows_per_s"] for line in lines if line["over"] == "epoch"]
-            rate, tested = statistics.median(rates[warm:]), aucs_of(lines, "eval")[0]
-            # Test rows would only show that so many epochs overfit.
-            is_intact = aucs_of(lines, "epoch")[-1] >= tested - AUC_SLACK
-            objection = "" if is_intact else "the model has got worse in the timed epochs"
-            self.add(Speed(workload.name, precision, f"oxteam, {how}", rate, tested, objection))
+            rate, tested = statistics.median(rates[warm:]), aucs_of(lines, "eval")
+            later = statistics.mean(tested[warm:])
+            if how == ONE_STREAM:
+                self.one_stream_aucs[workload.name] = later
+            is_intact = later >= self.one_stream_aucs.get(workload.name, math.inf) - LATER_AUC_SLACK
+            objection = "" if is_intact else "its timed epochs do not match those of one stream"
+            trainer = f"oxteam, {how}"
+            self.add(Speed(workload.name, precision, trainer, rate, tested[0], objection))
 
     def time_torch(self, workload: Workload) -> None:
         command: list[object] = [sys.executable, ROOT / "benches/peers/torch_gpu_peer.py"]
@@ -198,7 +215,7 @@ class Session:
                 line = json.loads(text)
                 trainer = f"PyTorch, {line['gradient']} table gradient"
                 rate, auc = line["examples_per_s"], line["test_auc"]
-                self.speeds.append(Speed(workload.name, line["precision"], trainer, rate, auc))
+                self.add(Speed(workload.name, line["precision"], trainer, rate, auc))
 
 
 def aucs_of(lines: list[Any], over: str) -> list[float]:
@@ -240,15 +257,18 @@ def main() -> None:
         # What matters most comes first, in case the time runs out.
         for workload in workloads:
             session.find_cpu_auc(workload)
+            alone = {"dataset.readers" if args.device == "cpu" else "trainer.streams": 1}
+            fastest = workload.precisions[-1]
+            session.time_oxteam(workload, fastest, ONE_STREAM, in_memory | alone)
             for precision in workload.precisions:
                 session.time_oxteam(workload, precision, "in memory", in_memory)
+            profiled = in_memory | PRECISIONS[fastest] | {"trainer.debug": True}
+            profiled["trainer.epochs"] = 3
+            session.train(f"profile of {workload.name}", workload, profiled, "profile.txt")
             if importlib.util.find_spec("torch"):
                 session.time_torch(workload)
         for workload in workloads:
-            fastest = workload.precisions[-1]
-            profiled = in_memory | PRECISIONS[fastest] | {"trainer.debug": True}
-            session.train(f"profile of {workload.name}", workload, profiled, "profile.txt")
-            session.time_oxteam(workload, fastest, "from text", {})
+            session.time_oxteam(workload, workload.precisions[-1], "from text", {})
         plain = in_memory | {"trainer.plain_gpu": True}
         session.time_oxteam(workloads[0], workloads[0].precisions[0], "plain path", plain)
     session.speeds.sort(key=lambda it: (args.workloads.index(it.workload), it.precision))

@@ -46,9 +46,13 @@ impl Module {
             Self { raw: Handle(raw), functions: HashMap::new(), context: Arc::clone(context) };
         for (name, parameters) in kernels(sources) {
             let (symbol, mut function) = (CString::new(name).unwrap_or_default(), null_mut());
+            // Under lazy loading, this is what loads the kernel.
             // SAFETY: the module is loaded, and the call writes one handle.
-            context.call("find a kernel", |api| unsafe {
-                (api.cuModuleGetFunction)(&mut function, raw, symbol.as_ptr())
+            waiting_for_device(|| unsafe {
+                let name = symbol.as_ptr();
+                context.call("find a kernel", |api| {
+                    (api.cuModuleGetFunction)(&mut function, raw, name)
+                })
             })?;
             module.functions.insert(name, (Handle(function), parameters));
         }

@@ -89,7 +89,8 @@ fn a_steady_step_keeps_to_its_budget() {
     );
     // A growing table takes one more launch. Now and then its size is fetched, without a wait.
     let counted = r#"model.tables=[{ name = "emb", dim = 3, clicks = "click", min_count = 2 }]"#;
-    for table in [&[GROWING][..], &[counted, "optimizer.type=rowwise_adagrad"]] {
+    let roomy = r#"model.tables=[{ name = "emb", dim = 3, memory_gb = 0.001 }]"#;
+    for table in [&[GROWING][..], &[counted, "optimizer.type=rowwise_adagrad"], &[roomy]] {
         let found = per_step("train", table);
         assert!(found == budget(16.0, found[4].1) && found[4].1 < 2.1, "{found:?}");
     }

@@ -61,6 +61,18 @@ fn streams_that_add_the_same_ids_at_once_lose_none_and_count_each_show() {
 
 #[test]
 #[ignore = "needs the CUDA stand-in"]
+fn an_index_does_not_grow_with_ids_that_it_already_has() {
+    let folder = Folder::with_rows(3200).with_env(&[("STANDIN_DEVICES", "1")]);
+    let run = [GROWING, "dataset.readers=8", "trainer.streams=8", "trainer.plain_hogwild=true"];
+    let [growing, fixed] = [&run[..], &run[1..]].map(|run| {
+        let (_, calls) = counted(&folder, "train", &[run, &["dataset.batch_size=100"]].concat());
+        calls("allocations")
+    });
+    assert!(growing <= fixed + 4, "{growing} against {fixed}");
+}
+
+#[test]
+#[ignore = "needs the CUDA stand-in"]
 fn a_table_that_no_gpu_can_hold_is_shared_between_them() {
     let folder = Folder::with_rows(160).with_env(THREE_GPUS);
     let folder = folder.with_env(&[("STANDIN_MEMORY", "120000000")]);

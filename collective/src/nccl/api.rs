@@ -77,6 +77,7 @@ functions! {
     destroy = "ncclCommDestroy" (Comm);
     abort = "ncclCommAbort" (Comm);
     async_error = "ncclCommGetAsyncError" (Comm, *mut c_int);
+    count = "ncclCommCount" (Comm, *mut c_int);
     group_start = "ncclGroupStart" ();
     group_end = "ncclGroupEnd" ();
     all_reduce = "ncclAllReduce" (u64, u64, usize, c_int, c_int, Comm, RawStream);

@@ -38,7 +38,6 @@ pub(crate) struct Communicator {
     nccl: &'static Nccl,
     /// Null until it is connected, and after a failure.
     raw: Handle<Comm>,
-    is_finalized: bool,
     close_timeout: Duration,
     stream: Stream,
 }
@@ -54,7 +53,6 @@ impl Communicator {
         Ok(Self {
             nccl,
             raw: Handle(null_mut()),
-            is_finalized: false,
             close_timeout: timeout.min(LONGEST_CLOSE),
             stream: Stream::new(&context)?,
         })
@@ -199,7 +197,14 @@ impl Communicator {
         let (nccl, mut state) = (self.nccl, 0);
         // SAFETY: the handle is valid or null, which NCCL refuses. The call writes one int.
         nccl.check(unsafe { (nccl.async_error)(self.raw.0, &mut state) }, "be asked")?;
-        nccl.check(state, "reach another rank").map(|()| state != IN_PROGRESS)
+        nccl.check(state, "reach another rank")?;
+        if state == IN_PROGRESS {
+            return Ok(false);
+        }
+        // Some releases keep a finished call in its thread's local storage until the communicator's
+        // next use. That must come before this thread uses another one, or ends.
+        // SAFETY: as above.
+        nccl.check(unsafe { (nccl.count)(self.raw.0, &mut state) }, "be asked").map(|()| true)
     }
 
     /// Ends it at once. What it has not yet sent is lost.
@@ -211,14 +216,20 @@ impl Communicator {
         }
     }
 
-    /// Starts to send what NCCL still holds. A kernel can end before its data has left the machine.
-    pub(super) fn finalize(&mut self) {
-        if !self.raw.0.is_null() && !std::mem::replace(&mut self.is_finalized, true) {
-            // SAFETY: the handle is valid.
-            let code = self.stream.context.enter(|| unsafe { (self.nccl.finalize)(self.raw.0) });
-            if code.and_then(|code| self.nccl.check(code, "close")).is_err() {
-                self.abort();
-            }
+    /// Sends what NCCL still holds, since a kernel can end before its data has left the machine, and
+    /// then ends this thread's ends. They begin together, as each may wait for the others.
+    pub(super) fn close(ends: &mut [Self]) {
+        let mut open = Vec::from_iter(ends.iter_mut().filter(|end| !end.raw.0.is_null()));
+        let Some(&&mut Self { nccl, close_timeout: timeout, .. }) = open.first() else { return };
+        let started = nccl.grouped(|| {
+            open.iter().try_for_each(|Self { raw, stream, .. }| {
+                // SAFETY: the handle is valid.
+                nccl.check(stream.context.enter(|| unsafe { (nccl.finalize)(raw.0) })?, "close")
+            })
+        });
+        let watchdog = Watchdog { timeout, cancel: None, endpoint: None, waiting_in: &String::new };
+        if Self::finish(open.iter_mut().map(|end| &mut **end), started, &watchdog).is_ok() {
+            open.into_iter().for_each(Self::destroy);
         }
     }
 
@@ -243,11 +254,6 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.finalize();
-        let (timeout, waiting_in) = (self.close_timeout, &String::new);
-        let watchdog = Watchdog { timeout, cancel: None, endpoint: None, waiting_in };
-        if !self.raw.0.is_null() && Self::finish([&mut *self], Ok(()), &watchdog).is_ok() {
-            self.destroy();
-        }
+        Self::close(std::slice::from_mut(self));
     }
 }

@@ -70,7 +70,6 @@ impl LocalCommunicators {
 
 impl Drop for LocalCommunicators {
     fn drop(&mut self) {
-        // The end of each may wait for the others to begin theirs.
-        self.communicators.get_mut().iter_mut().for_each(Communicator::finalize);
+        Communicator::close(self.communicators.get_mut());
     }
 }

@@ -134,11 +134,11 @@ impl Page<'_> {
                 [first, _, _, .., last] => format!("{first} to {last}"),
                 ref all => all.join(", "),
             };
+            let in_flight = self.model.workers(stage);
             let mut workers = if partition.is_split() {
-                let in_flight = self.model.workers(stage);
                 format!("{threads} thread(s) on {device}, up to {in_flight} batches in flight")
             } else {
-                format!("{threads} `{worker}` worker(s) on {device}")
+                format!("{in_flight} `{worker}` worker(s) on {device}")
             };
             if let Some(given) = desc.trainer.stages.get(stage).filter(|it| !it.ranks.is_empty()) {
                 workers += &format!(", on rank(s) {:?}", given.ranks);

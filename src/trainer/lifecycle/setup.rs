@@ -93,7 +93,8 @@ fn prepare_gpus(context: &RunContext, training: bool, readers: &[usize]) -> Resu
         let workers = context.stages.workers(stage, context.dist.comm.group.rank(), readers);
         let gpus = root.gpus().len();
         if workers < gpus {
-            tracing::warn!("{} of {gpus} GPUs will idle; raise dataset.readers", gpus - workers);
+            let idle = gpus - workers;
+            tracing::warn!("{idle} of {gpus} GPUs will compute no batches; raise dataset.readers");
         }
     }
     Ok(())

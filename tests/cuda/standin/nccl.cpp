@@ -28,7 +28,9 @@ struct ncclComm {
     std::vector<std::string> published;
     // The host's part of its calls. Each gives ncclInProgress until it is done.
     std::deque<std::function<ncclResult_t()>> unfinished;
+    // The thread whose local storage holds its last call, as in NCCL 2.21, until its next use.
     std::thread::id caller;
+    int group = 0;
     ncclResult_t failure = ncclSuccess;
     bool is_polled = false, finalized = false, aborted = false;
 
@@ -53,7 +55,7 @@ using Bytes = std::string;
 using Combine = std::function<void(const std::vector<Bytes>&)>;
 
 std::set<ncclComm*> communicators;
-thread_local int open_groups = 0;
+thread_local int open_groups = 0, groups_begun = 0;
 thread_local bool group_has_calls = false;
 
 void publish(const std::string& path, const std::string& signature, const void* bytes, size_t length) {
@@ -118,7 +120,13 @@ std::string sign(const char* call, size_t count, ncclDataType_t type, int detail
 ncclResult_t defer(ncclComm* comm, std::function<ncclResult_t()> work) {
     require(!comm->aborted && !comm->finalized, "a communicator is used after its end");
     require(comm->unfinished.empty() || open_groups > 0, "a communicator is used while its last call is in progress");
-    comm->unfinished.push_back(std::move(work)), comm->is_polled = false, comm->caller = std::this_thread::get_id();
+    const std::thread::id own = std::this_thread::get_id();
+    require(comm->caller == std::thread::id() || comm->caller == own, "a communicator's last call is still held by another thread");
+    for (const ncclComm* other : communicators) {
+        const bool is_together = other == comm || (open_groups > 0 && other->group == groups_begun);
+        require(other->caller != own || is_together, "a thread still holds another communicator's call");
+    }
+    comm->unfinished.push_back(std::move(work)), comm->is_polled = false, comm->caller = own, comm->group = groups_begun;
     return open_groups > 0 ? group_has_calls = true, ncclSuccess : ncclInProgress;
 }
 
@@ -234,6 +242,12 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
     return *state = comm->failure != ncclSuccess || comm->unfinished.empty() ? comm->failure : ncclInProgress, ncclSuccess;
 }
 
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
+    LOCKED;
+    require(!comm->aborted && comm->unfinished.empty(), "a communicator is counted after its end, or while a call is in progress");
+    return comm->caller = {}, *count = comm->size, ncclSuccess;
+}
+
 // It ends once all ranks have called it.
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
     LOCKED;
@@ -258,7 +272,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     return communicators.erase(comm), --machine.communicators, ++machine.counts["nccl_aborts"], ncclSuccess;
 }
 
-ncclResult_t ncclGroupStart() { return ++open_groups, ncclSuccess; }
+ncclResult_t ncclGroupStart() { return groups_begun += open_groups++ == 0, ncclSuccess; }
 
 ncclResult_t ncclGroupEnd() {
     require(open_groups-- > 0, "no NCCL group is open");

@@ -58,6 +58,8 @@ void destroy_cublas() {
 
 void poll(ncclComm_t comm) {
     for (ncclResult_t state = ncclInProgress; state == ncclInProgress;) ncclCommGetAsyncError(comm, &state);
+    int ranks;
+    ncclCommCount(comm, &ranks);
 }
 
 ncclComm_t connect(int blocking = 0) {
@@ -77,10 +79,10 @@ void send_and_close(ncclResult_t (*close)(ncclComm_t)) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     CUstream stream;
     CUdeviceptr sent;
-    config.blocking = 0, ncclGetUniqueId(&id), ncclCommInitRankConfig(&comms[0], 2, id, 0, &config);
-    cuCtxPushCurrent(contexts[1]), ncclCommInitRankConfig(&comms[1], 2, id, 1, &config), poll(comms[0]), poll(comms[1]);
+    config.blocking = 0, ncclGetUniqueId(&id), ncclGroupStart(), ncclCommInitRankConfig(&comms[0], 2, id, 0, &config);
+    cuCtxPushCurrent(contexts[1]), ncclCommInitRankConfig(&comms[1], 2, id, 1, &config), ncclGroupEnd(), poll(comms[0]), poll(comms[1]);
     cuStreamCreateWithPriority(&stream, CU_STREAM_NON_BLOCKING, 0), cuMemAlloc(&sent, 4);
-    ncclSend((void*)sent, 1, ncclFloat32, 0, comms[1], stream), poll(comms[1]), cuStreamSynchronize(stream), close(comms[1]);
+    ncclSend((void*)sent, 1, ncclFloat32, 0, comms[1], stream), poll(comms[1]), cuStreamSynchronize(stream), std::thread(close, comms[1]).join();
     cuCtxPushCurrent(contexts[0]), ncclRecv((void*)memory, 1, ncclFloat32, 1, comms[0], first), poll(comms[0]), cuStreamSynchronize(first);
 }
 
@@ -127,9 +129,10 @@ const std::pair<const char*, void (*)()> MISUSES[] = {
     {"another thread's wait for the device in a capture", [] { capture_during([] { cuCtxSynchronize(); }); }},
     {"another thread's cublasDestroy in a capture", [] { capture_during(destroy_cublas); }},
     {"a blocking communicator", [] { connect(1); }},
-    {"two communicators in flight", [] { ncclComm_t a = connect(), b = connect(); sum(a), sum(b); }},
+    {"two communicators in flight", [] { ncclComm_t a = connect(), b = connect(); sum(a), poll(a), sum(b); }},
     {"freeing while NCCL is in flight", [] { sum(connect()), cuMemFreeHost(pinned); }},
     {"a call before the last one has been polled", [] { ncclComm_t comm = connect(); sum(comm), sum(comm); }},
+    {"closing two communicators outside a group", [] { ncclComm_t a = connect(), b = connect(); ncclCommFinalize(a), ncclCommFinalize(b); }},
     {"destroying without finalizing", [] { ncclCommDestroy(connect()); }},
     {"counting on a send that was aborted", [] { send_and_close(ncclCommAbort); }},
     {"counting on lanes that move in step", [] { pass_along(false); }},

@@ -35,7 +35,10 @@ KERNEL ids_key(Grouping batch) {
     const u64 id = batch.ids[i], size = 2 * (lookup.table_end - lookup.table_first);
     u32 bucket = (mix64(id) >> 32) * size >> 32, first;
     for (;; bucket = bucket + 1 == size ? 0 : bucket + 1) {
-        first = atomicCAS(&batch.buckets[2 * lookup.table_first + bucket], VACANT, i);
+        // Looking first spares a common id's occurrences from queueing for one atomic.
+        u32* holder = &batch.buckets[2 * lookup.table_first + bucket];
+        first = *(volatile u32*)holder;
+        if (first == VACANT) first = atomicCAS(holder, VACANT, i);
         if (first == VACANT) first = i;
         if (batch.ids[first] == id) break;
     }

@@ -131,9 +131,12 @@ impl GpuTable {
     /// Evicts the ids that the host would. It waits for the GPU if any stripe may be over its share.
     fn keep_to_budget(&self, gpu: usize, queue: &Queue, salt: u64) -> Result<()> {
         let Some(policy) = &self.policy else { return Ok(()) };
-        for stripe in (gpu..STRIPES).step_by(self.shards.len()) {
+        let stripes = (gpu..STRIPES).step_by(self.shards.len());
+        for stripe in stripes.clone() {
             let bytes = |shard: &Shard| {
-                let admitted = shard.tally.admitted[stripe] as usize + shard.offered;
+                // A hash spreads ids over the stripes. The odds that one gets more are below e^-100.
+                let added = shard.offered.min(2 * shard.offered / stripes.len() + 256);
+                let admitted = shard.tally.admitted[stripe] as usize + added;
                 self.layout.size_of(admitted, shard.tally.waiting[stripe] as usize).bytes
             };
             loop {

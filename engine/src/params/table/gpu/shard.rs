@@ -214,8 +214,10 @@ impl Shard {
         }
         let ahead = WRITES_AHEAD * ids;
         if !self.has_slots(ids) {
-            let known = self.read_tally(queue)?.ids();
-            self.rebuild(queue, (2 * (known + ahead)).max(self.slots() * 3 / 2), &Retention::ALL)?;
+            let wanted = 2 * (self.read_tally(queue)?.ids() + ahead);
+            if wanted > self.slots() {
+                self.rebuild(queue, wanted.max(self.slots() * 3 / 2), &Retention::ALL)?;
+            }
         }
         let is_short = !(self.has_slots(ahead) && self.has_rows(ahead));
         if is_short && self.offered > 0 && self.reported.is_none() {
