@@ -15,7 +15,8 @@ pub(super) struct Cross;
 
 pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(Cross, ValueType)> {
     let [first, last] = layer.inputs()?;
-    layer.expect(first == last, "two inputs of one shape: the features, and the layer before")?;
+    let fits = first.with_shape([first.width()]) == last.with_shape([last.width()]);
+    layer.expect(fits, "two inputs of one width: the features, and the layer before")?;
     let (width, has_rank) = (last.width(), layer.optional::<i64>("rank")?.is_some());
     let rank = layer.count("rank", Some(width))?;
     if has_rank {
