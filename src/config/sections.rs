@@ -64,6 +64,11 @@ pub struct EvalDesc {
     pub metric: Option<String>,
     /// With `patience`: by how much an evaluation must beat the best one to count; by default 0.
     pub min_delta: Option<f64>,
+    /// With `patience`: multiplies every learning rate whenever the metric has reached a plateau.
+    pub plateau_factor: Option<f64>,
+    /// With `plateau_factor`: how many evaluations in a row that do not beat the best one make a
+    /// plateau; by default 1.
+    pub plateau_patience: Option<u32>,
 }
 
 impl EvalDesc {
@@ -78,5 +83,7 @@ impl EvalDesc {
         some patience: u32,
         some_into metric: String,
         some min_delta: f64,
+        some plateau_factor: f64,
+        some plateau_patience: u32,
     }
 }

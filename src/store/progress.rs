@@ -79,6 +79,9 @@ pub(crate) struct Progress {
     /// With `eval.patience`: the best evaluation, and how many have come since.
     #[serde(default)]
     pub best: Option<(Record, u32)>,
+    /// With `eval.plateau_factor`: how often the learning rates have been lowered.
+    #[serde(default)]
+    pub plateaus: u32,
     /// This rank's signs of whether the model learns: from training, and from the evaluation of
     /// the model that is saved.
     #[serde(default)]

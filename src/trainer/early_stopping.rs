@@ -1,4 +1,4 @@
-//! Early stopping: which evaluation is the best, and when to give up on a better one.
+//! Early stopping: which evaluation is the best, and when to slow down or give up for a better one.
 
 use oxteam_base::config::require;
 use oxteam_base::{Error, Result, names};
@@ -13,6 +13,8 @@ pub(super) struct EarlyStopping {
     metric: String,
     op: MetricOp,
     min_delta: f64,
+    /// The factor of the learning rates, and the evaluations that make a plateau.
+    plateau: Option<(f64, u32)>,
 }
 
 impl EarlyStopping {
@@ -21,10 +23,13 @@ impl EarlyStopping {
     pub fn of(desc: &TrainerDesc, program: &Program) -> Result<Option<Self>> {
         let Some(eval) = &desc.eval else { return Ok(None) };
         require(eval.every_batches != Some(0), "eval.every_batches", "must be 1 or more")?;
+        let is_used = eval.plateau_patience.is_none() || eval.plateau_factor.is_some();
+        require(is_used, "eval.plateau_patience", "has no effect without eval.plateau_factor")?;
         let Some(patience) = eval.patience else {
             let problem = "has no effect without eval.patience";
             require(eval.metric.is_none(), "eval.metric", problem)?;
             require(eval.min_delta.is_none(), "eval.min_delta", problem)?;
+            require(eval.plateau_factor.is_none(), "eval.plateau_factor", problem)?;
             return Ok(None);
         };
         require(patience > 0, "eval.patience", "must be 1 or more")?;
@@ -38,6 +43,19 @@ impl EarlyStopping {
         let min_delta = eval.min_delta.unwrap_or(0.0);
         let is_valid = min_delta.is_finite() && min_delta >= 0.0;
         require(is_valid, "eval.min_delta", "must be a finite number, 0 or more")?;
+        let plateau = eval.plateau_factor.map(|it| (it, eval.plateau_patience.unwrap_or(1)));
+        if let Some((factor, length)) = plateau {
+            require(
+                factor > 0.0 && factor < 1.0,
+                "eval.plateau_factor",
+                "must be above 0 and below 1",
+            )?;
+            require(length > 0, "eval.plateau_patience", "must be 1 or more")?;
+            let problem = format!(
+                "must be above eval.plateau_patience, which is {length}, or the run would stop before its rate falls"
+            );
+            require(length < patience, "eval.patience", problem)?;
+        }
 
         let metric = eval.metric.clone().unwrap_or("loss".to_owned());
         let ordered_op = |name: &str| program.metric_op(name).filter(|op| op.merit(0.0).is_some());
@@ -50,7 +68,7 @@ impl EarlyStopping {
             let problem = format!("`{metric}` is no metric that can be better or worse; {known}");
             return Err(Error::config(problem).at("eval.metric"));
         };
-        Ok(Some(Self { patience, metric, op, min_delta }))
+        Ok(Some(Self { patience, metric, op, min_delta, plateau }))
     }
 
     /// Makes `record` the best evaluation and returns true, or counts it as one more since the
@@ -66,6 +84,19 @@ impl EarlyStopping {
             None => {}
         }
         is_best
+    }
+
+    /// Whether the latest evaluation has completed a plateau, and training goes on.
+    pub fn is_on_plateau(&self, best: Option<&(Record, u32)>) -> bool {
+        let ends_one = |((_, length), (_, since)): ((f64, u32), &(Record, u32))| {
+            (1..self.patience).contains(since) && since.is_multiple_of(length)
+        };
+        self.plateau.zip(best).is_some_and(ends_one)
+    }
+
+    /// The share of each learning rate that is left after this many plateaus.
+    pub fn rate_factor(&self, plateaus: u32) -> f64 {
+        self.plateau.map_or(1.0, |(factor, _)| factor.powf(plateaus.into()))
     }
 
     pub fn should_stop(&self, best: Option<&(Record, u32)>) -> bool {

@@ -54,13 +54,16 @@ fn sgd() -> OptimizerDesc {
 fn decay_clipping_and_row_wise_adagrad_follow_their_formulas() {
     let once = [[3.0, -4.0]];
     assert_weights(sgd().weight_decay(2.0), &once, [[0.5, 1.2]; 2]);
+    assert_weights(sgd().l2_penalty(2.0).clip_value(3.5), &once, [[0.5, 1.15]; 2]);
     assert_weights(sgd().clip_value(3.5), &once, [[0.7, 1.35]; 2]);
     assert_weights(sgd().clip_norm(1.0), &once, [[0.7, 1.4], [0.94, 1.08]]);
     assert_weights(sgd().clip_norm(5.5), &once, [[0.7, 1.4]; 2]);
     // A row's accumulator takes the mean of its squares; a layer has one for each weight.
     let by_row = OptimizerDesc::new(OptimizerType::RowwiseAdagrad, 0.1).initial_accumulator(3.5);
     let each = [1.0 - 0.3 / 12.5f32.sqrt(), 1.0 + 0.4 / 19.5f32.sqrt()];
-    assert_weights(by_row, &once, [[1.0 - 0.3 / 4.0, 1.0 + 0.4 / 4.0], each]);
+    let expected = [[1.0 - 0.3 / 4.0, 1.0 + 0.4 / 4.0], each];
+    assert_weights(by_row.clone(), &once, expected);
+    assert_weights(by_row.l2_penalty(2.0), &[[1.0, -6.0]], expected);
 }
 
 #[test]
@@ -192,6 +195,53 @@ fn dropout_drops_its_share_anew_in_each_epoch_and_only_in_training() {
         assert!(values.iter().filter(|value| **value == 0.0).count().abs_diff(1250) < 120);
     }
     assert!(first != second && first[..50] != first[50..100] && scored == [3.0; 5000]);
+}
+
+#[test]
+fn batch_norm_takes_the_batch_in_training_and_its_averages_afterwards() {
+    // Column c alternates between 1000 c + 2 and 1000 c - 2.
+    let row = |n: usize| (0..150).map(move |c| 1000.0 * c as f32 + 2.0 - 4.0 * (n % 2) as f32);
+    let layers = [
+        LayerDesc::new("norm", "batch_norm", ["x"]),
+        LayerDesc::new("loss", "linear", ["norm"]).with("units", 1),
+    ];
+    for (worker, readers) in [("hogwild", 1), ("hogwild", 3), ("sync", 2)] {
+        let dataset = DatasetDesc::new([SlotDesc::float("x").width(150)]).batch_size(100);
+        let options = TrainerOptions::default().device(device()).worker(worker).keep(["norm"]);
+        let desc = TrainerDesc::new(dataset.readers(readers))
+            .model(ModelDesc::new(layers.clone()).loss("loss"))
+            .optimizer(OptimizerDesc::new(OptimizerType::Sgd, 1e-9))
+            .trainer(options);
+        let sizes = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+        let seen = sizes.clone();
+        let mut trainer = MultiTrainer::builder(desc)
+            .rows((0..400).map(|n| Row::new().floats(row(n))))
+            .on_batch(move |event| {
+                let norm = event.scope.get("norm")?;
+                let signed = norm.floats().iter().enumerate();
+                seen.lock()
+                    .unwrap()
+                    .extend(signed.map(|(at, y)| if at / 150 % 2 == 0 { *y } else { -y }));
+                Ok(())
+            })
+            .build()
+            .unwrap();
+        let assert_all = |size: f32, slack: f32| {
+            let found = std::mem::take(&mut *sizes.lock().unwrap());
+            assert!(
+                found.len() == 60_000 && found.iter().all(|y| (y - size).abs() < slack),
+                "{worker}"
+            );
+        };
+        trainer.train().unwrap();
+        assert_all(1.0, 1e-4);
+        // The averages have the unbiased variance, and floats hold the largest means only roughly.
+        trainer.infer().unwrap();
+        assert_all(0.99f32.sqrt(), 0.25);
+        let [size, squares] = ["norm.batch_size", "norm.batch_square_sum"]
+            .map(|name| trainer.root_scope().get(name).unwrap().floats()[149]);
+        assert!((squares / size - 4.0 / 0.99).abs() < 1e-3, "{worker}");
+    }
 }
 
 #[test]

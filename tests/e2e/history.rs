@@ -114,6 +114,38 @@ fn a_resumed_run_goes_on_with_its_history_and_its_best_model() {
 }
 
 #[test]
+fn the_rates_fall_on_each_plateau_and_stay_down_after_a_resume() {
+    // Each batch lowers `loss.b` by the rate, and no evaluation can beat the first.
+    let folder = Folder::with_rows(32);
+    let run = [
+        "model={loss='loss', layers=[{name='loss', op='linear', inputs=['dense'], units=1}]}",
+        "optimizer={type='sgd', learning_rate=1}",
+        "trainer={output='out', resume=true}",
+        "eval={files=['data.txt'], min_delta=1e9, patience=9, plateau_factor=0.5, plateau_patience=2}",
+        "dump={fields=['loss'], epochs='all'}",
+        "checkpoint.keep=1",
+        "dataset.readers=1",
+    ];
+    let bias_after = |epochs: &str| {
+        let mut desc = folder.desc(&[&run[..], &[epochs]].concat());
+        (desc.trainer.output, desc.trainer.device) = (Some(folder.path("out")), device());
+        desc.eval.as_mut().unwrap().files = vec![folder.path("data.txt")];
+        let mut trainer = MultiTrainer::new(desc).unwrap();
+        trainer.train().unwrap();
+        trainer.root_scope().get("loss.b").unwrap().floats()[0]
+    };
+    assert_eq!(bias_after("trainer.epochs=4"), -2.0 * (3.0 + 0.5));
+    assert_eq!(bias_after("trainer.epochs=8"), -2.0 * (3.0 + 2.0 * 0.5 + 2.0 * 0.25 + 0.125));
+    for (change, saying) in [
+        ("eval.patience=2", "before its rate falls"),
+        ("eval.plateau_factor=1", "below 1"),
+        ("eval={holdout=0.1, plateau_factor=0.5}", "without eval.patience"),
+    ] {
+        folder.train(&[&run[..], &["trainer.output=other", change]].concat()).fails(2, &[saying]);
+    }
+}
+
+#[test]
 fn a_trainers_next_run_goes_on_with_its_history() {
     let folder = folder();
     let mut desc = folder.desc(&WATCHED[..2]);

@@ -31,7 +31,7 @@ fn each_preset_has_the_outputs_and_gradients_of_pytorch() {
     let dataset =
         DatasetDesc::new(slots).files([folder.write("rows", text_of(&fixture["rows"]))]).readers(1);
     let cases = fixture["cases"].as_array().unwrap();
-    assert_eq!(cases.len(), 11);
+    assert_eq!(cases.len(), 16);
     for (case, worker) in
         cases.iter().flat_map(|case| ["hogwild", "sync"].map(|worker| (case, worker)))
     {
@@ -140,7 +140,9 @@ fn a_low_rank_gives_cross_layers_two_thin_matrices() {
 fn a_preset_prints_as_layers_that_train_and_serve_the_same_model() {
     let settings =
         "[model.settings]\nhistory = 'items'\ntarget = 'pred'\ndropout = 0.1\nnormalize = true";
-    for preset in ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe"] {
+    let presets = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe"];
+    for preset in presets.into_iter().chain(["final-mlp", "ple"]) {
+        let settings = format!("{settings}\nbatch_norm = {}", preset == "final-mlp");
         let (folder, one) = (
             folder_with(&format!("[model]\npreset = '{preset}'\n{settings}")),
             ["dataset.readers=1"],
@@ -175,7 +177,15 @@ fn a_preset_takes_tables_and_metrics_of_its_own_and_refuses_what_it_cannot_be() 
         report["eval"]["g"].as_f64().unwrap() > 0.7 && report["eval"]["auc"].is_f64(),
         "{report}"
     );
-    let refusals: [(&[&str], &[&str]); 7] = [
+    let refusals: [(&[&str], &[&str]); 9] = [
+        (
+            &["model.preset=final-mlp", "model.settings.fusion_heads=5"],
+            &["fusion_heads", "32 units"],
+        ),
+        (
+            &["model.preset=final-mlp", "model.settings.first_gate=item"],
+            &["first_gate[0]", "`items`"],
+        ),
         (&["model.preset=deep-fm"], &["did you mean `deepfm`"]),
         (&["model.preset=din"], &["model.settings.history", "slot of past items"]),
         (&["model.settings.inputs=['item']"], &["model.settings.inputs[0]", "`items`"]),

@@ -97,6 +97,8 @@ pub struct OptimizerDesc {
     pub l2: Option<f64>,
     /// Each update first takes the share `learning_rate × weight_decay` off the weights that it changes (0).
     pub weight_decay: Option<f64>,
+    /// Each update adds `l2_penalty × w` to the gradient of each weight `w` that it changes (0).
+    pub l2_penalty: Option<f64>,
     /// Each element of a gradient is clipped to plus or minus this.
     pub clip_value: Option<f64>,
     /// The gradient of each of the layers' parameters is scaled down to at most this length.
@@ -133,6 +135,7 @@ impl OptimizerDesc {
             l1: None,
             l2: None,
             weight_decay: None,
+            l2_penalty: None,
             clip_value: None,
             clip_norm: None,
             warmup_steps: None,
@@ -155,6 +158,7 @@ impl OptimizerDesc {
         some l1: f64,
         some l2: f64,
         some weight_decay: f64,
+        some l2_penalty: f64,
         some clip_value: f64,
         some clip_norm: f64,
         some warmup_steps: u64,
@@ -180,9 +184,8 @@ impl OptimizerDesc {
             "epsilon" => !matches!(self.kind, Sgd | Momentum | Ftrl),
             "beta1" | "beta2" => self.kind == Adam,
             "beta" | "l1" | "l2" => self.kind == Ftrl,
-            "weight_decay" | "warmup_steps" | "schedule" | "decay_steps" | "decay_to" => {
-                self.kind != Ftrl
-            }
+            "weight_decay" | "l2_penalty" => self.kind != Ftrl,
+            "warmup_steps" | "schedule" | "decay_steps" | "decay_to" => self.kind != Ftrl,
             _ => true,
         };
         let is_constant = self.schedule.unwrap_or_default() == Schedule::Constant;

@@ -28,6 +28,16 @@ pub enum Preset {
     Din,
     /// Several labels, each with its own mixture of shared experts.
     Mmoe,
+    /// Two stacks of hidden layers, each on its own gating of the inputs, joined by a bilinear form.
+    FinalMlp,
+    /// `mmoe` in several levels, in which each label also has experts of its own.
+    Ple,
+}
+
+impl Preset {
+    pub(crate) fn has_experts(self) -> bool {
+        matches!(self, Self::Mmoe | Self::Ple)
+    }
 }
 
 /// What a label is, and so the head that predicts it.
@@ -53,7 +63,7 @@ pub enum PresetTask {
 pub struct PresetSettings {
     /// The slots to learn from; by default all but labels and weights.
     pub inputs: Vec<String>,
-    /// The slots to predict; by default the first of type `label`, and for `mmoe` all of them.
+    /// The slots to predict; by default the first of type `label`, and for `mmoe` and `ple` all of them.
     pub labels: Vec<String>,
     /// The kind of each label, or one kind for all (binary, or multiclass if `classes` is set).
     pub tasks: Vec<PresetTask>,
@@ -71,6 +81,9 @@ pub struct PresetSettings {
     pub hidden: Option<Vec<usize>>,
     /// The share of each hidden layer that training drops (0).
     pub dropout: Option<f64>,
+    /// Put a `batch_norm` layer before the ReLU of each hidden layer.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub batch_norm: bool,
     /// Pass the floats through `data_norm`.
     pub normalize: bool,
     /// `dcnv2`: the number of cross layers (2).
@@ -78,8 +91,23 @@ pub struct PresetSettings {
     /// `dcnv2`: the rank of each cross layer's matrix. By default it is full.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cross_rank: Option<usize>,
-    /// `mmoe`: the number of experts (4).
+    /// `mmoe` (4) and `ple` (2): the number of experts that all labels share.
     pub experts: Option<usize>,
+    /// `ple`: the number of experts that each label has to itself (1).
+    pub own_experts: Option<usize>,
+    /// `ple`: the number of levels of experts (2).
+    pub levels: Option<usize>,
+    /// `final-mlp`: the units of the second stack's layers; by default those of `hidden`.
+    pub second_hidden: Option<Vec<usize>>,
+    /// `final-mlp`: the sparse slots from which the first stack's gate is computed. Without any, the
+    /// gate is the same for all rows.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub first_gate: Vec<String>,
+    /// `final-mlp`: the same for the second stack.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub second_gate: Vec<String>,
+    /// `final-mlp`: the number of parts into which the bilinear form divides both stacks' outputs (1).
+    pub fusion_heads: Option<usize>,
     /// `din`: the slot of past items.
     pub history: Option<String>,
     /// `din`: the slot of the item to be scored, whose ids are those of `history`.
@@ -98,10 +126,17 @@ impl PresetSettings {
         some dim: usize,
         some_into hidden: Vec<usize>,
         some dropout: f64,
+        value batch_norm: bool,
         value normalize: bool,
         some cross_layers: usize,
         some cross_rank: usize,
         some experts: usize,
+        some own_experts: usize,
+        some levels: usize,
+        some_into second_hidden: Vec<usize>,
+        list first_gate: String,
+        list second_gate: String,
+        some fusion_heads: usize,
         some_into history: String,
         some_into target: String,
     }
@@ -129,7 +164,14 @@ impl PresetSettings {
             ("dropout", self.dropout.is_some(), is_deep),
             ("cross_layers", self.cross_layers.is_some(), preset == Preset::Dcnv2),
             ("cross_rank", self.cross_rank.is_some(), preset == Preset::Dcnv2),
-            ("experts", self.experts.is_some(), preset == Preset::Mmoe),
+            ("batch_norm", self.batch_norm, is_deep),
+            ("experts", self.experts.is_some(), preset.has_experts()),
+            ("own_experts", self.own_experts.is_some(), preset == Preset::Ple),
+            ("levels", self.levels.is_some(), preset == Preset::Ple),
+            ("second_hidden", self.second_hidden.is_some(), preset == Preset::FinalMlp),
+            ("first_gate", !self.first_gate.is_empty(), preset == Preset::FinalMlp),
+            ("second_gate", !self.second_gate.is_empty(), preset == Preset::FinalMlp),
+            ("fusion_heads", self.fusion_heads.is_some(), preset == Preset::FinalMlp),
             ("history", self.history.is_some(), preset == Preset::Din),
             ("target", self.target.is_some(), preset == Preset::Din),
         ];
@@ -142,8 +184,19 @@ impl PresetSettings {
             ("cross_layers", self.cross_layers, 1, 64),
             ("cross_rank", self.cross_rank, 1, 65_536),
             ("experts", self.experts, 1, 256),
+            ("own_experts", self.own_experts, 1, 256),
+            ("levels", self.levels, 1, 16),
+            ("fusion_heads", self.fusion_heads, 1, 256),
         ];
-        let hidden = self.hidden.iter().flatten().map(|units| ("hidden", Some(*units), 1, 65_536));
+        let mut hidden = Vec::new();
+        for (key, units) in [("hidden", &self.hidden), ("second_hidden", &self.second_hidden)] {
+            require(
+                units.as_ref().is_none_or(|all| !all.is_empty()),
+                key,
+                "needs one layer or more",
+            )?;
+            hidden.extend(units.iter().flatten().map(|units| (key, Some(*units), 1, 65_536)));
+        }
         for (key, value, least, most) in sizes.into_iter().chain(counts).chain(hidden) {
             require(
                 value.is_none_or(|it| (least..=most).contains(&it)),
@@ -151,11 +204,6 @@ impl PresetSettings {
                 format!("must be from {least} to {most}"),
             )?;
         }
-        require(
-            self.hidden.as_ref().is_none_or(|all| !all.is_empty()),
-            "hidden",
-            "needs one layer or more",
-        )?;
         require(
             self.dropout.is_none_or(|rate| (0.0..1.0).contains(&rate)),
             "dropout",

@@ -22,6 +22,8 @@ pub(crate) struct Parameters {
     pub tables: Vec<Arc<Table>>,
     /// The updates so far. One that replaces several batches' own updates counts for each.
     pub steps: AtomicU64,
+    /// The bits of a double that multiplies every learning rate.
+    pub rate_factor: AtomicU64,
 }
 
 impl Parameters {
@@ -49,7 +51,8 @@ impl Parameters {
         }
         let (program, steps) = (Arc::clone(program), AtomicU64::new(0));
         let Devices { shard, precision, .. } = *devices;
-        Ok(Self { program, seed, shard, precision, dense, tables, steps })
+        let rate_factor = AtomicU64::new(1f64.to_bits());
+        Ok(Self { program, seed, shard, precision, dense, tables, steps, rate_factor })
     }
 
     pub fn updates(&self) -> u64 {
@@ -59,7 +62,8 @@ impl Parameters {
     /// Counts an update from the mean gradient of `rows` rows, which replaces `batches` updates.
     pub fn next_update(&self, batches: usize, rows: usize) -> UpdateInfo {
         let step = self.steps.fetch_add(batches as u64, Ordering::Relaxed) + batches as u64;
-        UpdateInfo { step, rows, batches, smoothed_over: 1 }
+        let rate_factor = f64::from_bits(self.rate_factor.load(Ordering::Relaxed));
+        UpdateInfo { step, rows, batches, smoothed_over: 1, rate_factor }
     }
 
     /// Each table once, without the views of counts.

@@ -41,7 +41,7 @@ impl<'a> ModelBuilder<'a> {
         let named =
             |given: &[String], key: &str| names::resolve(given, key, |name| find(slots, name));
         let chosen = match (&settings.labels[..], preset) {
-            ([], Preset::Mmoe) => labels,
+            ([], _) if preset.has_experts() => labels,
             ([], _) => &labels[..labels.len().min(1)],
             (given, _) => given,
         };
@@ -109,7 +109,7 @@ impl<'a> ModelBuilder<'a> {
     /// Layers `NAME1`, `NAME2`, ... of these units.
     pub fn layers(&mut self, name: &str, input: &str, units: &[usize]) -> String {
         (1..).zip(units).fold(input.to_owned(), |input, (number, units)| {
-            let hidden = self.linear(&format!("{name}{number}"), &input, *units, Some("relu"));
+            let hidden = self.hidden_layer(&format!("{name}{number}"), &input, *units);
             let Some(rate) = self.settings.dropout.filter(|rate| *rate > 0.0) else {
                 return hidden;
             };
@@ -118,6 +118,17 @@ impl<'a> ModelBuilder<'a> {
                     .with("rate", rate),
             )
         })
+    }
+
+    fn hidden_layer(&mut self, name: &str, input: &str, units: usize) -> String {
+        if !self.settings.batch_norm {
+            return self.linear(name, input, units, Some("relu"));
+        }
+        // Normalising would take a bias out again.
+        let product =
+            LayerDesc::new(name, "linear", [input]).with("units", units).with("bias", false);
+        let normal = LayerDesc::new(format!("{name}_normal"), "batch_norm", [self.add(product)]);
+        self.add(normal.with("activation", "relu"))
     }
 
     pub fn hidden_units(&self) -> Vec<usize> {
@@ -172,9 +183,10 @@ impl<'a> ModelBuilder<'a> {
         self.floats.clone()
     }
 
-    /// The width of the floats.
-    pub fn float_count(&self) -> usize {
-        self.dense.iter().map(|slot| slot.value_type.width()).sum()
+    /// The width of the vectors and the floats together.
+    pub fn feature_count(&self) -> usize {
+        let floats: usize = self.dense.iter().map(|slot| slot.value_type.width()).sum();
+        self.sparse.len() * self.dim + floats
     }
 
     /// Ends the model in a prediction, a loss and metrics for each head, from the terms of its logit.
@@ -271,7 +283,11 @@ fn heads_of(preset: Preset, settings: &PresetSettings, labels: &[&Slot]) -> Resu
         "labels",
         "the dataset has no slot of type `label`; give it one, or name the slot to predict",
     )?;
-    require(labels.len() == 1 || preset == Preset::Mmoe, "labels", "only `mmoe` predicts several")?;
+    require(
+        labels.len() == 1 || preset.has_experts(),
+        "labels",
+        "only `mmoe` and `ple` predict several",
+    )?;
     let each = format!("needs an entry for each of the {} label(s)", labels.len());
     require(
         tasks.len() <= 1 || tasks.len() == labels.len(),

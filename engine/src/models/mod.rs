@@ -1,6 +1,7 @@
 //! Known models, written out as ordinary layers over a dataset's slots.
 
 mod builder;
+mod mixtures;
 mod networks;
 
 use oxteam_base::config::require;
@@ -74,7 +75,9 @@ impl Preset {
             Self::Deepfm => [(0.04, 0.1), (0.03, 3.0)],
             Self::Dcnv2 => [(0.02, 0.1), (0.05, 0.1)],
             Self::Dlrm => [(0.015, 0.3), (0.06, 0.02)],
-            Self::Dnn | Self::Din | Self::Mmoe => [(0.02, 0.05), (0.03, 0.02)],
+            Self::Dnn | Self::Din | Self::Mmoe | Self::FinalMlp | Self::Ple => {
+                [(0.02, 0.05), (0.03, 0.02)]
+            }
         }
     }
 

@@ -1,9 +1,10 @@
 //! The layers of each preset.
 
 use oxteam_base::config::require;
-use oxteam_base::{Dtype, Result};
+use oxteam_base::{Dtype, Error, Result, names};
 
-use super::builder::{Head, ModelBuilder};
+use super::builder::ModelBuilder;
+use super::mixtures::{mmoe, ple};
 use crate::desc::{LayerDesc, Preset};
 
 pub(super) fn build(preset: Preset, builder: &mut ModelBuilder<'_>) -> Result<()> {
@@ -33,17 +34,21 @@ pub(super) fn build(preset: Preset, builder: &mut ModelBuilder<'_>) -> Result<()
             let parts: Vec<String> =
                 attended.into_iter().flatten().chain(vectors).chain(builder.floats()).collect();
             let features = builder.op("features", "concat", parts);
-            if preset == Preset::Mmoe {
-                let towers = mixtures(builder, &features);
+            if preset.has_experts() {
+                let towers = if preset == Preset::Ple { ple } else { mmoe }(builder, &features);
                 builder.finish(towers);
                 return Ok(());
             }
-            let hidden = builder.layers("hidden", &features, &builder.hidden_units());
-            Some(if preset == Preset::Dcnv2 {
-                crossed(builder, &features, &hidden)
+            if preset == Preset::FinalMlp {
+                Some(final_mlp(builder, &features)?)
             } else {
-                hidden
-            })
+                let hidden = builder.layers("hidden", &features, &builder.hidden_units());
+                Some(if preset == Preset::Dcnv2 {
+                    crossed(builder, &features, &hidden)
+                } else {
+                    hidden
+                })
+            }
         }
     };
     terms.extend(last.map(|last| builder.linear("deep", &last, builder.heads[0].width, None)));
@@ -80,7 +85,7 @@ fn wide(builder: &mut ModelBuilder<'_>) -> Vec<String> {
 
 /// Each cross layer is `x0 × (x w + b) + x`. The last goes beside the hidden layers' output.
 fn crossed(builder: &mut ModelBuilder<'_>, features: &str, hidden: &str) -> String {
-    let width = builder.sparse.len() * builder.dim + builder.float_count();
+    let width = builder.feature_count();
     let last =
         (1..=builder.settings.cross_layers.unwrap_or(2)).fold(features.to_owned(), |x, number| {
             if let Some(rank) = builder.settings.cross_rank {
@@ -126,7 +131,7 @@ fn attention(builder: &mut ModelBuilder<'_>) -> Result<[String; 2]> {
                 slot.name
             ),
         )?;
-        Ok::<_, oxteam_base::Error>(slot.name.clone())
+        Ok::<_, Error>(slot.name.clone())
     };
     let history = slot_of("history", &builder.settings.history, "past items")?;
     let target = slot_of("target", &builder.settings.target, "the item to be scored")?;
@@ -145,25 +150,58 @@ fn attention(builder: &mut ModelBuilder<'_>) -> Result<[String; 2]> {
     Ok([builder.op("interest", "pool", [weighted]), wanted])
 }
 
-/// Each head's logit: a tower on the experts, mixed by its gate. Experts have the first hidden layer, and towers the rest.
-fn mixtures(builder: &mut ModelBuilder<'_>, features: &str) -> Vec<Vec<String>> {
-    let (units, count) = (builder.hidden_units(), builder.settings.experts.unwrap_or(4));
-    let experts: Vec<String> = (1..=count)
-        .map(|number| builder.layers(&format!("expert{number}_"), features, &units[..1]))
-        .collect();
-    let heads = builder.heads.clone();
-    let tower = |head: Head| {
-        let (label, mut shares) = (&head.label, Vec::new());
-        let scores = builder.linear(&format!("gate_{label}"), features, count, None);
-        let gate = builder.op(&format!("shares_{label}"), "softmax", [scores]);
-        for (index, expert) in experts.iter().enumerate() {
-            let slice = LayerDesc::new(format!("share{}_{label}", index + 1), "slice", [&gate]);
-            let share = builder.add(slice.with("start", index).with("end", index + 1));
-            shares.push(builder.op(&format!("part{}_{label}", index + 1), "mul", [expert, &share]));
-        }
-        let mixture = builder.op(&format!("mixture_{label}"), "add", shares);
-        let top = builder.layers(&format!("tower_{label}_"), &mixture, &units[1..]);
-        vec![builder.linear(&format!("deep_{label}"), &top, head.width, None)]
+/// Both stacks' outputs `x` and `y`, and the terms `(x w) × y` of each part of their bilinear form.
+fn final_mlp(builder: &mut ModelBuilder<'_>, features: &str) -> Result<String> {
+    let (settings, first) = (builder.settings, builder.hidden_units());
+    let second = settings.second_hidden.as_ref().unwrap_or(&first);
+    let (heads, mut outputs) = (settings.fusion_heads.unwrap_or(1), Vec::new());
+    let stacks =
+        [("first", &settings.first_gate, &first), ("second", &settings.second_gate, second)];
+    for (name, slots, units) in stacks {
+        let last = units[units.len() - 1];
+        let problem = format!("must divide the {last} units of the {name} stack's last layer");
+        require(last.is_multiple_of(heads), "fusion_heads", problem)?;
+        let gate = gate(builder, &format!("{name}_gate"), slots, features)?;
+        let gated = builder.op(&format!("{name}_gated"), "mul", [features, &gate]);
+        outputs.push((builder.layers(name, &gated, units), last / heads));
+    }
+    let mut terms: Vec<String> = outputs.iter().map(|(output, _)| output.clone()).collect();
+    for head in 1..=heads {
+        let [x, y] = [0, 1].map(|stack| {
+            let (output, width) = &outputs[stack];
+            let part = LayerDesc::new(format!("{output}_part{head}"), "slice", [output]);
+            builder.add(part.with("start", (head - 1) * width).with("end", head * width))
+        });
+        let mixed = LayerDesc::new(format!("fusion{head}"), "linear", [x]).with("bias", false);
+        let mixed = builder.add(mixed.with("units", outputs[1].1));
+        terms.push(builder.op(&format!("fusion{head}_terms"), "mul", [mixed, y]));
+    }
+    Ok(builder.op("fused", "concat", terms))
+}
+
+/// A factor from 0 to 2 for each feature. `name` is also the key that lists its slots.
+fn gate(
+    builder: &mut ModelBuilder<'_>,
+    name: &str,
+    slots: &[String],
+    features: &str,
+) -> Result<String> {
+    let slots = names::resolve(slots, name, |given| {
+        let unknown = || {
+            let known = names::suggest(given, &builder.sparse);
+            Error::config(format!("`{given}` is none of the model's sparse slots; {known}"))
+        };
+        builder.sparse.iter().find(|slot| *slot == given).cloned().ok_or_else(unknown)
+    })?;
+    let context = if slots.is_empty() {
+        // A layer over a zero is its bias.
+        let any =
+            builder.add(LayerDesc::new(format!("{name}_any"), "slice", [features]).with("end", 1));
+        builder.add(LayerDesc::new(format!("{name}_zero"), "scale", [any]).with("scale", 0))
+    } else {
+        let vectors = builder.embed(&format!("{name}_vectors"), "vectors", &slots, None);
+        builder.linear(&format!("{name}_hidden"), &vectors, builder.hidden_units()[0], Some("relu"))
     };
-    heads.into_iter().map(tower).collect()
+    let half = builder.linear(name, &context, builder.feature_count(), Some("sigmoid"));
+    Ok(builder.add(LayerDesc::new(format!("{name}_doubled"), "scale", [half]).with("scale", 2)))
 }

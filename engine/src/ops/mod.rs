@@ -2,6 +2,7 @@
 
 mod activation;
 mod add;
+mod batch_norm;
 mod cast;
 mod concat;
 mod conv2d;
@@ -37,6 +38,7 @@ use crate::graph::OpRegistry;
 /// The ops' own CUDA kernels. Those of `embedding` are the tables'.
 pub(crate) const OP_KERNELS: &[&str] = &[
     include_str!("activation.cu"),
+    include_str!("batch_norm.cu"),
     include_str!("cast.cu"),
     include_str!("conv2d.cu"),
     include_str!("cross.cu"),
@@ -65,6 +67,7 @@ pub fn builtin_ops() -> OpRegistry {
         ops.add(activation.name(), move |layer| activation.setup(layer));
     }
     ops.add("add", add::setup);
+    ops.add("batch_norm", batch_norm::setup);
     ops.add("concat", concat::setup);
     ops.add("conv2d", conv2d::setup);
     ops.add("cross", cross::setup);

@@ -14,6 +14,7 @@ const DIM: usize = 13;
 type State = [f64; 3];
 
 fn reference(kind: OptimizerType, [w, a, b]: State, g: f64, step: i32) -> State {
+    let g = if kind == OptimizerType::Ftrl { g } else { g + 0.4 * w };
     match kind {
         OptimizerType::Sgd => [w - RATE * g, a, b],
         OptimizerType::Momentum => [w - RATE * (0.8 * b + g), a, 0.8 * b + g],
@@ -61,7 +62,7 @@ fn check(kind: OptimizerType, lazy: bool, table: TableDesc) {
         .momentum(0.8)
         .epsilon(1e-3)
         .initial_accumulator(0.01);
-    let desc = desc.beta1(0.7).beta2(0.9).beta(0.5).l1(0.3).l2(0.2);
+    let desc = desc.beta1(0.7).beta2(0.9).beta(0.5).l1(0.3).l2(0.2).l2_penalty(0.4);
     let model = model.tables([table]).loss("loss");
     let program = Arc::new(Program::new(&model, &slots, &builtin_ops(), Some(&desc)).unwrap());
     let root = Arc::new(RootScope::new(&program, 0, &Devices::default()).unwrap());

@@ -157,7 +157,8 @@ fn recommender_parts() -> Vec<Case> {
         layer("l", "sigmoid", ["a"]),
         layer("m", "cvm", ["l"]).with("dim", 3),
         layer("n", "cvm", ["l"]).with("use_cvm", false),
-        layer("y", "concat", ["b", "f", "k", "m", "n"]),
+        layer("o", "batch_norm", ["a"]).with("epsilon", 0.1),
+        layer("y", "concat", ["b", "f", "k", "m", "n", "o"]),
     ];
     let table = TableDesc::new("table", 3).init_range(0.5);
     let mut ops = case("recommender ops and metrics", Some(table.clone()), layers);
@@ -172,14 +173,16 @@ fn recommender_parts() -> Vec<Case> {
         case("clipping, decay and negative sampling", Some(table.clone()), layers.clone());
     let with_momentum = OptimizerOverride::default().with("type", "momentum");
     controls.optimizer = (controls.optimizer.weight_decay(0.1).clip_norm(0.05).clip_value(0.02))
+        .l2_penalty(0.05)
         .warmup_steps(2)
         .with_override("y", with_momentum)
         .frozen(["logit.b"]);
     controls.model.negative_sampling = Some(0.5);
     let table = table.clicks("click").min_count(9).decay(0.5).shrink_every(2);
     let mut counted = case("a table that admits and decays", Some(table), layers);
-    counted.optimizer =
-        OptimizerDesc::new(OptimizerType::RowwiseAdagrad, 0.05).initial_accumulator(0.1);
+    counted.optimizer = OptimizerDesc::new(OptimizerType::RowwiseAdagrad, 0.05)
+        .initial_accumulator(0.1)
+        .l2_penalty(0.05);
     vec![ops, controls, counted]
 }
 

@@ -36,7 +36,7 @@ pub struct InitArgs {
     #[arg(long = "type", value_name = "COLUMN=TYPE", value_parser = column_type)]
     types: Vec<(String, ColumnType)>,
     /// A known model in place of the usual layers
-    #[arg(long, value_name = "PRESET", value_parser = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe"])]
+    #[arg(long, value_name = "PRESET", value_parser = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe", "final-mlp", "ple"])]
     model: Option<String>,
     /// Numbers are written 0,5; between semicolons they may be anyway
     #[arg(long)]

@@ -129,6 +129,13 @@ impl TrainingMonitor {
                 self.saving_seconds += started.elapsed().as_secs_f64();
             }
         }
+        if self.stopping.as_ref().is_some_and(|it| it.is_on_plateau(progress.best.as_ref())) {
+            progress.plateaus = progress.plateaus.saturating_add(1);
+            let factor = self.set_rates(progress, context);
+            tracing::info!(
+                "on a plateau, so learning rates are now {factor:.1e} times the config's"
+            );
+        }
         if is_best != Some(false) {
             let curves = evaluation.stats.calibration_curves(&context.program);
             self.calibration = Some(Calibration { over: RecordKind::Eval, curves });
@@ -136,6 +143,13 @@ impl TrainingMonitor {
         self.eval_seconds += evaluation.seconds;
         self.add(record, progress, context)?;
         Ok(self.should_stop(progress))
+    }
+
+    /// Lowers the learning rates for the plateaus so far, and returns the factor.
+    pub fn set_rates(&self, progress: &Progress, context: &RunContext) -> f64 {
+        let factor = self.stopping.as_ref().map_or(1.0, |it| it.rate_factor(progress.plateaus));
+        context.root.set_rate_factor(factor);
+        factor
     }
 
     pub fn should_stop(&self, progress: &Progress) -> bool {

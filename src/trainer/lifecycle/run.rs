@@ -180,6 +180,7 @@ impl<'a> Run<'a> {
     }
 
     pub fn run_epochs(&mut self) -> Result<()> {
+        self.state.monitor.set_rates(&self.state.progress, &self.context);
         self.state.report.stopped_early = self.state.monitor.should_stop(&self.state.progress);
         loop {
             let Progress { epoch, epoch_ended, seconds: seconds_before, .. } = self.state.progress;

@@ -4,6 +4,7 @@ mod persist;
 mod stages;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use oxteam_base::{Error, Pool, Result, Tensor, names};
@@ -158,7 +159,12 @@ impl RootScope {
 
     /// Updates the dense parameters from the gradients that wait for their group to fill.
     pub fn flush(&self) -> Result<()> {
-        self.own().map_or(Ok(()), |own| own.dense.flush(own.updates()))
+        self.own().map_or(Ok(()), |own| own.dense.flush(own.next_update(0, 0)))
+    }
+
+    /// Multiplies every learning rate by `factor`, in place of any earlier factor.
+    pub fn set_rate_factor(&self, factor: f64) {
+        self.parts().for_each(|part| part.rate_factor.store(factor.to_bits(), Ordering::Relaxed));
     }
 
     /// The numbers of the GPUs that workers are spread over; none on the CPU.

@@ -36,13 +36,9 @@ impl Accumulation {
     }
 
     /// Ends the group and returns its update, if it has at least `size` batches.
-    pub fn close(&mut self, size: usize, step: u64) -> Option<UpdateInfo> {
-        let group = (self.batches >= size).then(|| std::mem::take(self))?;
-        Some(UpdateInfo {
-            step,
-            rows: group.rows,
-            batches: group.batches,
-            smoothed_over: group.size,
-        })
+    pub fn close(&mut self, size: usize, latest: UpdateInfo) -> Option<UpdateInfo> {
+        let Self { rows, batches, size, .. } =
+            (self.batches >= size).then(|| std::mem::take(self))?;
+        Some(UpdateInfo { rows, batches, smoothed_over: size, ..latest })
     }
 }

@@ -162,13 +162,13 @@ impl GpuDense {
             let scale = self.clip_scale(queue, optimizer, &rule, gradients, count)?;
             queue.run("join_mean", count, &[&count, &mean, &gradients, &weight, &scale, &loss])?;
         }
-        let closed = group.close(group_size, info.step);
+        let closed = group.close(group_size, info);
         closed.map_or(Ok(()), |info| self.update(queue, info, self.mean.address(), loss))
     }
 
     /// Makes the update of a group that is not full, and waits. No worker may be training.
-    pub fn flush(&self, step: u64) -> Result<()> {
-        let Some(info) = self.waiting.lock().close(1, step) else { return Ok(()) };
+    pub fn flush(&self, latest: UpdateInfo) -> Result<()> {
+        let Some(info) = self.waiting.lock().close(1, latest) else { return Ok(()) };
         let Utility { queue, .. } = &*self.gpus.first().utility();
         self.gpus.first().write(queue, || self.update(queue, info, self.mean.address(), 0))?;
         queue.stream.synchronize()

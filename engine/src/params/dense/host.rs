@@ -99,7 +99,7 @@ impl HostDense {
             } else {
                 group.join(info.rows, group_size);
                 join_mean(mean, gradient, group.weight(optimizer), scale);
-                let Some(info) = group.close(group_size, info.step) else { continue };
+                let Some(info) = group.close(group_size, info) else { continue };
                 chunk.update(optimizer, info, arrays, mean, 1.0);
             }
             chunk.copy_out(arrays, index, replica);
@@ -107,10 +107,10 @@ impl HostDense {
     }
 
     /// Makes the update of a group that is not full.
-    pub fn flush(&self, step: u64) {
+    pub fn flush(&self, latest: UpdateInfo) {
         for chunk in &self.chunks {
             let Store { arrays, group, mean } = &mut *chunk.store.lock();
-            if let Some((optimizer, info)) = self.optimizer.as_ref().zip(group.close(1, step)) {
+            if let Some((optimizer, info)) = self.optimizer.as_ref().zip(group.close(1, latest)) {
                 chunk.update(optimizer, info, arrays, mean, 1.0);
             }
         }

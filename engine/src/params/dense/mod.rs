@@ -12,7 +12,7 @@ pub(crate) use self::gpu::GpuDense;
 pub use self::gpu::GpuRoutes;
 pub(crate) use self::host::{HostDense, Replica};
 use crate::device::cuda::Gpus;
-use crate::params::ParamSpec;
+use crate::params::{ParamSpec, UpdateInfo};
 
 /// All dense parameters of a program, by number. Array 0 of each is its weights, and its optimizer's
 /// state follows.
@@ -59,8 +59,8 @@ impl DenseParams {
     }
 
     /// Makes the update of a group of batches that is not full.
-    pub fn flush(&self, step: u64) -> Result<()> {
-        self.on_host().iter().for_each(|param| param.flush(step));
-        self.on_gpu().map_or(Ok(()), |params| params.flush(step))
+    pub fn flush(&self, latest: UpdateInfo) -> Result<()> {
+        self.on_host().iter().for_each(|param| param.flush(latest));
+        self.on_gpu().map_or(Ok(()), |params| params.flush(latest))
     }
 }

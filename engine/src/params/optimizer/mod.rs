@@ -19,6 +19,8 @@ pub(crate) struct UpdateInfo {
     pub batches: usize,
     /// The group size that the gradient has been smoothed for, or 1.
     pub smoothed_over: usize,
+    /// Multiplies the learning rate.
+    pub rate_factor: f64,
 }
 
 /// The constants of one update.
@@ -29,6 +31,8 @@ struct Constants {
     momentum: f32,
     /// Multiplies the gradient, after clipping.
     gain: f32,
+    /// The share of a weight that is added to its gradient, after all that.
+    penalty: f32,
 }
 
 /// A checked optimizer. A row of `dim` weights is stored with its state right behind it.
@@ -46,6 +50,7 @@ pub(crate) struct Optimizer {
     l1: f32,
     l2: f32,
     weight_decay: f32,
+    l2_penalty: f32,
     clip_value: f32,
     clip_norm: f32,
     warmup_steps: u64,
@@ -140,6 +145,7 @@ impl Optimizer {
             l1: at_least_zero(desc.l1, "l1", 0.0)?,
             l2: at_least_zero(desc.l2, "l2", 0.0)?,
             weight_decay: at_least_zero(desc.weight_decay, "weight_decay", 0.0)?,
+            l2_penalty: at_least_zero(desc.l2_penalty, "l2_penalty", 0.0)?,
             clip_value: limit(desc.clip_value, "clip_value")?,
             clip_norm: limit(desc.clip_norm, "clip_norm")?,
             warmup_steps: desc.warmup_steps.unwrap_or(0),
@@ -223,7 +229,8 @@ impl Optimizer {
 
     /// The learning rate of an update, and the share of a weight that it keeps. FTRL computes
     /// its weights from sums that are valid for only one rate, so it has no schedule.
-    fn rate_and_keep(&self, UpdateInfo { step, rows, .. }: UpdateInfo) -> (f32, f32) {
+    fn rate_and_keep(&self, info: UpdateInfo) -> (f32, f32) {
+        let UpdateInfo { step, rows, rate_factor, .. } = info;
         match (self.total_keeps, self.kind) {
             (Some(keeps), _) => return (-(rows as f32), keeps),
             (_, OptimizerType::Ftrl) => return (self.rate, 1.0),
@@ -240,7 +247,7 @@ impl Optimizer {
             }
             Schedule::Exponential => end.powf(done),
         };
-        let rate = (f64::from(self.rate) * share) as f32;
+        let rate = (f64::from(self.rate) * share * rate_factor) as f32;
         (rate, 1.0 - rate * self.weight_decay)
     }
 
@@ -269,7 +276,8 @@ impl Optimizer {
             }
         };
         let keep = if decays > 1.0 { keep.powf(decays) } else { keep };
-        Constants { rate, keep, momentum, gain }
+        let penalty = if self.kind == OptimizerType::Ftrl { 0.0 } else { gain * self.l2_penalty };
+        Constants { rate, keep, momentum, gain, penalty }
     }
 
     /// The share of earlier groups in the gradient of a Hogwild group of that size. Large updates
@@ -301,7 +309,9 @@ impl Optimizer {
     /// The constants for the GPU's kernels.
     pub fn gpu_rule(&self, info: UpdateInfo) -> GpuRule {
         let Self { epsilon, beta, l1, l2, clip_value, clip_norm, .. } = *self;
-        let Constants { rate, keep, momentum, gain } = self.constants(info);
+        let Constants { rate, keep, momentum, gain, penalty } = self.constants(info);
+        // No rule has both, and a launch has no room for another constant.
+        let l2 = if self.kind == OptimizerType::Ftrl { l2 } else { penalty };
         let states = match self.kind {
             OptimizerType::Sgd | OptimizerType::RowwiseAdagrad => 0,
             OptimizerType::Adam | OptimizerType::Ftrl => 2,

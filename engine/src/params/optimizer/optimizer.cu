@@ -14,15 +14,16 @@ struct Rule {
 // A batch whose loss is not finite must not reach the weights.
 __device__ inline bool diverged(const double* loss) { return loss && !isfinite(*loss); }
 
-// A gradient as every rule takes it. A NaN stays a NaN.
-__device__ inline float prepared(const Rule& rule, float g) {
-    return rule.gain * (g > rule.clip_value ? rule.clip_value : g < -rule.clip_value ? -rule.clip_value : g);
+// The gradient of the weight `w` as every rule takes it. A NaN stays a NaN.
+__device__ inline float prepared(const Rule& rule, float w, float g) {
+    g = rule.gain * (g > rule.clip_value ? rule.clip_value : g < -rule.clip_value ? -rule.clip_value : g);
+    return rule.type == FTRL ? g : g + rule.l2 * w;
 }
 
 // Updates a weight `w` and its states `a` and `b` from the gradient `g`, by any rule but the row-wise one.
 __device__ inline void apply_rule(const Rule& rule, float& w, float& a, float& b, float g) {
+    g = prepared(rule, w, g);
     w *= rule.keep;
-    g = prepared(rule, g);
     switch (rule.type) {
         case SGD:
             w -= rule.rate * g;

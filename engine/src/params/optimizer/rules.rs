@@ -29,9 +29,9 @@ pub(crate) const PREFETCH_DISTANCE: usize = 32;
 impl Optimizer {
     pub fn update(&self, info: UpdateInfo, rows: Rows<'_>) {
         let Self { epsilon, beta, l1, l2, .. } = *self;
-        let Constants { rate, keep, momentum, gain } = self.constants(info);
+        let Constants { rate, keep, momentum, gain, penalty } = self.constants(info);
         let prepare =
-            DecayAndClip { keep, scale: rows.scale * gain, limit: self.clip_value * gain };
+            DecayAndClip { keep, scale: rows.scale * gain, limit: self.clip_value * gain, penalty };
         let rows = RowUpdate { prepare, rows };
         match self.kind {
             OptimizerType::Sgd => rows.update(
@@ -90,21 +90,22 @@ fn flush_subnormal(x: f32) -> f32 {
     if x.abs() < f32::MIN_POSITIVE { 0.0 } else { x }
 }
 
-/// What weight decay and clipping do before any rule.
+/// What weight decay, clipping and the L2 penalty do before any rule.
 #[derive(Clone, Copy)]
 struct DecayAndClip {
     keep: f32,
     scale: f32,
     limit: f32,
+    penalty: f32,
 }
 
 impl DecayAndClip {
-    /// Scales and clips a gradient. A NaN stays a NaN.
+    /// Scales and clips the gradient of the weight `w`, and adds its penalty. A NaN stays a NaN.
     #[inline(always)]
-    fn gradient(self, g: f32) -> f32 {
+    fn gradient(self, w: f32, g: f32) -> f32 {
         let g = g * self.scale;
         let g = if g > self.limit { self.limit } else { g };
-        if g < -self.limit { -self.limit } else { g }
+        self.penalty * w + if g < -self.limit { -self.limit } else { g }
     }
 }
 
@@ -118,8 +119,9 @@ impl RowUpdate<'_> {
     fn update<const K: usize>(self, rule: impl Fn([f32; K], f32) -> [f32; K] + Copy) {
         let Self { rows: Rows { store, stride, dim, rows, gradients, .. }, prepare } = self;
         let prepared = move |mut values: [f32; K], g: f32| {
+            let g = prepare.gradient(values[0], g);
             values[0] *= prepare.keep;
-            rule(values, prepare.gradient(g))
+            rule(values, g)
         };
         vectorized(
             #[inline(always)]
@@ -139,11 +141,11 @@ impl RowUpdate<'_> {
                     }
                     let (weights, state) = store[at.row as usize * stride..].split_at_mut(dim);
                     let gradient = &gradients[at.position as usize * dim..][..dim];
-                    state[0] += gradient.iter().map(|g| prepare.gradient(*g).powi(2)).sum::<f32>()
-                        / dim as f32;
+                    let square = |(w, g): (&f32, &f32)| prepare.gradient(*w, *g).powi(2);
+                    state[0] += weights.iter().zip(gradient).map(square).sum::<f32>() / dim as f32;
                     let rate = rate / (state[0].sqrt() + epsilon);
                     zip_row(weights, gradient, |w, g| {
-                        prepare.keep * w - rate * prepare.gradient(g)
+                        prepare.keep * w - rate * prepare.gradient(w, g)
                     });
                 }
             },

@@ -139,8 +139,8 @@ __device__ inline void update_row(const Rule& rule, const Lanes& lanes, float* r
     if (rule.type == ROWWISE_ADAGRAD) {
         float squares = 0.0f;
         for (u32 column = N * lanes.own; column < dim; column += N * lanes.count) {
-            const Floats<N> g = gradient(column);
-            for (u32 k = 0; k < N; ++k) squares += prepared(rule, g.at[k]) * prepared(rule, g.at[k]);
+            const Floats<N> g = gradient(column), w = vector_at<N>(row + column);
+            for (u32 k = 0; k < N; ++k) squares += prepared(rule, w.at[k], g.at[k]) * prepared(rule, w.at[k], g.at[k]);
         }
         squares = lanes.sum(squares);
         if (lanes.own == 0) rate = rule.rate / (sqrtf(row[dim] += squares / dim) + rule.epsilon);
@@ -153,7 +153,7 @@ __device__ inline void update_row(const Rule& rule, const Lanes& lanes, float* r
         if (rule.states > 1) b = vector_at<N>(row + 2 * dim + column);
         for (u32 k = 0; k < N; ++k) {
             if (rule.type == ROWWISE_ADAGRAD) {
-                w.at[k] = rule.keep * w.at[k] - rate * prepared(rule, g.at[k]);
+                w.at[k] = rule.keep * w.at[k] - rate * prepared(rule, w.at[k], g.at[k]);
             } else {
                 apply_rule(rule, w.at[k], a.at[k], b.at[k], g.at[k]);
             }
