@@ -47,6 +47,10 @@ mod store;
 mod predict;
 mod trainer;
 
+mod compare;
+
+#[doc(hidden)]
+pub use compare::Comparison;
 pub use config::{CheckpointDesc, EvalDesc, TrainerDesc, TrainerOptions};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};

@@ -6,6 +6,7 @@ mod progress;
 mod signals;
 mod summary;
 
+mod compare;
 mod doctor;
 mod dump;
 mod importance;
@@ -14,6 +15,7 @@ mod run;
 mod saved;
 mod setup;
 mod synth;
+mod tune;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -55,6 +57,14 @@ enum Command {
     /// Check a config and read all its data; show shapes, placement, stages and a memory estimate
     #[command(after_help = "Examples:\n  oxteam check ctr.toml\n  oxteam check ctr.toml --expand")]
     Check(run::CheckArgs),
+    /// Train a config with many settings, and print the config that scores best on held-out rows
+    #[command(
+        after_help = "Example:\n  oxteam tune ctr.toml --metric auc --minutes 30 > best.toml"
+    )]
+    Tune(tune::TuneArgs),
+    /// Show runs' metrics beside the settings that differ, and whether their AUCs differ beyond noise
+    #[command(after_help = "Example:\n  oxteam compare out tuned --page comparison.html")]
+    Compare(compare::CompareArgs),
     /// Rank the slots by how much worse the trained model scores when each is shuffled
     #[command(after_help = "Example:\n  oxteam importance ctr.toml --set eval.files=yesterday.csv")]
     Importance(importance::ImportanceArgs),
@@ -100,6 +110,8 @@ fn main() -> ExitCode {
         Command::Export(args) => saved::export(args),
         Command::Init(args) => init::run(args),
         Command::Check(args) => run::check(&args),
+        Command::Tune(args) => tune::run(&args),
+        Command::Compare(args) => compare::run(&args),
         Command::Importance(args) => importance::run(&args),
         Command::Dump(command) => return finish(dump::run(&command)),
         Command::Synth(args) => synth::run(&args),

@@ -29,7 +29,12 @@ pub struct ConfigArgs {
 
 impl ConfigArgs {
     pub fn read(&self) -> Result<TrainerDesc> {
-        TrainerDesc::from_file_with(&self.config, &self.set)
+        self.read_with([])
+    }
+
+    /// With more overrides, which come last.
+    pub fn read_with(&self, more: impl IntoIterator<Item = String>) -> Result<TrainerDesc> {
+        TrainerDesc::from_file_with(&self.config, self.set.iter().cloned().chain(more))
     }
 }
 

@@ -7,12 +7,12 @@ use oxteam_base::stream::{STDIN, StorageDesc, scheme_of};
 use oxteam_base::{Error, Result, names, setters};
 use oxteam_dataset::{DatasetDesc, Schema, SlotType};
 use oxteam_dump::DumpDesc;
-use oxteam_engine::{LayerDesc, ModelDesc, OptimizerDesc, Preset};
+use oxteam_engine::{LayerDesc, MetricOp, ModelDesc, OptimizerDesc, Preset};
 use serde::{Deserialize, Serialize};
 
 use super::lint::preset_warnings;
 use super::parse::read_config;
-use super::print::print_sections;
+use super::print::{SECTIONS, print_sections};
 use super::text::ConfigText;
 use super::{CheckpointDesc, EvalDesc, TrainerOptions, parse_config};
 
@@ -137,6 +137,26 @@ impl TrainerDesc {
     #[doc(hidden)]
     pub fn sections_as_toml(&self, names: &[&str]) -> Result<String> {
         print_sections(&self.recorded(), names)
+    }
+
+    /// All of it, as TOML that works from any folder.
+    #[doc(hidden)]
+    pub fn to_toml(&self) -> Result<String> {
+        self.sections_as_toml(&SECTIONS)
+    }
+
+    /// The op that says which values of a metric, or of `loss`, are better. Any preset must be expanded.
+    #[doc(hidden)]
+    pub fn ordered_metric(&self, name: &str) -> Result<MetricOp> {
+        let metrics = self.model.iter().flat_map(|model| &model.metrics);
+        let metrics =
+            metrics.filter(|it| it.op.merit(0.0).is_some()).map(|it| (&it.name[..], it.op));
+        // Any loss is better when it is lower, as log loss is.
+        let all = [("loss", MetricOp::LogLoss)].into_iter().chain(metrics);
+        all.clone().find(|(known, _)| *known == name).map(|(_, op)| op).ok_or_else(|| {
+            let known = names::suggest(name, all.map(|(known, _)| known));
+            Error::config(format!("`{name}` is no metric that can be better or worse; {known}"))
+        })
     }
 
     pub(crate) fn layers(&self) -> &[LayerDesc] {

@@ -1,7 +1,7 @@
 //! Printing a description as TOML that is meant to be read and edited, as in `OUTPUT/config.toml`.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use oxteam_base::{Error, IoContext, Result};
 use toml::{Table, Value};
@@ -50,7 +50,7 @@ fn assignment((key, value): (&String, &Value)) -> String {
 const FIRST_LINE: &str =
     "# oxteam wrote this config, with the settings of its run. A later run replaces it.";
 
-const SECTIONS: [&str; 8] =
+pub(super) const SECTIONS: [&str; 8] =
     ["trainer", "dataset", "eval", "model", "optimizer", "dump", "checkpoint", "storage"];
 
 /// A config that repeats the run from any folder, but neither resumes nor overwrites it.
@@ -70,7 +70,7 @@ pub(crate) fn write_resolved(desc: &TrainerDesc, folder: &Path, name: &str) -> R
         Ok(text) => text.is_empty() || text.starts_with(FIRST_LINE.as_bytes()),
         Err(_) => !path.exists(),
     };
-    let paths = ["toml", "resolved.toml"].map(|ending| folder.join(format!("{name}.{ending}")));
+    let paths = paths_for(folder, name);
     let Some(path) = paths.iter().find(|path| is_free(path)) else {
         let path = paths[1].display();
         tracing::warn!("{path} is another's file, so the resolved config is not written");
@@ -78,4 +78,14 @@ pub(crate) fn write_resolved(desc: &TrainerDesc, folder: &Path, name: &str) -> R
     };
     fs::create_dir_all(folder).cannot("create the output folder", folder)?;
     fs::write(path, resolved_config(desc)?).cannot("write", path)
+}
+
+/// The config that a training run has written to this folder.
+pub(crate) fn resolved_path(folder: &Path) -> Option<PathBuf> {
+    let is_ours = |text: Vec<u8>| text.starts_with(FIRST_LINE.as_bytes());
+    paths_for(folder, "config").into_iter().find(|path| fs::read(path).is_ok_and(is_ours))
+}
+
+fn paths_for(folder: &Path, name: &str) -> [PathBuf; 2] {
+    ["toml", "resolved.toml"].map(|ending| folder.join(format!("{name}.{ending}")))
 }

@@ -6,15 +6,15 @@ const PLOT: [[f64; 2]; 2] = [[56.0, 444.0], [200.0, 12.0]];
 /// A longer line is thinned to this many points, and one of up to a tenth of that has dots.
 const MOST_POINTS: usize = 400;
 
-pub(super) struct Line {
-    pub name: &'static str,
+pub(crate) struct Line<'a> {
+    pub name: &'a str,
     /// A class of the page's style, which gives it a colour.
     pub class: &'static str,
     pub points: Vec<[f64; 2]>,
 }
 
 /// Escapes text for HTML, since names come from the user.
-pub(super) fn escape(text: &str) -> String {
+pub(crate) fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
@@ -46,7 +46,7 @@ fn ticks(values: impl Iterator<Item = f64>) -> Vec<f64> {
 }
 
 /// A chart with `x_label` under its x axis, or an empty string if no line has a point.
-pub(super) fn draw(title: &str, x_label: &str, mut lines: Vec<Line>) -> String {
+pub(crate) fn draw(title: &str, x_label: &str, mut lines: Vec<Line<'_>>) -> String {
     lines.retain(|line| !line.points.is_empty());
     if lines.is_empty() {
         return String::new();
@@ -71,6 +71,7 @@ pub(super) fn draw(title: &str, x_label: &str, mut lines: Vec<Line>) -> String {
     }
     let mut legend = String::new();
     for Line { name, class, points } in &lines {
+        let name = escape(name);
         let every = points.len().div_ceil(MOST_POINTS);
         let pixel = |[x, y]: &[f64; 2]| format!("{:.1},{:.1}", place(0, *x), place(1, *y));
         let thinned = points.iter().rev().step_by(every).map(pixel).collect::<Vec<_>>().join(" ");

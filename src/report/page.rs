@@ -63,20 +63,23 @@ pub(super) fn render_page(summary: &Summary<'_>, records: &[Record]) -> String {
     let shown = sections.iter().filter(|(_, body)| !body.is_empty());
     let body: String = shown.map(|(title, body)| format!("<h2>{title}</h2>\n{body}\n")).collect();
     let folder = summary.desc.trainer.output.as_deref().and_then(Path::file_name);
-    let name = escape(&folder.unwrap_or_default().to_string_lossy());
-    let (state, style) = (escape(summary.state), include_str!("page.css"));
+    let state = escape(summary.state);
+    document(&folder.unwrap_or_default().to_string_lossy(), &format!("<p>{state}</p>\n{body}"))
+}
+
+pub(crate) fn document(name: &str, body: &str) -> String {
+    let (name, style) = (escape(name), include_str!("page.css"));
     format!(
         r#"<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>oxteam: {name}</title><style>{style}</style>
-<h1>oxteam: {name}</h1><p>{state}</p>
-{body}</html>
+<h1>oxteam: {name}</h1>{body}</html>
 "#
     )
 }
 
-fn row(tag: &str, cells: impl IntoIterator<Item = String>) -> String {
+pub(crate) fn table_row(tag: &str, cells: impl IntoIterator<Item = String>) -> String {
     let cells: String =
         cells.into_iter().map(|cell| format!("<{tag}>{}</{tag}>", escape(&cell))).collect();
     format!("<tr>{cells}</tr>")
@@ -110,12 +113,13 @@ fn results(
         ("Evaluation, last", last(RecordKind::Eval)),
         (&format!("Evaluation, best{saved}"), best),
     ];
-    let mut rows = row("th", ["", "at batch", "rows"].iter().chain(names).map(ToString::to_string));
+    let mut rows =
+        table_row("th", ["", "at batch", "rows"].iter().chain(names).map(ToString::to_string));
     for (title, record) in shown {
         let Some(record) = record else { continue };
         let place = [title.to_owned(), record.batches.to_string(), record.rows.to_string()];
         let value = |name: &&str| record.get(name).map_or("undefined".to_owned(), short);
-        rows += &row("td", place.into_iter().chain(names.iter().map(value)));
+        rows += &table_row("td", place.into_iter().chain(names.iter().map(value)));
     }
     let is_sampled = summary.desc.model.as_ref().is_some_and(|it| it.negative_sampling.is_some());
     let note = "<p>Training leaves negatives out, so its rows have more clicks than the model rightly predicts. Judge calibration by the evaluation.</p>";
@@ -133,7 +137,7 @@ fn points(
 }
 
 /// A line whose legend is the name of its style.
-fn line(name: &'static str, points: Vec<[f64; 2]>) -> Line {
+fn line(name: &'static str, points: Vec<[f64; 2]>) -> Line<'static> {
     Line { name, class: name, points }
 }
 

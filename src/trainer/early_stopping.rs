@@ -1,9 +1,9 @@
 //! Early stopping: which evaluation is the best, and when to slow down or give up for a better one.
 
+use oxteam_base::Result;
 use oxteam_base::config::require;
-use oxteam_base::{Error, Result, names};
 use oxteam_dump::DumpEpochs;
-use oxteam_engine::{MetricOp, Program};
+use oxteam_engine::MetricOp;
 
 use crate::config::TrainerDesc;
 use crate::report::Record;
@@ -20,7 +20,7 @@ pub(super) struct EarlyStopping {
 impl EarlyStopping {
     /// `None` without `eval.patience`. It also checks the other keys of `[eval]` that training
     /// uses.
-    pub fn of(desc: &TrainerDesc, program: &Program) -> Result<Option<Self>> {
+    pub fn of(desc: &TrainerDesc) -> Result<Option<Self>> {
         let Some(eval) = &desc.eval else { return Ok(None) };
         require(eval.every_batches != Some(0), "eval.every_batches", "must be 1 or more")?;
         let is_used = eval.plateau_patience.is_none() || eval.plateau_factor.is_some();
@@ -58,26 +58,15 @@ impl EarlyStopping {
         }
 
         let metric = eval.metric.clone().unwrap_or("loss".to_owned());
-        let ordered_op = |name: &str| program.metric_op(name).filter(|op| op.merit(0.0).is_some());
-        // Any loss is better when it is lower, as log loss is.
-        let Some(op) =
-            (if metric == "loss" { Some(MetricOp::LogLoss) } else { ordered_op(&metric) })
-        else {
-            let known = program.metric_names().filter(|name| ordered_op(name).is_some());
-            let known = names::suggest(&metric, known.chain(["loss"]));
-            let problem = format!("`{metric}` is no metric that can be better or worse; {known}");
-            return Err(Error::config(problem).at("eval.metric"));
-        };
+        let op = desc.ordered_metric(&metric).map_err(|error| error.at("eval.metric"))?;
         Ok(Some(Self { patience, metric, op, min_delta, plateau }))
     }
 
     /// Makes `record` the best evaluation and returns true, or counts it as one more since the
     /// best. Until there is a best, an evaluation whose metric is undefined does not count.
     pub fn update_best(&self, record: &Record, best: &mut Option<(Record, u32)>) -> bool {
-        let merit = |record: &Record| self.op.merit(record.get(&self.metric)?);
-        let to_beat = best.as_ref().and_then(|(best, _)| merit(best));
-        let is_best = merit(record)
-            .is_some_and(|own| to_beat.is_none_or(|other| own > other + self.min_delta));
+        let to_beat = best.as_ref().map(|(best, _)| best);
+        let is_best = is_better(record, to_beat, (&self.metric, self.op), self.min_delta);
         match best {
             _ if is_best => *best = Some((record.clone(), 0)),
             Some((_, since)) => *since += 1,
@@ -102,4 +91,16 @@ impl EarlyStopping {
     pub fn should_stop(&self, best: Option<&(Record, u32)>) -> bool {
         best.is_some_and(|(_, since)| *since >= self.patience)
     }
+}
+
+/// Whether an evaluation has the metric, and beats any `best` one by more than `min_delta`.
+pub(crate) fn is_better(
+    record: &Record,
+    best: Option<&Record>,
+    (metric, op): (&str, MetricOp),
+    min_delta: f64,
+) -> bool {
+    let merit = |record: &Record| op.merit(record.get(metric)?);
+    merit(record)
+        .is_some_and(|own| best.and_then(merit).is_none_or(|other| own > other + min_delta))
 }

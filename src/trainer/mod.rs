@@ -34,6 +34,7 @@ pub use self::check::CheckReport;
 use self::context::RunContext;
 use self::datasets::Datasets;
 use self::distributed::Distributed;
+pub(crate) use self::early_stopping::is_better;
 use self::lifecycle::evaluation::evaluate_between_runs;
 use self::lifecycle::{Initialized, Mode};
 use self::output_folder::OutputFolder;
@@ -124,7 +125,12 @@ impl MultiTrainer {
 
     /// Scores the evaluation rows with the weights as they are.
     pub fn evaluate(&mut self) -> Result<Metrics> {
-        let metrics = evaluate_between_runs(self);
+        self.evaluate_with(&[])
+    }
+
+    /// As [`evaluate`](Self::evaluate), with functions that see each batch.
+    pub(crate) fn evaluate_with(&mut self, on_batch: &[Box<BatchCallback>]) -> Result<Metrics> {
+        let metrics = evaluate_between_runs(self, on_batch);
         self.dist.propagate(metrics)
     }
 

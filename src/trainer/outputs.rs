@@ -92,7 +92,7 @@ impl Outputs {
                 Error::config(format!("this run cannot have checkpoints: {obstacle}")).at(key)
             );
         }
-        let stopping = if training { EarlyStopping::of(desc, program)? } else { None };
+        let stopping = if training { EarlyStopping::of(desc)? } else { None };
         Ok(Self { values, dump_path, stopping, model_path, allows_checkpoints: obstacle.is_none() })
     }
 }

@@ -45,6 +45,7 @@ mod storage;
 mod support;
 mod system;
 mod transforms;
+mod tuning;
 mod tutorial;
 mod upkeep;
 mod warnings;

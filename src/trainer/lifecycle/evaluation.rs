@@ -5,7 +5,9 @@ use std::time::Instant;
 use oxteam_base::{Error, Result, catch_panic};
 use oxteam_dataset::{Dataset, InputProfile};
 use oxteam_engine::{Health, Probes, Stats, Wanted};
-use oxteam_workers::{Epoch, EpochRun, HogwildOptions, StepSize, WorkerRegistry, WorkerScopes};
+use oxteam_workers::{
+    BatchCallback, Epoch, EpochRun, HogwildOptions, StepSize, WorkerRegistry, WorkerScopes,
+};
 
 use super::Mode;
 use crate::report::{Metrics, enforce_strict};
@@ -37,7 +39,10 @@ pub(super) fn new_eval_scopes(
 }
 
 /// [`MultiTrainer::evaluate`].
-pub(in crate::trainer) fn evaluate_between_runs(trainer: &mut MultiTrainer) -> Result<Metrics> {
+pub(in crate::trainer) fn evaluate_between_runs(
+    trainer: &mut MultiTrainer,
+    on_batch: &[Box<BatchCallback>],
+) -> Result<Metrics> {
     let context = RunContext::new(trainer);
     let metrics = catch_panic(|| {
         if let Weights::Partial(missing) = &trainer.weights {
@@ -55,7 +60,7 @@ pub(in crate::trainer) fn evaluate_between_runs(trainer: &mut MultiTrainer) -> R
                 "there is nothing to evaluate on; add [eval] or TrainerBuilder::eval_rows",
             ));
         };
-        let evaluation = Evaluation::run(rows, scopes, 0, &trainer.inputs, &context)?;
+        let evaluation = Evaluation::run(rows, scopes, 0, &trainer.inputs, on_batch, &context)?;
         enforce_strict(context.desc.trainer.strict, &evaluation.warnings)?;
         context.warn(&evaluation.warnings);
         Ok(evaluation.metrics)
@@ -71,6 +76,7 @@ impl Evaluation {
         scopes: &mut WorkerScopes,
         epoch: usize,
         trained: &InputProfiles,
+        on_batch: &[Box<BatchCallback>],
         context: &RunContext,
     ) -> Result<Self> {
         let (RunContext { desc, program, dist, .. }, started) = (context, Instant::now());
@@ -86,7 +92,7 @@ impl Evaluation {
             batch_size: desc.dataset.batch_size,
             dump: None,
             fetch: &[],
-            on_batch: &[],
+            on_batch,
             thread_barrier: false,
             profiled: false,
             comm: &dist.comm,

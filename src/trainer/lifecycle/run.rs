@@ -56,7 +56,8 @@ impl RunState {
         context: &RunContext,
     ) -> Result<Option<Evaluation>> {
         let Some((rows, scopes)) = rows.zip(self.eval_scopes.as_mut()) else { return Ok(None) };
-        Evaluation::run(rows, scopes, self.progress.epoch, &self.progress.inputs, context).map(Some)
+        Evaluation::run(rows, scopes, self.progress.epoch, &self.progress.inputs, &[], context)
+            .map(Some)
     }
 }
 
