@@ -66,6 +66,18 @@ fn every_config_runs() {
 }
 
 #[test]
+fn the_frappe_recipe_learns_rows_of_its_layout() {
+    let (folder, config) = (Folder::new(), repository("configs/recipes/frappe.toml"));
+    let header = "label,user,item,daytime,weekday,isweekend,homework,cost,weather,country,city\n";
+    let row = |n: usize| format!("{},{},{},1,2,3,4,5,6,7,8\n", n % 2, n % 7, n % 10);
+    folder.write("rows", header.to_owned() + &(0..70).map(row).collect::<String>());
+    let run =
+        ["dataset.files=rows", "eval.files=rows", "trainer.output=out", "dataset.batch_size=10"];
+    let report = folder.start("train", config.to_str().unwrap(), &run).finish().report();
+    assert!(report["best"]["auc"] == 1.0 && report["stopped_early"] == true, "{report}");
+}
+
+#[test]
 fn the_quickstart_learns_and_shows_its_metrics_and_dump() {
     let config = repository("configs/quickstart.toml");
     let outcome = Folder::new()

@@ -9,6 +9,7 @@ use oxteam_base::{Result, ValueType};
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::device::cuda::View;
+use crate::device::simd::vectorized;
 use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
 
 const KEYS: usize = 1;
@@ -33,15 +34,20 @@ impl Dropout {
         if !step.training {
             return to.copy_from_slice(from);
         }
-        for (row, key) in step.input(KEYS).ids().iter().enumerate() {
-            let range = step.input(0).row_range(row);
-            for ((to, from), place) in to[range.clone()].iter_mut().zip(&from[range]).zip(1u64..) {
-                let random = mix64(
-                    (key ^ self.salt).wrapping_add(place.wrapping_mul(0x9E37_79B9_7F4A_7C15)),
-                );
-                *to = from * (self.scale * f32::from((random >> 40) as u32 >= self.threshold));
-            }
-        }
+        let Self { salt, threshold, scale } = *self;
+        vectorized(
+            #[inline(always)]
+            || {
+                for (row, key) in step.input(KEYS).ids().iter().enumerate() {
+                    let (range, mut state) = (step.input(0).row_range(row), key ^ salt);
+                    for (to, from) in to[range.clone()].iter_mut().zip(&from[range]) {
+                        state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+                        let is_kept = (mix64(state) >> 40) as u32 >= threshold;
+                        *to = from * if is_kept { scale } else { 0.0 };
+                    }
+                }
+            },
+        );
     }
 
     fn launch(&self, step: &Launch<'_>, from: View, to: View) -> Result<()> {
