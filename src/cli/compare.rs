@@ -1,11 +1,17 @@
 //! `oxteam compare`.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::PathBuf;
 
 use oxteam::{Comparison, Error, Result};
 use oxteam_base::IoContext;
+use oxteam_base::config::require;
 
 use crate::console;
+
+/// A file may be replaced if it starts with this many of the new page's bytes.
+const START: u64 = 200;
 
 #[derive(clap::Args)]
 pub struct CompareArgs {
@@ -26,7 +32,18 @@ pub struct CompareArgs {
 pub fn run(args: &CompareArgs) -> Result<()> {
     let comparison = Comparison::of(&args.runs, !args.no_test)?;
     if let Some(path) = &args.page {
-        std::fs::write(path, comparison.page()).cannot("write", path)?;
+        let (page, mut start) = (comparison.page(), Vec::new());
+        if path.is_file() {
+            File::open(path)
+                .and_then(|it| it.take(START).read_to_end(&mut start))
+                .cannot("read", path)?;
+        }
+        let problem = format!(
+            "{} is there, and is not a page of oxteam's; choose another name",
+            path.display()
+        );
+        require(page.as_bytes().starts_with(&start), "--page", problem)?;
+        std::fs::write(path, page).cannot("write", path)?;
     }
     if args.json {
         return console::print(&serde_json::to_string(&comparison).map_err(Error::other)?);

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 /// 95% of a normal distribution lies within this many deviations of its mean.
 const DEVIATIONS: f64 = 1.96;
+pub(super) const OTHER_ROWS: &str = "the two runs have different held-out rows";
 
 /// Each row's label, and the share of the other class's rows that it is ranked rightly against. Either
 /// class's mean of those shares is the AUC.
@@ -50,7 +51,7 @@ impl Placements {
     pub fn minus(&self, other: &Self) -> Result<AucDifference> {
         let pairs = self.0.iter().zip(&other.0);
         if self.0.len() != other.0.len() || pairs.clone().any(|(a, b)| a.0 != b.0) {
-            return Err(Error::other("the two runs have other held-out rows"));
+            return Err(Error::other(OTHER_ROWS));
         }
         let [(_, of_negatives), (difference, of_positives)] = [false, true].map(|class| {
             mean_and_error(pairs.clone().filter(move |(a, _)| a.0 == class).map(|(a, b)| a.1 - b.1))

@@ -48,8 +48,10 @@ impl Comparison {
             for metric in first.aucs() {
                 let first_scores = std::cell::LazyCell::new(|| first.scores(metric));
                 for run in later.iter().filter(|run| run.aucs().any(|own| own == metric)) {
-                    let first_scores = first_scores.as_ref().map_err(Clone::clone);
-                    let outcome = match first_scores.and_then(|it| run.scores(metric)?.minus(it)) {
+                    let tested = run.check_same_rows(first).and_then(|()| {
+                        run.scores(metric)?.minus(first_scores.as_ref().map_err(Clone::clone)?)
+                    });
+                    let outcome = match tested {
                         Ok(difference) => Outcome::Tested(difference),
                         Err(error) => Outcome::Untested { why_untested: error.to_string() },
                     };

@@ -5,18 +5,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use oxteam_base::{Error, IoContext, Result};
-use oxteam_engine::{MetricDesc, MetricOp};
+use oxteam_dataset::{Fingerprint, SlotType};
+use oxteam_engine::{MetricDesc, MetricOp, Precision};
 use oxteam_workers::BatchEvent;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use super::delong::Placements;
+use super::delong::{OTHER_ROWS, Placements};
 use crate::config::{EvalDesc, TrainerDesc, TrainerOptions, resolved_path};
 use crate::report::{Record, RecordKind};
 use crate::trainer::{MultiTrainer, is_better};
 
-/// Scoring again may give an AUC this far from the recorded one, as on another device.
-const AUC_SLACK: f64 = 1e-3;
+/// Scoring again may give an AUC this far from the recorded one, and further if that one came from
+/// factors that were rounded.
+const AUC_SLACK: f64 = 5e-5;
+const ROUNDED_AUC_SLACK: f64 = 1e-3;
 
 #[derive(Debug, Serialize)]
 pub(super) struct StoredRun {
@@ -64,14 +67,36 @@ impl StoredRun {
         aucs.map(|metric| metric.name.as_str())
     }
 
+    /// Fails unless both runs hold out the same rows of files with the same names and content.
+    pub fn check_same_rows(&self, other: &Self) -> Result<()> {
+        let [own, theirs] = [self, other].map(|Self { desc, .. }| {
+            let EvalDesc { files, holdout, .. } = desc.eval.clone().unwrap_or_default();
+            let (files, share) =
+                if files.is_empty() { (&desc.dataset.files, holdout) } else { (&files, None) };
+            Fingerprint::of_entries(files, &desc.storage).map(|files| (files, share))
+        });
+        let (own, theirs) = (own?, theirs?);
+        let is_same = own.1 == theirs.1 && Fingerprint::compare(&own.0, &theirs.0).is_ok();
+        if is_same { Ok(()) } else { Err(Error::other(OTHER_ROWS)) }
+    }
+
     /// Scores the held-out rows with the saved model, on the CPU.
     pub fn scores(&self, metric: &str) -> Result<Placements> {
+        let Self { name, desc, folder, .. } = self;
+        if !folder.join("model").exists() {
+            return Err(Error::other(format!("{name} has no model")));
+        }
+        if desc.dataset.slots.iter().any(|slot| slot.kind == SlotType::Weight) {
+            return Err(Error::other(format!("the rows of {name} have weights")));
+        }
+        let is_rounded = desc.trainer.tf32 || desc.trainer.precision != Precision::F32;
+        let slack = if is_rounded { ROUNDED_AUC_SLACK } else { AUC_SLACK };
         let found = self.score_again(metric).map_err(|error| error.context(&self.name))?;
-        if self.result.get(metric).is_some_and(|auc| (auc - found.auc()).abs() <= AUC_SLACK) {
+        if self.result.get(metric).is_some_and(|auc| (auc - found.auc()).abs() <= slack) {
             return Ok(found);
         }
         Err(Error::other(format!(
-            "the saved model of {} now scores {:.5}, so its rows have changed, or they have weights",
+            "the saved model of {} now scores {:.5}, so it or its rows have changed",
             self.name,
             found.auc()
         )))
@@ -86,6 +111,9 @@ impl StoredRun {
         desc.trainer =
             TrainerOptions::default().seed(desc.trainer.seed).init_from(self.folder.join("model"));
         desc.eval = desc.eval.map(|it| EvalDesc { holdout: it.holdout, ..EvalDesc::new(it.files) });
+        for layer in desc.model.iter_mut().flat_map(|model| &mut model.layers) {
+            *layer = layer.clone().with("device", "cpu");
+        }
         (desc.optimizer, desc.dump, desc.checkpoint) = (None, None, None);
         (desc.dataset.cache, desc.dataset.rejects) = (None, None);
 

@@ -113,7 +113,8 @@ impl TrainerDesc {
 
     /// A copy that is fit for saving: its paths are absolute and UTF-8, and its seed fits the 63
     /// bits of a TOML integer.
-    pub(crate) fn recorded(&self) -> Self {
+    #[doc(hidden)]
+    pub fn recorded(&self) -> Self {
         let mut desc = self.clone();
         let Self { trainer, dataset, eval, dump, .. } = &mut desc;
         trainer.seed &= i64::MAX as u64;

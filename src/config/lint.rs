@@ -4,9 +4,14 @@
 use oxteam_base::{Result, names};
 use oxteam_dataset::{DatasetDesc, Format, OnBadRow, Shuffle, SlotDesc, SlotType};
 use oxteam_dump::{DumpDesc, DumpFormat};
-use oxteam_engine::{LayerDesc, MetricDesc, MetricOp, ModelDesc, Precision, Preset, Program};
+use oxteam_engine::{
+    LayerDesc, MetricDesc, MetricOp, ModelDesc, OptimizerType, Precision, Preset, Program,
+};
 
 use super::{TrainerDesc, TrainerOptions};
+
+/// A smaller batch gives `batch_norm` too noisy statistics.
+const FEWEST_NORMALISED: usize = 16;
 
 /// The warnings about a description whose preset has been expanded, and whose model is `program`.
 pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<Vec<String>> {
@@ -28,6 +33,16 @@ pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<V
             found.extend(problem.map(|problem| format!("layer `{}` {problem}", layer.name)));
         }
         found.extend(metric_warnings(model, program));
+        let rows = desc.dataset.batch_size;
+        let normalises = model.layers.iter().find(|layer| layer.op == "batch_norm");
+        if let Some(layer) =
+            normalises.filter(|_| desc.optimizer.is_some() && rows < FEWEST_NORMALISED)
+        {
+            found.push(format!(
+                "layer `{}` takes its means and variances from only {rows} row(s); raise dataset.batch_size to {FEWEST_NORMALISED} or more, or use `layer_norm`",
+                layer.name
+            ));
+        }
     }
     Ok(found)
 }
@@ -128,6 +143,12 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
     if let Some(eval) = &desc.eval {
         let why = "beside eval.files, so every row of the dataset is trained on; remove it or set it to 0";
         warn(eval.holdout > Some(0.0) && !eval.files.is_empty(), "eval.holdout", why);
+        let is_ftrl = desc.optimizer.as_ref().is_some_and(|it| it.kind == OptimizerType::Ftrl);
+        warn(
+            eval.plateau_factor.is_some() && is_ftrl,
+            "eval.plateau_factor",
+            "on what FTRL trains",
+        );
     }
     if let Some(dump) = &desc.dump {
         let (usual, is_simple) = (DumpDesc::default(), dump.format == DumpFormat::Simple);

@@ -114,10 +114,17 @@ fn each_table_and_layer_can_have_its_own_optimizer_or_none() {
 /// Everything of this file at once.
 const EVERYTHING: &[&str] = &[
     GROWING,
-    "model.layers.features={name='features', op='dropout', inputs=['vec'], rate=0.25}",
-    "model.layers.hidden={name='hidden', op='data_norm', inputs=['features'], activation='tanh'}",
+    "model.layers=[
+        {name='vec', op='embedding', inputs=['items'], table='emb'},
+        {name='features', op='dropout', inputs=['vec'], rate=0.25},
+        {name='normal', op='batch_norm', inputs=['features']},
+        {name='hidden', op='data_norm', inputs=['normal'], activation='tanh'},
+        {name='logit', op='linear', inputs=['hidden'], units=1},
+        {name='pred', op='sigmoid', inputs=['logit']},
+        {name='loss', op='sigmoid_cross_entropy', inputs=['logit', 'click']},
+    ]",
     "model.negative_sampling=0.6",
-    "optimizer={type='adam', learning_rate=0.02, clip_norm=0.1, weight_decay=0.1, warmup_steps=9, schedule='cosine', decay_steps=40}",
+    "optimizer={type='adam', learning_rate=0.02, clip_norm=0.1, weight_decay=0.1, l2_penalty=0.01, warmup_steps=9, schedule='cosine', decay_steps=40}",
     "optimizer.overrides.emb={type='rowwise_adagrad', learning_rate=0.1, initial_accumulator=0.01}",
     "optimizer.frozen=['logit.b']",
     "trainer.batches_per_step=3",

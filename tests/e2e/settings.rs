@@ -16,7 +16,7 @@ fn with_preset() -> Folder {
 #[test]
 fn a_key_that_does_nothing_is_named() {
     let folder = Folder::with_rows(100);
-    let cases: [(&[&str], &str, &str); 13] = [
+    let cases: [(&[&str], &str, &str); 14] = [
         (&[COUNTED], "optimizer.lazy=false", "optimizer.lazy on `emb`"),
         (&["eval.files=data.txt"], "eval.holdout=0.3", "eval.holdout"),
         (&[], "optimizer.decay_to=0.5", "optimizer.decay_to"),
@@ -29,6 +29,7 @@ fn a_key_that_does_nothing_is_named() {
         (&[], "optimizer.overrides.emb.l1=5", "overrides.emb.l1"),
         (&["optimizer.type=ftrl"], "optimizer.warmup_steps=5", "optimizer.warmup_steps"),
         (&["optimizer.type=ftrl"], "optimizer.weight_decay=0.1", "optimizer.weight_decay"),
+        (&["optimizer.type=ftrl"], "optimizer.l2_penalty=0.1", "optimizer.l2_penalty"),
         (&[], "dump.decimals=2", "dump.decimals"),
         (&[], "dataset.shuffle_buffer=10", "dataset.shuffle_buffer"),
         (&[], "dataset.rejects=bad.tsv", "dataset.rejects"),
@@ -65,6 +66,8 @@ fn a_model_that_cannot_be_what_was_meant_is_named() {
     ] {
         assert_says(&folder.train(&[change]).stderr, &[saying]);
     }
+    let tiny = with_preset().train(&["model.settings.batch_norm=true", "dataset.batch_size=15"]);
+    assert_says(&tiny.stderr, &["`hidden1_normal` takes its means and variances from only 15"]);
 }
 
 #[test]

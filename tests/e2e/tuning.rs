@@ -56,7 +56,11 @@ fn a_search_stops_bad_trials_goes_on_after_a_kill_and_prints_a_config_that_repea
     assert!((report["eval"]["auc"].as_f64().unwrap() - best).abs() < 1e-12);
 
     tune(&straight, &[]).fails(2, &["an earlier search", "--resume"]);
-    tune(&straight, &["--resume"]).fails(2, &["another config, space or metric"]);
+    tune(&straight, &["--resume"]).fails(2, &["another config, space"]);
+    let start = "--set=trainer.init_from=out/tune/trial-012";
+    tune(&straight, &["--overwrite", start]).fails(2, &["among the trials"]);
+    pieces.write("data.txt", lines(1..601));
+    tune(&pieces, &[&search[..], &["13"]].concat()).fails(2, &["or data"]);
     tune(&straight, &["--overwrite", "--trials", "2"]).printed();
     assert!(trials(&straight).len() == 2 && !straight.path("out/tune/trial-012").exists());
 }
@@ -72,7 +76,7 @@ fn a_search_varies_a_presets_sizes_and_outlives_a_trial_that_fails() {
     folder.write("space.toml", "optimizer = { type = ['sgd'], learning_rate = [1e30] }");
     let outcome = tune(&folder, &["--space", "space.toml", "--overwrite"]);
     assert_says(outcome.printed(), &["The best of 2 was trial 1"]);
-    assert!(trials(&folder)[1]["ending"].is_string());
+    assert_says(&outcome.stderr, &["1 of the 2 trials have failed"]);
 }
 
 #[test]
@@ -85,6 +89,10 @@ fn a_search_that_cannot_work_is_refused() {
         ("optimizer.learning_rate = { min = 0, max = 1, log = true }", "above 0"),
         ("optimizer.learning_rate = { min = 1, max = 2, lg = true }", "`log`"),
         ("eval.holdout = [0.1, 0.2]", "the same in all trials"),
+        ("eval = [{ holdout = 0.5 }]", "the same in all trials"),
+        ("dataset.files = ['other.txt']", "the same in all trials"),
+        ("model.loss = ['logit']", "the same in all trials"),
+        ("dump.file_num = [1, 2]", "no effect"),
         ("", "no key to vary"),
     ] {
         folder.write("space.toml", space);
@@ -119,7 +127,7 @@ fn compare_shows_what_differs_and_whether_an_auc_is_beyond_noise() {
     assert!((shown - best).abs() < 1e-12, "{found}");
     assert!((tests[0]["difference"].as_f64().unwrap() - (worse - best)).abs() < 1e-3, "{found}");
     assert_eq!([&tests[0]["beyond_noise"], &tests[1]["beyond_noise"]], [true, false]);
-    assert_says(tests[2]["why_untested"].as_str().unwrap(), &["other held-out rows"]);
+    assert_says(tests[2]["why_untested"].as_str().unwrap(), &["different held-out rows"]);
     assert_eq!(
         found["settings"]["model.layers.hidden.units"],
         serde_json::json!(["8", "5", "8", "8"])
@@ -135,6 +143,16 @@ fn compare_shows_what_differs_and_whether_an_auc_is_beyond_noise() {
     assert_says(compare(&["--page", "both.html"]).printed(), &text);
     let page = folder.read("both.html");
     assert_says(&page, &["<polyline", "</i>&lt;b&gt;</span>", "auc of &lt;b&gt; against"]);
+
+    compare(&["--page", "both.html"]).printed();
+    compare(&["--page", "a/metrics.jsonl"]).fails(2, &["not a page"]);
+
+    // Other rows with the same labels, and a pipeline.
+    folder.write("other/data.txt", lines(0..600).replace(" r0", " s0"));
+    train("e", &[good, "dataset.files=other/data.txt"]);
+    train("f", &[good, "model.layers.hidden.device=cpu:1"]);
+    let tests = compare(&["e", "f", "--json"]).report()["tests"].take();
+    assert!(tests[1]["why_untested"].is_string() && tests[2]["margin"].is_f64(), "{tests}");
 
     folder.write("data.txt", lines(1000..1600));
     assert_says(compare(&[]).printed(), &["not tested", "its rows have changed"]);

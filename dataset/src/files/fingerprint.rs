@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 
-use oxteam_base::stream::scheme_of;
+use oxteam_base::stream::{StorageDesc, scheme_of};
 use oxteam_base::{Cancel, Error, IoContext, Result};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::files::DataFile;
+use crate::files::{DataFile, resolve};
 use crate::parse::Row;
 
 /// Files are hashed whole if they all fit in this many bytes, and else in evenly spaced pieces.
@@ -30,6 +31,19 @@ pub struct Fingerprint {
 }
 
 impl Fingerprint {
+    /// Those of the files that some entries of a config name, which must be there to read again.
+    pub fn of_entries(entries: &[PathBuf], storage: &StorageDesc) -> Result<Vec<Self>> {
+        let cancel = Cancel::default();
+        let files =
+            if entries.is_empty() { Vec::new() } else { resolve(entries, storage, &cancel)? };
+        if let Some(stream) = files.iter().find(|file| file.is_stream) {
+            return Err(Error::config(format!(
+                "{stream} can be read only once; save it to a file"
+            )));
+        }
+        Self::of_files(&files, &cancel)
+    }
+
     pub(crate) fn of_files(files: &[DataFile], cancel: &Cancel) -> Result<Vec<Self>> {
         let total: u64 = files.iter().filter_map(|file| file.size).sum();
         let stride = PIECE * total.div_ceil(BUDGET).max(1);

@@ -49,7 +49,7 @@ impl Journal {
         }
         if !(resume && is_same) {
             let problem = match resume {
-                true => "a search with another config, space or metric; go back to those",
+                true => "a search with another config, space, metric or data; go back to those",
                 false => "an earlier search; go on with --resume",
             };
             return Err(Error::config(format!(

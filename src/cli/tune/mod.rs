@@ -6,18 +6,21 @@ mod space;
 
 use std::fs;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use indicatif::ProgressBar;
 use oxteam::collective::Cluster;
-use oxteam::{Error, ErrorKind, MetricOp, Metrics, MultiTrainer, Result, TrainerDesc};
+use oxteam::{
+    Error, ErrorKind, MetricOp, Metrics, MultiTrainer, PresetSettings, Result, TrainerDesc,
+};
 use oxteam_base::IoContext;
 use oxteam_base::config::require;
-use oxteam_base::stream::{STDIN, scheme_of};
+use oxteam_base::stream::scheme_of;
+use oxteam_dataset::Fingerprint;
 use parking_lot::Mutex;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use self::journal::Journal;
 use self::search::{LEADERS, Trial, next_settings, ranked, thresholds};
@@ -68,17 +71,15 @@ impl Criterion {
 
 pub fn run(args: &TuneArgs) -> Result<()> {
     let desc = args.config.read()?;
-    let folder = check(args, &desc)?.join("tune");
+    let folder = check(args, &desc)?;
     let name = args.metric.clone().or(desc.eval.as_ref().and_then(|eval| eval.metric.clone()));
     let name = name.unwrap_or("loss".to_owned());
     let criterion = Criterion { op: desc.clone().expanded()?.ordered_metric(&name)?, name };
     let space = args.space.as_deref().map_or_else(|| Space::usual(&desc), Space::read)?;
-    for settings in space.extremes() {
-        let tried = desc_with(args, &settings).and_then(|desc| oxteam::heter::split(&desc));
-        tried.map_err(|error| error.context("the search space has a value that cannot be used"))?;
-    }
+    check_space(args, &space, &desc, &criterion)?;
+    let data = fingerprints(&desc)?;
     console::init_logging_around(&ProgressBar::hidden(), true, None);
-    let search = json!({ "config": desc.to_toml()?, "space": space, "metric": criterion.name });
+    let search = json!({ "config": desc.to_toml()?, "data": data, "space": space, "metric": criterion.name });
     let mut journal = Journal::open(&folder, &search, args.resume, args.overwrite)?;
 
     let most =
@@ -89,6 +90,9 @@ pub fn run(args: &TuneArgs) -> Result<()> {
         let settings = next_settings(&space, &journal.trials, desc.trainer.seed);
         let Some(settings) = settings.filter(|_| seconds > 0.0) else { break };
         let Some(trial) = run_trial(args, settings, &criterion, &journal, seconds)? else { break };
+        if fingerprints(&desc)? != data {
+            return Err(Error::other("the data has changed, so further trials would not compare"));
+        }
         writeln!(std::io::stderr(), "{}", describe(&trial, &criterion))?;
         journal.push(trial)?;
         remove_other_models(&journal)?;
@@ -106,12 +110,15 @@ pub fn run(args: &TuneArgs) -> Result<()> {
         best.number,
         model.display()
     )?;
+    if let failed @ 1.. = journal.trials.iter().filter(|trial| trial.has_failed).count() {
+        tracing::warn!("{failed} of the {count} trials have failed");
+    }
     let config = desc_with(args, &best.settings)?.to_toml()?;
     console::print(&format!("# The best of {count} was {}\n\n{config}", describe(best, &criterion)))
 }
 
-/// Refuses what a search cannot work with, and returns the output folder.
-fn check<'a>(args: &TuneArgs, desc: &'a TrainerDesc) -> Result<&'a Path> {
+/// Refuses what a search cannot work with, and returns its folder.
+fn check(args: &TuneArgs, desc: &TrainerDesc) -> Result<PathBuf> {
     require(args.trials != Some(0), "--trials", "must be 1 or more")?;
     require(args.minutes.is_none_or(|minutes| minutes > 0.0), "--minutes", "must be above 0")?;
     let has_rows =
@@ -121,13 +128,51 @@ fn check<'a>(args: &TuneArgs, desc: &'a TrainerDesc) -> Result<&'a Path> {
         "eval",
         "trials are judged on held-out rows; set eval.files or eval.holdout",
     )?;
-    let is_repeatable = !input_files(desc).any(|file| file == Path::new(STDIN));
-    require(is_repeatable, "dataset.files", "each trial reads the rows, so they must be in files")?;
     if Cluster::launched_within(desc.trainer.rank_timeout())?.size() > 1 {
         return Err(Error::config("`tune` runs in one process; start it without a launcher"));
     }
     let unset = || Error::config("must be set, as the trials are kept there").at("trainer.output");
-    desc.trainer.output.as_deref().ok_or_else(unset)
+    let folder = desc.trainer.output.as_deref().ok_or_else(unset)?.join("tune");
+    let start = desc.trainer.init_from.as_ref().and_then(|path| path.canonicalize().ok());
+    let is_inside =
+        start.zip(folder.canonicalize().ok()).is_some_and(|(it, own)| it.starts_with(own));
+    let problem =
+        "is among the trials that this search would replace; give it another trainer.output";
+    require(!is_inside, "trainer.init_from", problem).map(|()| folder)
+}
+
+/// Refuses values that the config does not take, and those that would change what a score means.
+fn check_space(
+    args: &TuneArgs,
+    space: &Space,
+    desc: &TrainerDesc,
+    criterion: &Criterion,
+) -> Result<()> {
+    let judged_by = |TrainerDesc { dataset, eval, model, .. }: &TrainerDesc| {
+        let rows = eval.as_ref().map(|eval| (&eval.files, eval.holdout));
+        let targets = model.as_ref().map(|model| {
+            let PresetSettings { labels, tasks, loss_weights, deviation, .. } = &model.settings;
+            let loss = (criterion.name == "loss").then_some((&model.loss, loss_weights, deviation));
+            (labels, tasks, &model.metrics, loss)
+        });
+        json!([dataset.files, rows, targets]).to_string()
+    };
+    for settings in space.extremes() {
+        let unusable =
+            |error: Error| error.context("the search space has a value that cannot be used");
+        let changed = desc_with(args, &settings).map_err(unusable)?;
+        let problem = "must be the same in all trials, or their scores would not compare";
+        let key = settings.keys().next().map_or("", String::as_str);
+        require(judged_by(&changed.recorded()) == judged_by(&desc.recorded()), key, problem)?;
+        oxteam::heter::split(&changed).map_err(unusable)?;
+    }
+    Ok(())
+}
+
+fn fingerprints(desc: &TrainerDesc) -> Result<Value> {
+    let of = |files, key| Fingerprint::of_entries(files, &desc.storage).map_err(|it| it.at(key));
+    let held_out = desc.eval.as_ref().map_or(&[][..], |eval| &eval.files);
+    Ok(json!([of(&desc.dataset.files, "dataset")?, of(held_out, "eval")?]))
 }
 
 fn input_files(desc: &TrainerDesc) -> impl Iterator<Item = &PathBuf> {
@@ -180,20 +225,22 @@ fn run_trial(
             });
         trainer.build()?.train()
     };
-    let (score, ending) = match desc_with(args, &settings).and_then(train) {
+    let outcome = desc_with(args, &settings).and_then(train);
+    let has_failed = outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Cancelled);
+    let (score, ending) = match outcome {
         Ok(report) => {
             let score = report.best.or(report.eval).and_then(|metrics| criterion.score(&metrics));
             (score, score.is_none().then(|| format!("its {} is undefined", criterion.name)))
         }
         Err(_) if is_late() => return Ok(None),
-        // The first trial is the config itself, and a full disk or a lost GPU would fail all others too.
+        // The first trial is the config itself, and a full disk or a broken command would fail all others too.
         Err(error) if number == 1 || matches!(error.kind(), ErrorKind::Io | ErrorKind::Command) => {
             return Err(error.context(format!("trial {number}")));
         }
         Err(error) => (None, error.to_string().lines().next().map(str::to_owned)),
     };
     let (merits, seconds) = (merits.lock().clone(), started.elapsed().as_secs_f64());
-    Ok(Some(Trial { number, settings, score, merits, ending, seconds }))
+    Ok(Some(Trial { number, settings, score, merits, ending, has_failed, seconds }))
 }
 
 /// Models can be large, so only the best few trials keep theirs.

@@ -24,6 +24,7 @@ pub struct Trial {
     pub merits: Vec<f64>,
     /// Why it has no score.
     pub ending: Option<String>,
+    pub has_failed: bool,
     pub seconds: f64,
 }
 

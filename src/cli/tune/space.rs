@@ -12,6 +12,8 @@ use toml::{Table, Value};
 
 /// A step from a known value goes at most this share of the way along its range.
 const LONGEST_STEP: f64 = 0.25;
+const SET_BY_SEARCH: [&str; 5] =
+    ["dump", "checkpoint", "trainer.output", "trainer.resume", "trainer.overwrite"];
 
 /// A trial's keys, each with its value as TOML. The others keep the config's values.
 pub type Settings = BTreeMap<String, String>;
@@ -64,8 +66,8 @@ impl Space {
                     return Err(Error::config(forms).at(key));
                 }
             };
-            let is_own = ["trainer.output", "eval.files", "eval.holdout"].contains(&key.as_str());
-            require(!is_own, &key, "must be the same in all trials")?;
+            let is_within = |own: &&str| format!("{key}.").starts_with(&format!("{own}."));
+            require(!SET_BY_SEARCH.iter().any(is_within), &key, "has no effect on a trial")?;
             self.0.insert(key, values);
         }
         Ok(())
@@ -97,6 +99,9 @@ impl Space {
             let mut unused = Vec::from_iter(all.unused_by(preset));
             unused
                 .extend(given.tables.iter().any(|table| table.name == "vectors").then_some("dim"));
+            if desc.trainer.init_from.is_some() {
+                unused.extend(["dim", "hidden", "batch_norm"]);
+            }
             let sizes = [
                 ("dim", Values::of([8, 16, 32, 64])),
                 ("hidden", Values::of(["[64, 32]", "[256, 128]", "[400, 400, 400]"])),
