@@ -62,13 +62,14 @@ fn streams_that_add_the_same_ids_at_once_lose_none_and_count_each_show() {
 #[test]
 #[ignore = "needs the CUDA stand-in"]
 fn an_index_does_not_grow_with_ids_that_it_already_has() {
-    let folder = Folder::with_rows(3200).with_env(&[("STANDIN_DEVICES", "1")]);
-    let run = [GROWING, "dataset.readers=8", "trainer.streams=8", "trainer.plain_hogwild=true"];
-    let [growing, fixed] = [&run[..], &run[1..]].map(|run| {
-        let (_, calls) = counted(&folder, "train", &[run, &["dataset.batch_size=100"]].concat());
-        calls("allocations")
+    let run = [GROWING, "dataset.readers=16", "trainer.streams=16", "trainer.plain_hogwild=true"];
+    let [few, many] = [Folder::with_rows(20_000), many_ids(1000)].map(|folder| {
+        let folder = folder.with_env(&[("STANDIN_DEVICES", "1")]);
+        counted(&folder, "train", &[&run[..], &["dataset.batch_size=100"]].concat()).1(
+            "index_rebuilds",
+        )
     });
-    assert!(growing <= fixed + 4, "{growing} against {fixed}");
+    assert!(few == 0 && many > 0, "{few} and {many}");
 }
 
 #[test]

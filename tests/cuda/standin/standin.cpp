@@ -19,6 +19,7 @@ struct Function {
     const Binder* bind;
     // The host needs the results of these even when it is only being timed.
     bool groups_ids;
+    bool rebuilds_index;
     uint64_t launches = 0;
 };
 
@@ -304,7 +305,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle, const char* 
     if (!compiled || !kernel_table.count(name)) return CUDA_ERROR_NOT_FOUND;
     const std::string_view text = name;
     const bool groups_ids = text.starts_with("ids_") || text.starts_with("sort_") || text == "sum_earlier_rows";
-    return *function = (CUfunction) new Function{module->context, &kernel_table.at(name), groups_ids}, CUDA_SUCCESS;
+    return *function = (CUfunction) new Function{module->context, &kernel_table.at(name), groups_ids, text == "table_retain"}, CUDA_SUCCESS;
 }
 
 CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
@@ -327,6 +328,7 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned grid_x, unsigned grid_y, uns
     if (const size_t code = setting("STANDIN_LAUNCHES_FAIL_WITH", 0)) return (CUresult)code;
     machine.count(stream, "launches");
     ++machine.counts["kernels_on_" + std::to_string(stream->context - machine.contexts)];
+    machine.counts["index_rebuilds"] += function->rebuilds_index;
     return queue(stream, operation);
 }
 
