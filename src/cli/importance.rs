@@ -35,8 +35,7 @@ pub fn run(args: &ImportanceArgs) -> Result<()> {
     if !args.slots.is_empty() {
         slots = names::resolve(&args.slots, "--slots", check)?;
     }
-    let has_eval =
-        desc.eval.as_ref().is_some_and(|eval| !eval.files.is_empty() || eval.holdout > Some(0.0));
+    let has_eval = desc.has_held_out_rows();
     let saved = desc.trainer.output.take().map(|output| output.join("model"));
     desc.trainer.init_from = desc.trainer.init_from.or(saved.filter(|model| model.exists()));
     if desc.trainer.init_from.is_none() {

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::delong::{OTHER_ROWS, Placements};
 use crate::config::{EvalDesc, TrainerDesc, TrainerOptions, resolved_path};
-use crate::report::{Record, RecordKind};
+use crate::report::{LINES, Record, RecordKind};
 use crate::trainer::{MultiTrainer, is_better};
 
 /// Scoring again may give an AUC this far from the recorded one, and further if that one came from
@@ -36,7 +36,7 @@ pub(super) struct StoredRun {
 
 impl StoredRun {
     pub fn read(folder: &Path) -> Result<Self> {
-        let (name, history) = (folder.display().to_string(), folder.join("metrics.jsonl"));
+        let (name, history) = (folder.display().to_string(), folder.join(LINES));
         let Some(config) = resolved_path(folder).filter(|_| history.is_file()) else {
             return Err(Error::config(format!(
                 "{name} has no training run; name the folder that was the run's trainer.output"
@@ -151,7 +151,7 @@ fn metrics(desc: &TrainerDesc) -> impl Iterator<Item = &MetricDesc> {
 /// The evaluation whose model early stopping has kept.
 fn best<'a>(desc: &TrainerDesc, records: &'a [Record]) -> Option<&'a Record> {
     let eval = desc.eval.as_ref().filter(|eval| eval.patience.is_some())?;
-    let name = eval.metric.as_deref().unwrap_or("loss");
+    let name = desc.deciding_metric();
     let (op, min_delta) = (desc.ordered_metric(name).ok()?, eval.min_delta.unwrap_or(0.0));
     records.iter().filter(|record| record.over == RecordKind::Eval).fold(None, |best, record| {
         if is_better(record, best, (name, op), min_delta) { Some(record) } else { best }

@@ -146,6 +146,18 @@ impl TrainerDesc {
         self.sections_as_toml(&SECTIONS)
     }
 
+    /// Whether `[eval]` names files, or holds out a share of the dataset.
+    #[doc(hidden)]
+    pub fn has_held_out_rows(&self) -> bool {
+        self.eval.as_ref().is_some_and(|eval| !eval.files.is_empty() || eval.holdout > Some(0.0))
+    }
+
+    /// The name of the metric that decides which evaluation is the best.
+    #[doc(hidden)]
+    pub fn deciding_metric(&self) -> &str {
+        self.eval.as_ref().and_then(|eval| eval.metric.as_deref()).unwrap_or("loss")
+    }
+
     /// The op that says which values of a metric, or of `loss`, are better. Any preset must be expanded.
     #[doc(hidden)]
     pub fn ordered_metric(&self, name: &str) -> Result<MetricOp> {

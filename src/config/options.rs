@@ -169,6 +169,13 @@ impl TrainerOptions {
         self.worker.as_deref().unwrap_or("hogwild")
     }
 
+    /// Whether `init_from` lies in this folder.
+    #[doc(hidden)]
+    pub fn starts_in(&self, folder: &Path) -> bool {
+        let start = self.init_from.as_ref().and_then(|path| path.canonicalize().ok());
+        start.is_some_and(|start| folder.canonicalize().is_ok_and(|it| start.starts_with(it)))
+    }
+
     /// Whether `streams` applies. An application's own kind has a worker for each reader.
     pub(crate) fn has_streams(&self) -> bool {
         matches!(self.worker_name(), "hogwild" | "sync" | "heter")

@@ -16,7 +16,7 @@ use super::tensorboard::EventFile;
 use super::thinned::ThinnedHistory;
 use super::{Metrics, Summary};
 
-const LINES: &str = "metrics.jsonl";
+pub(crate) const LINES: &str = "metrics.jsonl";
 const PAGE: &str = "report.html";
 
 /// Which rows a record covers.

@@ -57,7 +57,7 @@ impl EarlyStopping {
             require(length < patience, "eval.patience", problem)?;
         }
 
-        let metric = eval.metric.clone().unwrap_or("loss".to_owned());
+        let metric = desc.deciding_metric().to_owned();
         let op = desc.ordered_metric(&metric).map_err(|error| error.at("eval.metric"))?;
         Ok(Some(Self { patience, metric, op, min_delta, plateau }))
     }

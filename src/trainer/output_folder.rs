@@ -1,7 +1,6 @@
 //! Keeping two runs out of one output folder, and one run from destroying another's results.
 
 use std::fs::{self, File};
-use std::path::Path;
 
 use oxteam_base::config::require;
 use oxteam_base::stream::try_lock;
@@ -59,18 +58,14 @@ impl OutputFolder {
             return Ok(());
         }
         let (has_model, has_checkpoints) = (has_model(options), !checkpoint_dir.list()?.is_empty());
-        let start = options.init_from.as_ref().and_then(|path| path.canonicalize().ok());
-        let starts_in = |folder: &Path| {
-            let Some(start) = &start else { return false };
-            folder.canonicalize().is_ok_and(|folder| start.starts_with(folder))
-        };
         require(
-            !starts_in(&checkpoint_dir.folder),
+            !options.starts_in(&checkpoint_dir.folder),
             "trainer.init_from",
             "is among the checkpoints that this run would replace; give it another trainer.output",
         )?;
         require(
-            !(options.resume && options.model_path().is_some_and(|model| starts_in(&model))),
+            !(options.resume
+                && options.model_path().is_some_and(|model| options.starts_in(&model))),
             "trainer.init_from",
             "is the model that this run replaces, so a repeated run would train its rows twice; give it another trainer.output, or do not resume",
         )?;

@@ -72,8 +72,7 @@ impl Criterion {
 pub fn run(args: &TuneArgs) -> Result<()> {
     let desc = args.config.read()?;
     let folder = check(args, &desc)?;
-    let name = args.metric.clone().or(desc.eval.as_ref().and_then(|eval| eval.metric.clone()));
-    let name = name.unwrap_or("loss".to_owned());
+    let name = args.metric.as_deref().unwrap_or(desc.deciding_metric()).to_owned();
     let criterion = Criterion { op: desc.clone().expanded()?.ordered_metric(&name)?, name };
     let space = args.space.as_deref().map_or_else(|| Space::usual(&desc), Space::read)?;
     check_space(args, &space, &desc, &criterion)?;
@@ -121,10 +120,8 @@ pub fn run(args: &TuneArgs) -> Result<()> {
 fn check(args: &TuneArgs, desc: &TrainerDesc) -> Result<PathBuf> {
     require(args.trials != Some(0), "--trials", "must be 1 or more")?;
     require(args.minutes.is_none_or(|minutes| minutes > 0.0), "--minutes", "must be above 0")?;
-    let has_rows =
-        desc.eval.as_ref().is_some_and(|it| !it.files.is_empty() || it.holdout > Some(0.0));
     require(
-        has_rows,
+        desc.has_held_out_rows(),
         "eval",
         "trials are judged on held-out rows; set eval.files or eval.holdout",
     )?;
@@ -133,12 +130,9 @@ fn check(args: &TuneArgs, desc: &TrainerDesc) -> Result<PathBuf> {
     }
     let unset = || Error::config("must be set, as the trials are kept there").at("trainer.output");
     let folder = desc.trainer.output.as_deref().ok_or_else(unset)?.join("tune");
-    let start = desc.trainer.init_from.as_ref().and_then(|path| path.canonicalize().ok());
-    let is_inside =
-        start.zip(folder.canonicalize().ok()).is_some_and(|(it, own)| it.starts_with(own));
     let problem =
         "is among the trials that this search would replace; give it another trainer.output";
-    require(!is_inside, "trainer.init_from", problem).map(|()| folder)
+    require(!desc.trainer.starts_in(&folder), "trainer.init_from", problem).map(|()| folder)
 }
 
 /// Refuses values that the config does not take, and those that would change what a score means.
@@ -157,13 +151,14 @@ fn check_space(
         });
         json!([dataset.files, rows, targets]).to_string()
     };
+    let unchanged = judged_by(&desc.recorded());
     for settings in space.extremes() {
         let unusable =
             |error: Error| error.context("the search space has a value that cannot be used");
         let changed = desc_with(args, &settings).map_err(unusable)?;
         let problem = "must be the same in all trials, or their scores would not compare";
         let key = settings.keys().next().map_or("", String::as_str);
-        require(judged_by(&changed.recorded()) == judged_by(&desc.recorded()), key, problem)?;
+        require(judged_by(&changed.recorded()) == unchanged, key, problem)?;
         oxteam::heter::split(&changed).map_err(unusable)?;
     }
     Ok(())
