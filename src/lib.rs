@@ -51,12 +51,13 @@ mod compare;
 
 #[doc(hidden)]
 pub use compare::Comparison;
-pub use config::{CheckpointDesc, EvalDesc, TrainerDesc, TrainerOptions};
+pub use config::{CheckpointDesc, EvalDesc, TrainerDesc, TrainerOptions, VectorsDesc};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
-    DatasetDesc, Format, InputCheck, OnBadRow, Reader, Row, Shard, Shuffle, SlotCheck, SlotDesc,
-    SlotType, Spelling, TextColumn, Width, category_id,
+    DatasetDesc, Format, HoldoutSplit, InputCheck, JoinDesc, Keep, KeyCounts, OnBadRow, Reader,
+    Row, Shard, Shuffle, SlotCheck, SlotDesc, SlotType, Spelling, TextColumn, TimePart, Width,
+    category_id,
 };
 pub use oxteam_dump::{
     DumpDesc, DumpDifference, DumpEpochs, DumpField, DumpFormat, DumpLine, DumpReader, DumpSample,

@@ -12,8 +12,8 @@ use oxteam_base::{
     names, run_scoped,
 };
 use oxteam_dataset::{
-    Dataset, DatasetDesc, InputCheck, InputProfile, Observer, OnBadRow, Part, Row, Schema,
-    Settings, Shuffle, Source,
+    Dataset, DatasetDesc, InputCheck, InputProfile, JoinDesc, KeyCounts, Observer, OnBadRow, Part,
+    Row, RowParser, Schema, Settings, Shuffle, Source,
 };
 use oxteam_dump::Chunk;
 use oxteam_engine::{
@@ -36,7 +36,7 @@ pub struct Predictor {
     plan: Arc<Plan>,
     outputs: Vec<ValueId>,
     /// Scopes that no call is using. There are as many as calls have ever run at once.
-    idle: Mutex<Vec<Scope>>,
+    idle: Mutex<Vec<(Scope, RowParser)>>,
     /// The profile of the rows that the model was trained on.
     trained: InputProfile,
     /// The rows that were scored since the last [`take_input_check`](Self::take_input_check).
@@ -48,12 +48,18 @@ struct RecentRows {
     observer: Observer,
     calls: AtomicU64,
     rows: AtomicU64,
+    joins: Mutex<Vec<KeyCounts>>,
 }
 
 impl RecentRows {
     fn new(schema: &Schema, trained: &InputProfile) -> Self {
         let observer = Observer::new(schema, trained, |_| !trained.is_empty());
-        Self { observer, calls: AtomicU64::new(0), rows: AtomicU64::new(0) }
+        Self {
+            observer,
+            calls: AtomicU64::new(0),
+            rows: AtomicU64::new(0),
+            joins: Mutex::default(),
+        }
     }
 }
 
@@ -65,6 +71,7 @@ pub struct PredictorBuilder {
     path: PathBuf,
     outputs: Vec<String>,
     overrides: Vec<String>,
+    tables: Vec<(String, Vec<PathBuf>)>,
     ops: OpRegistry,
     strict: bool,
 }
@@ -81,6 +88,17 @@ impl PredictorBuilder {
     /// differs from that of the training files.
     pub fn set(mut self, change: impl Into<String>) -> Self {
         self.overrides.push(change.into());
+        self
+    }
+
+    /// Reads the table of the join whose `on` this is from these files, in place of the one that was
+    /// saved. If the model has just one join, `on` may be empty.
+    pub fn join(
+        mut self,
+        on: impl Into<String>,
+        files: impl IntoIterator<Item = impl Into<PathBuf>>,
+    ) -> Self {
+        self.tables.push((on.into(), files.into_iter().map(Into::into).collect()));
         self
     }
 
@@ -112,10 +130,11 @@ impl PredictorBuilder {
         }
         let TrainerDesc { dataset, storage, .. } = self.scoring_layout(inference.dataset)?;
         inference.dataset = dataset;
-
+        self.name_tables(&mut inference.dataset)?;
         let pool = Pool::default();
 
         let (schema, program, root) = inference.load(&saved, &self.ops, None, &pool)?;
+        let schema = saved.load_side_tables(schema, &storage, false)?;
         let find = |name: &str| {
             program.find(name).ok_or_else(|| Error::data(format!("the model has no `{name}`")))
         };
@@ -137,6 +156,34 @@ impl PredictorBuilder {
             trained,
             strict: self.strict,
         })
+    }
+
+    /// Gives the joins the files that replace their saved tables.
+    fn name_tables(&self, dataset: &mut DatasetDesc) -> Result<()> {
+        let known: Vec<String> = dataset.joins.iter().map(|join| join.on.clone()).collect();
+        for (on, files) in &self.tables {
+            let is_meant =
+                |join: &&mut JoinDesc| join.on == *on || (on.is_empty() && known.len() == 1);
+            let mut meant = dataset.joins.iter_mut().filter(is_meant);
+            let problem = match (meant.next(), meant.next()) {
+                (Some(join), None) if !files.is_empty() => {
+                    join.files.extend_from_slice(files);
+                    continue;
+                }
+                (Some(_), None) => format!("the join on `{on}` is given no files"),
+                (Some(_), Some(_)) => format!(
+                    "several joins are on `{on}`; set dataset.joins.N.files, with N counted from 0"
+                ),
+                _ if known.is_empty() => "the model has no join to give a table to".to_owned(),
+                _ => format!(
+                    "say which join a table is for, as in --join {}=FILE; the model's are on {}",
+                    known[0],
+                    known.join(", ")
+                ),
+            };
+            return Err(Error::config(problem));
+        }
+        Ok(())
     }
 
     /// The saved layout of the rows with the overrides applied, set to read every row in order.
@@ -172,14 +219,16 @@ impl Predictor {
             path: path.as_ref().to_owned(),
             outputs: Vec::new(),
             overrides: Vec::new(),
+            tables: Vec::new(),
             ops: builtin_ops(),
             strict: false,
         }
     }
 
-    /// The slots that each [`Row`] must have, in order. Labels are not among them.
+    /// The slots that each [`Row`] must have, in order. Labels are not among them, nor are slots
+    /// that are computed. The columns that those are computed from are.
     pub fn inputs(&self) -> impl Iterator<Item = &str> {
-        self.schema.used_names()
+        self.schema.input_names()
     }
 
     /// The layers that [`predict`](Self::predict) gives, in order.
@@ -191,10 +240,15 @@ impl Predictor {
     /// them, before any transform. A bad row is an error that says which row it is, counted from 1.
     pub fn predict(&self, rows: &[Row]) -> Result<Vec<Tensor>> {
         let idle = self.idle.lock().pop();
-        let mut scope = idle.map_or_else(|| Scope::new(&self.root, &self.plan, 0), Ok)?;
+        let fresh =
+            || Ok::<_, Error>((Scope::new(&self.root, &self.plan, 0)?, RowParser::default()));
+        let (mut scope, mut parser) = idle.map_or_else(fresh, Ok)?;
         let fill = |batch: &mut Batch| {
-            self.schema.fill(rows, batch)?;
+            let keys = parser.fill(&self.schema, rows, batch)?;
             let recent = self.recent.read();
+            if !keys.is_empty() {
+                KeyCounts::add_all(&mut recent.joins.lock(), &keys);
+            }
             let calls = recent.calls.fetch_add(1, Ordering::Relaxed);
             let before = recent.rows.fetch_add(rows.len() as u64, Ordering::Relaxed);
             recent.observer.note_rows(rows, batch, (calls, before));
@@ -207,7 +261,7 @@ impl Predictor {
         });
         // After a panic, the scope's buffers may be in any state.
         if !scored.as_ref().is_err_and(|error| error.kind() == ErrorKind::Panic) {
-            self.idle.lock().push(scope);
+            self.idle.lock().push((scope, parser));
         }
         scored
     }
@@ -216,8 +270,11 @@ impl Predictor {
     /// for a model that has no profile of its inputs.
     pub fn take_input_check(&self) -> InputCheck {
         let fresh = RecentRows::new(&self.schema, &self.trained);
-        let RecentRows { observer, .. } = std::mem::replace(&mut *self.recent.write(), fresh);
-        observer.check(&observer.take_profile(), &|_| None)
+        let RecentRows { observer, joins, .. } =
+            std::mem::replace(&mut *self.recent.write(), fresh);
+        let mut check = observer.check(&observer.take_profile(), &|_| None);
+        check.joins = joins.into_inner();
+        check
     }
 
     /// Scores files on all cores, and writes a line for each row, in order: its ins_id if it has
@@ -269,7 +326,9 @@ impl Predictor {
         };
         run_scoped(&cancel, "predictor", (0..self.schema.readers()).map(|_| work))?;
         let rows = turn.update(|(_, rows)| *rows);
-        if let skipped @ 1.. = pass.finish(rows)?.skipped() {
+        let tally = pass.finish(rows)?;
+        KeyCounts::add_all(&mut self.recent.read().joins.lock(), &tally.joins);
+        if let skipped @ 1.. = tally.skipped() {
             tracing::warn!("{skipped} bad row(s) were skipped, and have no line");
         }
         drop(pass);

@@ -36,7 +36,11 @@ pub fn as_ranges(names: &[String]) -> Vec<String> {
 }
 
 /// Expands the ranges in `given`, the value of the config key `key`, and looks up each name.
-pub fn resolve<T>(given: &[String], key: &str, find: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+pub fn resolve<T>(
+    given: &[String],
+    key: &str,
+    mut find: impl FnMut(&str) -> Result<T>,
+) -> Result<Vec<T>> {
     let mut found = Vec::new();
     for (index, entry) in given.iter().enumerate() {
         let at = |error: Error| error.at(format!("{key}[{index}]"));

@@ -13,6 +13,7 @@ mod schema;
 
 mod parse;
 
+mod features;
 mod files;
 mod profile;
 
@@ -23,19 +24,29 @@ mod order;
 mod source;
 
 mod dataset;
-mod infer;
+mod detect;
 pub mod testing;
 
+mod joins;
+
+mod infer;
+mod vectors;
+
 pub use bad_rows::{Rejects, Tally};
-pub use dataset::{BatchReader, Dataset, Pass, PassState, Preload, Settings, Shuffles, Source};
+pub use dataset::{
+    BatchReader, Dataset, HoldoutBy, Pass, PassState, Preload, Settings, Shuffles, Source,
+};
+pub use features::{KeyCounts, RowParser};
 pub use files::{Fingerprint, Fingerprinter};
 pub use infer::{ColumnType, Hints, InferredDataset, Task};
-pub use order::{BatchShard, Exchange, Part, Ranks};
+pub use joins::{JoinLoader, resolve_joins};
+pub use order::{BatchShard, Exchange, HoldoutSplit, Part, Ranks};
 pub use parse::Row;
 pub use profile::{InputCheck, InputProfile, Observer, SlotCheck};
 pub use schema::{
-    DatasetDesc, Format, OnBadRow, Schema, Shard, Shuffle, SlotDesc, SlotType, Spelling,
-    TextColumn, Width, category_id,
+    DatasetDesc, Format, JoinDesc, Keep, OnBadRow, Schema, Shard, Shuffle, SideTable, SlotDesc,
+    SlotType, Spelling, TextColumn, TimePart, Width, category_id,
 };
 pub use source::Reader;
 pub use source::stream::read_ahead_bytes;
+pub use vectors::VectorFiles;

@@ -6,7 +6,7 @@ use oxteam_base::{Batch, Texts};
 use oxteam_dataset::testing::{every_kind_of_slot, parse, parse_either_way};
 use oxteam_dataset::{DatasetDesc, Format, SlotDesc, SlotType, category_id};
 
-const TEXT_FORMATS: [Format; 7] = [
+const TEXT_FORMATS: [Format; 8] = [
     Format::MultiSlot,
     Format::Csv,
     Format::Tsv,
@@ -14,6 +14,7 @@ const TEXT_FORMATS: [Format; 7] = [
     Format::ValueSlot,
     Format::LibSvm,
     Format::LibFfm,
+    Format::Jsonl,
 ];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -93,6 +94,16 @@ fn generate(format: Format, number: usize, rng: &mut Rng) -> (Row, String) {
                 .chain(w.iter().map(|pair| format!("4:{pair}")));
             fixed.into_iter().chain(ids).chain([format!("#{key}")]).collect()
         }
+        Format::Jsonl => {
+            let mut members =
+                Vec::from_iter(slots.iter().map(|(name, values)| match &values[..] {
+                    [only] if rng.bool() => format!("{name:?}:{only:?}"),
+                    _ if *name == "x" => format!("{name:?}: [{}]", values.join(",")),
+                    _ => format!("{name:?} : {values:?}"),
+                }));
+            rng.shuffle(&mut members);
+            return (row, format!("{{{}}}", members.join(", ")));
+        }
         _ => {
             let cells = [y, x[0].clone(), x[1].clone(), n, tags.join("|"), w.join("|"), key];
             let dress = |cell: String| {
@@ -157,7 +168,8 @@ fn a_damaged_row_is_used_or_bad_and_spares_its_neighbours() {
         let (mut whole, mut lines) = (Vec::new(), Vec::new());
         for number in 0..4000 {
             let (row, line) = generate(format, number, &mut rng);
-            let mut line = line.replace('"', "").into_bytes();
+            let mut line =
+                if format == Format::Jsonl { line } else { line.replace('"', "") }.into_bytes();
             // The first two bytes stay, so that the line is neither blank nor a comment.
             let (at, byte) = (rng.usize(2..line.len()), b" \t\0-.e9:,|#\xff"[rng.usize(..12)]);
             match rng.usize(..if number < 100 { 1 } else { 6 }) {
@@ -181,9 +193,13 @@ fn a_damaged_row_is_used_or_bad_and_spares_its_neighbours() {
 }
 
 #[test]
-fn a_damaged_parquet_file_is_read_or_refused_and_a_cut_one_is_refused() {
-    let whole = include_bytes!("every-kind.parquet");
-    let desc = every_kind_of_slot(Format::Parquet);
+fn a_damaged_columnar_file_is_read_or_refused_and_a_cut_one_is_refused() {
+    check_damage(Format::Parquet, include_bytes!("every-kind.parquet"));
+    check_damage(Format::Arrow, include_bytes!("every-kind.arrow"));
+}
+
+fn check_damage(format: Format, whole: &[u8]) {
+    let desc = every_kind_of_slot(format);
     let (batches, bad) = parse(&desc, whole).unwrap();
     let rows: Vec<Row> = batches.iter().flat_map(rows_of).collect();
     let tags = |texts: &[&str]| texts.iter().map(|text| category_id("tags", text)).collect();

@@ -87,12 +87,7 @@ pub fn train(args: &TrainArgs) -> Result<()> {
 }
 
 pub fn infer(args: &RunArgs) -> Result<()> {
-    let mut desc = args.config.read().and_then(TrainerDesc::expanded);
-    if let Ok(desc) = &mut desc {
-        // The optimizer's state would only take up memory.
-        (desc.optimizer, desc.trainer.resume) = (None, false);
-    }
-    run(args, Mode::Infer, desc)
+    run(args, Mode::Infer, args.config.read())
 }
 
 fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
@@ -124,6 +119,9 @@ fn run_rank(args: &RunArgs, mode: Mode, mut desc: TrainerDesc, rank: Option<usiz
     let progress = Arc::new(Progress::new(epochs, args.quiet || rank.is_some()));
     console::init_logging_around(&progress.bar, args.quiet, later_rank);
     if mode == Mode::Infer {
+        desc = desc.expanded()?;
+        // The optimizer's state would only take up memory.
+        (desc.optimizer, desc.trainer.resume) = (None, false);
         leave_out_gradients(&mut desc);
     }
     let (batches, epochs) = (Arc::clone(&progress), Arc::clone(&progress));

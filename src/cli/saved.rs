@@ -1,6 +1,6 @@
 //! `oxteam predict`, `oxteam inspect` and `oxteam export`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use oxteam::{Error, ExportFormat, Predictor, Result, SavedModel, category_id};
 
@@ -19,14 +19,32 @@ pub struct PredictArgs {
     /// Override a key of [dataset] or [storage], as in dataset.format=parquet
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
     set: Vec<String>,
+    /// Read a joined table from this file, in place of the one that the model carries
+    #[arg(long, value_name = "[COLUMN=]FILE", value_parser = joined_table)]
+    join: Vec<(Option<String>, PathBuf)>,
     /// Fail if a column is far from what the model was trained on
     #[arg(long)]
     strict: bool,
 }
 
+/// A path may have an equals sign too, as partitions do.
+pub fn joined_table(text: &str) -> Result<(Option<String>, PathBuf), std::convert::Infallible> {
+    let first_folder = text.split('/').next().filter(|folder| Path::new(folder).exists());
+    Ok(match text.split_once('=') {
+        Some((on, file)) if first_folder.is_none() && !on.contains('/') => {
+            (Some(on.to_owned()), file.into())
+        }
+        _ => (None, text.into()),
+    })
+}
+
 pub fn predict(args: PredictArgs) -> Result<()> {
     console::init_logging();
     let builder = Predictor::builder(args.model).outputs(args.outputs).strict(args.strict);
+    let builder = args
+        .join
+        .into_iter()
+        .fold(builder, |it, (on, file)| it.join(on.unwrap_or_default(), [file]));
     let predictor =
         args.set.into_iter().fold(builder, |builder, change| builder.set(change)).build()?;
     predictor.predict_files(args.files, std::io::stdout()).map(drop)

@@ -20,6 +20,7 @@ pub fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
     for (reason, count) in &report.skipped_by_reason {
         lines.push(format!("       {count} skipped: {reason}"));
     }
+    lines.extend(report.joins.iter().filter(|it| it.missing > 0).map(|it| format!("       {it}")));
     if let Some(path) = &report.rejects_path {
         lines.push(format!("       bad rows are in {}", path.display()));
     }

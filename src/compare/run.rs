@@ -70,9 +70,12 @@ impl StoredRun {
     /// Fails unless both runs hold out the same rows of files with the same names and content.
     pub fn check_same_rows(&self, other: &Self) -> Result<()> {
         let [own, theirs] = [self, other].map(|Self { desc, .. }| {
-            let EvalDesc { files, holdout, .. } = desc.eval.clone().unwrap_or_default();
-            let (files, share) =
-                if files.is_empty() { (&desc.dataset.files, holdout) } else { (&files, None) };
+            let EvalDesc { files, holdout, by, split, .. } = desc.eval.clone().unwrap_or_default();
+            let (files, share) = if files.is_empty() {
+                (&desc.dataset.files, Some((holdout, by, split)))
+            } else {
+                (&files, None)
+            };
             Fingerprint::of_entries(files, &desc.storage).map(|files| (files, share))
         });
         let (own, theirs) = (own?, theirs?);
@@ -110,7 +113,12 @@ impl StoredRun {
         };
         desc.trainer =
             TrainerOptions::default().seed(desc.trainer.seed).init_from(self.folder.join("model"));
-        desc.eval = desc.eval.map(|it| EvalDesc { holdout: it.holdout, ..EvalDesc::new(it.files) });
+        desc.eval = desc.eval.map(|it| EvalDesc {
+            holdout: it.holdout,
+            by: it.by,
+            split: it.split,
+            ..EvalDesc::new(it.files)
+        });
         for layer in desc.model.iter_mut().flat_map(|model| &mut model.layers) {
             *layer = layer.clone().with("device", "cpu");
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oxteam_base::stream::{STDIN, StorageDesc, scheme_of};
 use oxteam_base::{Error, Result, names, setters};
-use oxteam_dataset::{DatasetDesc, Schema, SlotType};
+use oxteam_dataset::{DatasetDesc, Schema, SlotType, resolve_joins};
 use oxteam_dump::DumpDesc;
 use oxteam_engine::{LayerDesc, MetricOp, ModelDesc, OptimizerDesc, Preset};
 use serde::{Deserialize, Serialize};
@@ -86,8 +86,8 @@ impl TrainerDesc {
         value storage: StorageDesc,
     }
 
-    /// Replaces `model.preset` by ordinary layers, and adds the preset's optimizer if there is
-    /// none. A trainer does this by itself.
+    /// Replaces `model.preset` by ordinary layers, adds the preset's optimizer if there is
+    /// none, and finds each join's key and columns in its files. A trainer does this by itself.
     pub fn expanded(mut self) -> Result<Self> {
         self.expand().map_err(|error| self.annotate(error)).map(|()| self)
     }
@@ -100,6 +100,7 @@ impl TrainerDesc {
     }
 
     pub(crate) fn expand_quietly(&mut self) -> Result<()> {
+        resolve_joins(&mut self.dataset, &self.storage).map_err(|error| error.at("dataset"))?;
         let Some(model) = &mut self.model else { return Ok(()) };
         let schema = Schema::new(&self.dataset).map_err(|error| error.at("dataset"))?;
         let labels = self.dataset.slots.iter().filter(|slot| slot.kind == SlotType::Label);
@@ -120,6 +121,8 @@ impl TrainerDesc {
         trainer.seed &= i64::MAX as u64;
         let files =
             dataset.files.iter_mut().chain(eval.iter_mut().flat_map(|eval| &mut eval.files));
+        let files = files.chain(dataset.joins.iter_mut().flat_map(|join| &mut join.files));
+        let files = files.chain(trainer.init_vectors.iter_mut().flat_map(|it| &mut it.files));
         let others =
             [&mut dataset.cache, &mut dataset.rejects, &mut trainer.output, &mut trainer.init_from]
                 .into_iter()

@@ -11,6 +11,7 @@ mod parse;
 mod print;
 mod sections;
 mod text;
+mod vectors;
 
 pub use self::desc::TrainerDesc;
 pub(crate) use self::flat::FlatConfig;
@@ -24,3 +25,4 @@ pub use self::sections::{CheckpointDesc, EvalDesc};
 fn segments(key: &str) -> impl Iterator<Item = &str> {
     key.split(['.', '[', ']']).filter(|segment| !segment.is_empty())
 }
+pub use self::vectors::VectorsDesc;

@@ -10,6 +10,8 @@ use oxteam_base::{Result, setters};
 use oxteam_engine::Precision;
 use serde::{Deserialize, Serialize};
 
+use super::VectorsDesc;
+
 /// The `[trainer]` section, which describes the run as a whole.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
@@ -51,6 +53,9 @@ pub struct TrainerOptions {
     /// Start from the weights of a saved model, a checkpoint or a folder of PaddlePaddle's files,
     /// and from their optimizer state if they have one.
     pub init_from: Option<PathBuf>,
+    /// Start rows of tables from pretrained vectors, unless `init_from` has those tables.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub init_vectors: Vec<VectorsDesc>,
     /// Let a forward-only run use weights that were never trained or loaded.
     pub untrained: bool,
     /// Fail if a column is unlike what the model was trained on, where the default is to warn.
@@ -113,6 +118,7 @@ impl Default for TrainerOptions {
             overwrite: false,
             resume: false,
             init_from: None,
+            init_vectors: Vec::new(),
             untrained: false,
             strict: false,
             debug: false,
@@ -148,6 +154,7 @@ impl TrainerOptions {
         value overwrite: bool,
         value resume: bool,
         some_into init_from: PathBuf,
+        list init_vectors: VectorsDesc,
         value untrained: bool,
         value strict: bool,
         value debug: bool,

@@ -23,6 +23,9 @@ const PATH_KEYS: [(&str, &str); 7] = [
     ("dump", "path"),
 ];
 
+/// The lists whose entries have `files`.
+const LISTS_WITH_FILES: [(&str, &str); 2] = [("dataset", "joins"), ("trainer", "init_vectors")];
+
 pub(crate) fn read_config(path: &Path, overrides: &[String]) -> Result<TrainerDesc> {
     let bytes = std::fs::read(path).map_err(|error| Error::config(error.to_string()));
     let not_text = |_| Error::config("it is not UTF-8 text; save it as UTF-8");
@@ -77,6 +80,12 @@ fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
             Some(path) if key != "files" => rebase(path),
             _ => Ok::<_, Error>(()),
         }?;
+    }
+    for (section, key) in LISTS_WITH_FILES {
+        let entries = table.get_mut(section).and_then(|it| it.get_mut(key)?.as_array_mut());
+        let lists =
+            entries.into_iter().flatten().filter_map(|it| it.get_mut("files")?.as_array_mut());
+        lists.flatten().try_for_each(rebase)?;
     }
     Ok(())
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use oxteam_base::config::require;
 use oxteam_base::{Result, setters};
+use oxteam_dataset::HoldoutSplit;
 use serde::{Deserialize, Serialize};
 
 /// The `[checkpoint]` section: when training saves all that it needs to be resumed.
@@ -55,6 +56,11 @@ pub struct EvalDesc {
     pub files: Vec<PathBuf>,
     /// Without `files`: the share of the dataset's rows to leave out of training, and evaluate on.
     pub holdout: Option<f64>,
+    /// With `holdout`: a slot or a column that chooses those rows. Times hold out the latest rows,
+    /// and ids hold out whole groups.
+    pub by: Option<String>,
+    /// With `by`: which of the two to do, where the column does not make that clear.
+    pub split: Option<HoldoutSplit>,
     /// Evaluate after this many batches of training, as well as after each epoch.
     pub every_batches: Option<u64>,
     /// Stop training after this many evaluations in a row that do not beat the best one. The model
@@ -79,6 +85,8 @@ impl EvalDesc {
 
     setters! {
         some holdout: f64,
+        some_into by: String,
+        some split: HoldoutSplit,
         some every_batches: u64,
         some patience: u32,
         some_into metric: String,

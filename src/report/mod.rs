@@ -94,6 +94,9 @@ pub struct Report {
     /// The bad rows, by what was wrong with them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub skipped_by_reason: BTreeMap<String, u64>,
+    /// For each of `dataset.joins`, the keys of those rows, and how many of them its table lacks.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub joins: Vec<oxteam_dataset::KeyCounts>,
     /// Negatives that `model.negative_sampling` left out.
     #[serde(skip_serializing_if = "is_default")]
     pub rows_sampled_out: u64,

@@ -228,6 +228,7 @@ fn rows(Summary { desc, tally, sampled_out, .. }: &Summary<'_>) -> String {
     for (reason, count) in &tally.skipped_by_reason {
         lines.push(("", format!("{count}: {reason}")));
     }
+    lines.extend(tally.joins.iter().map(|counts| ("Join", counts.to_string())));
     let row = |(name, text): (&str, String)| {
         format!("<tr><th>{name}</th><td>{}</td></tr>", escape(&text))
     };

@@ -59,7 +59,12 @@ impl CheckpointMetadata {
         for name in shards.iter().map(|shard| shard.file.as_str()).chain([WEIGHTS]) {
             records.push(listed(&self.path, &self.records, name)?.clone());
         }
-        records.extend(self.records.iter().find(|record| record.name == INPUTS).cloned());
+        records.extend(
+            self.records
+                .iter()
+                .filter(|it| it.name == INPUTS || super::format::is_join_name(&it.name))
+                .cloned(),
+        );
         WeightSet::open(&self.path, records, shards, held)
     }
 }

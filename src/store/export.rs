@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use oxteam_base::stream::StorageDesc;
 use oxteam_base::{Error, IoContext, Pool, Result, names};
 use oxteam_dump::Chunk;
 use oxteam_engine::{OnnxData, ParamKind, Program, RootScope, builtin_ops, to_onnx};
@@ -51,9 +52,16 @@ impl SavedModel {
             }
         }
         let (pool, group) = (Pool::default(), single_rank()?);
-        let (_, program, root) = inference.load(self, &builtin_ops(), optimizer, &pool)?;
+        let (schema, program, root) = inference.load(self, &builtin_ops(), optimizer, &pool)?;
+        let recipes = schema.recipes();
+        if !recipes.is_empty() && !matches!(format, ExportFormat::Tsv | ExportFormat::Model) {
+            tracing::info!("the exported model's caller must compute these inputs:");
+            recipes.iter().for_each(|recipe| tracing::info!("  {recipe}"));
+        }
         match format {
-            ExportFormat::Onnx => export_onnx(&root, &program, &inference.model.outputs, to),
+            ExportFormat::Onnx => {
+                export_onnx(&root, &program, (&inference.model.outputs, &recipes), to)
+            }
             ExportFormat::Paddle => publish(to, &group, &|staging| {
                 paddle::write(&root, optimizer, &mut |name, write| {
                     write_file(&file_in(staging, name)?, write)
@@ -73,19 +81,31 @@ impl SavedModel {
                 Ok(())
             }),
             ExportFormat::Model => {
-                Saver::new(&root, &self.inputs()?, group, &pool).save_model(to, &inference)
+                let schema = self.load_side_tables(schema, &StorageDesc::default(), true)?;
+                Saver::new(&root, (&self.inputs()?, schema.tables()), group, &pool)
+                    .save_model(to, &inference)
             }
         }
     }
 }
 
-fn export_onnx(root: &RootScope, program: &Program, outputs: &[String], to: &Path) -> Result<()> {
+fn export_onnx(
+    root: &RootScope,
+    program: &Program,
+    (outputs, recipes): (&[String], &[String]),
+    to: &Path,
+) -> Result<()> {
     let outputs = names::resolve(outputs, "model.outputs", |name| {
         program.find(name).ok_or_else(|| Error::data(format!("there is no `{name}`")))
     })?;
     if outputs.is_empty() {
         return Err(Error::config("the model has no outputs; train with model.outputs set"));
     }
+    let manual = if recipes.is_empty() {
+        String::new()
+    } else {
+        format!("The caller computes these inputs:\n{}", recipes.join("\n"))
+    };
     let table_bytes = |name: &str| {
         Ok(match root.kind(name)? {
             ParamKind::FixedTable { rows, dim } => 4 * rows * dim as u64,
@@ -94,13 +114,13 @@ fn export_onnx(root: &RootScope, program: &Program, outputs: &[String], to: &Pat
         })
     };
     if root.names().map(table_bytes).sum::<Result<u64>>()? <= ONNX_TABLE_BYTES {
-        return write_file(to, |out| Ok(out.write_all(&to_onnx(root, &outputs, None)?)?));
+        return write_file(to, |out| Ok(out.write_all(&to_onnx(root, &outputs, &manual, None)?)?));
     }
     let name = &format!("{}.data", to.file_name().unwrap_or_default().display());
     refuse_existing(&to.with_file_name(name))?;
     write_file(to, |model| {
         write_file(&to.with_file_name(name), |out| {
-            Ok(model.write_all(&to_onnx(root, &outputs, Some(OnnxData { name, out }))?)?)
+            Ok(model.write_all(&to_onnx(root, &outputs, &manual, Some(OnnxData { name, out }))?)?)
         })
     })
 }

@@ -81,6 +81,15 @@ pub(super) struct ShardFile {
     pub rows: u64,
 }
 
+/// The file with the table of the join that has this place in `dataset.joins`.
+pub(super) fn join_name(join: usize) -> String {
+    format!("join-{join}.parquet")
+}
+
+pub(super) fn is_join_name(name: &str) -> bool {
+    name.starts_with("join-") && name.ends_with(".parquet")
+}
+
 pub(super) fn keys_name(table: &str) -> String {
     format!("{table}.keys")
 }

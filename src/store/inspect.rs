@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use oxteam_base::{Error, Result, names};
-use oxteam_dataset::SlotType;
+use oxteam_dataset::{Schema, SlotType};
 use oxteam_engine::TableDesc;
 
 use super::format::{keys_name, values_name};
@@ -144,6 +144,14 @@ impl fmt::Display for SavedModel {
             let used = dataset.slots.iter().filter(|slot| slot.kind != SlotType::Skip);
             let inputs: Vec<&str> = used.map(|slot| slot.name.as_str()).collect();
             writeln!(f, "inputs     {}", inputs.join(", "))?;
+            let schema = Schema::new(&dataset).ok().filter(|schema| schema.computes());
+            if let Some(schema) = schema {
+                writeln!(f, "columns    {}", Vec::from_iter(schema.input_names()).join(", "))?;
+                schema
+                    .recipes()
+                    .iter()
+                    .try_for_each(|recipe| writeln!(f, "           {recipe}"))?;
+            }
             writeln!(f, "outputs    {}", model.outputs.join(", "))?;
         }
         let tables: Vec<&str> = self.tables().map(|table| table.name.as_str()).collect();

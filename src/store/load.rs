@@ -71,7 +71,12 @@ pub(crate) fn load_weights(
             && report.dropped.is_empty();
         // Its run may have removed the checkpoint by now, and then nothing can be a delta on it.
         if is_exact && let Ok(folder) = saved.path.canonicalize() {
-            report.base = Some(DeltaBase { folder, id: state.id, depth: saved.chain.len() - 1 });
+            report.base = Some(DeltaBase {
+                folder,
+                id: state.id,
+                side_tables: Vec::new(),
+                depth: saved.chain.len() - 1,
+            });
         }
         root.forget_changes();
     }

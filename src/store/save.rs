@@ -1,9 +1,11 @@
 //! Saving a model or a checkpoint.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use oxteam_base::{Error, IoContext, Pool, Result};
 use oxteam_collective::{Bytes, Group};
+use oxteam_dataset::SideTable;
 use oxteam_dump::new_run_id;
 use oxteam_engine::{ParamKind, Program, RootScope};
 use safetensors::Dtype;
@@ -13,7 +15,8 @@ use super::exchange::GlobalTables;
 use super::folder::publish;
 use super::format::{
     CONFIG, CheckpointState, FORMAT_VERSION, INPUTS, MANIFEST, METRIC_WORDS, METRICS, MODEL_FILE,
-    Manifest, ModelFile, STATE, ShardFile, keys_name, optimizer_state, to_json, values_name,
+    Manifest, ModelFile, STATE, ShardFile, join_name, keys_name, optimizer_state, to_json,
+    values_name,
 };
 use super::tensor_file::{FileRecord, TensorWriter};
 use super::write_weights::{Contents, WeightWriter};
@@ -31,12 +34,15 @@ pub(crate) struct DeltaBase {
     pub id: u64,
     /// The number of deltas since the last full checkpoint, itself included.
     pub depth: usize,
+    /// The hashes of its side tables, if they are known.
+    pub side_tables: Vec<u64>,
 }
 
 /// One rank's part in a save. All ranks save together, while no worker runs.
 pub(crate) struct Saver<'a> {
     root: &'a RootScope,
     inputs: &'a InputProfiles,
+    side_tables: &'a [Arc<SideTable>],
     group: Group,
     pool: &'a Pool,
     pub(super) shard_bytes: usize,
@@ -45,11 +51,11 @@ pub(crate) struct Saver<'a> {
 impl<'a> Saver<'a> {
     pub fn new(
         root: &'a RootScope,
-        inputs: &'a InputProfiles,
+        (inputs, side_tables): (&'a InputProfiles, &'a [Arc<SideTable>]),
         group: Group,
         pool: &'a Pool,
     ) -> Self {
-        Self { root, inputs, group, pool, shard_bytes: SHARD_BYTES }
+        Self { root, inputs, side_tables, group, pool, shard_bytes: SHARD_BYTES }
     }
 
     pub fn save_model(&self, folder: &Path, inference: &InferenceModel) -> Result<()> {
@@ -61,6 +67,7 @@ impl<'a> Saver<'a> {
                 return Ok(());
             }
             files.extend(write_inputs(staging, &self.inputs.merged())?);
+            files.extend(self.write_side_tables(staging, &[])?);
             let InferenceModel { optional_slots, dataset, model } = inference.clone();
             let format_version = FORMAT_VERSION;
             let file = ModelFile { format_version, files, shards, optional_slots, dataset, model };
@@ -89,10 +96,11 @@ impl<'a> Saver<'a> {
         self.save(folder, FolderKind::Checkpoint, &|staging| {
             let names = self.root.names().collect();
             let contents = Contents { names, with_state: true, only_changed: base.is_some() };
-            let (shards, files) = self.write_weights(staging, contents)?;
+            let (shards, mut files) = self.write_weights(staging, contents)?;
             if self.group.rank() > 0 {
                 return Ok(());
             }
+            files.extend(self.write_side_tables(staging, base.map_or(&[], |it| &it.side_tables))?);
             let canonical = staging.canonicalize().cannot("write", staging)?;
             let state = CheckpointState {
                 id,
@@ -116,7 +124,8 @@ impl<'a> Saver<'a> {
         {
             leave_note(&base.folder, &folder, id);
         }
-        Ok(DeltaBase { folder, id, depth: base.map_or(0, |base| base.depth + 1) })
+        let side_tables = self.side_tables.iter().map(|table| table.hash()).collect();
+        Ok(DeltaBase { folder, id, side_tables, depth: base.map_or(0, |base| base.depth + 1) })
     }
 
     fn save(
@@ -146,6 +155,17 @@ impl<'a> Saver<'a> {
     ) -> Result<(Vec<ShardFile>, Vec<FileRecord>)> {
         let tables = GlobalTables::new(self.root, &self.group, self.pool);
         WeightWriter { tables, contents, shard_bytes: self.shard_bytes }.write(folder)
+    }
+
+    /// Writes those that are read, unless a delta's base has the same, by their hashes `in_base`.
+    fn write_side_tables(&self, folder: &Path, in_base: &[u64]) -> Result<Vec<FileRecord>> {
+        let is_needed = |(join, table): &(usize, &Arc<SideTable>)| {
+            !table.stored().is_empty() && in_base.get(*join) != Some(&table.hash())
+        };
+        let needed = self.side_tables.iter().enumerate().filter(is_needed);
+        needed
+            .map(|(join, table)| FileRecord::write(&folder.join(join_name(join)), table.stored()))
+            .collect()
     }
 
     /// Writes a checkpoint's small files, and last the manifest of those and of `files`.

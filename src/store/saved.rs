@@ -4,14 +4,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use oxteam_base::config::from_table;
+use oxteam_base::stream::StorageDesc;
 use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Pool, Result};
 use oxteam_collective::Group;
+use oxteam_dataset::{JoinLoader, Schema};
 
 use super::checkpoint_metadata::CheckpointMetadata;
 use super::deltas::open_base;
 use super::format::{
     CheckpointState, MANIFEST, METRIC_WORDS, MODEL_FILE, ModelFile, STATE, WEIGHTS, as_damage,
-    check_version,
+    check_version, join_name,
 };
 use super::pinned::open_one_version;
 use super::statistics::{StatsKind, StatsPiece};
@@ -191,6 +193,22 @@ impl SavedModel {
     /// The profile of its training rows, which is empty if none was saved.
     pub(crate) fn inputs(&self) -> Result<InputProfiles> {
         self.chain.last().map_or(Ok(InputProfiles::default()), WeightSet::inputs)
+    }
+
+    /// Gives the schema its side tables: those that are saved here, unless a join names files.
+    pub(crate) fn load_side_tables(
+        &self,
+        schema: Schema,
+        storage: &StorageDesc,
+        for_saving: bool,
+    ) -> Result<Schema> {
+        let newest = |join: usize| {
+            let found = self.chain.iter().rev().find_map(|save| save.side_table(join).transpose());
+            let lost = || Error::data(format!("{} lacks {}", self.path.display(), join_name(join)));
+            found.ok_or_else(lost)?.map(Some)
+        };
+        let loader = JoinLoader { storage, cancel: &Cancel::default(), for_saving };
+        loader.load(schema, newest).map_err(|error| error.at("dataset"))
     }
 
     /// The model as it is needed for scoring, with other `outputs` if any are given.

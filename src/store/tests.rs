@@ -26,7 +26,8 @@ fn save_on(ranks: usize, from: Option<&Path>, to: &Path) {
         let trainer = MultiTrainer::builder(desc.clone()).cluster(&cluster).build()?;
         let (root, inputs, pool) =
             (trainer.root_scope(), InputProfiles::default(), Pool::default());
-        let mut saver = Saver::new(root, &inputs, cluster.init(GroupOptions::default())?, &pool);
+        let mut saver =
+            Saver::new(root, (&inputs, &[]), cluster.init(GroupOptions::default())?, &pool);
         saver.shard_bytes = 300;
         for id in ids
             .iter()

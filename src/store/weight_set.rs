@@ -1,14 +1,16 @@
 //! The files of weights of one save: a model, a full checkpoint or a delta.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use oxteam_base::stream::Input;
 use oxteam_base::{Error, IoContext, Result};
 
 use super::InputProfiles;
-use super::format::{INPUTS, ShardFile, WEIGHTS, too_new};
+use super::format::{INPUTS, ShardFile, WEIGHTS, is_join_name, join_name, too_new};
 use super::pinned::PinnedFile;
 use super::tensor_file::{FileRecord, TensorFile};
 
@@ -19,7 +21,7 @@ pub(super) struct WeightSet {
     pub folder: PathBuf,
     pub main: TensorFile,
     pub shards: Vec<ShardFile>,
-    /// The files of weights and `inputs.json`, by name.
+    /// The files of weights, the side tables and `inputs.json`, by name.
     pub files: BTreeMap<String, WeightFile>,
 }
 
@@ -57,7 +59,10 @@ impl WeightSet {
                 let problem = format!("{} lists {name}, which is outside it", folder.display());
                 return Err(Error::data(problem));
             }
-            let file = PinnedFile::new(folder.join(&name), name == WEIGHTS || *held > 0)?;
+            let file = PinnedFile::new(
+                folder.join(&name),
+                name == WEIGHTS || is_join_name(&name) || *held > 0,
+            )?;
             *held = held.saturating_sub(usize::from(name != WEIGHTS));
             files.insert(name, WeightFile { file, record, verified: OnceLock::new() });
         }
@@ -81,6 +86,17 @@ impl WeightSet {
             serde_json::from_slice(&bytes).map_err(too_new)
         };
         read().cannot("read", &stored.file.path)
+    }
+
+    /// The path and the verified file of a join's table, if this save has it.
+    pub fn side_table(&self, join: usize) -> Result<Option<(PathBuf, File)>> {
+        let Some(stored) = self.files.get(&join_name(join)) else { return Ok(None) };
+        stored.verify()?;
+        let (path, file) = (&stored.file.path, stored.file.open()?);
+        // A copy of its own, since threads may share the open file, and reading Parquet seeks.
+        let mut bytes = vec![0; file.metadata().cannot("read", path)?.len() as usize];
+        file.read_exact_at(&mut bytes, 0).cannot("read", path)?;
+        Ok(Some((path.clone(), Input::from_bytes(bytes).into_file()?)))
     }
 
     pub fn shard(&self, shard: &ShardFile) -> Result<TensorFile> {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Pool, Result, ValueType, catch_panic};
 use oxteam_collective::Cluster;
-use oxteam_dataset::{Reader, Row, Schema, Source};
+use oxteam_dataset::{JoinLoader, Reader, Row, Schema, Source};
 use oxteam_engine::{Devices, LayerSetup, Op, OpRegistry, Partition, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, BatchEvent, DeviceWorker, PeerLinks, WorkerRegistry};
 
 use super::check::check_run;
 use super::heter::Split;
+use super::init_vectors;
 use super::memory::MemoryEstimate;
 use super::outputs::RequestedValues;
 use super::stages::{choose_worker, warn_of_single_stage};
@@ -208,6 +209,9 @@ impl TrainerBuilder {
 
         // Joining the other ranks may have set the number of readers, so the schema is made anew.
         let schema = Schema::new(&desc.dataset)?.with_rules(program.rules());
+        let loader = JoinLoader { storage: &desc.storage, cancel, for_saving: true };
+        let schema = loader.load(schema, |_| Ok(None)).map_err(|error| error.at("dataset"))?;
+        dist.compare_tables(&schema, cancel)?;
         let resumed = resume_point.as_ref().map(|point| &point.progress);
         let locked_step_size =
             resumed.and_then(|it| it.locked_step_size(stages.all[0].ranks.len()));
@@ -246,8 +250,25 @@ impl TrainerBuilder {
         };
         if let Some(point) = resume_point {
             trainer.resume_from(point)?;
+            return Ok(trainer);
         } else if let Some(path) = trainer.desc.trainer.init_from.clone() {
             trainer.init_from(&path).map_err(|error| error.at("trainer.init_from"))?;
+        }
+        let weights = &trainer.weights;
+        let is_loaded = |table: &str| match weights {
+            Weights::Partial(missing) => missing.iter().all(|name| name != table),
+            weights => !matches!(weights, Weights::Fresh),
+        };
+        let model = (trainer.datasets.main.schema(), &*trainer.stages.partition.whole);
+        let notes = init_vectors::load(
+            &trainer.desc,
+            model,
+            Some(&trainer.root),
+            &is_loaded,
+            &trainer.cancel.current(),
+        )?;
+        if trainer.dist.is_rank_zero() {
+            notes.iter().for_each(|note| tracing::info!("{note}"));
         }
         Ok(trainer)
     }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use oxteam_base::{Cancel, Pool, Result};
+use oxteam_dataset::SideTable;
 use oxteam_engine::{Program, RootScope};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -22,6 +23,7 @@ pub(super) struct RunContext {
     pub stages: Arc<Stages>,
     pub pool: Pool,
     pub cancel: Cancel,
+    tables: Vec<Arc<SideTable>>,
 }
 
 impl RunContext {
@@ -34,6 +36,7 @@ impl RunContext {
             stages: Arc::clone(&trainer.stages),
             pool: trainer.pool.clone(),
             cancel: trainer.cancel.current(),
+            tables: trainer.datasets.main.schema().tables().to_vec(),
         }
     }
 
@@ -47,7 +50,7 @@ impl RunContext {
     }
 
     pub fn saver<'a>(&'a self, inputs: &'a InputProfiles) -> Saver<'a> {
-        Saver::new(&self.root, inputs, self.dist.group(&self.cancel), &self.pool)
+        Saver::new(&self.root, (inputs, &self.tables), self.dist.group(&self.cancel), &self.pool)
     }
 
     /// Saves the inference model, with `inputs` as the profile of its training rows.

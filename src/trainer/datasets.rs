@@ -6,8 +6,8 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Cancel, Error, Pool, Result};
 use oxteam_dataset::{
-    Dataset, DatasetDesc, Fingerprinter, OnBadRow, Part, Preload, Rejects, Schema, Settings,
-    Shuffle, Source,
+    Dataset, DatasetDesc, Fingerprinter, HoldoutBy, OnBadRow, Part, Preload, Rejects, Schema,
+    Settings, Shuffle, Source,
 };
 
 use super::rejects::rejects_path;
@@ -58,6 +58,7 @@ impl Datasets {
             storage: desc.storage.clone(),
             rejects: rejects.clone(),
             ranks: dist.sharing_rows(desc, locked_step_size),
+            holdout_by: section.by.map(|name| HoldoutBy { name, split: section.split }),
         };
         let main = Dataset::new(schema, source, settings);
         let mut eval = own_rows
@@ -81,8 +82,13 @@ impl Datasets {
 
     /// Lists the files for a run of this many epochs.
     pub fn prepare(&mut self, mode: Mode, epochs: usize, cancel: &Cancel) -> Result<()> {
-        self.main.prepare(self.part(mode), epochs, cancel).map_err(|error| error.at("dataset"))?;
+        self.prepare_main(mode, epochs, cancel)?;
         self.prepare_eval(epochs, cancel)
+    }
+
+    fn prepare_main(&mut self, mode: Mode, epochs: usize, cancel: &Cancel) -> Result<()> {
+        self.main.prepare(self.part(mode), epochs, cancel).map_err(|error| error.at("dataset"))?;
+        self.main.split(cancel).map_err(|error| error.at("eval.by"))
     }
 
     pub fn prepare_eval(&mut self, epochs: usize, cancel: &Cancel) -> Result<()> {
@@ -124,7 +130,9 @@ impl Datasets {
 
     /// Every file that was listed.
     pub fn inputs(&self) -> Vec<&Path> {
-        [&self.main].into_iter().chain(&self.eval).flat_map(Dataset::paths).collect()
+        let tables = self.main.schema().desc().joins.iter().flat_map(|join| &join.files);
+        let rows = [&self.main].into_iter().chain(&self.eval).flat_map(Dataset::paths);
+        rows.chain(tables.map(PathBuf::as_path)).collect()
     }
 
     /// Changes keys of both datasets that decide how their rows are read.
@@ -137,8 +145,7 @@ impl Datasets {
     /// Loads the training rows into memory, and returns their number.
     pub fn load(&mut self, cancel: &Cancel) -> Result<u64> {
         self.require_in_memory()?;
-        let part = self.part(Mode::Train);
-        self.main.prepare(part, 1, cancel).map_err(|error| error.at("dataset"))?;
+        self.prepare_main(Mode::Train, 1, cancel)?;
         self.main.load(0, cancel)
     }
 

@@ -7,6 +7,7 @@ use oxteam_base::config::require;
 use oxteam_base::stream::scheme_of;
 use oxteam_base::{Cancel, Error, Result};
 use oxteam_collective::{Cluster, Group, GroupOptions};
+use oxteam_dataset::Schema;
 use oxteam_dump::{Destination, Dump, DumpDesc, PartState, Ranks, new_run_id};
 use oxteam_engine::Shard;
 use oxteam_workers::{Communicator, PeerLinks, RowExchange};
@@ -162,6 +163,12 @@ impl Distributed {
         keys.set("trainer.init_from", init_from.as_deref().map(Path::to_string_lossy));
         keys.set("trainer.device", if desc.trainer.device == "cpu" { "cpu" } else { "cuda" });
         keys.set("dataset.cache", desc.dataset.cache.as_ref().map(|_| "set"));
+        // Side tables are compared by their contents.
+        keys.retain(|key| !key.contains("].files["));
+        keys.set(
+            "trainer.init_vectors",
+            Vec::from_iter(desc.trainer.init_vectors.iter().map(|it| format!("{it:?}"))),
+        );
         keys.set("the version of oxteam", env!("CARGO_PKG_VERSION"));
         let all = self.all_gather(&format!("the comparison of configs{purpose}"), &keys, cancel)?;
         let differs = |(rank, other)| Some((rank, all[0].differences(other).next()?));
@@ -170,6 +177,20 @@ impl Distributed {
         };
         let values = format!("it is {first} on rank 0, but {other} on rank {rank}");
         Err(Error::config(format!("the ranks' configs differ: {values}")).at(key))
+    }
+
+    /// Fails unless all ranks have read the same side tables, since only the first one's are saved.
+    pub fn compare_tables(&self, schema: &Schema, cancel: &Cancel) -> Result<()> {
+        for (join, table) in schema.tables().iter().enumerate() {
+            let all = self.all_gather("the comparison of side tables", &table.hash(), cancel)?;
+            if let Some(rank) = all.iter().position(|hash| *hash != all[0]) {
+                let problem = format!(
+                    "rank {rank} has read another table than rank 0; give all ranks the same files"
+                );
+                return Err(Error::config(problem).at(format!("dataset.joins[{join}].files")));
+            }
+        }
+        Ok(())
     }
 
     /// Returns every rank's value. `what` names the exchange in errors.

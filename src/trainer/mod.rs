@@ -9,6 +9,7 @@ mod datasets;
 mod distributed;
 mod early_stopping;
 pub mod heter;
+mod init_vectors;
 mod inputs;
 pub mod lifecycle;
 mod memory;

@@ -12,7 +12,7 @@ use crate::store::{CheckpointDir, Progress, SavedModel};
 
 /// Keys that may change, as neither the order of the rows nor the meaning of the weights depends on
 /// them. Those that choose rows are checked later, by their effect.
-const CHANGEABLE_KEYS: [&str; 38] = [
+const CHANGEABLE_KEYS: [&str; 39] = [
     "checkpoint",
     "dataset.cache",
     "dataset.files",
@@ -33,6 +33,7 @@ const CHANGEABLE_KEYS: [&str; 38] = [
     "trainer.epochs",
     "trainer.fetch",
     "trainer.init_from",
+    "trainer.init_vectors",
     "trainer.keep",
     "trainer.log_every",
     "trainer.nccl",
@@ -156,7 +157,9 @@ impl ResumePoint {
             (&self.progress, desc.dump.as_ref().is_some_and(|dump| dump.append));
         Fingerprint::compare(&before.data, &fresh.data)
             .map_err(|error| self.refusal(error.to_string()).at("dataset.files"))?;
-        if before.holdout != fresh.holdout {
+        let is_chosen_alike =
+            self.is_unchanged(desc, "eval.by")? && self.is_unchanged(desc, "eval.split")?;
+        if before.holdout != fresh.holdout || (fresh.holdout.is_some() && !is_chosen_alike) {
             return Err(self.refusal("other rows would be held out".to_owned()).at("eval"));
         }
         let same_batches = before.uneven_sharing == fresh.uneven_sharing
@@ -234,6 +237,8 @@ fn fixed_keys(desc: &TrainerDesc, batches_per_step: Option<usize>) -> Result<Fla
     let is_eviction = |key: &str| {
         key.starts_with("model.tables") && EVICTION_KEYS.iter().any(|end| key.ends_with(end))
     };
+    // A table's contents are compared with the data's.
+    keys.retain(|key| !(key.starts_with("dataset.joins") && key.contains(".files[")));
     keys.retain(|key| !key.ends_with("device") && !is_hyperparameter(key) && !is_eviction(key));
     // A pipeline that combines batches makes the updates of `sync`, however it is split.
     let worker = options.worker_name();

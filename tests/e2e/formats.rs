@@ -267,35 +267,37 @@ fn names_that_no_slot_takes_are_mentioned() {
 }
 
 #[test]
-fn parquet_gives_nulls_lists_structs_and_every_codec() {
+fn columnar_files_give_nulls_lists_structs_and_every_codec() {
     let slots = r#"{ name = "u32", type = "id" }, { name = "negative", type = "float", default = 9 }, { name = "half", type = "float", width = "any" },
         { name = "decimal", type = "float" }, { name = "whole", type = "id" }, { name = "day", type = "id" }, { name = "nested", type = "id" },
         { name = "age", type = "id", column = "user.age" }, { name = "cell", type = "id", separator = "|" }"#;
     let fields = r#""u32", "negative", "half", "decimal", "whole", "day", "nested", "age", "cell""#;
-    let folder =
-        echo(slots, fields, std::fs::read(repository("tests/fixtures/types.parquet")).unwrap());
-    folder
-        .infer(&["dataset.format=parquet", "dataset.ins_id=user.city", "dataset.content=decimal"])
-        .report();
     let expected = [
         "Paris -0.05 u32:1:4000000000 negative:1:-1 half:1:0.5 decimal:1:-0.05 whole:1:260 day:1:2 nested:3:1,2,3 age:1:30 cell:2:3,4",
         " 260 u32:0: negative:1:2 half:1:-2 decimal:1:260 whole:0: day:0: nested:0: age:0: cell:0:",
         "Rome  u32:1:1 negative:1:9 half:0: decimal:1:0 whole:1:7 day:1:0 nested:1:4 age:0: cell:0:",
     ];
-    assert_eq!(folder.dump(), expected.map(|line| line.replace(' ', "\t")));
-    folder
-        .infer(&["dataset.format=parquet", "dataset.slots.whole.column=rounded"])
-        .fails(1, &["data, row 1", "1.53e+19", "rounded this id"]);
+    for format in ["parquet", "arrow"] {
+        let file = std::fs::read(repository(&format!("tests/fixtures/types.{format}"))).unwrap();
+        let (folder, format) = (echo(slots, fields, file), format!("dataset.format={format}"));
+        folder.infer(&[&format, "dataset.ins_id=user.city", "dataset.content=decimal"]).report();
+        assert_eq!(folder.dump(), expected.map(|line| line.replace(' ', "\t")));
+        folder
+            .infer(&[&format, "dataset.slots.whole.column=rounded"])
+            .fails(1, &["data, row 1", "1.53e+19", "rounded this id"]);
+        folder.infer(&[&format, "dataset.slots.day.time=day"]).report();
+        assert_eq!(folder.dumped_ids("day"), [&[3][..], &[], &[1]]);
+    }
 }
 
 #[test]
-fn parquet_names_nested_fields_and_keeps_the_places_of_nulls() {
-    let nested = std::fs::read(repository("tests/fixtures/nested.parquet")).unwrap();
-    let read = |keys: &str| {
+fn columnar_files_name_nested_fields_and_keep_the_places_of_nulls() {
+    let read = |format: &str, keys: &str| {
+        let nested = std::fs::read(repository(&format!("tests/fixtures/nested.{format}"))).unwrap();
         let folder = echo(&format!("{{ name = 'x', type = 'id', {keys} }}"), "'x'", &nested);
-        let outcome = folder.infer(&["dataset.format=parquet"]);
+        let outcome = folder.infer(&[&format!("dataset.format={format}")]);
         outcome.report();
-        (folder.dump().concat(), outcome.stderr.matches("nulls within its lists").count())
+        (folder.dump().concat(), outcome.stderr.matches("within its lists").count())
     };
     for (keys, values, warnings) in [
         ("column = 'events.item', default = 0", "\tx:3:7,0,9\tx:1:1", 0),
@@ -306,12 +308,14 @@ fn parquet_names_nested_fields_and_keeps_the_places_of_nulls() {
             "\tx:4:1,2,0,3\tx:4:4,5,6,7",
             0,
         ),
-        // The short names.
-        ("column = 'events', default = 0", "\tx:3:7,0,9\tx:1:1", 0),
-        ("column = 'user'", "\tx:2:1,2\tx:1:3", 0),
     ] {
-        assert_eq!(read(keys), (values.to_owned(), warnings), "{keys}");
+        for format in ["parquet", "arrow"] {
+            assert_eq!(read(format, keys), (values.to_owned(), warnings), "{format}: {keys}");
+        }
     }
+    // Parquet's short names.
+    assert_eq!(read("parquet", "column = 'events', default = 0").0, "\tx:3:7,0,9\tx:1:1");
+    assert_eq!(read("parquet", "column = 'user'").0, "\tx:2:1,2\tx:1:3");
 }
 
 #[test]

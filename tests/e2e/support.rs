@@ -192,6 +192,20 @@ impl Folder {
         ids
     }
 
+    fn dumped<T>(&self, field: &str, values: impl Fn(&DumpField) -> T) -> Vec<T> {
+        let lines = DumpReader::open(self.path("dump")).unwrap();
+        lines.map(|line| values(line.unwrap().field(field).unwrap())).collect()
+    }
+
+    /// One field of each line of the dump.
+    pub fn dumped_ids(&self, field: &str) -> Vec<Vec<u64>> {
+        self.dumped(field, |field| field.ids().unwrap())
+    }
+
+    pub fn dumped_floats(&self, field: &str) -> Vec<Vec<f32>> {
+        self.dumped(field, DumpField::floats)
+    }
+
     pub fn is_dump_complete(&self) -> bool {
         self.path("dump/_SUCCESS-000").exists()
     }

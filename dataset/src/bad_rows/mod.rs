@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 pub use self::rejects::Rejects;
 pub use self::tally::Tally;
 use crate::error::RowError;
+use crate::features::MissingKeys;
 use crate::files::DataFile;
 use crate::schema::{OnBadRow, Schema};
 
@@ -27,6 +28,8 @@ pub(crate) struct BadRows<'a> {
     rejects: Option<&'a Rejects>,
     logged: AtomicUsize,
     by_reason: Mutex<BTreeMap<String, u64>>,
+    /// The keys that the joins' tables lack, which are counted in the same passes.
+    pub missing_keys: MissingKeys,
     pub cancel: Cancel,
 }
 
@@ -40,7 +43,16 @@ impl<'a> BadRows<'a> {
     ) -> Self {
         let rejects = if known { None } else { rejects };
         let (logged, by_reason) = Default::default();
-        Self { schema, files, known, rejects, logged, by_reason, cancel: cancel.clone() }
+        Self {
+            schema,
+            files,
+            known,
+            rejects,
+            logged,
+            by_reason,
+            missing_keys: MissingKeys::new(schema),
+            cancel: cancel.clone(),
+        }
     }
 
     /// Removes the rows that have an error or break one of the model's rules, or fails on the

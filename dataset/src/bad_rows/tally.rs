@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use oxteam_base::{Error, Result};
 
+use crate::features::KeyCounts;
+
 /// The row counts of one pass, or of several.
 #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize, serde::Serialize)]
 pub struct Tally {
@@ -13,6 +15,9 @@ pub struct Tally {
     pub used: u64,
     /// Bad rows, by what was wrong with them.
     pub skipped_by_reason: BTreeMap<String, u64>,
+    /// For each join, how many of the rows' keys its table lacks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub joins: Vec<KeyCounts>,
 }
 
 impl Tally {
@@ -25,6 +30,7 @@ impl Tally {
     pub fn add(&mut self, other: &Self) {
         self.read += other.read;
         self.used += other.used;
+        KeyCounts::add_all(&mut self.joins, &other.joins);
         for (reason, count) in &other.skipped_by_reason {
             *self.skipped_by_reason.entry(reason.clone()).or_default() += count;
         }
@@ -64,7 +70,12 @@ mod tests {
 
     #[test]
     fn a_row_that_is_neither_used_nor_skipped_is_an_error() {
-        let tally = |used| Tally { read: 10, used, skipped_by_reason: [("why".into(), 2)].into() };
+        let tally = |used| Tally {
+            read: 10,
+            used,
+            skipped_by_reason: [("why".into(), 2)].into(),
+            joins: Vec::new(),
+        };
         assert!(tally(8).check(0.2).is_ok());
         assert!(tally(7).check(1.0).unwrap_err().to_string().contains("10 rows were read"));
     }

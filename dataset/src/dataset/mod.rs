@@ -1,5 +1,6 @@
 //! A dataset from pass to pass: its files, its rows in memory, and the source of each pass.
 
+mod holdout_by;
 mod load;
 mod pass;
 mod preload;
@@ -7,20 +8,22 @@ mod reader;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use oxteam_base::config::require;
 use oxteam_base::stream::StorageDesc;
-use oxteam_base::{Cancel, Error, Origin, Pool, Result};
+use oxteam_base::{Batch, Cancel, Error, Origin, Pool, Result, run_scoped};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+pub use self::holdout_by::HoldoutBy;
 pub use self::pass::{Pass, PassState};
 pub use self::preload::Preload;
 pub use self::reader::BatchReader;
 use crate::bad_rows::{BadRows, Rejects, Tally};
+use crate::features::KeyCounts;
 use crate::files::{self, DataFile, Fingerprint, Fingerprinter};
-use crate::order::{BatchShard, Part, Permutation, Ranks, derive_key};
+use crate::order::{BatchShard, HeldOutLines, Part, Permutation, Ranks, derive_key};
 use crate::parse::Row;
 use crate::parse::block::{Block, RawRow};
 use crate::schema::{DatasetDesc, Schema, Shard, Shuffle};
@@ -62,6 +65,8 @@ pub struct Settings {
     pub ranks: Option<Ranks>,
     /// The threads for bulk work.
     pub pool: Pool,
+    /// The column that chooses the held-out rows, if one does.
+    pub holdout_by: Option<HoldoutBy>,
 }
 
 /// The state of a dataset's shuffling, which a checkpoint keeps.
@@ -80,6 +85,7 @@ pub struct Dataset {
     settings: Settings,
     files: Arc<[DataFile]>,
     part: Part,
+    held_out: Option<Arc<HeldOutLines>>,
     shard: Shard,
     /// Each file will be read more than once, so a pipe has to be copied.
     rereads: bool,
@@ -90,6 +96,8 @@ pub struct Dataset {
     shuffles_due: u64,
     bad_rows_known: AtomicBool,
     titles_warned: Warning,
+    /// The missing keys that the last warning was about.
+    missing_keys_warned: Mutex<Vec<KeyCounts>>,
 }
 
 impl Dataset {
@@ -105,6 +113,7 @@ impl Dataset {
             settings,
             files: Arc::default(),
             part: Part::All,
+            held_out: None,
             shard: Shard::None,
             rereads: false,
             loaded: None,
@@ -112,7 +121,13 @@ impl Dataset {
             shuffles_due: 0,
             bad_rows_known: AtomicBool::new(false),
             titles_warned: Warning::default(),
+            missing_keys_warned: Mutex::default(),
         }
+    }
+
+    /// All rows of files that have been listed.
+    pub(crate) fn of_files(schema: Schema, files: Arc<[DataFile]>, settings: Settings) -> Self {
+        Self { files, rereads: true, ..Self::new(schema, Source::Files, settings) }
     }
 
     /// A dataset with the same schema and other rows. Only [`Source::Files`] uses `files`.
@@ -134,7 +149,11 @@ impl Dataset {
     pub fn change(&mut self, change: impl FnOnce(&mut DatasetDesc)) -> Result<()> {
         let mut desc = self.schema.desc.clone();
         change(&mut desc);
-        self.schema = Arc::new(Schema::new(&desc)?.with_rules(&self.schema.rules));
+        self.schema = Arc::new(
+            Schema::new(&desc)?
+                .with_rules(&self.schema.rules)
+                .with_tables(self.schema.tables().to_vec()),
+        );
         Ok(())
     }
 
@@ -151,7 +170,7 @@ impl Dataset {
             self.schema.desc.cache.iter().try_for_each(|folder| cache::prepare(folder, &files))?;
             let same = self.paths().eq(files.iter().map(|file| &file.path));
             *self.bad_rows_known.get_mut() &= same;
-            self.files = files.into();
+            (self.files, self.held_out) = (files.into(), None);
         }
         if let Some(ranks) = &self.settings.ranks {
             let files = from_files.then_some(&self.files[..]);
@@ -165,6 +184,19 @@ impl Dataset {
         rejects.map_or(Ok(()), |rejects| rejects.check(self.paths()))
     }
 
+    /// After [`prepare`](Self::prepare), reads the column that chooses the held-out rows, if there is
+    /// one. Errors have no key.
+    pub fn split(&mut self, cancel: &Cancel) -> Result<()> {
+        if let (Part::Training(share), Some(by), None) =
+            (self.part, &self.settings.holdout_by, &self.held_out)
+        {
+            self.held_out = Some(Arc::new(
+                self.choose_held_out(by, share, cancel).map_err(Error::without_key)?,
+            ));
+        }
+        Ok(())
+    }
+
     /// Makes this the hold-out of `training`: the same files, and the rows that it leaves out.
     pub fn hold_out_of(&mut self, training: &Self, share: f64) {
         if !Arc::ptr_eq(&self.files, &training.files) {
@@ -173,6 +205,7 @@ impl Dataset {
             *self.bad_rows_known.get_mut() &= training.bad_rows_known.load(Ordering::Relaxed);
         }
         (self.shard, self.titles_warned) = (training.shard, training.titles_warned.clone());
+        self.held_out.clone_from(&training.held_out);
         self.take_part(Part::HeldOut(share), 1);
     }
 
@@ -224,8 +257,14 @@ impl Dataset {
             Input::Rows(rows) => (Arc::default(), Some(Fingerprint::of_rows(rows))),
             _ => (Arc::clone(&self.files), None),
         };
+        let joins = self.schema.desc.joins.iter().zip(self.schema.tables());
+        let joins = joins.filter(|_| self.is_first_rank() || self.shard == Shard::None);
+        let tables: Vec<_> =
+            joins.map(|(join, table)| Fingerprint::of_table(&join.on, table.hash())).collect();
         Box::new(move |cancel| {
-            rows.map_or_else(|| Fingerprint::of_files(&files, cancel), |rows| Ok(vec![rows]))
+            let own =
+                rows.map_or_else(|| Fingerprint::of_files(&files, cancel), |rows| Ok(vec![rows]));
+            Ok([own?, tables].concat())
         })
     }
 
@@ -240,6 +279,36 @@ impl Dataset {
         let input = reader.open(index, cancel).ok()?;
         reader.read_file(index, input, search).ok()?;
         text
+    }
+
+    pub(crate) fn set_readers(&mut self, readers: usize) {
+        Arc::make_mut(&mut self.schema).desc.readers = Some(readers);
+    }
+
+    /// A row's file and line, for messages.
+    pub(crate) fn locate(&self, origin: Origin) -> String {
+        self.files[origin.file as usize].locate(origin.line, self.schema.desc.format)
+    }
+
+    /// Shows the batches of one pass to `take`, on many threads and in no order. It also gets a way to
+    /// name a row's place.
+    pub(crate) fn for_each_batch(
+        &mut self,
+        cancel: &Cancel,
+        take: impl Fn(&Batch, &dyn Fn(Origin) -> String) -> Result<()> + Sync,
+    ) -> Result<()> {
+        let (threads, rows) = (self.schema.readers(), AtomicU64::new(0));
+        let pass = self.open(0, cancel)?;
+        let read = || {
+            let (mut reader, mut batch) = (pass.reader(), pass.new_batch());
+            while reader.read(&mut batch)? {
+                rows.fetch_add(batch.rows() as u64, Ordering::Relaxed);
+                take(&batch, &|origin| reader.locate(origin))?;
+            }
+            Ok(())
+        };
+        run_scoped(cancel, "reader", (0..threads).map(|_| read))?;
+        pass.finish(rows.into_inner()).map(drop)
     }
 
     /// From now on, skipped rows go to no file.
@@ -316,6 +385,7 @@ impl Dataset {
     fn block_reader(&self) -> BlockReader {
         BlockReader {
             part: self.part,
+            held_out: self.held_out.clone(),
             rereads: self.rereads,
             titles_warned: self.titles_warned.clone(),
             ..BlockReader::new(self.schema.clone(), self.files.clone(), &self.settings.storage)
@@ -339,6 +409,19 @@ impl Dataset {
             Part::HeldOut(_) => "no row is held out; raise eval.holdout, or give more rows",
             _ => "the dataset has no rows; check its files, `header` and `pipe_command`",
         }))
+    }
+
+    /// Warns once, however many epochs find the same.
+    fn warn_of_missing_keys(&self, total: &Tally) {
+        let is_new = std::mem::replace(&mut *self.missing_keys_warned.lock(), total.joins.clone())
+            != total.joins;
+        let rows =
+            if matches!(self.part, Part::HeldOut(_)) { "in the held-out rows, " } else { "" };
+        for counts in
+            total.joins.iter().filter(|it| it.missing > 0 && is_new && self.is_first_rank())
+        {
+            tracing::warn!("{rows}{counts}; their slots count as missing values");
+        }
     }
 
     /// Ranks that take turns with the batches of one input must all have seen it in one order.

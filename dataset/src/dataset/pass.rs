@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Dataset;
 use crate::bad_rows::{BadRows, Tally};
+use crate::features::KeyCounts;
 use crate::order::{BatchShard, SAME_ORDER};
 use crate::profile::Observer;
 use crate::source::{BatchSource, Counted, Position, Scratch};
@@ -17,6 +18,8 @@ use crate::source::{BatchSource, Counted, Position, Scratch};
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct PassState {
     skipped_by_reason: BTreeMap<String, u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    joins: Vec<KeyCounts>,
     hash: u64,
 }
 
@@ -57,20 +60,23 @@ impl<'a> Pass<'a> {
         let (dataset, seen) = (self.dataset, self.progress.lock().seen);
         dataset.bad_rows_known.store(true, Ordering::Relaxed);
         dataset.compare_orders(seen.hash, &self.cancel)?;
-        dataset.check_total(dataset.total(self.own_tally(rows), &self.cancel)?)
+        let total = dataset.check_total(dataset.total(self.own_tally(rows), &self.cancel)?)?;
+        dataset.warn_of_missing_keys(&total);
+        Ok(total)
     }
 
     /// Replaces [`finish`](Self::finish) for a pass that stops early. Only the `rows` that were
     /// used and the rows that were skipped count as read.
     pub fn cut_short(&self, rows: u64) -> Result<Tally> {
-        let PassState { skipped_by_reason, .. } = self.state()?;
+        let PassState { skipped_by_reason, joins, .. } = self.state()?;
         let read = rows + skipped_by_reason.values().sum::<u64>();
-        let tally = Tally { read, used: rows, skipped_by_reason };
+        let tally = Tally { read, used: rows, skipped_by_reason, joins };
         let max_bad_share = match self.source.counted() {
             // Loading has already checked the share of bad rows among all rows.
             Counted::Parsed { .. } => 1.0,
             Counted::Read(_) => self.dataset.schema.desc.max_bad_share,
         };
+        self.dataset.warn_of_missing_keys(&tally);
         tally.check(max_bad_share).map(|()| tally)
     }
 
@@ -87,9 +93,9 @@ impl<'a> Pass<'a> {
 
     /// The state for a checkpoint. All ranks must call this, while no batch is in progress.
     pub fn state(&self) -> Result<PassState> {
-        let Tally { skipped_by_reason, .. } =
+        let Tally { skipped_by_reason, joins, .. } =
             self.dataset.total(self.own_tally(0), &self.cancel)?;
-        Ok(PassState { skipped_by_reason, hash: self.total_hash()? })
+        Ok(PassState { skipped_by_reason, joins, hash: self.total_hash()? })
     }
 
     /// Skips this rank's first `batches` without parsing them, and checks that they are the ones
@@ -105,6 +111,7 @@ impl<'a> Pass<'a> {
         }
         if self.dataset.is_first_rank() {
             self.bad_rows.assume_skipped(&state.skipped_by_reason);
+            self.bad_rows.missing_keys.add_all(&state.joins);
         }
         Ok(())
     }
@@ -148,6 +155,7 @@ impl<'a> Pass<'a> {
                 read: if is_first { read } else { 0 },
                 used: rows,
                 skipped_by_reason: self.bad_rows.skipped_by_reason(),
+                joins: self.bad_rows.missing_keys.counts(),
             },
         }
     }

@@ -21,7 +21,10 @@ impl Preload {
         let (mut thread, cancel) = (Threads::new(&stop), stop.clone());
         thread.spawn("preload".to_owned(), move || {
             // In the trainer's pool, a long preload would hold up saving and all other bulk work.
-            let loaded = catch_panic(|| dataset.load_own(0, &Pool::default(), &cancel));
+            let loaded = catch_panic(|| {
+                dataset.split(&cancel)?;
+                dataset.load_own(0, &Pool::default(), &cancel)
+            });
             // Nobody is waiting if the preload was dropped.
             let _ = done.send(loaded.map(|()| dataset));
             Ok(())

@@ -74,6 +74,10 @@ impl Fingerprint {
         Self { name: "the application's rows".to_owned(), hash: Some(hash), ..Self::default() }
     }
 
+    pub(crate) fn of_table(on: &str, hash: u64) -> Self {
+        Self { name: format!("the table joined on `{on}`"), hash: Some(hash), ..Self::default() }
+    }
+
     /// Fails with a description of the first difference.
     pub fn compare(before: &[Self], now: &[Self]) -> Result<()> {
         let absent_from = |all: &[Self], fingerprint: &Self| {

@@ -37,6 +37,11 @@ impl DataFile {
         Self { path, size, is_stream, copy: Mutex::default() }
     }
 
+    /// A file that is read through this handle, even if its path has been replaced.
+    pub fn opened(path: PathBuf, file: File) -> Self {
+        Self { copy: Mutex::new(Some(file)), ..Self::new(path, None, false) }
+    }
+
     fn local(path: PathBuf) -> Self {
         let size = path.metadata().ok().filter(|file| file.is_file()).map(|file| file.len());
         Self::new(path, size, size.is_none())
@@ -74,9 +79,9 @@ impl DataFile {
         error.context(format!("cannot read {self}"))
     }
 
-    /// Names one of its lines, or one of its rows in Parquet, for a message.
+    /// Names one of its lines, or one of its rows in a columnar format, for a message.
     pub fn locate(&self, line: u64, format: Format) -> String {
-        let between = if format == Format::Parquet { ", row " } else { ":" };
+        let between = if format.is_columnar() { ", row " } else { ":" };
         format!("{self}{between}{line}")
     }
 }

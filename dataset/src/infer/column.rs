@@ -7,9 +7,9 @@ use oxteam_base::{Error, Result};
 
 use super::evidence::Partner;
 use super::lists::unread_list;
-use super::sample::ColumnSample;
 use super::unnamed;
 use super::values::{BUCKETS_PER_DOUBLING, Values};
+use crate::detect::ColumnSample;
 use crate::error::quote;
 use crate::schema::{Format, SlotDesc, SlotType, Spelling};
 use crate::text::{
@@ -36,11 +36,12 @@ pub(super) struct InferredSlot {
     pub slot: SlotDesc,
     pub note: String,
     pub is_row_id: bool,
+    pub is_timestamp: bool,
 }
 
 impl InferredSlot {
     pub fn new(slot: SlotDesc, note: impl Into<String>) -> Self {
-        Self { slot, note: note.into(), is_row_id: false }
+        Self { slot, note: note.into(), is_row_id: false, is_timestamp: false }
     }
 
     pub fn left_out(note: &str) -> Self {
@@ -132,7 +133,7 @@ fn choose(
     info: &SampleInfo<'_>,
 ) -> Result<InferredSlot> {
     let SampleInfo { format, lines, .. } = *info;
-    let dense = if format == Format::Parquet { column.as_dense_vectors() } else { None };
+    let dense = if format.is_columnar() { column.as_dense_vectors() } else { None };
     let (column, given) = match &dense {
         Some(dense) => (dense, given.or(Some(ColumnType::Float))),
         None => (column, given),
@@ -193,9 +194,10 @@ fn choose(
         Some(given) => given,
         None if format.is_numbered() => ColumnType::Float,
         None if values.is_timestamp(is_instant, whole) => {
-            return Ok(InferredSlot::left_out(&format!(
+            let left_out = InferredSlot::left_out(&format!(
                 "it holds times, and later rows will have others; --type {heading}=float or =category keeps it"
-            )));
+            ));
+            return Ok(InferredSlot { is_timestamp: true, ..left_out });
         }
         None if (whole || !numeric) && values.is_row_id(numeric) => {
             let left_out = InferredSlot::left_out("a row id, which is different in every row");

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::Task;
-use super::sample::ColumnSample;
+use crate::detect::ColumnSample;
 use crate::text::parse_float;
 
 const PARTNERS: usize = 3;

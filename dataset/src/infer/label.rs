@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use oxteam_base::{Error, Result};
 
 use super::column::InferredSlot;
-use super::sample::ColumnSample;
 use super::unnamed;
 use super::values::mean_and_spread;
+use crate::detect::ColumnSample;
 use crate::schema::SlotType;
 use crate::text::{is_missing, label_core, parse_float, parse_label};
 

@@ -2,8 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::heading::Heading;
-use super::sample::ColumnSample;
+use crate::detect::ColumnSample;
+use crate::text::Heading;
 use crate::text::{is_missing, list_items, parse_float};
 
 /// Separators that ordinary text hardly ever contains.

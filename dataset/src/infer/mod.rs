@@ -2,12 +2,10 @@
 
 mod column;
 mod evidence;
-mod heading;
+mod joins;
 mod label;
 mod lists;
-mod sample;
-mod sniff;
-mod table;
+mod times;
 mod values;
 
 use std::collections::{HashMap, HashSet};
@@ -19,15 +17,19 @@ use oxteam_base::{Batch, Cancel, Error, Result, names};
 
 pub use self::column::ColumnType;
 use self::column::{InferredSlot, SampleInfo};
-use self::heading::Heading;
 pub use self::label::Task;
-use self::sample::{ColumnSample, Sample};
+use self::times::TimeColumn;
+use crate::detect::{ColumnSample, Known, Sample, Sniffed, sniff};
+use crate::features::{FeatureBuffers, MissingKeys};
 use crate::files::{self, DataFile};
+use crate::joins::JoinLoader;
 use crate::parse::Parser;
+use crate::parse::partitions::Partitions;
 use crate::schema::{
-    DatasetDesc, Format, OnBadRow, Schema, SlotDesc, SlotType, Spelling, TextColumn,
+    DatasetDesc, Format, JoinDesc, OnBadRow, Schema, SlotDesc, SlotType, Spelling, TextColumn,
 };
 use crate::source::stream::{BlockReader, Cursor, RawBatch};
+use crate::text::Heading;
 use crate::text::ROUNDED_ID;
 
 /// What the user has said about the columns, which are given by name or by number from 1.
@@ -45,6 +47,8 @@ pub struct Hints {
     pub types: Vec<(String, ColumnType)>,
     /// Columns that hold the same kind of id, and so share a namespace.
     pub alike: Vec<String>,
+    /// Side tables, each with the column that holds its keys if that has been said.
+    pub joins: Vec<(Option<String>, PathBuf)>,
 }
 
 /// A description that fits the files, and what was learnt about them.
@@ -55,6 +59,8 @@ pub struct InferredDataset {
     pub notes: Vec<String>,
     /// Each label's place among the slots, and its kind. There is at least one.
     pub labels: Vec<(usize, Task)>,
+    /// The slot that holds the time of each row, if one does.
+    pub time: Option<String>,
     /// The rows that were looked at.
     pub sampled: usize,
     /// The estimated rows and decompressed bytes of all files, if their sizes are known.
@@ -73,28 +79,45 @@ impl InferredDataset {
     ) -> Result<Self> {
         let files: Arc<[DataFile]> =
             files::resolve(entries, storage, cancel).map_err(Error::without_key)?.into();
+        let loader = JoinLoader { storage, cancel, for_saving: false };
         let reader = |desc: &DatasetDesc| -> Result<BlockReader> {
-            let reader = BlockReader::new(Arc::new(Schema::new(desc)?), files.clone(), storage);
+            let schema = loader.load(Schema::new(desc)?, |_| Ok(None))?;
+            let reader = BlockReader::new(Arc::new(schema), files.clone(), storage);
             reader.titles_warned.withhold();
+            reader.schema.absent_warned.withhold();
             Ok(BlockReader { rereads: true, ..reader })
         };
         let piped =
             DatasetDesc { pipe_command: hints.pipe_command.clone(), ..DatasetDesc::default() };
-        let label = hints.labels.first().map(String::as_str);
-        let mut sniffed = sniff::sniff(&files, &piped, label, storage, cancel)?;
+        let known = Known { name: hints.labels.first().map(String::as_str), ..Known::default() };
+        let mut sniffed = sniff(&files, &piped, known, storage, cancel)?;
         if sniffed.desc.slots.iter().all(|slot| slot.kind == SlotType::Skip) {
             return Err(Error::data("the header names no column; name them, or remove it"));
         }
         sniffed.desc.decimal_comma =
             (hints.decimal_comma && sniffed.desc.format.separator().is_some()).then_some(true);
         sniffed.desc.pipe_command = piped.pipe_command;
-        let sample = Sample::take(&reader(&sniffed.desc)?, &sniffed.headings, cancel)?;
-        let mut inferred = Self::describe(sniffed.desc, &sample, hints)?;
+        let sniffed = with_partitions(sniffed, &files, entries);
+        let mut sample = Sample::take(&reader(&sniffed.desc)?, &sniffed.headings, cancel)?;
+        let (own_columns, mut joins) = (sample.columns.len(), Vec::new());
+        for table in &hints.joins {
+            let join = joins::add_table(&mut sample.columns, sniffed.desc.format, table, &loader);
+            joins.push(join.map_err(|error| {
+                error.without_key().context(format!("--join {}", table.1.display()))
+            })?);
+        }
+        let mut inferred = Self::describe(sniffed.desc, &sample, (own_columns, joins), hints)?;
         inferred.validate(reader(&inferred.desc)?, cancel)?;
         Ok(inferred)
     }
 
-    fn describe(mut desc: DatasetDesc, sample: &Sample, hints: &Hints) -> Result<Self> {
+    /// The columns after the first `own_columns` come from `joins`, each of which is on the column with it.
+    fn describe(
+        mut desc: DatasetDesc,
+        sample: &Sample,
+        (own_columns, joins): (usize, Vec<(JoinDesc, usize)>),
+        hints: &Hints,
+    ) -> Result<Self> {
         let (format, columns) = (desc.format, &sample.columns[..]);
         let mut given = vec![None; columns.len()];
         // An unknown name is ignored here, since the preset reports it.
@@ -132,18 +155,24 @@ impl InferredDataset {
         let is_learnt_from =
             |slot: &SlotDesc| !matches!(slot.kind, SlotType::Skip | SlotType::Weight);
         let (mut notes, mut taken) = (Vec::new(), HashSet::new());
+        let mut times = Vec::new();
         desc.slots.clear();
         for (index, column) in columns.iter().enumerate() {
-            let InferredSlot { mut slot, note, is_row_id } = match label_slots.remove(&index) {
-                Some(inferred) => inferred,
-                None => {
-                    let inferred = column::describe(column, given[index], &info)?;
-                    if is_learnt_from(&inferred.slot) {
-                        warn_of_leaks(column, columns, &labels, &targets);
+            let InferredSlot { mut slot, note, is_row_id, is_timestamp } =
+                match label_slots.remove(&index) {
+                    Some(inferred) => inferred,
+                    None => {
+                        // A table's texts are read as cells, whichever format the rows have.
+                        let format = if index < own_columns { format } else { Format::Csv };
+                        let inferred =
+                            column::describe(column, given[index], &SampleInfo { format, ..info })?;
+                        if is_learnt_from(&inferred.slot) {
+                            warn_of_leaks(column, columns, &labels, &targets);
+                        }
+                        inferred
                     }
-                    inferred
-                }
-            };
+                };
+            let by_name = by_name || index >= own_columns;
             let is_unnamed_label = !by_name && matches!(labels[..], [(only, _)] if only == index);
             slot.name =
                 slot_name(if is_unnamed_label { "label" } else { &column.heading }, &mut taken);
@@ -151,7 +180,10 @@ impl InferredDataset {
                 slot.column = Some(column.heading.clone());
             }
             slot.column = slot.column.take().or(column.number.map(|number| number.to_string()));
-            if slot.kind == SlotType::Skip && given[index].is_none() {
+            let time = if is_timestamp { TimeColumn::new(index, column) } else { None };
+            if time.is_some() {
+                times.extend(time);
+            } else if slot.kind == SlotType::Skip && given[index].is_none() {
                 let shown = if column.heading.is_empty() {
                     (index + 1).to_string()
                 } else {
@@ -159,18 +191,48 @@ impl InferredDataset {
                 };
                 tracing::info!("column {shown} is left out: {note}");
             }
-            if is_row_id && desc.ins_id == TextColumn::None && !column.heading.is_empty() {
+            if is_row_id
+                && index < own_columns
+                && desc.ins_id == TextColumn::None
+                && !column.heading.is_empty()
+            {
                 desc.ins_id = TextColumn::Named(slot.name.clone());
             }
             desc.slots.push(slot);
             notes.push(note);
         }
         share_namespace(&mut desc.slots, &alike);
+        desc.joins = joins
+            .into_iter()
+            .map(|(join, on)| JoinDesc { on: desc.slots[on].name.clone(), ..join })
+            .collect();
+        let event =
+            times.iter().rev().filter(|it| it.place < own_columns).max_by_key(|it| it.variety());
+        let time = event.map(|event| desc.slots[event.place].name.clone());
+        for column in &times {
+            let (own, of_event) =
+                (desc.slots[column.place].clone(), event.map(|it| desc.slots[it.place].clone()));
+            let (source, slots) = match of_event.filter(|event| event.name != own.name) {
+                Some(event) => (
+                    event,
+                    vec![("age", times::age(&own.name), "the days from then to the row's time")],
+                ),
+                None => (own.clone(), column.parts()),
+            };
+            for (ending, slot, note) in slots {
+                let name =
+                    format!("{}_{ending}", Heading(&columns[column.place].heading).split().0);
+                let heading = source.column.clone().unwrap_or(source.name.clone());
+                desc.slots
+                    .push(SlotDesc { name: slot_name(&name, &mut taken), ..slot.column(heading) });
+                notes.push(note.to_owned());
+            }
+        }
         if desc.slots.iter().filter(|slot| is_learnt_from(slot)).count() <= labels.len() {
             return Err(Error::data("no column is left to learn from, apart from the label"));
         }
         let Sample { seen: sampled, estimate, slow_files, .. } = *sample;
-        Ok(Self { desc, notes, labels, sampled, estimate, slow_files })
+        Ok(Self { desc, notes, labels, time, sampled, estimate, slow_files })
     }
 
     /// Parses as many rows as were sampled with the new description. If a few are bad, it is
@@ -183,9 +245,12 @@ impl InferredDataset {
             (Cursor::open(reader, &order, None, cancel)?, Batch::new(schema.slots()));
         let (mut raw, mut parser, mut errors) =
             (RawBatch::default(), Parser::default(), Vec::new());
+        let (mut features, keys) = (FeatureBuffers::default(), MissingKeys::new(&schema));
         let (mut read, mut bad, mut first) = (0, 0, None);
         while read < self.sampled && cursor.next(&mut raw)? {
-            parser.parse(&schema, raw.rows(), 0, &mut batch, &mut errors);
+            features.fill(&schema, (&mut batch, &mut errors), &keys, |batch, errors| {
+                parser.parse(&schema, raw.rows(), 0, batch, errors)
+            });
             read += batch.rows();
             for (origin, error) in batch.origins.iter().zip(&errors) {
                 let Some(error) = error else { continue };
@@ -200,6 +265,10 @@ impl InferredDataset {
                 first.get_or_insert(problem);
             }
         }
+        keys.counts()
+            .iter()
+            .filter(|it| it.missing > 0)
+            .for_each(|it| tracing::warn!("in the first rows, {it}"));
         let Some(first) = first else { return Ok(()) };
         if bad as f64 > self.desc.max_bad_share * read as f64 {
             return Err(Error::data(format!(
@@ -213,6 +282,26 @@ impl InferredDataset {
         (self.desc.on_bad_row, self.desc.max_bad_share) = (OnBadRow::Skip, 0.1);
         Ok(())
     }
+}
+
+/// Adds the partitions to the columns, but for a folder that the user has named and all files are in.
+fn with_partitions(mut sniffed: Sniffed, files: &[DataFile], entries: &[PathBuf]) -> Sniffed {
+    let first = Partitions::of(&files[0].path);
+    let is_in = |path: &PathBuf, name: &str| {
+        Partitions::of(&path.join("file")).get(name) == first.get(name)
+    };
+    let is_column = |name: &&String| {
+        let is_everywhere = files.iter().all(|file| Partitions::of(&file.path).get(name).is_some());
+        is_everywhere
+            && !entries.iter().all(|entry| is_in(entry, name))
+            && !sniffed.headings.iter().any(|it| it.eq_ignore_ascii_case(name))
+    };
+    let names: Vec<String> = first.names().filter(is_column).cloned().collect();
+    if names.is_empty() || !sniffed.desc.format.is_tabular() {
+        return sniffed;
+    }
+    sniffed.desc.slots.clear();
+    Sniffed::new(sniffed.desc, [sniffed.headings, names].concat())
 }
 
 /// The indices of the label columns, without duplicates.

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::column::{ColumnType, InferredSlot, SampleInfo};
 use super::evidence::evidence;
-use super::heading::Heading;
 use super::lists::list_separator;
-use super::sample::ColumnSample;
 use super::unnamed;
+use crate::detect::ColumnSample;
 use crate::schema::{Format, SlotType, Transform};
+use crate::text::Heading;
 use crate::text::{is_integer, is_missing, list_items, parse_float};
 
 pub(super) const BUCKETS_PER_DOUBLING: u32 = 2;

@@ -5,7 +5,8 @@ mod permutation;
 mod ranks;
 mod shard;
 
-pub use self::holdout::Part;
+pub(crate) use self::holdout::HeldOutLines;
+pub use self::holdout::{HoldoutSplit, Part};
 pub(crate) use self::permutation::{Permutation, derive_key};
 pub(crate) use self::ranks::SAME_ORDER;
 pub use self::ranks::{Exchange, Ranks};

@@ -44,6 +44,9 @@ impl BufferPool {
     }
 }
 
+/// The values that a file's path gives some fields, by their indices.
+pub(crate) type Constants = Arc<[(usize, Vec<u8>)]>;
+
 pub(crate) enum Content {
     Lines {
         /// The file is MultiSlot text without the optional slots.
@@ -53,6 +56,10 @@ pub(crate) enum Content {
     Cells {
         layout: Arc<Layout>,
         quotes: bool,
+    },
+    /// Lines of JSON.
+    Json {
+        constants: Constants,
     },
     Columns(Columns),
     /// Rows that have been parsed, with remarks on some of them, in order.
@@ -122,7 +129,7 @@ impl<'a> RawRow<'a> {
         self.padded(0).iter().all(|byte| *byte == layout.dialect.separator || *byte == b' ')
     }
 
-    /// The row as its file has it or, from Parquet, its values as text. Of the rows that
+    /// The row as its file has it or, from a columnar file, its values as text. Of the rows that
     /// have been parsed, only those with a remark have any.
     pub fn to_text(self) -> Vec<u8> {
         match &self.block.content {

@@ -1,7 +1,8 @@
-//! Matching the column names of a CSV or Parquet file to the slots.
+//! Matching the column names of a CSV or columnar file to the slots.
 
 use oxteam_base::names;
 
+use super::partitions::Partitions;
 use crate::schema::{Field, Kind, Schema};
 
 /// Why a file's columns do not fit the slots.
@@ -20,17 +21,26 @@ pub(super) struct Headings<'a> {
     pub prefixes: usize,
     /// Whether the column with this index holds lists, and so all of a slot's values.
     pub is_list: &'a dyn Fn(usize) -> bool,
+    pub partitions: &'a Partitions,
 }
 
 impl Headings<'_> {
     /// Finds each field's first column by its name. Other columns are left out. A field has no
-    /// column if it is not used, or if it is optional and absent.
+    /// column if it is not used, if it is optional and absent, or if the file's path has its value.
     pub fn place(&self, schema: &Schema) -> Result<Vec<Option<usize>>, Mismatch> {
         let found: Vec<_> = schema.fields.iter().map(|field| self.find(field)).collect();
         let count = found.iter().filter(|found| !matches!(found, Ok(None))).count();
         let mismatch = |problem| Mismatch { found: count, problem };
         let found: Vec<Option<usize>> =
             found.into_iter().collect::<Result<_, _>>().map_err(mismatch)?;
+        if let Some((name, on)) =
+            schema.joined_columns().find(|(name, _)| count > 0 && self.names.contains(name))
+        {
+            return Err(mismatch(format!(
+                "{} has a column `{name}`, and so has the table joined on `{on}`; give the join a `prefix`, or list the `columns` to take from it",
+                self.source
+            )));
+        }
         let in_order =
             [false, true].into_iter().find_map(|lacks| self.in_order(schema, &found, lacks));
         if let (Some(starts), 1..) = (in_order, count) {
@@ -39,6 +49,7 @@ impl Headings<'_> {
         let (source, names) = (self.source, self.names);
         let start = |(field, found): (&Field, Option<usize>)| match found {
             None if schema.can_do_without(field) || !field.is_used() => Ok(None),
+            None if self.partitions.value_of(field).is_some() => Ok(None),
             Some(start) if start < self.prefixes && field.kind != Kind::Skip => Err(format!(
                 "column `{}` is a slot, but with `true` the ins_id, content and logkey are the first columns; name theirs instead",
                 field.heading
@@ -72,6 +83,10 @@ impl Headings<'_> {
     ) -> Option<Vec<Option<usize>>> {
         let (mut starts, mut next) = (Vec::new(), self.prefixes);
         for ((field, is_there), found) in schema.present(lacks).zip(found).take(schema.listed) {
+            let is_there = is_there
+                && (found.is_some()
+                    || !field.is_used()
+                    || self.partitions.value_of(field).is_none());
             let width = if is_there { self.width(field, next) } else { 0 };
             let needs_no_name = width > 1 || !is_there || !field.is_used();
             if !found.map_or(needs_no_name, |found| is_there && found == next) {

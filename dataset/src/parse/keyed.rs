@@ -297,6 +297,7 @@ impl<'a> Parsed<'a, '_> {
     ) -> Result<(), RowError> {
         self.note_text(field, value);
         let value = match field.read_plain(value.onwards, value.length) {
+            None if field.kind == Kind::Text => return field.push_text(value.text(), self.columns),
             None => field.read(value.text())?,
             plain => plain,
         };

@@ -3,14 +3,17 @@
 //! Each parser has a fast path for "plain" values, which are written in the usual way and have no
 //! blanks around them. All other values go through `Field::read`.
 
+pub(crate) mod arrow;
 pub(crate) mod block;
 pub(crate) mod csv;
 mod headings;
+pub(crate) mod json;
 mod keyed;
 pub(crate) mod multislot;
 mod numbers;
 pub(crate) mod parquet;
 mod parsed;
+pub(crate) mod partitions;
 mod row;
 #[cfg(target_arch = "x86_64")]
 mod simd;
@@ -34,6 +37,7 @@ pub(crate) struct Parser {
     lines: multislot::Scratch,
     cells: csv::Cells,
     dense: keyed::DenseValues,
+    json: json::Scratch,
     text: Vec<u8>,
 }
 
@@ -50,7 +54,7 @@ impl Parser {
     ) {
         batch.reset(number);
         errors.clear();
-        let Self { lines, cells, dense, text } = self;
+        let Self { lines, cells, dense, json, text } = self;
         let (mut rows, first_number) = (rows.peekable(), number * schema.desc.batch_size as u64);
         if let Some(first) = rows.peek()
             && let content @ (Content::Parsed(_) | Content::Columns(_)) = &first.block.content
@@ -95,7 +99,8 @@ impl Parser {
                 Format::SlotValue | Format::ValueSlot | Format::LibSvm | Format::LibFfm => {
                     keyed::parse_tile(schema, tile, dense, batch, errors)
                 }
-                Format::Parquet => unreachable!("its blocks hold columns"),
+                Format::Jsonl => json::parse_tile(schema, tile, json, batch, errors),
+                Format::Parquet | Format::Arrow => unreachable!("their blocks hold columns"),
             }
         }
         schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));

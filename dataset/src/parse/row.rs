@@ -2,13 +2,16 @@
 
 use std::ops::Range;
 
-use oxteam_base::{Batch, Error, Origin, Result};
+use oxteam_base::{Batch, Origin};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::error::{RowError, quote};
 use crate::schema::{Kind, Schema, Value};
 
 /// One row: a value list for each slot that is not skipped, in the order of the slots.
+///
+/// Crosses and joined slots are computed, and take no list. A column that times or keys are read
+/// from takes one, at its first slot or else at the end.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Row {
     ins_id: Vec<u8>,
@@ -93,9 +96,12 @@ impl Row {
 
     /// Appends it as row number `row`.
     fn append_to(&self, schema: &Schema, batch: &mut Batch, row: usize) -> Result<(), RowError> {
-        let slots = schema.batch_fields().count();
+        let slots = schema.row_inputs.len();
         if self.slots.len() != slots {
-            return Err(RowError::new(format!("expected {slots} slots"), self.slots.len()));
+            let inputs =
+                schema.features.as_ref().map(|_| Vec::from_iter(schema.input_names()).join(", "));
+            return Err(RowError::new(format!("expected {slots} slots"), self.slots.len())
+                .hint(&inputs.unwrap_or_default()));
         }
         for (text, wanted, column, key) in [
             (&self.ins_id, schema.desc.has_ins_id(), &mut batch.ins_ids, "ins_id"),
@@ -109,8 +115,19 @@ impl Row {
             }
         }
         let columns = &mut batch.columns[..];
-        for (field, values) in schema.batch_fields().zip(&self.slots) {
-            match values {
+        for (field, input) in &schema.row_fields {
+            let field = &schema.fields[*field];
+            match &self.slots[*input] {
+                Values::Ids(range) if field.kind == Kind::Text => {
+                    self.ids[range.clone()].iter().try_for_each(|id| field.push_text(itoa::Buffer::new().format(*id).as_bytes(), columns))
+                }
+                Values::Floats(range) if field.kind == Kind::Text => self.floats[range.clone()].iter().try_for_each(|x| {
+                    if x.abs() > 16_777_216.0 {
+                        let hint = "32 bits have lost its last digits; use `ids` or `texts`";
+                        return Err(field.expected("a key or a time", x.to_string().as_bytes()).hint(hint));
+                    }
+                    field.push_text(if x.is_nan() { String::new() } else { x.to_string() }.as_bytes(), columns)
+                }),
                 Values::Ids(range) if field.kind == Kind::Id => {
                     self.ids[range.clone()].iter().try_for_each(|id| field.push(Some(Value::Id(*id)), 1.0, columns))
                 }
@@ -129,19 +146,6 @@ impl Row {
 }
 
 impl Schema {
-    /// Makes the rows one batch, or fails on the first bad one.
-    pub fn fill(&self, rows: &[Row], batch: &mut Batch) -> Result<()> {
-        let mut errors = Vec::new();
-        self.parse_rows((0..).zip(rows), 0, batch, &mut errors);
-        let broken = self.broken_rules(batch);
-        for (row, error) in errors.into_iter().enumerate() {
-            if let Some(error) = error.or_else(|| self.describe_violation(&broken, batch, row)) {
-                return Err(Error::data(format!("row {}: {error}", row + 1)));
-            }
-        }
-        Ok(())
-    }
-
     /// Makes `rows` the batch with the given number, and gives `errors` an entry for each row.
     /// Each row comes with its index among all of the application's rows.
     pub(crate) fn parse_rows<'a>(

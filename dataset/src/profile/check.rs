@@ -7,6 +7,7 @@ use super::example::{Example, rounded};
 use super::observer::SlotObserver;
 use super::sketch::Novelty;
 use super::{InputProfile, Observer, SlotProfile};
+use crate::features::KeyCounts;
 
 /// A share is far off only if it exceeds the training's by this much.
 const GAP: f64 = 0.3;
@@ -23,6 +24,9 @@ pub struct InputCheck {
     pub slots: Vec<SlotCheck>,
     /// A sentence for each input that is far off, and for lines that seem not to be rows.
     pub warnings: Vec<String>,
+    /// For each join, how many of the rows' keys its table lacks.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub joins: Vec<KeyCounts>,
 }
 
 /// The counts of one input. Beyond the first 32,768 rows, they are estimated from a sample.

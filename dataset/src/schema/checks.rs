@@ -6,6 +6,7 @@ use oxteam_base::{Error, Result, ValueType};
 
 use crate::schema::field::MAX_VALUES;
 use crate::schema::{DatasetDesc, Format, SlotDesc, SlotType, Spelling, TextColumn, Width};
+use crate::text::{TimeFormat, Zone};
 
 const MAX_BATCH_SIZE: usize = 1 << 24;
 const MAX_THREADS: usize = 4096;
@@ -58,8 +59,8 @@ pub(super) fn check_options(desc: &DatasetDesc) -> Result<()> {
         "doubled_separator",
         "needs a punctuation mark as dataset.separator",
     )?;
-    let has_lines = desc.format != Format::Parquet;
-    require(has_lines || desc.skip_lines == 0, "skip_lines", "a Parquet file has no lines")?;
+    let has_lines = !desc.format.is_columnar();
+    require(has_lines || desc.skip_lines == 0, "skip_lines", "files of this format have no lines")?;
     for (given, key) in desc.prefixes().into_iter().zip(["ins_id", "content", "logkey"]) {
         require(
             !given || has_cells || desc.format == Format::MultiSlot,
@@ -74,11 +75,14 @@ pub(super) fn check_options(desc: &DatasetDesc) -> Result<()> {
     require(desc.in_memory || !desc.merge_by_lineid, "merge_by_lineid", needs_memory)?;
     require(desc.in_memory || desc.slots_shuffle.is_empty(), "slots_shuffle", needs_memory)?;
     let can_merge = !desc.merge_by_lineid || desc.has_ins_id();
-    require(can_merge, "merge_by_lineid", "the rows have no ins_id; set dataset.ins_id")
+    require(can_merge, "merge_by_lineid", "the rows have no ins_id; set dataset.ins_id")?;
+    let is_by_row = |slot: &SlotDesc| slot.max_len.is_some() || !slot.cross.is_empty();
+    let problem = "merges rows after `cross` and `max_len` have been applied to each; remove one or the other";
+    require(!desc.merge_by_lineid || !desc.slots.iter().any(is_by_row), "merge_by_lineid", problem)
 }
 
 /// The shape of one row, or `None` for a variable-length slot. Also checks the slot's options.
-pub(super) fn shape_of(slot: &SlotDesc, desc: &DatasetDesc) -> Result<Option<Vec<usize>>> {
+pub(super) fn shape_of(slot: &SlotDesc, format: Format) -> Result<Option<Vec<usize>>> {
     let (shape, key) = match (slot.width, slot.kind) {
         _ if !slot.shape.is_empty() => (Some(slot.shape.clone()), "shape"),
         (Some(Width::Fixed(count)), _) => (Some(vec![count]), "width"),
@@ -92,27 +96,31 @@ pub(super) fn shape_of(slot: &SlotDesc, desc: &DatasetDesc) -> Result<Option<Vec
     require(agree, "width", "differs from the values of `shape`; remove one of them")?;
     let single = slot.kind != SlotType::Weight || width == Some(1);
     require(single, key, "a row has one weight")?;
-    check_slot_keys(slot, width, desc)?;
+    check_slot_keys(slot, width, format)?;
+    check_feature_keys(slot, width)?;
     Ok(shape)
 }
 
-fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, desc: &DatasetDesc) -> Result<()> {
+fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, format: Format) -> Result<()> {
     let is = |kind: SlotType| slot.kind == kind;
-    let buckets = slot.log_buckets.is_some();
+    let buckets = slot.has_buckets();
     let takes_weights = (is(SlotType::Id) || is(SlotType::Category)) && !buckets && width.is_none();
     let floats = is(SlotType::Float)
         || is(SlotType::Weight)
-        || (takes_weights && slot.weighted.unwrap_or(desc.format.is_numbered()));
-    let numbers = "a `float` or `weight` slot, a `weighted` one, or one with `log_buckets`";
+        || (takes_weights && slot.weighted.unwrap_or(format.is_numbered()));
+    let numbers =
+        "a `float` or `weight` slot, a `weighted` one, or one with `log_buckets` or `boundaries`";
     let (category, label) = ("a slot of type \"category\"", "a slot of type \"label\"");
     let id_lists = "a slot of any number of ids or categories";
     let unnumbered = "a slot of another format than libsvm and libffm";
-    let tabular = desc.format.is_tabular();
+    let tabular = format.is_tabular();
     for (given, key, allowed, who) in [
         (slot.offset.is_some(), "offset", floats || buckets, numbers),
         (slot.scale.is_some(), "scale", floats || buckets, numbers),
         (slot.log1p, "log1p", floats, "a `float` or `weight` slot, or a `weighted` one,"),
-        (buckets, "log_buckets", is(SlotType::Category), category),
+        (slot.log_buckets.is_some(), "log_buckets", is(SlotType::Category), category),
+        (!slot.boundaries.is_empty(), "boundaries", is(SlotType::Category), category),
+        (!slot.cross.is_empty(), "cross", is(SlotType::Category), category),
         (slot.namespace.is_some(), "namespace", is(SlotType::Category), category),
         (
             slot.spelling != Spelling::Exact,
@@ -124,8 +132,13 @@ fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, desc: &DatasetDesc) ->
         (!slot.negative.is_empty(), "negative", is(SlotType::Label), label),
         (slot.weighted == Some(true), "weighted", takes_weights, id_lists),
         (slot.default.is_some(), "default", !is(SlotType::Skip), "a slot that is not skipped"),
-        (!slot.missing.is_empty(), "missing", !desc.format.is_numbered(), unnumbered),
-        (slot.separator.is_some(), "separator", tabular, "a slot of CSV, TSV or Parquet"),
+        (!slot.missing.is_empty(), "missing", !format.is_numbered(), unnumbered),
+        (
+            slot.separator.is_some(),
+            "separator",
+            tabular,
+            "a slot of CSV, TSV, JSON Lines, Parquet or Arrow",
+        ),
     ] {
         require(allowed || !given, key, format!("only {who} takes this key"))?;
     }
@@ -138,4 +151,87 @@ fn check_slot_keys(slot: &SlotDesc, width: Option<usize>, desc: &DatasetDesc) ->
     let in_both = slot.positive.iter().find(|text| slot.negative.contains(text));
     let Some(text) = in_both else { return Ok(()) };
     Err(Error::config(format!("{text:?} is also listed as positive")).at("negative"))
+}
+
+/// The keys that compute a slot's values.
+fn check_feature_keys(slot: &SlotDesc, width: Option<usize>) -> Result<()> {
+    let (is_cross, has_time) = (!slot.cross.is_empty(), slot.time.is_some());
+    let is_number = slot.kind == SlotType::Float || slot.has_buckets();
+    let takes_parts = is_number || matches!(slot.kind, SlotType::Id | SlotType::Category);
+    let reads_a_column =
+        slot.column.is_some() || slot.separator.is_some() || !slot.missing.is_empty();
+    let is_computed = is_cross || slot.reads_times();
+    for (is_wrong, key, problem) in [
+        (
+            matches!(&slot.cross[..], [only] if !only.contains("..")),
+            "cross",
+            "needs two or more slots",
+        ),
+        (
+            is_cross
+                && (reads_a_column
+                    || slot.reads_times()
+                    || slot.has_buckets()
+                    || slot.spelling != Spelling::Exact),
+            "cross",
+            "reads other slots, and no column; give those slots the keys that say how a column is read",
+        ),
+        (
+            is_computed && slot.weighted == Some(true),
+            "weighted",
+            "a slot with `cross`, `time` or `since` has no weights",
+        ),
+        (
+            has_time && !takes_parts,
+            "time",
+            "needs a slot of type \"category\", \"id\" or \"float\"",
+        ),
+        (
+            has_time && slot.since.is_some(),
+            "since",
+            "cannot be combined with `time`; make two slots",
+        ),
+        (
+            slot.since.is_some() && !is_number,
+            "since",
+            "gives seconds, so it needs a `float` slot, or a `category` with `log_buckets` or `boundaries`",
+        ),
+        (slot.zone.is_some() && !has_time, "zone", "needs `time`"),
+        (
+            slot.time_format.is_some() && !slot.reads_times() && slot.kind != SlotType::Skip,
+            "time_format",
+            "needs `time` or `since`, or a slot of type \"skip\"",
+        ),
+        (
+            slot.log_buckets.is_some() && !slot.boundaries.is_empty(),
+            "boundaries",
+            "cannot be combined with `log_buckets`",
+        ),
+        (
+            !slot.boundaries.iter().all(|x| x.is_finite())
+                || !slot.boundaries.is_sorted_by(|a, b| a < b),
+            "boundaries",
+            "must be finite numbers that rise",
+        ),
+        (
+            slot.max_len.is_some() && width.is_some(),
+            "max_len",
+            "needs a slot of any number of values; set width = \"any\"",
+        ),
+        (slot.max_len == Some(0), "max_len", "must be 1 or more"),
+        (slot.keep.is_some() && slot.max_len.is_none(), "keep", "needs `max_len`"),
+        (
+            slot.zone.as_deref().is_some_and(|name| Zone::new(name).is_none()),
+            "zone",
+            "must be a name such as \"Europe/Paris\", or an offset such as \"+05:30\"",
+        ),
+        (
+            TimeFormat::new(slot.time_format.as_deref()).is_none(),
+            "time_format",
+            "is no `strftime` pattern, such as \"%d/%m/%Y %H:%M\"",
+        ),
+    ] {
+        require(!is_wrong, key, problem)?;
+    }
+    Ok(())
 }

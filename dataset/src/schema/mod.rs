@@ -1,24 +1,37 @@
 //! A dataset's description, checked and resolved.
 
 mod checks;
+mod declared;
 mod desc;
 mod field;
 mod numbering;
+mod planner;
+mod recipe;
 mod rules;
 mod scoring;
+mod side_table;
+mod steps;
+mod text_column;
 mod transform;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use oxteam_base::config::require;
-use oxteam_base::{Batch, Error, Result, Rule, Slot, ValueType, names};
+use oxteam_base::{Batch, Error, Result, Rule, Slot, names};
 
+use self::declared::{Declared, Place};
 pub use self::desc::*;
 pub use self::field::category_id;
 pub(crate) use self::field::{
     Field, IfMissing, Kind, MAX_VALUES, Value, plain_category, plain_float, plain_id,
 };
 pub(crate) use self::numbering::{COMMENT, Numbering, QUERY};
+use self::planner::Planner;
+pub use self::side_table::SideTable;
+pub(crate) use self::side_table::key_hash;
+pub(crate) use self::steps::{Column, Features, Limit, Step, Texts};
+pub(crate) use self::text_column::{push_text, text_slot, texts_of};
 pub(crate) use self::transform::Transform;
 use crate::warning::Warning;
 
@@ -28,9 +41,11 @@ const MAX_BATCH_VALUES: usize = 1 << 30;
 #[derive(Clone, Debug)]
 pub struct Schema {
     pub(crate) desc: DatasetDesc,
-    /// Every column of the input, skipped ones included.
+    /// Every slot, skipped ones included.
+    declared: Vec<Declared>,
+    /// Every column of the input, skipped ones included. They fill the `parsed` columns.
     pub(crate) fields: Vec<Field>,
-    /// How many of the fields `dataset.slots` lists. The others give only an ins_id or content.
+    /// How many of the fields `dataset.slots` lists. The others are found by their names.
     pub(crate) listed: usize,
     /// The index of the field for each column name.
     pub(crate) by_heading: HashMap<Vec<u8>, usize>,
@@ -45,15 +60,54 @@ pub struct Schema {
     pub(crate) cache_warned: Warning,
     /// The rows are scored with a saved model, so files need only have its inputs.
     pub(crate) is_scored: bool,
+    /// The same for a column that the first rows of JSON lack.
+    pub(crate) absent_warned: Warning,
+    /// The columns that parsing gives. Without `features`, these are the batch's.
+    pub(crate) parsed: Vec<Slot>,
+    pub(crate) features: Option<Features>,
+    /// The field that each list of an application's row is named after, and each field's list.
+    pub(crate) row_inputs: Vec<usize>,
+    pub(crate) row_fields: Vec<(usize, usize)>,
+    /// One for each join, once they are loaded.
+    tables: Vec<Arc<SideTable>>,
     slots: Vec<Slot>,
 }
 
 impl Schema {
     /// Checks and resolves `desc`. Error keys are relative to `[dataset]`.
     pub fn new(desc: &DatasetDesc) -> Result<Self> {
+        let schema = Self::with_texts(desc, &[])?;
+        let problem = "list the columns of the input, with at least one that is not skipped";
+        require(!schema.slots.is_empty(), "slots", problem)?;
+        Ok(schema)
+    }
+
+    /// A schema whose batches hold only the texts of these columns of files that `desc` describes.
+    /// Also returns the batch's column for each.
+    pub(crate) fn of_texts(desc: &DatasetDesc, headings: &[&str]) -> Result<(Self, Vec<usize>)> {
+        let mut desc = desc.clone();
+        desc.slots = Self::with_texts(&desc, &[])?.slots_using(&Default::default())?;
+        (desc.in_memory, desc.merge_by_lineid, desc.shuffle) = (false, false, Shuffle::None);
+        (desc.ins_id, desc.content) = (desc.ins_id.unless_named(), desc.content.unless_named());
+        desc.slots_shuffle.clear();
+        let schema = Self::with_texts(&desc, headings)?.as_parsed();
+        let column = |name: &&str| {
+            schema
+                .fields
+                .iter()
+                .find(|it| it.kind == Kind::Text && it.heading == *name)
+                .map(|it| it.column)
+        };
+        let columns = headings.iter().filter_map(column).collect();
+        Ok((schema, columns))
+    }
+
+    fn with_texts(desc: &DatasetDesc, headings: &[&str]) -> Result<Self> {
         checks::check_options(desc)?;
+        let (declared, slots) = declared::declare(desc)?;
         let mut schema = Self {
             desc: desc.clone(),
+            declared,
             fields: Vec::new(),
             listed: 0,
             by_heading: HashMap::new(),
@@ -62,18 +116,16 @@ impl Schema {
             unknown_warned: Warning::default(),
             joining_warned: Warning::default(),
             cache_warned: Warning::default(),
+            absent_warned: Warning::default(),
             is_scored: false,
-            slots: Vec::new(),
+            parsed: Vec::new(),
+            features: None,
+            row_inputs: Vec::new(),
+            row_fields: Vec::new(),
+            tables: Vec::new(),
+            slots,
         };
-        let mut taken = HashSet::new();
-        for (index, slot) in desc.slots.iter().enumerate() {
-            schema.add(slot, &mut taken).map_err(|error| error.at(format!("slots[{index}]")))?;
-        }
-        require(
-            !schema.slots.is_empty(),
-            "slots",
-            "list the columns of the input, with at least one that is not skipped",
-        )?;
+        Planner::plan(&mut schema, desc, headings)?;
         let widths = schema.slots.iter().map(|slot| slot.value_type.width());
         let values = widths.sum::<usize>().saturating_mul(desc.batch_size);
         require(
@@ -82,7 +134,6 @@ impl Schema {
             format!("a batch would hold {values} values, and the limit is {MAX_BATCH_VALUES}"),
         )?;
 
-        schema.listed = schema.fields.len();
         if let Some(field) = schema.text_field(&desc.ins_id).map_err(|error| error.at("ins_id"))? {
             field.is_ins_id = true;
         }
@@ -94,11 +145,12 @@ impl Schema {
         for (index, field) in schema.fields.iter().enumerate() {
             let shared = schema.by_heading.insert(field.heading.clone().into(), index).is_some();
             require(
-                !(shared && matches!(desc.format, Format::SlotValue | Format::ValueSlot)),
+                !(shared && desc.format.is_keyed()),
                 "slots",
                 format!("in this format two slots cannot both read `{}`", field.heading),
             )?;
         }
+        schema.place_row_inputs();
         schema.shuffled_columns()?;
         Ok(schema)
     }
@@ -106,16 +158,39 @@ impl Schema {
     /// Adds what the model requires of the values. A missing label or class is then an error.
     #[must_use]
     pub fn with_rules(mut self, rules: &[(usize, Rule)]) -> Self {
-        let is_label = |field: &Field| {
-            let demands_label = |rule: &Rule| matches!(rule, Rule::Probability | Rule::Class(_));
-            rules.iter().any(|(slot, rule)| *slot == field.column && demands_label(rule))
-        };
-        for field in &mut self.fields {
-            if matches!(field.if_missing, IfMissing::Assume(..)) && is_label(field) {
+        let demands_label = |rule: &Rule| matches!(rule, Rule::Probability | Rule::Class(_));
+        let labels = rules.iter().filter(|(_, rule)| demands_label(rule));
+        let labels: Vec<&String> = labels.map(|(slot, _)| &self.slots[*slot].name).collect();
+        let steps = self.features.iter_mut().flat_map(|features| &mut features.steps);
+        for field in self.fields.iter_mut().chain(steps.filter_map(Step::field_mut)) {
+            if matches!(field.if_missing, IfMissing::Assume(..)) && labels.contains(&&field.name) {
                 field.if_missing = IfMissing::Refuse;
             }
         }
         Self { rules: rules.to_vec(), ..self }
+    }
+
+    /// Gives it a table for each of its joins.
+    #[must_use]
+    pub fn with_tables(self, tables: Vec<Arc<SideTable>>) -> Self {
+        Self { tables, ..self }
+    }
+
+    /// The tables of its joins.
+    pub fn tables(&self) -> &[Arc<SideTable>] {
+        &self.tables
+    }
+
+    /// The same schema, up to the point where features would be computed.
+    pub(crate) fn as_parsed(&self) -> Self {
+        let Some(features) = &self.features else { return self.clone() };
+        let of_parsed = |(slot, rule): &(usize, Rule)| match features.outputs[*slot] {
+            Column::Parsed(column) => Some((column, rule.clone())),
+            Column::Computed(_) => None,
+        };
+        let (rules, slots) =
+            (self.rules.iter().filter_map(of_parsed).collect(), self.parsed.clone());
+        Self { rules, slots, features: None, ..self.clone() }
     }
 
     /// Every warning that parsing can give.
@@ -124,7 +199,11 @@ impl Schema {
             IfMissing::Omit(warning) | IfMissing::Assume(_, warning) => Some(warning),
             _ => None,
         });
-        of_fields.chain([&mut self.unknown_warned, &mut self.joining_warned])
+        of_fields.chain([
+            &mut self.unknown_warned,
+            &mut self.joining_warned,
+            &mut self.absent_warned,
+        ])
     }
 
     /// The description that it was made from.
@@ -142,9 +221,19 @@ impl Schema {
         self.desc.readers.unwrap_or_else(oxteam_base::cores)
     }
 
-    /// The fields that are not skipped, and so fill a batch's columns.
+    /// The slots that are not skipped, and so fill a batch's columns.
     pub(crate) fn batch_fields(&self) -> impl Iterator<Item = &Field> {
-        self.fields.iter().filter(|field| field.kind != Kind::Skip)
+        self.declared.iter().map(|it| &it.field).filter(|field| field.kind != Kind::Skip)
+    }
+
+    /// The columns that are read from side tables, each with its join's `on`.
+    pub(crate) fn joined_columns(&self) -> impl Iterator<Item = (String, &str)> {
+        let read = self.features.iter().flat_map(|features| &features.read_columns);
+        read.zip(&self.desc.joins).flat_map(|(columns, join)| {
+            columns
+                .iter()
+                .map(|column| (format!("{}{}", join.prefix, join.columns[*column]), &join.on[..]))
+        })
     }
 
     /// Fills a bad row with placeholder values until it is removed, so the columns stay aligned.
@@ -171,75 +260,24 @@ impl Schema {
         Ok(columns)
     }
 
-    fn add(&mut self, slot: &SlotDesc, taken: &mut HashSet<String>) -> Result<()> {
-        let shape = checks::shape_of(slot, &self.desc)?;
-        let expanded = names::expand(&slot.name).map_err(|error| error.at("name"))?;
-        let one_column =
-            slot.column.is_none() || expanded.len() == 1 || self.desc.format.is_numbered();
-        require(one_column, "column", "a range of slots cannot share one column")?;
-        for (place, name) in expanded.into_iter().enumerate() {
-            let width = shape.as_ref().map(|shape| shape.iter().product());
-            let mut field = Field::new(slot, &name, width, self.slots.len(), &self.desc)?;
-            if self.desc.format.is_numbered() {
-                let given = if place == 0 { slot.column.as_deref() } else { None };
-                self.numbering.assign(&mut field, self.fields.len(), given)?;
-            }
-            if field.kind != Kind::Skip {
-                names::check(&name).map_err(|error| error.at("name"))?;
-                let is_new = taken.insert(name.clone());
-                require(is_new, "name", format!("two slots are named `{name}`"))?;
-                let alone = slot.kind != SlotType::Weight
-                    || !self.slots.iter().any(|slot| slot.is_row_weight);
-                require(alone, "type", "only one slot can hold the row's weight")?;
-                self.add_batch_slot(slot.kind, &field, shape.clone());
-            }
-            self.fields.push(field);
-        }
-        Ok(())
-    }
-
-    fn add_batch_slot(&mut self, kind: SlotType, field: &Field, shape: Option<Vec<usize>>) {
-        let of_shape = |shape: Vec<usize>| match kind {
-            SlotType::Id | SlotType::Category => ValueType::ids(shape),
-            _ => ValueType::floats(shape),
-        };
-        let value_type = shape.map_or_else(|| of_shape(vec![1]).in_runs_of(&field.name), of_shape);
-        let mut transform = field.transform.describe();
-        let weights = Slot::new(format!("{}.weights", field.name), value_type.with_shape([1]));
-        let weights = Slot { transform, ..weights };
-        match (&field.kind, &field.if_missing) {
-            (Kind::Float, IfMissing::Use(default)) => transform.default = default.float(),
-            (Kind::Float, _) => {}
-            _ => transform = Default::default(),
-        }
-        self.slots.push(Slot {
-            hashed: kind == SlotType::Category,
-            weighted: field.weighted,
-            transform,
-            is_row_weight: kind == SlotType::Weight,
-            ..Slot::new(field.name.clone(), value_type)
-        });
-        self.slots.extend(field.weighted.then_some(weights));
-    }
-
     /// The field that an instance id or a content is read from. If no slot names that column, a
     /// skipped field is added for it.
     fn text_field(&mut self, column: &TextColumn) -> Result<Option<&mut Field>> {
         let TextColumn::Named(name) = column else { return Ok(None) };
-        let find = |same: fn(&Field) -> &String| self.fields.iter().position(|f| same(f) == name);
-        if let Some(found) = find(|field| &field.name).or_else(|| find(|field| &field.heading)) {
+        let (desc, fields) = (&self.desc, || self.fields.iter());
+        let (heading, by_name) = (desc.heading_of(name), fields().position(|it| it.name == *name));
+        if let Some(found) = by_name.or_else(|| fields().position(|it| it.heading == heading)) {
             return Ok(Some(&mut self.fields[found]));
         }
-        let has_names = match self.desc.format {
-            Format::MultiSlot => false,
-            Format::Csv | Format::Tsv => self.desc.header,
-            Format::LibSvm | Format::LibFfm => [COMMENT, QUERY].contains(&name.as_str()),
-            _ => true,
-        };
-        if !has_names {
-            return Err(no_such_slot(name, self.fields.iter()));
+        let is_computed = desc.slot_named(name).is_some() || desc.supplier_of(name)?.is_some();
+        if is_computed {
+            return Err(Error::config(format!(
+                "must be a column of the rows themselves, and `{name}` is none"
+            )));
+        } else if !desc.names_columns() || !desc.format.can_name(name) {
+            return Err(no_such_slot(name, fields()));
         }
-        self.fields.push(Field::new(&SlotDesc::skip(name), name, None, 0, &self.desc)?);
+        self.fields.push(Field::new(&SlotDesc::skip(name), name, None, 0, (desc.format, false))?);
         Ok(self.fields.last_mut())
     }
 }

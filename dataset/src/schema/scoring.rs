@@ -8,11 +8,21 @@ use super::Schema;
 use crate::schema::{Field, Kind, SlotDesc, Width};
 
 impl Schema {
-    /// The slots for the same columns, in which all but the `used` ones are skipped.
+    /// The slots for the same columns, in which all are skipped but the `used` ones and those that
+    /// these cross.
     pub fn slots_using(&self, used: &HashSet<String>) -> Result<Vec<SlotDesc>> {
-        let (mut slots, mut fields) = (Vec::new(), self.fields.iter());
-        for slot in &self.desc.slots {
-            let own: Vec<&Field> = fields.by_ref().take(names::expand(&slot.name)?.len()).collect();
+        let (mut used, mut count) = (used.clone(), 0);
+        while std::mem::replace(&mut count, used.len()) < used.len() {
+            let in_use = self.declared.iter().filter(|it| used.contains(&it.field.name));
+            let crossed = in_use.flat_map(|it| &self.desc.slots[it.entry].cross);
+            used.extend(
+                crossed.map(|name| names::expand(name)).collect::<Result<Vec<_>>>()?.concat(),
+            );
+        }
+        let mut slots = Vec::new();
+        for own in self.declared.chunk_by(|a, b| a.entry == b.entry) {
+            let slot = &self.desc.slots[own[0].entry];
+            let own: Vec<&Field> = own.iter().map(|it| &it.field).collect();
             let stays = |field: &&Field| field.kind == Kind::Skip || used.contains(&field.name);
             if own.iter().all(stays) {
                 slots.push(slot.clone());
@@ -24,12 +34,19 @@ impl Schema {
                 if stays(field) {
                     slots.push(SlotDesc { name, column, ..slot.clone() });
                     continue;
+                } else if !slot.cross.is_empty() {
+                    continue;
                 }
                 let numbers = field.numbers.as_ref();
                 slots.push(SlotDesc {
                     width: field.width.filter(|width| *width > 1).map(Width::Fixed),
                     separator: slot.separator,
                     spelling: slot.spelling,
+                    // These also say how a join or another slot reads the column.
+                    missing: slot.missing.clone(),
+                    time_format: slot.time_format.clone(),
+                    max_len: slot.max_len,
+                    keep: slot.keep,
                     column: numbers.map(|it| format!("{}..{}", it.start(), it.end())).or(column),
                     ..SlotDesc::skip(name)
                 });
@@ -52,6 +69,29 @@ impl Schema {
     /// The names of the slots that are not skipped.
     pub fn used_names(&self) -> impl Iterator<Item = &str> {
         self.batch_fields().map(|field| field.name.as_str())
+    }
+
+    /// Decides which of an application's lists of values each field reads. Where a slot reads a
+    /// column whose texts are needed too, one list serves both.
+    pub(super) fn place_row_inputs(&mut self) {
+        let read = self.fields.iter().enumerate().filter(|(_, field)| field.kind != Kind::Skip);
+        let has_values = |field: &Field| !matches!(field.kind, Kind::Skip | Kind::Text);
+        let twin_of = |texts: &Field| {
+            let is_twin = |field: &Field| has_values(field) && field.heading == texts.heading;
+            if has_values(texts) { None } else { self.fields.iter().position(is_twin) }
+        };
+        let inputs: Vec<usize> =
+            read.clone().filter(|(_, it)| twin_of(it).is_none()).map(|(index, _)| index).collect();
+        let input_of = |(index, field): (usize, &Field)| {
+            (index, inputs.partition_point(|input| *input < twin_of(field).unwrap_or(index)))
+        };
+        self.row_fields = read.map(input_of).collect();
+        self.row_inputs = inputs;
+    }
+
+    /// The names of the slots and columns that an application's row has values for.
+    pub fn input_names(&self) -> impl Iterator<Item = &str> {
+        self.row_inputs.iter().map(|field| self.fields[*field].name.as_str())
     }
 
     /// Each field, and whether a file has it, given whether the file `lacks` the optional ones.

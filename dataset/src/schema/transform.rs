@@ -1,4 +1,4 @@
-//! A slot's `offset`, `scale` and `log1p`, and its log buckets.
+//! A slot's `offset`, `scale` and `log1p`, and its buckets.
 
 use crate::schema::SlotDesc;
 
@@ -42,6 +42,13 @@ impl Transform {
         let x = f64::from(x);
         let x = if self.log1p { x.abs().exp_m1().copysign(x) } else { x };
         x / f64::from(self.scale) - f64::from(self.offset)
+    }
+
+    /// How many of the `boundaries` `x` has reached.
+    #[inline]
+    pub fn bucket_among(self, x: f32, boundaries: &[f32]) -> i64 {
+        let x = (x + self.offset) * self.scale;
+        boundaries.partition_point(|boundary| *boundary <= x) as i64
     }
 
     /// The bucket of `x`, when each doubling of 1 + |x| is cut into `per_doubling` equal parts.

@@ -47,7 +47,12 @@ impl BatchSource for ListSource {
         let first = scratch.number as usize * schema.desc.batch_size;
         let end = rows.len().min(first + schema.desc.batch_size);
         let taken = (first..end).map(|at| order.at(at)).map(|row| (row as u64, &rows[row]));
-        schema.parse_rows(taken, scratch.number, batch, &mut scratch.errors);
+        scratch.features.fill(
+            schema,
+            (batch, &mut scratch.errors),
+            &bad_rows.missing_keys,
+            |batch, errors| schema.parse_rows(taken, scratch.number, batch, errors),
+        );
         batch.progress = Some(end as f64 / rows.len() as f64);
         bad_rows.remove_from(batch, &scratch.errors, |_| Vec::new())
     }
@@ -125,7 +130,12 @@ impl BatchSource for ReaderSource {
 
     fn fill(&self, scratch: &mut Scratch, batch: &mut Batch, bad_rows: &BadRows) -> Result<()> {
         let rows = scratch.rows.iter().map(|(index, row)| (*index, row));
-        self.schema.parse_rows(rows, scratch.number, batch, &mut scratch.errors);
+        scratch.features.fill(
+            &self.schema,
+            (batch, &mut scratch.errors),
+            &bad_rows.missing_keys,
+            |batch, errors| self.schema.parse_rows(rows, scratch.number, batch, errors),
+        );
         bad_rows.remove_from(batch, &scratch.errors, |_| Vec::new())
     }
 

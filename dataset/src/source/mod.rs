@@ -11,6 +11,7 @@ pub use self::application::Reader;
 use self::stream::RawBatch;
 use crate::bad_rows::{BadRows, Tally};
 use crate::error::RowError;
+use crate::features::FeatureBuffers;
 use crate::parse::{Parser, Row};
 
 /// The numbered batches of one pass. A source knows nothing of ranks or checkpoints: the pass
@@ -87,5 +88,6 @@ pub(crate) struct Scratch {
     pub raw: RawBatch,
     rows: Vec<(u64, Row)>,
     parser: Parser,
+    features: FeatureBuffers,
     errors: Vec<Option<RowError>>,
 }

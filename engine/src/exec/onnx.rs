@@ -32,6 +32,7 @@ struct Export<'a> {
 pub fn to_onnx<'a>(
     root: &'a RootScope,
     outputs: &[ValueId],
+    doc_string: &str,
     data: Option<OnnxData<'a>>,
 ) -> Result<Vec<u8>> {
     let (program, mut export) =
@@ -94,8 +95,13 @@ pub fn to_onnx<'a>(
         .map(|(domain, version)| OperatorSet { domain: domain.to_owned(), version })
         .collect();
     let graph = Some(proto::Graph { name: "oxteam".to_owned(), ..export.graph.proto });
-    let model =
-        proto::Model { ir_version: 8, producer_name: "oxteam".to_owned(), graph, opset_import };
+    let model = proto::Model {
+        ir_version: 8,
+        producer_name: "oxteam".to_owned(),
+        doc_string: doc_string.to_owned(),
+        graph,
+        opset_import,
+    };
     if model.encoded_len() > i32::MAX as usize {
         return Err(Error::config(
             "the layers' weights and the growing tables' ids are beyond ONNX's limit of 2 GiB",

@@ -1,6 +1,6 @@
 //! The `[dataset]` section that `init` prints.
 
-use oxteam::{OnBadRow, SlotDesc, Spelling, TextColumn, Width};
+use oxteam::{JoinDesc, OnBadRow, SlotDesc, Spelling, TextColumn, Width};
 use oxteam_dataset::InferredDataset;
 
 use super::{list, quoted};
@@ -35,6 +35,9 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
             }
             _ => None,
         },
+        (!desc.joins.is_empty()).then(|| {
+            format!("joins = [\n{}]", desc.joins.iter().map(join_line).collect::<String>())
+        }),
         Some(format!("batch_size = {batch_size}")),
         Some("shuffle = \"local\"".to_owned()),
         when(
@@ -58,6 +61,17 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
     format!("[dataset]\n{keys}slots = [\n{slots}]\n")
 }
 
+fn join_line(join: &JoinDesc) -> String {
+    let keys = [
+        ("files", Some(list(join.files.iter().map(|file| file.to_string_lossy())))),
+        ("on", Some(quoted(&join.on))),
+        ("key", join.key.as_deref().map(quoted)),
+        ("prefix", (!join.prefix.is_empty()).then(|| quoted(&join.prefix))),
+        ("names", (!join.names.is_empty()).then(|| list(&join.names))),
+    ];
+    format!("  {},\n", inline_table(keys))
+}
+
 fn inline(slot: &SlotDesc) -> String {
     let kind = toml::Value::try_from(slot.kind).ok().map(|kind| kind.to_string());
     let number = |x: f32| format!("{x:?}");
@@ -67,6 +81,11 @@ fn inline(slot: &SlotDesc) -> String {
         ("name", Some(quoted(&slot.name))),
         ("type", kind),
         ("column", slot.column.as_deref().map(quoted)),
+        (
+            "time",
+            slot.time.and_then(|part| toml::Value::try_from(part).ok()).map(|it| it.to_string()),
+        ),
+        ("since", slot.since.as_deref().map(quoted)),
         ("width", width.map(|count| count.to_string())),
         ("separator", slot.separator.map(|separator| quoted(&separator.to_string()))),
         ("weighted", slot.weighted.map(|weighted| weighted.to_string())),
@@ -81,6 +100,10 @@ fn inline(slot: &SlotDesc) -> String {
         ("positive", texts(&slot.positive)),
         ("negative", texts(&slot.negative)),
     ];
+    inline_table(keys)
+}
+
+fn inline_table(keys: impl IntoIterator<Item = (&'static str, Option<String>)>) -> String {
     let set: Vec<String> =
         keys.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}", value?))).collect();
     format!("{{ {} }}", set.join(", "))

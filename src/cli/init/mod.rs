@@ -35,6 +35,9 @@ pub struct InitArgs {
     /// Take a column as a category, count, float or weight, or skip it
     #[arg(long = "type", value_name = "COLUMN=TYPE", value_parser = column_type)]
     types: Vec<(String, ColumnType)>,
+    /// A side table whose columns join the rows, by a column that both have or by COLUMN. Repeat it for several
+    #[arg(long, value_name = "[COLUMN=]FILE", value_parser = crate::saved::joined_table)]
+    join: Vec<(Option<String>, PathBuf)>,
     /// A known model in place of the usual layers
     #[arg(long, value_name = "PRESET", value_parser = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe", "final-mlp", "ple"])]
     model: Option<String>,
@@ -58,7 +61,7 @@ fn column_type(text: &str) -> Result<(String, ColumnType), String> {
 
 pub fn run(args: InitArgs) -> Result<()> {
     console::init_logging();
-    let InitArgs { files, label, positive, types, model: preset, decimal_comma, set } = args;
+    let InitArgs { files, label, positive, types, join, model: preset, decimal_comma, set } = args;
     let preset = preset.or_else(|| (label.len() > 1).then(|| "mmoe".to_owned()));
     check_overrides(&set, preset.is_some())?;
     let TrainerDesc { dataset, storage, model: given, .. } =
@@ -71,8 +74,12 @@ pub fn run(args: InitArgs) -> Result<()> {
         pipe_command: dataset.pipe_command,
         types,
         alike: settings.history.iter().chain(&settings.target).cloned().collect(),
+        joins: join,
     };
-    let inferred = InferredDataset::from_files(&files, &hints, &storage, &Cancel::default())?;
+    let mut inferred = InferredDataset::from_files(&files, &hints, &storage, &Cancel::default())?;
+    for file in inferred.desc.joins.iter_mut().flat_map(|join| &mut join.files) {
+        *file = absolute_path(file)?.into();
+    }
     let storage = Some(storage).filter(|storage| *storage != StorageDesc::default());
     let storage = toml::to_string(&BTreeMap::from([("storage", storage)])).map_err(Error::other)?;
     let files: Vec<String> = files.iter().map(|file| absolute_path(file)).collect::<Result<_>>()?;
@@ -95,11 +102,14 @@ output = \"out\"  # the model goes to out/model
 {dataset}
 [eval]
 holdout = {holdout}  # this share of the rows is scored, and never trained on; with eval.files, set it to 0
-
+{by}
 {model}
 {storage}",
         sampled = inferred.sampled,
         epochs = schedule.epochs,
+        by = inferred.time.as_ref().map_or(String::new(), |time| {
+            format!("by = {}  # the latest rows, as a model in use meets later rows than it was trained on\n", quoted(time))
+        }),
         dataset = dataset::section(&inferred, &files, schedule.batch_size),
         model = match &preset {
             Some(preset) => model::preset(&inferred, preset, settings)?,

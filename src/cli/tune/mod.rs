@@ -143,7 +143,7 @@ fn check_space(
     criterion: &Criterion,
 ) -> Result<()> {
     let judged_by = |TrainerDesc { dataset, eval, model, .. }: &TrainerDesc| {
-        let rows = eval.as_ref().map(|eval| (&eval.files, eval.holdout));
+        let rows = eval.as_ref().map(|eval| (&eval.files, eval.holdout, &eval.by, eval.split));
         let targets = model.as_ref().map(|model| {
             let PresetSettings { labels, tasks, loss_weights, deviation, .. } = &model.settings;
             let loss = (criterion.name == "loss").then_some((&model.loss, loss_weights, deviation));

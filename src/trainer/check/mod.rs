@@ -42,6 +42,8 @@ pub(super) fn check_run(
         require(path.exists(), "trainer.init_from", format!("{} does not exist", path.display()))?;
     }
     let datasets = &mut parts.datasets;
+    let model = (datasets.main.schema(), &*parts.stages.partition.whole);
+    super::init_vectors::load(desc, model, None, &|_| false, cancel)?;
     // Every bad row is counted before any of them ends the check.
     datasets.change(|dataset| {
         (dataset.on_bad_row, dataset.max_bad_share) = (OnBadRow::Skip, 1.0);

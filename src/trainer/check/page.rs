@@ -49,6 +49,7 @@ fn data_rows(name: &str, DataScan { files, stored_bytes, tally, .. }: &DataScan)
     for (reason, count) in &tally.skipped_by_reason {
         table.push(vec![String::new(), String::new(), format!("{count}: {reason}")]);
     }
+    table.extend(tally.joins.iter().map(|it| vec![String::new(), String::new(), it.to_string()]));
     table
 }
 

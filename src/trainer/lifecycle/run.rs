@@ -317,6 +317,7 @@ impl<'a> Run<'a> {
             rows_used: tally.used - sampled_out,
             rows_skipped: tally.skipped(),
             skipped_by_reason: tally.skipped_by_reason.clone(),
+            joins: tally.joins.clone(),
             rows_sampled_out: *sampled_out,
             rows_per_s: tally.used as f64 / report.seconds,
             best: best.as_ref().map(|(record, _)| record.to_metrics()),

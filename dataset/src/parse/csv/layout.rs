@@ -7,6 +7,7 @@ use oxteam_base::Error;
 
 use super::dialect::{Dialect, HeadRow};
 use crate::parse::headings::{Headings, Mismatch};
+use crate::parse::partitions::Partitions;
 use crate::schema::{Field, IfMissing, Kind, Schema};
 use crate::text::{BYTE_ORDER_MARK, parse_float};
 use crate::warning::Warning;
@@ -20,6 +21,8 @@ pub(crate) struct Layout {
     pub(super) starts: Vec<usize>,
     /// Whether the file lacks each field.
     pub(super) absent: Vec<bool>,
+    /// The values that the file's path gives some of those, by the fields' indices.
+    pub(super) constants: Vec<(usize, Vec<u8>)>,
     pub(super) shape: RowShape,
     /// For each cell, whether a comma in it may be a decimal one. Empty if none may.
     pub(super) decimal_commas: Vec<bool>,
@@ -97,7 +100,11 @@ impl RowShape {
 
 impl Layout {
     /// Detects the layout from `head`, which is the file's first whole lines.
-    pub fn detect(schema: &Schema, head: &[u8]) -> Result<Detected, LayoutError> {
+    pub fn detect(
+        schema: &Schema,
+        head: &[u8],
+        partitions: &Partitions,
+    ) -> Result<Detected, LayoutError> {
         let read = |dialect: Dialect| {
             let mut rows: Vec<HeadRow> = dialect.rows(head).take(2 * HEAD_ROWS).collect();
             let declared = rows.first().is_some_and(|row| row.is_separator_line(head));
@@ -111,7 +118,7 @@ impl Layout {
         };
         let candidates: Vec<_> = Dialect::candidates(&schema.desc).into_iter().map(read).collect();
         if schema.desc.header && candidates.iter().any(|(_, rows, _)| !rows.is_empty()) {
-            return Self::by_header(schema, head, &candidates);
+            return Self::by_header(schema, head, &candidates, partitions);
         }
 
         let place = |lacks: &dyn Fn(&Field) -> bool| {
@@ -132,9 +139,16 @@ impl Layout {
         let most_fitting = |(_, cells): &(Vec<Option<usize>>, usize)| {
             candidates.iter().map(|candidate| fitting(candidate, *cells)).max()
         };
-        let shorter =
-            [place(&|field| field.optional), place(&|field| schema.can_do_without(field))];
-        let (starts, cells) = shorter.into_iter().fold(place(&|_| false), |best, other| {
+        let shorter = [false, true].into_iter().flat_map(|is_partitioned| {
+            let in_path =
+                move |field: &Field| is_partitioned && partitions.value_of(field).is_some();
+            [
+                place(&in_path),
+                place(&|it| it.optional || in_path(it)),
+                place(&|it| schema.can_do_without(it) || in_path(it)),
+            ]
+        });
+        let (starts, cells) = shorter.fold(place(&|_| false), |best, other| {
             if most_fitting(&other) > most_fitting(&best) { other } else { best }
         });
         // A tie goes to the last, so reversing favours the format's own separator.
@@ -142,13 +156,15 @@ impl Layout {
         let best = if cells > 1 { best } else { None }.unwrap_or(&candidates[0]);
         let (dialect, rows, data_start) = best;
         let is_header = |row: &&HeadRow| {
-            row.filled() > 1 && !has_number(row) && match_names(schema, &row.names()).is_ok()
+            row.filled() > 1
+                && !has_number(row)
+                && match_names(schema, &row.names(), &Partitions::default()).is_ok()
         };
         if let Some(row) = rows.first().filter(is_header) {
             let problem = "this row holds the slots' names; set dataset.header = true";
             return Err((row.place.start, Error::data(problem)));
         }
-        let layout = Self::new(schema, *dialect, starts, shape(best, cells), None);
+        let layout = Self::new(schema, *dialect, (starts, partitions), shape(best, cells), None);
         Ok(Detected { layout, data_start: *data_start, titles: 0 })
     }
 
@@ -156,6 +172,7 @@ impl Layout {
         schema: &Schema,
         head: &[u8],
         candidates: &[Candidate],
+        partitions: &Partitions,
     ) -> Result<Detected, LayoutError> {
         let mut nearest: Option<(Mismatch, &HeadRow)> = None;
         for (index, (dialect, rows, _)) in
@@ -164,7 +181,7 @@ impl Layout {
             let Some((titles, [header, below @ ..])) = rows.split_at_checked(index) else {
                 continue;
             };
-            let starts = match match_names(schema, &header.names()[..header.filled()]) {
+            let starts = match match_names(schema, &header.names()[..header.filled()], partitions) {
                 Ok(starts) => starts,
                 Err(mismatch) => {
                     let rank =
@@ -187,7 +204,7 @@ impl Layout {
             let written = head[header.place.clone()].trim_ascii_end();
             let written = written.strip_prefix(BYTE_ORDER_MARK).unwrap_or(written);
             let repeatable = (header.filled() > 1).then(|| written.to_vec());
-            let layout = Self::new(schema, *dialect, starts, shape, repeatable);
+            let layout = Self::new(schema, *dialect, (starts, partitions), shape, repeatable);
             return Ok(Detected { layout, data_start: header.place.end, titles: titles.len() });
         }
         let (at, problem) = nearest.map_or((0, String::new()), |(mismatch, row)| {
@@ -204,7 +221,7 @@ impl Layout {
     fn new(
         schema: &Schema,
         dialect: Dialect,
-        places: Vec<Option<usize>>,
+        (places, partitions): (Vec<Option<usize>>, &Partitions),
         shape: RowShape,
         header: Option<Vec<u8>>,
     ) -> Self {
@@ -212,9 +229,14 @@ impl Layout {
         let mut decimal_commas = Vec::new();
         if schema.desc.decimal_comma.unwrap_or(dialect.separator == b';') {
             decimal_commas.resize(*shape.cells.end(), false);
-            for (field, start) in schema.fields.iter().zip(&starts) {
+            for (field, start) in schema
+                .fields
+                .iter()
+                .zip(&places)
+                .filter_map(|(it, place)| Some((it, place.as_ref()?)))
+            {
                 let is_text = field.kind == Kind::Skip || field.is_ins_id || field.is_content;
-                if !is_text && field.separator != Some(b',') {
+                if !is_text && !field.keeps_commas {
                     decimal_commas[*start..start + field.cells()].fill(true);
                 }
             }
@@ -227,12 +249,19 @@ impl Layout {
             dialect,
             starts,
             absent,
+            constants: partitions.constants(schema, |index| places[index].is_none()),
             shape,
             decimal_commas,
             header,
             needs_a_value,
             joining_warned,
         }
+    }
+
+    /// The value that the file's path gives the field with this index.
+    #[inline]
+    pub(super) fn constant(&self, field: usize) -> Option<&[u8]> {
+        self.constants.iter().find(|(index, _)| *index == field).map(|(_, value)| &value[..])
     }
 
     /// Whether a line is data, which means neither blank nor a repeated header.
@@ -285,13 +314,18 @@ impl Layout {
 /// A file's first rows in one dialect, and the offset that follows any `sep=` line.
 type Candidate = (Dialect, Vec<HeadRow>, usize);
 
-fn match_names(schema: &Schema, names: &[String]) -> Result<Vec<Option<usize>>, Mismatch> {
+fn match_names(
+    schema: &Schema,
+    names: &[String],
+    partitions: &Partitions,
+) -> Result<Vec<Option<usize>>, Mismatch> {
     let prefixes = schema.desc.prefix_count();
     if names.len() < prefixes {
         let problem = "the header has no room for the ins_id, content and logkey".to_owned();
         return Err(Mismatch { found: 0, problem });
     }
-    Headings { names, source: "the header", prefixes, is_list: &|_| false }.place(schema)
+    Headings { names, source: "the header", prefixes, is_list: &|_| false, partitions }
+        .place(schema)
 }
 
 fn has_number(row: &HeadRow) -> bool {

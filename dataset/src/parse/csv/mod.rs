@@ -15,7 +15,7 @@ use super::TILE;
 use super::numbers::{Floats, Ids, SimdBackoff};
 use crate::error::{RowError, quote};
 use crate::parse::block::{Content, PADDING, RawRow};
-use crate::schema::{Field, Kind, Schema, plain_category, plain_float, plain_id};
+use crate::schema::{Field, Kind, Schema, plain_category, plain_float, plain_id, push_text};
 use crate::text::has_decimal_comma;
 
 /// The cells of a tile.
@@ -67,6 +67,15 @@ impl<'a> Row<'a> {
         let is_exact = self.form == Form::Rewritten
             || (self.form == Form::Quoted && self.text[self.starts[cell] as usize] == b'"');
         if is_exact { &text[..length] } else { self.layout.dialect.trim(&text[..length]) }
+    }
+
+    /// The text at some `place` among the cells of the field with this index.
+    #[inline]
+    fn cell_of(&self, field: usize, place: usize) -> &'a [u8] {
+        match self.layout.absent[field] {
+            true => self.layout.constant(field).unwrap_or_default(),
+            false => self.cell(self.layout.starts[field] + place),
+        }
     }
 
     /// Checks the number of cells, and drops an empty leading one.
@@ -139,12 +148,12 @@ pub(super) fn parse_tile(
         }
     }
     let mut grid = Grid::of(raw, rows);
+    let has_constants = rows.iter().flatten().any(|row| !row.layout.constants.is_empty());
     cells.backoffs.resize(schema.fields.len(), SimdBackoff::default());
     for (index, (field, backoff)) in schema.fields.iter().zip(&mut cells.backoffs).enumerate() {
         for texts in field.texts(&mut batch.ins_ids, &mut batch.contents) {
             for row in rows {
-                let row = row.filter(|row| !row.layout.absent[index]);
-                texts.push(row.map_or(&[], |row| row.cell(row.layout.starts[index])));
+                texts.push(row.map_or(&[], |row| row.cell_of(index, 0)));
             }
         }
         let mut read_simd = |grid: &mut Grid<'_>| match field.kind {
@@ -152,14 +161,16 @@ pub(super) fn parse_tile(
             Kind::Float => grid.read(Floats, field, index, &mut batch.columns[field.column]),
             _ => false,
         };
-        if field.is_plain() && grid.as_mut().is_some_and(|grid| backoff.attempt(|| read_simd(grid)))
-        {
+        let is_plain = field.is_plain()
+            && !(has_constants && rows.iter().flatten().any(|row| row.layout.absent[index]));
+        if is_plain && grid.as_mut().is_some_and(|grid| backoff.attempt(|| read_simd(grid))) {
             continue;
         }
         let mut slot = Slot { field, index, rows, first_row, columns: &mut batch.columns, errors };
         match field.kind {
             Kind::Skip => {}
-            _ if !field.is_plain() => (0..rows.len()).for_each(|place| slot.fill_slowly(place)),
+            _ if !is_plain => (0..rows.len()).for_each(|place| slot.fill_slowly(place)),
+            Kind::Text => slot.fill_texts(),
             Kind::Id => slot.fill(Tensor::ids_mut, plain_id),
             Kind::Category { seed } if !field.is_canonical => {
                 slot.fill(Tensor::ids_mut, |text, length| plain_category(&text[..length], seed))
@@ -217,15 +228,23 @@ impl Slot<'_, '_> {
         }
     }
 
+    fn fill_texts(&mut self) {
+        let column = &mut self.columns[self.field.column];
+        for row in self.rows {
+            row.inspect(|row| push_text(column, row.cell_of(self.index, 0)));
+            column.end_row();
+        }
+    }
+
     fn fill_slowly(&mut self, place: usize) {
         let (field, number) = (self.field, self.first_row + place);
         let Some(row) = self.rows[place] else {
             return field.write_placeholder(self.columns, number);
         };
-        let first = row.layout.starts[self.index];
+        let index = self.index;
         field.fill_row(self.columns, number, &mut self.errors[place], |columns| {
-            (first..first + field.cells())
-                .try_for_each(|cell| field.push_cell(row.cell(cell), columns))
+            (0..field.cells())
+                .try_for_each(|cell| field.push_cell(row.cell_of(index, cell), columns))
         });
     }
 }
@@ -239,7 +258,7 @@ impl Cells {
         let form = self.split(raw, layout, *quotes).ok()?;
         let text = if form == Form::Rewritten { &self.rewritten } else { raw.padded(PADDING) };
         let row = Row { text, starts: &self.starts, layout, form }.checked(schema, raw).ok()?;
-        Some(layout.starts.iter().map(|cell| row.cell(*cell)).collect())
+        Some((0..layout.starts.len()).map(|field| row.cell_of(field, 0)).collect())
     }
 
     /// Splits a row into cells, and appends their offsets to `starts`.

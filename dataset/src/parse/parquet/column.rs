@@ -1,4 +1,4 @@
-//! One leaf column of a Parquet file, decoded.
+//! One leaf column of a Parquet or Arrow file, decoded.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ pub(crate) enum Scalar<'a> {
     Pair(u64, f64),
 }
 
-pub(super) enum Values {
+pub(crate) enum Values {
     Signed(Vec<i64>),
     Unsigned(Vec<u64>),
     Single(Vec<f32>),
@@ -34,7 +34,7 @@ pub(super) enum Values {
     Indices(Vec<u32>, Arc<Dictionary>),
 }
 
-const NULL: u32 = u32::MAX;
+pub(crate) const NULL: u32 = u32::MAX;
 
 pub(crate) struct Column {
     /// The values that are not null.
@@ -46,6 +46,15 @@ pub(crate) struct Column {
 }
 
 impl Column {
+    pub fn new(values: Values, places: Vec<u32>, starts: Vec<u32>) -> Self {
+        Self { values, places, starts }
+    }
+
+    /// The same text in each row.
+    pub fn constant(text: &[u8], rows: usize) -> Self {
+        Self::new(Values::Text(vec![ByteArray::from(text); rows]), Vec::new(), Vec::new())
+    }
+
     /// Decodes the next `rows` rows. With `canonical`, dates, times and UUIDs become texts.
     pub fn read(
         reader: &mut ColumnReader,
@@ -319,7 +328,7 @@ impl Levels<'_> {
     }
 }
 
-fn decimal(unscaled: i128, scale: i32) -> ByteArray {
+pub(crate) fn decimal(unscaled: i128, scale: i32) -> ByteArray {
     let scale = scale.clamp(0, 80) as usize;
     let digits = format!("{:0width$}", unscaled.unsigned_abs(), width = scale + 1);
     let (whole, fraction) = digits.split_at(digits.len() - scale);

@@ -19,7 +19,7 @@ use crate::schema::{Field, Kind};
 /// The id of an entry that is missing or invalid, or whose id this happens to be.
 pub(super) const NO_ID: u64 = 0;
 
-pub(super) struct Dictionary {
+pub(crate) struct Dictionary {
     pub entries: Column,
     /// What the slot makes of each entry.
     pub ids: Vec<u64>,

@@ -12,15 +12,13 @@ use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::{ColumnDescPtr, SchemaDescriptor};
 
+use super::blocks::{BLOCK_ROWS, ColumnBlocks};
 use super::dictionary::Dictionary;
 use super::{Column, Columns, Scalar, names};
-use crate::parse::block::{Block, BufferPool, Content, Span};
+use crate::parse::block::{Block, BufferPool};
 use crate::parse::headings::Headings;
+use crate::parse::partitions::Partitions;
 use crate::schema::{Field, Kind, Schema};
-
-/// The decoded size to aim for. A block's rows are chosen by the size of the block before it.
-const BLOCK_BYTES: usize = 1 << 20;
-const BLOCK_ROWS: Range<usize> = 16..8192;
 
 /// Whether a file starts as Parquet does: the magic, and then a page header or a footer.
 pub(crate) fn has_magic(start: &[u8]) -> bool {
@@ -47,8 +45,7 @@ pub(crate) struct ParquetFile {
     /// The current row group's readers, in the order of `projections`.
     group: Vec<Vec<LeafReader>>,
     rows_left: usize,
-    rows_done: u64,
-    block_rows: usize,
+    blocks: ColumnBlocks,
     bytes_per_row: f64,
 }
 
@@ -72,23 +69,28 @@ impl ParquetFile {
             next_group: 0,
             group,
             rows_left: 0,
-            rows_done: 0,
-            block_rows: BLOCK_ROWS.start,
+            blocks: ColumnBlocks::default(),
             bytes_per_row,
         })
     }
 
     /// Opens the file, and chooses the columns that the slots take.
-    pub fn open(schema: &Schema, input: Input) -> Result<Self> {
+    pub fn open(schema: &Schema, input: Input, partitions: &Partitions) -> Result<Self> {
         let file = Self::new(input)?;
         let (leaves, names) = (file.names(), file.names_for(schema));
         let is_vector = |leaf: usize| {
             names.get(leaf).is_some_and(|name| names::vector_name(&leaves[leaf..]) == Some(name))
         };
         let is_list = |leaf: usize| file.is_list(leaf) || is_vector(leaf);
-        let headings =
-            Headings { names: &names, source: "the file", prefixes: 0, is_list: &is_list };
+        let headings = Headings {
+            names: &names,
+            source: "the file",
+            prefixes: 0,
+            is_list: &is_list,
+            partitions,
+        };
         let starts = headings.place(schema).map_err(|mismatch| Error::data(mismatch.problem))?;
+        let constants = partitions.constants(schema, |index| starts[index].is_none());
         let projections = schema.fields.iter().zip(starts).map(|(field, start)| {
             let (Some(start), true) = (start, field.is_used()) else {
                 return Projection::default();
@@ -98,7 +100,11 @@ impl ParquetFile {
             Projection { leaves: start..start + width, field: Some(field.clone()), is_vector }
         });
         let projections = projections.collect();
-        Ok(Self { projections, ..file })
+        Ok(Self {
+            projections,
+            blocks: ColumnBlocks { constants, ..ColumnBlocks::default() },
+            ..file
+        })
     }
 
     /// The name of each leaf column: that of its top-level field, or within a struct its path.
@@ -147,7 +153,8 @@ impl ParquetFile {
             let leaf = names.iter().position(|name| name == column);
             Projection { leaves: leaf.map_or(0..0, |leaf| leaf..leaf + 1), ..Projection::default() }
         });
-        let mut file = Self { block_rows: BLOCK_ROWS.end, projections: leaves.into(), ..self };
+        let mut file = Self { projections: leaves.into(), ..self };
+        file.blocks.rows = BLOCK_ROWS.end;
         let text = |value: Scalar<'_>| String::from_utf8_lossy(&value.to_text()).into_owned();
         while let Some((Columns(all), rows)) = guarded(|| file.decode())? {
             for row in 0..rows {
@@ -165,23 +172,16 @@ impl ParquetFile {
 
     /// The next rows, or `None` at the end.
     pub fn next_block(&mut self, file: u32, pool: &BufferPool) -> Result<Option<Block>> {
-        let Some((columns, rows)) = guarded(|| self.decode())? else {
+        let done = self.blocks.rows_done;
+        let Some(decoded) = guarded(|| self.decode())? else {
             let promised = self.reader.metadata().file_metadata().num_rows();
-            if self.rows_done.cast_signed() != promised {
-                return Err(damaged(format!("it has {} of its {promised} rows", self.rows_done)));
+            if done.cast_signed() != promised {
+                return Err(damaged(format!("it has {done} of its {promised} rows")));
             }
             return Ok(None);
         };
-        let size: usize = columns.0.iter().flatten().map(Column::size).sum();
-        self.block_rows =
-            (rows * BLOCK_BYTES / size.max(1)).clamp(BLOCK_ROWS.start, BLOCK_ROWS.end);
-        let (mut buffers, pool) = (pool.take(), pool.clone());
-        let spans = (0..rows as u32).zip(self.rows_done + 1..);
-        buffers.rows.extend(spans.map(|(start, line)| Span { start, end: start, line }));
-        self.rows_done += rows as u64;
-        let position = (self.rows_done as f64 * self.bytes_per_row) as u64;
-        let content = Content::Columns(columns);
-        Ok(Some(Block { buffers, content, file, size, position, flushes: false, pool }))
+        let position = ((done + decoded.1 as u64) as f64 * self.bytes_per_row) as u64;
+        Ok(Some(self.blocks.next(decoded, position, file, pool)))
     }
 
     fn decode(&mut self) -> parquet::errors::Result<Option<(Columns, usize)>> {
@@ -206,7 +206,7 @@ impl ParquetFile {
             self.rows_left = group.metadata().num_rows().try_into()?;
             self.next_group += 1;
         }
-        let rows = self.block_rows.min(self.rows_left);
+        let rows = self.blocks.rows.min(self.rows_left);
         self.rows_left -= rows;
         let mut fields = Vec::new();
         for (readers, projection) in self.group.iter_mut().zip(&self.projections) {

@@ -1,5 +1,6 @@
 //! Apache Parquet. Read-ahead threads decode the columns, and readers convert their values.
 
+mod blocks;
 mod bulk;
 mod column;
 mod dictionary;
@@ -12,8 +13,10 @@ use std::io::Write;
 use oxteam_base::{Batch, Tensor};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub(crate) use self::column::{Column, Scalar};
+pub(crate) use self::blocks::ColumnBlocks;
+pub(crate) use self::column::{Column, NULL, Scalar, Values, decimal};
 pub(crate) use self::file::{ParquetFile, has_magic};
+pub(crate) use self::typed::Ticks;
 use super::{Run, TILE};
 use crate::error::RowError;
 use crate::parse::block::Content;

@@ -12,9 +12,9 @@ const DAY: i128 = 86_400 * NANOS;
 
 /// The unit and the origin of a column of dates or times.
 #[derive(Clone, Copy)]
-pub(super) struct Ticks {
-    nanos: i128,
-    since_midnight: bool,
+pub(crate) struct Ticks {
+    pub nanos: i128,
+    pub since_midnight: bool,
 }
 
 impl Ticks {

@@ -1,5 +1,6 @@
 //! The `[dataset]` section.
 
+mod join;
 mod slot;
 
 use std::path::PathBuf;
@@ -7,7 +8,9 @@ use std::path::PathBuf;
 use oxteam_base::setters;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-pub use self::slot::{SlotDesc, SlotType, Spelling, Width};
+pub use self::join::JoinDesc;
+pub use self::slot::{Keep, SlotDesc, SlotType, Spelling, TimePart, Width};
+use super::{COMMENT, QUERY};
 
 /// Which rows to read, and how they are laid out: the `[dataset]` section.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -21,6 +24,9 @@ pub struct DatasetDesc {
     pub format: Format,
     /// The input's columns, in the order in which a row has them.
     pub slots: Vec<SlotDesc>,
+    /// Side tables, whose columns slots can read too.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub joins: Vec<JoinDesc>,
     /// Rows per batch.
     pub batch_size: usize,
     /// The number of reader threads, each of which is also a worker. By default, one for each core.
@@ -85,6 +91,7 @@ impl Default for DatasetDesc {
             files: Vec::new(),
             format: Format::MultiSlot,
             slots: Vec::new(),
+            joins: Vec::new(),
             batch_size: 256,
             readers: None,
             ins_id: TextColumn::None,
@@ -124,6 +131,7 @@ impl DatasetDesc {
     setters! {
         list files: PathBuf,
         value format: Format,
+        list joins: JoinDesc,
         value batch_size: usize,
         some readers: usize,
         into ins_id: TextColumn,
@@ -174,11 +182,25 @@ impl DatasetDesc {
         self.prefixes().into_iter().map(usize::from).sum()
     }
 
+    /// Whether the files name their columns, so that a column which no slot lists can be found.
+    pub(crate) fn names_columns(&self) -> bool {
+        match self.format {
+            Format::MultiSlot => false,
+            Format::Csv | Format::Tsv => self.header,
+            _ => true,
+        }
+    }
+
     /// A copy without the keys that say where the rows are or which threads and ranks read them.
     #[doc(hidden)]
     pub fn layout(&self) -> Self {
         Self {
             files: Vec::new(),
+            joins: self
+                .joins
+                .iter()
+                .map(|join| JoinDesc { files: Vec::new(), ..join.clone() })
+                .collect(),
             cache: None,
             readers: None,
             pipe_command: None,
@@ -214,6 +236,10 @@ pub enum Format {
     LibFfm,
     /// Apache Parquet.
     Parquet,
+    /// JSON Lines: one object on each line.
+    Jsonl,
+    /// Apache Arrow's IPC files and streams, which include Feather.
+    Arrow,
 }
 
 impl Format {
@@ -226,9 +252,24 @@ impl Format {
         }
     }
 
-    /// Whether a row is a fixed list of columns.
+    /// Whether a row has cells, each of which may hold a list.
     pub(crate) fn is_tabular(self) -> bool {
-        matches!(self, Self::Csv | Self::Tsv | Self::Parquet)
+        matches!(self, Self::Csv | Self::Tsv | Self::Jsonl) || self.is_columnar()
+    }
+
+    /// Whether a file holds columns, and no lines.
+    pub(crate) fn is_columnar(self) -> bool {
+        matches!(self, Self::Parquet | Self::Arrow)
+    }
+
+    /// Whether each value in a row comes with the name of its column.
+    pub(crate) fn is_keyed(self) -> bool {
+        matches!(self, Self::SlotValue | Self::ValueSlot | Self::Jsonl)
+    }
+
+    /// Whether a column can have this name. libsvm and libffm number nearly all of theirs.
+    pub(crate) fn can_name(self, heading: &str) -> bool {
+        !self.is_numbered() || [COMMENT, QUERY].contains(&heading)
     }
 
     /// Whether a row is a label and then numbered values, as in libsvm and libffm.
@@ -247,6 +288,13 @@ pub enum TextColumn {
     Prefix,
     /// In the slot of this name. If the file names its columns, that need not be among the slots.
     Named(String),
+}
+
+impl TextColumn {
+    /// What of it takes a place in a row.
+    pub(crate) fn unless_named(&self) -> Self {
+        (*self == Self::Prefix).into()
+    }
 }
 
 impl From<bool> for TextColumn {

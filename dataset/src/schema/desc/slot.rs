@@ -42,6 +42,44 @@ impl Spelling {
     }
 }
 
+/// A part of a date or a time, as a whole number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TimePart {
+    /// Such as 2024.
+    Year,
+    /// From 1 to 4.
+    Quarter,
+    /// From 1 to 12.
+    Month,
+    /// The week of ISO 8601, from 1 to 53.
+    Week,
+    /// From 1 to 366.
+    DayOfYear,
+    /// The day of the month, from 1.
+    Day,
+    /// From 0 for Monday to 6 for Sunday.
+    Weekday,
+    /// From 0 to 23.
+    Hour,
+    /// From 0 to 59.
+    Minute,
+}
+
+/// Which end of a list stays if the list is too long.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Keep {
+    /// Its first items.
+    First,
+    /// Its last items, which in a history are the newest.
+    Last,
+}
+
 /// How many values a slot has in each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -110,7 +148,7 @@ pub struct SlotDesc {
     /// A fixed width given as dimensions, such as `[1, 28, 28]`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shape: Vec<usize>,
-    /// CSV, TSV and Parquet: the character between the values that one cell holds.
+    /// The character between the values that one cell holds, in the formats that have cells.
     pub separator: Option<char>,
     /// Each id comes with a weight, as in `7:0.5`. By default, only in libsvm and libffm.
     pub weighted: Option<bool>,
@@ -145,6 +183,25 @@ pub struct SlotDesc {
     #[serde(default, deserialize_with = "spelling")]
     #[cfg_attr(feature = "schema", schemars(extend("type" = ["string", "number"])))]
     pub column: Option<String>,
+    /// Turns numbers into categories. A number's bucket is the count of these that it has reached.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub boundaries: Vec<f32>,
+    /// Makes a category of each combination of the values of these slots or columns.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cross: Vec<String>,
+    /// Reads the column as a time, and takes this part of it.
+    pub time: Option<TimePart>,
+    /// With `time`: the time zone, such as `Europe/Paris` or `+05:30`. By default UTC.
+    pub zone: Option<String>,
+    /// Reads the column as a time, and takes the seconds since the time in this other column.
+    pub since: Option<String>,
+    /// With `time` or `since`: a `strftime` pattern, for times that are neither ISO 8601 nor counts
+    /// since 1970.
+    pub time_format: Option<String>,
+    /// The most values of a row that a variable-length slot keeps.
+    pub max_len: Option<usize>,
+    /// With `max_len`: which of them. By default the last.
+    pub keep: Option<Keep>,
 }
 
 impl SlotDesc {
@@ -168,6 +225,14 @@ impl SlotDesc {
             positive: Vec::new(),
             negative: Vec::new(),
             column: None,
+            boundaries: Vec::new(),
+            cross: Vec::new(),
+            time: None,
+            zone: None,
+            since: None,
+            time_format: None,
+            max_len: None,
+            keep: None,
         }
     }
 
@@ -217,6 +282,24 @@ impl SlotDesc {
         list positive: String,
         list negative: String,
         some_into column: String,
+        into boundaries: Vec<f32>,
+        list cross: String,
+        some time: TimePart,
+        some_into zone: String,
+        some_into since: String,
+        some_into time_format: String,
+        some max_len: usize,
+        some keep: Keep,
+    }
+
+    /// Whether it reads its column as a time.
+    pub(crate) fn reads_times(&self) -> bool {
+        self.time.is_some() || self.since.is_some()
+    }
+
+    /// Whether it puts numbers into buckets.
+    pub(crate) fn has_buckets(&self) -> bool {
+        self.log_buckets.is_some() || !self.boundaries.is_empty()
     }
 
     /// Whether both slots turn the same input into the same values.
@@ -225,6 +308,7 @@ impl SlotDesc {
         let placed_alike = Self {
             column: other.column.clone(),
             separator: other.separator,
+            time_format: other.time_format.clone(),
             weighted: other.weighted.and(self.weighted.or(other.weighted)),
             positive: other.positive.clone(),
             negative: other.negative.clone(),

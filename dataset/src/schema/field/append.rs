@@ -4,6 +4,7 @@ use oxteam_base::Tensor;
 
 use super::{Field, IfMissing, Kind, Value};
 use crate::error::RowError;
+use crate::schema::push_text;
 use crate::text::list_items;
 use crate::warning::Warning;
 
@@ -34,10 +35,12 @@ impl Field {
 
     /// Appends what stands in for a null within a list.
     pub fn push_missing_item(&self, columns: &mut [Tensor]) -> Result<(), RowError> {
-        if let IfMissing::Omit(warned) = &self.if_missing {
+        if self.kind == Kind::Text {
+            return self.push_text(b"", columns);
+        } else if let IfMissing::Omit(warned) = &self.if_missing {
             warned.give(|| {
                 format!(
-                    "slot `{}` has nulls within its lists, which are left out, so the items after them move up; to keep lists in step item by item, give each a `default`",
+                    "slot `{}` has nulls or missing keys within its lists, which are left out, so the items after them move up; to keep lists in step item by item, give each a `default`",
                     self.name
                 )
             });
@@ -58,6 +61,10 @@ impl Field {
 
     /// Appends the value that `text` spells, with its weight if the slot has weights.
     pub fn push_text(&self, text: &[u8], columns: &mut [Tensor]) -> Result<(), RowError> {
+        if matches!(self.kind, Kind::Text) {
+            push_text(&mut columns[self.column], text);
+            return Ok(());
+        }
         let colon = if self.weighted { memchr::memrchr(b':', text) } else { None };
         let (text, weight) = match colon {
             Some(colon) => (&text[..colon], self.weight(&text[colon + 1..])?),

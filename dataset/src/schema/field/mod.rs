@@ -5,13 +5,14 @@ mod errors;
 mod read;
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use oxteam_base::{Error, Result, Texts};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::read::category_id;
 pub(crate) use self::read::{plain_category, plain_float, plain_id};
-use super::{DatasetDesc, SlotDesc, SlotType, Spelling, Transform};
+use super::{Format, SlotDesc, SlotType, Spelling, Transform};
 use crate::warning::Warning;
 
 /// The most values that one row may have in one slot.
@@ -25,13 +26,21 @@ pub(crate) enum Kind {
     Category {
         seed: u64,
     },
-    /// Numbers, whose log buckets are hashed like categories.
+    /// Numbers, whose buckets are hashed like categories.
     Buckets {
         seed: u64,
-        per_doubling: u32,
+        scale: BucketScale,
     },
+    /// Texts, which are kept as they are for the features that are computed from them.
+    Text,
     Label(Box<LabelTexts>),
     Skip,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum BucketScale {
+    PerDoubling(u32),
+    Boundaries(Arc<[f32]>),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -86,9 +95,11 @@ pub(crate) struct Field {
     pub column: usize,
     pub weighted: bool,
     pub separator: Option<u8>,
+    /// Its commas part the items of lists, and are no decimal commas.
+    pub keeps_commas: bool,
     pub is_canonical: bool,
     pub if_missing: IfMissing,
-    missing: Vec<String>,
+    pub missing: Vec<String>,
     pub transform: Transform,
     pub drop_zeros: bool,
     pub is_ins_id: bool,
@@ -109,7 +120,7 @@ impl Field {
         name: &str,
         width: Option<usize>,
         column: usize,
-        desc: &DatasetDesc,
+        (format, drop_zeros): (Format, bool),
     ) -> Result<Self> {
         let seed = xxh3_64(slot.namespace.as_deref().unwrap_or(name).as_bytes());
         let labels =
@@ -117,13 +128,20 @@ impl Field {
         let kind = match (slot.kind, slot.log_buckets) {
             (SlotType::Id, _) => Kind::Id,
             (SlotType::Float | SlotType::Weight, _) => Kind::Float,
-            (SlotType::Category, None) => Kind::Category { seed },
-            (SlotType::Category, Some(per_doubling)) => Kind::Buckets { seed, per_doubling },
+            (SlotType::Category, None) if slot.boundaries.is_empty() => Kind::Category { seed },
+            (SlotType::Category, per_doubling) => {
+                let listed = || BucketScale::Boundaries(slot.boundaries[..].into());
+                Kind::Buckets {
+                    seed,
+                    scale: per_doubling.map_or_else(listed, BucketScale::PerDoubling),
+                }
+            }
             (SlotType::Label, _) => Kind::Label(Box::new(labels)),
             (SlotType::Skip, _) => Kind::Skip,
         };
         let takes_weights = matches!(kind, Kind::Id | Kind::Category { .. }) && width.is_none();
-        let weighted = slot.weighted.unwrap_or(takes_weights && desc.format.is_numbered());
+        let weighted =
+            slot.weighted.unwrap_or(takes_weights && format.is_numbered() && !slot.reads_times());
         let warned = Warning::default();
         let if_missing = match (slot.kind, width) {
             (SlotType::Label, _) => IfMissing::Refuse,
@@ -142,7 +160,8 @@ impl Field {
             if_missing,
             missing: slot.missing.clone(),
             transform: Transform::of(slot),
-            drop_zeros: desc.drop_zeros && width.is_none() && !weighted,
+            keeps_commas: slot.separator == Some(','),
+            drop_zeros: drop_zeros && width.is_none() && !weighted && !slot.reads_times(),
             is_ins_id: false,
             is_content: false,
             optional: false,
@@ -160,6 +179,13 @@ impl Field {
                 IfMissing::Use(value.map_err(|why| Error::config(why).at("default"))?);
         }
         Ok(field)
+    }
+
+    /// A field that keeps the texts of a column, in which a columnar file's dates are written out.
+    pub fn of_texts(heading: &str, column: usize) -> Result<Self> {
+        let skipped =
+            Self::new(&SlotDesc::skip(heading), heading, None, column, (Format::Csv, false))?;
+        Ok(Self { kind: Kind::Text, is_canonical: true, ..skipped })
     }
 
     /// Whether its text is wanted, as values or as an instance id or content.

@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::{Field, Kind, LabelTexts, Value};
+use super::{BucketScale, Field, Kind, LabelTexts, Value};
 use crate::error::RowError;
 use crate::text::{self, TypedValue, canonical, leading_float, leading_id, without_zero_fraction};
 
@@ -26,7 +26,7 @@ impl Field {
             }
             Kind::Category { seed } => plain_category(&text[..length], seed).map(Value::Id),
             Kind::Buckets { .. } | Kind::Label(_) => self.read_number(plain_float(text, length)?),
-            Kind::Skip => None,
+            Kind::Skip | Kind::Text => None,
         }
     }
 
@@ -34,7 +34,7 @@ impl Field {
     pub fn read(&self, text: &[u8]) -> Result<Option<Value>, RowError> {
         let text = if self.is_canonical { text.trim_ascii() } else { text };
         let value = match &self.kind {
-            Kind::Skip => return Ok(None),
+            Kind::Skip | Kind::Text => return Ok(None),
             _ if text.is_empty() || self.missing.iter().any(|mark| mark.as_bytes() == text) => {
                 return Ok(None);
             }
@@ -70,8 +70,11 @@ impl Field {
     pub fn read_number(&self, x: f32) -> Option<Value> {
         match self.kind {
             Kind::Float => Some(Value::Float(x)),
-            Kind::Buckets { seed, per_doubling } if x.is_finite() => {
-                let bucket = self.transform.log_bucket(x, per_doubling);
+            Kind::Buckets { seed, ref scale } if x.is_finite() => {
+                let bucket = match scale {
+                    BucketScale::PerDoubling(parts) => self.transform.log_bucket(x, *parts),
+                    BucketScale::Boundaries(all) => self.transform.bucket_among(x, all),
+                };
                 Some(Value::Id(xxh3_64_with_seed(&bucket.to_le_bytes(), seed)))
             }
             Kind::Label(ref texts) if texts.positive.is_empty() => {

@@ -46,7 +46,11 @@ impl Loaded {
             }
         }
         self.store = Arc::new(new);
-        self.tally.add(&Tally { read: 0, used, skipped_by_reason: bad_rows.skipped_by_reason() });
+        self.tally.add(&Tally {
+            used,
+            skipped_by_reason: bad_rows.skipped_by_reason(),
+            ..Tally::default()
+        });
         Ok(())
     }
 }

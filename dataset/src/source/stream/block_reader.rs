@@ -10,9 +10,11 @@ use super::parallel::{helper_threads, split_in_parallel, split_threads};
 use super::splitter::Splitter;
 use super::text::TextReader;
 use crate::files::DataFile;
-use crate::order::Part;
+use crate::order::{HeldOutLines, Part};
+use crate::parse::arrow::ArrowFile;
 use crate::parse::block::{Block, BufferPool};
 use crate::parse::parquet::ParquetFile;
+use crate::parse::partitions::Partitions;
 use crate::schema::{Format, Schema};
 use crate::warning::Warning;
 
@@ -23,6 +25,7 @@ pub(crate) struct BlockReader {
     pub files: Arc<[DataFile]>,
     pub storage: StorageDesc,
     pub part: Part,
+    pub held_out: Option<Arc<HeldOutLines>>,
     /// The files will be read again, so a pipe has to be copied.
     pub rereads: bool,
     /// Makes sure that only one warning mentions title lines.
@@ -35,7 +38,16 @@ impl BlockReader {
     pub fn new(schema: Arc<Schema>, files: Arc<[DataFile]>, storage: &StorageDesc) -> Self {
         let (storage, titles_warned) = (storage.clone(), Warning::default());
         let buffers = BufferPool::default();
-        Self { schema, files, storage, part: Part::All, rereads: false, titles_warned, buffers }
+        Self {
+            schema,
+            files,
+            storage,
+            part: Part::All,
+            held_out: None,
+            rereads: false,
+            titles_warned,
+            buffers,
+        }
     }
 
     pub fn open(&self, index: usize, cancel: &Cancel) -> Result<Input> {
@@ -54,8 +66,12 @@ impl BlockReader {
         let (mut numbers, mut position) = (0.., 0);
         let take = |mut block: Block| {
             if self.part != Part::All {
-                let in_part = |row: u64| self.part.has(index as u32, row);
-                block.buffers.rows.retain(|_| numbers.next().is_some_and(in_part));
+                let in_part =
+                    |row, line| self.part.has(index as u32, (row, line), self.held_out.as_deref());
+                block
+                    .buffers
+                    .rows
+                    .retain(|span| numbers.next().is_some_and(|row| in_part(row, span.line)));
             }
             let bytes = block.position - std::mem::replace(&mut position, block.position);
             send(block, bytes)
@@ -93,13 +109,21 @@ impl BlockReader {
     ) -> Result<()> {
         let (schema, file, pool) = (&*self.schema, &self.files[index], &self.buffers);
         let cannot_read = |error: Error| file.cannot_read(error);
-        if schema.desc.format == Format::Parquet {
+        let partitions = &Partitions::of(&file.path);
+        if schema.desc.format.is_columnar() {
             // Hive and Spark leave empty files for tasks that had no rows.
             if input.peek(1).map_err(cannot_read)?.is_empty() {
                 return Ok(());
             }
-            let mut source = ParquetFile::open(schema, input).map_err(cannot_read)?;
-            while let Some(block) = source.next_block(index as u32, pool).map_err(cannot_read)?
+            let mut next_block: Box<dyn FnMut() -> _> = if schema.desc.format == Format::Arrow {
+                let mut source = ArrowFile::open(schema, input, partitions).map_err(cannot_read)?;
+                Box::new(move || source.next_block(index as u32, pool))
+            } else {
+                let mut source =
+                    ParquetFile::open(schema, input, partitions).map_err(cannot_read)?;
+                Box::new(move || source.next_block(index as u32, pool))
+            };
+            while let Some(block) = next_block().map_err(cannot_read)?
                 && take(block)?
             {}
             return Ok(());
@@ -110,7 +134,9 @@ impl BlockReader {
         };
         let text = TextReader::new(input).map_err(cannot_read)?;
         let mut splitter = Splitter::new(schema, text, index as u32, pool.clone());
-        let titles = splitter.skip_head().map_err(|error| at_line(error, splitter.builder.line))?;
+        let titles = splitter
+            .skip_head(partitions)
+            .map_err(|error| at_line(error, splitter.builder.line))?;
         if titles > 0 {
             self.titles_warned.give(|| {
                 format!("{file} has {titles} line(s) above its header, which are left out")

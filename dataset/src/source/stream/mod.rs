@@ -68,8 +68,10 @@ impl BatchSource for StreamSource {
     }
 
     fn fill(&self, scratch: &mut Scratch, batch: &mut Batch, bad_rows: &BadRows) -> Result<()> {
-        let Scratch { number, raw, parser, errors, .. } = scratch;
-        parser.parse(&self.schema, raw.rows(), *number, batch, errors);
+        let Scratch { number, raw, parser, features, errors, .. } = scratch;
+        features.fill(&self.schema, (batch, errors), &bad_rows.missing_keys, |batch, errors| {
+            parser.parse(&self.schema, raw.rows(), *number, batch, errors)
+        });
         batch.progress = raw.progress;
         let text_of_row = |row| raw.rows().nth(row).map(RawRow::to_text).unwrap_or_default();
         bad_rows.remove_from(batch, errors, text_of_row)

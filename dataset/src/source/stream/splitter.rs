@@ -5,9 +5,10 @@ use std::sync::Arc;
 use oxteam_base::{Error, Result};
 
 use super::text::{TextReader, check_row_length};
-use crate::parse::block::{Block, BufferPool, Buffers, Content, Span};
+use crate::parse::block::{Block, BufferPool, Buffers, Constants, Content, Span};
 use crate::parse::csv::{Layout, UNCLOSED_QUOTE};
-use crate::parse::multislot;
+use crate::parse::partitions::Partitions;
+use crate::parse::{json, multislot};
 use crate::schema::{Format, Schema};
 use crate::text::BYTE_ORDER_MARK;
 
@@ -23,6 +24,8 @@ pub(crate) struct BlockBuilder<'a> {
     file: u32,
     pub pool: BufferPool,
     layout: Option<Arc<Layout>>,
+    /// Those of [`Content::Json`].
+    constants: Option<Constants>,
     /// Whether the file lacks the optional slots, which its first row decides.
     pub lacks_optional: Option<bool>,
     /// The line that the next row starts on.
@@ -31,21 +34,32 @@ pub(crate) struct BlockBuilder<'a> {
 
 impl<'a> Splitter<'a> {
     pub fn new(schema: &'a Schema, text: TextReader, file: u32, pool: BufferPool) -> Self {
-        let builder =
-            BlockBuilder { schema, file, pool, layout: None, lacks_optional: None, line: 1 };
+        let builder = BlockBuilder {
+            schema,
+            file,
+            pool,
+            layout: None,
+            constants: None,
+            lacks_optional: None,
+            line: 1,
+        };
         Self { text, builder }
     }
 
     /// Skips all that is above the first row, and detects the layout. Returns the title lines.
-    pub fn skip_head(&mut self) -> Result<usize> {
-        let Self { text, builder: BlockBuilder { schema, layout, line, .. } } = self;
+    pub fn skip_head(&mut self, partitions: &Partitions) -> Result<usize> {
+        let Self { text, builder: BlockBuilder { schema, layout, constants, line, .. } } = self;
         *line += text.skip_lines(schema.desc.skip_lines)? as u64;
+        if schema.desc.format == Format::Jsonl {
+            json::warn_of_absent_keys(schema, text.head(1)?, partitions);
+            *constants = Some(partitions.constants(schema, |_| true).into());
+        }
         if schema.desc.format.separator().is_none() {
             return Ok(0);
         }
         let head = text.head(1 + usize::from(schema.desc.header))?;
         let lines_before = |at: usize| memchr::memchr_iter(b'\n', &head[..at]).count() as u64;
-        let found = Layout::detect(schema, head).map_err(|(at, error)| {
+        let found = Layout::detect(schema, head, partitions).map_err(|(at, error)| {
             *line += lines_before(at);
             error
         })?;
@@ -99,6 +113,7 @@ impl BlockBuilder<'_> {
             self.lacks_optional = Some(may_lack && multislot::lacks_optional(schema, row));
         }
         let lines = Content::Lines { lacks_optional: self.lacks_optional == Some(true) };
+        let lines = self.constants.clone().map_or(lines, |constants| Content::Json { constants });
         let content = self.layout.clone().map_or(lines, |layout| Content::Cells { layout, quotes });
         let (file, pool) = (self.file, self.pool.clone());
         Block { buffers, content, file, size, position, flushes: false, pool }

@@ -7,7 +7,7 @@ use oxteam_base::stream::Input;
 use oxteam_base::{Error, Result};
 
 use crate::parse::block::{FULL_BLOCK, PADDING};
-use crate::parse::parquet;
+use crate::parse::{arrow, parquet};
 
 /// A file's blocks start small, so that work starts at once and tiny files stay cheap.
 const FIRST_BLOCK: usize = 32 << 10;
@@ -32,6 +32,8 @@ impl TextReader {
     pub fn new(mut input: Input) -> Result<Self> {
         if parquet::has_magic(&input.peek(8)?) {
             return Err(Error::data("this is a Parquet file; set dataset.format = \"parquet\""));
+        } else if arrow::has_magic(&input.peek(8)?) {
+            return Err(Error::data("this is an Arrow file; set dataset.format = \"arrow\""));
         }
         let (input, block_size) = (input.text()?, FIRST_BLOCK);
         let (pending, carriage_returns, ended, is_idle) = Default::default();

@@ -15,6 +15,7 @@ use oxteam_base::{Error, Result};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64_with_seed};
 
 use crate::files::DataFile;
+use crate::parse::partitions::Partitions;
 use crate::schema::{DatasetDesc, Schema};
 use crate::warning::Warning;
 
@@ -39,9 +40,16 @@ pub(super) struct Entry {
 impl Entry {
     pub fn of(folder: &Path, schema: &Schema, file: &DataFile) -> Result<Self> {
         let (source, mut hash) = (file.path.canonicalize()?, Xxh3::new());
-        let optional: Vec<bool> = schema.fields.iter().map(|field| field.optional).collect();
+        let fields: Vec<_> =
+            schema.fields.iter().map(|it| (&it.heading, &it.kind, it.optional)).collect();
         // The rules decide which rows keep their text. Unlike JSON, `Debug` shows every float.
-        let parsing = (parsing_keys(&schema.desc), &schema.rules, schema.is_scored, optional);
+        let parsing = (
+            parsing_keys(&schema.desc),
+            &schema.rules,
+            schema.is_scored,
+            fields,
+            Partitions::of(&file.path),
+        );
         hash.update(format!("{:?}", (env!("CARGO_PKG_VERSION"), &source, parsing)).as_bytes());
         let name = hash.digest128();
         // Lists of data files leave out names that start with an underscore.

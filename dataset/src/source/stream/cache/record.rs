@@ -12,7 +12,6 @@ use parking_lot::Mutex;
 use super::entry::Place;
 use crate::parse::block::{Block, BufferPool, Buffers, Content, Span};
 use crate::parse::{Parser, Remark};
-use crate::schema::Schema;
 use crate::source::packed_batch;
 use crate::source::stream::BlockReader;
 use crate::warning::Warning;
@@ -36,7 +35,7 @@ type Warnings = Vec<(usize, String)>;
 
 impl Codec {
     pub fn new(reader: &BlockReader, file: u32) -> Self {
-        let (mut reader, mut schema) = (reader.clone(), Schema::clone(&reader.schema));
+        let (mut reader, mut schema) = (reader.clone(), reader.schema.as_parsed());
         let quieten = |warning: &mut Warning| {
             let of_run = std::mem::replace(warning, Warning::quiet());
             (warning.clone(), of_run)

@@ -2,21 +2,23 @@
 
 use std::collections::{HashMap, HashSet};
 
+use oxteam_base::config::require;
 use oxteam_base::stream::StorageDesc;
 use oxteam_base::{Cancel, Error, Result};
 
 use super::table::sniff_table;
 use crate::files::DataFile;
+use crate::parse::arrow::{self, ArrowFile};
 use crate::parse::parquet;
 use crate::parse::parquet::ParquetFile;
 use crate::schema::{DatasetDesc, Format, SlotDesc, Spelling};
 use crate::source::stream::TextReader;
 use crate::text::{BYTE_ORDER_MARK, is_integer, parse_float};
 
-pub(super) const LINES: usize = 200;
+pub(crate) const LINES: usize = 200;
 
 /// Enough of a description to find the rows and their cells.
-pub(super) struct Sniffed {
+pub(crate) struct Sniffed {
     /// It has a placeholder slot for each heading, and at least one.
     pub desc: DatasetDesc,
     /// Empty for the formats that have no header, whose columns are found in the rows.
@@ -37,11 +39,21 @@ impl Sniffed {
     }
 }
 
+/// What is known about files beforehand.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Known<'a> {
+    /// The name or the number of one of their columns.
+    pub name: Option<&'a str>,
+    pub format: Option<Format>,
+    pub separator: Option<char>,
+    pub has_header: Option<bool>,
+}
+
 /// Detects the format of the first file that is not empty.
-pub(super) fn sniff(
+pub(crate) fn sniff(
     files: &[DataFile],
     given: &DatasetDesc,
-    label: Option<&str>,
+    known: Known<'_>,
     storage: &StorageDesc,
     cancel: &Cancel,
 ) -> Result<Sniffed> {
@@ -51,40 +63,71 @@ pub(super) fn sniff(
             if parquet::has_magic(&input.peek(8)?) {
                 let desc = DatasetDesc::default().format(Format::Parquet);
                 return Ok(Some(Sniffed::new(desc, ParquetFile::new(input)?.headings())));
+            } else if arrow::has_magic(&input.peek(8)?) {
+                let desc = DatasetDesc::default().format(Format::Arrow);
+                return Ok(Some(Sniffed::new(desc, ArrowFile::new(input)?.headings())));
             }
             let mut text = TextReader::new(input)?;
             let head = text.head(1)?;
             let head = head.strip_prefix(BYTE_ORDER_MARK).unwrap_or(head);
-            (!head.trim_ascii().is_empty()).then(|| of_text(head, label)).transpose()
+            (!head.trim_ascii().is_empty()).then(|| of_text(head, known)).transpose()
         };
         if let Some(sniffed) = look().map_err(|error| error.context(file))? {
+            let has_cells = |format: Format| format.separator().is_some();
+            let found = sniffed.desc.format;
+            let fits =
+                known.format.is_none_or(|it| it == found || (has_cells(it) && has_cells(found)));
+            require(
+                fits,
+                "format",
+                format!(
+                    "{file} is written in another format; remove the key, and that is detected"
+                ),
+            )?;
+            require(
+                known.separator.is_none() || has_cells(found),
+                "separator",
+                format!("{file} is neither CSV nor TSV"),
+            )?;
             return Ok(sniffed);
         }
     }
     Err(Error::data("the files are empty"))
 }
 
-fn of_text(head: &[u8], label: Option<&str>) -> Result<Sniffed> {
+fn of_text(head: &[u8], known: Known<'_>) -> Result<Sniffed> {
     let lines = head.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii);
     let lines: Vec<&[u8]> =
         lines.filter(|line| !line.is_empty() && line[0] != b'#').take(LINES).collect();
-    if lines.first().is_some_and(|line| line.starts_with(b"{\"") || line.starts_with(b"[{")) {
-        return Err(Error::data(
-            "this is JSON, which oxteam does not read; export it as CSV or Parquet",
-        ));
-    }
-    match token_format(&lines, label) {
+    let first = lines
+        .first()
+        .map(|line| line.split_at(1))
+        .map(|(first, rest)| (first, rest.trim_ascii_start().first()));
+    let format = match (known.format, first) {
+        (Some(format), _) => {
+            Some(format).filter(|it| it.separator().is_none() && !it.is_columnar())
+        }
+        _ if known.separator.is_some() => None,
+        (_, Some((b"{", Some(b'"' | b'}')))) => Some(Format::Jsonl),
+        (_, Some((b"[", Some(b'{') | None) | (b"{", None))) => {
+            return Err(Error::data(
+                "this is one JSON document, and oxteam reads JSON Lines, with an object on each line; `jq -c '.[]'` converts a list",
+            ));
+        }
+        _ => token_format(&lines, known.name),
+    };
+    match format {
         Some(format) => Ok(Sniffed::new(DatasetDesc::default().format(format), Vec::new())),
-        None => sniff_table(head, label),
+        None => sniff_table(head, known),
     }
 }
 
-pub(super) fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(crate) fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
     line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty())
 }
 
 /// The values of each slot of a MultiSlot line.
-pub(super) fn counted_slots(line: &[u8]) -> Option<Vec<Vec<&[u8]>>> {
+pub(crate) fn counted_slots(line: &[u8]) -> Option<Vec<Vec<&[u8]>>> {
     let (mut words, mut slots) = (words(line), Vec::new());
     while let Some(count) = words.next() {
         let count: usize = str::from_utf8(count).ok()?.parse().ok()?;
@@ -98,7 +141,7 @@ pub(super) fn counted_slots(line: &[u8]) -> Option<Vec<Vec<&[u8]>>> {
 }
 
 /// The most frequent item and its count. A tie goes to the greatest item.
-pub(super) fn commonest(items: impl Iterator<Item = usize>) -> (usize, usize) {
+pub(crate) fn commonest(items: impl Iterator<Item = usize>) -> (usize, usize) {
     let mut counts = HashMap::new();
     items.for_each(|item| *counts.entry(item).or_insert(0) += 1);
     counts.into_iter().max_by_key(|(item, count)| (*count, *item)).unwrap_or_default()

@@ -1,7 +1,7 @@
 //! What a column's name suggests about its values.
 
 #[derive(Clone, Copy)]
-pub(super) struct Heading<'a>(pub &'a str);
+pub(crate) struct Heading<'a>(pub &'a str);
 
 const IDS: &str = "id key code uid uuid index";
 /// Things that usually have ids in a recommender's data.
@@ -10,6 +10,7 @@ const ENTITIES: &str = "user item customer member visitor account author creator
     site shop store seller merchant brand category genre tag device city country region zip query";
 const QUANTITIES: &str = "count cnt num number n nb total per sum avg mean max min days";
 const TIMES: &str = "time timestamp ts date datetime at epoch unixtime ctime mtime created updated";
+const PERIODS: &str = "year month week day hour dt ds";
 
 impl<'a> Heading<'a> {
     /// The name, and the type that RecBole's files put after it.
@@ -46,6 +47,11 @@ impl<'a> Heading<'a> {
 
     pub fn is_a_time(self) -> bool {
         self.words().iter().any(|word| is_among(word, TIMES))
+    }
+
+    /// Also true for `day` and `dt`, which may number periods.
+    pub fn is_a_time_or_period(self) -> bool {
+        self.is_a_time() || self.words().last().is_some_and(|word| is_among(word, PERIODS))
     }
 
     /// The words of a name in `snake_case` or `camelCase`, in lower case.

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use oxteam_base::{Error, Result};
 
-use super::heading::Heading;
-use super::sniff::{LINES, Sniffed, commonest};
+use super::sniff::{Known, LINES, Sniffed, commonest};
 use crate::parse::csv::dialect::{Dialect, HeadRow};
 use crate::parse::csv::layout::{HEAD_ROWS, RowShape};
 use crate::schema::{DatasetDesc, Format};
+use crate::text::Heading;
 use crate::text::{counts_from_zero, has_decimal_comma, is_missing, parse_float};
 
 /// If two separators fit equally well, the earlier one wins.
@@ -37,7 +37,11 @@ impl Candidate {
             rows.iter().filter(|row| row.cells.len() == 1 && row.cells[0].contains(&b'"')).count()
         };
         let (quoted, plain) = (rows(&desc), rows(&desc.clone().quotes(false)));
-        desc.quotes = format == Format::Csv || whole(&quoted) <= whole(&plain);
+        desc.quotes = match separator {
+            '\t' => whole(&quoted) <= whole(&plain),
+            ' ' => quoted.len() >= plain.len(),
+            _ => true,
+        };
         let dialect = Dialect::candidates(&desc)[0];
         let mut rows = if desc.quotes { quoted } else { plain };
         rows.retain(|row| !row.is_separator_line(head));
@@ -87,11 +91,12 @@ fn check_lengths(rows: &[HeadRow], width: usize, regular: usize, separator: u8) 
     )))
 }
 
-pub(super) fn sniff_table(head: &[u8], label: Option<&str>) -> Result<Sniffed> {
-    let candidates =
-        SEPARATORS.iter().rev().map(|separator| Candidate::new(head, *separator, false));
+pub(crate) fn sniff_table(head: &[u8], known: Known<'_>) -> Result<Sniffed> {
     // `::` may also occur within a cell, so it loses a tie.
-    let candidates = [Candidate::new(head, ':', true)].into_iter().chain(candidates);
+    let usual = [(':', true)].into_iter().chain(SEPARATORS.iter().rev().map(|it| (*it, false)));
+    let separators = known.separator.map_or(usual.collect(), |separator| vec![(separator, false)]);
+    let candidates = separators.into_iter().map(|(it, doubled)| Candidate::new(head, it, doubled));
+    let label = known.name;
     // Most text has spaces, so they separate cells only if nothing else does.
     let rank = |candidate: &Candidate| {
         let fits_most = 2 * candidate.regular > candidate.rows.len();
@@ -157,8 +162,8 @@ pub(super) fn sniff_table(head: &[u8], label: Option<&str>) -> Result<Sniffed> {
         || (all_new
             && (1..=labels.clone().count() / 4).contains(&labels.collect::<HashSet<_>>().len()));
     let counts_columns = first.filled() > 3 && counts_from_zero(first.names().iter());
-    let is_header = by_label.is_some() || counts_columns || stands_out;
-    if is_header && by_label.is_none() {
+    let is_header = known.has_header.unwrap_or(by_label.is_some() || counts_columns || stands_out);
+    if is_header && by_label.is_none() && known.has_header.is_none() {
         let name = &first.names()[0];
         tracing::info!("the first row, which starts with {name:?}, is taken as the header");
     }

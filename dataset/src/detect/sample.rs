@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use oxteam_base::{Cancel, Error, Result, Texts};
 
 use super::sniff::{commonest, counted_slots, words};
+use crate::error::RowError;
 use crate::parse::block::{Block, Content, RawRow};
 use crate::parse::csv;
+use crate::parse::json::{self, Json, Sink};
 use crate::schema::Format;
 use crate::source::stream::BlockReader;
 use crate::text::parse_float;
@@ -21,7 +23,7 @@ const MAX_COLUMNS: usize = 10_000;
 const MAX_DENSE_INDICES: usize = 256;
 
 #[derive(Default)]
-pub(super) struct ColumnSample {
+pub(crate) struct ColumnSample {
     pub heading: String,
     /// Its index in libsvm, or its field in libffm.
     pub number: Option<u64>,
@@ -32,7 +34,7 @@ pub(super) struct ColumnSample {
 }
 
 impl ColumnSample {
-    fn new(heading: &str) -> Self {
+    pub fn new(heading: &str) -> Self {
         Self { heading: heading.to_owned(), ..Self::default() }
     }
 
@@ -61,18 +63,18 @@ impl ColumnSample {
         (width > 1 && is_dense).then(|| self.map(number))
     }
 
-    fn push(&mut self, row: usize, value: &[u8]) {
+    pub fn push(&mut self, row: usize, value: &[u8]) {
         self.end_rows(row);
         self.values.push(value);
     }
 
     /// Ends all rows before row number `rows`, including any that have no value.
-    fn end_rows(&mut self, rows: usize) {
+    pub fn end_rows(&mut self, rows: usize) {
         self.ends.resize(rows, self.values.ends.len() as u32);
     }
 }
 
-pub(super) struct Sample {
+pub(crate) struct Sample {
     pub columns: Vec<ColumnSample>,
     /// `seen` counts the sampled rows, and `rows` those that have the usual layout and are kept.
     pub seen: usize,
@@ -126,7 +128,7 @@ impl Sample {
             rows: 0,
             estimate: factor.map(|factor| (factor * rows as f64, factor * bytes as f64)),
             slow_files: if is_slow { files.len() } else { 0 },
-            by_heading: HashMap::new(),
+            by_heading: headings.iter().map(|it| it.clone().into_bytes()).zip(0..).collect(),
         };
         let rows: Vec<RawRow<'_>> = blocks.iter().flat_map(Block::raw_rows).collect();
         sample.add_rows(reader, &rows);
@@ -164,6 +166,22 @@ impl Sample {
                     for (column, cell) in self.columns.iter_mut().zip(cells) {
                         if !column.heading.is_empty() {
                             column.push(self.rows, cell);
+                        }
+                    }
+                }
+                (Content::Json { constants }, _) => {
+                    let mut values = JsonValues::default();
+                    if json::read_line(row.padded(0), &mut Vec::new(), &mut values).is_err() {
+                        continue;
+                    }
+                    let row = self.rows;
+                    for (name, text) in &values.texts {
+                        self.column(&values.names[*name]).push(row, text);
+                    }
+                    for (field, value) in constants.iter() {
+                        let heading = schema.fields[*field].heading.as_bytes();
+                        if values.names.iter().all(|name| name != heading) {
+                            self.column(heading).push(row, value);
                         }
                     }
                 }
@@ -224,6 +242,33 @@ impl Sample {
             self.columns.push(ColumnSample::new(&String::from_utf8_lossy(heading)));
         }
         &mut self.columns[self.by_heading[heading]]
+    }
+}
+
+/// A JSON row's values, each with the place of its key among `names`.
+#[derive(Default)]
+struct JsonValues {
+    names: Vec<Vec<u8>>,
+    texts: Vec<(usize, Vec<u8>)>,
+}
+
+impl Sink for JsonValues {
+    fn column(&mut self, name: &[u8]) -> Option<usize> {
+        self.names.push(name.to_vec());
+        Some(self.names.len() - 1)
+    }
+
+    fn wants_members(&self) -> bool {
+        true
+    }
+
+    fn push(&mut self, column: usize, value: Json<'_>, is_listed: bool) -> Result<(), RowError> {
+        match value {
+            Json::Text(text) => self.texts.push((column, text.to_vec())),
+            Json::Null if is_listed => self.texts.push((column, Vec::new())),
+            Json::Null | Json::Object(_) => {}
+        }
+        Ok(())
     }
 }
 
