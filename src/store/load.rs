@@ -39,6 +39,13 @@ pub(crate) fn load_weights(
         }
         _ => (&full.main, &[][..], None),
     };
+    let catches_up = |state: &[String]| state.iter().any(|array| array == "last_update");
+    if catches_up(saved_state) && !catches_up(&optimizer_state(root)) {
+        return Err(Error::config(format!(
+            "the tables in {} have yet to catch up with their decay, which only training with optimizer.catch_up does; use the model that its run saves",
+            saved.path.display()
+        )));
+    }
     let loader = Loader {
         tables: GlobalTables::new(root, group, pool),
         lacks_state: AtomicBool::new(false),

@@ -179,6 +179,9 @@ impl TrainerBuilder {
             "model.layers",
             "`send` and `recv` layers need all layers on one device; stages pass their values on by themselves",
         )?;
+        let clips = desc.optimizer.as_ref().is_some_and(|it| it.clip_global_norm.is_some());
+        let problem = "needs all gradients at once, and each stage of a pipeline has only its own; use `clip_norm`";
+        require(!clips || !partition.is_split(), "optimizer.clip_global_norm", problem)?;
         Ok((partition, transfers))
     }
 

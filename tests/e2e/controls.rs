@@ -58,6 +58,9 @@ fn decay_clipping_and_row_wise_adagrad_follow_their_formulas() {
     assert_weights(sgd().clip_value(3.5), &once, [[0.7, 1.35]; 2]);
     assert_weights(sgd().clip_norm(1.0), &once, [[0.7, 1.4], [0.94, 1.08]]);
     assert_weights(sgd().clip_norm(5.5), &once, [[0.7, 1.4]; 2]);
+    // The table's gradient and the layer's are each 5 long.
+    assert_weights(sgd().clip_global_norm(2f64.sqrt()), &once, [[0.94, 1.08]; 2]);
+    assert_weights(sgd().clip_global_norm(7.1), &once, [[0.7, 1.4]; 2]);
     // A row's accumulator takes the mean of its squares; a layer has one for each weight.
     let by_row = OptimizerDesc::new(OptimizerType::RowwiseAdagrad, 0.1).initial_accumulator(3.5);
     let each = [1.0 - 0.3 / 12.5f32.sqrt(), 1.0 + 0.4 / 19.5f32.sqrt()];
@@ -109,6 +112,57 @@ fn each_table_and_layer_can_have_its_own_optimizer_or_none() {
     ];
     let folder = Folder::with_rows(20);
     refusals.into_iter().for_each(|(change, saying)| folder.train(change).fails(2, saying));
+}
+
+#[test]
+fn rows_that_catch_up_get_the_decay_of_every_update() {
+    let folder = Folder::with_rows(300);
+    // Each row of the table is used in about one update of twelve.
+    let table_after = |overrides: &[&str]| {
+        let usual =
+            ["dataset.batch_size=2", "dataset.readers=1", "optimizer.initial_accumulator=1"];
+        let mut trainer =
+            MultiTrainer::builder(folder.desc(&[&usual, overrides].concat())).build().unwrap();
+        trainer.train().unwrap();
+        trainer.save_inference_model(folder.path("model")).unwrap();
+        let (ids, root) = (Vec::from_iter(0..50), trainer.root_scope());
+        let saved = SavedModel::open(folder.path("model")).unwrap().rows("emb", &ids).unwrap();
+        let rows = root.rows("emb", &ids).unwrap().floats().to_vec();
+        assert_eq!(saved.into_iter().flatten().flatten().collect::<Vec<_>>(), rows);
+        rows
+    };
+    for (rule, decay, table) in [
+        ("sgd", "l2_penalty", "dataset.readers=1"),
+        ("sgd", "weight_decay", GROWING),
+        ("adagrad", "l2_penalty", GROWING),
+        ("rowwise_adagrad", "l2_penalty", "dataset.readers=1"),
+    ] {
+        let (rule, decay) = (format!("optimizer.type={rule}"), format!("optimizer.{decay}=0.1"));
+        let [exact, caught_up, lazy] = ["lazy=false", "catch_up=true", "lazy=true"]
+            .map(|how| table_after(&[&rule, &decay, table, &format!("optimizer.{how}")]));
+        let error = |found: &[f32]| {
+            found.iter().zip(&exact).map(|(a, b)| (a - b).abs()).fold(0.0, f32::max)
+        };
+        let allowed = if rule.ends_with("sgd") { 1e-6 } else { 1e-3 };
+        assert!(
+            error(&caught_up) < allowed && error(&lazy) > 0.02,
+            "{rule} {decay}: {} and {}",
+            error(&caught_up),
+            error(&lazy)
+        );
+    }
+    folder
+        .train(&[
+            "optimizer.l2_penalty=0.1",
+            "optimizer.catch_up=true",
+            "trainer.output=out",
+            "checkpoint={}",
+        ])
+        .report();
+    folder
+        .spawn(&["predict", "out/checkpoints", "data.txt"])
+        .finish()
+        .fails(2, &["have yet to catch up"]);
 }
 
 /// Everything of this file at once.

@@ -297,7 +297,7 @@ fn what_is_ambiguous_or_unusable_is_refused_with_its_cause() {
             &["column `price`", "\"1,200\"", "--decimal-comma"],
         ),
         ("y;p\n1;1.200\n0;950\n".to_owned(), "y", 1, &["column `p`", "thousands or decimals"]),
-        ("{\"a\": 1, \"b\": 2}\n".to_owned(), "a", 1, &["JSON"]),
+        ("[{\"a\": 1, \"b\": 2}]\n".to_owned(), "a", 1, &["JSON Lines"]),
         ("a,b\n".to_owned(), "a", 1, &["no rows"]),
         ("\n".to_owned(), "1", 1, &["empty"]),
         ("word\nword\n".to_owned(), "1", 1, &["not recognised"]),
@@ -344,7 +344,7 @@ fn ids_times_and_truth_values_are_told_from_counts() {
     let (dataset, eval) = trained(data, &["--label", "click"]);
     assert_eq!(
         (kinds(&dataset).as_str(), dataset.slots[3].spelling),
-        ("lcscb", Spelling::Canonical)
+        ("lcscbcc", Spelling::Canonical)
     );
     assert_learnt(&eval);
 }

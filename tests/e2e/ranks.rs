@@ -129,6 +129,35 @@ fn ranks_give_the_same_bits_for_any_number_of_readers() {
 }
 
 #[test]
+fn ranks_clip_join_and_hold_out_as_one_process_does() {
+    let folder = Folder::with_rows(400);
+    folder.write(
+        "kinds.csv",
+        (0..50)
+            .fold("items,kind\n".to_owned(), |all, item| all + &format!("{item},{}\n", item % 7)),
+    );
+    let slots = "  { name = \"items\", type = \"id\" },\n";
+    let config = CONFIG
+        .replace(slots, &format!("{slots}  {{ name = \"kind\", type = \"id\" }},\n"))
+        .replace(
+            "ins_id = true",
+            "ins_id = true\njoins = [{ files = [\"kinds.csv\"], on = \"items\" }]",
+        )
+        .replace("inputs = [\"items\"]", "inputs = [\"items\", \"kind\"]");
+    folder.write("run.toml", config);
+    let keys = [
+        "trainer.batches_per_step=2",
+        "optimizer.clip_global_norm=0.05",
+        "eval={holdout=0.3, by='items'}",
+    ];
+    let [(one, expected), (two, found)] = [1, 2].map(|ranks| train(&folder, ranks, &keys));
+    assert_weights_close(&found, &expected);
+    assert!(one.joins[0].keys > 400);
+    assert_eq!((one.joins, one.eval.unwrap().rows), (two.joins, two.eval.unwrap().rows));
+    assert!(train(&folder, 2, &[keys[0], keys[2]]).1 != found);
+}
+
+#[test]
 fn the_default_step_does_not_grow_with_the_ranks() {
     let settings =
         [GROWING, "dataset.shard=batches", "dataset.batch_size=4", "dump.params=logit.b"];

@@ -125,6 +125,18 @@ fn every_optimizer_resumes_to_the_same_bits() {
 }
 
 #[test]
+fn rows_that_catch_up_and_a_global_norm_resume_to_the_same_bits() {
+    let keys = [
+        "optimizer.l2_penalty=0.01",
+        "optimizer.catch_up=true",
+        "optimizer.clip_global_norm=0.1",
+        "checkpoint.deltas=3",
+    ];
+    assert_pieces_equal_the_whole(1, &keys);
+    assert_pieces_equal_the_whole(2, &[&keys[..], &[GROWING]].concat());
+}
+
+#[test]
 fn a_run_with_a_cache_and_bf16_resumes_to_the_same_bits() {
     for ranks in [1, 2] {
         let keys = ["trainer.precision=bf16", "dataset.shuffle=local", "dataset.shard=batches"];

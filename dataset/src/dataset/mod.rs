@@ -209,6 +209,11 @@ impl Dataset {
         self.take_part(Part::HeldOut(share), 1);
     }
 
+    /// Whether its rows are those that `eval.by` has chosen.
+    pub fn is_held_out_by_a_column(&self) -> bool {
+        matches!(self.part, Part::HeldOut(_)) && self.held_out.is_some()
+    }
+
     fn take_part(&mut self, part: Part, passes: usize) {
         if std::mem::replace(&mut self.part, part) != part {
             self.loaded = None;

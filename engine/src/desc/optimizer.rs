@@ -99,10 +99,15 @@ pub struct OptimizerDesc {
     pub weight_decay: Option<f64>,
     /// Each update adds `l2_penalty × w` to the gradient of each weight `w` that it changes (0).
     pub l2_penalty: Option<f64>,
+    /// Tables: `l2_penalty` and `weight_decay` also reach the rows that a batch does not use. Each row
+    /// makes up for the updates that it has missed when it is next read (false).
+    pub catch_up: Option<bool>,
     /// Each element of a gradient is clipped to plus or minus this.
     pub clip_value: Option<f64>,
     /// The gradient of each of the layers' parameters is scaled down to at most this length.
     pub clip_norm: Option<f64>,
+    /// All of a batch's gradients, those of tables too, are scaled down together to at most this length.
+    pub clip_global_norm: Option<f64>,
     /// The learning rate rises linearly over this many updates at the start (0).
     pub warmup_steps: Option<u64>,
     /// How the learning rate falls after the warm-up (constant).
@@ -138,6 +143,8 @@ impl OptimizerDesc {
             l2_penalty: None,
             clip_value: None,
             clip_norm: None,
+            clip_global_norm: None,
+            catch_up: None,
             warmup_steps: None,
             schedule: None,
             decay_steps: None,
@@ -161,6 +168,8 @@ impl OptimizerDesc {
         some l2_penalty: f64,
         some clip_value: f64,
         some clip_norm: f64,
+        some clip_global_norm: f64,
+        some catch_up: bool,
         some warmup_steps: u64,
         some schedule: Schedule,
         some decay_steps: u64,
@@ -184,7 +193,7 @@ impl OptimizerDesc {
             "epsilon" => !matches!(self.kind, Sgd | Momentum | Ftrl),
             "beta1" | "beta2" => self.kind == Adam,
             "beta" | "l1" | "l2" => self.kind == Ftrl,
-            "weight_decay" | "l2_penalty" => self.kind != Ftrl,
+            "weight_decay" | "l2_penalty" | "catch_up" => self.kind != Ftrl,
             "warmup_steps" | "schedule" | "decay_steps" | "decay_to" => self.kind != Ftrl,
             _ => true,
         };
@@ -197,7 +206,20 @@ impl OptimizerDesc {
                 "it needs a `schedule`: linear, cosine or exponential".to_owned()
             }
             ("clip_norm", Some(_)) => {
-                "a table's gradient is not scaled; use `clip_value`".to_owned()
+                "a table's gradient is not scaled; use `clip_global_norm` or `clip_value`"
+                    .to_owned()
+            }
+            ("catch_up", _) if self.catch_up == Some(false) => return None,
+            ("catch_up", None) => "it is for tables".to_owned(),
+            ("catch_up", _) if self.lazy == Some(false) => {
+                "with lazy = false, no row misses an update".to_owned()
+            }
+            ("catch_up", _)
+                if [self.l2_penalty, self.weight_decay]
+                    .iter()
+                    .all(|it| it.unwrap_or(0.0) == 0.0) =>
+            {
+                "it needs `l2_penalty` or `weight_decay`".to_owned()
             }
             ("lazy", Some(true)) if self.lazy == Some(false) => {
                 "a table with counts updates only the rows of each batch".to_owned()
@@ -209,7 +231,7 @@ impl OptimizerDesc {
 
     /// A copy with an override's keys in place of its own.
     pub(crate) fn changed_by(&self, OptimizerOverride(keys): &OptimizerOverride) -> Result<Self> {
-        for key in ["frozen", "overrides"] {
+        for key in ["frozen", "overrides", "clip_global_norm"] {
             require(!keys.contains_key(key), key, "belongs to [optimizer] itself")?;
         }
         let mut all = toml::Table::try_from(self).map_err(Error::other)?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use oxteam_base::{Batch, Result, Tensor};
 
-use crate::exec::{Direction, Gradients, Stats};
+use crate::exec::{Bucket, Direction, Gradients, Stats};
 use crate::graph::Location;
 use crate::params::{TableGradient, WorkingSet};
 
@@ -38,6 +38,9 @@ pub(super) trait Backend: Send + Sync {
         on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()>;
 
+    /// Scales the computed gradients down, so that together they are at most `limit` long.
+    fn clip(&mut self, limit: f32) -> Result<()>;
+
     /// Overwrites a buffer between the two halves of a step.
     fn fill(&mut self, buffer: usize, floats: &[f32]) -> Result<()>;
 
@@ -63,6 +66,14 @@ pub(super) trait Backend: Send + Sync {
 
     fn read(&self, location: Location) -> Result<Cow<'_, Tensor>> {
         Ok(Cow::Borrowed(self.value(location)))
+    }
+
+    fn read_bucket(&self, bucket: &Bucket) -> Result<Vec<f32>> {
+        let mut floats = Vec::with_capacity(bucket.len);
+        for (_, buffer, _) in &bucket.params {
+            floats.extend_from_slice(self.read(Location::Buffer(*buffer))?.floats());
+        }
+        Ok(floats)
     }
 
     fn export_dense(&mut self, out: &mut Gradients) -> Result<()>;

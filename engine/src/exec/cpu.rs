@@ -112,11 +112,28 @@ impl Backend for CpuScope {
                 && let Some(bucket) = self.plan.buckets.get(next_bucket)
                 && bucket.complete_after == index
             {
-                let mut floats = Vec::with_capacity(bucket.len);
-                append_bucket(&self.values, bucket, &mut floats);
-                ready(next_bucket, floats)?;
+                ready(next_bucket, self.read_bucket(bucket)?)?;
                 next_bucket += 1;
             }
+        }
+        Ok(())
+    }
+
+    fn clip(&mut self, limit: f32) -> Result<()> {
+        let (plan, buffers) = (&self.plan, &mut self.values.buffers);
+        let tables =
+            plan.program.tables.iter().enumerate().filter(|(table, _)| plan.trains(*table));
+        let all = || {
+            plan.clipped_layer_gradients()
+                .chain(tables.clone().filter_map(|(_, (id, _))| plan.gradient_buffer(*id)))
+        };
+        let norm =
+            all().map(|buffer| sum_of_squares(buffers[buffer].floats())).sum::<f64>().sqrt() as f32;
+        if norm > limit {
+            let factor = limit / norm;
+            all().for_each(|buffer| {
+                buffers[buffer].floats_mut().iter_mut().for_each(|g| *g *= factor)
+            });
         }
         Ok(())
     }
@@ -178,6 +195,16 @@ impl Backend for CpuScope {
         out.locate(&self.values.tables[table], &self.params.tables[table]);
         Ok(())
     }
+}
+
+/// Its lanes are summed apart, so that it vectorises and gives the same bits on any processor.
+fn sum_of_squares(values: &[f32]) -> f64 {
+    let ((groups, rest), mut sums) = (values.as_chunks::<16>(), [0.0; 16]);
+    let mut add =
+        |group: &[f32]| sums.iter_mut().zip(group).for_each(|(sum, g)| *sum += f64::from(g * g));
+    groups.iter().for_each(|group| add(group));
+    add(rest);
+    sums.iter().sum()
 }
 
 fn append_bucket(values: &Values, bucket: &Bucket, floats: &mut Vec<f32>) {

@@ -16,7 +16,7 @@ mod update;
 pub use self::backend::OnBucket;
 use self::backend::{Backend, first_lock};
 use self::cpu::CpuScope;
-use self::cuda::{CudaScope, LOOKUP_KERNELS};
+use self::cuda::{CudaScope, STEP_KERNELS};
 pub use self::gradients::Gradients;
 pub use self::health::{Findings, Health, Probes};
 pub use self::onnx::{OnnxData, to_onnx};
@@ -36,7 +36,7 @@ use crate::params::PARAM_KERNELS;
 /// The parts of the one CUDA program. Each may use what those before it define.
 pub(crate) fn cuda_sources() -> Vec<&'static str> {
     let metrics = [include_str!("stats/metrics.cu")];
-    [&DEVICE_KERNELS[..], &PARAM_KERNELS, &LOOKUP_KERNELS, &metrics, OP_KERNELS].concat()
+    [&DEVICE_KERNELS[..], &PARAM_KERNELS, &STEP_KERNELS, &metrics, OP_KERNELS].concat()
 }
 
 #[cfg(test)]

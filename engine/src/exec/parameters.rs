@@ -1,7 +1,7 @@
 //! The parameters of one program or stage on this rank, by number.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 
 use oxteam_base::{Batch, Result};
 
@@ -9,7 +9,7 @@ use crate::device::cuda::Gpus;
 use crate::device::{Devices, Precision, Shard};
 use crate::exec::{Plan, cuda_sources};
 use crate::graph::Program;
-use crate::params::{DenseParams, GpuTable, Table, UpdateInfo, WorkingSet};
+use crate::params::{Clock, DenseParams, GpuTable, Table, UpdateInfo, WorkingSet};
 
 pub(crate) struct Parameters {
     pub program: Arc<Program>,
@@ -20,10 +20,7 @@ pub(crate) struct Parameters {
     pub dense: DenseParams,
     /// The view of a table's counts has the same entry as that table.
     pub tables: Vec<Arc<Table>>,
-    /// The updates so far. One that replaces several batches' own updates counts for each.
-    pub steps: AtomicU64,
-    /// The bits of a double that multiplies every learning rate.
-    pub rate_factor: AtomicU64,
+    pub clock: Arc<Clock>,
 }
 
 impl Parameters {
@@ -34,36 +31,36 @@ impl Parameters {
             program.params.iter().map(|(id, spec)| (spec, program.is_trained(*id))).collect();
         let dense = DenseParams::new(&specs, seed, gpus)?;
         let (gpus, mut tables) = (dense.on_gpu().map(|dense| &dense.gpus), Vec::new());
-        let on_host = program.host_tables(devices);
+        let (on_host, clock) = (program.host_tables(devices), Arc::<Clock>::default());
         for (id, spec) in &program.tables {
             let gpus = if on_host.contains(id) { None } else { gpus };
             let is_asked_for = devices.keeps_tables_on_host() || spec.desc.device.is_some();
             if gpus.is_none() && !is_asked_for && !spec.is_counts {
                 let name = &spec.desc.name;
-                tracing::info!(
-                    "table `{name}` stays in host memory, as it is too large for the GPUs"
-                );
+                let why = if spec.catches_up() {
+                    "its rows catch up"
+                } else {
+                    "it is too large for the GPUs"
+                };
+                tracing::info!("table `{name}` stays in host memory, as {why}");
             }
             tables.push(match tables.last() {
                 Some(before) if spec.is_counts => Arc::clone(before),
-                _ => Arc::new(Table::new(spec, seed, devices, gpus)?),
+                _ => Arc::new(Table::new(spec, seed, devices, gpus)?.with_clock(&clock)),
             });
         }
-        let (program, steps) = (Arc::clone(program), AtomicU64::new(0));
+        let program = Arc::clone(program);
         let Devices { shard, precision, .. } = *devices;
-        let rate_factor = AtomicU64::new(1f64.to_bits());
-        Ok(Self { program, seed, shard, precision, dense, tables, steps, rate_factor })
+        Ok(Self { program, seed, shard, precision, dense, tables, clock })
     }
 
     pub fn updates(&self) -> u64 {
-        self.steps.load(Ordering::Relaxed)
+        self.clock.steps.load(Ordering::Relaxed)
     }
 
     /// Counts an update from the mean gradient of `rows` rows, which replaces `batches` updates.
     pub fn next_update(&self, batches: usize, rows: usize) -> UpdateInfo {
-        let step = self.steps.fetch_add(batches as u64, Ordering::Relaxed) + batches as u64;
-        let rate_factor = f64::from_bits(self.rate_factor.load(Ordering::Relaxed));
-        UpdateInfo { step, rows, batches, smoothed_over: 1, rate_factor }
+        self.clock.next_update(batches, rows)
     }
 
     /// Each table once, without the views of counts.

@@ -117,6 +117,8 @@ pub struct Program {
     /// The device that each layer names.
     pub(crate) devices: Vec<Option<String>>,
     pub(crate) sampling: Option<Sampling>,
+    /// `optimizer.clip_global_norm`.
+    pub(crate) clip_global_norm: Option<f32>,
     pub(crate) rules: Vec<(usize, Rule)>,
     pub(crate) by_name: HashMap<String, ValueId>,
 }
@@ -238,8 +240,10 @@ impl Program {
         let on_host = self.tables.iter().filter(|(_, spec)| {
             let bytes = spec.bytes_if_large().unwrap_or(0.0);
             if !spec.is_counts {
-                stays =
-                    devices.keeps_tables_on_host() || spec.desc.device.is_some() || bytes > room;
+                stays = devices.keeps_tables_on_host()
+                    || spec.desc.device.is_some()
+                    || spec.catches_up()
+                    || bytes > room;
                 room -= if stays { 0.0 } else { bytes };
             }
             stays

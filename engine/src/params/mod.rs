@@ -11,7 +11,9 @@ pub(crate) use self::dense::{DenseParams, GpuDense, HostDense, Replica};
 pub use self::init::Init;
 pub(crate) use self::init::Initializer;
 pub use self::optimizer::StateArray;
-pub(crate) use self::optimizer::{GpuRule, Optimizer, PREFETCH_DISTANCE, RowRef, Rows, UpdateInfo};
+pub(crate) use self::optimizer::{
+    Clock, Decay, GpuRule, Optimizer, PREFETCH_DISTANCE, RowRef, Rows, UpdateInfo,
+};
 pub(crate) use self::spec::{ParamSpec, TableSpec};
 pub(crate) use self::table::{
     BULK, GpuIds, GpuTable, Lookup, Merger, Part, Table, TableGradient, WeightedGradient, Which,

@@ -66,6 +66,10 @@ impl TableSpec {
         state
     }
 
+    pub fn catches_up(&self) -> bool {
+        self.optimizer.is_some_and(|optimizer| optimizer.catches_up)
+    }
+
     /// The size of a table that has a budget, or is fixed and has row-wise state.
     pub fn bytes_if_large(&self) -> Option<f64> {
         let is_rowwise = self.optimizer.is_some_and(|optimizer| optimizer.is_rowwise());

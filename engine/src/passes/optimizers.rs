@@ -11,6 +11,7 @@ use crate::params::Optimizer;
 /// Gives each parameter its optimizer, or freezes it. Error keys are relative to the section.
 pub(super) fn assign(mut program: Program, desc: &OptimizerDesc) -> Result<Program> {
     Optimizer::new(desc)?;
+    program.clip_global_norm = desc.clip_global_norm.map(|limit| limit as f32);
     let frozen = names::resolve(&desc.frozen, "frozen", |name| program.owner_named(name))?;
     for (name, keys) in &desc.overrides {
         let checked =

@@ -266,6 +266,14 @@ pub fn all() -> Vec<Case> {
         let layers = [embedding("y", ["one", "some"], "sum")];
         cases.push(Case { optimizer, ..case(name, Some(table), layers) });
     }
+    for (kind, table) in tables(5) {
+        let optimizer = OptimizerDesc::new(Sgd, 0.5).clip_global_norm(1e-3);
+        let layers = [embedding("y", ["one", "some"], "sum")];
+        cases.push(Case {
+            optimizer,
+            ..case(format!("a global norm with a {kind} table"), Some(table), layers)
+        });
+    }
     cases
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use oxteam::{Error, Result, StorageDesc, TrainerDesc};
 use oxteam_base::Cancel;
 use oxteam_base::stream::{STDIN, scheme_of};
-use oxteam_dataset::{ColumnType, Hints, InferredDataset};
+use oxteam_dataset::{ColumnType, Hints, InferredDataset, Task};
 
 use crate::console;
 
@@ -90,23 +90,31 @@ pub fn run(args: InitArgs) -> Result<()> {
         ..1e7 => 0.1,
         _ => 0.01,
     };
+    let mut stopping = String::new();
+    if schedule.stops_early {
+        stopping += "patience = 3  # stop after this many epochs that bring no gain on those rows, and keep the best\n";
+        if preset.is_none() && inferred.labels[0].1 == Task::Binary {
+            stopping += "metric = \"auc\"\n";
+        }
+    }
     let config = format!(
         "\
 # Written by `oxteam init` from {sampled} rows. `oxteam check` tries it on all of them, and
 # `oxteam train` trains. Relative paths start from this file's folder.
 
 [trainer]
-epochs = {epochs}
+epochs = {epochs}{at_most}
 output = \"out\"  # the model goes to out/model
 
 {dataset}
 [eval]
 holdout = {holdout}  # this share of the rows is scored, and never trained on; with eval.files, set it to 0
-{by}
+{by}{stopping}
 {model}
 {storage}",
         sampled = inferred.sampled,
         epochs = schedule.epochs,
+        at_most = if schedule.stops_early { "  # at most" } else { "" },
         by = inferred.time.as_ref().map_or(String::new(), |time| {
             format!("by = {}  # the latest rows, as a model in use meets later rows than it was trained on\n", quoted(time))
         }),

@@ -1,22 +1,34 @@
 //! The `[model]` and `[optimizer]` sections that `init` prints: a linear model, and beside it a
 //! small network that learns how the columns act together.
 
+use std::ops::Range;
+
 use oxteam::{Error, PresetSettings, PresetTask, Result, SlotType};
 use oxteam_base::names;
 use oxteam_dataset::{InferredDataset, Task};
 
 use super::{list, quoted};
 
+/// With these many rows, the hold-out is large enough to tell epochs apart, and epochs are quick.
+const ROWS_TO_STOP_EARLY: Range<f64> = 5e4..1e7;
+/// The L2 penalty on a vector each time that a batch uses it, against one row's loss.
+const PENALTY: f64 = 0.03;
+
 pub(super) struct Schedule {
     pub batch_size: usize,
     pub epochs: usize,
+    /// The held-out rows decide the number of epochs, so the model can be larger without overfitting.
+    pub stops_early: bool,
 }
 
 impl Schedule {
     /// Few rows need small batches, and more than one epoch, to make enough updates.
     pub fn new(rows: f64) -> Self {
         let batch_size = ((rows / 1000.0) as usize).next_power_of_two().clamp(32, 512);
-        Self { batch_size, epochs: (2000.0 / rows).ceil().clamp(1.0, 10.0) as usize }
+        let stops_early = ROWS_TO_STOP_EARLY.contains(&rows);
+        let epochs =
+            if stops_early { 50 } else { (2000.0 / rows).ceil().clamp(1.0, 10.0) as usize };
+        Self { batch_size, epochs, stops_early }
     }
 }
 
@@ -107,11 +119,12 @@ pub(super) fn sections(inferred: &InferredDataset, schedule: &Schedule) -> Strin
     let label = slots[label].name.clone();
     let outputs = if let Task::Classes(classes) = task { classes } else { 1 };
 
+    let (dim, units) = if schedule.stops_early { (16, 128) } else { (8, 64) };
     let mut layers = Layers { inferred, lines: String::new() };
     let (weights, vectors) = (layers.free_name("weights"), layers.free_name("vectors"));
     let (mut tables, mut inputs, mut parts) = (Vec::new(), dense, Vec::new());
     if !sparse.is_empty() {
-        tables.push(format!("{{ name = \"{vectors}\", dim = 8 }}"));
+        tables.push(format!("{{ name = \"{vectors}\", dim = {dim} }}"));
         let table = format!(", table = \"{vectors}\"");
         inputs.insert(0, layers.add("embedded", "embedding", &sparse, &table));
     }
@@ -122,7 +135,12 @@ pub(super) fn sections(inferred: &InferredDataset, schedule: &Schedule) -> Strin
         parts.push(layers.add("wide", "row_sum", &[each], ""));
     }
     let features = layers.add("inputs", "concat", &inputs, "");
-    let hidden = layers.add("hidden", "linear", &[features], ", units = 64, activation = \"relu\"");
+    let hidden = layers.add(
+        "hidden",
+        "linear",
+        &[features],
+        &format!(", units = {units}, activation = \"relu\""),
+    );
     parts.push(layers.add("deep", "linear", &[hidden], &format!(", units = {outputs}")));
     let sum = [layers.add("logit", "add", &parts, "")];
     let (op, keys, loss_op, metric) = match task {
@@ -149,6 +167,15 @@ pub(super) fn sections(inferred: &InferredDataset, schedule: &Schedule) -> Strin
         if let Task::Regression { spread, .. } = task { 4.0 * spread * spread } else { 1.0 };
     let accumulator =
         0.5 * (f64::from(gradient) / schedule.batch_size as f64).powi(2).clamp(1e-30, 1e30);
+    let mut penalty = String::new();
+    if schedule.stops_early && !sparse.is_empty() {
+        let size = PENALTY * f64::from(gradient) / schedule.batch_size as f64;
+        penalty = format!(
+            "overrides.{vectors}.l2_penalty = {size:.1e}  # keeps the vectors from fitting noise\n"
+        );
+    }
+    let every_epoch =
+        if schedule.stops_early { "# epochs = \"all\"  # since any may be the last\n" } else { "" };
     format!(
         "\
 # A linear model (`wide`) plus a small network (`deep`).
@@ -162,11 +189,11 @@ outputs = [{pred}]
 type = \"adagrad\"
 learning_rate = 0.05
 initial_accumulator = {accumulator:.1e}  # holds back ids that are seen only a few times
-
+{penalty}
 # To write each row's prediction to out/dump:
 # [dump]
 # fields = [{pred}]
-",
+{every_epoch}",
         pred = quoted(&pred),
         layers = layers.lines,
         metrics = metrics.unwrap_or_default(),

@@ -98,7 +98,10 @@ impl Evaluation {
             comm: &dist.comm,
             cancel: &cancel,
         };
-        let observer = inputs::observer(desc, rows.schema(), &trained.merged().before)?;
+        // Rows that a column has set apart are meant to differ from those of the training.
+        let is_compared = !rows.is_held_out_by_a_column();
+        let observer = inputs::observer(desc, rows.schema(), &trained.merged().before)?
+            .filter(|_| is_compared);
         let mut health = Health::default();
         let mut score = || {
             let pass = dist.reads().then(|| rows.open(epoch, &cancel)).transpose()?;

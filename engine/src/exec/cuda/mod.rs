@@ -1,5 +1,6 @@
 //! A worker's step on a GPU. Its phases only queue work, and the host runs one batch ahead.
 
+mod clip;
 mod compute;
 mod frame;
 mod host_tables;
@@ -26,9 +27,9 @@ use crate::exec::{
 use crate::graph::{Location, ValueId, Workspace};
 use crate::params::{GpuDense, TableGradient, WorkingSet};
 
-/// The kernels between a batch's ids and its embedding layers.
-pub(super) const LOOKUP_KERNELS: [&str; 2] =
-    [include_str!("lookups.cu"), include_str!("host_tables.cu")];
+/// The kernels between a batch's ids and its embedding layers, and those that clip its gradients.
+pub(super) const STEP_KERNELS: [&str; 3] =
+    [include_str!("lookups.cu"), include_str!("host_tables.cu"), include_str!("clip.cu")];
 
 pub(crate) struct CudaScope {
     // The streams come first: dropping them waits for the work that uses the memory below.
@@ -47,6 +48,8 @@ pub(crate) struct CudaScope {
     /// This scope's copy of the dense weights, and the version that it is of.
     weights: Memory,
     weights_version: u64,
+    /// The sums on the way to the gradients' norm.
+    norm: Memory,
     sets: Vec<WorkingSet>,
     /// The gradients of a table on the host, in pinned memory and then in a list that it can take.
     arrived: Pinned,
@@ -97,6 +100,7 @@ impl CudaScope {
             metrics: MetricBuffers::new(program),
             weights: Memory::new(&gpu.context, 4 * dense.len)?,
             weights_version: 0,
+            norm: Memory::empty(&gpu.context),
             sets: plan.working_sets(),
             arrived: Pinned::empty(&gpu.context)?,
             host_gradients: Vec::new(),
@@ -120,14 +124,6 @@ impl CudaScope {
             frame.unpack_results(&self.plan, &self.inputs)?;
         }
         Ok(())
-    }
-
-    fn read_bucket(&self, bucket: usize) -> Result<Vec<f32>> {
-        let mut floats = Vec::new();
-        for (_, buffer, _) in &self.plan.buckets[bucket].params {
-            floats.extend_from_slice(self.read(Location::Buffer(*buffer))?.floats());
-        }
-        Ok(floats)
     }
 }
 
@@ -216,7 +212,7 @@ impl Backend for CudaScope {
     /// Copies them to the host or, if the GPUs sum them, to memory of their own on this GPU.
     fn export_dense(&mut self, out: &mut Gradients) -> Result<()> {
         if !self.params.sums_on_gpus() {
-            for (bucket, to) in out.dense.iter_mut().enumerate() {
+            for (bucket, to) in self.plan.buckets.iter().zip(&mut out.dense) {
                 *to = self.read_bucket(bucket)?;
             }
             return Ok(());
@@ -262,7 +258,12 @@ impl Backend for CudaScope {
             None => self.queue_tasks(direction, false)?,
         }
         let Some(ready) = on_bucket else { return Ok(()) };
-        (0..self.plan.buckets.len()).try_for_each(|bucket| ready(bucket, self.read_bucket(bucket)?))
+        let mut buckets = self.plan.buckets.iter().enumerate();
+        buckets.try_for_each(|(index, bucket)| ready(index, self.read_bucket(bucket)?))
+    }
+
+    fn clip(&mut self, limit: f32) -> Result<()> {
+        self.queue_clipping(limit)
     }
 
     fn loss(&mut self) -> Result<Option<f64>> {

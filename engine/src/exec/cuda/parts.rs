@@ -78,14 +78,14 @@ impl BatchParts {
     }
 
     /// Queues the summing of some parts' gradients: of their chunks, and for those whose sums must be
-    /// `stored` in their values, of all.
+    /// `stored` in their values, of all. Those that are `SUMMED` already stay as they are.
     pub fn queue_sums(
         &self,
         queue: &Queue,
         is_wanted: impl Fn(&TablePart) -> bool,
         is_stored: impl Fn(&TablePart) -> bool,
     ) -> Result<()> {
-        let parts = self.all.iter().filter(|it| is_wanted(it));
+        let parts = self.all.iter().filter(|it| is_wanted(it) && it.part.mode & Part::SUMMED == 0);
         let chunks = parts.clone().map(|it| it.part.with_rows(it.chunks));
         self.ids.launch(queue, "table_sum_chunks", chunks)?;
         self.ids.launch(

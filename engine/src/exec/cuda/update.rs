@@ -100,7 +100,9 @@ impl CudaScope {
         let place = self.inputs.host_tables.partition_point(|other| *other < table);
         let (staged, queue) = (&self.frames[frame].host_tables[place], &self.queue);
         let bytes = 4 * staged.gradients.len;
-        staged.merge(queue)?;
+        if self.plan.clips().is_none() {
+            staged.merge(queue)?;
+        }
         self.arrived.reserve(bytes)?;
         queue.stream.download(&mut self.arrived, [(0, staged.gradients.address, bytes)])?;
         self.host_gradients.clear();

@@ -93,6 +93,21 @@ impl Plan {
         Self::checked(&root.program, training, !root.gpus().is_empty(), keep, shown).map(Arc::new)
     }
 
+    /// The limit on the length of all its gradients together.
+    pub(crate) fn clips(&self) -> Option<f32> {
+        self.program.clip_global_norm.filter(|_| self.training)
+    }
+
+    /// The buffers with the layers' gradients, without the statistics that running totals take.
+    pub(crate) fn clipped_layer_gradients(&self) -> impl Iterator<Item = usize> {
+        let trained = self
+            .program
+            .params
+            .iter()
+            .filter(|(_, it)| it.total_keeps.is_none() && it.optimizer.is_some());
+        trained.filter_map(|(id, _)| self.gradient_buffer(*id))
+    }
+
     pub(crate) fn checked(
         program: &Arc<Program>,
         training: bool,

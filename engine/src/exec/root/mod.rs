@@ -164,7 +164,8 @@ impl RootScope {
 
     /// Multiplies every learning rate by `factor`, in place of any earlier factor.
     pub fn set_rate_factor(&self, factor: f64) {
-        self.parts().for_each(|part| part.rate_factor.store(factor.to_bits(), Ordering::Relaxed));
+        self.parts()
+            .for_each(|part| part.clock.rate_factor.store(factor.to_bits(), Ordering::Relaxed));
     }
 
     /// The numbers of the GPUs that workers are spread over; none on the CPU.

@@ -25,7 +25,7 @@ impl RootScope {
     }
 
     pub fn set_updates(&self, updates: u64) {
-        self.parts().for_each(|part| part.steps.store(updates, Ordering::Relaxed));
+        self.parts().for_each(|part| part.clock.steps.store(updates, Ordering::Relaxed));
     }
 
     /// A hash of the dense weights and of the number of updates, on which replicas must agree.

@@ -84,7 +84,16 @@ impl Scope {
         times: Option<&mut [Duration]>,
         on_bucket: Option<&mut OnBucket<'_>>,
     ) -> Result<()> {
-        self.backend.compute(direction, times, on_bucket)
+        let Some(limit) = self.plan.clips() else {
+            return self.backend.compute(direction, times, on_bucket);
+        };
+        // No bucket is final before the last gradient is known.
+        self.backend.compute(direction, times, None)?;
+        self.backend.clip(limit)?;
+        let (Some(ready), mut buckets) = (on_bucket, self.plan.buckets.iter().enumerate()) else {
+            return Ok(());
+        };
+        buckets.try_for_each(|(index, bucket)| ready(index, self.backend.read_bucket(bucket)?))
     }
 
     /// Counts the computed batch, in `stats` or on the device until [`collect`](Self::collect).

@@ -1,10 +1,12 @@
 //! Optimizers: their settings, and the constants of each update.
 
+mod catch_up;
 mod rules;
 
 use oxteam_base::Result;
 use oxteam_base::config::require;
 
+pub(crate) use self::catch_up::{Clock, Decay};
 pub(crate) use self::rules::{PREFETCH_DISTANCE, RowRef, Rows};
 use crate::desc::{OptimizerDesc, OptimizerType, Schedule};
 
@@ -41,6 +43,7 @@ pub(crate) struct Optimizer {
     kind: OptimizerType,
     rate: f32,
     pub(crate) lazy: bool,
+    pub(crate) catches_up: bool,
     momentum: f32,
     initial_accumulator: f32,
     epsilon: f32,
@@ -124,10 +127,13 @@ impl Optimizer {
             ),
             (_, steps) => require(steps > Some(0), "schedule", "needs `decay_steps`, 1 or more"),
         }?;
+        limit(desc.clip_global_norm, "clip_global_norm")?;
         let optimizer = Self {
             kind: desc.kind,
             rate: at_least_zero(Some(desc.learning_rate), "learning_rate", 0.0)?,
             lazy: desc.lazy.unwrap_or(true),
+            catches_up: desc.catch_up == Some(true)
+                && desc.why_ignored("catch_up", Some(false)).is_none(),
             momentum: below_one(desc.momentum, "momentum", 0.9)? as f32,
             initial_accumulator: at_least_zero(
                 desc.initial_accumulator,
@@ -178,7 +184,8 @@ impl Optimizer {
 
     /// The same optimizer for a dense parameter, which has no rows to be row-wise over.
     pub fn for_layer(self) -> Self {
-        if self.is_rowwise() { Self { kind: OptimizerType::Adagrad, ..self } } else { self }
+        let kind = if self.is_rowwise() { OptimizerType::Adagrad } else { self.kind };
+        Self { kind, catches_up: false, ..self }
     }
 
     pub fn is_rowwise(&self) -> bool {
@@ -215,6 +222,11 @@ impl Optimizer {
             .iter()
             .zip([first, 0.0])
             .map(|(name, first)| StateArray { name, width, first })
+            .chain(self.catches_up.then_some(StateArray {
+                name: "last_update",
+                width: 2,
+                first: 0.0,
+            }))
             .collect()
     }
 

@@ -90,7 +90,8 @@ impl Table {
         self.stripes.each().try_for_each(|mut stripe| stripe.reserve(each, with_rows))
     }
 
-    /// Fills as many arrays as are given. An id without a row gives zeros.
+    /// Fills as many arrays as are given. An id without a row gives zeros. Weights that are read
+    /// without their state have caught up.
     pub fn read_rows(&self, ids: &[u64], arrays: &mut [&mut [f32]]) -> Result<()> {
         if let Some(gpu) = self.on_gpu() {
             return gpu.read_rows(ids, arrays);
@@ -101,6 +102,9 @@ impl Table {
             each_row(stripe.storage.floats(), stride, refs, |position, row| {
                 scatter_row(row.as_deref(), widths, arrays, first + position);
             });
+            if let (Some(decay), [weights]) = (self.decay(None), &mut *arrays) {
+                stripe.catch_up_copies(decay, refs, &mut weights[first * self.layout.dim..]);
+            }
             if let Some(counts) = arrays.get_mut(widths.len()) {
                 for at in refs {
                     let [shows, clicks, age] = stripe.counts_or_zeros(at.row);
@@ -120,11 +124,21 @@ impl Table {
         }
         let (widths, stride) = (&self.layout.widths, self.layout.stride());
         let counts: &[[f32; 4]] = arrays.get(widths.len()).map_or(&[], |all| all.as_chunks().0);
+        // Weights that come without their state owe no decay.
+        let decay = self
+            .decay(None)
+            .filter(|_| arrays.get(widths.len() - 1).is_none_or(|it| it.is_empty()));
+        let write = |mut row: Option<&mut [f32]>, place: usize| {
+            gather_row(row.as_deref_mut(), widths, arrays, place);
+            if let (Some(decay), Some(row)) = (&decay, row) {
+                decay.mark(row);
+            }
+        };
         self.visit_ids(ids, |stripe, ids, refs, first| {
             let Some(policy) = &self.policy else {
                 stripe.find(ids, refs, Unseen::Blank)?;
                 each_row(stripe.storage.floats(), stride, refs, |position, row| {
-                    gather_row(row, widths, arrays, first + position)
+                    write(row, first + position)
                 });
                 return Ok(());
             };
@@ -135,7 +149,7 @@ impl Table {
                 if at.row >= WAITING && counts.get(place).is_none_or(|counts| counts[3] == 1.0) {
                     stripe.admit(ids[at.position as usize], at);
                 }
-                gather_row(stripe.row(at.row), widths, arrays, place);
+                write(stripe.row(at.row), place);
                 if let Some([shows, clicks, age, _]) = counts.get(place) {
                     *stripe.counts(at.row) = [*shows, *clicks, *age];
                 }

@@ -38,7 +38,9 @@ pub(crate) use self::working_set::{Lookup, WorkingSet};
 use crate::device::cuda::Gpus;
 use crate::device::simd::{prefetch, prefetch_row};
 use crate::device::{Devices, Shard};
-use crate::params::{Optimizer, PREFETCH_DISTANCE, RowRef, Rows, TableSpec, UpdateInfo};
+use crate::params::{
+    Clock, Decay, Optimizer, PREFETCH_DISTANCE, RowRef, Rows, TableSpec, UpdateInfo,
+};
 
 /// The row of an id that a table does not hold.
 const ABSENT: u32 = u32::MAX;
@@ -49,6 +51,7 @@ pub(crate) struct Table {
     fixed_rows: Option<u64>,
     shard: Shard,
     optimizer: Option<Optimizer>,
+    clock: Arc<Clock>,
     stripes: Stripes<Stripe>,
     policy: Option<Policy>,
     /// Where the rows are, if the stripes do not hold them.
@@ -89,10 +92,27 @@ impl Table {
             fixed_rows,
             shard: devices.shard,
             optimizer: spec.optimizer,
+            clock: Arc::default(),
             policy: Policy::of(spec),
             gpu,
             pool: devices.pool.clone(),
         })
+    }
+
+    /// Rows that catch up need to know how far training has come.
+    #[must_use]
+    pub fn with_clock(self, clock: &Arc<Clock>) -> Self {
+        Self { clock: Arc::clone(clock), ..self }
+    }
+
+    /// If rows catch up, their decay up to this update, or else up to now.
+    fn decay(&self, update: Option<UpdateInfo>) -> Option<Decay> {
+        let optimizer = self.optimizer.as_ref().filter(|it| it.catches_up)?;
+        optimizer.decay(
+            update.unwrap_or_else(|| self.clock.latest()),
+            self.layout.dim,
+            self.fixed_rows.is_some(),
+        )
     }
 
     pub fn on_gpu(&self) -> Option<&GpuTable> {
@@ -113,8 +133,12 @@ impl Table {
             None if trained => (Unseen::Initialized, false),
             policy => (Unseen::Absent, trained && policy.as_ref().is_some_and(Policy::admits_all)),
         };
+        let decay = self.decay(None);
         self.pull_with(set, unseen, first_lock, |stripe, refs, ids, weights| {
             copy_rows(stripe.storage.floats(), stride, refs, weights, dim);
+            if let Some(decay) = decay {
+                stripe.catch_up_copies(decay, refs, weights);
+            }
             if admits_all {
                 for at in refs.iter().filter(|at| at.row == ABSENT) {
                     let position = at.position as usize;
@@ -264,6 +288,9 @@ impl Table {
         for at in rows.iter().take(PREFETCH_DISTANCE) {
             prefetch_row(store, at.row as usize * stride, stride);
             prefetch_row(gradients, at.position as usize * dim, dim);
+        }
+        if let Some(decay) = self.decay(Some(info)) {
+            rows.iter().for_each(|at| decay.prepare_update(&mut store[at.row as usize * stride..]));
         }
         optimizer.update(info, Rows { store, stride, dim, rows, gradients, scale: 1.0 });
     }

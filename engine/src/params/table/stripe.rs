@@ -11,7 +11,7 @@ use super::memory_limit::MemoryLimit;
 use super::storage::{RowLayout, Storage};
 use super::{ABSENT, TableSize};
 use crate::device::simd::{prefetch, prefetch_row};
-use crate::params::RowRef;
+use crate::params::{Decay, RowRef};
 
 /// The index's entry for an id that has no weights yet is this bit and its place in `waiting`.
 pub(super) const WAITING: u32 = 1 << 31;
@@ -148,6 +148,16 @@ impl Stripe {
     pub fn row(&mut self, row: u32) -> Option<&mut [f32]> {
         let stride = self.layout.stride();
         self.storage.floats().get_mut(row as usize * stride..(row as usize + 1) * stride)
+    }
+
+    /// Applies the decay that each row has missed to the copy of its weights at its position.
+    pub fn catch_up_copies(&mut self, decay: Decay, refs: &[RowRef], copies: &mut [f32]) {
+        let dim = self.layout.dim;
+        for at in refs {
+            if let Some(row) = self.row(at.row) {
+                decay.read(row, &mut copies[at.position as usize * dim..][..dim]);
+            }
+        }
     }
 
     /// Asks for the cache lines of a row, which need not exist.
