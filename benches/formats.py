@@ -12,7 +12,7 @@ import statistics
 import subprocess
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,7 +21,7 @@ import pyarrow.parquet as pq
 
 from run import BINARY, ROOT, prepare, read_through
 
-DENSE, SPARSE = 13, 26
+DENSE, SPARSE, VOCAB = 13, 26, 1_000_001
 NAMES = ["id", "label", *(f"I{n + 1}" for n in range(DENSE)), *(f"C{n + 1}" for n in range(SPARSE))]
 
 
@@ -61,6 +61,12 @@ def libffm(row: Row) -> str:
     return " ".join([row.label, *dense, *ids, "#", row.ins_id])
 
 
+def json_line(row: Row) -> str:
+    ids = (f'"{name}":{id_}' for name, id_ in zip(NAMES[-SPARSE:], row.ids, strict=True))
+    dense = f'"dense":[{",".join(row.dense)}]'
+    return "{" + ",".join([f'"id":{row.ins_id}', f'"label":{row.label}', dense, *ids]) + "}"
+
+
 SPELLINGS: dict[str, Callable[[Row], str]] = {
     "csv": lambda row: ",".join(cells(row)),
     "quoted": lambda row: '"' + '","'.join(cells(row)) + '"',
@@ -69,6 +75,7 @@ SPELLINGS: dict[str, Callable[[Row], str]] = {
     "value-slot": lambda row: " ".join(f"{value}:{name}" for name, value in named(row)),
     "libsvm": libsvm,
     "libffm": libffm,
+    "jsonl": json_line,
 }
 
 
@@ -83,12 +90,16 @@ def convert(source: Path, target: Path) -> None:
             k: "".join(f"{spell(r)}\n" for r in rows).encode() for k, spell in SPELLINGS.items()
         }
         files |= {"gzip": gzip.compress(text, 6), "zstd": pa.compress(text, "zstd", asbytes=True)}
-        for name, content in {**files, "parquet": b""}.items():
+        for name, content in {**files, "parquet": b"", "arrow": b""}.items():
             (target / name).mkdir(parents=True, exist_ok=True)
             (target / name / part.name).write_bytes(content)
         options = pyarrow.csv.ReadOptions(column_names=NAMES)
         table = pyarrow.csv.read_csv(target / "csv" / part.name, read_options=options)
         pq.write_table(table, target / "parquet" / part.name)
+        with pa.ipc.new_file(target / "arrow" / part.name, table.schema) as writer:
+            writer.write_table(table.combine_chunks(), max_chunksize=1 << 16)
+    items = "".join(f"{item},g{item % 20},b{item % 5000}\n" for item in range(VOCAB))
+    (target / "items.csv").write_text("item,genre,brand\n" + items)
     (target / "_SUCCESS").touch()
 
 
@@ -118,27 +129,41 @@ def list_cases(source: Path, target: Path, baseline: Path | None) -> list[Case]:
     parquet = ["format=parquet", "ins_id=id", "slots[1].column=I1", "interleave=2"]
     categories = "slots[2].type=category"
     one_slot_of_ids = 'slots[2]={ name = "ids", type = "id" }'
-    return [
+    joined = [
+        f"joins=[{{ files = [{json.dumps(str(target / 'items.csv'))}], on = 'C3' }}]",
+        "slots=[{name='label', type='float'}, {name='dense', type='float', width=13},"
+        " {name='C1..C26', type='id'}, {name='genre', type='category'},"
+        " {name='brand', type='category'}, {name='pair', type='category', cross=['C1', 'genre']}]",
+    ]
+    cases = [
         Case("MultiSlot", source),
-        *([Case("MultiSlot, by the baseline", source, binary=baseline)] if baseline else []),
         Case("MultiSlot, gzip", target / "gzip", ["interleave=2"]),
         Case("MultiSlot, zstd", target / "zstd", ["interleave=2"]),
         Case("CSV", target / "csv", table),
         Case("CSV, ids as categories", target / "csv", [*table, categories]),
+        Case("CSV, two joined slots and a cross", target / "csv", [*table, *joined]),
         Case("CSV, every cell quoted", target / "quoted", table),
         Case("TSV", target / "tsv", ["header=false", "format=tsv"]),
         Case("`slot:value`", target / "slot-value", ["format=slot:value", "ins_id=id"]),
         Case("`value:slot`", target / "value-slot", ["format=value:slot", "ins_id=id"]),
         Case("libsvm", target / "libsvm", ["format=libsvm", "ins_id=comment", one_slot_of_ids]),
         Case("libffm", target / "libffm", ["format=libffm", "ins_id=comment"]),
+        Case("JSON Lines", target / "jsonl", ["format=jsonl", "ins_id=id"]),
         Case("Parquet, Snappy", target / "parquet", parquet),
         Case("Parquet, ids as categories", target / "parquet", [*parquet, categories]),
+        Case("Arrow", target / "arrow", [*parquet, "format=arrow"]),
+    ]
+    usual = ("MultiSlot", "CSV", "CSV, ids as categories", "`slot:value`", "Parquet, Snappy")
+    return cases + [
+        replace(case, title=f"{case.title}, by the baseline", binary=baseline)
+        for case in cases
+        if baseline and case.title in usual
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--baseline", type=Path, help="another oxteam binary to time on MultiSlot")
+    parser.add_argument("--baseline", type=Path, help="another oxteam binary to time beside it")
     args = prepare(parser, rounds=9)
     source, target = args.work / "data/train", args.work / "formats"
     convert(source, target)

@@ -186,6 +186,17 @@ fn a_saved_model_carries_its_table_and_takes_a_newer_one() {
     predict(&folder, &["out/model", "log.csv"]).fails(1, &["join-0.parquet"]);
 }
 
+/// The fixture is a small model of the rows of `folder()`. It is never regenerated.
+#[test]
+fn a_stored_model_with_a_table_gives_its_scores() {
+    let (folder, fixture) = (folder(), repository("tests/fixtures/model-v1-joins"));
+    let scores = predict(&folder, &[fixture.join("model").to_str().unwrap(), "log.csv"]);
+    let stored = fs::read_to_string(fixture.join("scores.tsv")).unwrap();
+    let pairs = Vec::from_iter(scores.printed().lines().zip(stored.lines()));
+    let number = |text: &str| text.parse::<f32>().unwrap();
+    assert!(pairs.len() == 50 && pairs.iter().all(|(a, b)| (number(a) - number(b)).abs() < 1e-6));
+}
+
 #[test]
 fn a_run_is_not_resumed_with_another_table() {
     let folder = folder();
