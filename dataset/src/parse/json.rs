@@ -13,6 +13,7 @@ use crate::error::{RowError, quote};
 use crate::parse::block::{Content, RawRow};
 use crate::parse::partitions::Partitions;
 use crate::schema::{Field, Kind, Schema};
+use crate::text::WINDOW;
 
 /// Objects and lists may be nested this deep.
 const MAX_DEPTH: usize = 32;
@@ -44,7 +45,9 @@ pub(crate) fn read_line(
     sink: &mut impl Sink,
 ) -> Result<(), RowError> {
     path.clear();
-    let (mut error, mut json) = (None, Deserializer::from_slice(line));
+    let text = str::from_utf8(line)
+        .map_err(|_| RowError::new("expected UTF-8, which JSON is written in", quote(line)))?;
+    let (mut error, mut json) = (None, Deserializer::from_str(text));
     let walk = Walk { sink, path, error: &mut error, column: None, depth: 0, is_listed: false };
     if let Err(cause) = json.deserialize_map(walk).and_then(|()| json.end()) {
         let hint = match line.trim_ascii_start().first() {
@@ -158,6 +161,7 @@ pub(super) struct Scratch {
 
 struct RowSink<'a> {
     schema: &'a Schema,
+    padded: &'a [u8],
     batch: &'a mut Batch,
     seen: &'a mut [bool],
     /// The field after the last one found. Most rows list them in order.
@@ -191,21 +195,36 @@ impl Sink for RowSink<'_> {
             Json::Object(text) => Err(field
                 .expected("a value or a list", text)
                 .hint("name a member, as in column = \"user.age\"")),
-            Json::Null if is_listed && field.kind != Kind::Skip => field.push_missing_item(columns),
+            Json::Null if is_listed && !matches!(field.kind, Kind::Skip) => {
+                field.push_missing_item(columns)
+            }
             Json::Null => Ok(()),
             Json::Text(text) => {
                 for texts in field.texts(ins_ids, contents) {
                     texts.bytes.extend(is_repeat.then_some(b' ').iter().chain(text));
                 }
-                push_cell(field, text, columns)
+                push_cell(field, text, self.padded, columns)
             }
         }
     }
 }
 
+/// `padded` is the row and the bytes after it, which the fast path reads ahead in.
 #[inline]
-fn push_cell(field: &Field, text: &[u8], columns: &mut [Tensor]) -> Result<(), RowError> {
-    if field.kind == Kind::Skip { Ok(()) } else { field.push_cell(text, columns) }
+fn push_cell(
+    field: &Field,
+    text: &[u8],
+    padded: &[u8],
+    columns: &mut [Tensor],
+) -> Result<(), RowError> {
+    // A text whose escapes have been undone is no longer a part of the row.
+    let onwards = padded.get(text.as_ptr().addr().wrapping_sub(padded.as_ptr().addr())..);
+    let is_in_row = |onwards: &&[u8]| onwards.len() > text.len() && field.is_plain();
+    match onwards.filter(is_in_row).and_then(|onwards| field.read_plain(onwards, text.len())) {
+        None if matches!(field.kind, Kind::Skip) => Ok(()),
+        None => field.push_cell(text, columns),
+        plain => field.push(plain, 1.0, columns),
+    }
 }
 
 /// Appends the rows to the batch. A bad row gets placeholders, and its error in `errors`.
@@ -222,7 +241,8 @@ pub(super) fn parse_tile(
         let Content::Json { constants } = &row.block.content else { continue };
         seen.clear();
         seen.resize(schema.fields.len(), false);
-        let mut sink = RowSink { schema, batch, seen, next: 0, wants_members };
+        let mut sink =
+            RowSink { schema, padded: row.padded(WINDOW), batch, seen, next: 0, wants_members };
         let read = read_line(row.padded(0), path, &mut sink).and_then(|()| {
             for (index, value) in constants.iter() {
                 if !sink.seen[*index] {

@@ -297,11 +297,17 @@ impl<'a> Parsed<'a, '_> {
     ) -> Result<(), RowError> {
         self.note_text(field, value);
         let value = match field.read_plain(value.onwards, value.length) {
-            None if field.kind == Kind::Text => return field.push_text(value.text(), self.columns),
+            None if matches!(field.kind, Kind::Text) => {
+                return field.push_text(value.text(), self.columns);
+            }
             None => field.read(value.text())?,
             plain => plain,
         };
-        if field.kind == Kind::Skip { Ok(()) } else { field.push(value, weight, self.columns) }
+        if matches!(field.kind, Kind::Skip) {
+            Ok(())
+        } else {
+            field.push(value, weight, self.columns)
+        }
     }
 
     #[inline(always)]

@@ -118,17 +118,17 @@ impl Row {
         for (field, input) in &schema.row_fields {
             let field = &schema.fields[*field];
             match &self.slots[*input] {
-                Values::Ids(range) if field.kind == Kind::Text => {
+                Values::Ids(range) if matches!(field.kind, Kind::Text) => {
                     self.ids[range.clone()].iter().try_for_each(|id| field.push_text(itoa::Buffer::new().format(*id).as_bytes(), columns))
                 }
-                Values::Floats(range) if field.kind == Kind::Text => self.floats[range.clone()].iter().try_for_each(|x| {
+                Values::Floats(range) if matches!(field.kind, Kind::Text) => self.floats[range.clone()].iter().try_for_each(|x| {
                     if x.abs() > 16_777_216.0 {
                         let hint = "32 bits have lost its last digits; use `ids` or `texts`";
                         return Err(field.expected("a key or a time", x.to_string().as_bytes()).hint(hint));
                     }
                     field.push_text(if x.is_nan() { String::new() } else { x.to_string() }.as_bytes(), columns)
                 }),
-                Values::Ids(range) if field.kind == Kind::Id => {
+                Values::Ids(range) if matches!(field.kind, Kind::Id) => {
                     self.ids[range.clone()].iter().try_for_each(|id| field.push(Some(Value::Id(*id)), 1.0, columns))
                 }
                 Values::Floats(range) if field.kind.holds_numbers() => self.floats[range.clone()].iter().try_for_each(|x| {

@@ -103,7 +103,7 @@ pub(super) fn append(
                     }
                 }
             }
-            if field.kind == Kind::Skip {
+            if matches!(field.kind, Kind::Skip) {
                 continue;
             }
             // Rows that cannot go in bulk wait in `left`, to go one by one.
@@ -209,7 +209,7 @@ fn push(
     let float = |x: f32| {
         if x.is_nan() {
             // Data frames write NaN for a missing value. Only a float without a default keeps it.
-            (field.kind != Kind::Float || field.has_default()).then_some(None)
+            (!matches!(field.kind, Kind::Float) || field.has_default()).then_some(None)
         } else {
             field.read_number(x).map(Some)
         }
@@ -236,7 +236,7 @@ fn push(
     text.clear();
     value.write(text);
     match value {
-        Scalar::Single(x) if field.kind == Kind::Id && x.abs() > 16_777_216.0 => {
+        Scalar::Single(x) if matches!(field.kind, Kind::Id) && x.abs() > 16_777_216.0 => {
             Err(field.expected("an id", text).hint(crate::text::ROUNDED_ID))
         }
         _ => field.push_text(text, columns),

@@ -35,7 +35,7 @@ impl Field {
 
     /// Appends what stands in for a null within a list.
     pub fn push_missing_item(&self, columns: &mut [Tensor]) -> Result<(), RowError> {
-        if self.kind == Kind::Text {
+        if matches!(self.kind, Kind::Text) {
             return self.push_text(b"", columns);
         } else if let IfMissing::Omit(warned) = &self.if_missing {
             warned.give(|| {
@@ -86,7 +86,7 @@ impl Field {
     /// Ends row number `row`, whose values were just pushed. A row with none counts as missing.
     #[inline]
     pub fn end_row(&self, columns: &mut [Tensor], row: usize) -> Result<(), RowError> {
-        if self.kind == Kind::Skip {
+        if matches!(self.kind, Kind::Skip) {
             return Ok(());
         }
         let column = &columns[self.column];
@@ -183,7 +183,7 @@ impl Field {
 
     /// Fills a bad row with placeholder values until it is removed, so the columns stay aligned.
     pub fn write_placeholder(&self, columns: &mut [Tensor], row: usize) {
-        if self.kind != Kind::Skip {
+        if !matches!(self.kind, Kind::Skip) {
             let own = &mut columns[self.columns()];
             own.iter_mut().for_each(|column| column.write_placeholder(row));
         }
@@ -191,7 +191,7 @@ impl Field {
 
     /// Applies the slot's transform to a whole batch.
     pub fn finish_column(&self, columns: &mut [Tensor]) {
-        if self.kind == Kind::Float || self.weighted {
+        if matches!(self.kind, Kind::Float) || self.weighted {
             self.transform.apply(columns[self.column + usize::from(self.weighted)].floats_mut());
         }
     }

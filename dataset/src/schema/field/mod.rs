@@ -190,7 +190,7 @@ impl Field {
 
     /// Whether its text is wanted, as values or as an instance id or content.
     pub fn is_used(&self) -> bool {
-        self.kind != Kind::Skip || self.is_ins_id || self.is_content
+        !matches!(self.kind, Kind::Skip) || self.is_ins_id || self.is_content
     }
 
     /// The batch's instance ids, its contents, or both, as far as this field supplies them.
