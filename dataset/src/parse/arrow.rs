@@ -114,13 +114,7 @@ impl ArrowFile {
     pub fn open(schema: &Schema, input: Input, partitions: &Partitions) -> Result<Self> {
         let file = Self::new(input)?;
         let (names, is_list) = (file.headings(), |leaf: usize| file.leaves[leaf].is_list);
-        let headings = Headings {
-            names: &names,
-            source: "the file",
-            prefixes: 0,
-            is_list: &is_list,
-            partitions,
-        };
+        let headings = Headings::of_leaves(&names, &is_list, partitions);
         let starts = headings.place(schema).map_err(|mismatch| Error::data(mismatch.problem))?;
         let projections = schema.fields.iter().zip(&starts).map(|(field, start)| {
             let leaves = start

@@ -24,7 +24,16 @@ pub(super) struct Headings<'a> {
     pub partitions: &'a Partitions,
 }
 
-impl Headings<'_> {
+impl<'a> Headings<'a> {
+    /// Those of a columnar file.
+    pub fn of_leaves(
+        names: &'a [String],
+        is_list: &'a dyn Fn(usize) -> bool,
+        partitions: &'a Partitions,
+    ) -> Self {
+        Self { names, source: "the file", prefixes: 0, is_list, partitions }
+    }
+
     /// Finds each field's first column by its name. Other columns are left out. A field has no
     /// column if it is not used, if it is optional and absent, or if the file's path has its value.
     pub fn place(&self, schema: &Schema) -> Result<Vec<Option<usize>>, Mismatch> {

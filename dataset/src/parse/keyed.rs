@@ -296,17 +296,18 @@ impl<'a> Parsed<'a, '_> {
         weight: f32,
     ) -> Result<(), RowError> {
         self.note_text(field, value);
-        let value = match field.read_plain(value.onwards, value.length) {
-            None if matches!(field.kind, Kind::Text) => {
-                return field.push_text(value.text(), self.columns);
-            }
-            None => field.read(value.text())?,
-            plain => plain,
-        };
-        if matches!(field.kind, Kind::Skip) {
-            Ok(())
-        } else {
-            field.push(value, weight, self.columns)
+        match field.read_plain(value.onwards, value.length) {
+            None => self.push_slowly(field, value.text(), weight),
+            plain => field.push(plain, weight, self.columns),
+        }
+    }
+
+    #[inline(never)]
+    fn push_slowly(&mut self, field: &Field, text: &[u8], weight: f32) -> Result<(), RowError> {
+        match field.kind {
+            Kind::Skip => Ok(()),
+            Kind::Text => field.push_text(text, self.columns),
+            _ => field.push(field.read(text)?, weight, self.columns),
         }
     }
 

@@ -47,6 +47,9 @@ impl Values {
 /// A scope's working memory for kernels.
 pub(crate) struct Scratch {
     floats: Vec<f32>,
+    /// What a backward kernel has worked out for the op's other inputs, and that op's output.
+    pub shared: Vec<f32>,
+    pub shared_by: Option<Location>,
     pub multiplier: Multiplier,
 }
 
@@ -54,7 +57,7 @@ impl Scratch {
     pub fn new(precision: Precision) -> Self {
         let mut multiplier = Multiplier::default();
         multiplier.precision = precision;
-        Self { floats: Vec::new(), multiplier }
+        Self { floats: Vec::new(), shared: Vec::new(), shared_by: None, multiplier }
     }
 
     /// `len` floats and the multiplier, borrowed together.

@@ -46,16 +46,32 @@ pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(BatchNorm, ValueType)
 }
 
 impl BatchNorm {
+    /// The backward pass asks five times for the same, which are computed once.
     fn moments<'s>(&self, step: &'s mut Step<'_>, dy: &[f32]) -> Moments<'s> {
+        let (output, len) = (step.backward.map(|(output, _)| output), 4 * self.width);
+        let mut all = std::mem::take(&mut step.scratch.shared);
+        if std::mem::replace(&mut step.scratch.shared_by, output) != output || output.is_none() {
+            all.resize(len, 0.0);
+            self.compute_moments(step, dy, self.split(&mut all));
+        }
+        step.scratch(len).copy_from_slice(&all);
+        step.scratch.shared = all;
+        self.split(step.scratch(len))
+    }
+
+    fn split<'s>(&self, all: &'s mut [f32]) -> Moments<'s> {
+        let mut arrays = all.chunks_exact_mut(self.width);
+        [(); 4].map(|()| arrays.next().unwrap_or_default())
+    }
+
+    fn compute_moments(&self, step: &Step<'_>, dy: &[f32], mut moments: Moments<'_>) {
         let (x, width, is_training) = (step.input(X).floats(), self.width, step.training);
         let [size, sum, squares] = [SIZE, SUM, SQUARES].map(|input| step.input(input).floats());
-        let mut arrays = step.scratch(4 * width).chunks_exact_mut(width);
-        let mut moments = [(); 4].map(|()| arrays.next().unwrap_or_default());
         if !is_training {
             for at in 0..width {
                 (moments[0][at], moments[1][at]) = (sum[at] / size[at], squares[at] / size[at]);
             }
-            return moments;
+            return;
         }
         let rows = (x.len() / width).max(1) as f64;
         for first in (0..width).step_by(COLUMNS) {
@@ -82,7 +98,6 @@ impl BatchNorm {
                 moments.iter_mut().zip(all).for_each(|(to, value)| to[at] = value as f32);
             }
         }
-        moments
     }
 
     fn inverse_deviation(&self, variance: f32) -> f32 {
@@ -95,10 +110,17 @@ impl Op for BatchNorm {
         let [x, w, b] = [X, W, B].map(|input| step.input(input).floats());
         let [mean, gain, ..] = self.moments(step, x);
         gain.iter_mut().zip(w).for_each(|(it, w)| *it = w * self.inverse_deviation(*it));
-        for (x, y) in x.chunks_exact(self.width).zip(output.chunks_exact_mut(self.width)) {
-            let terms = x.iter().zip(&*mean).zip(gain.iter().zip(b));
-            y.iter_mut().zip(terms).for_each(|(y, ((x, mean), (w, b)))| *y = (x - mean) * w + b);
-        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for (x, y) in x.chunks_exact(self.width).zip(output.chunks_exact_mut(self.width)) {
+                    let terms = x.iter().zip(&*mean).zip(gain.iter().zip(b));
+                    y.iter_mut()
+                        .zip(terms)
+                        .for_each(|(y, ((x, mean), (w, b)))| *y = (x - mean) * w + b);
+                }
+            },
+        );
         Ok(())
     }
 

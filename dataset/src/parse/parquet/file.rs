@@ -82,13 +82,7 @@ impl ParquetFile {
             names.get(leaf).is_some_and(|name| names::vector_name(&leaves[leaf..]) == Some(name))
         };
         let is_list = |leaf: usize| file.is_list(leaf) || is_vector(leaf);
-        let headings = Headings {
-            names: &names,
-            source: "the file",
-            prefixes: 0,
-            is_list: &is_list,
-            partitions,
-        };
+        let headings = Headings::of_leaves(&names, &is_list, partitions);
         let starts = headings.place(schema).map_err(|mismatch| Error::data(mismatch.problem))?;
         let constants = partitions.constants(schema, |index| starts[index].is_none());
         let projections = schema.fields.iter().zip(starts).map(|(field, start)| {
