@@ -22,6 +22,8 @@ pub struct VectorFiles {
     field: Field,
     /// The batch's column of keys, and then those of the numbers.
     columns: Vec<usize>,
+    /// Whether the keys may be a data frame's index, which is not among the first columns.
+    may_lack_keys: bool,
 }
 
 impl VectorFiles {
@@ -56,6 +58,7 @@ impl VectorFiles {
             source: Dataset::of_files(texts, files, settings),
             field: field.clone(),
             columns,
+            may_lack_keys: key.is_none() && desc.format.is_columnar(),
         })
     }
 
@@ -73,6 +76,9 @@ impl VectorFiles {
             for (row, origin) in batch.origins.iter().enumerate() {
                 let refuse = |problem: String| Err(Error::data(format!("{}: {problem}", locate(*origin))));
                 let key = texts_of(&batch.columns[self.columns[0]], row).next().unwrap_or_default();
+                if self.may_lack_keys && parse_float(key).is_some_and(|x| x.fract() != 0.0) {
+                    return refuse(format!("the first column has {}, which is no key; name the column of keys `{}`", quote(key), self.field.heading));
+                }
                 match self.field.read(key) {
                     Ok(Some(value)) => ids.extend(value.id()),
                     Ok(None) => return refuse("the row has no key".to_owned()),

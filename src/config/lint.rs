@@ -145,6 +145,11 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
         warn(eval.holdout > Some(0.0) && !eval.files.is_empty(), "eval.holdout", why);
         // Turning the hold-out off on purpose leaves these keys in place.
         warn(eval.by.is_some() && eval.holdout.is_none(), "eval.by", "without eval.holdout");
+        warn(
+            eval.by.is_some() && eval.holdout.is_some() && !eval.files.is_empty(),
+            "eval.by",
+            "beside eval.files",
+        );
         warn(eval.split.is_some() && eval.by.is_none(), "eval.split", "without eval.by");
         let is_ftrl = desc.optimizer.as_ref().is_some_and(|it| it.kind == OptimizerType::Ftrl);
         warn(

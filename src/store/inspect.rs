@@ -146,7 +146,7 @@ impl fmt::Display for SavedModel {
             writeln!(f, "inputs     {}", inputs.join(", "))?;
             let schema = Schema::new(&dataset).ok().filter(|schema| schema.computes());
             if let Some(schema) = schema {
-                writeln!(f, "columns    {}", Vec::from_iter(schema.input_names()).join(", "))?;
+                writeln!(f, "a row has  {}", Vec::from_iter(schema.input_names()).join(", "))?;
                 schema
                     .recipes()
                     .iter()

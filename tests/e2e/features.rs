@@ -228,3 +228,14 @@ fn keys_that_cannot_work_together_are_refused() {
     let unplaced = echo(r#"{ name = "a", type = "float", since = "n" }"#, r#""a""#, "1,1\n");
     unplaced.infer(&[CSV, "dataset.header=false"]).fails(2, &["no slot gives `n` a place"]);
 }
+
+#[test]
+fn a_member_that_an_object_in_a_list_lacks_keeps_its_place() {
+    let slots = r#"{ name = "ids", type = "id", column = "items.id", default = 0 },
+        { name = "sizes", type = "id", column = "items.size", default = 9 }"#;
+    let data = r#"{"items": [{"id": 1}, {"size": 5, "id": 2}, null, {"size": 6}]}"#;
+    let folder = echo(slots, r#""ids", "sizes""#, data);
+    folder.infer(&["dataset.format=jsonl"]).report();
+    assert_eq!(folder.dumped_ids("ids"), [[1, 2, 0, 0]]);
+    assert_eq!(folder.dumped_ids("sizes"), [[9, 5, 9, 6]]);
+}

@@ -7,6 +7,7 @@ use oxteam::*;
 use crate::support::*;
 
 const CSV: &str = "dataset.format=csv";
+const JOIN: &str = r#"dataset.joins=[{ files = ["items.csv"], on = "item" }]"#;
 const GENRES: [&str; 4] = ["drama", "news", "sport", "drama|news"];
 
 const RUN: &str = r#"
@@ -178,6 +179,7 @@ fn a_saved_model_carries_its_table_and_takes_a_newer_one() {
     let saying = [
         "`user_genre` is the cross of",
         "`price` is the column `price` of join-0.parquet",
+        "with `0` for a missing value",
         "\"hour\" of the time in the column `ts`",
     ];
     assert_says(&onnx.stderr, &saying);
@@ -245,7 +247,7 @@ fn a_table_that_could_be_misread_is_refused() {
     let folder = echo(r#"{ name = "price", type = "float" }"#, r#""price""#, "item,n\n1,1\n2,1\n");
     let run = |table: &str| {
         folder.write("items.csv", table);
-        folder.infer(&[CSV, r#"dataset.joins=[{ files = ["items.csv"], on = "item" }]"#])
+        folder.infer(&[CSV, JOIN])
     };
     run("item,price\n1,1\n2,2\n1.0,3\n")
         .fails(1, &["items.csv:4", "\"1.0\" is a duplicate", "items.csv:2"]);
@@ -254,8 +256,53 @@ fn a_table_that_could_be_misread_is_refused() {
     run("item,price\n1,1\n2,2,2\n").fails(1, &["items.csv:3", "expected 2 cells"]);
     run("item,price\n1.53e+19,1\n").fails(1, &["items.csv:2", "rounded"]);
     run("item,cost\n1,1\n").fails(2, &["dataset.joins[0]", "no slot reads a column", "cost"]);
+    run("{\"price\": 1, \"id\": 2}\n").fails(2, &["dataset.joins[0].key", "no column `item`"]);
+    let clash = ["has a column `price`, and so has the table", "`prefix`"];
     folder.write("data", "item,price\n1,1\n");
-    run("item,price\n1,1\n").fails(1, &["has a column `price`, and so has the table", "`prefix`"]);
+    run("item,price\n1,1\n").fails(1, &clash);
+    folder.write("price=2/data", "item,n\n1,1\n");
+    folder.infer(&[CSV, JOIN, "dataset.files=price=2"]).fails(1, &clash);
+    folder.write("data", "{\"item\": 1, \"price\": 1}\n");
+    folder.infer(&["dataset.format=jsonl", JOIN]).fails(1, &clash);
+
+    let slots =
+        r#"{ name = "item", type = "id", weighted = true }, { name = "price", type = "float" }"#;
+    let weighted = echo(slots, r#""price""#, "item\n1:0.5\n");
+    weighted.write("items.csv", "item,price\n1,1\n");
+    weighted.infer(&[CSV, JOIN]).fails(2, &["`item` has weights"]);
+}
+
+#[test]
+fn a_missing_key_keeps_its_place_among_lists_and_a_header_overrides_names() {
+    let slots = r#"{ name = "item", type = "skip", separator = "|" },
+        { name = "tags", type = "id", separator = "|", default = 0 }"#;
+    let folder = echo(slots, r#""tags""#, "item,n\n1|7|2,1\n");
+    let join = r#"dataset.joins=[{ files = ["items.csv"], on = "item", key = "item", columns = ["tags"], names = ["item", "tags"] }]"#;
+    for table in ["1,3|4\n2,5\n", "tags,item\n3|4,1\n5,2\n"] {
+        folder.write("items.csv", table);
+        folder.infer(&[CSV, join]).report();
+        assert_eq!(folder.dumped_ids("tags"), [[3, 4, 0, 5]], "{table}");
+    }
+}
+
+#[test]
+fn init_reads_times_as_logs_write_them() {
+    let folder = Folder::new();
+    let config_for = |header: &str, time: &dyn Fn(usize) -> String| {
+        let line = |row: usize| format!("{},{},{}\n", row % 2, row % 7, time(row));
+        folder.write("log.csv", header.to_owned() + &(0..600).map(line).collect::<String>());
+        let config =
+            folder.spawn(&["init", "log.csv", "--label", "1"]).finish().printed().to_owned();
+        folder.write("run.toml", &config);
+        folder.train(&["trainer.overwrite=true"]).report();
+        config
+    };
+    let hours = |row: usize| format!("202403{:02}{:02}", 1 + row / 24, row % 24);
+    assert_says(&config_for("click,user,time\n", &hours), &[r#"time_format = "%Y%m%d%H""#]);
+    let some_unknown = |row| if row % 200 == 9 { 0 } else { event(row).2 }.to_string();
+    assert_says(&config_for("click,user,ts\n", &some_unknown), &[r#"missing = ["0"]"#, "ts_hour"]);
+    let texts = |row: usize| format!("2024-03-{:02} {:02}:30:00", 1 + row / 24, row % 24);
+    assert_says(&config_for("", &texts), &[r#"format = "csv""#, r#"time = "hour""#]);
 }
 
 #[test]

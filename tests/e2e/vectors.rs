@@ -66,3 +66,15 @@ fn saved_weights_come_before_the_vectors() {
         saved != [0.5, 1.0, 1.0] && next.root_scope().rows("emb", &[7]).unwrap().floats() == saved
     );
 }
+
+#[test]
+fn a_vector_that_no_row_uses_catches_up_on_its_decay() {
+    let (folder, decay) = (Folder::with_rows(20), "optimizer.weight_decay=0.1");
+    let [exact, caught_up] = ["optimizer.lazy=false", "optimizer.catch_up=true"].map(|how| {
+        let keys = [GROWING, "optimizer.type=sgd", "dataset.readers=1", decay, how];
+        let mut trainer = trainer(&folder, "7,1,1,1\n1000,1,1,1\n", &keys).unwrap();
+        trainer.train().unwrap();
+        trainer.root_scope().rows("emb", &[1000]).unwrap().floats()[0]
+    });
+    assert!(exact < 0.9999 && (exact - caught_up).abs() < 1e-6, "{exact} {caught_up}");
+}

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::{Dataset, Settings};
 use crate::error::quote;
 use crate::order::{HeldOutLines, HoldoutSplit};
-use crate::schema::{DatasetDesc, Kind, OnBadRow, Schema, SlotType, key_hash, texts_of};
+use crate::schema::{DatasetDesc, Kind, OnBadRow, Schema, SlotDesc, SlotType, key_hash, texts_of};
 use crate::text::{Heading, MICROS, TimeFormat, is_missing, iso_time};
 
 /// The cut is chosen among about this many rows' ranks.
@@ -40,24 +40,22 @@ impl Ranking {
         let format = TimeFormat::new(desc.time_format_of(heading)).unwrap_or(TimeFormat::Usual);
         let (time, number) = (format.parse(first), finite(first));
         let is_since = |since: &str| desc.heading_of(since) == heading;
-        let is_ordered =
-            slots().any(|it| {
-                it.reads_times()
-                    || it.time_format.is_some()
-                    || it.kind == SlotType::Float
-                    || it.has_buckets()
-            }) || desc.slots.iter().any(|it| it.since.as_deref().is_some_and(is_since))
-                || iso_time(first).is_some()
-                || name.is_a_time_or_period();
+        let is_time = slots().any(|it| it.reads_times() || it.time_format.is_some())
+            || desc.slots.iter().any(|it| it.since.as_deref().is_some_and(is_since))
+            || iso_time(first).is_some();
+        let is_ordered = is_time
+            || slots().any(|it| it.kind == SlotType::Float || it.has_buckets())
+            || name.is_a_time_or_period();
         let holds_ids = slots().any(|it| it.kind != SlotType::Skip)
             || desc.joins.iter().any(|join| desc.heading_of(&join.on) == heading)
             || name.is_an_id_or_entity();
         let is_latest = is_ordered || (!holds_ids && time.is_some());
         match (by.split.map_or(is_latest, |split| split == HoldoutSplit::Latest), time, number) {
             (false, ..) => Ok(Self::Groups),
-            (true, Some(time), _) => Ok(Self::Times(format, time)),
-            (true, None, Some(number)) => Ok(Self::Numbers(number)),
-            (true, None, None) => Err(Error::data(format!(
+            // Any large number may look like a Unix time.
+            (true, Some(time), _) if is_time || name.is_a_time() => Ok(Self::Times(format, time)),
+            (true, _, Some(number)) => Ok(Self::Numbers(number)),
+            (true, _, None) => Err(Error::data(format!(
                 "`{heading}` has {}, which is no time or number; give its slot a `time_format`, or set eval.split = \"groups\"",
                 quote(first)
             ))),
@@ -108,10 +106,11 @@ impl Dataset {
     ) -> Result<HeldOutLines> {
         let desc = &self.schema.desc;
         let heading = desc.heading_of(&by.name);
-        let is_computed = desc.slot_named(&by.name).is_some_and(|slot| !slot.cross.is_empty());
+        let is_computed = desc.slot_named(&by.name).is_some_and(SlotDesc::is_computed);
         if is_computed || desc.supplier_of(heading)?.is_some() {
             return Err(Error::config(format!(
-                "must be a column of the rows themselves, and `{heading}` is none"
+                "must be a column of the rows themselves, and `{}` is none",
+                by.name
             )));
         }
         // If the column is a folder's name, a second one is needed to recognise the files' layout.

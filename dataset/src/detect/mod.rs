@@ -33,6 +33,17 @@ impl TableLayout {
         storage: &StorageDesc,
         cancel: &Cancel,
     ) -> Result<Self> {
+        // A model that was trained with a table without a header may get a newer one that has one.
+        if !join.names.is_empty() && !join.columns.is_empty() {
+            let named = JoinDesc { names: Vec::new(), ..join.clone() };
+            let has_all = |layout: &Self| {
+                join.key.iter().chain(&join.columns).all(|it| layout.headings.contains(it))
+            };
+            if let Some(layout) = Self::of(files, &named, key, storage, cancel).ok().filter(has_all)
+            {
+                return Ok(layout);
+            }
+        }
         let separator = join.separator.or(join
             .format
             .and_then(Format::separator)

@@ -159,8 +159,14 @@ fn token_format(lines: &[&[u8]], label: Option<&str>) -> Option<Format> {
                     && is_integer(pieces[0])
                     && parse_float(pieces[parts - 1]).is_some())
         };
+        // Cells that end in a date and a time of day would otherwise pass for a label and a pair.
+        let has_cells = |label: &[u8]| {
+            let mut labels = label.split(|byte| *byte == b',');
+            label.iter().any(|byte| b":;|\x01".contains(byte))
+                || (label.contains(&b',') && labels.any(|it| parse_float(it).is_none()))
+        };
         let fits = |line: &[u8]| {
-            words(line).next().is_some_and(|label| !label.contains(&b':'))
+            words(line).next().is_some_and(|label| !has_cells(label))
                 && words(line).skip(1).take_while(|word| word[0] != b'#').all(is_pair)
         };
         most(&fits)

@@ -170,7 +170,7 @@ impl<'a> Inputs<'a> {
                     Some(time) if !is_marked => time.cast_unsigned(),
                     _ if is_absent() => Step::NO_TIME,
                     _ => {
-                        let hint = "it may be ISO 8601, or count seconds or their thousandths since 1970; for other forms, give a `time_format`";
+                        let hint = "it may be ISO 8601, or a Unix time from 1973 on; for other forms give a `time_format`, such as \"%Y%m%d\" or \"ms\"";
                         let hint = if *format == TimeFormat::Usual { hint } else { "it does not fit the `time_format`" };
                         return Err(self.in_table(texts, field.expected(&format!("a time in `{}`", field.heading), text).hint(hint)));
                     }
@@ -195,7 +195,7 @@ impl<'a> Inputs<'a> {
                 out[0].ids_mut().push(id);
                 Ok(())
             }
-            _ if text.is_empty() && (field.separator.is_some() || !is_listed) => Ok(()),
+            _ if text.is_empty() && !is_listed => Ok(()),
             _ if text.is_empty() => field.push_missing_item(out),
             _ => field.push_cell(text, out),
         });

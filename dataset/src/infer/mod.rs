@@ -180,7 +180,7 @@ impl InferredDataset {
                 slot.column = Some(column.heading.clone());
             }
             slot.column = slot.column.take().or(column.number.map(|number| number.to_string()));
-            let time = if is_timestamp { TimeColumn::new(index, column) } else { None };
+            let time = if is_timestamp { TimeColumn::new(index, column, &mut slot) } else { None };
             if time.is_some() {
                 times.extend(time);
             } else if slot.kind == SlotType::Skip && given[index].is_none() {

@@ -1,6 +1,6 @@
 //! The slots and the hold-out that `init` proposes for columns of timestamps.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use chrono::{Datelike, Timelike};
 
@@ -11,8 +11,12 @@ use crate::schema::{SlotDesc, SlotType, TimePart};
 use crate::text::{MICROS, TimeFormat, Zone, is_missing};
 
 const YEAR: i64 = 366 * 86_400 * MICROS;
+/// Such hours pass for Unix times from 2033 on.
+const HOURS: &str = "%Y%m%d%H";
+/// So many different values, such as 0, may stand for an unknown time.
+const MAX_MARKERS: usize = 3;
 
-/// A column of which every value is a time.
+/// A column of times.
 pub(super) struct TimeColumn {
     /// Its place among the slots.
     pub place: usize,
@@ -20,12 +24,24 @@ pub(super) struct TimeColumn {
 }
 
 impl TimeColumn {
-    pub fn new(place: usize, column: &ColumnSample) -> Option<Self> {
-        let cells =
-            column.rows().flatten().map(<[u8]>::trim_ascii).filter(|cell| !is_missing(cell));
-        Some(Self {
-            place,
-            times: cells.map(|cell| TimeFormat::Usual.parse(cell)).collect::<Option<_>>()?,
+    /// Also notes in the column's `slot` how the times are written.
+    pub fn new(place: usize, column: &ColumnSample, slot: &mut SlotDesc) -> Option<Self> {
+        [Some(HOURS), None].into_iter().find_map(|pattern| {
+            let (format, mut times) = (TimeFormat::new(pattern)?, HashSet::new());
+            let mut markers = BTreeSet::new();
+            for cell in column.rows().flatten().map(<[u8]>::trim_ascii) {
+                match format.parse(cell) {
+                    Some(time) => _ = times.insert(time),
+                    None if is_missing(cell) => {}
+                    None => _ = markers.insert(String::from_utf8_lossy(cell).into_owned()),
+                }
+                if markers.len() > MAX_MARKERS {
+                    return None;
+                }
+            }
+            (slot.time_format, slot.missing) =
+                (pattern.map(str::to_owned), Vec::from_iter(markers));
+            Some(Self { place, times })
         })
     }
 

@@ -44,11 +44,11 @@ fn resolve(desc: &DatasetDesc, join: &JoinDesc, storage: &StorageDesc) -> Result
     let layout =
         TableLayout::of(&files, join, join.key.as_deref().unwrap_or(on), storage, &cancel)?;
     let same_table = desc.joins.iter().filter(|other| other.files == join.files);
-    let guesses =
-        [on, &join.on].into_iter().chain(same_table.filter_map(|other| other.key.as_deref()));
+    let guesses = same_table
+        .flat_map(|other| [other.key.as_deref().unwrap_or(&other.on), desc.heading_of(&other.on)]);
     let key = match &join.key {
         Some(key) => key.clone(),
-        None => key_column(&layout.headings, guesses, &join.on),
+        None => key_column(&layout, [on, &join.on].into_iter().chain(guesses), &join.on)?,
     };
     let mut wanted: Vec<String> = desc.joins.iter().map(|other| other.on.clone()).collect();
     for slot in &desc.slots {
@@ -91,15 +91,25 @@ pub(crate) fn find_key_column<'a>(headings: &'a [String], name: &str) -> Option<
 
 /// The first of the `guesses` that is a column, or else the first column.
 fn key_column<'a>(
-    headings: &[String],
+    TableLayout { desc, headings }: &TableLayout,
     mut guesses: impl Iterator<Item = &'a str>,
     on: &str,
-) -> String {
-    guesses.find_map(|guess| find_key_column(headings, guess)).cloned().unwrap_or_else(|| {
-        let first = headings.iter().find(|it| !it.is_empty()).cloned().unwrap_or_default();
-        tracing::info!("the table joined on `{on}` has no column of that name, so its keys are taken from `{first}`; the join's `key` names another");
-        first
-    })
+) -> Result<String> {
+    if let Some(key) = guesses.find_map(|guess| find_key_column(headings, guess)) {
+        return Ok(key.clone());
+    }
+    // These formats give the first place no meaning: pandas writes an index last, or not at all.
+    let is_unordered = desc.format.is_columnar() || desc.format == Format::Jsonl;
+    let problem = format!(
+        "is needed, since the table has no column `{on}`, but {:?}; for a data frame's index, call reset_index() before saving",
+        &headings[..headings.len().min(20)]
+    );
+    require(!is_unordered, "key", problem)?;
+    let first = headings.iter().find(|it| !it.is_empty()).cloned().unwrap_or_default();
+    tracing::warn!(
+        "the table joined on `{on}` has no column of that name, so its keys are taken from `{first}`; give the join a `key`, or `names` if the table has no header"
+    );
+    Ok(first)
 }
 
 /// Reads side tables.

@@ -42,14 +42,8 @@ impl<'a> Headings<'a> {
         let mismatch = |problem| Mismatch { found: count, problem };
         let found: Vec<Option<usize>> =
             found.into_iter().collect::<Result<_, _>>().map_err(mismatch)?;
-        if let Some((name, on)) =
-            schema.joined_columns().find(|(name, _)| count > 0 && self.names.contains(name))
-        {
-            return Err(mismatch(format!(
-                "{} has a column `{name}`, and so has the table joined on `{on}`; give the join a `prefix`, or list the `columns` to take from it",
-                self.source
-            )));
-        }
+        let has = |name: &String| self.names.contains(name) || self.partitions.get(name).is_some();
+        schema.check_joined_names(|name| count > 0 && has(name)).map_err(mismatch)?;
         let in_order =
             [false, true].into_iter().find_map(|lacks| self.in_order(schema, &found, lacks));
         if let (Some(starts), 1..) = (in_order, count) {

@@ -28,6 +28,16 @@ pub(crate) trait Sink {
     fn wants_members(&self) -> bool;
 
     fn push(&mut self, column: usize, value: Json<'_>, is_listed: bool) -> Result<(), RowError>;
+
+    /// Starts an object in a list, and returns its number for `end_item`.
+    fn start_item(&mut self) -> usize {
+        0
+    }
+
+    /// Ends an object in the list named `list`. A member that it lacks keeps its place as a null.
+    fn end_item(&mut self, _list: &[u8], _item: usize) -> Result<(), RowError> {
+        Ok(())
+    }
 }
 
 pub(crate) enum Json<'a> {
@@ -144,8 +154,13 @@ impl<'de, S: Sink> Visitor<'de> for Walk<'_, S> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
-        while let Some(item) = items.next_element()? {
+        while let Some(item) = items.next_element::<&RawValue>()? {
+            let is_object = self.sink.wants_members() && item.get().starts_with(['{', 'n']);
+            let number = is_object.then(|| self.sink.start_item());
             self.value(item).map_err(serde::de::Error::custom)?;
+            if let Some(Err(error)) = number.map(|number| self.sink.end_item(self.path, number)) {
+                self.error.get_or_insert(error);
+            }
         }
         Ok(())
     }
@@ -155,15 +170,17 @@ impl<'de, S: Sink> Visitor<'de> for Walk<'_, S> {
 #[derive(Default)]
 pub(super) struct Scratch {
     path: Vec<u8>,
-    /// For each field, whether the row has given it a value.
-    seen: Vec<bool>,
+    /// For each field, `RowSink::item` when the row last gave it a value, or 0.
+    seen: Vec<usize>,
 }
 
 struct RowSink<'a> {
     schema: &'a Schema,
     padded: &'a [u8],
     batch: &'a mut Batch,
-    seen: &'a mut [bool],
+    seen: &'a mut [usize],
+    /// Counts the row and the objects in its lists.
+    item: usize,
     /// The field after the last one found. Most rows list them in order.
     next: usize,
     wants_members: bool,
@@ -187,7 +204,7 @@ impl Sink for RowSink<'_> {
     fn push(&mut self, column: usize, value: Json<'_>, is_listed: bool) -> Result<(), RowError> {
         let (field, Batch { columns, ins_ids, contents, .. }) =
             (&self.schema.fields[column], &mut *self.batch);
-        let is_repeat = std::mem::replace(&mut self.seen[column], true);
+        let is_repeat = std::mem::replace(&mut self.seen[column], self.item) > 0;
         match value {
             _ if is_repeat && !is_listed => {
                 Err(RowError::new(field.expectation("its key once"), "it again"))
@@ -206,6 +223,21 @@ impl Sink for RowSink<'_> {
                 push_cell(field, text, self.padded, columns)
             }
         }
+    }
+
+    fn start_item(&mut self) -> usize {
+        self.item += 1;
+        self.item
+    }
+
+    fn end_item(&mut self, list: &[u8], item: usize) -> Result<(), RowError> {
+        for (column, field) in self.schema.fields.iter().enumerate() {
+            let member = field.heading.as_bytes().strip_prefix(list);
+            if self.seen[column] < item && field.is_used() && matches!(member, Some([b'.', ..])) {
+                self.push(column, Json::Null, true)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -240,12 +272,19 @@ pub(super) fn parse_tile(
     for ((row, error), number) in rows.iter().zip(errors).zip(batch.rows() - rows.len()..) {
         let Content::Json { constants } = &row.block.content else { continue };
         seen.clear();
-        seen.resize(schema.fields.len(), false);
-        let mut sink =
-            RowSink { schema, padded: row.padded(WINDOW), batch, seen, next: 0, wants_members };
+        seen.resize(schema.fields.len(), 0);
+        let mut sink = RowSink {
+            schema,
+            padded: row.padded(WINDOW),
+            batch,
+            seen,
+            item: 1,
+            next: 0,
+            wants_members,
+        };
         let read = read_line(row.padded(0), path, &mut sink).and_then(|()| {
             for (index, value) in constants.iter() {
-                if !sink.seen[*index] {
+                if sink.seen[*index] == 0 {
                     sink.push(*index, Json::Text(value), false)?;
                 }
             }
@@ -285,11 +324,16 @@ impl Sink for Names {
     }
 }
 
-/// A row may leave a key out, so a misspelt name would otherwise pass for a missing value.
-pub(crate) fn warn_of_absent_keys(schema: &Schema, head: &[u8], partitions: &Partitions) {
+/// Looks at the keys of a file's first rows. A row may leave a key out, so a misspelt name would
+/// otherwise pass for a missing value.
+pub(crate) fn check_keys(
+    schema: &Schema,
+    head: &[u8],
+    partitions: &Partitions,
+) -> Result<(), String> {
     const LINES: usize = 64;
-    if schema.absent_warned.text().is_some() {
-        return;
+    if schema.absent_warned.text().is_some() && schema.desc.joins.is_empty() {
+        return Ok(());
     }
     let (mut found, mut path) = (Names::default(), Vec::new());
     let lines = head.split(|byte| *byte == b'\n').take(LINES);
@@ -303,4 +347,5 @@ pub(crate) fn warn_of_absent_keys(schema: &Schema, head: &[u8], partitions: &Par
             format!("none of the first {rows} row(s) of a file has the key `{}`, which counts as a missing value; {nearest}", field.heading)
         });
     }
+    schema.check_joined_names(|name| found.0.contains(name) || partitions.get(name).is_some())
 }

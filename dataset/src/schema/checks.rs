@@ -211,7 +211,7 @@ fn check_feature_keys(slot: &SlotDesc, width: Option<usize>) -> Result<()> {
             !slot.boundaries.iter().all(|x| x.is_finite())
                 || !slot.boundaries.is_sorted_by(|a, b| a < b),
             "boundaries",
-            "must be finite numbers that rise",
+            "must be finite numbers that rise, and differ within the 7 digits of a 32-bit float",
         ),
         (
             slot.max_len.is_some() && width.is_some(),
@@ -228,7 +228,7 @@ fn check_feature_keys(slot: &SlotDesc, width: Option<usize>) -> Result<()> {
         (
             TimeFormat::new(slot.time_format.as_deref()).is_none(),
             "time_format",
-            "is no `strftime` pattern, such as \"%d/%m/%Y %H:%M\"",
+            "must be \"s\", \"ms\", \"us\", \"ns\", or a `strftime` pattern such as \"%d/%m/%Y %H:%M\"; %Z cannot be read, but %z reads an offset",
         ),
     ] {
         require(!is_wrong, key, problem)?;

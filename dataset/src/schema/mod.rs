@@ -226,14 +226,23 @@ impl Schema {
         self.declared.iter().map(|it| &it.field).filter(|field| field.kind != Kind::Skip)
     }
 
-    /// The columns that are read from side tables, each with its join's `on`.
-    pub(crate) fn joined_columns(&self) -> impl Iterator<Item = (String, &str)> {
+    /// Fails if the rows have a column that is read from a side table.
+    pub(crate) fn check_joined_names(
+        &self,
+        rows_have: impl Fn(&String) -> bool,
+    ) -> Result<(), String> {
         let read = self.features.iter().flat_map(|features| &features.read_columns);
-        read.zip(&self.desc.joins).flat_map(|(columns, join)| {
-            columns
-                .iter()
-                .map(|column| (format!("{}{}", join.prefix, join.columns[*column]), &join.on[..]))
-        })
+        for (columns, join) in read.zip(&self.desc.joins) {
+            let mut names =
+                columns.iter().map(|it| format!("{}{}", join.prefix, join.columns[*it]));
+            if let Some(name) = names.find(&rows_have) {
+                return Err(format!(
+                    "the file or its path has a column `{name}`, and so has the table joined on `{}`; give the join a `prefix`, or list the `columns` to take from it",
+                    join.on
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Fills a bad row with placeholder values until it is removed, so the columns stay aligned.

@@ -160,12 +160,10 @@ impl<'a> Planner<'a> {
         let name = slot.since.as_deref().unwrap_or_default();
         let other = self.source(name).map_err(|error| error.at("since"))?;
         let separator = other.and_then(|it| it.separator).map(|it| it as u8);
-        let missing = other.map(|it| it.missing.clone()).unwrap_or_default();
         let heading = self.desc.heading_of(name).to_owned();
         let earlier = self.times(Field {
             heading,
             separator,
-            missing,
             keeps_commas: separator == Some(b','),
             ..field
         });
@@ -205,15 +203,16 @@ impl<'a> Planner<'a> {
     /// The slot that says how the column `name` is written, if one is so named.
     fn source(&self, name: &str) -> Result<Option<&'a SlotDesc>> {
         let slot = self.desc.slot_named(name);
-        if slot.is_some_and(|it| !it.cross.is_empty() || (it.reads_times() && it.column.is_some()))
-        {
+        if slot.is_some_and(SlotDesc::is_computed) {
             return Err(Error::config(format!("`{name}` is computed; name a column of the files")));
         }
         Ok(slot)
     }
 
-    /// The times in the column of `field`. Slots that read them alike share one step.
-    fn times(&mut self, field: Field) -> Result<usize> {
+    /// The times in the column of `field`. What any of its slots says about them holds for all.
+    fn times(&mut self, mut field: Field) -> Result<usize> {
+        field.missing =
+            self.desc.readers_of(&field.heading).flat_map(|it| it.missing.clone()).collect();
         let texts = self.texts(&field.heading, field.keeps_commas)?;
         let pattern = self.desc.time_format_of(&field.heading);
         let mut given =
@@ -243,6 +242,11 @@ impl<'a> Planner<'a> {
         let on = &self.desc.joins[join].on;
         let step = self.guarded(&format!("the join on {on}"), |this| {
             let slot = this.source(on)?;
+            if slot.is_some_and(|slot| slot.weighted == Some(true)) {
+                return Err(Error::config(format!(
+                    "`{on}` has weights, which are no part of a key; join on a column of plain keys"
+                )));
+            }
             let separator = slot.and_then(|slot| slot.separator).map(|it| it as u8);
             let keys = this.texts(this.desc.heading_of(on), separator == Some(b','))?;
             Ok(Step::Find { join, keys, separator, limit: slot.and_then(limit_of) })

@@ -32,7 +32,7 @@ impl Schema {
                 )
             }
             (_, Some(earlier)) => format!(
-                "the seconds from {} to {column}",
+                "the time in {column}, less that in {}, in seconds",
                 self.column_in_words(self.desc.heading_of(earlier))
             ),
             _ if *place == Place::Crossed => {
@@ -61,8 +61,11 @@ impl Schema {
         if matches!(field.kind, Kind::Category { .. } | Kind::Buckets { .. }) {
             steps.push(format!("hashed in the namespace `{namespace}`"));
         }
-        let end = if slot.keep == Some(Keep::First) { "first" } else { "last" };
-        steps.extend(slot.max_len.map(|length| format!("cut to its {end} {length} values")));
+        steps.extend(list_in_words(slot));
+        steps.extend(slot.default.as_ref().map(|it| format!("with `{it}` for a missing value")));
+        if !slot.has_buckets() && (slot.offset.is_some() || slot.scale.is_some() || slot.log1p) {
+            steps.push("and goes in unscaled, since the model scales it".to_owned());
+        }
         Some(format!("`{name}` is {}", steps.join(", ")))
     }
 
@@ -72,9 +75,23 @@ impl Schema {
         };
         let join = &self.desc.joins[index];
         let key = join.key.as_ref().unwrap_or(&join.on);
+        let list = self.desc.slot_named(&join.on).map(list_in_words).unwrap_or_default();
+        let keys = match &list[..] {
+            [] => format!("the value of `{}`", join.on),
+            steps => format!("each value of `{}` ({})", join.on, steps.join(", ")),
+        };
         format!(
-            "the column `{}` of join-{index}.parquet, in the row whose `{key}` is the value of `{}`",
-            join.columns[column], join.on
+            "the column `{}` of join-{index}.parquet in the model's folder, in the row whose `{key}` is {keys}",
+            join.columns[column]
         )
     }
+}
+
+fn list_in_words(slot: &SlotDesc) -> Vec<String> {
+    let end = if slot.keep == Some(Keep::First) { "first" } else { "last" };
+    let split = slot.separator.map(|it| format!("in a list with {it:?} between its values"));
+    split
+        .into_iter()
+        .chain(slot.max_len.map(|it| format!("cut to its {end} {it} values")))
+        .collect()
 }

@@ -1,32 +1,41 @@
 //! Points in time, as logs write them.
 
-use chrono::format::{Item, Parsed, StrftimeItems, parse};
+use chrono::format::{Fixed, Item, Parsed, StrftimeItems, parse};
 use chrono::{DateTime, FixedOffset, NaiveDateTime};
 use chrono_tz::Tz;
 
 use super::TypedValue;
 
 pub(crate) const MICROS: i64 = 1_000_000;
+const UNITS: [(&str, f64); 4] = [("s", 1e0), ("ms", 1e3), ("us", 1e6), ("ns", 1e9)];
 
 /// How a column writes its times.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum TimeFormat {
     /// ISO 8601, or a count since 1970.
     Usual,
+    /// A count since 1970, with so many to a second.
+    Count(f64),
     Pattern(Vec<Item<'static>>),
 }
 
 impl TimeFormat {
-    /// `None` if the pattern is not one of `strftime`.
+    /// `None` if the pattern is neither a unit nor one of `strftime`. `%Z` would skip a zone's name.
     pub fn new(pattern: Option<&str>) -> Option<Self> {
         let Some(pattern) = pattern else { return Some(Self::Usual) };
-        StrftimeItems::new(pattern).parse_to_owned().ok().map(Self::Pattern)
+        if let Some((_, per_second)) = UNITS.iter().find(|(unit, _)| *unit == pattern) {
+            return Some(Self::Count(*per_second));
+        }
+        let items = StrftimeItems::new(pattern).parse_to_owned().ok()?;
+        let is_usable = pattern.contains('%') && !items.contains(&Item::Fixed(Fixed::TimezoneName));
+        is_usable.then_some(Self::Pattern(items))
     }
 
     /// The microseconds since 1970. A time without an offset is in UTC.
     pub fn parse(&self, text: &[u8]) -> Option<i64> {
         match self {
             Self::Usual => unix_time(text).or_else(|| iso_time(text)),
+            Self::Count(per_second) => micros(fast_float2::parse(text).ok()?, *per_second),
             Self::Pattern(items) => by_pattern(items, str::from_utf8(text).ok()?),
         }
     }
@@ -41,9 +50,14 @@ pub(crate) fn iso_time(text: &[u8]) -> Option<i64> {
 /// between these ranges catch numbers that are no such count, like 20240301 and 20240301123000.
 fn unix_time(text: &[u8]) -> Option<i64> {
     let count: f64 = fast_float2::parse(text).ok()?;
-    let per_second =
-        [1e0, 1e3, 1e6, 1e9].into_iter().find(|it| (1e8..1e10).contains(&(count / it)));
-    Some((count / per_second? * MICROS as f64).round() as i64)
+    let (_, per_second) = UNITS.iter().find(|(_, it)| (1e8..1e10).contains(&(count / it)))?;
+    micros(count, *per_second)
+}
+
+/// A count beyond some three thousand years is in another unit.
+fn micros(count: f64, per_second: f64) -> Option<i64> {
+    let seconds = count / per_second;
+    (seconds.abs() < 1e11).then(|| (seconds * MICROS as f64).round() as i64)
 }
 
 /// What the pattern leaves out of the day and the time of day is the first, or 0.
@@ -77,7 +91,9 @@ impl Zone {
     pub const UTC: Self = Self::Fixed(FixedOffset::east_opt(0).unwrap());
 
     pub fn new(name: &str) -> Option<Self> {
-        name.parse().map(Self::Named).ok().or_else(|| name.parse().map(Self::Fixed).ok())
+        // The parser of offsets ignores what follows one.
+        let is_whole = |it: &FixedOffset| it.to_string().replace(':', "") == name.replace(':', "");
+        name.parse().map(Self::Named).ok().or(name.parse().ok().filter(is_whole).map(Self::Fixed))
     }
 
     pub fn local(self, micros: i64) -> Option<NaiveDateTime> {
@@ -123,11 +139,20 @@ mod tests {
             ("%d/%b/%Y:%T %z", "01/Mar/2024:07:00:00 -0500", hours(0)),
             ("%m/%d/%Y %I:%M %p", "3/1/2024 1:00 PM", hours(1)),
             ("%s", "60", Some(60 * MICROS)),
+            ("ms", "-1500", Some(-1_500_000)),
+            ("s", "1709294400000", None),
             ("%Y%m%d", "20240231", None),
             ("%F %I", "2024-03-01 03", None),
         ] {
             let format = TimeFormat::new(Some(pattern)).unwrap();
             assert_eq!(format.parse(text.as_bytes()), time, "{text}");
         }
+    }
+
+    #[test]
+    fn what_would_be_read_in_part_is_refused() {
+        assert_eq!([Some("%F %T %Z"), Some("yyyy-MM-dd")].map(TimeFormat::new), [None, None]);
+        let zones = ["+05:30", "+0530", "+05:30abc", "+05:30:15"];
+        assert_eq!(zones.map(|it| Zone::new(it).is_some()), [true, true, false, false]);
     }
 }

@@ -86,6 +86,7 @@ fn inline(slot: &SlotDesc) -> String {
             slot.time.and_then(|part| toml::Value::try_from(part).ok()).map(|it| it.to_string()),
         ),
         ("since", slot.since.as_deref().map(quoted)),
+        ("time_format", slot.time_format.as_deref().map(quoted)),
         ("width", width.map(|count| count.to_string())),
         ("separator", slot.separator.map(|separator| quoted(&separator.to_string()))),
         ("weighted", slot.weighted.map(|weighted| weighted.to_string())),

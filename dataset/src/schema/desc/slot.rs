@@ -297,6 +297,11 @@ impl SlotDesc {
         self.time.is_some() || self.since.is_some()
     }
 
+    /// Whether its name stands for no column's values.
+    pub(crate) fn is_computed(&self) -> bool {
+        !self.cross.is_empty() || (self.reads_times() && self.column.is_some())
+    }
+
     /// Whether it puts numbers into buckets.
     pub(crate) fn has_buckets(&self) -> bool {
         self.log_buckets.is_some() || !self.boundaries.is_empty()

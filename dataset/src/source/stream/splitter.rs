@@ -51,7 +51,7 @@ impl<'a> Splitter<'a> {
         let Self { text, builder: BlockBuilder { schema, layout, constants, line, .. } } = self;
         *line += text.skip_lines(schema.desc.skip_lines)? as u64;
         if schema.desc.format == Format::Jsonl {
-            json::warn_of_absent_keys(schema, text.head(1)?, partitions);
+            json::check_keys(schema, text.head(1)?, partitions).map_err(Error::data)?;
             *constants = Some(partitions.constants(schema, |_| true).into());
         }
         if schema.desc.format.separator().is_none() {

@@ -51,9 +51,9 @@ pub(crate) struct Decay {
     epsilon: f32,
     /// Where a row has its sums of squares, the step between those of two weights, and their scale.
     squares: Option<(usize, usize, f32)>,
-    /// Where it has the number of its last update.
+    /// Where it has the number of the first update that it has missed, or 0 if it is untouched.
     stamp: usize,
-    /// Whether a row that has never been updated has existed from the start.
+    /// Whether an untouched row has existed from the start.
     is_fixed: bool,
 }
 
@@ -84,7 +84,7 @@ impl Optimizer {
 }
 
 impl Decay {
-    fn last_update(&self, row: &[f32]) -> u64 {
+    fn first_missed(&self, row: &[f32]) -> u64 {
         ((row[self.stamp] as u64) << EXACT_BITS) + row[self.stamp + 1] as u64
     }
 
@@ -99,9 +99,9 @@ impl Decay {
     }
 
     fn missed(&self, row: &[f32], until: u64) -> i32 {
-        match self.last_update(row) {
+        match self.first_missed(row) {
             0 if !self.is_fixed => 0,
-            last => until.saturating_sub(last).try_into().unwrap_or(i32::MAX),
+            first => (until + 1).saturating_sub(first.max(1)).try_into().unwrap_or(i32::MAX),
         }
     }
 
@@ -125,7 +125,7 @@ impl Decay {
 
     /// Notes that a row is up to date. Under Hogwild, a later update may have reached it already.
     pub fn mark(&self, row: &mut [f32]) {
-        let step = self.until.max(self.last_update(row));
+        let step = (self.until + 1).max(self.first_missed(row));
         row[self.stamp] = (step >> EXACT_BITS) as f32;
         row[self.stamp + 1] = (step % (1 << EXACT_BITS)) as f32;
     }
