@@ -84,7 +84,7 @@ pub fn run(args: InitArgs) -> Result<()> {
     let storage = toml::to_string(&BTreeMap::from([("storage", storage)])).map_err(Error::other)?;
     let files: Vec<String> = files.iter().map(|file| absolute_path(file)).collect::<Result<_>>()?;
     let rows = inferred.estimate.map_or(inferred.sampled as f64, |(rows, _)| rows);
-    let schedule = model::Schedule::new(rows);
+    let schedule = model::Schedule::new(rows, preset.is_some());
     let holdout = match rows {
         ..1e5 => 0.2,
         ..1e7 => 0.1,

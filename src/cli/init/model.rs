@@ -22,10 +22,11 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    /// Few rows need small batches, and more than one epoch, to make enough updates.
-    pub fn new(rows: f64) -> Self {
+    /// Few rows need small batches, and more than one epoch, to make enough updates. A preset's
+    /// optimizer is tuned for one epoch.
+    pub fn new(rows: f64, has_preset: bool) -> Self {
         let batch_size = ((rows / 1000.0) as usize).next_power_of_two().clamp(32, 512);
-        let stops_early = ROWS_TO_STOP_EARLY.contains(&rows);
+        let stops_early = !has_preset && ROWS_TO_STOP_EARLY.contains(&rows);
         let epochs =
             if stops_early { 50 } else { (2000.0 / rows).ceil().clamp(1.0, 10.0) as usize };
         Self { batch_size, epochs, stops_early }
