@@ -130,7 +130,7 @@ def list_cases(source: Path, target: Path, baseline: Path | None) -> list[Case]:
     categories = "slots[2].type=category"
     one_slot_of_ids = 'slots[2]={ name = "ids", type = "id" }'
     joined = [
-        f"joins=[{{ files = [{json.dumps(str(target / 'items.csv'))}], on = 'C3' }}]",
+        f"joins=[{{ files = [{json.dumps(str(target / 'items.csv'))}], on = 'C3', key = 'item' }}]",
         "slots=[{name='label', type='float'}, {name='dense', type='float', width=13},"
         " {name='C1..C26', type='id'}, {name='genre', type='category'},"
         " {name='brand', type='category'}, {name='pair', type='category', cross=['C1', 'genre']}]",

@@ -93,7 +93,7 @@ pub fn run(args: InitArgs) -> Result<()> {
     let mut stopping = String::new();
     if schedule.stops_early {
         stopping += "patience = 3  # stop after this many epochs that bring no gain on those rows, and keep the best\n";
-        if preset.is_none() && inferred.labels[0].1 == Task::Binary {
+        if inferred.labels[0].1 == Task::Binary {
             stopping += "metric = \"auc\"\n";
         }
     }
