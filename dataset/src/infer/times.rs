@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use chrono::{Datelike, Timelike};
 
 use super::unnamed;
-use super::values::BUCKETS_PER_DOUBLING;
+use super::values::{BUCKETS_PER_DOUBLING, MAX_MARKERS};
 use crate::detect::ColumnSample;
 use crate::schema::{SlotDesc, SlotType, TimePart};
 use crate::text::{MICROS, TimeFormat, Zone, is_missing};
@@ -13,8 +13,6 @@ use crate::text::{MICROS, TimeFormat, Zone, is_missing};
 const YEAR: i64 = 366 * 86_400 * MICROS;
 /// Such hours pass for Unix times from 2033 on.
 const HOURS: &str = "%Y%m%d%H";
-/// So many different values, such as 0, may stand for an unknown time.
-const MAX_MARKERS: usize = 3;
 
 /// A column of times.
 pub(super) struct TimeColumn {

@@ -12,6 +12,8 @@ use crate::text::Heading;
 use crate::text::{is_integer, is_missing, list_items, parse_float};
 
 pub(super) const BUCKETS_PER_DOUBLING: u32 = 2;
+/// So many different texts among numbers or times may stand for a missing value.
+pub(super) const MAX_MARKERS: usize = 3;
 /// With fewer rows than this, values may all differ by chance.
 const ROWS_TO_SEE_AN_ID: usize = 20;
 /// A column with more distinct dates than this, a few years' worth, is not used as categories.
@@ -59,7 +61,7 @@ impl<'a> Values<'a> {
     pub fn take_missing_markers(&mut self) -> Vec<String> {
         let texts = self.texts.iter().map(|(_, text)| *text);
         let odd: BTreeSet<&[u8]> = texts.filter(|text| finite(text).is_none()).collect();
-        if odd.len() > 3
+        if odd.len() > MAX_MARKERS
             || self.distinct - odd.len() <= 20
             || odd.iter().any(|text| str::from_utf8(text).is_err())
         {

@@ -221,7 +221,7 @@ impl<'a> Planner<'a> {
         require(given.all(|it| Some(it) == pattern), "time_format", problem)?;
         drop(given);
         let format = TimeFormat::new(pattern).unwrap_or(TimeFormat::Usual);
-        let is_same = |step: &Step| matches!(step, Step::Times { texts: of, field: its, format: read } if (*of, its.separator, &its.missing, read) == (texts, field.separator, &field.missing, &format));
+        let is_same = |step: &Step| matches!(step, Step::Times { texts: of, field: its, format: read } if (*of, its.separator, read) == (texts, field.separator, &format));
         Ok(match self.features.steps.iter().position(is_same) {
             Some(step) => self.features.starts[step],
             None => self.push(Step::Times { texts, format, field }, id_list()),

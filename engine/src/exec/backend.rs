@@ -70,10 +70,15 @@ pub(super) trait Backend: Send + Sync {
 
     fn read_bucket(&self, bucket: &Bucket) -> Result<Vec<f32>> {
         let mut floats = Vec::with_capacity(bucket.len);
+        self.append_bucket(bucket, &mut floats)?;
+        Ok(floats)
+    }
+
+    fn append_bucket(&self, bucket: &Bucket, floats: &mut Vec<f32>) -> Result<()> {
         for (_, buffer, _) in &bucket.params {
             floats.extend_from_slice(self.read(Location::Buffer(*buffer))?.floats());
         }
-        Ok(floats)
+        Ok(())
     }
 
     fn export_dense(&mut self, out: &mut Gradients) -> Result<()>;

@@ -8,8 +8,7 @@ use oxteam_base::{Batch, Error, ErrorKind, Result, Tensor};
 use crate::device::matmul::Epilogue;
 use crate::device::simd::add_to;
 use crate::exec::{
-    Backend, Bucket, Direction, Extent, Gradients, OnBucket, Parameters, Plan, Stats, Task,
-    first_lock,
+    Backend, Direction, Extent, Gradients, OnBucket, Parameters, Plan, Stats, Task, first_lock,
 };
 use crate::graph::{Access, Location, Scratch, Step, ValueId, Values};
 use crate::params::{HostDense, TableGradient, WorkingSet};
@@ -183,7 +182,7 @@ impl Backend for CpuScope {
 
     fn export_dense(&mut self, out: &mut Gradients) -> Result<()> {
         for (bucket, to) in self.plan.buckets.iter().zip(&mut out.dense) {
-            append_bucket(&self.values, bucket, to);
+            self.append_bucket(bucket, to)?;
         }
         Ok(())
     }
@@ -205,12 +204,6 @@ fn sum_of_squares(values: &[f32]) -> f64 {
     groups.iter().for_each(|group| add(group));
     add(rest);
     sums.iter().sum()
-}
-
-fn append_bucket(values: &Values, bucket: &Bucket, floats: &mut Vec<f32>) {
-    for (_, buffer, _) in &bucket.params {
-        floats.extend_from_slice(values.buffers[*buffer].floats());
-    }
 }
 
 /// Gives a buffer this step's size and, if it is variable-length, its run lengths.
