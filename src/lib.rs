@@ -55,9 +55,9 @@ pub use config::{CheckpointDesc, EvalDesc, TrainerDesc, TrainerOptions, VectorsD
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
-    DatasetDesc, Format, HoldoutSplit, InputCheck, JoinDesc, Keep, KeyCounts, OnBadRow, Reader,
-    Row, Shard, Shuffle, SlotCheck, SlotDesc, SlotType, Spelling, TextColumn, TimePart, Width,
-    category_id,
+    DatasetDesc, Format, HistoryDesc, HistoryTask, HoldoutSplit, InputCheck, JoinDesc, Keep,
+    KeyCounts, OnBadRow, Reader, Row, Shard, Shuffle, SlotCheck, SlotDesc, SlotType, Spelling,
+    TextColumn, TimePart, Width, category_id,
 };
 pub use oxteam_dump::{
     DumpDesc, DumpDifference, DumpEpochs, DumpField, DumpFormat, DumpLine, DumpReader, DumpSample,
@@ -69,7 +69,7 @@ pub use oxteam_engine::{
     Schedule, Scope, Step, TableDesc, WhenFull,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
-pub use predict::{Predictor, PredictorBuilder};
+pub use predict::{Predictor, PredictorBuilder, Recommendation, Recommender};
 pub use report::{EpochEvent, Metrics, Report};
 pub use store::{ExportFormat, SavedModel};
 pub use trainer::{CancelHandle, CheckReport, MultiTrainer, TrainerBuilder, heter, lifecycle};
@@ -78,5 +78,6 @@ pub use trainer::{CancelHandle, CheckReport, MultiTrainer, TrainerBuilder, heter
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/collectives.md")]
+#[doc = include_str!("../docs/retrieval.md")]
 #[doc = include_str!("../docs/serving.md")]
 struct Manual;

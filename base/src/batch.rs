@@ -15,6 +15,8 @@ pub struct Slot {
     pub weighted: bool,
     /// Whether the slot holds each row's weight in the loss.
     pub is_row_weight: bool,
+    /// Whether it serves certain layers, and is no feature for a preset to learn from.
+    pub is_auxiliary: bool,
     /// How the dataset has transformed the slot's floats.
     pub transform: Transform,
 }
@@ -41,6 +43,7 @@ impl Slot {
             hashed: false,
             weighted: false,
             is_row_weight: false,
+            is_auxiliary: false,
             transform: Transform::default(),
         }
     }
@@ -59,6 +62,8 @@ pub enum Rule {
     Class(u64),
     /// An index into a table of fixed size, given by the table's name and its row count.
     TableRow(String, u64),
+    /// As many values in each row as the slot of this number has.
+    AsManyAs(usize),
 }
 
 /// Where a row came from.

@@ -8,6 +8,7 @@ mod timed_mutex;
 
 mod batch;
 mod cancel;
+pub mod history;
 pub mod names;
 mod pages;
 

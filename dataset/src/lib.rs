@@ -34,19 +34,21 @@ mod vectors;
 
 pub use bad_rows::{Rejects, Tally};
 pub use dataset::{
-    BatchReader, Dataset, HoldoutBy, Pass, PassState, Preload, Settings, Shuffles, Source,
+    BatchReader, Dataset, HoldoutBy, LatestCatalogue, Pass, PassState, Pasts, Preload, Settings,
+    Shuffles, Source,
 };
 pub use features::{KeyCounts, RowParser};
 pub use files::{Fingerprint, Fingerprinter};
-pub use infer::{ColumnType, Hints, InferredDataset, Task};
+pub use infer::{ColumnType, Hints, InferredDataset, LogHints, LogSize, Task};
 pub use joins::{JoinLoader, resolve_joins};
 pub use order::{BatchShard, Exchange, HoldoutSplit, Part, Ranks};
 pub use parse::Row;
 pub use profile::{InputCheck, InputProfile, Observer, SlotCheck};
 pub use schema::{
-    DatasetDesc, Format, JoinDesc, Keep, OnBadRow, Schema, Shard, Shuffle, SideTable, SlotDesc,
-    SlotType, Spelling, TextColumn, TimePart, Width, category_id,
+    DatasetDesc, Format, HistoryDesc, HistoryTask, JoinDesc, Keep, OnBadRow, Schema, Shard,
+    Shuffle, SideTable, SlotDesc, SlotType, Spelling, TextColumn, TimePart, Width, category_id,
 };
 pub use source::Reader;
+pub use source::history::{Catalogue, GivenHistories, Past};
 pub use source::stream::read_ahead_bytes;
 pub use vectors::VectorFiles;

@@ -4,6 +4,7 @@ mod desc;
 mod device;
 
 mod params;
+mod search;
 
 mod graph;
 
@@ -25,8 +26,9 @@ pub use exec::{
     Combine, Cut, Direction, Findings, Gradients, Health, OnBucket, OnnxData, Plan, Probes,
     RootScope, Scope, StageRoot, Stats, TaskView, Update, Wanted, to_onnx,
 };
-pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Role, Step, ValueId};
+pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Ranking, Role, Step, ValueId};
 pub use ops::{PeerLink, Peers, builtin_ops};
 pub use oxteam_cuda::{CudaReport, probe_cuda};
 pub use params::{GpuRoutes, INDEX_BYTES, Init, StateArray, TableSize};
 pub use passes::{Partition, StageProgram};
+pub use search::{Found, ItemVectors, NeighbourGraph, Query};

@@ -11,6 +11,7 @@ mod doctor;
 mod dump;
 mod importance;
 mod init;
+mod recommend;
 mod run;
 mod saved;
 mod setup;
@@ -41,7 +42,7 @@ Exit codes: 0 done, 1 the run failed, 2 bad usage or config."
 enum Command {
     /// Look at data files, and print a commented config that trains on them
     #[command(
-        after_help = "Examples:\n  oxteam init clicks.csv --label clicked > ctr.toml\n  oxteam init 'logs/*.parquet' --label clicked --model deepfm > ctr.toml"
+        after_help = "Examples:\n  oxteam init clicks.csv --label clicked > ctr.toml\n  oxteam init 'logs/*.parquet' --label clicked --model deepfm > ctr.toml\n  oxteam init log.csv --model sasrec --user user --item item --time ts > next.toml"
     )]
     Init(init::InitArgs),
     /// Train, evaluate and dump
@@ -71,10 +72,13 @@ enum Command {
     /// Score files with a saved model: one line for each row, in order
     #[command(after_help = "Example:\n  oxteam predict out/model new.csv > scores.tsv")]
     Predict(saved::PredictArgs),
+    /// Print each user's best items from a retrieval model: user, item and score, between tabs
+    #[command(after_help = "Example:\n  oxteam recommend out/model log.csv --top 10 > items.tsv")]
+    Recommend(recommend::RecommendArgs),
     /// Show what a model or checkpoint holds, or the rows of some ids
     #[command(after_help = "Example:\n  oxteam inspect out/checkpoints")]
     Inspect(saved::InspectArgs),
-    /// Write a model or checkpoint as ONNX, PaddlePaddle's parameters or TSV
+    /// Write a model or checkpoint as ONNX, PaddlePaddle's parameters or TSV, or its items' vectors
     #[command(after_help = "Example:\n  oxteam export out/model --format onnx --output ctr.onnx")]
     Export(saved::ExportArgs),
     /// Work with dump folders
@@ -106,6 +110,7 @@ fn main() -> ExitCode {
         Command::Train(args) => run::train(&args),
         Command::Infer(args) => run::infer(&args),
         Command::Predict(args) => saved::predict(args),
+        Command::Recommend(args) => recommend::run(args),
         Command::Inspect(args) => saved::inspect(&args),
         Command::Export(args) => saved::export(args),
         Command::Init(args) => init::run(args),

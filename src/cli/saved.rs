@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use oxteam::{Error, ExportFormat, Predictor, Result, SavedModel, category_id};
+use oxteam::{Error, ExportFormat, Predictor, PredictorBuilder, Result, SavedModel, category_id};
 
 use crate::console;
 
@@ -16,6 +16,13 @@ pub struct PredictArgs {
     /// Layers to print, in the place of the model's outputs
     #[arg(long, value_delimiter = ',', value_name = "LAYER,...")]
     outputs: Vec<String>,
+    #[command(flatten)]
+    layout: LayoutArgs,
+}
+
+/// How files are read for a saved model.
+#[derive(clap::Args)]
+pub struct LayoutArgs {
     /// Override a key of [dataset] or [storage], as in dataset.format=parquet
     #[arg(long, value_name = "SECTION.KEY=VALUE")]
     set: Vec<String>,
@@ -25,6 +32,14 @@ pub struct PredictArgs {
     /// Fail if a column is far from what the model was trained on
     #[arg(long)]
     strict: bool,
+}
+
+impl LayoutArgs {
+    pub fn apply(self, builder: PredictorBuilder) -> PredictorBuilder {
+        let joins = self.join.into_iter();
+        let builder = joins.fold(builder, |it, (on, file)| it.join(on.unwrap_or_default(), [file]));
+        self.set.into_iter().fold(builder.strict(self.strict), PredictorBuilder::set)
+    }
 }
 
 /// A path may have an equals sign too, as partitions do.
@@ -40,13 +55,8 @@ pub fn joined_table(text: &str) -> Result<(Option<String>, PathBuf), std::conver
 
 pub fn predict(args: PredictArgs) -> Result<()> {
     console::init_logging();
-    let builder = Predictor::builder(args.model).outputs(args.outputs).strict(args.strict);
-    let builder = args
-        .join
-        .into_iter()
-        .fold(builder, |it, (on, file)| it.join(on.unwrap_or_default(), [file]));
     let predictor =
-        args.set.into_iter().fold(builder, |builder, change| builder.set(change)).build()?;
+        args.layout.apply(Predictor::builder(args.model).outputs(args.outputs)).build()?;
     predictor.predict_files(args.files, std::io::stdout()).map(drop)
 }
 
@@ -118,6 +128,10 @@ enum Format {
     Tsv,
     /// An inference model folder, model
     Model,
+    /// A retrieval model's items and their vectors, items.parquet
+    Parquet,
+    /// The same as a NumPy array, items.npy, and their texts, items.txt
+    Npy,
 }
 
 #[derive(clap::Args)]
@@ -130,6 +144,9 @@ pub struct ExportArgs {
     /// The file or folder to make, which must not exist
     #[arg(long, short)]
     output: Option<PathBuf>,
+    /// Keep only what these layers need, such as the tower user_vector
+    #[arg(long, value_delimiter = ',', value_name = "LAYER,...")]
+    outputs: Vec<String>,
 }
 
 pub fn export(args: ExportArgs) -> Result<()> {
@@ -140,8 +157,10 @@ pub fn export(args: ExportArgs) -> Result<()> {
         Format::PaddleCombined => (ExportFormat::PaddleCombined, "model.pdiparams"),
         Format::Tsv => (ExportFormat::Tsv, "tables"),
         Format::Model => (ExportFormat::Model, "model"),
+        Format::Parquet => (ExportFormat::Parquet, "items.parquet"),
+        Format::Npy => (ExportFormat::Npy, "items.npy"),
     };
     let to = args.output.unwrap_or_else(|| name.into());
-    SavedModel::open(args.model)?.export(format, &to)?;
+    SavedModel::open(args.model)?.export_outputs(args.outputs, format, &to)?;
     console::print(&to.display().to_string())
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use indicatif::HumanCount;
 use oxteam::lifecycle::Mode;
-use oxteam::{Report, TrainerDesc};
+use oxteam::{Metrics, Report, TrainerDesc};
 
 /// How much of a dump the summary shows.
 const PREVIEW_LINES: usize = 3;
@@ -32,6 +32,13 @@ pub fn summarize(report: &Report, desc: &TrainerDesc, mode: Mode) -> String {
     lines.extend(report.eval.iter().map(|eval| format!("eval   {eval}")));
     let stopped = if report.stopped_early { "; training stopped early" } else { "" };
     lines.extend(report.best.iter().map(|best| format!("best   {best}{stopped}")));
+    lines.extend(report.test.iter().map(|test| format!("test   {test}; each user's last item")));
+    let latest = report.test.as_ref().or(report.eval.as_ref());
+    lines.extend(
+        latest
+            .and_then(Metrics::of_most_popular)
+            .map(|it| format!("       the most popular items on those {it}")),
+    );
     lines.extend(report.page_path.iter().map(|path| format!("report {}", path.display())));
     lines.extend(report.model_path.iter().map(|path| format!("model  {}", path.display())));
     lines.extend(report.checkpoint_path.iter().map(|path| format!("state  {}", path.display())));

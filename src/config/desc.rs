@@ -10,6 +10,7 @@ use oxteam_dump::DumpDesc;
 use oxteam_engine::{LayerDesc, MetricOp, ModelDesc, OptimizerDesc, Preset};
 use serde::{Deserialize, Serialize};
 
+use super::history::connect_history;
 use super::lint::preset_warnings;
 use super::parse::read_config;
 use super::print::{SECTIONS, print_sections};
@@ -104,10 +105,18 @@ impl TrainerDesc {
         let Some(model) = &mut self.model else { return Ok(()) };
         let schema = Schema::new(&self.dataset).map_err(|error| error.at("dataset"))?;
         let labels = self.dataset.slots.iter().filter(|slot| slot.kind == SlotType::Label);
-        let labels =
+        let mut labels =
             labels.map(|slot| names::expand(&slot.name)).collect::<Result<Vec<_>>>()?.concat();
+        labels.splice(..0, schema.made_label().map(str::to_owned));
         self.preset = model.preset.or(self.preset);
-        let suitable = model.expand(schema.slots(), &labels, self.dataset.batch_size);
+        let history = self.dataset.history.as_ref();
+        connect_history(model, history)?;
+        let suitable = model.expand(
+            schema.slots(),
+            &labels,
+            self.dataset.batch_size,
+            history.map(|it| it.max_len),
+        );
         self.optimizer = self.optimizer.take().or(suitable.map_err(|error| error.at("model"))?);
         Ok(())
     }
@@ -153,6 +162,10 @@ impl TrainerDesc {
     #[doc(hidden)]
     pub fn has_held_out_rows(&self) -> bool {
         self.eval.as_ref().is_some_and(|eval| !eval.files.is_empty() || eval.holdout > Some(0.0))
+    }
+
+    pub(crate) fn holds_last_items(&self) -> bool {
+        self.eval.as_ref().is_some_and(|eval| eval.last_item)
     }
 
     /// The name of the metric that decides which evaluation is the best.

@@ -29,6 +29,14 @@ pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<V
     }
     if let Some(model) = &desc.model {
         for layer in &model.layers {
+            let shares = |other: &&LayerDesc| other.owner() == layer.owner();
+            if layer.owner() != layer.name && model.layers.iter().filter(shares).count() == 1 {
+                let known = names::suggest(layer.owner(), model.layers.iter().map(|it| &it.name));
+                found.push(format!(
+                    "layer `{}` shares its parameters with no other; {known}",
+                    layer.name
+                ));
+            }
             let problem = layer_problem(layer, model, program)?;
             found.extend(problem.map(|problem| format!("layer `{}` {problem}", layer.name)));
         }
@@ -62,7 +70,7 @@ pub(crate) fn preset_warnings(desc: &TrainerDesc) -> Vec<String> {
             desc.dataset.slots.iter().find(has_it).filter(|it| it.kind == SlotType::Category);
         slot.map(|slot| slot.namespace.clone().unwrap_or(name.clone()))
     };
-    if let (Preset::Din, Some(history), Some(target)) =
+    if let (Preset::Din | Preset::Transformer, Some(history), Some(target)) =
         (preset, &settings.history, &settings.target)
         && namespace(history) != namespace(target)
     {
@@ -81,6 +89,11 @@ fn ignored_dataset_keys(own: &DatasetDesc, warn: Warn<'_>) {
     if own.shuffle_buffer != usual.shuffle_buffer {
         let (key, shuffles) = ("dataset.shuffle_buffer", own.shuffle != Shuffle::None);
         warn(!shuffles, key, "without dataset.shuffle");
+        warn(
+            shuffles && own.history.is_some(),
+            key,
+            "with dataset.history, where all rows are mixed",
+        );
         warn(shuffles && own.in_memory, key, "in memory, where all rows are mixed");
     }
     if !own.merge_by_lineid {
@@ -120,8 +133,9 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
     }
     if own.precision != Precision::F32 {
         let multiplies = |layer: &&LayerDesc| {
-            ["linear", "cross", "conv2d"].contains(&layer.op.as_str())
-                && width_of(program, &layer.name) > Some(1)
+            ["attention", "bpr", "candidate_softmax"].contains(&layer.op.as_str())
+                || (["linear", "cross", "conv2d"].contains(&layer.op.as_str())
+                    && width_of(program, &layer.name) > Some(1))
         };
         let products = desc.layers().iter().filter(multiplies);
         let [on_cpu, on_gpu] =
@@ -140,7 +154,21 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
     if ["sync", "heter"].contains(&own.worker_name()) {
         warn(own.thread_barrier, "trainer.thread_barrier", "on this kind of worker");
     }
+    if let Some(ranking) = program.ranking() {
+        let is_evaluated = desc.has_held_out_rows() || desc.holds_last_items();
+        let why = "without eval.holdout, eval.files or eval.last_item, since only an evaluation ranks the catalogue";
+        warn(
+            !is_evaluated && desc.preset.is_none(),
+            &format!("metric `{}`", ranking.metrics[0].name),
+            why,
+        );
+    }
     if let Some(eval) = &desc.eval {
+        warn(
+            eval.repeats && program.ranking().is_none(),
+            "eval.repeats",
+            "without a metric of retrieval",
+        );
         let why = "beside eval.files, so every row of the dataset is trained on; remove it or set it to 0";
         warn(eval.holdout > Some(0.0) && !eval.files.is_empty(), "eval.holdout", why);
         // Turning the hold-out off on purpose leaves these keys in place.
@@ -189,7 +217,7 @@ fn layer_problem(
     let label = if takes_logits { layer.inputs.get(1) } else { None };
     Ok(Some(match (layer.op.as_str(), last) {
         ("softmax", _) if is_single => format!(
-            "is always 1: softmax works across the columns of each item, and `{input}` has one; for a probability or a weight, use `sigmoid`"
+            "is always 1: softmax works across the columns of each item, and `{input}` has one; for a probability or a weight, use `sigmoid`, and across a row's items, `sequence_softmax`"
         ),
         ("layer_norm", _) if is_single => {
             format!(

@@ -3,6 +3,7 @@
 mod confusables;
 mod desc;
 mod flat;
+mod history;
 mod lint;
 mod optimizer;
 mod options;
@@ -15,6 +16,7 @@ mod vectors;
 
 pub use self::desc::TrainerDesc;
 pub(crate) use self::flat::FlatConfig;
+pub(crate) use self::history::check_history;
 pub(crate) use self::lint::config_warnings;
 pub use self::options::{StageDesc, TrainerOptions};
 pub(crate) use self::parse::parse_config;

@@ -55,12 +55,20 @@ pub struct EvalDesc {
     /// The files, folders and glob patterns to evaluate on. They are laid out as the dataset's are.
     pub files: Vec<PathBuf>,
     /// Without `files`: the share of the dataset's rows to leave out of training, and evaluate on.
+    /// For retrieval from a log, it is the share of the users whose latest item is left out.
     pub holdout: Option<f64>,
     /// With `holdout`: a slot or a column that chooses those rows. Times hold out the latest rows,
     /// and ids hold out whole groups.
     pub by: Option<String>,
     /// With `by`: which of the two to do, where the column does not make that clear.
     pub split: Option<HoldoutSplit>,
+    /// With `dataset.history`: leave each user's last event out of training, and score the saved model
+    /// on those events once, at the end.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub last_item: bool,
+    /// The metrics of retrieval also rank the items that a user has already had.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub repeats: bool,
     /// Evaluate after this many batches of training, as well as after each epoch.
     pub every_batches: Option<u64>,
     /// Stop training after this many evaluations in a row that do not beat the best one. The model
@@ -87,6 +95,8 @@ impl EvalDesc {
         some holdout: f64,
         some_into by: String,
         some split: HoldoutSplit,
+        value last_item: bool,
+        value repeats: bool,
         some every_batches: u64,
         some patience: u32,
         some_into metric: String,

@@ -21,6 +21,9 @@ pub(crate) use self::drift::{enforce_strict, no_profile_error, truncate_warnings
 pub(crate) use self::history::{History, LINES, Record, RecordKind};
 pub(crate) use self::page::{Calibration, Summary, document, table_row};
 
+/// What a metric of retrieval is prefixed with for the baseline that recommends the most popular items.
+pub(crate) const POPULAR: &str = "popular_";
+
 /// The loss, metrics and accumulators of one pass over a dataset, merged over its workers.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -40,14 +43,29 @@ impl Metrics {
         Self { rows, loss: stats.loss(), values: stats.named_values(program) }
     }
 
+    pub(crate) fn extend(&mut self, values: Vec<(String, f64)>) {
+        self.values.extend(values);
+    }
+
     /// A metric or accumulator. It is NaN where it is undefined, as AUC is on a single class.
     pub fn get(&self, name: &str) -> Option<f64> {
         self.iter().find(|(known, _)| *known == name).map(|(_, value)| value)
     }
 
-    /// The model's metrics in their order, then the accumulators by name.
+    /// The model's metrics in their order, then the accumulators by name, and then any of retrieval.
     pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
         self.values.iter().map(|(name, value)| (name.as_str(), *value))
+    }
+
+    /// The metrics of retrieval, for recommending the most popular items in the model's place.
+    #[doc(hidden)]
+    pub fn of_most_popular(&self) -> Option<Self> {
+        let own = |(name, value): (&str, f64)| {
+            let name = name.strip_prefix(POPULAR).filter(|own| self.get(own).is_some())?;
+            Some((name.to_owned(), value))
+        };
+        let values: Vec<_> = self.iter().filter_map(own).collect();
+        (!values.is_empty()).then_some(Self { rows: self.rows, loss: None, values })
     }
 
     /// The loss, if there is one, and then the values of [`iter`](Self::iter).
@@ -60,7 +78,9 @@ impl Metrics {
 impl fmt::Display for Metrics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} rows", self.rows)?;
-        self.with_loss().try_for_each(|(name, value)| match value {
+        let shown =
+            |name: &str| name.strip_prefix(POPULAR).is_none_or(|own| self.get(own).is_none());
+        self.with_loss().filter(|(name, _)| shown(name)).try_for_each(|(name, value)| match value {
             _ if value.is_nan() => write!(f, ", {name} undefined"),
             _ if value != 0.0 && !(1e-3..1e15).contains(&value.abs()) => {
                 write!(f, ", {name} {value:.3e}")
@@ -113,6 +133,9 @@ pub struct Report {
     /// With `eval.patience`, the evaluation of the model that is saved.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best: Option<Metrics>,
+    /// With `eval.last_item`, how the model that is saved does on each user's last event.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub test: Option<Metrics>,
     /// Whether `eval.patience` ended the training before its last epoch was over.
     #[serde(skip_serializing_if = "is_default")]
     pub stopped_early: bool,

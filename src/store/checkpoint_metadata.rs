@@ -62,7 +62,7 @@ impl CheckpointMetadata {
         records.extend(
             self.records
                 .iter()
-                .filter(|it| it.name == INPUTS || super::format::is_join_name(&it.name))
+                .filter(|it| it.name == INPUTS || super::format::is_side_file(&it.name))
                 .cloned(),
         );
         WeightSet::open(&self.path, records, shards, held)

@@ -11,6 +11,7 @@ use oxteam_engine::{OnnxData, ParamKind, Program, RootScope, builtin_ops, to_onn
 
 use super::folder::{publish, sibling};
 use super::inference::single_rank;
+use super::items::{is_of_candidates, item_vectors, write_npy};
 use super::{CHUNK_FLOATS, SavedModel, Saver, paddle};
 
 /// Tables that together take more than this go into a file beside an ONNX model.
@@ -30,19 +31,34 @@ pub enum ExportFormat {
     Tsv,
     /// An inference model, as a run saves it.
     Model,
+    /// A retrieval model's items as a Parquet file, with the columns `item` and `vector`.
+    Parquet,
+    /// Their vectors as a NumPy array, and their texts in a file beside it whose name ends in `.txt`.
+    Npy,
 }
 
 impl SavedModel {
     /// Writes it to a path that does not exist yet. The weights must fit in memory.
     pub fn export(&self, format: ExportFormat, to: impl AsRef<Path>) -> Result<()> {
-        self.export_to(format, to.as_ref())
+        self.export_to(&[], format, to.as_ref())
     }
 
-    fn export_to(&self, format: ExportFormat, to: &Path) -> Result<()> {
+    /// As [`export`](Self::export), with only what these layers need, such as one tower of a retrieval model.
+    pub fn export_outputs(
+        &self,
+        layers: impl IntoIterator<Item = impl Into<String>>,
+        format: ExportFormat,
+        to: impl AsRef<Path>,
+    ) -> Result<()> {
+        self.export_to(&Vec::from_iter(layers.into_iter().map(Into::into)), format, to.as_ref())
+    }
+
+    fn export_to(&self, outputs: &[String], format: ExportFormat, to: &Path) -> Result<()> {
         refuse_existing(to)?;
-        let (mut inference, mut optimizer) = (self.inference(&[])?, None);
+        let (mut inference, mut optimizer) = (self.inference(outputs)?, None);
         // The other formats take all of a checkpoint's parameters, not only those of the outputs.
-        if !matches!(format, ExportFormat::Onnx | ExportFormat::Model)
+        if matches!(format, ExportFormat::Paddle | ExportFormat::PaddleCombined | ExportFormat::Tsv)
+            && outputs.is_empty()
             && let Some((desc, _)) = self.run()
         {
             inference.dataset = desc.dataset.layout();
@@ -54,7 +70,12 @@ impl SavedModel {
         let (pool, group) = (Pool::default(), single_rank()?);
         let (schema, program, root) = inference.load(self, &builtin_ops(), optimizer, &pool)?;
         let recipes = schema.recipes();
-        if !recipes.is_empty() && !matches!(format, ExportFormat::Tsv | ExportFormat::Model) {
+        if !recipes.is_empty()
+            && matches!(
+                format,
+                ExportFormat::Onnx | ExportFormat::Paddle | ExportFormat::PaddleCombined
+            )
+        {
             tracing::info!("the exported model's caller must compute these inputs:");
             recipes.iter().for_each(|recipe| tracing::info!("  {recipe}"));
         }
@@ -64,7 +85,7 @@ impl SavedModel {
             }
             ExportFormat::Paddle => publish(to, &group, &|staging| {
                 paddle::write(&root, optimizer, &mut |name, write| {
-                    write_file(&file_in(staging, name)?, write)
+                    write_file(&file_in(staging, name)?, |out| write(out))
                 })
             }),
             ExportFormat::PaddleCombined => {
@@ -83,7 +104,27 @@ impl SavedModel {
             ExportFormat::Model => {
                 let schema = self.load_side_tables(schema, &StorageDesc::default(), true)?;
                 Saver::new(&root, (&self.inputs()?, schema.tables()), group, &pool)
+                    .with_catalogue(self.catalogue(&schema)?)
                     .save_model(to, &inference)
+            }
+            ExportFormat::Parquet | ExportFormat::Npy => {
+                let outputs = inference.model.outputs.iter().filter_map(|name| program.find(name));
+                let of_items: Vec<_> =
+                    outputs.filter(|id| is_of_candidates(&program, *id, &schema)).collect();
+                let ([vectors], Some((histories, catalogue))) =
+                    (&of_items[..], inference.histories(self, &schema)?)
+                else {
+                    return Err(Error::config(
+                        "this format is for the items of a retrieval model, which has one output with a vector for each candidate; for a table's rows, use --format tsv",
+                    ));
+                };
+                let vectors = item_vectors(&root, *vectors, (&histories, catalogue.len()), &pool)?;
+                match format {
+                    ExportFormat::Npy => write_npy(&vectors, &catalogue, to),
+                    _ => write_file(to, |out| {
+                        catalogue.write_parquet(vectors.values(), vectors.dim(), out)
+                    }),
+                }
             }
         }
     }
@@ -137,7 +178,7 @@ fn write_rows(root: &RootScope, table: &str, dim: usize, out: &mut dyn Write) ->
     Ok(())
 }
 
-fn refuse_existing(path: &Path) -> Result<()> {
+pub(super) fn refuse_existing(path: &Path) -> Result<()> {
     if path.symlink_metadata().is_ok() {
         let path = path.display();
         return Err(Error::config(format!("{path} exists; remove it, or export to another place")));
@@ -154,7 +195,10 @@ fn file_in(folder: &Path, name: &str) -> Result<PathBuf> {
 }
 
 /// The file appears whole or not at all.
-fn write_file(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+pub(super) fn write_file(
+    path: &Path,
+    write: impl FnOnce(&mut (dyn Write + Send)) -> Result<()>,
+) -> Result<()> {
     let staging = sibling(path, "new")?;
     let attempt = || {
         staging.parent().into_iter().try_for_each(fs::create_dir_all)?;

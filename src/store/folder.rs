@@ -9,7 +9,7 @@ use oxteam_collective::{Bytes, Group};
 use oxteam_dump::new_run_id;
 
 use super::deltas::NOTE_PREFIX;
-use super::format::{CONFIG, INPUTS, MANIFEST, METRICS, MODEL_FILE, STATE, WEIGHTS, is_join_name};
+use super::format::{CONFIG, INPUTS, MANIFEST, METRICS, MODEL_FILE, STATE, WEIGHTS, is_side_file};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum FolderKind {
@@ -38,7 +38,7 @@ pub(crate) fn check_replaceable(folder: &Path, kind: FolderKind) -> Result<()> {
     let is_ours = |name: &str| {
         own.contains(&name)
             || name.starts_with(NOTE_PREFIX)
-            || is_join_name(name)
+            || is_side_file(name)
             || (name.starts_with("shard-") && name.ends_with(".safetensors"))
     };
     let kind = kind.name();

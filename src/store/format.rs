@@ -17,6 +17,8 @@ pub(super) const FORMAT_VERSION: u32 = 1;
 pub(super) const WEIGHTS: &str = "weights.safetensors";
 /// The profile of the training rows. It is absent if there were none, and from older saves.
 pub(super) const INPUTS: &str = "inputs.json";
+/// The items of `dataset.history`.
+pub(super) const CATALOGUE: &str = "catalogue.safetensors";
 /// Only a model has this file.
 pub(super) const MODEL_FILE: &str = "model.toml";
 
@@ -86,8 +88,9 @@ pub(super) fn join_name(join: usize) -> String {
     format!("join-{join}.parquet")
 }
 
-pub(super) fn is_join_name(name: &str) -> bool {
-    name.starts_with("join-") && name.ends_with(".parquet")
+/// Whether it is a side table or the catalogue.
+pub(super) fn is_side_file(name: &str) -> bool {
+    name == CATALOGUE || (name.starts_with("join-") && name.ends_with(".parquet"))
 }
 
 pub(super) fn keys_name(table: &str) -> String {

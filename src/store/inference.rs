@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oxteam_base::{Error, Pool, Result, names};
 use oxteam_collective::{Cluster, Group, GroupOptions};
-use oxteam_dataset::{DatasetDesc, Schema, SlotType};
+use oxteam_dataset::{Catalogue, DatasetDesc, GivenHistories, Schema, SlotType};
 use oxteam_engine::{Devices, ModelDesc, OpRegistry, OptimizerDesc, Program, RootScope};
 
 use super::{SavedModel, load_weights};
@@ -64,13 +64,24 @@ impl InferenceModel {
         Ok(Self { optional_slots, dataset, model })
     }
 
+    /// What makes batches of rows with their own histories, and the catalogue, if it has `dataset.history`.
+    pub fn histories(
+        &self,
+        saved: &SavedModel,
+        schema: &Schema,
+    ) -> Result<Option<(GivenHistories, Arc<Catalogue>)>> {
+        let Some(catalogue) = saved.catalogue(schema)? else { return Ok(None) };
+        let (_, used) = self.model.pruned(&self.model.outputs)?;
+        Ok(Some((GivenHistories::new(schema, &used, Arc::clone(&catalogue))?, catalogue)))
+    }
+
     /// Whether the parameter of this name belongs to one of its layers or tables.
     pub fn uses(&self, parameter: &str) -> bool {
         let in_layer =
             |layer: &str| parameter.strip_prefix(layer).is_some_and(|rest| rest.starts_with('.'));
         self.model.tables.iter().any(|table| {
             table.name == parameter || (table.min_count.is_some() && in_layer(&table.name))
-        }) || self.model.layers.iter().any(|layer| in_layer(&layer.name))
+        }) || self.model.layers.iter().any(|layer| in_layer(layer.owner()))
     }
 
     /// Builds it on the CPU with the weights of `saved`. Given an `optimizer`, its state is loaded

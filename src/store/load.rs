@@ -81,7 +81,7 @@ pub(crate) fn load_weights(
             report.base = Some(DeltaBase {
                 folder,
                 id: state.id,
-                side_tables: Vec::new(),
+                side_files: Vec::new(),
                 depth: saved.chain.len() - 1,
             });
         }

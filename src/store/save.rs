@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oxteam_base::{Error, IoContext, Pool, Result};
 use oxteam_collective::{Bytes, Group};
-use oxteam_dataset::SideTable;
+use oxteam_dataset::{Catalogue, SideTable};
 use oxteam_dump::new_run_id;
 use oxteam_engine::{ParamKind, Program, RootScope};
 use safetensors::Dtype;
@@ -14,9 +14,9 @@ use super::deltas::{dependent_of, leave_note, relative};
 use super::exchange::GlobalTables;
 use super::folder::publish;
 use super::format::{
-    CONFIG, CheckpointState, FORMAT_VERSION, INPUTS, MANIFEST, METRIC_WORDS, METRICS, MODEL_FILE,
-    Manifest, ModelFile, STATE, ShardFile, join_name, keys_name, optimizer_state, to_json,
-    values_name,
+    CATALOGUE, CONFIG, CheckpointState, FORMAT_VERSION, INPUTS, MANIFEST, METRIC_WORDS, METRICS,
+    MODEL_FILE, Manifest, ModelFile, STATE, ShardFile, join_name, keys_name, optimizer_state,
+    to_json, values_name,
 };
 use super::tensor_file::{FileRecord, TensorWriter};
 use super::write_weights::{Contents, WeightWriter};
@@ -34,8 +34,8 @@ pub(crate) struct DeltaBase {
     pub id: u64,
     /// The number of deltas since the last full checkpoint, itself included.
     pub depth: usize,
-    /// The hashes of its side tables, if they are known.
-    pub side_tables: Vec<u64>,
+    /// The hashes of its side tables and its catalogue, if they are known.
+    pub side_files: Vec<u64>,
 }
 
 /// One rank's part in a save. All ranks save together, while no worker runs.
@@ -43,6 +43,7 @@ pub(crate) struct Saver<'a> {
     root: &'a RootScope,
     inputs: &'a InputProfiles,
     side_tables: &'a [Arc<SideTable>],
+    catalogue: Option<Arc<Catalogue>>,
     group: Group,
     pool: &'a Pool,
     pub(super) shard_bytes: usize,
@@ -55,7 +56,11 @@ impl<'a> Saver<'a> {
         group: Group,
         pool: &'a Pool,
     ) -> Self {
-        Self { root, inputs, side_tables, group, pool, shard_bytes: SHARD_BYTES }
+        Self { root, inputs, side_tables, catalogue: None, group, pool, shard_bytes: SHARD_BYTES }
+    }
+
+    pub fn with_catalogue(self, catalogue: Option<Arc<Catalogue>>) -> Self {
+        Self { catalogue, ..self }
     }
 
     pub fn save_model(&self, folder: &Path, inference: &InferenceModel) -> Result<()> {
@@ -67,7 +72,7 @@ impl<'a> Saver<'a> {
                 return Ok(());
             }
             files.extend(write_inputs(staging, &self.inputs.merged())?);
-            files.extend(self.write_side_tables(staging, &[])?);
+            files.extend(self.write_side_files(staging, &[])?);
             let InferenceModel { optional_slots, dataset, model } = inference.clone();
             let format_version = FORMAT_VERSION;
             let file = ModelFile { format_version, files, shards, optional_slots, dataset, model };
@@ -100,7 +105,7 @@ impl<'a> Saver<'a> {
             if self.group.rank() > 0 {
                 return Ok(());
             }
-            files.extend(self.write_side_tables(staging, base.map_or(&[], |it| &it.side_tables))?);
+            files.extend(self.write_side_files(staging, base.map_or(&[], |it| &it.side_files))?);
             let canonical = staging.canonicalize().cannot("write", staging)?;
             let state = CheckpointState {
                 id,
@@ -124,8 +129,8 @@ impl<'a> Saver<'a> {
         {
             leave_note(&base.folder, &folder, id);
         }
-        let side_tables = self.side_tables.iter().map(|table| table.hash()).collect();
-        Ok(DeltaBase { folder, id, side_tables, depth: base.map_or(0, |base| base.depth + 1) })
+        let side_files = self.side_files()?.into_iter().map(|(.., hash)| hash).collect();
+        Ok(DeltaBase { folder, id, side_files, depth: base.map_or(0, |base| base.depth + 1) })
     }
 
     fn save(
@@ -157,15 +162,26 @@ impl<'a> Saver<'a> {
         WeightWriter { tables, contents, shard_bytes: self.shard_bytes }.write(folder)
     }
 
+    /// The name, bytes and hash of each side table, and of the catalogue.
+    fn side_files(&self) -> Result<Vec<(String, &[u8], u64)>> {
+        let tables = self
+            .side_tables
+            .iter()
+            .enumerate()
+            .map(|(join, it)| (join_name(join), it.stored(), it.hash()));
+        let catalogue = self.catalogue.as_ref().map(|it| it.stored()).transpose()?;
+        Ok(tables
+            .chain(catalogue.map(|(bytes, hash)| (CATALOGUE.to_owned(), bytes, hash)))
+            .collect())
+    }
+
     /// Writes those that are read, unless a delta's base has the same, by their hashes `in_base`.
-    fn write_side_tables(&self, folder: &Path, in_base: &[u64]) -> Result<Vec<FileRecord>> {
-        let is_needed = |(join, table): &(usize, &Arc<SideTable>)| {
-            !table.stored().is_empty() && in_base.get(*join) != Some(&table.hash())
-        };
-        let needed = self.side_tables.iter().enumerate().filter(is_needed);
-        needed
-            .map(|(join, table)| FileRecord::write(&folder.join(join_name(join)), table.stored()))
-            .collect()
+    fn write_side_files(&self, folder: &Path, in_base: &[u64]) -> Result<Vec<FileRecord>> {
+        let all = self.side_files()?.into_iter().enumerate();
+        let needed = all.filter(|(place, (_, bytes, hash))| {
+            !bytes.is_empty() && in_base.get(*place) != Some(hash)
+        });
+        needed.map(|(_, (name, bytes, _))| FileRecord::write(&folder.join(name), bytes)).collect()
     }
 
     /// Writes a checkpoint's small files, and last the manifest of those and of `files`.

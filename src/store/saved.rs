@@ -2,18 +2,19 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use oxteam_base::config::from_table;
-use oxteam_base::stream::StorageDesc;
+use oxteam_base::stream::{Input, StorageDesc};
 use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Pool, Result};
 use oxteam_collective::Group;
-use oxteam_dataset::{JoinLoader, Schema};
+use oxteam_dataset::{Catalogue, JoinLoader, Schema};
 
 use super::checkpoint_metadata::CheckpointMetadata;
 use super::deltas::open_base;
 use super::format::{
-    CheckpointState, MANIFEST, METRIC_WORDS, MODEL_FILE, ModelFile, STATE, WEIGHTS, as_damage,
-    check_version, join_name,
+    CATALOGUE, CheckpointState, MANIFEST, METRIC_WORDS, MODEL_FILE, ModelFile, STATE, WEIGHTS,
+    as_damage, check_version, join_name,
 };
 use super::pinned::open_one_version;
 use super::statistics::{StatsKind, StatsPiece};
@@ -203,12 +204,26 @@ impl SavedModel {
         for_saving: bool,
     ) -> Result<Schema> {
         let newest = |join: usize| {
-            let found = self.chain.iter().rev().find_map(|save| save.side_table(join).transpose());
-            let lost = || Error::data(format!("{} lacks {}", self.path.display(), join_name(join)));
-            found.ok_or_else(lost)?.map(Some)
+            let (path, bytes) = self.side_file(&join_name(join))?;
+            Ok(Some((path.to_owned(), Input::from_bytes(bytes).into_file()?)))
         };
         let loader = JoinLoader { storage, cancel: &Cancel::default(), for_saving };
         loader.load(schema, newest).map_err(|error| error.at("dataset"))
+    }
+
+    /// The items of the log that it was trained on, if the schema has `dataset.history`.
+    pub(crate) fn catalogue(&self, schema: &Schema) -> Result<Option<Arc<Catalogue>>> {
+        if schema.desc().history.is_none() {
+            return Ok(None);
+        }
+        let (path, bytes) = self.side_file(CATALOGUE)?;
+        Ok(Some(Arc::new(Catalogue::from_stored(&bytes, schema).cannot("read", path)?)))
+    }
+
+    /// A delta lacks those that are the same in its base.
+    fn side_file(&self, name: &str) -> Result<(&Path, Vec<u8>)> {
+        let found = self.chain.iter().rev().find_map(|save| save.small_file(name).transpose());
+        found.ok_or_else(|| Error::data(format!("{} lacks {name}", self.path.display())))?
     }
 
     /// The model as it is needed for scoring, with other `outputs` if any are given.

@@ -1,16 +1,14 @@
 //! The files of weights of one save: a model, a full checkpoint or a delta.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use oxteam_base::stream::Input;
 use oxteam_base::{Error, IoContext, Result};
 
 use super::InputProfiles;
-use super::format::{INPUTS, ShardFile, WEIGHTS, is_join_name, join_name, too_new};
+use super::format::{INPUTS, ShardFile, WEIGHTS, is_side_file, too_new};
 use super::pinned::PinnedFile;
 use super::tensor_file::{FileRecord, TensorFile};
 
@@ -61,7 +59,7 @@ impl WeightSet {
             }
             let file = PinnedFile::new(
                 folder.join(&name),
-                name == WEIGHTS || is_join_name(&name) || *held > 0,
+                name == WEIGHTS || is_side_file(&name) || *held > 0,
             )?;
             *held = held.saturating_sub(usize::from(name != WEIGHTS));
             files.insert(name, WeightFile { file, record, verified: OnceLock::new() });
@@ -76,27 +74,21 @@ impl WeightSet {
     }
 
     pub fn inputs(&self) -> Result<InputProfiles> {
-        let Some(stored) = self.files.get(INPUTS) else { return Ok(InputProfiles::default()) };
-        stored.verify()?;
-        let read = || {
-            // A positional read, since threads may share the open file.
-            let file = stored.file.open()?;
-            let mut bytes = vec![0; file.metadata()?.len() as usize];
-            file.read_exact_at(&mut bytes, 0)?;
-            serde_json::from_slice(&bytes).map_err(too_new)
+        let Some((path, bytes)) = self.small_file(INPUTS)? else {
+            return Ok(InputProfiles::default());
         };
-        read().cannot("read", &stored.file.path)
+        serde_json::from_slice(&bytes).map_err(too_new).cannot("read", path)
     }
 
-    /// The path and the verified file of a join's table, if this save has it.
-    pub fn side_table(&self, join: usize) -> Result<Option<(PathBuf, File)>> {
-        let Some(stored) = self.files.get(&join_name(join)) else { return Ok(None) };
+    /// The path and the verified bytes of a file, if this save has it.
+    pub fn small_file(&self, name: &str) -> Result<Option<(&Path, Vec<u8>)>> {
+        let Some(stored) = self.files.get(name) else { return Ok(None) };
         stored.verify()?;
         let (path, file) = (&stored.file.path, stored.file.open()?);
-        // A copy of its own, since threads may share the open file, and reading Parquet seeks.
+        // A positional read, since threads may share the open file.
         let mut bytes = vec![0; file.metadata().cannot("read", path)?.len() as usize];
         file.read_exact_at(&mut bytes, 0).cannot("read", path)?;
-        Ok(Some((path.clone(), Input::from_bytes(bytes).into_file()?)))
+        Ok(Some((path, bytes)))
     }
 
     pub fn shard(&self, shard: &ShardFile) -> Result<TensorFile> {

@@ -19,7 +19,7 @@ use super::{
     CancelHandle, CheckReport, Datasets, Distributed, EpochCallback, Mode, MultiTrainer,
     OutputFolder, ResumePoint, Stages, Weights,
 };
-use crate::config::{TrainerDesc, config_warnings};
+use crate::config::{TrainerDesc, check_history, config_warnings};
 use crate::report::EpochEvent;
 use crate::store::InputProfiles;
 
@@ -172,6 +172,7 @@ impl TrainerBuilder {
         ops.add_transfers(&(Arc::clone(&transfers) as _));
         let model = desc.model.clone().unwrap_or_default();
         let program = Program::new(&model, schema.slots(), ops, desc.optimizer.as_ref())?;
+        check_history(desc, &program)?;
         let partition = Partition::new(Arc::new(program), &desc.trainer.device)
             .map_err(|error| error.at("model"))?;
         require(
@@ -220,7 +221,9 @@ impl TrainerBuilder {
             resumed.and_then(|it| it.locked_step_size(stages.all[0].ranks.len()));
         let sources = (std::mem::take(&mut self.source), self.eval_source.take());
         let mut datasets = Datasets::new(desc, &dist, &pool, locked_step_size, schema, sources)?;
-        let measures = program.loss().is_some() || program.metric_names().next().is_some();
+        let measures = program.loss().is_some()
+            || program.metric_names().next().is_some()
+            || program.ranking().is_some();
         let problem = "there is nothing to evaluate; give the model a loss or metrics";
         require(measures || datasets.eval(Mode::Train).is_none(), "eval", problem)?;
         MemoryEstimate::new(desc, &stages, datasets.main.schema().readers()).check()?;

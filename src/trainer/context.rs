@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use oxteam_base::{Cancel, Pool, Result};
-use oxteam_dataset::SideTable;
+use oxteam_dataset::{LatestCatalogue, SideTable};
 use oxteam_engine::{Program, RootScope};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -24,6 +24,7 @@ pub(super) struct RunContext {
     pub pool: Pool,
     pub cancel: Cancel,
     tables: Vec<Arc<SideTable>>,
+    catalogue: LatestCatalogue,
 }
 
 impl RunContext {
@@ -37,6 +38,7 @@ impl RunContext {
             pool: trainer.pool.clone(),
             cancel: trainer.cancel.current(),
             tables: trainer.datasets.main.schema().tables().to_vec(),
+            catalogue: Arc::clone(&trainer.datasets.catalogue),
         }
     }
 
@@ -51,6 +53,7 @@ impl RunContext {
 
     pub fn saver<'a>(&'a self, inputs: &'a InputProfiles) -> Saver<'a> {
         Saver::new(&self.root, (inputs, &self.tables), self.dist.group(&self.cancel), &self.pool)
+            .with_catalogue(self.catalogue.lock().clone())
     }
 
     /// Saves the inference model, with `inputs` as the profile of its training rows.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Cancel, Error, Pool, Result};
 use oxteam_dataset::{
-    Dataset, DatasetDesc, Fingerprinter, HoldoutBy, OnBadRow, Part, Preload, Rejects, Schema,
-    Settings, Shuffle, Source,
+    Dataset, DatasetDesc, Fingerprinter, HoldoutBy, LatestCatalogue, OnBadRow, Part, Preload,
+    Rejects, Schema, Settings, Shuffle, Source,
 };
 
 use super::rejects::rejects_path;
@@ -25,6 +25,8 @@ pub(super) struct Datasets {
     pub locked_step_size: Option<usize>,
     preload: Option<Preload>,
     pub rejects: Option<Arc<Rejects>>,
+    pub catalogue: LatestCatalogue,
+    holds_last_items: bool,
 }
 
 impl Datasets {
@@ -52,7 +54,9 @@ impl Datasets {
             OnBadRow::Skip => rejects_path(desc, dist.file_ranks).map(Rejects::new).map(Arc::new),
             _ => None,
         };
+        let catalogue = LatestCatalogue::default();
         let settings = Settings {
+            catalogue: Arc::clone(&catalogue),
             pool: pool.clone(),
             seed: desc.trainer.seed,
             storage: desc.storage.clone(),
@@ -67,7 +71,16 @@ impl Datasets {
         if let Some(eval) = &mut eval {
             eval.change(|desc| desc.shuffle = Shuffle::None)?;
         }
-        Ok(Self { main, eval, holdout, locked_step_size, preload: None, rejects })
+        Ok(Self {
+            main,
+            eval,
+            holdout,
+            locked_step_size,
+            preload: None,
+            rejects,
+            catalogue,
+            holds_last_items: section.last_item,
+        })
     }
 
     /// The rows that a run of this kind is evaluated on. A forward-only run holds none out.
@@ -88,13 +101,17 @@ impl Datasets {
 
     fn prepare_main(&mut self, mode: Mode, epochs: usize, cancel: &Cancel) -> Result<()> {
         self.main.prepare(self.part(mode), epochs, cancel).map_err(|error| error.at("dataset"))?;
-        self.main.split(cancel).map_err(|error| error.at("eval.by"))
+        self.main.split(cancel).map_err(|error| error.at("eval.by"))?;
+        self.main.take_examples(self.holds_last_items && mode == Mode::Train);
+        Ok(())
     }
 
     pub fn prepare_eval(&mut self, epochs: usize, cancel: &Cancel) -> Result<()> {
         match (&mut self.eval, self.holdout) {
             (None, _) => Ok(()),
-            (Some(_), Some(_)) if self.main.paths().len() == 0 => {
+            (Some(_), holdout)
+                if self.main.lacks_log() || (holdout.is_some() && self.main.paths().len() == 0) =>
+            {
                 self.prepare(Mode::Train, epochs, cancel)
             }
             (Some(eval), Some(share)) => {
@@ -102,7 +119,10 @@ impl Datasets {
                 Ok(())
             }
             (Some(eval), None) => {
-                eval.prepare(Part::All, epochs, cancel).map_err(|error| error.at("eval"))
+                let prepared = eval.prepare(Part::All, epochs, cancel);
+                prepared
+                    .and_then(|()| eval.continue_log_of(&self.main))
+                    .map_err(|error| error.at("eval"))
             }
         }
     }

@@ -159,7 +159,10 @@ impl ResumePoint {
             .map_err(|error| self.refusal(error.to_string()).at("dataset.files"))?;
         let is_chosen_alike =
             self.is_unchanged(desc, "eval.by")? && self.is_unchanged(desc, "eval.split")?;
-        if before.holdout != fresh.holdout || (fresh.holdout.is_some() && !is_chosen_alike) {
+        if before.holdout != fresh.holdout
+            || self.before.holds_last_items() != desc.holds_last_items()
+            || (fresh.holdout.is_some() && !is_chosen_alike)
+        {
             return Err(self.refusal("other rows would be held out".to_owned()).at("eval"));
         }
         let same_batches = before.uneven_sharing == fresh.uneven_sharing
@@ -180,7 +183,9 @@ impl ResumePoint {
 
     /// Whether new evaluations have the same rows and metric as the earlier ones, and so compare.
     pub fn has_same_criterion(&self, fresh: &Progress, desc: &TrainerDesc) -> Result<bool> {
-        Ok(self.has_same_eval_rows(fresh, desc)? && self.is_unchanged(desc, "eval.metric")?)
+        Ok(self.has_same_eval_rows(fresh, desc)?
+            && self.is_unchanged(desc, "eval.metric")?
+            && self.is_unchanged(desc, "eval.repeats")?)
     }
 
     /// Whether its evaluations read the same rows.

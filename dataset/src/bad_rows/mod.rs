@@ -25,6 +25,8 @@ pub(crate) struct BadRows<'a> {
     files: &'a [DataFile],
     /// An earlier pass has logged and written these rows, so this one only counts them.
     known: bool,
+    /// The same, for only so many of the first files.
+    pub known_files: u32,
     rejects: Option<&'a Rejects>,
     logged: AtomicUsize,
     by_reason: Mutex<BTreeMap<String, u64>>,
@@ -47,6 +49,7 @@ impl<'a> BadRows<'a> {
             schema,
             files,
             known,
+            known_files: 0,
             rejects,
             logged,
             by_reason,
@@ -109,7 +112,7 @@ impl<'a> BadRows<'a> {
             return Err(Error::data(format!("{}: {error}; {advice}", self.locate(origin))));
         }
         *self.by_reason.lock().entry(error.reason().to_owned()).or_default() += 1;
-        if self.known {
+        if self.known || origin.file < self.known_files {
             return Ok(());
         }
         match self.logged.fetch_add(1, Ordering::Relaxed) {

@@ -2,6 +2,7 @@
 
 mod holdout_by;
 mod load;
+mod log;
 mod pass;
 mod preload;
 mod reader;
@@ -17,6 +18,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use self::holdout_by::HoldoutBy;
+pub use self::log::{LatestCatalogue, Pasts};
+use self::log::{Log, View};
 pub use self::pass::{Pass, PassState};
 pub use self::preload::Preload;
 pub use self::reader::BatchReader;
@@ -28,6 +31,7 @@ use crate::parse::Row;
 use crate::parse::block::{Block, RawRow};
 use crate::schema::{DatasetDesc, Schema, Shard, Shuffle};
 use crate::source::application::{ListSource, ReaderSource, SharedReader};
+use crate::source::history::Examples;
 use crate::source::memory::{Loaded, MemorySource};
 use crate::source::stream::{BlockReader, Cursor, StreamSource, cache};
 use crate::source::{BatchSource, Reader};
@@ -46,6 +50,7 @@ pub enum Source {
 }
 
 /// A [`Source`] in a form that the dataset can share with a pass.
+#[derive(Clone)]
 enum Input {
     Files,
     Rows(Arc<Vec<Row>>),
@@ -67,6 +72,8 @@ pub struct Settings {
     pub pool: Pool,
     /// The column that chooses the held-out rows, if one does.
     pub holdout_by: Option<HoldoutBy>,
+    /// Gets the items of `dataset.history`.
+    pub catalogue: LatestCatalogue,
 }
 
 /// The state of a dataset's shuffling, which a checkpoint keeps.
@@ -90,6 +97,7 @@ pub struct Dataset {
     /// Each file will be read more than once, so a pipe has to be copied.
     rereads: bool,
     loaded: Option<Loaded>,
+    log: Option<(Log, View)>,
     /// The passes so far, from which the next shuffle's key is derived.
     passes: u64,
     /// The global shuffles of an earlier run, which the next pass repeats first.
@@ -117,6 +125,7 @@ impl Dataset {
             shard: Shard::None,
             rereads: false,
             loaded: None,
+            log: None,
             passes: 0,
             shuffles_due: 0,
             bad_rows_known: AtomicBool::new(false),
@@ -174,7 +183,8 @@ impl Dataset {
         }
         if let Some(ranks) = &self.settings.ranks {
             let files = from_files.then_some(&self.files[..]);
-            self.shard = ranks.choose_shard(self.schema.desc.shard, files)?;
+            let of_log = self.schema.history.as_ref().map(|_| Shard::Batches);
+            self.shard = ranks.choose_shard(of_log.or(self.schema.desc.shard), files)?;
             if from_files && self.shard != Shard::None {
                 ranks.compare_files(&self.files, cancel)?;
             }
@@ -206,6 +216,7 @@ impl Dataset {
         }
         (self.shard, self.titles_warned) = (training.shard, training.titles_warned.clone());
         self.held_out.clone_from(&training.held_out);
+        self.log = training.log.clone().map(|(log, _)| (log, View::Examples(Examples::HeldOut)));
         self.take_part(Part::HeldOut(share), 1);
     }
 
@@ -218,7 +229,8 @@ impl Dataset {
         if std::mem::replace(&mut self.part, part) != part {
             self.loaded = None;
         }
-        self.rereads = part != Part::All || (passes > 1 && !self.schema.desc.in_memory);
+        self.rereads = part != Part::All
+            || (passes > 1 && !self.schema.desc.in_memory && self.schema.history.is_none());
     }
 
     /// The files that [`prepare`](Self::prepare) found.
@@ -252,6 +264,7 @@ impl Dataset {
     /// Stops logging and writing bad rows, because an earlier run has done that.
     pub fn assume_bad_rows_known(&mut self) {
         *self.bad_rows_known.get_mut() = true;
+        self.log.iter().for_each(|(log, _)| log.assume_bad_rows_known());
     }
 
     /// A job that fingerprints the files that [`prepare`](Self::prepare) found, or the
@@ -319,6 +332,7 @@ impl Dataset {
     /// From now on, skipped rows go to no file.
     pub fn keep_no_rejects(&mut self) {
         self.settings.rejects = None;
+        self.log.iter().for_each(|(log, _)| log.keep_no_rejects());
     }
 
     /// Frees the rows in memory.
@@ -361,7 +375,9 @@ impl Dataset {
     ) -> Result<Pass<'_>> {
         let (schema, rejects) = (Arc::clone(&self.schema), self.settings.rejects.as_deref());
         rejects.map_or(Ok(()), Rejects::clear)?;
+        let of_log = self.log_source(shuffle, cancel)?;
         let source: Box<dyn BatchSource> = match (self.loaded.clone(), &self.input) {
+            _ if let Some(source) = of_log => source,
             (Some(loaded), _) => {
                 Box::new(MemorySource::new(schema, loaded, shuffle, permuted, self.settings.seed))
             }
@@ -408,7 +424,9 @@ impl Dataset {
     /// Returns the `total` of a whole pass, unless that had no rows or fails [`Tally::check`].
     fn check_total(&self, total: Tally) -> Result<Tally> {
         if total.read > 0 || total.used > 0 {
-            return total.check(self.schema.desc.max_bad_share).map(|()| total);
+            // The share of bad rows in a log was checked among all its rows.
+            let most = if self.log.is_some() { 1.0 } else { self.schema.desc.max_bad_share };
+            return total.check(most).map(|()| total);
         }
         Err(Error::data(match self.part {
             Part::HeldOut(_) => "no row is held out; raise eval.holdout, or give more rows",

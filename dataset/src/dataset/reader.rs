@@ -3,6 +3,7 @@
 use oxteam_base::{Batch, Origin, Result};
 
 use super::{Dataset, Input, Pass};
+use crate::error::RowError;
 use crate::profile::{Observer, RowLookup};
 use crate::source::Scratch;
 
@@ -34,6 +35,17 @@ impl BatchReader<'_> {
     /// Like `read`, but first asks `pauses` whether to stop before this rank's batch of that
     /// number, and returns false if so. No other reader takes a batch during that call.
     pub fn read_unless(&mut self, batch: &mut Batch, pauses: &dyn Fn(u64) -> bool) -> Result<bool> {
+        let has_read = self.read_keeping_texts(batch, pauses)?;
+        self.scratch.raw.clear();
+        Ok(has_read)
+    }
+
+    /// Keeps the rows as they are written until the next call, which holds up the reuse of their buffers.
+    pub(super) fn read_keeping_texts(
+        &mut self,
+        batch: &mut Batch,
+        pauses: &dyn Fn(u64) -> bool,
+    ) -> Result<bool> {
         let pass = self.pass;
         let own_number = self.take(pauses)?;
         if let Some(own_number) = own_number {
@@ -41,7 +53,6 @@ impl BatchReader<'_> {
             if let Some(observer) = pass.observer {
                 self.observe(observer, batch);
             }
-            self.scratch.raw.clear();
             batch.number = own_number;
         }
         Ok(own_number.is_some())
@@ -72,6 +83,16 @@ impl BatchReader<'_> {
         }
         self.scratch.raw.release_permits();
         Ok(taken)
+    }
+
+    /// Removes from the batch that it has just read the rows that have `errors`, as bad rows.
+    pub(super) fn reject(&self, batch: &mut Batch, errors: &[Option<RowError>]) -> Result<()> {
+        if errors.iter().all(Option::is_none) {
+            return Ok(());
+        }
+        let (origins, Pass { source, bad_rows, .. }) = (batch.origins.clone(), self.pass);
+        let text = |row: usize| source.row_text(origins[row], &self.scratch).unwrap_or_default();
+        bad_rows.remove_from(batch, errors, text)
     }
 
     /// The batches that this rank's readers have taken.

@@ -126,6 +126,14 @@ pub(super) fn describe(
     Ok(inferred)
 }
 
+/// The column that orders a log's events. It is read as text, so any number or date will do.
+pub(super) fn describe_order(column: &ColumnSample, info: &SampleInfo<'_>) -> InferredSlot {
+    let (values, mut inferred) =
+        (Values::new(column, info.format), InferredSlot::left_out("it orders the events"));
+    inferred.slot.separator = values.separator.map(char::from);
+    inferred
+}
+
 fn choose(
     column: &ColumnSample,
     given: Option<ColumnType>,

@@ -5,6 +5,7 @@ mod evidence;
 mod joins;
 mod label;
 mod lists;
+mod log;
 mod times;
 mod values;
 
@@ -18,6 +19,8 @@ use oxteam_base::{Batch, Cancel, Error, Result, names};
 pub use self::column::ColumnType;
 use self::column::{InferredSlot, SampleInfo};
 pub use self::label::Task;
+use self::log::LogColumns;
+pub use self::log::{LogHints, LogSize};
 use self::times::TimeColumn;
 use crate::detect::{ColumnSample, Known, Sample, Sniffed, sniff};
 use crate::features::{FeatureBuffers, MissingKeys};
@@ -49,6 +52,8 @@ pub struct Hints {
     pub alike: Vec<String>,
     /// Side tables, each with the column that holds its keys if that has been said.
     pub joins: Vec<(Option<String>, PathBuf)>,
+    /// The files are a log of events, which needs no label.
+    pub log: Option<LogHints>,
 }
 
 /// A description that fits the files, and what was learnt about them.
@@ -57,7 +62,7 @@ pub struct InferredDataset {
     pub desc: DatasetDesc,
     /// For each slot, what its column was seen to hold.
     pub notes: Vec<String>,
-    /// Each label's place among the slots, and its kind. There is at least one.
+    /// Each label's place among the slots, and its kind. Only a log may have none.
     pub labels: Vec<(usize, Task)>,
     /// The slot that holds the time of each row, if one does.
     pub time: Option<String>,
@@ -67,6 +72,8 @@ pub struct InferredDataset {
     pub estimate: Option<(f64, f64)>,
     /// The number of files if they are compressed or remote, and so slow to read. Otherwise 0.
     pub slow_files: usize,
+    /// The size of a log.
+    pub log: Option<LogSize>,
 }
 
 impl InferredDataset {
@@ -80,16 +87,18 @@ impl InferredDataset {
         let files: Arc<[DataFile]> =
             files::resolve(entries, storage, cancel).map_err(Error::without_key)?.into();
         let loader = JoinLoader { storage, cancel, for_saving: false };
-        let reader = |desc: &DatasetDesc| -> Result<BlockReader> {
-            let schema = loader.load(Schema::new(desc)?, |_| Ok(None))?;
+        let schema = |desc: &DatasetDesc| loader.load(Schema::new(desc)?, |_| Ok(None));
+        let reader_of = |schema: Schema| {
             let reader = BlockReader::new(Arc::new(schema), files.clone(), storage);
             reader.titles_warned.withhold();
             reader.schema.absent_warned.withhold();
-            Ok(BlockReader { rereads: true, ..reader })
+            BlockReader { rereads: true, ..reader }
         };
+        let reader = |desc: &DatasetDesc| schema(desc).map(reader_of);
         let piped =
             DatasetDesc { pipe_command: hints.pipe_command.clone(), ..DatasetDesc::default() };
-        let known = Known { name: hints.labels.first().map(String::as_str), ..Known::default() };
+        let name = hints.labels.first().or(hints.log.as_ref().map(|log| &log.item));
+        let known = Known { name: name.map(String::as_str), ..Known::default() };
         let mut sniffed = sniff(&files, &piped, known, storage, cancel)?;
         if sniffed.desc.slots.iter().all(|slot| slot.kind == SlotType::Skip) {
             return Err(Error::data("the header names no column; name them, or remove it"));
@@ -99,15 +108,27 @@ impl InferredDataset {
         sniffed.desc.pipe_command = piped.pipe_command;
         let sniffed = with_partitions(sniffed, &files, entries);
         let mut sample = Sample::take(&reader(&sniffed.desc)?, &sniffed.headings, cancel)?;
-        let (own_columns, mut joins) = (sample.columns.len(), Vec::new());
+        let (own_columns, mut joins, mut joined_on) =
+            (sample.columns.len(), Vec::new(), HashMap::new());
         for table in &hints.joins {
+            let first = sample.columns.len();
             let join = joins::add_table(&mut sample.columns, sniffed.desc.format, table, &loader);
-            joins.push(join.map_err(|error| {
+            let (_, on) = joins.push_mut(join.map_err(|error| {
                 error.without_key().context(format!("--join {}", table.1.display()))
             })?);
+            joined_on.extend((first..sample.columns.len()).map(|column| (column, *on)));
         }
-        let mut inferred = Self::describe(sniffed.desc, &sample, (own_columns, joins), hints)?;
-        inferred.validate(reader(&inferred.desc)?, cancel)?;
+        let find_log =
+            |log| LogColumns::find(log, &sample.columns[..own_columns], sniffed.desc.format);
+        let log = hints.log.as_ref().map(find_log).transpose()?;
+        let mut inferred =
+            Self::describe(sniffed.desc, &sample, (own_columns, joins), (hints, log))?;
+        log.into_iter().for_each(|log| inferred.describe_log(log, &sample.columns, &joined_on));
+        inferred
+            .validate(reader(&DatasetDesc { history: None, ..inferred.desc.clone() })?, cancel)?;
+        if log.is_some() {
+            inferred.log = Some(log::measure(&schema(&inferred.desc)?, reader_of, cancel)?);
+        }
         Ok(inferred)
     }
 
@@ -116,7 +137,7 @@ impl InferredDataset {
         mut desc: DatasetDesc,
         sample: &Sample,
         (own_columns, joins): (usize, Vec<(JoinDesc, usize)>),
-        hints: &Hints,
+        (hints, log): (&Hints, Option<LogColumns>),
     ) -> Result<Self> {
         let (format, columns) = (desc.format, &sample.columns[..]);
         let mut given = vec![None; columns.len()];
@@ -124,11 +145,19 @@ impl InferredDataset {
         let alike: Vec<usize> =
             hints.alike.iter().filter_map(|name| find(columns, name, format).ok()).collect();
         alike.iter().for_each(|place| given[*place] = Some(ColumnType::Category));
+        if let Some(log) = log {
+            // A user's own vector would be of no use for a new user, so the history stands in for it.
+            given[log.user] =
+                Some(if log.retrieves() { ColumnType::Skip } else { ColumnType::Category });
+            given[log.item] = Some(ColumnType::Category);
+        }
         for (column, kind) in &hints.types {
             given[find(columns, column, format).map_err(|error| error.context("--type"))?] =
                 Some(*kind);
         }
-        let places = find_labels(columns, &hints.labels, format)?;
+        let has_label = log.is_none() || !hints.labels.is_empty();
+        let places =
+            if has_label { find_labels(columns, &hints.labels, format)? } else { Vec::new() };
         let (mut labels, mut label_slots, mut targets) = (Vec::new(), HashMap::new(), Vec::new());
         for place in &places {
             // With several labels, `--positive` applies only to those that have one of its texts.
@@ -142,10 +171,11 @@ impl InferredDataset {
             targets.push(values);
         }
         let inputs = columns.iter().enumerate().filter(|(place, _)| !places.contains(place));
+        let no_targets = vec![None; sample.lines.len()];
         let info = SampleInfo {
             format,
             between_semicolons: desc.separator == Some(';'),
-            targets: &targets[0],
+            targets: targets.first().unwrap_or(&no_targets),
             lines: &sample.lines,
             partners: &evidence::partners(inputs.map(|(_, column)| column)),
         };
@@ -161,6 +191,9 @@ impl InferredDataset {
             let InferredSlot { mut slot, note, is_row_id, is_timestamp } =
                 match label_slots.remove(&index) {
                     Some(inferred) => inferred,
+                    None if log.is_some_and(|log| log.time == Some(index)) => {
+                        column::describe_order(column, &info)
+                    }
                     None => {
                         // A table's texts are read as cells, whichever format the rows have.
                         let format = if index < own_columns { format } else { Format::Csv };
@@ -183,7 +216,10 @@ impl InferredDataset {
             let time = if is_timestamp { TimeColumn::new(index, column, &mut slot) } else { None };
             if time.is_some() {
                 times.extend(time);
-            } else if slot.kind == SlotType::Skip && given[index].is_none() {
+            } else if slot.kind == SlotType::Skip
+                && given[index].is_none()
+                && log.is_none_or(|it| it.time != Some(index))
+            {
                 let shown = if column.heading.is_empty() {
                     (index + 1).to_string()
                 } else {
@@ -208,8 +244,11 @@ impl InferredDataset {
             .collect();
         let event =
             times.iter().rev().filter(|it| it.place < own_columns).max_by_key(|it| it.variety());
-        let time = event.map(|event| desc.slots[event.place].name.clone());
-        for column in &times {
+        let time = log
+            .map_or(event.map(|it| it.place), |log| log.time)
+            .map(|it| desc.slots[it].name.clone());
+        // The time of the next event is not known when recommending.
+        for column in times.iter().filter(|_| log.is_none_or(|log| !log.retrieves())) {
             let (own, of_event) =
                 (desc.slots[column.place].clone(), event.map(|it| desc.slots[it.place].clone()));
             let (source, slots) = match of_event.filter(|event| event.name != own.name) {
@@ -232,7 +271,14 @@ impl InferredDataset {
             return Err(Error::data("no column is left to learn from, apart from the label"));
         }
         let Sample { seen: sampled, estimate, slow_files, .. } = *sample;
-        Ok(Self { desc, notes, labels, time, sampled, estimate, slow_files })
+        if let Some(user) =
+            log.map(|log| log.user).filter(|it| desc.slots[*it].kind == SlotType::Skip)
+        {
+            notes[user] =
+                "whose event it is; as a category, each user would get a vector of their own"
+                    .to_owned();
+        }
+        Ok(Self { desc, notes, labels, time, sampled, estimate, slow_files, log: None })
     }
 
     /// Parses as many rows as were sampled with the new description. If a few are bad, it is

@@ -72,7 +72,10 @@ impl Observer {
     /// Observes the slots that `is_input` picks, except for labels.
     pub fn new(schema: &Schema, trained: &InputProfile, is_input: impl Fn(&str) -> bool) -> Self {
         let has_values = |field: &&Field| !matches!(field.kind, Kind::Label(_));
-        let fields = schema.batch_fields().filter(has_values).filter(|it| is_input(&it.name));
+        let fields = schema
+            .batch_fields()
+            .filter(has_values)
+            .filter(|it| is_input(&it.name) && !schema.slots()[it.column].is_auxiliary);
         let watch = |field: &Field| SlotObserver {
             field: field.clone(),
             trained: trained.0.get(&field.name).cloned(),

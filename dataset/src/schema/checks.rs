@@ -76,8 +76,9 @@ pub(super) fn check_options(desc: &DatasetDesc) -> Result<()> {
     require(desc.in_memory || desc.slots_shuffle.is_empty(), "slots_shuffle", needs_memory)?;
     let can_merge = !desc.merge_by_lineid || desc.has_ins_id();
     require(can_merge, "merge_by_lineid", "the rows have no ins_id; set dataset.ins_id")?;
-    let is_by_row = |slot: &SlotDesc| slot.max_len.is_some() || !slot.cross.is_empty();
-    let problem = "merges rows after `cross` and `max_len` have been applied to each; remove one or the other";
+    let is_by_row =
+        |slot: &SlotDesc| slot.max_len.is_some() || !slot.cross.is_empty() || slot.per.is_some();
+    let problem = "merges rows after `cross`, `max_len` and `per` have been applied to each; remove one or the other";
     require(!desc.merge_by_lineid || !desc.slots.iter().any(is_by_row), "merge_by_lineid", problem)
 }
 
@@ -86,6 +87,7 @@ pub(super) fn shape_of(slot: &SlotDesc, format: Format) -> Result<Option<Vec<usi
     let (shape, key) = match (slot.width, slot.kind) {
         _ if !slot.shape.is_empty() => (Some(slot.shape.clone()), "shape"),
         (Some(Width::Fixed(count)), _) => (Some(vec![count]), "width"),
+        (None, SlotType::Float) if slot.per.is_some() => (None, "width"),
         (None, SlotType::Float | SlotType::Label | SlotType::Weight) => (Some(vec![1]), "width"),
         (Some(Width::Any) | None, _) => (None, "width"),
     };
@@ -96,6 +98,12 @@ pub(super) fn shape_of(slot: &SlotDesc, format: Format) -> Result<Option<Vec<usi
     require(agree, "width", "differs from the values of `shape`; remove one of them")?;
     let single = slot.kind != SlotType::Weight || width == Some(1);
     require(single, key, "a row has one weight")?;
+    let is_list = width.is_none() && slot.kind != SlotType::Skip;
+    require(
+        slot.per.is_none() || is_list,
+        "per",
+        "needs a variable-length slot that is not skipped",
+    )?;
     check_slot_keys(slot, width, format)?;
     check_feature_keys(slot, width)?;
     Ok(shape)

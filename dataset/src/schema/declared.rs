@@ -65,6 +65,17 @@ pub(super) fn declare(desc: &DatasetDesc) -> Result<(Vec<Declared>, Vec<Slot>)> 
         add().map_err(|error| error.at(format!("slots[{entry}]")))?;
     }
     find_shared(desc, &mut declared);
+    for Declared { field, entry, .. } in &declared {
+        let Some(other) = &desc.slots[*entry].per else { continue };
+        let leads = |slot: &Slot| slot.name == *other && slot.value_type.runs_of() == Some(other);
+        let is_usable =
+            slots.iter().any(leads) && desc.slot_named(other).is_some_and(|it| it.per.is_none());
+        let problem = format!("`{other}` is no variable-length slot, or has a `per` of its own");
+        require(is_usable, &format!("slots[{entry}].per"), problem)?;
+        for slot in &mut slots[field.columns()] {
+            slot.value_type = slot.value_type.clone().in_runs_of(other);
+        }
+    }
     Ok((declared, slots))
 }
 

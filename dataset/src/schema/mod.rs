@@ -4,6 +4,7 @@ mod checks;
 mod declared;
 mod desc;
 mod field;
+mod history;
 mod numbering;
 mod planner;
 mod recipe;
@@ -26,10 +27,11 @@ pub use self::field::category_id;
 pub(crate) use self::field::{
     Field, IfMissing, Kind, MAX_VALUES, Value, plain_category, plain_float, plain_id,
 };
+pub(crate) use self::history::{Derived, HistoryLayout, ItemFeature, LogSchema};
 pub(crate) use self::numbering::{COMMENT, Numbering, QUERY};
 use self::planner::Planner;
 pub use self::side_table::SideTable;
-pub(crate) use self::side_table::key_hash;
+pub(crate) use self::side_table::{AlreadyHashed, key_hash};
 pub(crate) use self::steps::{Column, Features, Limit, Step, Texts};
 pub(crate) use self::text_column::{push_text, text_slot, texts_of};
 pub(crate) use self::transform::Transform;
@@ -70,6 +72,7 @@ pub struct Schema {
     pub(crate) row_fields: Vec<(usize, usize)>,
     /// One for each join, once they are loaded.
     tables: Vec<Arc<SideTable>>,
+    pub(crate) history: Option<HistoryLayout>,
     slots: Vec<Slot>,
 }
 
@@ -79,13 +82,13 @@ impl Schema {
         let schema = Self::with_texts(desc, &[])?;
         let problem = "list the columns of the input, with at least one that is not skipped";
         require(!schema.slots.is_empty(), "slots", problem)?;
-        Ok(schema)
+        schema.with_history()
     }
 
     /// A schema whose batches hold only the texts of these columns of files that `desc` describes.
     /// Also returns the batch's column for each.
     pub(crate) fn of_texts(desc: &DatasetDesc, headings: &[&str]) -> Result<(Self, Vec<usize>)> {
-        let mut desc = desc.clone();
+        let mut desc = DatasetDesc { history: None, ..desc.clone() };
         desc.slots = Self::with_texts(&desc, &[])?.slots_using(&Default::default())?;
         (desc.in_memory, desc.merge_by_lineid, desc.shuffle) = (false, false, Shuffle::None);
         (desc.ins_id, desc.content) = (desc.ins_id.unless_named(), desc.content.unless_named());
@@ -123,6 +126,7 @@ impl Schema {
             row_inputs: Vec::new(),
             row_fields: Vec::new(),
             tables: Vec::new(),
+            history: None,
             slots,
         };
         Planner::plan(&mut schema, desc, headings)?;
@@ -150,6 +154,14 @@ impl Schema {
                 format!("in this format two slots cannot both read `{}`", field.heading),
             )?;
         }
+        let lengths = |field: &Field| {
+            let other = desc.slot_named(&field.name)?.per.as_ref()?;
+            let other = schema.slots.iter().position(|slot| slot.name == *other)?;
+            Some((field.column, Rule::AsManyAs(other)))
+        };
+        if desc.slots.iter().any(|slot| slot.per.is_some()) {
+            schema.rules = schema.batch_fields().filter_map(lengths).collect();
+        }
         schema.place_row_inputs();
         schema.shuffled_columns()?;
         Ok(schema)
@@ -167,13 +179,22 @@ impl Schema {
                 field.if_missing = IfMissing::Refuse;
             }
         }
-        Self { rules: rules.to_vec(), ..self }
+        let new: Vec<_> = rules.iter().filter(|rule| !self.rules.contains(rule)).cloned().collect();
+        self.rules.extend(new);
+        self
     }
 
     /// Gives it a table for each of its joins.
     #[must_use]
     pub fn with_tables(self, tables: Vec<Arc<SideTable>>) -> Self {
         Self { tables, ..self }
+    }
+
+    /// The same, with batches of this many rows.
+    #[must_use]
+    pub fn with_batch_size(mut self, rows: usize) -> Self {
+        self.desc.batch_size = rows;
+        self
     }
 
     /// The tables of its joins.
@@ -185,8 +206,10 @@ impl Schema {
     pub(crate) fn as_parsed(&self) -> Self {
         let Some(features) = &self.features else { return self.clone() };
         let of_parsed = |(slot, rule): &(usize, Rule)| match features.outputs[*slot] {
-            Column::Parsed(column) => Some((column, rule.clone())),
-            Column::Computed(_) => None,
+            Column::Parsed(column) if !matches!(rule, Rule::AsManyAs(_)) => {
+                Some((column, rule.clone()))
+            }
+            _ => None,
         };
         let (rules, slots) =
             (self.rules.iter().filter_map(of_parsed).collect(), self.parsed.clone());
@@ -264,6 +287,12 @@ impl Schema {
             found.ok_or_else(|| no_such_slot(name, self.batch_fields()))
         })?;
         let mut columns: Vec<usize> = fields.into_iter().flat_map(Field::columns).collect();
+        // Lists of one length move together.
+        let runs = |column: &usize| self.slots[*column].value_type.runs_of();
+        let lists: Vec<&str> = columns.iter().filter_map(runs).collect();
+        columns.extend(
+            (0..self.slots.len()).filter(|it| runs(it).is_some_and(|it| lists.contains(&it))),
+        );
         columns.sort_unstable();
         columns.dedup();
         Ok(columns)

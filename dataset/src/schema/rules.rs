@@ -1,6 +1,6 @@
 //! Checking parsed values against what the model requires, such as labels from 0 to 1.
 
-use oxteam_base::{Batch, Dtype, Rule, Tensor};
+use oxteam_base::{Batch, Dtype, Rule, Slot, Tensor};
 
 use crate::error::RowError;
 use crate::schema::Schema;
@@ -8,8 +8,10 @@ use crate::schema::Schema;
 impl Schema {
     /// The rules that some row of the batch breaks.
     pub(crate) fn broken_rules(&self, batch: &Batch) -> Vec<&(usize, Rule)> {
-        let is_satisfied =
-            |rule: &Rule, column: &Tensor| satisfies(rule, column.floats(), column.ids());
+        let is_satisfied = |rule: &Rule, column: &Tensor| match rule {
+            Rule::AsManyAs(other) => column.offsets() == batch.columns[*other].offsets(),
+            _ => satisfies(rule, column.floats(), column.ids()),
+        };
         self.rules
             .iter()
             .filter(|(slot, rule)| !is_satisfied(rule, &batch.columns[*slot]))
@@ -24,8 +26,16 @@ impl Schema {
         row: usize,
     ) -> Option<RowError> {
         broken.iter().find_map(|(slot, rule)| {
-            let found = first_violation(rule, &batch.columns[*slot], row)?;
-            let (name, (expected, hint)) = (&self.slots()[*slot].name, describe(rule));
+            let found = match *rule {
+                Rule::AsManyAs(other) => {
+                    let [own, wanted] =
+                        [*slot, other].map(|it| batch.columns[it].row_range(row).len());
+                    (own != wanted).then(|| format!("{own} for {wanted}"))
+                }
+                _ => first_violation(rule, &batch.columns[*slot], row),
+            }?;
+            let (name, (expected, hint)) =
+                (&self.slots()[*slot].name, describe(rule, self.slots()));
             let hint = if found == "NaN" { "a `default` would stand in for it" } else { hint };
             Some(RowError::new(format!("slot `{name}`: expected {expected}"), found).hint(hint))
         })
@@ -43,6 +53,7 @@ fn satisfies(rule: &Rule, floats: &[f32], ids: &[u64]) -> bool {
         ids.iter().fold(last, |signs, id| signs | id | last.wrapping_sub(*id)) >> 63 == 0
     };
     match *rule {
+        Rule::AsManyAs(_) => true,
         Rule::Finite => all(floats, f32::is_finite),
         Rule::Weight => all(floats, |x| (0.0..=f32::MAX).contains(&x)),
         Rule::Probability => all(floats, |x| (0.0..=1.0).contains(&x)) && all(ids, |id| id <= 1),
@@ -64,8 +75,12 @@ fn first_violation(rule: &Rule, column: &Tensor, row: usize) -> Option<String> {
 }
 
 /// What a rule expects, and a hint.
-fn describe(rule: &Rule) -> (String, &'static str) {
+fn describe(rule: &Rule, slots: &[Slot]) -> (String, &'static str) {
     match rule {
+        Rule::AsManyAs(other) => (
+            format!("a value for each of `{}`", slots[*other].name),
+            "a `default` would stand in for a missing one",
+        ),
         Rule::Finite => ("a finite number".to_owned(), ""),
         Rule::Weight => ("a finite weight, 0 or more".to_owned(), ""),
         Rule::Probability => ("a label from 0 to 1".to_owned(), ""),

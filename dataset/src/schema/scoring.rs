@@ -9,12 +9,19 @@ use crate::schema::{Field, Kind, SlotDesc, Width};
 
 impl Schema {
     /// The slots for the same columns, in which all are skipped but the `used` ones and those that
-    /// these cross.
+    /// these or the histories need.
     pub fn slots_using(&self, used: &HashSet<String>) -> Result<Vec<SlotDesc>> {
         let (mut used, mut count) = (used.clone(), 0);
+        if let Some(history) = &self.desc.history {
+            let features = history.item_features.iter().map(|name| names::expand(name));
+            used.extend(features.collect::<Result<Vec<_>>>()?.concat());
+            used.extend([&history.item].into_iter().chain(&history.when).cloned());
+        }
         while std::mem::replace(&mut count, used.len()) < used.len() {
             let in_use = self.declared.iter().filter(|it| used.contains(&it.field.name));
-            let crossed = in_use.flat_map(|it| &self.desc.slots[it.entry].cross);
+            let crossed = in_use
+                .map(|it| &self.desc.slots[it.entry])
+                .flat_map(|slot| slot.cross.iter().chain(&slot.per));
             used.extend(
                 crossed.map(|name| names::expand(name)).collect::<Result<Vec<_>>>()?.concat(),
             );

@@ -1,6 +1,7 @@
-//! Where batches come from: streamed files, rows in memory, or an application.
+//! Where batches come from: streamed files, rows in memory, users' histories, or an application.
 
 pub(crate) mod application;
+pub(crate) mod history;
 pub(crate) mod memory;
 mod packed_batch;
 pub(crate) mod stream;
@@ -89,5 +90,6 @@ pub(crate) struct Scratch {
     rows: Vec<(u64, Row)>,
     parser: Parser,
     features: FeatureBuffers,
+    history: history::HistoryBuffers,
     errors: Vec<Option<RowError>>,
 }

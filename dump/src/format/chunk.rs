@@ -27,11 +27,19 @@ impl Chunk {
         (self.len, self.lines) = (0, 0);
     }
 
-    /// Adds a tab-separated line: `name` if given, then floats that read back to the same bits.
-    pub fn push_cells<'a>(&mut self, name: Option<&[u8]>, floats: impl Iterator<Item = &'a [f32]>) {
-        name.into_iter().for_each(|name| self.push_escaped(name));
-        for (index, values) in floats.filter(|values| !values.is_empty()).enumerate() {
-            self.push(if index > 0 || name.is_some() { b"\t" } else { b"" });
+    /// Adds a tab-separated line: the `texts`, then floats that read back to the same bits.
+    pub fn push_cells<'a>(
+        &mut self,
+        texts: impl IntoIterator<Item = &'a [u8]>,
+        floats: impl Iterator<Item = &'a [f32]>,
+    ) {
+        let mut separator: &[u8] = b"";
+        for text in texts {
+            self.push(std::mem::replace(&mut separator, b"\t"));
+            self.push_escaped(text);
+        }
+        for values in floats.filter(|values| !values.is_empty()) {
+            self.push(std::mem::replace(&mut separator, b"\t"));
             self.push_each(values, b'\t', MAX_LEN, number::shortest);
         }
         self.end_line();

@@ -33,6 +33,12 @@ impl LayerDesc {
         self.keys.get("activation")?.as_str()
     }
 
+    /// What the names of its parameters start with.
+    #[doc(hidden)]
+    pub fn owner(&self) -> &str {
+        self.keys.get("share").and_then(toml::Value::as_str).unwrap_or(&self.name)
+    }
+
     /// A layer with none of its op's keys set.
     pub fn new(
         name: impl Into<String>,

@@ -12,8 +12,12 @@ pub struct MetricDesc {
     pub name: String,
     /// What it computes.
     pub op: MetricOp,
-    /// A prediction and a label; for `gauc`, then a slot of ids; for `sum` and `mean`, one value.
+    /// A prediction and a label; for `gauc`, then a slot of ids; for `sum` and `mean`, one value. For the
+    /// metrics of retrieval, the user's vector and the candidates' vectors.
     pub inputs: Vec<String>,
+    /// For the metrics of retrieval: only the top `k` items count. `mrr` and `ndcg` may leave it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub k: Option<usize>,
 }
 
 impl MetricDesc {
@@ -23,8 +27,15 @@ impl MetricDesc {
         op: MetricOp,
         inputs: impl IntoIterator<Item = impl Into<String>>,
     ) -> Self {
-        Self { name: name.into(), op, inputs: inputs.into_iter().map(Into::into).collect() }
+        Self {
+            name: name.into(),
+            op,
+            inputs: inputs.into_iter().map(Into::into).collect(),
+            k: None,
+        }
     }
+
+    oxteam_base::setters! { some k: usize }
 }
 
 /// What a metric computes.
@@ -53,15 +64,30 @@ pub enum MetricOp {
     Mae,
     /// The root of the mean squared error.
     Rmse,
+    /// Retrieval: the share of the held-out items that are among their users' top `k`.
+    Recall,
+    /// Retrieval: the mean of `1 / log2(1 + rank)` of the held-out items, with ranks from 1.
+    Ndcg,
+    /// Retrieval: the mean of `1 / rank` of the held-out items.
+    Mrr,
+    /// Retrieval: the share of the catalogue that is among some user's top `k`.
+    Coverage,
 }
 
 impl MetricOp {
+    /// Whether it ranks the whole catalogue, which only an evaluation does.
+    #[doc(hidden)]
+    pub fn ranks_items(self) -> bool {
+        matches!(self, Self::Recall | Self::Ndcg | Self::Mrr | Self::Coverage)
+    }
+
     /// A number that is higher for a better value, if there is such a thing.
     #[doc(hidden)]
     pub fn merit(self, value: f64) -> Option<f64> {
         match self {
             Self::Auc | Self::Gauc | Self::Accuracy => Some(value),
             Self::LogLoss | Self::NormalizedEntropy | Self::Mae | Self::Rmse => Some(-value),
+            Self::Recall | Self::Ndcg | Self::Mrr | Self::Coverage => Some(value),
             Self::Calibration => Some(-(value - 1.0).abs()),
             Self::Sum | Self::Mean => None,
         }

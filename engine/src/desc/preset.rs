@@ -32,9 +32,29 @@ pub enum Preset {
     FinalMlp,
     /// `mmoe` in several levels, in which each label also has experts of its own.
     Ple,
+    /// `dnn`, with self-attention over a history of items, and then attention from the target item.
+    Transformer,
+    /// Retrieval: a vector from the user's features and history, and one from each item's features.
+    TwoTower,
+    /// Retrieval: causal self-attention over the history, which predicts each next item.
+    Sasrec,
+    /// Retrieval: as `sasrec`, with gated attention that has no softmax and knows the items' times.
+    Hstu,
 }
 
 impl Preset {
+    /// Whether it picks items out of a catalogue, and so has no label.
+    #[doc(hidden)]
+    pub fn retrieves(self) -> bool {
+        matches!(self, Self::TwoTower | Self::Sasrec | Self::Hstu)
+    }
+
+    /// Whether it has the settings `history` and `target`.
+    #[doc(hidden)]
+    pub fn reads_history(self) -> bool {
+        self.retrieves() || matches!(self, Self::Din | Self::Transformer)
+    }
+
     pub(crate) fn has_experts(self) -> bool {
         matches!(self, Self::Mmoe | Self::Ple)
     }
@@ -75,11 +95,11 @@ pub struct PresetSettings {
     pub mean: Option<f64>,
     /// The approximate standard deviation of a `regression` label (1).
     pub deviation: Option<f64>,
-    /// Floats in each id's vector (8; for `dlrm` 16).
+    /// Floats in each id's vector (8; for `dlrm` and `transformer` 16; for retrieval 64).
     pub dim: Option<usize>,
     /// The units of each hidden layer ([64, 32]).
     pub hidden: Option<Vec<usize>>,
-    /// The share of each hidden layer that training drops (0).
+    /// The share of each hidden layer that training drops (0; for retrieval 0.3).
     pub dropout: Option<f64>,
     /// Put a `batch_norm` layer before the ReLU of each hidden layer.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -108,10 +128,22 @@ pub struct PresetSettings {
     pub second_gate: Vec<String>,
     /// `final-mlp`: the number of parts into which the bilinear form divides both stacks' outputs (1).
     pub fusion_heads: Option<usize>,
-    /// `din`: the slot of past items.
+    /// `din` and `transformer`: the slot of past items. By default that of `dataset.history`.
     pub history: Option<String>,
-    /// `din`: the slot of the item to be scored, whose ids are those of `history`.
+    /// `din` and `transformer`: the slot of the item to be scored, whose ids are those of `history`.
     pub target: Option<String>,
+    /// `sasrec` (2), `hstu` (2) and `transformer` (1): the number of blocks of attention.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocks: Option<usize>,
+    /// The number of heads in each of those blocks (2).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heads: Option<usize>,
+    /// Retrieval: the loss divides the cosines of users and items by this (0.1).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f64>,
+    /// Retrieval: the loss is `bpr`, and not a softmax.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub pairwise: bool,
 }
 
 impl PresetSettings {
@@ -139,6 +171,10 @@ impl PresetSettings {
         some fusion_heads: usize,
         some_into history: String,
         some_into target: String,
+        some blocks: usize,
+        some heads: usize,
+        some temperature: f64,
+        value pairwise: bool,
     }
 
     pub(crate) fn is_default(&self) -> bool {
@@ -150,21 +186,30 @@ impl PresetSettings {
     pub fn unused_by(&self, preset: Preset) -> impl Iterator<Item = &'static str> {
         let is_deep = !matches!(preset, Preset::Lr | Preset::Fm);
         let has_task = |task| self.tasks.contains(&task);
+        let (has_label, is_causal) =
+            (!preset.retrieves(), matches!(preset, Preset::Sasrec | Preset::Hstu));
+        let has_blocks = is_causal || preset == Preset::Transformer;
         let keys = [
+            ("labels", !self.labels.is_empty(), has_label),
+            ("tasks", !self.tasks.is_empty(), has_label),
+            ("blocks", self.blocks.is_some(), has_blocks),
+            ("heads", self.heads.is_some(), has_blocks),
+            ("temperature", self.temperature.is_some(), !has_label),
+            ("pairwise", self.pairwise, !has_label),
             (
                 "classes",
                 self.classes.is_some(),
-                self.tasks.is_empty() || has_task(PresetTask::Multiclass),
+                has_label && (self.tasks.is_empty() || has_task(PresetTask::Multiclass)),
             ),
             ("loss_weights", !self.loss_weights.is_empty(), self.loss_weights.len() > 1),
             ("mean", self.mean.is_some(), has_task(PresetTask::Regression)),
             ("deviation", self.deviation.is_some(), has_task(PresetTask::Regression)),
             ("dim", self.dim.is_some(), preset != Preset::Lr),
-            ("hidden", self.hidden.is_some(), is_deep),
+            ("hidden", self.hidden.is_some(), is_deep && preset != Preset::Hstu),
             ("dropout", self.dropout.is_some(), is_deep),
             ("cross_layers", self.cross_layers.is_some(), preset == Preset::Dcnv2),
             ("cross_rank", self.cross_rank.is_some(), preset == Preset::Dcnv2),
-            ("batch_norm", self.batch_norm, is_deep),
+            ("batch_norm", self.batch_norm, is_deep && !is_causal),
             ("experts", self.experts.is_some(), preset.has_experts()),
             ("own_experts", self.own_experts.is_some(), preset == Preset::Ple),
             ("levels", self.levels.is_some(), preset == Preset::Ple),
@@ -172,8 +217,8 @@ impl PresetSettings {
             ("first_gate", !self.first_gate.is_empty(), preset == Preset::FinalMlp),
             ("second_gate", !self.second_gate.is_empty(), preset == Preset::FinalMlp),
             ("fusion_heads", self.fusion_heads.is_some(), preset == Preset::FinalMlp),
-            ("history", self.history.is_some(), preset == Preset::Din),
-            ("target", self.target.is_some(), preset == Preset::Din),
+            ("history", self.history.is_some(), preset.reads_history()),
+            ("target", self.target.is_some(), preset.reads_history()),
         ];
         keys.into_iter().filter(|(_, is_set, is_used)| *is_set && !is_used).map(|(key, ..)| key)
     }
@@ -186,6 +231,8 @@ impl PresetSettings {
             ("experts", self.experts, 1, 256),
             ("own_experts", self.own_experts, 1, 256),
             ("levels", self.levels, 1, 16),
+            ("blocks", self.blocks, 1, 64),
+            ("heads", self.heads, 1, 256),
             ("fusion_heads", self.fusion_heads, 1, 256),
         ];
         let mut hidden = Vec::new();
@@ -209,6 +256,8 @@ impl PresetSettings {
             "dropout",
             "must be from 0 to below 1",
         )?;
+        let is_usable = self.temperature.is_none_or(|it| (1e-6..=1e6).contains(&it));
+        require(is_usable, "temperature", "must be from 1e-6 to 1e6")?;
         require(self.mean.is_none_or(|mean| mean.abs() < 1e30), "mean", "must be a finite number")?;
         require(
             self.deviation.is_none_or(|it| (1e-15..1e15).contains(&it)),

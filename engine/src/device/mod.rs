@@ -2,6 +2,7 @@
 
 pub(crate) mod cuda;
 mod devices;
+pub(crate) mod math;
 pub(crate) mod matmul;
 mod shard;
 pub(crate) mod simd;

@@ -28,7 +28,7 @@ struct Export<'a> {
     data_bytes: usize,
 }
 
-/// The bytes of a model that computes `outputs`, and has all slots as its inputs.
+/// The bytes of a model that computes `outputs`, and has the slots that it reads as its inputs.
 pub fn to_onnx<'a>(
     root: &'a RootScope,
     outputs: &[ValueId],
@@ -41,7 +41,14 @@ pub fn to_onnx<'a>(
         let of = program.value_type(id);
         Operand { name, width: of.width(), lengths: of.runs_of().map(lengths_name) }
     };
-    let mut names: Vec<String> = program.slots.iter().map(|slot| export.add_input(slot)).collect();
+    // Slots are the first values. A list is needed for its lengths, too.
+    let read = program.nodes.iter().flat_map(|node| &node.inputs).chain(outputs);
+    let read: Vec<&Slot> = read.filter_map(|id| program.slots.get(id.0)).collect();
+    let is_read = |slot: &Slot| {
+        read.iter().any(|it| it.name == slot.name || it.value_type.runs_of() == Some(&slot.name))
+    };
+    let input = |slot: &Slot| if is_read(slot) { export.add_input(slot) } else { String::new() };
+    let mut names: Vec<String> = program.slots.iter().map(input).collect();
     names.extend(program.value_ids().skip(names.len()).map(|id| program.name(id).to_owned()));
     for (_, spec) in &program.params {
         export.graph.add_tensor(&spec.name, FLOAT, &spec.shape).raw_data =
@@ -130,7 +137,7 @@ impl Export<'_> {
         let (graph, of, free) =
             (&mut self.graph, &slot.value_type, free_dimensions(&slot.value_type));
         let (is_ids, varies) = (of.dtype() == Dtype::U64, of.is_variable_length());
-        let fixed = if varies { &[] } else { of.shape() };
+        let fixed = if varies && of.width() == 1 { &[] } else { of.shape() };
         graph.proto.input.push(ValueInfo::new(
             &slot.name,
             if is_ids { INT64 } else { FLOAT },

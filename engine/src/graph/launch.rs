@@ -76,6 +76,7 @@ pub struct Launch<'a> {
     pub(crate) backward: Option<(Location, Location)>,
     /// The batch's number, for an op that needs the host.
     pub(crate) batch: u64,
+    pub(crate) rows: usize,
     /// Whether the step computes gradients.
     pub(crate) training: bool,
     /// What an op that [`applies_epilogue`](super::Op::applies_epilogue) must do to its result.
@@ -85,6 +86,11 @@ pub struct Launch<'a> {
 impl Launch<'_> {
     pub(crate) fn input(&self, index: usize) -> View {
         self.views.at(self.inputs[index])
+    }
+
+    /// An input that the layer may lack, and whose address is then 0.
+    pub(crate) fn input_if(&self, index: Option<usize>) -> View {
+        index.map(|index| self.input(index)).unwrap_or_default()
     }
 
     pub(crate) fn output(&self) -> View {

@@ -74,6 +74,7 @@ impl<'a> LayerSetup<'a> {
     /// The value of one of the op's keys, if the layer sets it. A key that the op never asks
     /// for is an error.
     pub fn optional<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
+        self.asked.retain(|asked| asked != key);
         self.asked.push(key.to_owned());
         let entry = self.desc.keys.get(key).map(|value| (key.to_owned(), value.clone()));
         Ok(from_table::<BTreeMap<String, T>>(entry.into_iter().collect())?.remove(key))
@@ -94,7 +95,9 @@ impl<'a> LayerSetup<'a> {
 
     /// Declares the parameter `LAYER.NAME`, which kernels get as the next input.
     pub fn param(&mut self, name: &str, shape: &[usize], init: Init) -> Result<()> {
-        let name = format!("{}.{name}", self.desc.name);
+        let owner = self.optional::<String>("share")?.unwrap_or_else(|| self.desc.name.clone());
+        names::check(&owner).map_err(|error| error.at("share"))?;
+        let name = format!("{owner}.{name}");
         if shape.is_empty() || !(1..=MAX_FLOATS).contains(&ValueType::floats(shape).width()) {
             return Err(Error::config(format!(
                 "`{name}` would have shape {shape:?}; a parameter holds from 1 to {MAX_FLOATS} floats"
@@ -130,6 +133,12 @@ impl<'a> LayerSetup<'a> {
             param.total_keeps = Some(keeps);
         }
         Ok(())
+    }
+
+    /// The types of the inputs, of which ids stay ids.
+    pub(crate) fn raw_inputs(&mut self) -> Vec<ValueType> {
+        self.requests.raw_ids = true;
+        self.inputs.iter().map(|id| self.program.value_type(*id).clone()).collect()
     }
 
     /// The layer's name.
@@ -168,8 +177,7 @@ impl<'a> LayerSetup<'a> {
     /// Looks the inputs up in the table that the key `table` names, whose rows kernels get as
     /// the last input. Returns the inputs' types and the table.
     pub(crate) fn look_up(&mut self) -> Result<(Vec<ValueType>, &'a TableDesc)> {
-        let types: Vec<ValueType> =
-            self.inputs.iter().map(|id| self.program.value_type(*id).clone()).collect();
+        let types = self.raw_inputs();
         self.expect(
             types.iter().all(|input| input.dtype() == Dtype::U64),
             "slots of type `id` or `category`",
@@ -183,7 +191,7 @@ impl<'a> LayerSetup<'a> {
             ))
             .at("table")
         })?;
-        (self.requests.raw_ids, self.requests.table) = (true, Some(table));
+        self.requests.table = Some(table);
         Ok((types, &self.program.tables[table].1.desc))
     }
 

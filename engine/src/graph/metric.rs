@@ -3,7 +3,7 @@
 use oxteam_base::config::require;
 use oxteam_base::{Dtype, Result, Rule, ValueType};
 
-use crate::desc::MetricOp;
+use crate::desc::{MetricDesc, MetricOp};
 use crate::graph::ValueId;
 
 #[derive(Clone)]
@@ -14,6 +14,15 @@ pub(crate) struct MetricSpec {
     pub inputs: Vec<ValueId>,
     /// Its last input is the rows' weights.
     pub is_weighted: bool,
+}
+
+/// The metrics that rank the whole catalogue. No step computes them.
+#[derive(Clone)]
+pub struct Ranking {
+    /// The user's vector, and the candidates' vectors.
+    pub towers: [ValueId; 2],
+    /// They all have those inputs.
+    pub metrics: Vec<MetricDesc>,
 }
 
 impl MetricSpec {

@@ -13,6 +13,7 @@ pub(crate) use self::launch::{Views, Workspace};
 pub use self::layer::LayerSetup;
 pub(crate) use self::layer::{MAX_FLOATS, init_range};
 pub(crate) use self::metric::MetricSpec;
+pub use self::metric::Ranking;
 pub use self::op::{Access, Loss, Op, OpRegistry, Pooling, Semantics};
 pub(crate) use self::program::{Backward, Node, ROW_KEYS, Sampling};
 pub use self::program::{ParamKind, Program, Role, ValueId};

@@ -8,7 +8,7 @@ use oxteam_base::{Dtype, Error, Result, Rule, Slot, ValueType, names};
 
 use crate::desc::{MetricOp, TableDesc};
 use crate::device::Devices;
-use crate::graph::{MetricSpec, Op};
+use crate::graph::{MetricSpec, Op, Ranking};
 use crate::params::{ParamSpec, StateArray, TableSpec};
 
 /// In a program with dropout, a slot after the dataset's that has a random number for each row.
@@ -113,6 +113,7 @@ pub struct Program {
     pub(crate) params: Vec<(ValueId, ParamSpec)>,
     pub(crate) tables: Vec<(ValueId, TableSpec)>,
     pub(crate) metrics: Vec<MetricSpec>,
+    pub(crate) ranking: Option<Ranking>,
     pub(crate) loss: Option<ValueId>,
     /// The device that each layer names.
     pub(crate) devices: Vec<Option<String>>,
@@ -157,6 +158,11 @@ impl Program {
     /// The names of the metrics, in order.
     pub fn metric_names(&self) -> impl Iterator<Item = &str> {
         self.metrics.iter().map(|metric| metric.name.as_str())
+    }
+
+    /// The metrics that rank the whole catalogue, which are not among those names.
+    pub fn ranking(&self) -> Option<&Ranking> {
+        self.ranking.as_ref()
     }
 
     /// Whether there are any weights.

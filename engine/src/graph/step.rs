@@ -47,9 +47,8 @@ impl Values {
 /// A scope's working memory for kernels.
 pub(crate) struct Scratch {
     floats: Vec<f32>,
-    /// What a backward kernel has worked out for the op's other inputs, and that op's output.
-    pub shared: Vec<f32>,
-    pub shared_by: Option<Location>,
+    /// What ops keep from one of their kernels to the next, by their addresses.
+    kept: Vec<(usize, Vec<f32>)>,
     pub multiplier: Multiplier,
 }
 
@@ -57,7 +56,7 @@ impl Scratch {
     pub fn new(precision: Precision) -> Self {
         let mut multiplier = Multiplier::default();
         multiplier.precision = precision;
-        Self { floats: Vec::new(), shared: Vec::new(), shared_by: None, multiplier }
+        Self { floats: Vec::new(), kept: Vec::new(), multiplier }
     }
 
     /// `len` floats and the multiplier, borrowed together.
@@ -109,6 +108,28 @@ impl<'a> Step<'a> {
     /// Working memory that lasts for this call, and holds stale values.
     pub fn scratch(&mut self, len: usize) -> &mut [f32] {
         self.scratch.split(len).0
+    }
+
+    /// Gives `kernel` the floats that `op` has left in this scope, which are none at first.
+    pub(crate) fn with_kept<T, R>(
+        &mut self,
+        op: &T,
+        kernel: impl FnOnce(&mut Self, &mut Vec<f32>) -> R,
+    ) -> R {
+        let (address, all) = (std::ptr::from_ref(op).addr(), &mut self.scratch.kept);
+        let place = all.iter().position(|(owner, _)| *owner == address).unwrap_or_else(|| {
+            all.push((address, Vec::new()));
+            all.len() - 1
+        });
+        let mut kept = std::mem::take(&mut all[place].1);
+        let result = kernel(self, &mut kept);
+        self.scratch.kept[place].1 = kept;
+        result
+    }
+
+    /// The floats of all inputs before this one.
+    pub(crate) fn floats_before(&self, input: usize) -> usize {
+        (0..input).map(|earlier| self.input(earlier).floats().len()).sum()
     }
 
     /// For each id of the input `slot`, its position among the rows pulled from the input `table`.

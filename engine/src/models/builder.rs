@@ -23,10 +23,13 @@ pub(super) struct ModelBuilder<'a> {
     pub heads: Vec<Head>,
     /// The slots to learn from.
     pub sparse: Vec<String>,
-    dense: Vec<&'a Slot>,
+    pub dense: Vec<&'a Slot>,
     pub dim: usize,
     init_range: f64,
-    slots: &'a [Slot],
+    dropout: f64,
+    pub slots: &'a [Slot],
+    /// `dataset.history.max_len`.
+    pub history_length: Option<usize>,
     floats: Option<String>,
 }
 
@@ -45,17 +48,29 @@ impl<'a> ModelBuilder<'a> {
             ([], _) => &labels[..labels.len().min(1)],
             (given, _) => given,
         };
-        let heads = heads_of(preset, settings, &named(chosen, "labels")?)?;
+        let heads = if preset.retrieves() {
+            Vec::new()
+        } else {
+            heads_of(preset, settings, &named(chosen, "labels")?)?
+        };
         let is_input = |(index, slot): &(usize, &Slot)| {
             let is_label =
                 labels.contains(&slot.name) || heads.iter().any(|head| head.label == slot.name);
-            !is_label && !slot.is_row_weight && (*index == 0 || !slots[index - 1].weighted)
+            !(is_label || slot.is_row_weight || slot.is_auxiliary)
+                && (*index == 0 || !slots[index - 1].weighted)
         };
         let inputs = match &settings.inputs[..] {
             [] => slots.iter().enumerate().filter(is_input).map(|(_, slot)| slot).collect(),
             given => named(given, "inputs")?,
         };
         require(!inputs.is_empty(), "inputs", "the dataset has no slot to learn from")?;
+        if let Some(slot) = inputs.iter().find(|slot| slot.is_auxiliary && preset.retrieves()) {
+            let problem = format!(
+                "`{}` describes the item, and only what describes the user is listed here",
+                slot.name
+            );
+            return Err(Error::config(problem).at("inputs"));
+        }
         let (sparse, dense): (Vec<_>, _) =
             inputs.into_iter().partition(|slot| slot.value_type.dtype() == Dtype::U64);
         let own_dim = tables.iter().find(|table| table.name == "vectors").map(|table| table.dim);
@@ -65,9 +80,11 @@ impl<'a> ModelBuilder<'a> {
             heads,
             sparse: sparse.into_iter().map(|slot| slot.name.clone()).collect(),
             dense,
-            dim: own_dim.or(settings.dim).unwrap_or(if preset == Preset::Dlrm { 16 } else { 8 }),
+            dim: own_dim.or(settings.dim).unwrap_or(preset.dim()),
             init_range: preset.init_range(),
+            dropout: settings.dropout.unwrap_or(preset.dropout()),
             slots,
+            history_length: None,
             floats: None,
         })
     }
@@ -110,14 +127,23 @@ impl<'a> ModelBuilder<'a> {
     pub fn layers(&mut self, name: &str, input: &str, units: &[usize]) -> String {
         (1..).zip(units).fold(input.to_owned(), |input, (number, units)| {
             let hidden = self.hidden_layer(&format!("{name}{number}"), &input, *units);
-            let Some(rate) = self.settings.dropout.filter(|rate| *rate > 0.0) else {
-                return hidden;
-            };
-            self.add(
-                LayerDesc::new(format!("{name}{number}_dropped"), "dropout", [hidden])
-                    .with("rate", rate),
-            )
+            self.dropped_as(&format!("{name}{number}"), &hidden)
         })
+    }
+
+    /// The input after any dropout.
+    pub fn dropped(&mut self, input: &str) -> String {
+        self.dropped_as(input, input)
+    }
+
+    fn dropped_as(&mut self, name: &str, input: &str) -> String {
+        if self.dropout == 0.0 {
+            return input.to_owned();
+        }
+        self.add(
+            LayerDesc::new(format!("{name}_dropped"), "dropout", [input])
+                .with("rate", self.dropout),
+        )
     }
 
     fn hidden_layer(&mut self, name: &str, input: &str, units: usize) -> String {

@@ -1,8 +1,10 @@
 //! Known models, written out as ordinary layers over a dataset's slots.
 
 mod builder;
+mod histories;
 mod mixtures;
 mod networks;
+mod retrieval;
 
 use oxteam_base::config::require;
 use oxteam_base::{Error, Result, Slot};
@@ -12,13 +14,14 @@ use crate::desc::{ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType, Pr
 
 impl ModelDesc {
     /// Replaces its preset by layers, and returns the optimizer that suits them. `labels` are the
-    /// slots of type `label`. Error keys are relative to the section.
+    /// slots of type `label`, and `history_length` is `dataset.history.max_len`. Error keys are relative to the section.
     #[doc(hidden)]
     pub fn expand(
         &mut self,
         slots: &[Slot],
         labels: &[String],
         batch_size: usize,
+        history_length: Option<usize>,
     ) -> Result<Option<OptimizerDesc>> {
         let Some(preset) = self.preset else {
             return require(
@@ -33,11 +36,15 @@ impl ModelDesc {
         settings.check().map_err(in_settings)?;
         let mut builder = ModelBuilder::new(preset, &settings, slots, labels, &self.tables)
             .map_err(in_settings)?;
-        networks::build(preset, &mut builder).map_err(in_settings)?;
-        let (optimizer, mut own) = (
-            suitable_optimizer(preset, &builder, batch_size),
-            std::mem::replace(self, builder.model),
-        );
+        builder.history_length = history_length;
+        let optimizer = if preset.retrieves() {
+            retrieval::build(preset, &mut builder).map_err(in_settings)?;
+            retrieval::suitable_optimizer()
+        } else {
+            networks::build(preset, &mut builder).map_err(in_settings)?;
+            suitable_optimizer(preset, &builder, batch_size)
+        };
+        let mut own = std::mem::replace(self, builder.model);
 
         for given in &mut own.tables {
             let preset = self.tables.iter().find(|table| table.name == given.name);
@@ -75,9 +82,7 @@ impl Preset {
             Self::Deepfm => [(0.04, 0.1), (0.03, 3.0)],
             Self::Dcnv2 => [(0.02, 0.1), (0.05, 0.1)],
             Self::Dlrm => [(0.015, 0.3), (0.06, 0.02)],
-            Self::Dnn | Self::Din | Self::Mmoe | Self::FinalMlp | Self::Ple => {
-                [(0.02, 0.05), (0.03, 0.02)]
-            }
+            _ => [(0.02, 0.05), (0.03, 0.02)],
         }
     }
 
@@ -87,8 +92,21 @@ impl Preset {
         match self {
             Self::Fm | Self::Deepfm => 0.001,
             Self::Dlrm => 0.05,
+            Self::Transformer | Self::TwoTower | Self::Sasrec | Self::Hstu => 0.03,
             _ => 0.003,
         }
+    }
+
+    fn dim(self) -> usize {
+        match self {
+            Self::Dlrm | Self::Transformer => 16,
+            Self::TwoTower | Self::Sasrec | Self::Hstu => 64,
+            _ => 8,
+        }
+    }
+
+    fn dropout(self) -> f64 {
+        if self.retrieves() { 0.3 } else { 0.0 }
     }
 }
 

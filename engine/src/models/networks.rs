@@ -1,9 +1,10 @@
 //! The layers of each preset.
 
 use oxteam_base::config::require;
-use oxteam_base::{Dtype, Error, Result, names};
+use oxteam_base::{Error, Result, names};
 
 use super::builder::ModelBuilder;
+use super::histories::{din, transformer};
 use super::mixtures::{mmoe, ple};
 use crate::desc::{LayerDesc, Preset};
 
@@ -12,7 +13,11 @@ pub(super) fn build(preset: Preset, builder: &mut ModelBuilder<'_>) -> Result<()
     if matches!(preset, Preset::Lr | Preset::Fm | Preset::WideDeep | Preset::Deepfm) {
         terms = wide(builder);
     }
-    let attended = (preset == Preset::Din).then(|| attention(builder)).transpose()?;
+    let attended = match preset {
+        Preset::Din => din(builder)?,
+        Preset::Transformer => transformer(builder)?,
+        _ => Vec::new(),
+    };
     let vectors = (preset != Preset::Lr).then(|| builder.vectors()).flatten();
     if matches!(preset, Preset::Fm | Preset::Deepfm) {
         require(
@@ -32,7 +37,7 @@ pub(super) fn build(preset: Preset, builder: &mut ModelBuilder<'_>) -> Result<()
         Preset::Dlrm => Some(dlrm(builder, vectors)?),
         _ => {
             let parts: Vec<String> =
-                attended.into_iter().flatten().chain(vectors).chain(builder.floats()).collect();
+                attended.into_iter().chain(vectors).chain(builder.floats()).collect();
             let features = builder.op("features", "concat", parts);
             if preset.has_experts() {
                 let towers = if preset == Preset::Ple { ple } else { mmoe }(builder, &features);
@@ -113,41 +118,6 @@ fn dlrm(builder: &mut ModelBuilder<'_>, vectors: Option<String>) -> Result<Strin
     let pairs = builder.add(LayerDesc::new("pairs", "dot_pairs", [all]).with("dim", builder.dim));
     let features = builder.op("features", "concat", bottom.into_iter().chain([pairs]));
     Ok(builder.layers("hidden", &features, &units))
-}
-
-/// The target's vector, and the sum of the history's, each weighted by a small network over it and the target.
-fn attention(builder: &mut ModelBuilder<'_>) -> Result<[String; 2]> {
-    let slot_of = |key: &str, given: &Option<String>, meaning: &str| {
-        require(given.is_some(), key, format!("`din` needs this key: the slot of {meaning}"))?;
-        let slot =
-            builder.slot(given.as_deref().unwrap_or_default()).map_err(|error| error.at(key))?;
-        let fits = slot.value_type.dtype() == Dtype::U64
-            && (key == "target" || slot.value_type.is_variable_length());
-        require(
-            fits,
-            key,
-            format!(
-                "`{}` must hold ids or categories, and a history any number of them",
-                slot.name
-            ),
-        )?;
-        Ok::<_, Error>(slot.name.clone())
-    };
-    let history = slot_of("history", &builder.settings.history, "past items")?;
-    let target = slot_of("target", &builder.settings.target, "the item to be scored")?;
-    builder.sparse.retain(|slot| *slot != history && *slot != target);
-
-    let wanted = builder.embed("wanted", "vectors", &[target], None);
-    let items = builder.embed("past", "vectors", &[history], Some("none"));
-    let beside = builder.op("beside", "expand", [&wanted, &items]);
-    let negated = builder.add(LayerDesc::new("negated", "scale", [&beside]).with("scale", -1));
-    let difference = builder.op("difference", "add", [&items, &negated]);
-    let product = builder.op("product", "mul", [&items, &beside]);
-    let compared = builder.op("compared", "concat", [&items, &beside, &difference, &product]);
-    let unit = builder.linear("attention1", &compared, 32, Some("relu"));
-    let weight = builder.linear("attention2", &unit, 1, None);
-    let weighted = builder.op("weighted", "mul", [items, weight]);
-    Ok([builder.op("interest", "pool", [weighted]), wanted])
 }
 
 /// Both stacks' outputs `x` and `y`, and the terms `(x w) × y` of each part of their bilinear form.

@@ -1,15 +1,42 @@
 //! `relu`, `sigmoid` and `tanh`, as layers or as any layer's `activation`.
 
+use std::sync::Arc;
+
 use oxteam_base::{Result, ValueType};
 
+use super::SmoothRelu;
 use crate::device::cuda::View;
 use crate::device::matmul::Epilogue;
 use crate::device::simd::vectorized;
 use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Semantics, Step, onnx};
 
+/// The ops that a layer's key `activation` can name.
 #[derive(Clone, Copy, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Activation {
+pub(crate) enum ActivationKey {
+    Relu,
+    Sigmoid,
+    Tanh,
+    Gelu,
+    Silu,
+}
+
+impl ActivationKey {
+    /// The op, with its name.
+    pub fn op(self) -> (&'static str, Arc<dyn Op>) {
+        let in_place = |op: Activation| (op.name(), Arc::new(op) as _);
+        match self {
+            Self::Relu => in_place(Activation::Relu),
+            Self::Sigmoid => in_place(Activation::Sigmoid),
+            Self::Tanh => in_place(Activation::Tanh),
+            Self::Gelu => ("gelu", Arc::new(SmoothRelu::Gelu)),
+            Self::Silu => ("silu", Arc::new(SmoothRelu::Silu)),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Activation {
     Relu,
     Sigmoid,
     Tanh,

@@ -48,14 +48,17 @@ pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(BatchNorm, ValueType)
 impl BatchNorm {
     /// The backward pass asks five times for the same, which are computed once.
     fn moments<'s>(&self, step: &'s mut Step<'_>, dy: &[f32]) -> Moments<'s> {
-        let (output, len) = (step.backward.map(|(output, _)| output), 4 * self.width);
-        let mut all = std::mem::take(&mut step.scratch.shared);
-        if std::mem::replace(&mut step.scratch.shared_by, output) != output || output.is_none() {
-            all.resize(len, 0.0);
-            self.compute_moments(step, dy, self.split(&mut all));
-        }
-        step.scratch(len).copy_from_slice(&all);
-        step.scratch.shared = all;
+        let len = 4 * self.width;
+        step.with_kept(self, |step, all| {
+            if all.is_empty() || step.backward.is_none() {
+                all.resize(len, 0.0);
+                self.compute_moments(step, dy, self.split(all));
+            }
+            step.scratch(len).copy_from_slice(all);
+            if step.backward.is_none() {
+                all.clear();
+            }
+        });
         self.split(step.scratch(len))
     }
 

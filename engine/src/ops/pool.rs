@@ -48,9 +48,7 @@ impl Pooling {
             return items.to_owned();
         }
         let lengths = like.lengths.clone().unwrap_or_else(|| graph.ints(&[like.width as i64]));
-        let (shape, [zero, one]) = (graph.op("Shape", &[items]), [0, 1].map(|n| graph.int(n)));
-        let padded = graph.op("Gather", &[&shape, &one]);
-        let places = graph.op("Range", &[&zero, &padded, &one]);
+        let (places, [zero, one]) = (graph.item_places(items), [0, 1].map(|n| graph.int(n)));
         let places = graph.with_ints("Unsqueeze", &places, &[1]);
         let ends = graph.with_ints("Reshape", &lengths, &[-1, 1, 1]);
         let (test, border) = match self {

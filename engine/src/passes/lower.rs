@@ -8,11 +8,11 @@ use oxteam_base::{Dtype, Error, Result, Rule, Slot, ValueType, names};
 use crate::desc::{LayerDesc, MetricDesc, MetricOp, ModelDesc, TableDesc, counts_name};
 use crate::device::Devices;
 use crate::graph::{
-    LayerSetup, MAX_FLOATS, MetricSpec, Node, Op, OpRegistry, Program, ROW_KEYS, Role, ValueId,
-    init_range,
+    LayerSetup, MAX_FLOATS, MetricSpec, Node, Op, OpRegistry, Program, ROW_KEYS, Ranking, Role,
+    ValueId, init_range,
 };
-use crate::ops::{Activation, Cast, Linear};
-use crate::params::TableSpec;
+use crate::ops::{ActivationKey, Cast, Linear};
+use crate::params::{ParamSpec, TableSpec};
 
 /// An op that has been set up for its inputs, and is not yet a node.
 pub(super) struct Call {
@@ -106,7 +106,8 @@ impl Program {
         if let Some(activation) = activation {
             let output = call.output.clone();
             let before = self.add_node(call, format!("{}@PRE", desc.name), Role::Internal)?;
-            call = Call::new(activation.name(), activation, before, output);
+            let (label, op) = activation.op();
+            call = Call { label: label.to_owned(), op, inputs: vec![before], output };
         }
         self.add_node(call, desc.name.clone(), Role::Layer).map(drop)
     }
@@ -117,7 +118,7 @@ impl Program {
         desc: &LayerDesc,
         mut inputs: Vec<ValueId>,
         ops: &OpRegistry,
-    ) -> Result<(Call, Option<Activation>)> {
+    ) -> Result<(Call, Option<ActivationKey>)> {
         let mut setup = LayerSetup::new(desc, self, &inputs);
         let activation = setup.optional("activation")?;
         let (op, output) = ops.get(&desc.op)?(&mut setup)?;
@@ -146,29 +147,41 @@ impl Program {
         }
         let first_param = inputs.len();
         for param in requests.params {
-            let (row, role) =
-                (ValueType::floats(&param.shape[1..]), Role::Param(self.params.len()));
-            let id = self.add_value(param.name.clone(), row, role)?;
-            self.params.push((id, param));
-            inputs.push(id);
+            inputs.push(self.add_param(param)?);
         }
         if let Some(input) = requests.projected {
             let params = inputs.split_off(first_param);
-            inputs.push(self.project(inputs[input], &params)?);
+            inputs.push(self.project(&desc.name, inputs[input], &params)?);
         }
         Ok((Call { label: desc.op.clone(), op, inputs, output }, activation))
     }
 
+    /// Layers that declare a parameter of the same name share it.
+    fn add_param(&mut self, param: ParamSpec) -> Result<ValueId> {
+        if let Some((id, first)) = self.params.iter().find(|(_, it)| it.name == param.name) {
+            let (name, known, own) = (&param.name, &first.shape, &param.shape);
+            let problem = format!("`{name}` has the shape {known:?}, and this layer needs {own:?}");
+            require(known == own, "share", problem)?;
+            let problem = format!("`{name}` holds running totals, which only one layer can keep");
+            require(first.total_keeps.or(param.total_keeps).is_none(), "share", problem)?;
+            return Ok(*id);
+        }
+        let (row, role) = (ValueType::floats(&param.shape[1..]), Role::Param(self.params.len()));
+        let id = self.add_value(param.name.clone(), row, role)?;
+        self.params.push((id, param));
+        Ok(id)
+    }
+
     /// Multiplies `input` by each of `params` in turn, and adds the last of them, which is a bias.
-    fn project(&mut self, mut input: ValueId, params: &[ValueId]) -> Result<ValueId> {
+    fn project(&mut self, layer: &str, mut input: ValueId, params: &[ValueId]) -> Result<ValueId> {
         for (index, matrix) in params[..params.len() - 1].iter().enumerate() {
             let (of, units) = (self.value_type(input), self.value_type(*matrix).width());
             let op = Linear { features: of.width(), units, bias: index + 2 == params.len() };
             let own = &params[index..=index + usize::from(op.bias)];
             let mut call = Call::new("linear", op, input, of.with_shape([units]));
             call.inputs.extend(own);
-            input =
-                self.add_node(call, format!("{}@PRODUCT", self.name(*matrix)), Role::Internal)?;
+            let own_name = self.name(*matrix).rsplit('.').next().unwrap_or_default();
+            input = self.add_node(call, format!("{layer}.{own_name}@PRODUCT"), Role::Internal)?;
         }
         Ok(input)
     }
@@ -182,15 +195,23 @@ impl Program {
 
     fn add_metric(&mut self, desc: &MetricDesc) -> Result<()> {
         let name = &desc.name;
-        names::check(name).map_err(|error| error.at("name"))?;
-        let free =
-            !["loss", "rows"].into_iter().chain(self.metric_names()).any(|taken| taken == name);
+        names::check(&name.replace('@', "_")).map_err(|error| error.at("name"))?;
+        let ranked = self.ranking.iter().flat_map(|it| &it.metrics).map(|it| &it.name[..]);
+        let free = !["loss", "rows"]
+            .into_iter()
+            .chain(self.metric_names())
+            .chain(ranked)
+            .any(|taken| taken == name);
         require(
             free,
             "name",
             format!("reports already have an entry `{name}`; choose another name"),
         )?;
         let given = self.resolve(&desc.inputs, "inputs")?;
+        if desc.op.ranks_items() {
+            return self.add_ranking_metric(desc, &given);
+        }
+        require(desc.k.is_none(), "k", "is only for `recall`, `ndcg`, `mrr` and `coverage`")?;
         // The groups of GAUC stay ids.
         let numbers = if desc.op == MetricOp::Gauc { given.len().min(2) } else { given.len() };
         let (numbers, groups) = given.split_at(numbers);
@@ -209,6 +230,32 @@ impl Program {
         }
         self.metrics.push(MetricSpec { name: name.clone(), op: desc.op, inputs, is_weighted });
         Ok(())
+    }
+
+    fn add_ranking_metric(&mut self, desc: &MetricDesc, inputs: &[ValueId]) -> Result<()> {
+        let needs_k = matches!(desc.op, MetricOp::Recall | MetricOp::Coverage);
+        let fits = desc.k.map_or(!needs_k, |k| (1..=100_000).contains(&k));
+        require(fits, "k", "is the number of top items that count, from 1 to 100,000")?;
+        let are_towers = |ids: &[ValueId; 2]| {
+            let [user, items] = ids.map(|id| self.value_type(id));
+            ids.iter().all(|id| self.role(*id) == Role::Layer)
+                && (!user.is_variable_length() && items.is_variable_length())
+                && user.width() == items.width()
+        };
+        let takes =
+            "takes two layers: a vector for each row's user, and one as wide for each candidate";
+        let towers = inputs
+            .try_into()
+            .ok()
+            .filter(are_towers)
+            .ok_or_else(|| Error::config(takes).at("inputs"))?;
+        let ranking = self.ranking.get_or_insert(Ranking { towers, metrics: Vec::new() });
+        ranking.metrics.push(desc.clone());
+        require(
+            ranking.towers == towers,
+            "inputs",
+            "must be those of the other metrics of retrieval",
+        )
     }
 
     /// The slot of type `weight`.

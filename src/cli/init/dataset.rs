@@ -14,7 +14,8 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
     let format =
         toml::Value::try_from(desc.format).map(|format| format.to_string()).unwrap_or_default();
     let has_cells = ["\"csv\"", "\"tsv\""].contains(&format.as_str());
-    let fits_in_memory = inferred.estimate.is_some_and(|(_, bytes)| bytes < IN_MEMORY_BYTES);
+    let fits_in_memory = inferred.estimate.is_some_and(|(_, bytes)| bytes < IN_MEMORY_BYTES)
+        && desc.history.is_none();
     let when = |holds: bool, line: &str| holds.then(|| line.to_owned());
     let keys = [
         Some(format!("files = {}", list(files))),
@@ -58,7 +59,8 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
     let keys: String = keys.into_iter().flatten().map(|key| key + "\n").collect();
     let line = |(slot, note)| format!("  {},  # {note}\n", inline(slot));
     let slots: String = desc.slots.iter().zip(&inferred.notes).map(line).collect();
-    format!("[dataset]\n{keys}slots = [\n{slots}]\n")
+    let history = desc.history.as_ref().map(super::log::history_section).unwrap_or_default();
+    format!("[dataset]\n{keys}slots = [\n{slots}]\n{history}")
 }
 
 fn join_line(join: &JoinDesc) -> String {
@@ -89,6 +91,8 @@ fn inline(slot: &SlotDesc) -> String {
         ("time_format", slot.time_format.as_deref().map(quoted)),
         ("width", width.map(|count| count.to_string())),
         ("separator", slot.separator.map(|separator| quoted(&separator.to_string()))),
+        ("max_len", slot.max_len.map(|count| count.to_string())),
+        ("per", slot.per.as_deref().map(quoted)),
         ("weighted", slot.weighted.map(|weighted| weighted.to_string())),
         ("log_buckets", slot.log_buckets.map(|count| count.to_string())),
         ("namespace", slot.namespace.as_deref().map(quoted)),

@@ -1,15 +1,16 @@
 //! `oxteam init`: a commented config for the files that it is shown.
 
 mod dataset;
+mod log;
 mod model;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use oxteam::{Error, Result, StorageDesc, TrainerDesc};
+use oxteam::{Error, HistoryTask, Result, StorageDesc, TrainerDesc};
 use oxteam_base::Cancel;
 use oxteam_base::stream::{STDIN, scheme_of};
-use oxteam_dataset::{ColumnType, Hints, InferredDataset, Task};
+use oxteam_dataset::{ColumnType, Hints, InferredDataset, LogHints, Task};
 
 use crate::console;
 
@@ -39,8 +40,18 @@ pub struct InitArgs {
     #[arg(long, value_name = "[COLUMN=]FILE", value_parser = crate::saved::joined_table)]
     join: Vec<(Option<String>, PathBuf)>,
     /// A known model in place of the usual layers
-    #[arg(long, value_name = "PRESET", value_parser = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe", "final-mlp", "ple"])]
+    #[arg(long, value_name = "PRESET", value_parser = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe", "final-mlp", "ple", "transformer", "two-tower", "sasrec", "hstu"])]
     model: Option<String>,
+    /// The files are a log of events, and this column says whose each is. The model is then sasrec by
+    /// default, or with a label, din
+    #[arg(long, value_name = "COLUMN", requires = "item")]
+    user: Option<String>,
+    /// The log's column with the item, or with a list of items in their order
+    #[arg(long, value_name = "COLUMN", requires = "user")]
+    item: Option<String>,
+    /// The log's column that orders events; by default they are in the order of the files
+    #[arg(long, value_name = "COLUMN", requires = "user")]
+    time: Option<String>,
     /// Numbers are written 0,5; between semicolons they may be anyway
     #[arg(long)]
     decimal_comma: bool,
@@ -61,8 +72,29 @@ fn column_type(text: &str) -> Result<(String, ColumnType), String> {
 
 pub fn run(args: InitArgs) -> Result<()> {
     console::init_logging();
-    let InitArgs { files, label, positive, types, join, model: preset, decimal_comma, set } = args;
+    let InitArgs {
+        files,
+        label,
+        positive,
+        types,
+        join,
+        model: preset,
+        user,
+        item,
+        time,
+        decimal_comma,
+        set,
+    } = args;
     let preset = preset.or_else(|| (label.len() > 1).then(|| "mmoe".to_owned()));
+    let preset = preset.or_else(|| {
+        user.as_ref().map(|_| if label.is_empty() { "sasrec" } else { "din" }.to_owned())
+    });
+    let task = log::task_of(preset.as_deref().unwrap_or_default());
+    if task != HistoryTask::Ranking && user.is_none() {
+        return Err(Error::config(
+            "this model learns from a log of events; name its columns with --user, --item and --time",
+        ));
+    }
     check_overrides(&set, preset.is_some())?;
     let TrainerDesc { dataset, storage, model: given, .. } =
         TrainerDesc::from_file_with("/dev/null", ["dataset={}".to_owned()].into_iter().chain(set))?;
@@ -75,6 +107,7 @@ pub fn run(args: InitArgs) -> Result<()> {
         types,
         alike: settings.history.iter().chain(&settings.target).cloned().collect(),
         joins: join,
+        log: user.zip(item).map(|(user, item)| LogHints { task, user, item, time }),
     };
     let mut inferred = InferredDataset::from_files(&files, &hints, &storage, &Cancel::default())?;
     for file in inferred.desc.joins.iter_mut().flat_map(|join| &mut join.files) {
@@ -84,19 +117,13 @@ pub fn run(args: InitArgs) -> Result<()> {
     let storage = toml::to_string(&BTreeMap::from([("storage", storage)])).map_err(Error::other)?;
     let files: Vec<String> = files.iter().map(|file| absolute_path(file)).collect::<Result<_>>()?;
     let rows = inferred.estimate.map_or(inferred.sampled as f64, |(rows, _)| rows);
-    let schedule = model::Schedule::new(rows, preset.is_some());
-    let holdout = match rows {
-        ..1e5 => 0.2,
-        ..1e7 => 0.1,
-        _ => 0.01,
-    };
-    let mut stopping = String::new();
-    if schedule.stops_early {
-        stopping += "patience = 3  # stop after this many epochs that bring no gain on those rows, and keep the best\n";
-        if inferred.labels[0].1 == Task::Binary {
-            stopping += "metric = \"auc\"\n";
+    let (schedule, eval) = match log::RetrievalRun::new(&mut inferred, rows) {
+        Some(run) => (run.schedule, run.eval_section()),
+        None => {
+            let schedule = model::Schedule::new(rows, preset.is_some());
+            (schedule, eval_section(&inferred, rows, schedule))
         }
-    }
+    };
     let config = format!(
         "\
 # Written by `oxteam init` from {sampled} rows. `oxteam check` tries it on all of them, and
@@ -108,16 +135,12 @@ output = \"out\"  # the model goes to out/model
 
 {dataset}
 [eval]
-holdout = {holdout}  # this share of the rows is scored, and never trained on; with eval.files, set it to 0
-{by}{stopping}
+{eval}
 {model}
 {storage}",
         sampled = inferred.sampled,
         epochs = schedule.epochs,
         at_most = if schedule.stops_early { "  # at most" } else { "" },
-        by = inferred.time.as_ref().map_or(String::new(), |time| {
-            format!("by = {}  # the latest rows, as a model in use meets later rows than it was trained on\n", quoted(time))
-        }),
         dataset = dataset::section(&inferred, &files, schedule.batch_size),
         model = match &preset {
             Some(preset) => model::preset(&inferred, preset, settings)?,
@@ -129,6 +152,30 @@ holdout = {holdout}  # this share of the rows is scored, and never trained on; w
         .expanded()
         .map_err(|error| Error::config(error.to_string().lines().next().unwrap_or_default()))?;
     console::print(config.trim_end())
+}
+
+fn eval_section(inferred: &InferredDataset, rows: f64, schedule: model::Schedule) -> String {
+    let holdout = match rows {
+        ..1e5 => 0.2,
+        ..1e7 => 0.1,
+        _ => 0.01,
+    };
+    let mut keys = format!(
+        "holdout = {holdout}  # this share of the rows is scored, and never trained on; with eval.files, set it to 0\n"
+    );
+    if let Some(time) = &inferred.time {
+        keys += &format!(
+            "by = {}  # the latest rows, as a model in use meets later rows than it was trained on\n",
+            quoted(time)
+        );
+    }
+    if schedule.stops_early {
+        keys += "patience = 3  # stop after this many epochs that bring no gain on those rows, and keep the best\n";
+        if inferred.labels[0].1 == Task::Binary {
+            keys += "metric = \"auc\"\n";
+        }
+    }
+    keys
 }
 
 fn check_overrides(overrides: &[String], has_preset: bool) -> Result<()> {

@@ -14,6 +14,7 @@ const ROWS_TO_STOP_EARLY: Range<f64> = 5e4..1e7;
 /// The L2 penalty on a vector each time that a batch uses it, against one row's loss.
 const PENALTY: f64 = 0.03;
 
+#[derive(Clone, Copy)]
 pub(super) struct Schedule {
     pub batch_size: usize,
     pub epochs: usize,
@@ -69,6 +70,7 @@ pub(super) fn preset(
     let name = |(place, _): &(usize, Task)| inferred.desc.slots[*place].name.clone();
     // Labels that the settings list keep their order, which `tasks` and `loss_weights` follow.
     let mut labels = inferred.labels.clone();
+    labels.retain(|_| inferred.desc.history.as_ref().is_none_or(|it| !it.retrieves()));
     labels.sort_by_key(|label| {
         settings.labels.iter().position(|given| *given == name(label)).unwrap_or(usize::MAX)
     });
@@ -97,13 +99,12 @@ pub(super) fn preset(
     keys.retain(|_, value| {
         value.as_bool() != Some(false) && value.as_array().is_none_or(|list| !list.is_empty())
     });
+    let keys = if keys.is_empty() { String::new() } else { format!("\n[model.settings]\n{keys}") };
     Ok(format!(
         "\
 # `oxteam check CONFIG --expand` prints layers and an optimizer that can replace the sections below.
 [model]
 preset = \"{preset}\"
-
-[model.settings]
 {keys}"
     ))
 }

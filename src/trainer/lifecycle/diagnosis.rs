@@ -1,7 +1,7 @@
 //! Telling the user that a run has learnt nothing, and why that may be.
 
 use oxteam_base::Result;
-use oxteam_engine::{Findings, Health, MetricOp, OptimizerDesc, OptimizerType};
+use oxteam_engine::{Findings, Health, MetricOp, OptimizerDesc, OptimizerType, Program};
 
 use crate::report::Report;
 use crate::store::Progress;
@@ -69,6 +69,18 @@ pub(super) fn diagnose_model(
     };
     let cause = likely_cause(&trained, found, failed.is_some() && ranks_rows, workers, context);
     Ok(Some(format!("{conclusion}: {rows}, {}. Likely cause: {cause}", signs.join("; "))))
+}
+
+/// Returns a warning if the most popular items would be as good as the model's.
+pub(super) fn diagnose_retrieval(report: &Report, program: &Program) -> Option<String> {
+    let metrics = report.test.as_ref().or(report.best.as_ref()).or(report.eval.as_ref())?;
+    let name = &program.ranking()?.metrics.iter().find(|it| it.op != MetricOp::Coverage)?.name;
+    let (own, popular) = (metrics.get(name)?, metrics.of_most_popular()?.get(name)?);
+    (own <= popular && popular < 1.0).then(|| {
+        format!(
+            "the model is no better than recommending the most popular items: its {name} is {own:.4}, and theirs {popular:.4}. Train longer, or check that dataset.history names the right columns"
+        )
+    })
 }
 
 fn describe_signs(found: &Findings, repeats_label: bool) -> Vec<String> {

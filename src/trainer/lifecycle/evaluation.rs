@@ -1,17 +1,21 @@
 //! Scoring the held-out rows.
 
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use oxteam_base::{Error, Result, catch_panic};
-use oxteam_dataset::{Dataset, InputProfile};
-use oxteam_engine::{Health, Probes, Stats, Wanted};
+use oxteam_dataset::{Dataset, InputProfile, Observer};
+use oxteam_engine::{Health, Probes, Ranking, Stats, Wanted};
 use oxteam_workers::{
-    BatchCallback, Epoch, EpochRun, HogwildOptions, StepSize, WorkerRegistry, WorkerScopes,
+    BatchCallback, Epoch, EpochRun, EpochTotals, HogwildOptions, StepSize, WorkerRegistry,
+    WorkerScopes,
 };
 
 use super::Mode;
+use super::ranking::{Ranker, VectorCollector};
 use crate::report::{Metrics, enforce_strict};
-use crate::store::InputProfiles;
+use crate::store::{InputProfiles, SavedModel, load_weights};
 use crate::trainer::{MultiTrainer, RunContext, Weights, inputs};
 
 /// The outcome of one pass over the held-out rows.
@@ -22,6 +26,8 @@ pub(super) struct Evaluation {
     pub seconds: f64,
     /// Warnings about columns that are unlike those of the training rows.
     pub warnings: Vec<String>,
+    /// Other warnings, which `trainer.strict` lets pass.
+    pub notes: Vec<String>,
 }
 
 /// Scopes for the forward pass alone, or `None` if a run in this mode has nothing to evaluate on.
@@ -33,9 +39,33 @@ pub(super) fn new_eval_scopes(
     if trainer.datasets.eval(mode).is_none() {
         return Ok(None);
     }
-    let plans = trainer.stages.partition.plans(Wanted::default())?;
+    forward_scopes(trainer, readers).map(Some)
+}
+
+fn forward_scopes(trainer: &MultiTrainer, readers: &[usize]) -> Result<WorkerScopes> {
+    let partition = &trainer.stages.partition;
+    let shown = partition.whole.ranking().map_or(&[][..], |ranking| &ranking.towers);
+    let plans = partition.plans(Wanted { shown, ..Wanted::default() })?;
     let scopes = trainer.stages.new_scopes(&trainer.root, &plans, readers);
-    scopes.map(Some).map_err(|error| error.context("cannot set up the evaluation"))
+    scopes.map_err(|error| error.context("cannot set up the evaluation"))
+}
+
+/// Scores the events of `eval.last_item`. The trainer first takes the weights of the `best` model, if
+/// it has gone on beyond that.
+pub(super) fn test_last_items(
+    trainer: &mut MultiTrainer,
+    best: Option<&Path>,
+    readers: &[usize],
+    context: &RunContext,
+) -> Result<Evaluation> {
+    if let Some(path) = best {
+        let (group, pool) = (context.dist.group(&context.cancel), &context.pool);
+        let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, pool)??;
+        load_weights(&saved, &context.root, &group, pool, None)?;
+    }
+    let (mut rows, mut scopes) =
+        (trainer.datasets.main.last_items()?, forward_scopes(trainer, readers)?);
+    Evaluation::run(&mut rows, &mut scopes, 0, &InputProfiles::default(), &[], context)
 }
 
 /// [`MultiTrainer::evaluate`].
@@ -62,7 +92,7 @@ pub(in crate::trainer) fn evaluate_between_runs(
         };
         let evaluation = Evaluation::run(rows, scopes, 0, &trainer.inputs, on_batch, &context)?;
         enforce_strict(context.desc.trainer.strict, &evaluation.warnings)?;
-        context.warn(&evaluation.warnings);
+        context.warn(&[evaluation.warnings, evaluation.notes].concat());
         Ok(evaluation.metrics)
     });
     trainer.cancel.end_run();
@@ -79,7 +109,53 @@ impl Evaluation {
         on_batch: &[Box<BatchCallback>],
         context: &RunContext,
     ) -> Result<Self> {
-        let (RunContext { desc, program, dist, .. }, started) = (context, Instant::now());
+        let (RunContext { desc, program, .. }, started) = (context, Instant::now());
+        // Rows that a column has set apart are meant to differ from those of the training.
+        let is_compared = !rows.is_held_out_by_a_column();
+        let observer = inputs::observer(desc, rows.schema(), &trained.merged().before)?
+            .filter(|_| is_compared);
+        let mut pass = ForwardPass { scopes, epoch, context };
+        let (ranker, callback) =
+            program.ranking().map(|it| pass.start_ranking(it, rows)).transpose()?.unzip();
+        let ranks_rows = Vec::from_iter(callback.flatten());
+        if ranker.is_some() && !on_batch.is_empty() {
+            pass.run(rows, None, on_batch)?;
+        }
+        let on_batch = if ranker.is_some() { &ranks_rows } else { on_batch };
+        let (mut totals, health) = pass.run(rows, observer.as_ref(), on_batch)?;
+        if let skipped @ 1.. = totals.tally.skipped() {
+            tracing::warn!("the evaluation skipped {skipped} bad row(s) of {}", totals.tally.read);
+        }
+        let (mut seen, mut warnings) = (InputProfile::default(), Vec::new());
+        if let Some(observer) = &observer {
+            inputs::collect(observer, &mut seen, context)?;
+            warnings =
+                inputs::warnings("the evaluation's rows", observer, &seen, rows, &context.cancel);
+        }
+        let mut metrics = Metrics::new(totals.rows_used, &mut totals.stats, program);
+        let (values, notes) = ranker.map(|it| it.finish(context)).transpose()?.unwrap_or_default();
+        metrics.extend(values);
+        let seconds = started.elapsed().as_secs_f64();
+        Ok(Self { metrics, stats: totals.stats, health, seconds, warnings, notes })
+    }
+}
+
+/// Runs the model forward on all ranks.
+struct ForwardPass<'a> {
+    scopes: &'a mut WorkerScopes,
+    epoch: usize,
+    context: &'a RunContext,
+}
+
+impl ForwardPass<'_> {
+    fn run(
+        &mut self,
+        rows: &mut Dataset,
+        observer: Option<&Observer>,
+        on_batch: &[Box<BatchCallback>],
+    ) -> Result<(EpochTotals, Health)> {
+        let Self { epoch, context, .. } = *self;
+        let RunContext { desc, program, dist, .. } = context;
         // It has a signal of its own, so that a bad evaluation row does not spoil a finished dump.
         let ((cancel, _follows_run), workers) = (context.cancel.child(), WorkerRegistry::default());
         let settings = Epoch {
@@ -98,33 +174,33 @@ impl Evaluation {
             comm: &dist.comm,
             cancel: &cancel,
         };
-        // Rows that a column has set apart are meant to differ from those of the training.
-        let is_compared = !rows.is_held_out_by_a_column();
-        let observer = inputs::observer(desc, rows.schema(), &trained.merged().before)?
-            .filter(|_| is_compared);
         let mut health = Health::default();
         let mut score = || {
             let pass = dist.reads().then(|| rows.open(epoch, &cancel)).transpose()?;
-            let pass = pass.map(|pass| pass.observed_by(observer.as_ref()));
-            let mut run = EpochRun::new(&settings, pass.as_ref(), scopes);
+            let pass = pass.map(|pass| pass.observed_by(observer));
+            let mut run = EpochRun::new(&settings, pass.as_ref(), self.scopes);
             run.run(u64::MAX, &|| false)?;
             run.collect_health(&mut health);
             run.finish(false)
         };
         let totals = score().and_then(|totals| dist.transfers.drain().map(|()| totals));
         context.cancel.check()?;
-        let mut totals = totals.map_err(|error| error.context("the evaluation failed"))?;
-        if let skipped @ 1.. = totals.tally.skipped() {
-            tracing::warn!("the evaluation skipped {skipped} bad row(s) of {}", totals.tally.read);
-        }
-        let (mut seen, mut warnings) = (InputProfile::default(), Vec::new());
-        if let Some(observer) = &observer {
-            inputs::collect(observer, &mut seen, context)?;
-            warnings =
-                inputs::warnings("the evaluation's rows", observer, &seen, rows, &context.cancel);
-        }
-        let metrics = Metrics::new(totals.rows_used, &mut totals.stats, program);
-        let seconds = started.elapsed().as_secs_f64();
-        Ok(Self { metrics, stats: totals.stats, health, seconds, warnings })
+        Ok((totals.map_err(|error| error.context("the evaluation failed"))?, health))
+    }
+
+    /// Computes the vectors of all items. A rank that reads `rows` also gets a callback that ranks them.
+    fn start_ranking(
+        &mut self,
+        ranking: &Ranking,
+        rows: &Dataset,
+    ) -> Result<(Arc<Ranker>, Option<Box<BatchCallback>>)> {
+        let (context, collector, vectors) =
+            (self.context, VectorCollector::default(), ranking.towers[1]);
+        self.run(&mut rows.all_items()?, None, &[collector.callback(vectors)])?;
+        let items = collector.share(context.program.value_type(vectors).width(), context)?;
+        let ranker =
+            Ranker::new(ranking, items, context.desc.eval.as_ref().is_some_and(|it| it.repeats));
+        let callback = rows.pasts(&context.cancel)?.map(|pasts| ranker.callback(pasts));
+        Ok((ranker, callback))
     }
 }

@@ -27,6 +27,7 @@ mod diagnosis;
 mod epoch;
 pub(super) mod evaluation;
 mod monitor;
+mod ranking;
 mod run;
 mod setup;
 

@@ -11,9 +11,9 @@ use oxteam_engine::Stats;
 use oxteam_workers::{Profile, WorkerScopes};
 
 use super::Mode;
-use super::diagnosis::diagnose_model;
+use super::diagnosis::{diagnose_model, diagnose_retrieval};
 use super::epoch::run_epoch;
-use super::evaluation::{Evaluation, new_eval_scopes};
+use super::evaluation::{Evaluation, new_eval_scopes, test_last_items};
 use super::monitor::TrainingMonitor;
 use super::setup::Setup;
 use crate::config::write_resolved;
@@ -124,6 +124,8 @@ impl<'a> Run<'a> {
             let lengths = resumed.is_some().then_some(&self.state.progress.rejects[..]);
             open_rejects(&self.trainer.datasets, desc, dist.file_ranks, lengths)?;
         }
+        // Whatever is saved from now on has the log's catalogue.
+        self.trainer.datasets.main.pasts(cancel)?;
         self.open_dump(resumed.as_ref())?;
         self.open_history(resumed.is_some())?;
         if let Some(checkpoints) = &mut self.state.checkpoints {
@@ -245,7 +247,8 @@ impl<'a> Run<'a> {
                 checkpoints.save(progress, self.dump.as_ref(), &mut self.trainer.base, context)?;
             }
         }
-        (report.eval, state.eval_warnings) = (Some(evaluation.metrics), evaluation.warnings);
+        (report.eval, state.eval_warnings) =
+            (Some(evaluation.metrics), [evaluation.warnings, evaluation.notes].concat());
         Ok(())
     }
 
@@ -285,6 +288,7 @@ impl<'a> Run<'a> {
             });
         }
         let mut report = self.take_report()?;
+        report.test = self.test()?;
         report.rejects_path = self.first_rejects_path(report.rows_skipped)?;
         self.add_warnings(&mut report)?;
 
@@ -296,6 +300,21 @@ impl<'a> Run<'a> {
             monitor.write_page(&status, progress, &self.context.desc, Some(&report))?;
         self.finished = true;
         Ok(report)
+    }
+
+    fn test(&mut self) -> Result<Option<Metrics>> {
+        let Self { trainer, context, setup, state, .. } = self;
+        if setup.mode != Mode::Train || !context.desc.holds_last_items() {
+            return Ok(None);
+        }
+        state.eval_scopes = None;
+        let has_gone_on = state.progress.best.as_ref().is_some_and(|(_, since)| *since > 0);
+        let best = setup.outputs.model_path.as_deref().filter(|_| has_gone_on);
+        let test = test_last_items(trainer, best, &setup.readers, context)?;
+        if state.eval_warnings.is_empty() {
+            state.eval_warnings = test.notes;
+        }
+        Ok(Some(test.metrics))
     }
 
     /// The report, completed with the run's totals and paths.
@@ -349,7 +368,7 @@ impl<'a> Run<'a> {
         if self.setup.mode == Mode::Train {
             let workers = self.setup.readers.iter().sum();
             let found = diagnose_model(progress, report, workers, &self.context)?;
-            report.warnings.extend(found);
+            report.warnings.extend(found.or_else(|| diagnose_retrieval(report, program)));
         }
         for name in
             Stats::from_words(program, &progress.so_far.stats).areas_with_soft_labels(program)

@@ -1,5 +1,6 @@
 //! The `[dataset]` section.
 
+mod history;
 mod join;
 mod slot;
 
@@ -8,6 +9,7 @@ use std::path::PathBuf;
 use oxteam_base::setters;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
+pub use self::history::{HistoryDesc, HistoryTask};
 pub use self::join::JoinDesc;
 pub use self::slot::{Keep, SlotDesc, SlotType, Spelling, TimePart, Width};
 use super::{COMMENT, QUERY};
@@ -27,6 +29,9 @@ pub struct DatasetDesc {
     /// Side tables, whose columns slots can read too.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub joins: Vec<JoinDesc>,
+    /// Makes the rows a log of events, from which each user's history is built.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<HistoryDesc>,
     /// Rows per batch.
     pub batch_size: usize,
     /// The number of reader threads, each of which is also a worker. By default, one for each core.
@@ -92,6 +97,7 @@ impl Default for DatasetDesc {
             format: Format::MultiSlot,
             slots: Vec::new(),
             joins: Vec::new(),
+            history: None,
             batch_size: 256,
             readers: None,
             ins_id: TextColumn::None,
@@ -132,6 +138,7 @@ impl DatasetDesc {
         list files: PathBuf,
         value format: Format,
         list joins: JoinDesc,
+        some history: HistoryDesc,
         value batch_size: usize,
         some readers: usize,
         into ins_id: TextColumn,
@@ -292,7 +299,8 @@ pub enum TextColumn {
 
 impl TextColumn {
     /// What of it takes a place in a row.
-    pub(crate) fn unless_named(&self) -> Self {
+    #[doc(hidden)]
+    pub fn unless_named(&self) -> Self {
         (*self == Self::Prefix).into()
     }
 }

@@ -202,6 +202,10 @@ pub struct SlotDesc {
     pub max_len: Option<usize>,
     /// With `max_len`: which of them. By default the last.
     pub keep: Option<Keep>,
+    /// A variable-length slot. This one then has one value for each of its values, so layers can
+    /// combine the two item by item.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub per: Option<String>,
 }
 
 impl SlotDesc {
@@ -233,6 +237,7 @@ impl SlotDesc {
             time_format: None,
             max_len: None,
             keep: None,
+            per: None,
         }
     }
 
@@ -290,6 +295,7 @@ impl SlotDesc {
         some_into time_format: String,
         some max_len: usize,
         some keep: Keep,
+        some_into per: String,
     }
 
     /// Whether it reads its column as a time.

@@ -73,6 +73,23 @@ __device__ inline u32 row_of(const u32* offsets, u32 rows, u32 item) {
 
 __device__ inline float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
 
+__device__ inline float silu_slope(float x) { return logistic(x) * (1.0f + x * (1.0f - logistic(x))); }
+
+__device__ inline float dot(const float* a, const float* b, u32 width) {
+    float sum = 0.0f;
+    for (u32 column = 0; column < width; ++column) sum += a[column] * b[column];
+    return sum;
+}
+
+#define LOWEST -3.40282347e38f
+
+// As in position_embedding.rs.
+#define GAP_BUCKETS 32u
+__device__ inline u32 gap_bucket(float gap) {
+    const u32 exponent = __float_as_uint(fabsf(gap)) >> 23;
+    return exponent < 126 ? 0 : exponent - 126 < GAP_BUCKETS ? exponent - 126 : GAP_BUCKETS - 1;
+}
+
 // The sum of the exponentials of a row of logits, less the largest one, which becomes `top`.
 __device__ inline float softmax_normalizer(const float* logits, u32 width, float& top) {
     top = logits[0];

@@ -45,6 +45,10 @@ impl View {
         Self { address: self.address + 4 * column as u64, ..self }
     }
 
+    pub(crate) fn items_in(self, items: std::ops::Range<usize>) -> Self {
+        Self { len: items.len() * self.width, ..self.starting_at(items.start * self.width) }
+    }
+
     /// As a matrix with this many columns.
     pub(crate) fn matrix(self, columns: usize) -> Factor {
         let (address, stored) = (self.address, [self.len / columns, columns]);

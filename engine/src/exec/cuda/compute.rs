@@ -22,7 +22,8 @@ impl CudaScope {
         signature.extend(
             views
                 .flat_map(|view| [view.address, view.len as u64, view.offsets])
-                .chain(self.workspace.addresses()),
+                .chain(self.workspace.addresses())
+                .chain([frame.batch.rows() as u64]),
         );
         let repeats = signature == previous;
         if frame.graph.as_ref().is_none_or(|(_, captured)| captured != signature) {
@@ -116,6 +117,7 @@ fn queue_tasks(
             inputs: &task.inputs,
             backward: task.backward,
             batch: frame.batch.number,
+            rows: frame.batch.rows(),
             training: plan.training,
             epilogue: Epilogue { relu: is_fused(index + 1), ..Epilogue::default() },
         };

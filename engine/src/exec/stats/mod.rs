@@ -166,9 +166,7 @@ impl Stats {
                 MetricOp::Accuracy => {
                     total.add_weighted(rows().map(|row| f64::from(is_correct(row))), weights)
                 }
-                MetricOp::Sum | MetricOp::Mean | MetricOp::Calibration => {
-                    total.add_weighted(widen(first), weights)
-                }
+                _ => total.add_weighted(widen(first), weights),
             }
             if let Some(labels) = &mut state.labels {
                 labels.add_weighted(widen(value(metric.inputs[1])), weights);
@@ -269,15 +267,13 @@ impl Stats {
         match program.metrics[index].op {
             MetricOp::Auc => state.auc.value(),
             MetricOp::Sum => state.total.sum.value(),
-            MetricOp::LogLoss | MetricOp::Accuracy | MetricOp::Mean | MetricOp::Mae => {
-                state.total.mean()
-            }
             MetricOp::Rmse => state.total.mean().sqrt(),
             MetricOp::Gauc => state.groups.as_mut().map_or(f64::NAN, Groups::value),
             MetricOp::Calibration => relative_to(mean_label),
             MetricOp::NormalizedEntropy => {
                 relative_to([mean_label, 1.0 - mean_label].map(|p| -p * p.ln()).iter().sum())
             }
+            _ => state.total.mean(),
         }
     }
 

@@ -85,6 +85,21 @@ impl Graph {
         self.with_float("Div", &sum, width as f32)
     }
 
+    /// The numbers from 0 of the items in a padded row of `input`.
+    pub(crate) fn item_places(&mut self, input: &str) -> String {
+        let (shape, [zero, one]) = (self.op("Shape", &[input]), [0, 1].map(|n| self.int(n)));
+        let padded = self.op("Gather", &[&shape, &one]);
+        self.op("Range", &[&zero, &padded, &one])
+    }
+
+    /// The softmax of the elements that count, and zeros for the others.
+    pub(crate) fn masked_softmax(&mut self, input: &str, counts: &str, axis: i64) -> String {
+        let [lowest, zero] = [f32::MIN, 0.0].map(|value| self.float(value));
+        let masked = self.op("Where", &[counts, input, &lowest]);
+        let all = self.op_with("Softmax", &[&masked], [int("axis", axis)]);
+        self.op("Where", &[counts, &all, &zero])
+    }
+
     pub(crate) fn float(&mut self, value: f32) -> String {
         self.constant(FLOAT, &[], value.to_le_bytes().into())
     }

@@ -4,4 +4,4 @@ mod graph;
 pub(crate) mod proto;
 
 pub use self::graph::{Graph, Operand};
-pub(crate) use self::proto::{FLOAT, INT64, int, ints};
+pub(crate) use self::proto::{BOOL, FLOAT, INT64, int, ints};

@@ -5,6 +5,7 @@ use prost::Message;
 /// `TensorProto.DataType`.
 pub(crate) const FLOAT: i32 = 1;
 pub(crate) const INT64: i32 = 7;
+pub(crate) const BOOL: i32 = 9;
 pub(crate) const UINT64: i32 = 13;
 /// `TensorProto.DataLocation`.
 pub(crate) const EXTERNAL: i32 = 1;

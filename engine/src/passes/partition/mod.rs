@@ -133,8 +133,9 @@ fn find_stages(
                     let layer = whole.name(user).split('@').next().unwrap_or_default();
                     format!("`{layer}` in stage {} ({})", stage + 1, devices[stage])
                 });
+                let kind = if let Role::Table(_) = whole.role(*id) { "table" } else { "parameter" };
                 return Err(Error::config(format!(
-                    "the table `{}` is read by {a} and by {b}, but only one stage can hold it; list those layers next to each other on one device, or give one a table of its own",
+                    "the {kind} `{}` is read by {a} and by {b}, but only one stage can hold it; list those layers next to each other on one device, or give one a {kind} of its own",
                     whole.name(*id)
                 ))
                 .at("layers"));

@@ -1,5 +1,7 @@
 //! Scoring rows with a saved model.
 
+mod recommender;
+
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,8 +14,8 @@ use oxteam_base::{
     names, run_scoped,
 };
 use oxteam_dataset::{
-    Dataset, DatasetDesc, InputCheck, InputProfile, JoinDesc, KeyCounts, Observer, OnBadRow, Part,
-    Row, RowParser, Schema, Settings, Shuffle, Source,
+    Catalogue, Dataset, DatasetDesc, GivenHistories, InputCheck, InputProfile, JoinDesc, KeyCounts,
+    Observer, OnBadRow, Part, Pasts, Row, RowParser, Schema, Settings, Shuffle, Source,
 };
 use oxteam_dump::Chunk;
 use oxteam_engine::{
@@ -21,15 +23,17 @@ use oxteam_engine::{
 };
 use parking_lot::{Mutex, RwLock};
 
+pub use self::recommender::{Recommendation, Recommender};
 use crate::config::{TrainerDesc, parse_config};
 use crate::report::{enforce_strict, no_profile_error, truncate_warnings};
-use crate::store::SavedModel;
+use crate::store::{SavedModel, is_of_candidates};
 
 /// A saved model in memory, which any number of threads can score rows with on the CPU.
 ///
 /// It never changes: an id that a growing table has not met gives zeros.
 pub struct Predictor {
     schema: Schema,
+    histories: Option<(GivenHistories, Arc<Catalogue>)>,
     storage: StorageDesc,
     pool: Pool,
     root: Arc<RootScope>,
@@ -43,6 +47,9 @@ pub struct Predictor {
     recent: RwLock<RecentRows>,
     strict: bool,
 }
+
+/// Adds the lines for a scored batch.
+type Formatter<'a> = dyn Fn(&Scope, Option<&Pasts>, &mut Chunk) -> Result<()> + Sync + 'a;
 
 struct RecentRows {
     observer: Observer,
@@ -135,6 +142,7 @@ impl PredictorBuilder {
 
         let (schema, program, root) = inference.load(&saved, &self.ops, None, &pool)?;
         let schema = saved.load_side_tables(schema, &storage, false)?;
+        let histories = inference.histories(&saved, &schema)?;
         let find = |name: &str| {
             program.find(name).ok_or_else(|| Error::data(format!("the model has no `{name}`")))
         };
@@ -147,6 +155,7 @@ impl PredictorBuilder {
         Ok(Predictor {
             recent: RwLock::new(RecentRows::new(&schema, &trained)),
             schema,
+            histories,
             storage,
             pool,
             root,
@@ -187,13 +196,18 @@ impl PredictorBuilder {
     }
 
     /// The saved layout of the rows with the overrides applied, set to read every row in order.
-    fn scoring_layout(&self, saved: DatasetDesc) -> Result<TrainerDesc> {
+    fn scoring_layout(&self, mut saved: DatasetDesc) -> Result<TrainerDesc> {
         let is_about_files =
             |change: &&String| change.starts_with("dataset.") || change.starts_with("storage.");
         if let Some(change) = self.overrides.iter().find(|change| !is_about_files(change)) {
             return Err(Error::config(format!(
                 "{change}: only keys of dataset and storage can be set for scoring"
             )));
+        }
+        // Each row is then a user.
+        if let Some(history) = saved.history.as_ref().filter(|it| it.retrieves()) {
+            (saved.ins_id, saved.content) =
+                (history.user.as_str().into(), saved.content.unless_named());
         }
         let merges = saved.merge_by_lineid;
         let layout =
@@ -226,9 +240,10 @@ impl Predictor {
     }
 
     /// The slots that each [`Row`] must have, in order. Labels are not among them, nor are slots
-    /// that are computed. The columns that those are computed from are.
+    /// that are computed. The columns that those are computed from are. With `dataset.history`, the
+    /// row brings its own history.
     pub fn inputs(&self) -> impl Iterator<Item = &str> {
-        self.schema.input_names()
+        self.histories.as_ref().map_or(&self.schema, |(given, _)| given.schema()).input_names()
     }
 
     /// The layers that [`predict`](Self::predict) gives, in order.
@@ -239,12 +254,33 @@ impl Predictor {
     /// Scores `rows`, and returns a tensor for each output. Give the values as a file would have
     /// them, before any transform. A bad row is an error that says which row it is, counted from 1.
     pub fn predict(&self, rows: &[Row]) -> Result<Vec<Tensor>> {
+        self.check_outputs_are_of_rows()?;
+        self.predict_noting_items(rows, &mut Vec::new())
+    }
+
+    fn check_outputs_are_of_rows(&self) -> Result<()> {
+        let program = self.plan.program();
+        let Some(id) = self.outputs.iter().find(|id| is_of_candidates(program, **id, &self.schema))
+        else {
+            return Ok(());
+        };
+        Err(Error::config(format!(
+            "`{}` has the vectors of items, and no value for a row; use `recommend` for users' items, --outputs for their own vectors, or `export --format parquet` for the items'",
+            program.name(*id)
+        )))
+    }
+
+    /// `had` gets the catalogue's items in each row's history.
+    fn predict_noting_items(&self, rows: &[Row], had: &mut Vec<Vec<u32>>) -> Result<Vec<Tensor>> {
         let idle = self.idle.lock().pop();
         let fresh =
             || Ok::<_, Error>((Scope::new(&self.root, &self.plan, 0)?, RowParser::default()));
         let (mut scope, mut parser) = idle.map_or_else(fresh, Ok)?;
         let fill = |batch: &mut Batch| {
-            let keys = parser.fill(&self.schema, rows, batch)?;
+            let keys = match &self.histories {
+                Some((histories, _)) => histories.fill(&mut parser, rows, batch, had),
+                None => parser.fill(&self.schema, rows, batch),
+            }?;
             let recent = self.recent.read();
             if !keys.is_empty() {
                 KeyCounts::add_all(&mut recent.joins.lock(), &keys);
@@ -285,10 +321,20 @@ impl Predictor {
         files: impl IntoIterator<Item = impl Into<PathBuf>>,
         mut out: impl Write + Send,
     ) -> Result<u64> {
-        self.score_files(files.into_iter().map(Into::into).collect(), &mut out)
+        self.check_outputs_are_of_rows()?;
+        let format = |scope: &Scope, _: Option<&Pasts>, lines: &mut Chunk| {
+            self.format_lines(scope, lines);
+            Ok(())
+        };
+        self.score_files(files.into_iter().map(Into::into).collect(), &format, &mut out)
     }
 
-    fn score_files(&self, files: Vec<PathBuf>, out: &mut (dyn Write + Send)) -> Result<u64> {
+    fn score_files(
+        &self,
+        files: Vec<PathBuf>,
+        format: &Formatter<'_>,
+        out: &mut (dyn Write + Send),
+    ) -> Result<u64> {
         let program = self.plan.program();
         if let Some(id) =
             self.outputs.iter().find(|id| program.value_type(**id).dtype() != Dtype::F32)
@@ -303,6 +349,8 @@ impl Predictor {
         let mut dataset = Dataset::new(self.schema.clone(), Source::Files, settings)
             .with_source(Source::Files, files);
         dataset.prepare(Part::All, 1, &cancel).map_err(Error::without_key)?;
+        dataset.take_examples_to_score(self.histories.as_ref().map(|(_, known)| Arc::clone(known)));
+        let pasts = dataset.pasts(&cancel)?;
         let RecentRows { observer, .. } = RecentRows::new(&self.schema, &self.trained);
         let pass = dataset.open(0, &cancel)?.observed_by(Some(&observer));
         // The next batch to be written, and the rows so far.
@@ -313,7 +361,8 @@ impl Predictor {
             let (mut scope, mut reader, mut lines) =
                 (Scope::new(&self.root, &self.plan, 0)?, pass.reader(), Chunk::default());
             while self.score(&mut scope, |batch| reader.read(batch))? {
-                self.format_lines(&scope, &mut lines);
+                lines.clear();
+                format(&scope, pasts.as_ref(), &mut lines)?;
                 drop(turn.wait_until(|(next, _)| *next == scope.batch().number)?);
                 // Whoever writes to a pipe may be waiting for these lines.
                 let mut out = out.lock();
@@ -341,9 +390,8 @@ impl Predictor {
         Ok(rows)
     }
 
-    /// Replaces `lines` with one for each row of the scope's batch.
+    /// Adds a line for each row of the scope's batch.
     fn format_lines(&self, scope: &Scope, lines: &mut Chunk) {
-        lines.clear();
         for row in 0..scope.rows() {
             let outputs = self.outputs.iter().map(|id| scope.value(*id));
             let values = outputs.map(|tensor| &tensor.floats()[tensor.row_range(row)]);

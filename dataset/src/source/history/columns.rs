@@ -1,0 +1,266 @@
+//! Filling the slots that are made from a log: histories, targets and candidates.
+
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use oxteam_base::{Batch, Dtype, Origin, Result, Tensor, history as slot_names};
+
+use super::catalogue::Catalogue;
+use super::events::NO_VALUE;
+use super::examples::Entry;
+use crate::features::{KeyCounts, RowParser};
+use crate::parse::Row;
+use crate::schema::{Derived, HistoryLayout, HistoryTask, Schema};
+
+/// What a batch's derived slots are made from.
+#[derive(Default)]
+pub(crate) struct Contents {
+    /// All histories, and where each row's ends.
+    pub(super) entries: Vec<Entry>,
+    pub(super) ends: Vec<usize>,
+    /// For each query, the number of its target.
+    pub(super) targets: Vec<Option<u32>>,
+    /// The candidates' numbers, in ascending order.
+    pub(super) candidates: Vec<u32>,
+    /// How many of them were drawn at random, if they are not the whole catalogue.
+    pub(super) drawn: usize,
+    pub(super) labels: Vec<f32>,
+    /// The number of each entry's item.
+    numbers: Vec<Option<u32>>,
+}
+
+impl Contents {
+    pub(super) fn clear(&mut self) {
+        self.entries.clear();
+        self.ends.clear();
+        self.targets.clear();
+        self.candidates.clear();
+        self.labels.clear();
+    }
+
+    fn histories(&self) -> impl Iterator<Item = Range<usize>> {
+        self.ends.iter().scan(0, |start, end| Some(std::mem::replace(start, *end)..*end))
+    }
+
+    /// Gives each query of the rows so far no target.
+    pub(super) fn without_targets(&mut self, task: HistoryTask) {
+        let queries =
+            if task == HistoryTask::Sequence { self.entries.len() } else { self.ends.len() };
+        self.targets.resize(queries, None);
+    }
+
+    /// Fills the empty derived columns of a batch.
+    pub(super) fn write(
+        &mut self,
+        layout: &HistoryLayout,
+        catalogue: &Catalogue,
+        batch: &mut Batch,
+    ) {
+        self.numbers.clear();
+        if !layout.features.is_empty() {
+            self.numbers.extend(self.entries.iter().map(|entry| catalogue.number_of(entry.item)));
+        }
+        let (rows, targets) = (self.ends.len(), self.targets.iter().flatten().count());
+        for (derived, column) in layout.derived.iter().zip(&mut batch.columns[layout.own_slots..]) {
+            let candidates = self.candidates.iter().map(|number| *number as usize);
+            match *derived {
+                Derived::History(None) => {
+                    column.ids_mut().extend(self.entries.iter().map(|it| it.item))
+                }
+                Derived::History(Some(feature)) => self
+                    .numbers
+                    .iter()
+                    .for_each(|number| push_feature(column, catalogue, feature, *number)),
+                Derived::Seconds => {
+                    for history in self.histories().map(|range| &self.entries[range]) {
+                        let since_first =
+                            |it: &Entry| (it.time - history[0].time) / per_second(history[0].time);
+                        column
+                            .floats_mut()
+                            .extend(history.iter().map(|it| since_first(it).min(1e30) as f32));
+                    }
+                }
+                Derived::Candidates(None) => {
+                    column.ids_mut().extend(candidates.map(|it| catalogue.ids[it]))
+                }
+                Derived::Candidates(Some(feature)) => self
+                    .candidates
+                    .iter()
+                    .for_each(|it| push_feature(column, catalogue, feature, Some(*it))),
+                Derived::LogQ => column
+                    .floats_mut()
+                    .extend(candidates.map(|it| self.log_q(catalogue, it, targets))),
+                Derived::Next => {
+                    let place =
+                        |target: u32| self.candidates.partition_point(|it| *it < target) as f32;
+                    column.floats_mut().extend(self.targets.iter().map(|it| it.map_or(-1.0, place)))
+                }
+                Derived::NextWeight => column
+                    .floats_mut()
+                    .resize(self.targets.len(), rows as f32 / targets.max(1) as f32),
+                Derived::Label => {
+                    column.floats_mut().extend(&self.labels);
+                    column.floats_mut().resize(rows, 1.0);
+                }
+            }
+            // A slot's items belong to rows, so all candidates are the first row's.
+            let is_shared = matches!(derived, Derived::Candidates(_) | Derived::LogQ);
+            if column.offsets().is_some() {
+                let ends = self
+                    .ends
+                    .iter()
+                    .map(|end| if is_shared { self.candidates.len() } else { *end });
+                column.offsets_mut().extend(ends.map(|end| end as u32));
+            }
+        }
+    }
+
+    /// An item is a candidate unless it is none of the `targets`, and none of those drawn.
+    fn log_q(&self, catalogue: &Catalogue, item: usize, targets: usize) -> f32 {
+        let share = catalogue.counts[item].max(1) as f64 / (catalogue.total + 1) as f64;
+        let each_draw = 1.0 / (catalogue.len() as f64).max(2.0);
+        let absent = targets.max(1) as f64 * (-share.min(0.5)).ln_1p()
+            + self.drawn as f64 * (-each_draw).ln_1p();
+        (-absent.exp_m1()).ln() as f32
+    }
+}
+
+/// From 1973 on, the size of a count since 1970 tells its unit.
+fn per_second(time: f64) -> f64 {
+    [1e9, 1e6, 1e3].into_iter().find(|unit| time >= 1e8 * unit).unwrap_or(1.0)
+}
+
+fn push_feature(column: &mut Tensor, catalogue: &Catalogue, feature: usize, item: Option<u32>) {
+    let (all, width) = (&catalogue.features[feature].1, column.width());
+    match (column.dtype(), item.map(|item| all.row_range(item as usize))) {
+        (Dtype::F32, Some(own)) => column.floats_mut().extend_from_slice(&all.floats()[own]),
+        (Dtype::F32, None) => column.floats_mut().extend(std::iter::repeat_n(0.0, width)),
+        (_, own) => column.ids_mut().push(own.map_or(NO_VALUE, |own| all.ids()[own.start])),
+    }
+}
+
+/// Gives the last row of a batch another item, with that item's features.
+pub(super) fn replace_item(
+    layout: &HistoryLayout,
+    catalogue: &Catalogue,
+    item: u32,
+    batch: &mut Batch,
+    row: usize,
+) {
+    let own = &mut batch.columns[layout.item];
+    own.truncate(row);
+    own.ids_mut().push(catalogue.ids[item as usize]);
+    own.end_row();
+    for (number, feature) in layout.features.iter().enumerate() {
+        let column = &mut batch.columns[feature.column];
+        if feature.place == 0 {
+            column.truncate(row);
+        }
+        let is_absent = catalogue.features[number].1.ids().get(item as usize) == Some(&NO_VALUE);
+        if !(is_absent && column.offsets().is_some()) {
+            push_feature(column, catalogue, number, Some(item));
+        }
+        if feature.place + 1 == feature.places {
+            column.end_row();
+        }
+    }
+}
+
+/// Makes a batch of one empty row, whose candidates are these items.
+pub(super) fn fill_with_items(
+    (layout, catalogue): (&HistoryLayout, &Catalogue),
+    items: Range<usize>,
+    contents: &mut Contents,
+    batch: &mut Batch,
+) {
+    contents.clear();
+    contents.ends.push(0);
+    contents.without_targets(layout.desc.task);
+    contents.candidates.extend(items.map(|item| item as u32));
+    batch.columns[..layout.own_slots].iter_mut().for_each(|column| column.write_placeholder(0));
+    batch.origins.push(Origin { file: u32::MAX, line: batch.number + 1, number: batch.number });
+    contents.write(layout, catalogue, batch);
+}
+
+/// Makes batches of an application's rows, each of which brings its own history.
+pub struct GivenHistories {
+    schema: Schema,
+    /// The schema of the rows, and for each of the log's slots its column there.
+    given: Schema,
+    columns: Vec<Option<usize>>,
+    history: Option<usize>,
+    seconds: Option<usize>,
+    catalogue: Arc<Catalogue>,
+}
+
+impl GivenHistories {
+    /// The rows have only the slots that are `used`.
+    pub fn new(schema: &Schema, used: &HashSet<String>, catalogue: Arc<Catalogue>) -> Result<Self> {
+        let (layout, given) = (schema.layout()?, schema.with_given_history(used)?);
+        let find = |name: &str| given.slots().iter().position(|slot| slot.name == name);
+        let columns =
+            schema.slots()[..layout.own_slots].iter().map(|slot| find(&slot.name)).collect();
+        let name = slot_names::history(&layout.desc.item);
+        let (history, seconds) = (find(&name), find(&slot_names::seconds(&name)));
+        Ok(Self { schema: schema.clone(), given, columns, history, seconds, catalogue })
+    }
+
+    /// The layout of the rows.
+    pub fn schema(&self) -> &Schema {
+        &self.given
+    }
+
+    /// As [`RowParser::fill`]. `had` gets the numbers of each row's items that the catalogue has.
+    pub fn fill(
+        &self,
+        parser: &mut RowParser,
+        rows: &[Row],
+        batch: &mut Batch,
+        had: &mut Vec<Vec<u32>>,
+    ) -> Result<Vec<KeyCounts>> {
+        let (layout, mut given) = (self.schema.layout()?, Batch::new(self.given.slots()));
+        let (keys, mut contents) =
+            (parser.fill(&self.given, rows, &mut given)?, Contents::default());
+        batch.reset(0);
+        had.clear();
+        for row in 0..rows.len() {
+            for (column, from) in batch.columns.iter_mut().zip(&self.columns) {
+                match from {
+                    Some(from) => column.push_row_of(&given.columns[*from], row),
+                    None => column.write_placeholder(row),
+                }
+            }
+            let places = self.history.map_or(0..0, |history| given.columns[history].row_range(row));
+            let entry = |at: usize| Entry {
+                item: self.history.map_or(0, |history| given.columns[history].ids()[at]),
+                time: self
+                    .seconds
+                    .map_or(0.0, |seconds| given.columns[seconds].floats()[at].into()),
+            };
+            let number = |it: &Entry| self.catalogue.number_of(it.item);
+            let counts = |it: &Entry| !layout.desc.retrieves() || number(it).is_some();
+            let entries: Vec<Entry> = places.map(entry).filter(counts).collect();
+            had.push(entries.iter().filter_map(number).collect());
+            contents.entries.extend(&entries[entries.len().saturating_sub(layout.desc.max_len)..]);
+            contents.ends.push(contents.entries.len());
+        }
+        contents.without_targets(layout.desc.task);
+        (batch.origins, batch.ins_ids, batch.contents) =
+            (given.origins, given.ins_ids, given.contents);
+        contents.write(layout, &self.catalogue, batch);
+        Ok(keys)
+    }
+
+    /// Makes a batch whose candidates are these items of the catalogue.
+    pub fn fill_with_items(&self, items: Range<usize>, batch: &mut Batch) -> Result<()> {
+        batch.reset(0);
+        fill_with_items(
+            (self.schema.layout()?, &self.catalogue),
+            items,
+            &mut Contents::default(),
+            batch,
+        );
+        Ok(())
+    }
+}
