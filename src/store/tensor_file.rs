@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use oxteam_base::{Error, IoContext, Result};
-use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
+use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
@@ -45,7 +45,14 @@ impl FileRecord {
     pub fn write(path: &Path, bytes: &[u8]) -> Result<Self> {
         let write = |file: File| file.write_all_at(bytes, 0).and_then(|()| file.sync_all());
         File::create(path).and_then(write).cannot("write", path)?;
-        Ok(Self::new(path, bytes.len() as u64, &[xxh3_64(bytes)]))
+        let mut borders = vec![0, bytes.len()];
+        if path.extension().is_some_and(|ending| ending == "safetensors") {
+            let (header, metadata) = SafeTensors::read_metadata(bytes).map_err(Error::other)?;
+            borders.extend(metadata.tensors().values().map(|it| 8 + header + it.data_offsets.0));
+        }
+        borders.sort_unstable();
+        let pieces: Vec<u64> = borders.windows(2).map(|it| xxh3_64(&bytes[it[0]..it[1]])).collect();
+        Ok(Self::new(path, bytes.len() as u64, &pieces))
     }
 
     /// Fails unless the file is as it was written.

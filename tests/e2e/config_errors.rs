@@ -33,7 +33,7 @@ fn a_mistake_is_shown_on_its_line() {
         ("units = 8", "unit = 8", &["run.toml:20:", "did you mean `units`?"]),
         ("units = 8", "units = 4000000000000", &["run.toml:20:", "from 1"]),
         ("activation =", "activaton =", &["run.toml:20:", "did you mean `activation`?"]),
-        ("\"relu\"", "\"gelu\"", &["run.toml:20:", "`relu`"]),
+        ("\"relu\"", "\"elu\"", &["run.toml:20:", "`relu`"]),
         ("op = \"concat\"", "op = \"concatenate\"", &["run.toml:19:", "did you mean `concat`?"]),
         (
             "op = \"concat\"",

@@ -16,9 +16,47 @@ fn assert_near(found: &[f32], expected: &Value, what: &str) {
     );
 }
 
+/// Trains on one batch, with the ids below `ids` in every table.
+fn assert_as_pytorch(desc: TrainerDesc, case: &Value, worker: &str, ids: u64) {
+    // With this optimizer, the change of a weight is its gradient.
+    let desc = desc
+        .optimizer(OptimizerDesc::new(OptimizerType::Sgd, 1.0))
+        .trainer(TrainerOptions::default().device(device()).worker(worker));
+    let ids = Vec::from_iter(0..ids);
+    let mut trainer = MultiTrainer::new(desc).unwrap();
+    let (weights, is_table) =
+        (case["weights"].as_object().unwrap(), |name: &str| !name.contains('.'));
+    assert_eq!(trainer.root_scope().names().count(), weights.len(), "{}", case["preset"]);
+    for (name, values) in weights {
+        let (root, values) =
+            (trainer.root_scope(), from_value::<Vec<f32>>(values.clone()).unwrap());
+        if is_table(name) { root.set_rows(name, &ids, &values) } else { root.set(name, &values) }
+            .unwrap();
+    }
+    let loss = trainer.train().unwrap().train.loss.unwrap();
+    assert!((loss - case["loss"].as_f64().unwrap()).abs() < 1e-5, "{}", case["preset"]);
+    let what = |name: &str| format!("{name} of {}", case["preset"]);
+    for (name, expected) in case["outputs"].as_object().unwrap() {
+        assert_near(
+            trainer.worker_scope(0).unwrap().get(name).unwrap().floats(),
+            expected,
+            &what(name),
+        );
+    }
+    for (name, before) in weights {
+        let (before, after) = (
+            from_value::<Vec<f32>>(before.clone()).unwrap(),
+            trainer.root_scope().get(name).unwrap(),
+        );
+        let gradient: Vec<f32> =
+            before.iter().zip(after.floats()).map(|(before, after)| before - after).collect();
+        assert_near(&gradient, &case["gradients"][name], &what(name));
+    }
+}
+
 #[test]
 fn each_preset_has_the_outputs_and_gradients_of_pytorch() {
-    let (folder, fixture, ids) = (Folder::new(), fixture("presets.json"), Vec::from_iter(0..9));
+    let (folder, fixture) = (Folder::new(), fixture("presets.json"));
     let slots = [
         SlotDesc::label("click"),
         SlotDesc::float("amount"),
@@ -38,44 +76,36 @@ fn each_preset_has_the_outputs_and_gradients_of_pytorch() {
         let model = ModelDesc::default()
             .preset(from_value(case["preset"].clone()).unwrap())
             .settings(from_value(case["settings"].clone()).unwrap());
-        // With this optimizer, the change of a weight is its gradient.
-        let desc = TrainerDesc::new(dataset.clone())
-            .model(model)
-            .optimizer(OptimizerDesc::new(OptimizerType::Sgd, 1.0))
-            .trainer(TrainerOptions::default().device(device()).worker(worker));
-        let mut trainer = MultiTrainer::new(desc).unwrap();
-        let (weights, is_table) =
-            (case["weights"].as_object().unwrap(), |name: &str| !name.contains('.'));
-        assert_eq!(trainer.root_scope().names().count(), weights.len(), "{}", case["preset"]);
-        for (name, values) in weights {
-            let (root, values) =
-                (trainer.root_scope(), from_value::<Vec<f32>>(values.clone()).unwrap());
-            if is_table(name) {
-                root.set_rows(name, &ids, &values)
-            } else {
-                root.set(name, &values)
-            }
-            .unwrap();
-        }
-        let loss = trainer.train().unwrap().train.loss.unwrap();
-        assert!((loss - case["loss"].as_f64().unwrap()).abs() < 1e-5, "{}", case["preset"]);
-        let what = |name: &str| format!("{name} of {}", case["preset"]);
-        for (name, expected) in case["outputs"].as_object().unwrap() {
-            assert_near(
-                trainer.worker_scope(0).unwrap().get(name).unwrap().floats(),
-                expected,
-                &what(name),
-            );
-        }
-        for (name, before) in weights {
-            let (before, after) = (
-                from_value::<Vec<f32>>(before.clone()).unwrap(),
-                trainer.root_scope().get(name).unwrap(),
-            );
-            let gradient: Vec<f32> =
-                before.iter().zip(after.floats()).map(|(before, after)| before - after).collect();
-            assert_near(&gradient, &case["gradients"][name], &what(name));
-        }
+        assert_as_pytorch(TrainerDesc::new(dataset.clone()).model(model), case, worker, 9);
+    }
+}
+
+#[test]
+fn each_op_and_preset_over_histories_has_the_outputs_and_gradients_of_pytorch() {
+    let (folder, fixture) = (Folder::new(), fixture("sequences.json"));
+    folder.write("log.csv", text_of(&fixture["rows"]));
+    let dataset = r#"
+[dataset]
+files = ["log.csv"]
+format = "csv"
+readers = 1
+slots = [
+  { name = "item", type = "id", width = 1 }, { name = "genre", type = "id" }, { name = "price", type = "float" },
+  { name = "age", type = "id" }, { name = "click", type = "label" },
+]
+[dataset.history]
+user = "user"
+item = "item"
+time = "ts"
+item_features = ["genre", "price"]
+"#;
+    let cases = fixture["cases"].as_array().unwrap();
+    assert_eq!(cases.len(), 8);
+    for case in cases {
+        folder.write("run.toml", format!("{dataset}{}", case["config"].as_str().unwrap()));
+        ["hogwild", "sync"]
+            .iter()
+            .for_each(|worker| assert_as_pytorch(folder.desc(&[]), case, worker, 16));
     }
 }
 

@@ -18,6 +18,7 @@ import xxhash
 MANUAL = Path(__file__).resolve().parents[2] / "docs/models.md"
 POOLS = ("sum", "mean", "sqrt", "max", "first", "last")
 TOLERANCE = 1e-5
+ONLY_FOR_TRAINING = {"send", "recv", "bpr", "candidate_softmax"}
 
 SLOTS = """[
   { name = "click", type = "label" },
@@ -53,6 +54,25 @@ layers = [
 """
 
 
+def sequence_layers():
+    biased = "heads = 2, distances = 2"
+    return [
+        ("times", "scale", "series", "scale = 50"),
+        ("mask", "relu", "series", ""),
+        ("placed", "position_embedding", "steps", "positions = 2"),
+        ("counted_back", "position_embedding", "placed", "positions = 2, from_end = true"),
+        ("timed", "gap_embedding", "counted_back times", ""),
+        ("soft", "gelu", "timed", ""),
+        ("earlier", "attention", "soft timed steps times", f"{biased}, causal = true"),
+        ("all", "attention", "earlier soft timed", 'weights = "silu"'),
+        ("shares", "sequence_softmax", "all mask", ""),
+        ("units", "l2_normalize", "shares", ""),
+        ("query", "linear", "dense", "units = 2"),
+        ("found", "attention", "query earlier units times", biased),
+        ("sequences", "silu", "found", ""),
+    ]
+
+
 def layers():
     """Each layer's name, op, inputs and keys."""
     pooled = [(p, "embedding", "tags pair", f'table = "growing", pool = "{p}"') for p in POOLS]
@@ -86,7 +106,13 @@ def layers():
         ("rate", "cvm", "counts", ""),
         ("rest", "cvm", "both", "dim = 3, use_cvm = false"),
         ("small_rate", "scale", "rate", "scale = 0.001"),
-        ("more", "concat", "pairs summed usual thinned matches rates small_rate rest", ""),
+        *sequence_layers(),
+        (
+            "more",
+            "concat",
+            "sequences pairs summed usual thinned matches rates small_rate rest",
+            "",
+        ),
         ("features", "concat", " ".join([*parts, "more"]), ""),
         ("wide", "linear", "features", "units = 6"),
         ("hidden", "relu", "wide", ""),
@@ -203,6 +229,58 @@ def check_edges(binary):
             outputs(item)
 
 
+def check_towers(binary, preset):
+    """The user's tower in onnxruntime, with the items' vectors in NumPy, gives `recommend`'s lines."""
+    rng = random.Random(2)
+    logs = {f"u{user}": rng.sample(range(30), rng.randint(2, 7)) for user in range(40)}
+    lines = (f"{user},i{it},{at * at}" for user, its in logs.items() for at, it in enumerate(its))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "log.csv").write_text("\n".join(["user,item,ts", *lines]))
+
+        def run(words):
+            return run_in(folder, binary, *words.split()).stdout.decode()
+
+        columns = "--user user --item item --time ts"
+        (folder / "run.toml").write_text(run(f"init log.csv --model {preset} {columns}"))
+        run("train run.toml --quiet --set trainer.epochs=2")
+        run("export out/model --format npy")
+        vectors, texts = np.load(folder / "items.npy"), (folder / "items.txt").read_text().split()
+        expected = [line.split("\t") for line in run("recommend out/model log.csv").splitlines()]
+        towers = {}
+        for tower in ("user_vector", "item_vectors"):
+            run(f"export out/model --outputs {tower} --output {tower}.onnx")
+            onnx.checker.check_model(str(folder / f"{tower}.onnx"), full_check=True)
+            towers[tower] = onnxruntime.InferenceSession(str(folder / f"{tower}.onnx"))
+
+    def ids(rows):
+        longest = max(map(len, rows))
+        padded = [
+            [category_id("item", it) for it in row] + [0] * (longest - len(row)) for row in rows
+        ]
+        return np.array(padded, np.uint64).view(np.int64), np.array(list(map(len, rows)))
+
+    def output(tower, inputs):
+        return towers[tower].run(
+            None, {it.name: inputs[it.name] for it in towers[tower].get_inputs()}
+        )[0]
+
+    items, count = ids([texts])
+    found = output("item_vectors", {"item.candidates": items, "item.candidates@lengths": count})
+    np.testing.assert_allclose(found[0], vectors, rtol=0, atol=TOLERANCE)
+    items, counts = ids([[f"i{it}" for it in its] for its in logs.values()])
+    seconds = np.tile(np.arange(items.shape[1], dtype=np.float32) ** 2, (len(logs), 1))
+    inputs = {
+        "item.history": items,
+        "item.history@lengths": counts,
+        "item.history.seconds": seconds,
+    }
+    scores = dict(zip(logs, output("user_vector", inputs) @ vectors.T, strict=True))
+    assert len(expected) == 10 * len(logs)
+    for user, item, score in expected:
+        assert abs(scores[user][texts.index(item)] - float(score)) < TOLERANCE
+
+
 def check(binary, outputs, fixed_rows, files):
     rng = random.Random(1)
     # Scoring meets ids that training has not.
@@ -242,12 +320,14 @@ def check(binary, outputs, fixed_rows, files):
 def main():
     binary = str(Path(sys.argv[1]).resolve())
     table = MANUAL.read_text().split("| Op |")[1].split("\n\n")[0]
-    documented = set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) - {"send", "recv"}
+    documented = set(re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE)) - ONLY_FOR_TRAINING
     untested = {op for _, op, *_ in layers()} ^ documented
     assert not untested, f"{untested} must be both in layers() and in {MANUAL.name}"
     check(binary, ["pred", "classes", "features", "maps", "both", "loss"], 11, ["model.onnx"])
     check(binary, ["pred"], 17_000_000, ["model.onnx", "model.onnx.data"])
     check_edges(binary)
+    for preset in ("sasrec", "hstu", "two-tower"):
+        check_towers(binary, preset)
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ pub(crate) fn normal(x: f32) -> [f32; 2] {
 /// Combines `term(a, b)` over all pairs. The lanes are kept apart until the end, so the result has
 /// the same bits on any processor.
 #[inline(always)]
-pub(crate) fn reduce(
+fn reduce(
     [a, b]: [&[f32]; 2],
     neutral: f32,
     term: impl Fn(f32, f32) -> f32,
@@ -62,8 +62,13 @@ pub(crate) fn reduce(
 }
 
 #[inline(always)]
+pub(crate) fn sum_of(pairs: [&[f32]; 2], term: impl Fn(f32, f32) -> f32) -> f32 {
+    reduce(pairs, 0.0, term, |sum, term| sum + term)
+}
+
+#[inline(always)]
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    reduce([a, b], 0.0, |a, b| a * b, |sum, term| sum + term)
+    sum_of([a, b], |a, b| a * b)
 }
 
 #[inline(always)]
@@ -76,7 +81,7 @@ pub(crate) fn larger(a: f32, b: f32) -> f32 {
 pub(crate) fn softmax(values: &mut [f32]) {
     let top = reduce([values, values], f32::MIN, |x, _| x, larger);
     values.iter_mut().for_each(|x| *x = exp(*x - top));
-    let sum = reduce([values, values], 0.0, |x, _| x, |sum, x| sum + x);
+    let sum = sum_of([values, values], |x, _| x);
     let scale = if sum == 0.0 { 0.0 } else { 1.0 / sum };
     values.iter_mut().for_each(|x| *x *= scale);
 }

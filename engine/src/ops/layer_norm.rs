@@ -4,6 +4,8 @@ use oxteam_base::config::require;
 use oxteam_base::{Result, ValueType};
 
 use crate::device::cuda::View;
+use crate::device::math::sum_of;
+use crate::device::simd::vectorized;
 use crate::graph::{Access, CudaOp, Launch, LayerSetup, Op, Step, onnx};
 use crate::params::Init;
 
@@ -25,45 +27,67 @@ pub(super) fn setup(layer: &mut LayerSetup<'_>) -> Result<(LayerNorm, ValueType)
 }
 
 impl LayerNorm {
-    /// The normalised elements, and one over the deviation.
-    fn normalise<'x>(&self, x: &'x [f32]) -> (impl Iterator<Item = f32> + Clone + use<'x>, f32) {
-        let mean = x.iter().sum::<f32>() / self.width as f32;
-        let variance = x.iter().map(|x| (x - mean) * (x - mean)).sum::<f32>() / self.width as f32;
-        let scale = 1.0 / (variance + self.epsilon).sqrt();
-        (x.iter().map(move |x| (x - mean) * scale), scale)
+    /// An item's mean, and one over its deviation.
+    #[inline(always)]
+    fn moments(&self, x: &[f32]) -> [f32; 2] {
+        let mean = sum_of([x, x], |x, _| x) / self.width as f32;
+        let variance = sum_of([x, x], |x, _| (x - mean) * (x - mean)) / self.width as f32;
+        [mean, 1.0 / (variance + self.epsilon).sqrt()]
+    }
+
+    #[inline(always)]
+    fn input_gradient(&self, [x, w, dy]: [&[f32]; 3], gradient: &mut [f32]) {
+        let ([mean, scale], count) = (self.moments(x), self.width as f32);
+        gradient.iter_mut().zip(dy.iter().zip(w)).for_each(|(g, (dy, w))| *g = dy * w);
+        let sum = sum_of([gradient, x], |g, _| g) / count;
+        let along = sum_of([gradient, x], |g, x| g * (x - mean)) * scale * scale / count;
+        gradient.iter_mut().zip(x).for_each(|(g, x)| *g = scale * (*g - sum - (x - mean) * along));
     }
 }
 
 impl Op for LayerNorm {
     fn forward(&self, step: &mut Step<'_>, output: &mut [f32]) -> Result<()> {
         let [x, w, b] = [X, W, B].map(|input| step.input(input).floats());
-        for (x, output) in x.chunks_exact(self.width).zip(output.chunks_exact_mut(self.width)) {
-            let terms = self.normalise(x).0.zip(w.iter().zip(b));
-            output.iter_mut().zip(terms).for_each(|(to, (x, (w, b)))| *to = x * w + b);
-        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for (x, y) in x.chunks_exact(self.width).zip(output.chunks_exact_mut(self.width)) {
+                    let ([mean, scale], terms) = (self.moments(x), x.iter().zip(w.iter().zip(b)));
+                    y.iter_mut()
+                        .zip(terms)
+                        .for_each(|(y, (x, (w, b)))| *y = (x - mean) * scale * w + b);
+                }
+            },
+        );
         Ok(())
     }
 
     fn backward(&self, step: &mut Step<'_>, input: usize, gradient: &mut [f32]) -> Result<()> {
-        let ([x, w], count) = ([X, W].map(|input| step.input(input).floats()), self.width as f32);
-        let items = x.chunks_exact(self.width).zip(step.output_gradient().chunks_exact(self.width));
-        gradient.fill(0.0);
-        for (item, (x, dy)) in items.enumerate() {
-            if input == B {
-                gradient.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy);
-                continue;
-            }
-            let (normal, scale) = self.normalise(x);
-            if input == W {
-                gradient.iter_mut().zip(normal.zip(dy)).for_each(|(sum, (x, dy))| *sum += x * dy);
-                continue;
-            }
-            let pairs = normal.zip(dy.iter().zip(w).map(|(dy, w)| dy * w));
-            let (sum, along) =
-                pairs.clone().fold((0.0, 0.0), |(sum, along), (x, g)| (sum + g, along + g * x));
-            let to = gradient[item * self.width..].iter_mut();
-            to.zip(pairs).for_each(|(to, (x, g))| *to = scale * (g - (sum + x * along) / count));
+        let ([x, w], width) = ([X, W].map(|input| step.input(input).floats()), self.width);
+        let items = x.chunks_exact(width).zip(step.output_gradient().chunks_exact(width));
+        if input != X {
+            gradient.fill(0.0);
         }
+        vectorized(
+            #[inline(always)]
+            || {
+                for (item, (x, dy)) in items.enumerate() {
+                    match input {
+                        X => {
+                            self.input_gradient([x, w, dy], &mut gradient[item * width..][..width])
+                        }
+                        W => {
+                            let ([mean, scale], terms) = (self.moments(x), x.iter().zip(dy));
+                            gradient
+                                .iter_mut()
+                                .zip(terms)
+                                .for_each(|(sum, (x, dy))| *sum += (x - mean) * scale * dy);
+                        }
+                        _ => gradient.iter_mut().zip(dy).for_each(|(sum, dy)| *sum += dy),
+                    }
+                }
+            },
+        );
         Ok(())
     }
 

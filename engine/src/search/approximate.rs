@@ -4,7 +4,7 @@ use instant_distance::{Builder, HnswMap, Point, Search};
 use oxteam_base::{Pool, Result};
 
 use super::{Found, ItemVectors, Query};
-use crate::device::math::{dot, reduce};
+use crate::device::math::{dot, sum_of};
 use crate::device::simd::vectorized;
 
 /// The neighbours that are considered for each item while the graph is built.
@@ -20,7 +20,7 @@ impl Point for Lifted {
         let square = |a: f32, b: f32| (a - b) * (a - b);
         let own = vectorized(
             #[inline(always)]
-            || reduce([&self.0, &other.0], 0.0, square, |sum, term| sum + term),
+            || sum_of([&self.0, &other.0], square),
         );
         own + square(self.1, other.1)
     }

@@ -1,6 +1,7 @@
 //! Every op against a naive reference in doubles, and every gradient against that reference's
 //! finite differences, on odd sizes, empty slots and repeated ids.
 
+mod candidates;
 mod cases;
 mod harness;
 mod optimizers;
@@ -12,8 +13,9 @@ fn every_op_has_a_case_and_is_documented() {
     let cases = cases::all();
     let mut tested: BTreeSet<&str> =
         cases.iter().flat_map(|case| &case.layers).map(|layer| layer.op.as_str()).collect();
-    // A reference here sees one row at a time. The presets' tests compare this op with PyTorch's.
-    tested.insert("batch_norm");
+    // The presets' tests compare these with PyTorch's, and the gradients too.
+    tested.extend(["attention", "batch_norm", "bpr", "candidate_softmax", "gap_embedding", "gelu"]);
+    tested.extend(["l2_normalize", "position_embedding", "sequence_softmax", "silu"]);
     let ops = oxteam_engine::builtin_ops();
     assert_eq!(tested, ops.names().collect());
     let manual = include_str!("../../../docs/models.md");

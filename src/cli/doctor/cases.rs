@@ -183,7 +183,30 @@ fn recommender_parts() -> Vec<Case> {
     counted.optimizer = OptimizerDesc::new(OptimizerType::RowwiseAdagrad, 0.05)
         .initial_accumulator(0.1)
         .l2_penalty(0.05);
-    vec![ops, controls, counted]
+    vec![ops, controls, counted, sequence_ops()]
+}
+
+fn sequence_ops() -> Case {
+    let layers = [
+        layer("a", "linear", ["run"]).with("units", 6).with("activation", "gelu"),
+        layer("b", "position_embedding", ["a"]).with("positions", 3).with("from_end", true),
+        layer("c", "gap_embedding", ["b", "run"]),
+        layer("d", "attention", ["c", "b", "a", "run"])
+            .with("heads", 2)
+            .with("causal", true)
+            .with("distances", 2),
+        layer("e", "attention", ["a", "d", "c"]).with("weights", "silu"),
+        layer("f", "sequence_softmax", ["e"]),
+        layer("g", "linear", ["x"]).with("units", 6).with("activation", "silu"),
+        layer("h", "attention", ["g", "c", "f"]).with("heads", 3),
+        layer("i", "l2_normalize", ["g"]),
+        layer("j", "candidate_softmax", ["h", "i", "class"]).with("temperature", 0.5),
+        layer("k", "bpr", ["h", "i", "class"]),
+        layer("l", "gelu", ["h"]),
+        layer("m", "silu", ["h"]),
+        layer("y", "concat", ["j", "k", "l", "m"]),
+    ];
+    case("attention and the losses over candidates", None, layers)
 }
 
 /// Rows for vector loads, among them some that a warp cannot take at once, in tables of every kind.

@@ -11,6 +11,8 @@ const WHOLE_CATALOGUE: usize = 4096;
 const NEGATIVES: usize = 2048;
 /// About so many users choose the best epoch, which is enough to tell epochs apart.
 const VALIDATED_USERS: f64 = 8000.0;
+/// A run goes on for about so many updates without a gain.
+const PATIENT_UPDATES: f64 = 1700.0;
 /// Training stops after about this many events at the latest, but has at least one epoch.
 const MOST_EVENTS: f64 = 1e8;
 
@@ -27,6 +29,7 @@ pub(super) fn task_of(preset: &str) -> HistoryTask {
 pub(super) struct RetrievalRun {
     pub schedule: Schedule,
     holdout: f64,
+    patience: usize,
 }
 
 impl RetrievalRun {
@@ -44,12 +47,17 @@ impl RetrievalRun {
             HistoryTask::Sequence => (length - 2.0).clamp(1.0, history.max_len as f64),
             _ => 1.0,
         };
-        let targets = (events / 200.0).clamp(128.0, 2048.0);
+        let targets = (events / 200.0).clamp(64.0, 2048.0);
         let batch_size = 1 << (targets / targets_per_row).log2().round().max(2.0) as u32;
         let epochs = (MOST_EVENTS / events).clamp(1.0, 200.0) as usize;
+        let patience = 2 * (PATIENT_UPDATES * targets / events / 2.0).clamp(2.0, 20.0) as usize;
         let holdout = (VALIDATED_USERS / (users as f64 * growth)).min(0.99);
         let holdout = format!("{holdout:.1e}").parse().unwrap_or(holdout);
-        Some(Self { schedule: Schedule { batch_size, epochs, stops_early: true }, holdout })
+        Some(Self {
+            schedule: Schedule { batch_size, epochs, stops_early: true },
+            holdout,
+            patience,
+        })
     }
 
     pub fn eval_section(&self) -> String {
@@ -57,12 +65,14 @@ impl RetrievalRun {
             "\
 last_item = true  # each user's last item is never trained on, and is scored once, at the end
 holdout = {}  # for this share of the users, the item before that is held out too, to choose the epoch
-patience = 8  # stop after this many epochs that bring no gain on those items, and keep the best
+patience = {}  # stop after this many epochs that bring no gain on those items, and keep the best
 metric = \"ndcg@10\"
 plateau_factor = 0.3  # the learning rate falls whenever half as many have brought none
-plateau_patience = 4
+plateau_patience = {}
 ",
-            self.holdout
+            self.holdout,
+            self.patience,
+            self.patience / 2
         )
     }
 }
