@@ -101,7 +101,7 @@ def search(binary: Path, folder: Path, approximate: bool) -> None:
     same = (ours[:, :, None] == theirs[:, None, :]).any(axis=2).mean()
     own, peer = (statistics.median(it) for it in seconds.values())
     print(
-        f"{USERS} users, {len(items)} items: the whole command {own:.1f} s, FAISS's search {peer:.1f} s"
+        f"{USERS} users, {len(items)} items: recommend {own:.1f} s, FAISS {peer:.1f} s"
     )
     print(f"that is {peer / own:.2f} times as fast, with {same:.2%} of the same items", flush=True)
     if approximate:

@@ -1,5 +1,6 @@
 //! Scoring rows with a saved model.
 
+mod builder;
 mod recommender;
 
 use std::io::Write;
@@ -7,26 +8,22 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use oxteam_base::config::require;
 use oxteam_base::stream::StorageDesc;
 use oxteam_base::{
-    Batch, Cancel, Dtype, Error, ErrorKind, Monitor, Pool, Result, Tensor, ValueType, catch_panic,
-    names, run_scoped,
+    Batch, Cancel, Dtype, Error, ErrorKind, Monitor, Pool, Result, Tensor, catch_panic, run_scoped,
 };
 use oxteam_dataset::{
-    Catalogue, Dataset, DatasetDesc, GivenHistories, InputCheck, InputProfile, JoinDesc, KeyCounts,
-    Observer, OnBadRow, Part, Pasts, Row, RowParser, Schema, Settings, Shuffle, Source,
+    Catalogue, Dataset, GivenHistories, InputCheck, InputProfile, KeyCounts, Observer, Part, Pasts,
+    Row, RowParser, Schema, Settings, Source,
 };
 use oxteam_dump::Chunk;
-use oxteam_engine::{
-    Direction, LayerSetup, Op, OpRegistry, Plan, RootScope, Scope, ValueId, builtin_ops,
-};
+use oxteam_engine::{Direction, Plan, RootScope, Scope, ValueId};
 use parking_lot::{Mutex, RwLock};
 
+pub use self::builder::PredictorBuilder;
 pub use self::recommender::{Recommendation, Recommender};
-use crate::config::{TrainerDesc, parse_config};
-use crate::report::{enforce_strict, no_profile_error, truncate_warnings};
-use crate::store::{SavedModel, is_of_candidates};
+use crate::report::{enforce_strict, truncate_warnings};
+use crate::store::is_of_candidates;
 
 /// A saved model in memory, which any number of threads can score rows with on the CPU.
 ///
@@ -72,155 +69,6 @@ impl RecentRows {
 
 oxteam_base::opaque_debug!(Predictor);
 
-/// Loads a [`Predictor`] with more than its defaults. [`Predictor::builder`] makes one.
-#[must_use]
-pub struct PredictorBuilder {
-    path: PathBuf,
-    outputs: Vec<String>,
-    overrides: Vec<String>,
-    tables: Vec<(String, Vec<PathBuf>)>,
-    ops: OpRegistry,
-    strict: bool,
-}
-
-oxteam_base::opaque_debug!(PredictorBuilder);
-
-impl PredictorBuilder {
-    /// Makes the predictor return these layers, in place of the model's `outputs`.
-    pub fn outputs(self, layers: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { outputs: layers.into_iter().map(Into::into).collect(), ..self }
-    }
-
-    /// Overrides a key of `[dataset]` or `[storage]`, as `--set` does, for files whose layout
-    /// differs from that of the training files.
-    pub fn set(mut self, change: impl Into<String>) -> Self {
-        self.overrides.push(change.into());
-        self
-    }
-
-    /// Reads the table of the join whose `on` this is from these files, in place of the one that was
-    /// saved. If the model has just one join, `on` may be empty.
-    pub fn join(
-        mut self,
-        on: impl Into<String>,
-        files: impl IntoIterator<Item = impl Into<PathBuf>>,
-    ) -> Self {
-        self.tables.push((on.into(), files.into_iter().map(Into::into).collect()));
-        self
-    }
-
-    /// Makes [`Predictor::predict_files`] fail, and not only warn, if a column is far from what the
-    /// model was trained on.
-    pub fn strict(self, strict: bool) -> Self {
-        Self { strict, ..self }
-    }
-
-    /// Registers an op that the model was trained with, as
-    /// [`TrainerBuilder::op`](crate::TrainerBuilder::op) does.
-    pub fn op<O: Op>(
-        mut self,
-        name: &str,
-        setup: impl Fn(&mut LayerSetup<'_>) -> Result<(O, ValueType)> + Send + Sync + 'static,
-    ) -> Self {
-        self.ops.add(name, setup);
-        self
-    }
-
-    /// Verifies the files and reads the weights.
-    pub fn build(self) -> Result<Predictor> {
-        let saved = SavedModel::open(&self.path)?;
-        let mut inference = saved.inference(&self.outputs)?;
-        if inference.model.outputs.is_empty() {
-            return Err(Error::config(
-                "the model was trained without model.outputs; name the layers to give, as with --outputs",
-            ));
-        }
-        let TrainerDesc { dataset, storage, .. } = self.scoring_layout(inference.dataset)?;
-        inference.dataset = dataset;
-        self.name_tables(&mut inference.dataset)?;
-        let pool = Pool::default();
-
-        let (schema, program, root) = inference.load(&saved, &self.ops, None, &pool)?;
-        let schema = saved.load_side_tables(schema, &storage, false)?;
-        let histories = inference.histories(&saved, &schema)?;
-        let find = |name: &str| {
-            program.find(name).ok_or_else(|| Error::data(format!("the model has no `{name}`")))
-        };
-        let outputs = names::resolve(&inference.model.outputs, "outputs", find)?;
-        let plan = Plan::new(&root, false, &[], &outputs)?;
-        let trained = saved.inputs()?.merged().before;
-        if self.strict && trained.is_empty() {
-            return Err(no_profile_error());
-        }
-        Ok(Predictor {
-            recent: RwLock::new(RecentRows::new(&schema, &trained)),
-            schema,
-            histories,
-            storage,
-            pool,
-            root,
-            plan,
-            outputs,
-            idle: Mutex::default(),
-            trained,
-            strict: self.strict,
-        })
-    }
-
-    /// Gives the joins the files that replace their saved tables.
-    fn name_tables(&self, dataset: &mut DatasetDesc) -> Result<()> {
-        let known: Vec<String> = dataset.joins.iter().map(|join| join.on.clone()).collect();
-        for (on, files) in &self.tables {
-            let is_meant =
-                |join: &&mut JoinDesc| join.on == *on || (on.is_empty() && known.len() == 1);
-            let mut meant = dataset.joins.iter_mut().filter(is_meant);
-            let problem = match (meant.next(), meant.next()) {
-                (Some(join), None) if !files.is_empty() => {
-                    join.files.extend_from_slice(files);
-                    continue;
-                }
-                (Some(_), None) => format!("the join on `{on}` is given no files"),
-                (Some(_), Some(_)) => format!(
-                    "several joins are on `{on}`; set dataset.joins.N.files, with N counted from 0"
-                ),
-                _ if known.is_empty() => "the model has no join to give a table to".to_owned(),
-                _ => format!(
-                    "say which join a table is for, as in --join {}=FILE; the model's are on {}",
-                    known[0],
-                    known.join(", ")
-                ),
-            };
-            return Err(Error::config(problem));
-        }
-        Ok(())
-    }
-
-    /// The saved layout of the rows with the overrides applied, set to read every row in order.
-    fn scoring_layout(&self, mut saved: DatasetDesc) -> Result<TrainerDesc> {
-        let is_about_files =
-            |change: &&String| change.starts_with("dataset.") || change.starts_with("storage.");
-        if let Some(change) = self.overrides.iter().find(|change| !is_about_files(change)) {
-            return Err(Error::config(format!(
-                "{change}: only keys of dataset and storage can be set for scoring"
-            )));
-        }
-        // Each row is then a user.
-        if let Some(history) = saved.history.as_ref().filter(|it| it.retrieves()) {
-            (saved.ins_id, saved.content) =
-                (history.user.as_str().into(), saved.content.unless_named());
-        }
-        let merges = saved.merge_by_lineid;
-        let layout =
-            saved.shuffle(Shuffle::None).interleave(1).on_bad_row(OnBadRow::Fail).in_memory(merges);
-        let text = toml::to_string(&TrainerDesc::new(layout)).map_err(Error::other)?;
-        let desc = parse_config(Path::new("the model's layout"), &text, &self.overrides)?;
-        let problem = "scores come in the order of the rows; leave it out";
-        require(desc.dataset.shuffle == Shuffle::None, "dataset.shuffle", problem)?;
-        desc.storage.check().map_err(|error| error.at("storage"))?;
-        Ok(desc)
-    }
-}
-
 impl Predictor {
     /// Loads a model folder or a checkpoint.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
@@ -229,21 +77,14 @@ impl Predictor {
 
     /// For other outputs, another layout of files, or ops of the application's own.
     pub fn builder(path: impl AsRef<Path>) -> PredictorBuilder {
-        PredictorBuilder {
-            path: path.as_ref().to_owned(),
-            outputs: Vec::new(),
-            overrides: Vec::new(),
-            tables: Vec::new(),
-            ops: builtin_ops(),
-            strict: false,
-        }
+        PredictorBuilder::new(path.as_ref())
     }
 
     /// The slots that each [`Row`] must have, in order. Labels are not among them, nor are slots
     /// that are computed. The columns that those are computed from are. With `dataset.history`, the
     /// row brings its own history.
     pub fn inputs(&self) -> impl Iterator<Item = &str> {
-        self.histories.as_ref().map_or(&self.schema, |(given, _)| given.schema()).input_names()
+        self.histories.as_ref().map_or(&self.schema, |(given, _)| given.row_schema()).input_names()
     }
 
     /// The layers that [`predict`](Self::predict) gives, in order.

@@ -43,8 +43,8 @@ impl Metrics {
         Self { rows, loss: stats.loss(), values: stats.named_values(program) }
     }
 
-    pub(crate) fn extend(&mut self, values: Vec<(String, f64)>) {
-        self.values.extend(values);
+    pub(crate) fn push(&mut self, name: String, value: f64) {
+        self.values.push((name, value));
     }
 
     /// A metric or accumulator. It is NaN where it is undefined, as AUC is on a single class.

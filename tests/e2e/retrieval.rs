@@ -221,7 +221,9 @@ fn a_resumed_run_ends_with_the_same_bits_and_dump() {
     let (whole, broken) = (folder(), folder());
     let dump =
         "[dump]\nfields = ['user_vector', 'losses']\npath = 'dump'\nordered = true\nepochs = 'all'";
-    [&whole, &broken].map(|folder| folder.write("run.toml", format!("{CONFIG}{dump}")));
+    for folder in [&whole, &broken] {
+        folder.write("run.toml", format!("{CONFIG}{dump}"));
+    }
     let expected = whole.train(&changes).report();
     let stop = |event: &BatchEvent<'_>| {
         if (event.epoch, event.batch) == (1, 4) { Err(Error::other("stop")) } else { Ok(()) }

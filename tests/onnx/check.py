@@ -230,7 +230,7 @@ def check_edges(binary):
 
 
 def check_towers(binary, preset):
-    """The user's tower in onnxruntime, with the items' vectors in NumPy, gives `recommend`'s lines."""
+    """The user's tower in onnxruntime, with the items' vectors in NumPy, scores as oxteam."""
     rng = random.Random(2)
     logs = {f"u{user}": rng.sample(range(30), rng.randint(2, 7)) for user in range(40)}
     lines = (f"{user},i{it},{at * at}" for user, its in logs.items() for at, it in enumerate(its))

@@ -52,7 +52,7 @@ fn large_losses_and_their_gradients_match_their_references() {
         let root = Arc::new(RootScope::new(&program, 0, &Devices::default()).unwrap());
         let keep = ["queries@GRAD", "items@GRAD"].map(|name| program.find(name).unwrap());
         let mut scope = Scope::new(&root, &Plan::new(&root, true, &keep, &[]).unwrap(), 0).unwrap();
-        let target = |row: usize| (row % 11 > 0).then_some(row * 59 % CANDIDATES);
+        let target = |row: usize| (!row.is_multiple_of(11)).then_some(row * 59 % CANDIDATES);
         // These make up for the batch's mean, so that gradients are far above the tolerance.
         let weight = |row: usize| (1 + row % weights) as f64;
         let row = |row: usize| {

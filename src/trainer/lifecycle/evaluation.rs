@@ -133,8 +133,7 @@ impl Evaluation {
                 inputs::warnings("the evaluation's rows", observer, &seen, rows, &context.cancel);
         }
         let mut metrics = Metrics::new(totals.rows_used, &mut totals.stats, program);
-        let (values, notes) = ranker.map(|it| it.finish(context)).transpose()?.unwrap_or_default();
-        metrics.extend(values);
+        let notes = ranker.map_or(Ok(Vec::new()), |it| it.finish(&mut metrics, context))?;
         let seconds = started.elapsed().as_secs_f64();
         Ok(Self { metrics, stats: totals.stats, health, seconds, warnings, notes })
     }

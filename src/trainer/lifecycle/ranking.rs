@@ -1,5 +1,6 @@
 //! The metrics of retrieval, which rank the whole catalogue for each held-out item.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use oxteam_base::Result;
@@ -10,7 +11,7 @@ use oxteam_workers::{BatchCallback, BatchEvent};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use crate::report::POPULAR;
+use crate::report::{Metrics, POPULAR};
 use crate::trainer::RunContext;
 
 /// Terms are summed as whole numbers of this part, so that their order does not matter.
@@ -18,14 +19,14 @@ const UNIT: f64 = (1u64 << 52) as f64;
 
 /// Collects the vectors that the workers compute in a pass over the catalogue.
 #[derive(Clone, Default)]
-pub(super) struct VectorCollector(Arc<Mutex<Vec<(u64, Vec<f32>)>>>);
+pub(super) struct VectorCollector(Arc<Mutex<BTreeMap<u64, Vec<f32>>>>);
 
 impl VectorCollector {
     pub fn callback(&self, vectors: ValueId) -> Box<BatchCallback> {
         let batches = Arc::clone(&self.0);
         Box::new(move |BatchEvent { scope, .. }| {
-            let own = (scope.batch().origins[0].number, scope.read(vectors)?.floats().to_vec());
-            batches.lock().push(own);
+            let own = scope.read(vectors)?.floats().to_vec();
+            batches.lock().insert(scope.batch().origins[0].number, own);
             Ok(())
         })
     }
@@ -167,8 +168,8 @@ impl Ranker {
         Found { top: offered.take(self.top).map(|item| (item, 0.0)).collect(), rank }
     }
 
-    /// The metrics of all ranks by name, and warnings about the held-out items.
-    pub fn finish(&self, context: &RunContext) -> Result<(Vec<(String, f64)>, Vec<String>)> {
+    /// Adds the values over all ranks to `metrics`, and returns warnings about the held-out items.
+    pub fn finish(&self, metrics: &mut Metrics, context: &RunContext) -> Result<Vec<String>> {
         let mut all = context.all_gather("the metrics of retrieval", &*self.outcome.lock())?;
         let mut total = all.swap_remove(0);
         for other in all {
@@ -178,7 +179,6 @@ impl Ranker {
             total.unknown += other.unknown;
         }
         let Outcome { totals, queries, repeated, unknown } = total;
-        let mut values = Vec::new();
         for (prefix, Totals { sums, places }) in ["", POPULAR].iter().zip(&totals) {
             for (MetricDesc { name, op, k, .. }, sum) in self.ranking.metrics.iter().zip(sums) {
                 let covered = || places.iter().filter(|place| Some(**place as usize) < *k).count();
@@ -186,7 +186,7 @@ impl Ranker {
                     MetricOp::Coverage => covered() as f64 / places.len() as f64,
                     _ => *sum as f64 / UNIT / queries as f64,
                 };
-                values.push((format!("{prefix}{name}"), value));
+                metrics.push(format!("{prefix}{name}"), value);
             }
         }
         let misses = [
@@ -197,11 +197,9 @@ impl Ranker {
             (unknown, "are not in the training's log, and count as misses"),
         ];
         let many = misses.into_iter().filter(|(count, _)| 20 * count > queries);
-        Ok((
-            values,
-            many.map(|(count, what)| format!("{count} of {queries} held-out items {what}"))
-                .collect(),
-        ))
+        Ok(many
+            .map(|(count, what)| format!("{count} of {queries} held-out items {what}"))
+            .collect())
     }
 }
 

@@ -207,7 +207,7 @@ impl GivenHistories {
     }
 
     /// The layout of the rows.
-    pub fn schema(&self) -> &Schema {
+    pub fn row_schema(&self) -> &Schema {
         &self.given
     }
 
