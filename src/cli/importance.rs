@@ -23,6 +23,11 @@ pub struct ImportanceArgs {
 pub fn run(args: &ImportanceArgs) -> Result<()> {
     console::init_logging_around(&ProgressBar::hidden(), true, None);
     let mut desc = args.config.read()?.expanded()?;
+    if desc.dataset.history.is_some() {
+        return Err(Error::config(
+            "importance cannot shuffle the slots of a log with [dataset.history]; train without a slot, and use `oxteam compare`",
+        ));
+    }
     let in_use = slots_in_use(&desc)?;
     let check = |name: &str| {
         if in_use.iter().any(|slot| slot == name) {

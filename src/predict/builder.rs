@@ -101,7 +101,7 @@ impl PredictorBuilder {
         let outputs = names::resolve(&inference.model.outputs, "outputs", find)?;
         let plan = Plan::new(&root, false, &[], &outputs)?;
         let trained = saved.inputs()?.merged().before;
-        if self.strict && trained.is_empty() {
+        if self.strict && trained.is_empty() && histories.is_none() {
             return Err(no_profile_error());
         }
         Ok(Predictor {
@@ -156,14 +156,16 @@ impl PredictorBuilder {
                 "{change}: only keys of dataset and storage can be set for scoring"
             )));
         }
-        // Each row is then a user.
+        // Scores must match the rows line by line, but a user's lines do not.
+        let mut on_bad_row = OnBadRow::Fail;
         if let Some(history) = saved.history.as_ref().filter(|it| it.retrieves()) {
             (saved.ins_id, saved.content) =
                 (history.user.as_str().into(), saved.content.unless_named());
+            on_bad_row = saved.on_bad_row;
         }
         let merges = saved.merge_by_lineid;
         let layout =
-            saved.shuffle(Shuffle::None).interleave(1).on_bad_row(OnBadRow::Fail).in_memory(merges);
+            saved.shuffle(Shuffle::None).interleave(1).on_bad_row(on_bad_row).in_memory(merges);
         let text = toml::to_string(&TrainerDesc::new(layout)).map_err(Error::other)?;
         let desc = parse_config(Path::new("the model's layout"), &text, &self.overrides)?;
         let problem = "scores come in the order of the rows; leave it out";

@@ -192,6 +192,12 @@ impl Predictor {
         dataset.prepare(Part::All, 1, &cancel).map_err(Error::without_key)?;
         dataset.take_examples_to_score(self.histories.as_ref().map(|(_, known)| Arc::clone(known)));
         let pasts = dataset.pasts(&cancel)?;
+        if pasts.as_ref().is_some_and(Pasts::is_mostly_unknown) {
+            enforce_strict(
+                self.strict,
+                &["most events have an item that the model does not know".to_owned()],
+            )?;
+        }
         let RecentRows { observer, .. } = RecentRows::new(&self.schema, &self.trained);
         let pass = dataset.open(0, &cancel)?.observed_by(Some(&observer));
         // The next batch to be written, and the rows so far.

@@ -122,7 +122,7 @@ impl Recommender {
     }
 
     /// The slots that each [`Row`] must have, in order: the user's features, the history's items from
-    /// the oldest on, and if the model reads them, their times in seconds from any recent start.
+    /// the oldest on, and if the model reads them, their events' features and their times in seconds from any recent start.
     pub fn inputs(&self) -> impl Iterator<Item = &str> {
         self.predictor.inputs()
     }
@@ -152,10 +152,17 @@ impl Recommender {
     ) -> Result<u64> {
         check_top(top)?;
         let files = files.into_iter().map(Into::into).collect();
+        let served = AtomicU64::new(0);
         let format = |scope: &Scope, pasts: Option<&Pasts>, lines: &mut Chunk| {
-            self.format_lines(scope, pasts, top, lines)
+            served.fetch_add(self.format_lines(scope, pasts, top, lines)?, Ordering::Relaxed);
+            Ok(())
         };
         let users = self.predictor.score_files(files, &format, &mut out)?;
+        if let without @ 1.. = users - served.into_inner() {
+            tracing::warn!(
+                "{without} user(s) have had every item, and get no line unless repeats are allowed"
+            );
+        }
         if let Some(recall) = self.approximate_recall() {
             let checked = self.checked[0].load(Ordering::Relaxed);
             tracing::info!(
@@ -166,13 +173,14 @@ impl Recommender {
         Ok(users)
     }
 
+    /// Returns the number of users who got any.
     fn format_lines(
         &self,
         scope: &Scope,
         pasts: Option<&Pasts>,
         top: usize,
         lines: &mut Chunk,
-    ) -> Result<()> {
+    ) -> Result<u64> {
         let had = pasts.map_or(Ok(Vec::new()), |pasts| pasts.of_batch(scope.batch()))?;
         let queries =
             self.queries(scope.value(self.user_vector).floats(), had.iter().map(|it| &it.had[..]));
@@ -191,7 +199,7 @@ impl Recommender {
                 );
             }
         }
-        Ok(())
+        Ok(found.iter().filter(|it| !it.top.is_empty()).count() as u64)
     }
 
     fn queries<'a>(

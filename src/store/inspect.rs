@@ -152,6 +152,16 @@ impl fmt::Display for SavedModel {
                     .iter()
                     .try_for_each(|recipe| writeln!(f, "           {recipe}"))?;
             }
+            if let Some(history) = &dataset.history {
+                let (item, user, most) = (&history.item, &history.user, history.max_len);
+                write!(f, "history    the last {most} of `{item}` for each `{user}`")?;
+                let catalogue =
+                    Schema::new(&dataset).and_then(|schema| self.catalogue(&schema)).ok().flatten();
+                catalogue
+                    .iter()
+                    .try_for_each(|it| write!(f, ", from a catalogue of {} items", it.len()))?;
+                writeln!(f)?;
+            }
             writeln!(f, "outputs    {}", model.outputs.join(", "))?;
         }
         let tables: Vec<&str> = self.tables().map(|table| table.name.as_str()).collect();

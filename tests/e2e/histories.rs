@@ -265,3 +265,27 @@ fn nothing_at_or_after_a_held_out_event_is_trained_on() {
     });
     assert!(trained.iter().max() < rest.iter().min() && rest.len() as u64 == held);
 }
+
+#[test]
+fn no_slot_of_a_sequence_tells_of_later_events() {
+    let folder =
+        folder_with("user,item,ts,level,stars\n1,1,1,10,5\n1,2,2,20,\n1,3,3,30,3\n1,4,4,40,2\n");
+    let slots = "dataset.slots=[{name='item',type='id'},{name='level',type='float'},{name='stars',type='id'}";
+    let run = |slot: &str| {
+        let fields = "dump.fields=['level', 'item.history.stars']";
+        folder.infer(&[
+            &format!("{slots}{slot}]"),
+            "dataset.history.task=sequence",
+            "dataset.history.event_features=['stars']",
+            fields,
+        ])
+    };
+    run("").report();
+    assert_eq!(
+        (folder.dumped_floats("level"), folder.dumped_ids("item.history.stars")),
+        (vec![vec![10.0]], vec![vec![5, 0, 3]])
+    );
+    run(",{name='ts',type='weight'}").fails(2, &["cannot weigh them"]);
+    run(",{name='pair',type='category',cross=['item','user']}")
+        .fails(2, &["`pair`", "would give the target away"]);
+}

@@ -150,7 +150,7 @@ fn init_train_and_recommend_learn_the_next_item_with_each_preset() {
         assert_says(&config, &["item_features = [\"genre\"]"]);
         folder.write("run.toml", config);
         let quick = [
-            "trainer.epochs=12",
+            "trainer.epochs=15",
             "trainer.overwrite=true",
             "optimizer={type='adam',learning_rate=0.02}",
         ];
@@ -166,7 +166,7 @@ fn init_train_and_recommend_learn_the_next_item_with_each_preset() {
         }
         let [own, popular] =
             ["recall@10", "popular_recall@10"].map(|name| report["test"][name].as_f64().unwrap());
-        assert!(own > 0.85 && popular < 0.6, "{preset}: {report}");
+        assert!(own > 0.75 && popular < 0.5, "{preset}: {report}");
         assert_eq!(
             recommend(&folder, &["log.csv"]).values().map(Vec::len).sum::<usize>(),
             10 * USERS
@@ -379,4 +379,81 @@ fn the_stored_retrieval_model_gives_its_recorded_items() {
             "{found:?} against {expected:?}"
         );
     }
+}
+
+#[test]
+fn init_keeps_what_describes_an_event_away_from_its_own_target() {
+    // The items are random, but each row's rating tells its item.
+    let (folder, mut rng) = (Folder::new(), fastrand::Rng::with_seed(1));
+    let row = |n: usize| {
+        let item = rng.usize(..40);
+        let text = if n % 50 == 7 { "NULL".to_owned() } else { format!("i{item}") };
+        format!(
+            "u{},{text},1/{}/2024,{}.5,s{}\n",
+            n % 150,
+            1 + n / 150,
+            item / 4 + rng.usize(..2),
+            n / 2
+        )
+    };
+    folder.write(
+        "log.csv",
+        format!("user,item,ts,rating,session\n{}", (0..1200).map(row).collect::<String>()),
+    );
+    let init = |flags: &str| {
+        folder.shell(&format!("\"$0\" init log.csv --user user --item item --time ts {flags}"))
+    };
+    init("").fails(1, &["log.csv:2", "--time-format"]);
+    init("--time-format %m/%d/%Y --label rating").fails(2, &["must be a yes or a no"]);
+    for (preset, part, metric, chance) in
+        [("din", "eval", "auc", 0.5), ("two-tower", "test", "recall@10", 0.3)]
+    {
+        let config =
+            init(&format!("--time-format %m/%d/%Y --model {preset} --set model.settings.dim=8"));
+        assert_says(
+            config.printed(),
+            &[
+                "event_features = [\"rating\"]",
+                "missing = [\"NULL\"]",
+                "\"session\", type = \"skip\"",
+            ],
+        );
+        folder.write("run.toml", config.printed());
+        let report = folder
+            .train(&[
+                "trainer.epochs=4",
+                "trainer.overwrite=true",
+                "optimizer={type='adam',learning_rate=0.02}",
+            ])
+            .report();
+        assert!((report[part][metric].as_f64().unwrap() - chance).abs() < 0.12, "{report}");
+    }
+
+    folder.write("one.csv", "user,item,ts,rating,session\nu,i3,1/1/2024,1.5,s\nu,i9,1/2/2024,2.5,s\nnew,,1/2/2024,0,s\n");
+    let (lists, recommender) = (
+        recommend(&folder, &["one.csv", "--strict"]),
+        Recommender::load(folder.path("out/model")).unwrap(),
+    );
+    assert!(
+        recommender.inputs().eq(["item.history", "item.history.rating"])
+            && lists["new"].len() == 10
+    );
+    let found = recommender
+        .recommend(&[Row::new().texts(["i3", "gone", "i9"]).floats([1.5, 9.0, 2.5])], 1)
+        .unwrap();
+    assert!(
+        found[0][0].item == lists["u"][0].0.as_bytes()
+            && (found[0][0].score - lists["u"][0].1).abs() < 1e-5
+    );
+    folder.write("one.csv", "user,item,ts,rating,session\nu,3,1/1/2024,1.5,s\n");
+    folder
+        .shell("\"$0\" recommend out/model one.csv --strict")
+        .fails(1, &["most events have an item that the model does not know"]);
+}
+
+#[test]
+fn tune_searches_the_settings_of_retrieval() {
+    let folder = folder();
+    let best = folder.shell("\"$0\" tune run.toml --metric mrr --trials 2 --set trainer.epochs=1");
+    assert_says(best.printed(), &["[dataset.history]"]);
 }

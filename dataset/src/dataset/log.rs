@@ -78,8 +78,7 @@ impl Log {
             Ok(())
         };
         run_scoped(cancel, "loader", (0..schema.readers()).map(|_| read))?;
-        let (tally, reports) =
-            (pass.finish(good.into_inner())?, origin.is_first_rank() && trained.is_none());
+        let (tally, reports) = (pass.finish(good.into_inner())?, origin.is_first_rank());
         let histories = Histories::new(events, &split, tally, reports, cancel)?;
         if trained.is_none() {
             *origin.settings.catalogue.lock() = Some(Arc::clone(&histories.catalogue));
@@ -104,6 +103,11 @@ impl Pasts {
     /// For each row of one of its batches.
     pub fn of_batch(&self, batch: &Batch) -> Result<Vec<Past>> {
         batch.origins.iter().map(|origin| self.0.past(self.1, origin.number)).collect()
+    }
+
+    /// Whether most events have an item that the model does not know.
+    pub fn is_mostly_unknown(&self) -> bool {
+        self.0.is_mostly_unknown
     }
 
     /// The rows of the whole dataset.

@@ -23,6 +23,7 @@ use self::log::LogColumns;
 pub use self::log::{LogHints, LogSize};
 use self::times::TimeColumn;
 use crate::detect::{ColumnSample, Known, Sample, Sniffed, sniff};
+use crate::error::RowError;
 use crate::features::{FeatureBuffers, MissingKeys};
 use crate::files::{self, DataFile};
 use crate::joins::JoinLoader;
@@ -119,15 +120,15 @@ impl InferredDataset {
             joined_on.extend((first..sample.columns.len()).map(|column| (column, *on)));
         }
         let find_log =
-            |log| LogColumns::find(log, &sample.columns[..own_columns], sniffed.desc.format);
+            |log| LogColumns::find(log, hints, &sample.columns[..own_columns], sniffed.desc.format);
         let log = hints.log.as_ref().map(find_log).transpose()?;
         let mut inferred =
             Self::describe(sniffed.desc, &sample, (own_columns, joins), (hints, log))?;
-        log.into_iter().for_each(|log| inferred.describe_log(log, &sample.columns, &joined_on));
-        inferred
-            .validate(reader(&DatasetDesc { history: None, ..inferred.desc.clone() })?, cancel)?;
-        if log.is_some() {
-            inferred.log = Some(log::measure(&schema(&inferred.desc)?, reader_of, cancel)?);
+        if let Some((log, hints)) = log.zip(hints.log.as_ref()) {
+            inferred.describe_log((log, hints), &sample.columns, &joined_on);
+            inferred.measure_log(&schema(&inferred.desc)?, reader_of, cancel)?;
+        } else {
+            inferred.validate(reader(&inferred.desc)?, inferred.sampled, cancel, |_, _| {})?;
         }
         Ok(inferred)
     }
@@ -158,6 +159,9 @@ impl InferredDataset {
         let has_label = log.is_none() || !hints.labels.is_empty();
         let places =
             if has_label { find_labels(columns, &hints.labels, format)? } else { Vec::new() };
+        if log.is_some_and(|log| log.retrieves()) && places.len() > 1 {
+            return Err(Error::config("--label: for retrieval, one label says which rows count"));
+        }
         let (mut labels, mut label_slots, mut targets) = (Vec::new(), HashMap::new(), Vec::new());
         for place in &places {
             // With several labels, `--positive` applies only to those that have one of its texts.
@@ -166,6 +170,11 @@ impl InferredDataset {
             let applies = places.len() == 1 || hints.positive.iter().any(has);
             let positive = if applies { &hints.positive[..] } else { &[] };
             let (inferred, task, values) = label::describe(&columns[*place], positive)?;
+            if log.is_some_and(|log| log.retrieves()) && task != Task::Binary {
+                return Err(Error::config(
+                    "--label: for retrieval it says which rows count, so it must be a yes or a no; name its good values with --positive, or leave it out",
+                ));
+            }
             labels.push((*place, task));
             label_slots.insert(*place, inferred);
             targets.push(values);
@@ -281,9 +290,15 @@ impl InferredDataset {
         Ok(Self { desc, notes, labels, time, sampled, estimate, slow_files, log: None })
     }
 
-    /// Parses as many rows as were sampled with the new description. If a few are bad, it is
-    /// changed to skip bad rows. If more are, that is an error.
-    fn validate(&mut self, reader: BlockReader, cancel: &Cancel) -> Result<()> {
+    /// Parses about so many `rows` with the new description, and lets `inspect` add to their errors. If a
+    /// few are bad, it is changed to skip bad rows. If more are, that is an error.
+    fn validate(
+        &mut self,
+        reader: BlockReader,
+        rows: usize,
+        cancel: &Cancel,
+        mut inspect: impl FnMut(&Batch, &mut [Option<RowError>]),
+    ) -> Result<()> {
         let (schema, files) = (Arc::clone(&reader.schema), Arc::clone(&reader.files));
         schema.unknown_warned.withhold();
         let order: Vec<usize> = (0..files.len()).collect();
@@ -293,10 +308,11 @@ impl InferredDataset {
             (RawBatch::default(), Parser::default(), Vec::new());
         let (mut features, keys) = (FeatureBuffers::default(), MissingKeys::new(&schema));
         let (mut read, mut bad, mut first) = (0, 0, None);
-        while read < self.sampled && cursor.next(&mut raw)? {
+        while read < rows && cursor.next(&mut raw)? {
             features.fill(&schema, (&mut batch, &mut errors), &keys, |batch, errors| {
                 parser.parse(&schema, raw.rows(), 0, batch, errors)
             });
+            inspect(&batch, &mut errors);
             read += batch.rows();
             for (origin, error) in batch.origins.iter().zip(&errors) {
                 let Some(error) = error else { continue };

@@ -13,7 +13,11 @@ impl Schema {
     pub fn slots_using(&self, used: &HashSet<String>) -> Result<Vec<SlotDesc>> {
         let (mut used, mut count) = (used.clone(), 0);
         if let Some(history) = &self.desc.history {
-            let features = history.item_features.iter().map(|name| names::expand(name));
+            let features = history
+                .item_features
+                .iter()
+                .chain(&history.event_features)
+                .map(|name| names::expand(name));
             used.extend(features.collect::<Result<Vec<_>>>()?.concat());
             used.extend([&history.item].into_iter().chain(&history.when).cloned());
         }

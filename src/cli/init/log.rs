@@ -96,6 +96,12 @@ pub(super) fn history_section(history: &HistoryDesc) -> String {
         )),
         (!history.item_features.is_empty())
             .then(|| format!("item_features = {}", list(&history.item_features))),
+        (!history.event_features.is_empty()).then(|| {
+            format!(
+                "event_features = {}  # known only of earlier events",
+                list(&history.event_features)
+            )
+        }),
         history
             .when
             .as_ref()

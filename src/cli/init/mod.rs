@@ -52,6 +52,9 @@ pub struct InitArgs {
     /// The log's column that orders events; by default they are in the order of the files
     #[arg(long, value_name = "COLUMN", requires = "user")]
     time: Option<String>,
+    /// How that column writes dates that are not ISO 8601, as in "%m/%d/%Y %H:%M"
+    #[arg(long, value_name = "PATTERN", requires = "time")]
+    time_format: Option<String>,
     /// Numbers are written 0,5; between semicolons they may be anyway
     #[arg(long)]
     decimal_comma: bool,
@@ -82,6 +85,7 @@ pub fn run(args: InitArgs) -> Result<()> {
         user,
         item,
         time,
+        time_format,
         decimal_comma,
         set,
     } = args;
@@ -107,7 +111,7 @@ pub fn run(args: InitArgs) -> Result<()> {
         types,
         alike: settings.history.iter().chain(&settings.target).cloned().collect(),
         joins: join,
-        log: user.zip(item).map(|(user, item)| LogHints { task, user, item, time }),
+        log: user.zip(item).map(|(user, item)| LogHints { task, user, item, time, time_format }),
     };
     let mut inferred = InferredDataset::from_files(&files, &hints, &storage, &Cancel::default())?;
     for file in inferred.desc.joins.iter_mut().flat_map(|join| &mut join.files) {

@@ -108,6 +108,12 @@ impl Space {
                 ("dropout", Values::of([0.0, 0.1, 0.3])),
                 ("batch_norm", Values::of([false, true])),
             ];
+            let of_retrieval = [
+                ("dim", Values::of([32, 64, 128])),
+                ("dropout", Values::of([0.1, 0.3, 0.5])),
+                ("temperature", Values::of([0.05, 0.07, 0.1, 0.14])),
+            ];
+            let sizes = if preset.retrieves() { Vec::from(of_retrieval) } else { Vec::from(sizes) };
             let used = sizes.into_iter().filter(|(key, _)| !unused.contains(key));
             space.extend(used.map(|(key, values)| (format!("model.settings.{key}"), values)));
         }

@@ -38,6 +38,9 @@ pub struct HistoryDesc {
     /// The slots that describe the item. Histories and candidates have them too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub item_features: Vec<String>,
+    /// The slots that describe an event, such as its rating, with one value each. Histories have them too.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub event_features: Vec<String>,
     /// A slot with one number, such as a click. Only rows where it is above 0 enter histories.
     pub when: Option<String>,
     /// For `sequence` and `retrieval`: a batch's candidates are its own targets and so many random
@@ -60,6 +63,7 @@ impl HistoryDesc {
             time: None,
             max_len: usual_length(),
             item_features: Vec::new(),
+            event_features: Vec::new(),
             when: None,
             negatives: None,
         }
@@ -69,6 +73,7 @@ impl HistoryDesc {
         some_into time: String,
         value max_len: usize,
         list item_features: String,
+        list event_features: String,
         some_into when: String,
         some negatives: usize,
     }
@@ -77,5 +82,10 @@ impl HistoryDesc {
     #[doc(hidden)]
     pub fn retrieves(&self) -> bool {
         self.task != HistoryTask::Ranking
+    }
+
+    /// Whether a model tells an event's item from others, and so must see nothing else of that event.
+    pub(crate) fn guesses_items(&self) -> bool {
+        self.retrieves() || self.negatives.is_some()
     }
 }

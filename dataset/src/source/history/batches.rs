@@ -6,10 +6,11 @@ use oxteam_base::{Batch, Error, Origin, Result};
 
 use super::catalogue::Catalogue;
 use super::columns::{Contents, fill_with_items, replace_item};
+use super::events::NO_VALUE;
 use super::examples::{Example, Examples, Histories};
 use crate::bad_rows::{BadRows, Tally};
 use crate::order::{Permutation, derive_key};
-use crate::schema::{HistoryLayout, HistoryTask, Schema};
+use crate::schema::{HistoryLayout, HistoryTask, ItemFeature, Schema};
 use crate::source::{BatchSource, Counted, Position, Scratch};
 
 /// A target's place among the candidates is a float, which counts exactly up to here.
@@ -100,9 +101,23 @@ impl HistorySource {
         one.clear();
         examples[self.kind as usize].read((own / self.copies) as u64, 1, one)?;
         let (Example { row, item, start, end, .. }, first) = (one[0], contents.entries.len());
-        row.unpack(rows, words, layout.own_slots, batch)?;
         entries.read(start, (end - start) as usize, &mut contents.entries)?;
         contents.ends.push(contents.entries.len());
+        // All targets of a stretch share the row's slots, so these must be the earliest.
+        let earliest =
+            contents.entries.get(first).filter(|_| layout.desc.task == HistoryTask::Sequence);
+        earliest.map_or(row, |it| it.row).unpack(rows, words, layout.own_slots, batch)?;
+        for entry in contents.entries[first..].iter().filter(|_| !layout.event_features.is_empty())
+        {
+            let parts = entry.row.parts(rows, words)?;
+            let value =
+                |feature: &ItemFeature| match parts.clone().nth(feature.column).unwrap_or_default()
+                {
+                    &[a, b, c, d] => u32::from_ne_bytes([a, b, c, d]).into(),
+                    id => id.try_into().map_or(NO_VALUE, u64::from_ne_bytes),
+                };
+            contents.event_values.extend(layout.event_features.iter().map(value));
+        }
 
         let target = catalogue.number_of(item).filter(|_| !is_scored);
         if let (2.., Some(target)) = (self.copies, target) {

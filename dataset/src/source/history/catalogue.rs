@@ -54,13 +54,7 @@ impl Catalogue {
             all.text_ends.push(all.texts.len() as u64);
             let mut words = item.features.iter();
             for (_, column) in &mut all.features {
-                let own = words.by_ref().take(column.width());
-                match column.dtype() {
-                    Dtype::F32 => {
-                        column.floats_mut().extend(own.map(|bits| f32::from_bits(*bits as u32)))
-                    }
-                    _ => column.ids_mut().extend(own),
-                }
+                push_bits(column, words.by_ref().take(column.width()));
             }
         }
         all.indexed()
@@ -156,6 +150,14 @@ impl Catalogue {
             features.push((name.clone(), column));
         }
         Self { ids, counts, texts, text_ends, features, ..Self::default() }.indexed()
+    }
+}
+
+/// Appends ids, or floats by their bits.
+pub(super) fn push_bits<'a>(column: &mut Tensor, values: impl Iterator<Item = &'a u64>) {
+    match column.dtype() {
+        Dtype::F32 => column.floats_mut().extend(values.map(|bits| f32::from_bits(*bits as u32))),
+        _ => column.ids_mut().extend(values),
     }
 }
 

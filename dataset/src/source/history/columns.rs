@@ -1,17 +1,13 @@
 //! Filling the slots that are made from a log: histories, targets and candidates.
 
-use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::Arc;
 
-use oxteam_base::{Batch, Dtype, Origin, Result, Tensor, history as slot_names};
+use oxteam_base::{Batch, Dtype, Origin, Tensor};
 
-use super::catalogue::Catalogue;
+use super::catalogue::{Catalogue, push_bits};
 use super::events::NO_VALUE;
 use super::examples::Entry;
-use crate::features::{KeyCounts, RowParser};
-use crate::parse::Row;
-use crate::schema::{Derived, HistoryLayout, HistoryTask, Schema};
+use crate::schema::{Derived, HistoryLayout, HistoryTask};
 
 /// What a batch's derived slots are made from.
 #[derive(Default)]
@@ -19,6 +15,8 @@ pub(crate) struct Contents {
     /// All histories, and where each row's ends.
     pub(super) entries: Vec<Entry>,
     pub(super) ends: Vec<usize>,
+    /// For each entry, each of its event's features: an id, or the bits of a float.
+    pub(super) event_values: Vec<u64>,
     /// For each query, the number of its target.
     pub(super) targets: Vec<Option<u32>>,
     /// The candidates' numbers, in ascending order.
@@ -34,6 +32,7 @@ impl Contents {
     pub(super) fn clear(&mut self) {
         self.entries.clear();
         self.ends.clear();
+        self.event_values.clear();
         self.targets.clear();
         self.candidates.clear();
         self.labels.clear();
@@ -72,6 +71,10 @@ impl Contents {
                     .numbers
                     .iter()
                     .for_each(|number| push_feature(column, catalogue, feature, *number)),
+                Derived::Event(feature) => push_bits(
+                    column,
+                    self.event_values.iter().skip(feature).step_by(layout.event_features.len()),
+                ),
                 Derived::Seconds => {
                     for history in self.histories().map(|range| &self.entries[range]) {
                         let since_first =
@@ -181,86 +184,4 @@ pub(super) fn fill_with_items(
     batch.columns[..layout.own_slots].iter_mut().for_each(|column| column.write_placeholder(0));
     batch.origins.push(Origin { file: u32::MAX, line: batch.number + 1, number: batch.number });
     contents.write(layout, catalogue, batch);
-}
-
-/// Makes batches of an application's rows, each of which brings its own history.
-pub struct GivenHistories {
-    schema: Schema,
-    /// The schema of the rows, and for each of the log's slots its column there.
-    given: Schema,
-    columns: Vec<Option<usize>>,
-    history: Option<usize>,
-    seconds: Option<usize>,
-    catalogue: Arc<Catalogue>,
-}
-
-impl GivenHistories {
-    /// The rows have only the slots that are `used`.
-    pub fn new(schema: &Schema, used: &HashSet<String>, catalogue: Arc<Catalogue>) -> Result<Self> {
-        let (layout, given) = (schema.layout()?, schema.with_given_history(used)?);
-        let find = |name: &str| given.slots().iter().position(|slot| slot.name == name);
-        let columns =
-            schema.slots()[..layout.own_slots].iter().map(|slot| find(&slot.name)).collect();
-        let name = slot_names::history(&layout.desc.item);
-        let (history, seconds) = (find(&name), find(&slot_names::seconds(&name)));
-        Ok(Self { schema: schema.clone(), given, columns, history, seconds, catalogue })
-    }
-
-    /// The layout of the rows.
-    pub fn row_schema(&self) -> &Schema {
-        &self.given
-    }
-
-    /// As [`RowParser::fill`]. `had` gets the numbers of each row's items that the catalogue has.
-    pub fn fill(
-        &self,
-        parser: &mut RowParser,
-        rows: &[Row],
-        batch: &mut Batch,
-        had: &mut Vec<Vec<u32>>,
-    ) -> Result<Vec<KeyCounts>> {
-        let (layout, mut given) = (self.schema.layout()?, Batch::new(self.given.slots()));
-        let (keys, mut contents) =
-            (parser.fill(&self.given, rows, &mut given)?, Contents::default());
-        batch.reset(0);
-        had.clear();
-        for row in 0..rows.len() {
-            for (column, from) in batch.columns.iter_mut().zip(&self.columns) {
-                match from {
-                    Some(from) => column.push_row_of(&given.columns[*from], row),
-                    None => column.write_placeholder(row),
-                }
-            }
-            let places = self.history.map_or(0..0, |history| given.columns[history].row_range(row));
-            let entry = |at: usize| Entry {
-                item: self.history.map_or(0, |history| given.columns[history].ids()[at]),
-                time: self
-                    .seconds
-                    .map_or(0.0, |seconds| given.columns[seconds].floats()[at].into()),
-            };
-            let number = |it: &Entry| self.catalogue.number_of(it.item);
-            let counts = |it: &Entry| !layout.desc.retrieves() || number(it).is_some();
-            let entries: Vec<Entry> = places.map(entry).filter(counts).collect();
-            had.push(entries.iter().filter_map(number).collect());
-            contents.entries.extend(&entries[entries.len().saturating_sub(layout.desc.max_len)..]);
-            contents.ends.push(contents.entries.len());
-        }
-        contents.without_targets(layout.desc.task);
-        (batch.origins, batch.ins_ids, batch.contents) =
-            (given.origins, given.ins_ids, given.contents);
-        contents.write(layout, &self.catalogue, batch);
-        Ok(keys)
-    }
-
-    /// Makes a batch whose candidates are these items of the catalogue.
-    pub fn fill_with_items(&self, items: Range<usize>, batch: &mut Batch) -> Result<()> {
-        batch.reset(0);
-        fill_with_items(
-            (self.schema.layout()?, &self.catalogue),
-            items,
-            &mut Contents::default(),
-            batch,
-        );
-        Ok(())
-    }
 }

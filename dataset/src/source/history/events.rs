@@ -58,6 +58,21 @@ impl RowPlace {
         self.len < Self::NOT_CHOSEN
     }
 
+    /// The bytes of each of the event's slots, and then its instance id and its content.
+    pub fn parts<'a>(
+        self,
+        rows: &Spool,
+        words: &'a mut Vec<u32>,
+    ) -> Result<impl Iterator<Item = &'a [u8]> + Clone + use<'a>> {
+        words.clear();
+        rows.read(self.start, (self.len % Self::NOT_CHOSEN) as usize, words)?;
+        let mut rest = &words[..];
+        Ok(std::iter::from_fn(move || {
+            let len = *rest.split_off_first()? as usize;
+            Some(&bytemuck::cast_slice(rest.split_off(..len.div_ceil(4))?)[..len])
+        }))
+    }
+
     /// Appends the event's own slots to a batch. `words` is scratch.
     pub fn unpack(
         self,
@@ -66,14 +81,8 @@ impl RowPlace {
         slots: usize,
         batch: &mut Batch,
     ) -> Result<()> {
-        words.clear();
-        rows.read(self.start, (self.len % Self::NOT_CHOSEN) as usize, words)?;
-        let mut rest = &words[..];
-        let mut take = || {
-            let (len, after) = (rest[0] as usize, &rest[1..]);
-            rest = &after[len.div_ceil(4)..];
-            &bytemuck::cast_slice::<u32, u8>(after)[..len]
-        };
+        let mut parts = self.parts(rows, words)?;
+        let mut take = || parts.next().unwrap_or_default();
         for column in &mut batch.columns[..slots] {
             match column.dtype() {
                 Dtype::F32 => column.floats_mut().extend_from_slice(bytemuck::cast_slice(take())),
@@ -191,6 +200,14 @@ impl<'a> EventLog<'a> {
         }
     }
 
+    /// Adds to `errors` what is wrong with rows that have none yet. Gives `user` the user of each good one.
+    pub fn check(&self, batch: &Batch, errors: &mut [Option<RowError>], mut user: impl FnMut(u64)) {
+        let mut values = RowValues::default();
+        for (row, error) in errors.iter_mut().enumerate().filter(|(_, error)| error.is_none()) {
+            *error = self.read_row(batch, row, &mut values).map(|()| user(values.user)).err();
+        }
+    }
+
     /// Adds a batch's good rows, and makes `errors` say what is wrong with each of the others.
     pub fn add(&self, batch: &Batch, errors: &mut Vec<Option<RowError>>) -> Result<()> {
         let (mut values, mut words, mut events) = (RowValues::default(), Vec::new(), Vec::new());
@@ -285,17 +302,16 @@ impl<'a> EventLog<'a> {
         } else if count != items.len() {
             return Err(self.item.expected("no item to be missing", quote(&items.join(&b' '))));
         }
-        for feature in &self.layout.features {
+        for feature in self.layout.features.iter().chain(&self.layout.event_features) {
             let column = &batch.columns[feature.column];
             let found = self.own_values(batch, (row, 0), feature.column).len();
             if feature.place == 0 && column.dtype() == Dtype::U64 && found > feature.places {
                 let reason = format!(
-                    "slot `{}`: expected one value, as it describes the item",
+                    "slot `{}`: expected one value, as it is a feature in histories",
                     feature.name
                 );
-                return Err(
-                    RowError::new(reason, found).hint("for a list, give the slot a `max_len`")
-                );
+                return Err(RowError::new(reason, found)
+                    .hint("for an item's list, give the slot a `max_len`"));
             }
         }
         times.clear();
@@ -305,7 +321,7 @@ impl<'a> EventLog<'a> {
             return Err(column.expected("a time, or one for each item", texts.len()));
         }
         for text in texts {
-            let hint = "for dates in another style, give its slot a `time_format`";
+            let hint = "for dates in another style, give its slot a `time_format`, or `init` its --time-format";
             times
                 .push(self.read_time(text).ok_or_else(|| {
                     column.expected("a time or a number", quote(text)).hint(hint)
@@ -325,7 +341,7 @@ impl<'a> EventLog<'a> {
         Some(time + 0.0)
     }
 
-    pub(super) fn check_times(&self) -> Result<()> {
+    pub fn check_times(&self) -> Result<()> {
         match (&self.time, self.spellings.each_ref().map(OnceLock::get)) {
             (Some(column), [Some(number), Some(date)]) => Err(Error::data(format!(
                 "`{}` has numbers, such as {number}, and dates, such as {date}, which cannot be put in order; write all times alike",

@@ -46,6 +46,7 @@ pub(crate) struct Split {
 pub(super) struct Entry {
     pub item: u64,
     pub time: f64,
+    pub row: RowPlace,
 }
 
 /// An event, and its user's entries before it. Examples are ordered as their events are in the log.
@@ -73,6 +74,8 @@ pub(crate) struct Histories {
     pub(super) main_events: u64,
     pub(super) tally: Tally,
     pub(super) hash: u64,
+    /// The model knows the items of fewer than half of the events.
+    pub is_mostly_unknown: bool,
 }
 
 /// What the user of an example had before it, and then chose, as numbers in the catalogue.
@@ -102,13 +105,23 @@ struct Found {
     /// The events whose item is unknown, and those with the same time as their user's previous one.
     unknown: usize,
     tied: usize,
+    /// The training's events that come after one of their user's in the evaluation's files.
+    after_held_out: usize,
 }
 
 impl Found {
-    fn report(&self, items: usize, desc: &HistoryDesc, is_scored: bool) {
-        let Self { users, events, rows_without_item, unknown, tied } = *self;
+    fn report(&self, items: usize, desc: &HistoryDesc, split: &Split) {
+        let Self { users, events, rows_without_item, unknown, tied, after_held_out } = *self;
+        if split.first_held_file.is_some() {
+            if after_held_out > 0 {
+                tracing::warn!(
+                    "{after_held_out} events that are trained on are later than one of their user's in eval.files, so the model has seen the future of those"
+                );
+            }
+            return;
+        }
         tracing::info!("the log has {events} events of {users} users, with {items} items");
-        if rows_without_item > 0 && !is_scored {
+        if rows_without_item > 0 && !split.is_scored {
             tracing::warn!(
                 "{rows_without_item} row(s) have no item in `{}`, and are left out",
                 desc.item
@@ -159,9 +172,17 @@ impl Cutter<'_> {
         events.retain(counts);
         let is_tied = |pair: &&[Event]| pair[0].time == pair[1].time && pair[1].row.place == 0;
         self.found.tied += events.windows(2).filter(is_tied).count();
+        if let Some(held) = self.split.first_held_file {
+            let later = events.iter().skip_while(|it| it.row.file < held);
+            self.found.after_held_out += later.filter(|it| it.row.file < held).count();
+        }
         let first = self.entries.len::<Entry>();
         for event in events.iter().filter(|it| it.row.enters_histories()) {
-            self.entries.append(&[Entry { item: event.item, time: time_of(event.time) }])?;
+            self.entries.append(&[Entry {
+                item: event.item,
+                time: time_of(event.time),
+                row: event.row,
+            }])?;
         }
         match self.desc().task {
             HistoryTask::Ranking => self.add_ranked(events, first),
@@ -280,7 +301,7 @@ impl Histories {
         let items: Vec<_> =
             log.items.into_iter().flat_map(|shard| shard.into_inner().into_values()).collect();
         if reports {
-            found.report(items.len(), &log.layout.desc, split.is_scored);
+            found.report(items.len(), &log.layout.desc, split);
         }
         let catalogue = match &split.known {
             Some(known) => Arc::clone(known),
@@ -288,7 +309,17 @@ impl Histories {
         };
         let (rows, hash, is_scored) =
             (log.rows.into_inner(), log.hash.load(Ordering::Relaxed), split.is_scored);
-        Ok(Self { catalogue, is_scored, rows, entries, examples, main_events, tally, hash })
+        Ok(Self {
+            catalogue,
+            is_scored,
+            rows,
+            entries,
+            examples,
+            main_events,
+            tally,
+            hash,
+            is_mostly_unknown: 2 * found.unknown > found.events,
+        })
     }
 
     pub fn count(&self, kind: Examples) -> u64 {

@@ -8,13 +8,14 @@ mod catalogue;
 mod columns;
 mod events;
 mod examples;
+mod given;
 mod sorter;
 mod spool;
 mod vectors;
 
 pub(crate) use self::batches::{CatalogueSource, HistoryBuffers, HistorySource};
 pub use self::catalogue::Catalogue;
-pub use self::columns::GivenHistories;
 pub(crate) use self::events::EventLog;
 pub use self::examples::{Examples, Past};
 pub(crate) use self::examples::{Histories, Split};
+pub use self::given::GivenHistories;
