@@ -78,6 +78,22 @@ fn the_frappe_recipe_learns_rows_of_its_layout() {
 }
 
 #[test]
+fn the_beauty_recipe_learns_rows_of_its_layout() {
+    let (folder, config) = (Folder::new(), repository("configs/recipes/beauty.toml"));
+    let items =
+        |user: usize| (user..user + 5).map(|item| format!(" {}", item % 30)).collect::<String>();
+    folder
+        .write("rows", (0..60).map(|user| format!("{user}{}\n", items(user))).collect::<String>());
+    let run =
+        ["dataset.files=rows", "trainer.output=out", "dataset.batch_size=32", "trainer.epochs=4"];
+    let report = folder.start("train", config.to_str().unwrap(), &run).finish().report();
+    assert!(
+        report["test"]["rows"] == 60 && report["test"]["recall@10"].as_f64() > Some(0.9),
+        "{report}"
+    );
+}
+
+#[test]
 fn the_quickstart_learns_and_shows_its_metrics_and_dump() {
     let config = repository("configs/quickstart.toml");
     let outcome = Folder::new()

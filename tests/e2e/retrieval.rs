@@ -404,7 +404,8 @@ fn init_keeps_what_describes_an_event_away_from_its_own_target() {
         folder.shell(&format!("\"$0\" init log.csv --user user --item item --time ts {flags}"))
     };
     init("").fails(1, &["log.csv:2", "--time-format"]);
-    init("--time-format %m/%d/%Y --label rating").fails(2, &["must be a yes or a no"]);
+    init("--time-format %m/%d/%Y --model sasrec --label rating")
+        .fails(2, &["must be a yes or a no"]);
     for (preset, part, metric, chance) in
         [("din", "eval", "auc", 0.5), ("two-tower", "test", "recall@10", 0.3)]
     {
@@ -455,5 +456,5 @@ fn init_keeps_what_describes_an_event_away_from_its_own_target() {
 fn tune_searches_the_settings_of_retrieval() {
     let folder = folder();
     let best = folder.shell("\"$0\" tune run.toml --metric mrr --trials 2 --set trainer.epochs=1");
-    assert_says(best.printed(), &["[dataset.history]"]);
+    assert_says(best.printed(), &["The best of 2", "preset = \"sasrec\""]);
 }
