@@ -30,5 +30,5 @@ pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Ranking, Role, S
 pub use ops::{PeerLink, Peers, builtin_ops};
 pub use oxteam_cuda::{CudaReport, probe_cuda};
 pub use params::{GpuRoutes, INDEX_BYTES, Init, StateArray, TableSize};
-pub use passes::{Partition, StageProgram};
+pub use passes::{Carried, Partition, StageProgram, WarmStart};
 pub use search::{Found, ItemVectors, NeighbourGraph, Query};

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use oxteam_base::{Error, Pool, Result};
 use oxteam_collective::Group;
-use oxteam_engine::{OptimizerDesc, ParamKind, RootScope, StateArray};
+use oxteam_engine::{OptimizerDesc, ParamKind, RootScope, StateArray, WarmStart};
 use parking_lot::Mutex;
 
 use super::exchange::GlobalTables;
@@ -26,6 +26,18 @@ pub(crate) fn load_weights(
     group: &Group,
     pool: &Pool,
     optimizer: Option<&OptimizerDesc>,
+) -> Result<LoadReport> {
+    load_weights_with(saved, root, group, pool, optimizer, WarmStart::default())
+}
+
+/// The same for a model whose inputs may differ from those of `saved`.
+pub(crate) fn load_weights_with(
+    saved: &SavedModel,
+    root: &RootScope,
+    group: &Group,
+    pool: &Pool,
+    optimizer: Option<&OptimizerDesc>,
+    warm_start: WarmStart,
 ) -> Result<LoadReport> {
     let full = &saved.chain[0];
     let renamed;
@@ -48,6 +60,7 @@ pub(crate) fn load_weights(
     }
     let loader = Loader {
         tables: GlobalTables::new(root, group, pool),
+        warm_start,
         lacks_state: AtomicBool::new(false),
         uncounted: Mutex::default(),
     };
@@ -61,7 +74,7 @@ pub(crate) fn load_weights(
         )));
     }
     report.inputs = saved.inputs()?;
-    report.uncounted = loader.uncounted.into_inner();
+    (report.uncounted, report.warm_start) = (loader.uncounted.into_inner(), loader.warm_start);
 
     let own_state = optimizer_state(root);
     report.other_optimizer = saved_state.iter().any(|array| !own_state.contains(array));
@@ -75,7 +88,8 @@ pub(crate) fn load_weights(
         let is_exact = state_fits
             && report.missing.is_empty()
             && report.ignored.is_empty()
-            && report.dropped.is_empty();
+            && report.dropped.is_empty()
+            && report.warm_start.carried.is_empty();
         // Its run may have removed the checkpoint by now, and then nothing can be a delta on it.
         if is_exact && let Ok(folder) = saved.path.canonicalize() {
             report.base = Some(DeltaBase {
@@ -105,6 +119,7 @@ fn unused_parameters(main: &TensorFile, shards: &[ShardFile], root: &RootScope) 
 
 struct Loader<'a> {
     tables: GlobalTables<'a>,
+    warm_start: WarmStart,
     /// Some parameter was saved without the state that its optimizer needs.
     lacks_state: AtomicBool,
     /// The tables that count their ids, but were saved without counts.
@@ -206,6 +221,8 @@ impl Loader<'_> {
 
     fn load_dense(&self, name: &str, shape: &[usize], file: &TensorFile) -> Result<bool> {
         let Some(weights) = file.get(name, FLOATS)? else { return Ok(false) };
+        let carried = self.warm_start.carried.get(name);
+        let shape = carried.map_or(shape, |it| &it.saved_shape);
         if weights.shape != shape {
             return Err(mismatch(name, &weights.path, &weights.shape, &format!("{shape:?}")));
         }
@@ -215,7 +232,10 @@ impl Loader<'_> {
             if array == 0 {
                 check_finite(name, &weights.path, &values)?;
             }
-            self.tables.root.set_array(name, array, &values)?;
+            match carried {
+                Some(how) => self.tables.root.carry_array(name, array, &values, how)?,
+                None => self.tables.root.set_array(name, array, &values)?,
+            }
         }
         Ok(true)
     }

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use oxteam_base::{Error, Result};
+use oxteam_base::{Error, Result, names};
 use oxteam_dataset::{SlotDesc, SlotType};
-use oxteam_engine::WhenFull;
+use oxteam_engine::{LayerDesc, WarmStart, WhenFull};
 
-use super::saved::Metadata;
 use super::{DeltaBase, InputProfiles, SavedModel};
 use crate::config::TrainerDesc;
 
@@ -31,6 +30,7 @@ pub(crate) struct LoadReport {
     /// The checkpoint, if the parameters now equal it exactly, so that a delta can build on it.
     pub base: Option<DeltaBase>,
     pub inputs: InputProfiles,
+    pub warm_start: WarmStart,
 }
 
 impl LoadReport {
@@ -90,18 +90,38 @@ impl LoadReport {
             let ignored = self.ignored.join(", ");
             tracing::warn!("{path} also has {ignored}, which the model does not use");
         }
-        warn_of_changes(saved, desc);
+        log_warm_start(&self.warm_start);
+        warn_of_changes(saved, desc, &self.warm_start);
+    }
+}
+
+fn log_warm_start(WarmStart { carried, added, removed, in_place_of_others }: &WarmStart) {
+    let list = |slots: &BTreeSet<String>| {
+        names::as_ranges(&Vec::from_iter(slots.iter().cloned())).join(", ")
+    };
+    if !carried.is_empty() {
+        let params = Vec::from_iter(carried.keys().map(String::as_str)).join(", ");
+        let changes = [("new, and at zero weight", added), ("dropped", removed)];
+        let changes = changes.iter().filter(|(_, slots)| !slots.is_empty());
+        let changes =
+            Vec::from_iter(changes.map(|(what, slots)| format!("; {what}: {}", list(slots))));
+        tracing::info!(
+            "kept the weights of {params} for each input that remains{}",
+            changes.concat()
+        );
+    }
+    if !in_place_of_others.is_empty() {
+        tracing::warn!(
+            "{} took over the weights of slots that were in the same place, as is right for a new name; a new slot starts at zero weight if it is listed in another place",
+            list(in_place_of_others)
+        );
     }
 }
 
 /// Weights load by name and shape, so they would also load under another namespace, scale or
 /// activation, and then score nonsense.
-fn warn_of_changes(saved: &SavedModel, desc: &TrainerDesc) {
-    let (dataset, model) = match &saved.metadata {
-        Metadata::Model(inference) => (&inference.dataset, Some(&inference.model)),
-        Metadata::Checkpoint { desc, .. } => (&desc.dataset, desc.model.as_ref()),
-        _ => return,
-    };
+fn warn_of_changes(saved: &SavedModel, desc: &TrainerDesc, warm_start: &WarmStart) {
+    let Some((dataset, model)) = saved.description() else { return };
     let mut changed = Vec::new();
     let is_read = |slot: &&SlotDesc| slot.kind != SlotType::Skip;
     for new in desc.dataset.slots.iter().filter(is_read) {
@@ -112,8 +132,20 @@ fn warn_of_changes(saved: &SavedModel, desc: &TrainerDesc) {
     }
     let [old, new] =
         [model, desc.model.as_ref()].map(|model| model.cloned().unwrap_or_default().unplaced());
+    let follows_the_inputs = |old: &LayerDesc, new: &LayerDesc| match new.op.as_str() {
+        "linear" if warm_start.carried.contains_key(&format!("{}.w", new.owner())) => {
+            (&old.op, old.activation()) == (&new.op, new.activation())
+        }
+        "embedding" | "concat" if !warm_start.carried.is_empty() => {
+            let mut old = old.clone();
+            old.inputs.clone_from(&new.inputs);
+            old == *new
+        }
+        _ => false,
+    };
     for new in &new.layers {
-        if old.layers.iter().any(|old| old.name == new.name && old != new) {
+        let differs = |old: &LayerDesc| old != new && !follows_the_inputs(old, new);
+        if old.layers.iter().any(|old| old.name == new.name && differs(old)) {
             changed.push(&new.name);
         }
     }

@@ -22,6 +22,7 @@ mod statistics;
 mod tensor_file;
 #[cfg(test)]
 mod tests;
+mod warm_start;
 mod weight_set;
 mod write_weights;
 
@@ -33,7 +34,7 @@ pub(crate) use self::folder::{FolderKind, check_replaceable};
 pub(crate) use self::inference::InferenceModel;
 pub(crate) use self::inputs::InputProfiles;
 pub(crate) use self::items::{is_of_candidates, item_vectors};
-pub(crate) use self::load::load_weights;
+pub(crate) use self::load::{load_weights, load_weights_with};
 pub(crate) use self::load_report::LoadReport;
 pub(crate) use self::progress::Progress;
 pub(crate) use self::save::{DeltaBase, Saver, check_parameter_names};

@@ -8,7 +8,8 @@ use oxteam_base::config::from_table;
 use oxteam_base::stream::{Input, StorageDesc};
 use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Pool, Result};
 use oxteam_collective::Group;
-use oxteam_dataset::{Catalogue, JoinLoader, Schema};
+use oxteam_dataset::{Catalogue, DatasetDesc, JoinLoader, Schema};
+use oxteam_engine::ModelDesc;
 
 use super::checkpoint_metadata::CheckpointMetadata;
 use super::deltas::open_base;
@@ -189,6 +190,15 @@ impl SavedModel {
     pub(crate) fn run(&self) -> Option<(&TrainerDesc, Option<&Progress>)> {
         let Metadata::Checkpoint { state, desc } = &self.metadata else { return None };
         Some((desc, state.progress.as_ref()))
+    }
+
+    /// The rows and the model that it was trained with, unless it holds only weights.
+    pub(super) fn description(&self) -> Option<(&DatasetDesc, Option<&ModelDesc>)> {
+        match &self.metadata {
+            Metadata::Model(inference) => Some((&inference.dataset, Some(&inference.model))),
+            Metadata::Checkpoint { desc, .. } => Some((&desc.dataset, desc.model.as_ref())),
+            _ => None,
+        }
     }
 
     /// The profile of its training rows, which is empty if none was saved.

@@ -233,7 +233,7 @@ impl TrainerBuilder {
     fn assemble(mut self, cluster: &Cluster) -> Result<MultiTrainer> {
         let TrainerParts { stages, datasets, dist, pool, output_folder, resume_point } =
             self.parts(Some(cluster))?;
-        let Self { desc, workers, on_batch, on_epoch, cancel, .. } = self;
+        let Self { desc, ops, workers, on_batch, on_epoch, cancel, .. } = self;
         let mut trainer = MultiTrainer {
             root: stages.new_root(desc.trainer.seed, &dist)?,
             desc,
@@ -258,7 +258,7 @@ impl TrainerBuilder {
             trainer.resume_from(point)?;
             return Ok(trainer);
         } else if let Some(path) = trainer.desc.trainer.init_from.clone() {
-            trainer.init_from(&path).map_err(|error| error.at("trainer.init_from"))?;
+            trainer.init_from(&path, Some(&ops)).map_err(|error| error.at("trainer.init_from"))?;
         }
         let weights = &trainer.weights;
         let is_loaded = |table: &str| match weights {

@@ -26,7 +26,7 @@ use std::sync::Arc;
 use oxteam_base::{Cancel, Error, Pool, Result, catch_panic};
 use oxteam_dataset::{Reader, Row, Shuffles, Source};
 use oxteam_dump::DumpDesc;
-use oxteam_engine::{RootScope, Scope};
+use oxteam_engine::{OpRegistry, RootScope, Scope, WarmStart};
 use oxteam_workers::{BatchCallback, WorkerRegistry, WorkerScopes};
 
 pub use self::builder::TrainerBuilder;
@@ -43,7 +43,9 @@ use self::resume::ResumePoint;
 use self::stages::Stages;
 use crate::config::TrainerDesc;
 use crate::report::{EpochEvent, Metrics, Report};
-use crate::store::{DeltaBase, InputProfiles, LoadReport, SavedModel, load_weights};
+use crate::store::{
+    DeltaBase, InputProfiles, LoadReport, SavedModel, load_weights, load_weights_with,
+};
 
 type EpochCallback = dyn FnMut(&EpochEvent<'_>) -> Result<()> + Send;
 
@@ -294,11 +296,17 @@ impl MultiTrainer {
         self.desc.text = None;
     }
 
-    /// Starts from the weights at `path`, and from their optimizer state if it fits.
-    fn init_from(&mut self, path: &Path) -> Result<()> {
+    /// Starts from the weights at `path`, and from their optimizer state if it fits. Given the
+    /// `ops` to build their model with, it may have other inputs.
+    fn init_from(&mut self, path: &Path, ops: Option<&OpRegistry>) -> Result<()> {
         let (group, pool) = (self.dist.group(&self.cancel.current()), &self.pool);
         let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, pool)??;
-        let report = load_weights(&saved, &self.root, &group, pool, self.desc.optimizer.as_ref())?;
+        let warm_start = match ops.zip(self.desc.model.as_ref()) {
+            Some((ops, model)) => saved.warm_start((model, &self.stages.partition.whole), ops)?,
+            None => WarmStart::default(),
+        };
+        let optimizer = self.desc.optimizer.as_ref();
+        let report = load_weights_with(&saved, &self.root, &group, pool, optimizer, warm_start)?;
         report.check_room(&saved, &self.desc, self.dist.is_rank_zero())?;
         if self.dist.is_rank_zero() {
             report.log(&saved, &self.desc);

@@ -54,6 +54,7 @@ mod tuning;
 mod tutorial;
 mod upkeep;
 mod vectors;
+mod warm_start;
 mod warnings;
 mod weights;
 mod workers;

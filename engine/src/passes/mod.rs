@@ -5,12 +5,14 @@ mod lower;
 mod optimizers;
 mod partition;
 mod sampling;
+mod warm_start;
 mod weighting;
 
 use oxteam_base::{Result, Slot};
 
 pub(crate) use self::partition::RECEIVE;
 pub use self::partition::{Partition, StageProgram};
+pub use self::warm_start::{Carried, WarmStart};
 use crate::desc::{ModelDesc, OptimizerDesc};
 use crate::graph::{Node, OpRegistry, Program};
 

@@ -191,7 +191,7 @@ fn find_weights(trainer: &mut MultiTrainer) -> Result<()> {
     if let (Weights::Fresh, Some(path)) =
         (&trainer.weights, saved.as_ref().filter(|path| path.exists()))
     {
-        trainer.init_from(path).map_err(|error| error.at("trainer.output"))?;
+        trainer.init_from(path, None).map_err(|error| error.at("trainer.output"))?;
     }
     let problem = match &trainer.weights {
         _ if trainer.desc.trainer.untrained => return Ok(()),

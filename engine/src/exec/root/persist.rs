@@ -9,6 +9,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::exec::{Parameters, RootScope};
 use crate::graph::ParamKind;
 use crate::params::{StateArray, Table, TableSize, Which};
+use crate::passes::Carried;
 
 /// For the crate that saves and loads, which checks sizes and ids first. What is written to a
 /// parameter whose stage is on other ranks is ignored.
@@ -47,6 +48,20 @@ impl RootScope {
     pub fn set_array(&self, name: &str, array: usize, values: &[f32]) -> Result<()> {
         let found = self.locate_dense(name)?;
         found.map_or(Ok(()), |(params, index)| params.dense.set(index, array, values))
+    }
+
+    /// Like `set_array`, for values that were saved by a model with other inputs.
+    pub fn carry_array(
+        &self,
+        name: &str,
+        array: usize,
+        saved: &[f32],
+        how: &Carried,
+    ) -> Result<()> {
+        let Some((params, index)) = self.locate_dense(name)? else { return Ok(()) };
+        let mut values = params.dense.get(index, array)?;
+        how.apply(saved, &mut values, array == 0);
+        params.dense.set(index, array, &values)
     }
 
     fn locate_dense(&self, name: &str) -> Result<Option<(&Parameters, usize)>> {
