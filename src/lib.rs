@@ -51,7 +51,7 @@ mod compare;
 
 #[doc(hidden)]
 pub use compare::Comparison;
-pub use config::{CheckpointDesc, EvalDesc, TrainerDesc, TrainerOptions, VectorsDesc};
+pub use config::{CheckpointDesc, EvalDesc, GateDesc, TrainerDesc, TrainerOptions, VectorsDesc};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{

@@ -21,7 +21,7 @@ pub(crate) use self::lint::config_warnings;
 pub use self::options::{StageDesc, TrainerOptions};
 pub(crate) use self::parse::parse_config;
 pub(crate) use self::print::{resolved_config, resolved_path, write_resolved};
-pub use self::sections::{CheckpointDesc, EvalDesc};
+pub use self::sections::{CheckpointDesc, EvalDesc, GateDesc};
 
 /// The names and indices of a key such as `model.layers[2].units`.
 fn segments(key: &str) -> impl Iterator<Item = &str> {

@@ -83,6 +83,8 @@ pub struct EvalDesc {
     /// With `plateau_factor`: how many evaluations in a row that do not beat the best one make a
     /// plateau; by default 1.
     pub plateau_patience: Option<u32>,
+    /// Training saves a model only if its evaluation keeps these bounds, and otherwise fails.
+    pub gate: Option<GateDesc>,
 }
 
 impl EvalDesc {
@@ -103,5 +105,31 @@ impl EvalDesc {
         some min_delta: f64,
         some plateau_factor: f64,
         some plateau_patience: u32,
+        some gate: GateDesc,
+    }
+}
+
+/// The bounds that a model's metrics must keep.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[cfg_attr(feature = "cli", derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct GateDesc {
+    /// The name of the metric that `min` and `max` bound; by default the loss.
+    pub metric: Option<String>,
+    /// Its least value that passes.
+    pub min: Option<f64>,
+    /// Its greatest value that passes.
+    pub max: Option<f64>,
+    /// The least and the greatest value that pass for each metric of the op `calibration`.
+    pub calibration: Option<[f64; 2]>,
+}
+
+impl GateDesc {
+    setters! {
+        some_into metric: String,
+        some min: f64,
+        some max: f64,
+        some calibration: [f64; 2],
     }
 }

@@ -63,10 +63,16 @@ impl EarlyStopping {
     }
 
     /// Makes `record` the best evaluation and returns true, or counts it as one more since the
-    /// best. Until there is a best, an evaluation whose metric is undefined does not count.
-    pub fn update_best(&self, record: &Record, best: &mut Option<(Record, u32)>) -> bool {
+    /// best. Until there is a best, an evaluation whose metric is undefined, or that the gate has
+    /// not `passed`, does not count.
+    pub fn update_best(
+        &self,
+        record: &Record,
+        passed: bool,
+        best: &mut Option<(Record, u32)>,
+    ) -> bool {
         let to_beat = best.as_ref().map(|(best, _)| best);
-        let is_best = is_better(record, to_beat, (&self.metric, self.op), self.min_delta);
+        let is_best = passed && is_better(record, to_beat, (&self.metric, self.op), self.min_delta);
         match best {
             _ if is_best => *best = Some((record.clone(), 0)),
             Some((_, since)) => *since += 1,

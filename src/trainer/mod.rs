@@ -8,6 +8,7 @@ mod context;
 mod datasets;
 mod distributed;
 mod early_stopping;
+mod gate;
 pub mod heter;
 mod init_vectors;
 mod inputs;

@@ -12,6 +12,7 @@ use oxteam_workers::{DumpHook, FetchHook, kept_values};
 
 use super::Mode;
 use super::early_stopping::EarlyStopping;
+use super::gate::Gate;
 use crate::config::TrainerDesc;
 use crate::store::{FolderKind, check_parameter_names, check_replaceable};
 
@@ -57,6 +58,7 @@ pub(super) struct Outputs {
     /// The folder of the dump, if there is one.
     pub dump_path: Option<PathBuf>,
     pub stopping: Option<EarlyStopping>,
+    pub gate: Option<Gate>,
     /// Where the model will be saved.
     pub model_path: Option<PathBuf>,
     /// Whether the run could be resumed from a checkpoint.
@@ -93,7 +95,18 @@ impl Outputs {
             );
         }
         let stopping = if training { EarlyStopping::of(desc)? } else { None };
-        Ok(Self { values, dump_path, stopping, model_path, allows_checkpoints: obstacle.is_none() })
+        let gate = desc.eval.as_ref().and_then(|eval| eval.gate.as_ref()).filter(|_| training);
+        let gate = gate
+            .map(|it| Gate::new(it, program).map_err(|error| error.at("eval.gate")))
+            .transpose()?;
+        Ok(Self {
+            values,
+            dump_path,
+            stopping,
+            gate,
+            model_path,
+            allows_checkpoints: obstacle.is_none(),
+        })
     }
 }
 

@@ -185,6 +185,7 @@ impl ResumePoint {
     pub fn has_same_criterion(&self, fresh: &Progress, desc: &TrainerDesc) -> Result<bool> {
         Ok(self.has_same_eval_rows(fresh, desc)?
             && self.is_unchanged(desc, "eval.metric")?
+            && self.is_unchanged(desc, "eval.gate")?
             && self.is_unchanged(desc, "eval.repeats")?)
     }
 

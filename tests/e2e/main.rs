@@ -16,6 +16,7 @@ mod dumps;
 mod failures;
 mod features;
 mod formats;
+mod gate;
 mod goldens;
 mod heter;
 mod histories;

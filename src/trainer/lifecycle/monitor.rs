@@ -13,6 +13,8 @@ use crate::report::{Calibration, History, Metrics, Record, RecordKind, Report, S
 use crate::store::Progress;
 use crate::trainer::RunContext;
 use crate::trainer::early_stopping::EarlyStopping;
+use crate::trainer::gate::Gate;
+use crate::trainer::outputs::Outputs;
 
 /// While a run goes on, its page is written no more often than this.
 const PAGE_PERIOD: Duration = Duration::from_secs(10);
@@ -25,6 +27,7 @@ pub(super) struct TrainingMonitor {
     window: Option<(u64, bool)>,
     eval_every: Option<u64>,
     pub stopping: Option<EarlyStopping>,
+    pub gate: Option<Gate>,
     /// Only rank 0 has it.
     pub history: Option<History>,
     page_written: Option<Instant>,
@@ -34,13 +37,14 @@ pub(super) struct TrainingMonitor {
 }
 
 impl TrainingMonitor {
-    pub fn new(desc: &TrainerDesc, stopping: Option<EarlyStopping>, workers: usize) -> Self {
+    pub fn new(desc: &TrainerDesc, outputs: &mut Outputs, workers: usize) -> Self {
         let least = (4 * workers as u64).next_power_of_two();
         let window = desc.trainer.log_every.map_or((least, true), |batches| (batches, false));
         Self {
             window: desc.trainer.output.is_some().then_some(window),
             eval_every: desc.eval.as_ref().and_then(|eval| eval.every_batches),
-            stopping,
+            stopping: outputs.stopping.take(),
+            gate: outputs.gate.take(),
             page_written: Some(Instant::now()),
             ..Self::default()
         }
@@ -120,7 +124,10 @@ impl TrainingMonitor {
         }
         let (Progress { epoch, batches, .. }, seconds) = (&*progress, evaluation.seconds);
         let record = Record::new(RecordKind::Eval, *epoch, *batches, &evaluation.metrics, seconds);
-        let is_best = self.stopping.as_ref().map(|it| it.update_best(&record, &mut progress.best));
+        let passed =
+            self.gate.as_ref().is_none_or(|it| it.objection(&evaluation.metrics).is_none());
+        let is_best =
+            self.stopping.as_ref().map(|it| it.update_best(&record, passed, &mut progress.best));
         if is_best == Some(true) {
             progress.health[1] = std::mem::take(&mut evaluation.health);
             if let Some(path) = context.desc.trainer.model_path() {

@@ -30,8 +30,10 @@ pub(super) struct Run<'a> {
     pub setup: Setup,
     pub dump: Option<Dump>,
     pub state: RunState,
-    /// An error of the last evaluation. It is returned only once the trained model is saved.
+    /// An error of the last evaluation. It is returned only once the outputs are finished.
     late_error: Option<Error>,
+    /// The model has not passed its gate, and so is not saved.
+    is_refused: bool,
     outputs_finished: bool,
     finished: bool,
 }
@@ -70,9 +72,7 @@ impl<'a> Run<'a> {
         let workers =
             setup.readers.iter().sum::<usize>().max(progress.batches_per_step.min(1 << 20));
         let monitor = match setup.mode {
-            Mode::Train => {
-                TrainingMonitor::new(&context.desc, setup.outputs.stopping.take(), workers)
-            }
+            Mode::Train => TrainingMonitor::new(&context.desc, &mut setup.outputs, workers),
             Mode::Infer => TrainingMonitor::default(),
         };
         progress.window_start.get_or_insert(progress.seconds);
@@ -86,6 +86,7 @@ impl<'a> Run<'a> {
             dump: None,
             state,
             late_error: None,
+            is_refused: false,
             outputs_finished: false,
             finished: false,
         }
@@ -198,6 +199,7 @@ impl<'a> Run<'a> {
             if is_last
                 && self.context.dist.comm.has_peers()
                 && self.state.monitor.stopping.is_none()
+                && self.state.monitor.gate.is_none()
             {
                 self.finish_outputs()?;
             }
@@ -261,8 +263,17 @@ impl<'a> Run<'a> {
         let (RunState { progress, monitor, report, .. }, started) =
             (&mut self.state, Instant::now());
         let best_is_saved = monitor.stopping.is_some() && progress.best.is_some();
+        if let Some(gate) = monitor.gate.as_ref().filter(|_| !best_is_saved) {
+            let objection = report.eval.as_ref().and_then(|metrics| gate.objection(metrics));
+            let refusal =
+                objection.map(|it| Error::data(format!("the model does not pass eval.gate: {it}")));
+            self.late_error = self.late_error.take().or(refusal);
+            self.is_refused = self.late_error.is_some();
+        }
         let saved = match &self.setup.outputs.model_path {
-            Some(path) if !best_is_saved => self.trainer.save_inference_model(path),
+            Some(path) if !best_is_saved && !self.is_refused => {
+                self.trainer.save_inference_model(path)
+            }
             _ => Ok(()),
         };
         monitor.saving_seconds += started.elapsed().as_secs_f64();
@@ -281,6 +292,9 @@ impl<'a> Run<'a> {
         self.finish_outputs()?;
         if let Some(error) = self.late_error.take() {
             return Err(match &self.setup.outputs.model_path {
+                Some(path) if self.is_refused => {
+                    error.context(format!("no model is saved, and {} is as it was", path.display()))
+                }
                 Some(path) if error.kind() != ErrorKind::Collective => {
                     error.context(format!("the model is saved in {}", path.display()))
                 }

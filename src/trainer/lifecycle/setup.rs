@@ -100,13 +100,17 @@ fn prepare_gpus(context: &RunContext, training: bool, readers: &[usize]) -> Resu
     Ok(())
 }
 
-/// `eval.every_batches` and `eval.patience` need rows, and the first reads them more than once.
+/// `eval.every_batches`, `eval.patience` and `eval.gate` need rows, and the first reads them more than once.
 fn prepare_periodic_evaluation(datasets: &mut Datasets, context: &RunContext) -> Result<()> {
     let Some(eval) = &context.desc.eval else { return Ok(()) };
-    let key = if eval.patience.is_some() { "eval.patience" } else { "eval.every_batches" };
-    let needs_rows = eval.patience.is_some() || eval.every_batches.is_some();
     let has_rows = datasets.eval(Mode::Train).is_some();
-    require(has_rows || !needs_rows, key, "needs eval.files or eval.holdout")?;
+    for (key, is_set) in [
+        ("eval.patience", eval.patience.is_some()),
+        ("eval.every_batches", eval.every_batches.is_some()),
+        ("eval.gate", eval.gate.is_some()),
+    ] {
+        require(has_rows || !is_set, key, "needs eval.files or eval.holdout")?;
+    }
     if eval.every_batches.is_some() && context.dist.reads() {
         datasets.prepare_eval(2, &context.cancel)?;
     }
