@@ -100,9 +100,7 @@ def search(binary: Path, folder: Path, approximate: bool) -> None:
     ours = np.loadtxt(lines)[:, 1].astype(np.int64).reshape(-1, TOP)
     same = (ours[:, :, None] == theirs[:, None, :]).any(axis=2).mean()
     own, peer = (statistics.median(it) for it in seconds.values())
-    print(
-        f"{USERS} users, {len(items)} items: recommend {own:.1f} s, FAISS {peer:.1f} s"
-    )
+    print(f"{USERS} users, {len(items)} items: recommend {own:.1f} s, FAISS {peer:.1f} s")
     print(f"that is {peer / own:.2f} times as fast, with {same:.2%} of the same items", flush=True)
     if approximate:
         started = time.perf_counter()
