@@ -9,7 +9,7 @@ use super::{list, quoted};
 /// A catalogue up to this size is cheap enough to score whole.
 const WHOLE_CATALOGUE: usize = 4096;
 const NEGATIVES: usize = 2048;
-/// About so many users choose the best epoch, which is enough to tell epochs apart.
+/// At least so many users choose the best epoch, which is enough to tell epochs apart.
 const VALIDATED_USERS: f64 = 8000.0;
 /// A run goes on for about so many updates without a gain.
 const PATIENT_UPDATES: f64 = 1700.0;
@@ -51,7 +51,8 @@ impl RetrievalRun {
         let batch_size = 1 << (targets / targets_per_row).log2().round().max(2.0) as u32;
         let epochs = (MOST_EVENTS / events).clamp(1.0, 200.0) as usize;
         let patience = 2 * (PATIENT_UPDATES * targets / events / 2.0).clamp(2.0, 20.0) as usize;
-        let holdout = (VALIDATED_USERS / (users as f64 * growth)).min(0.99);
+        // The rows that were not counted may have no new users.
+        let holdout = (VALIDATED_USERS / users as f64).min(0.99);
         let holdout = format!("{holdout:.1e}").parse().unwrap_or(holdout);
         Some(Self {
             schedule: Schedule { batch_size, epochs, stops_early: true },
