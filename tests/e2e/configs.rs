@@ -86,6 +86,7 @@ fn the_beauty_recipe_learns_rows_of_its_layout() {
         .write("rows", (0..60).map(|user| format!("{user}{}\n", items(user))).collect::<String>());
     let run =
         ["dataset.files=rows", "trainer.output=out", "dataset.batch_size=32", "trainer.epochs=4"];
+    let run = [&run[..], &["dataset.readers=1"]].concat();
     let report = folder.start("train", config.to_str().unwrap(), &run).finish().report();
     assert!(
         report["test"]["rows"] == 60 && report["test"]["recall@10"].as_f64() > Some(0.9),

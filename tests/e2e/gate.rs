@@ -5,7 +5,8 @@ use oxteam::*;
 use crate::launchers::on_threads;
 use crate::support::*;
 
-const RUN: [&str; 6] = [
+const RUN: [&str; 7] = [
+    "dataset.readers=1",
     "trainer.output=out",
     "trainer.overwrite=true",
     "trainer.epochs=4",
