@@ -18,7 +18,7 @@ import numpy as np
 from run import BINARY, ROOT
 
 EPOCHS, NEGATIVES, ROUNDS = 4, 2048, 3
-ITEMS, USERS, TOP = 1_000_000, 10_000, 10
+USERS, TOP = 10_000, 10
 # Without these, glibc gives PyTorch fresh pages for each large tensor, which is much slower.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
@@ -69,7 +69,7 @@ def epochs(binary: Path, torch: Path, log: Path, folder: Path) -> None:
             print(f"| {negatives or 'all'} | {name} | {figures} |", flush=True)
 
 
-def search(binary: Path, folder: Path, approximate: bool) -> None:
+def search(binary: Path, folder: Path, catalogue: int, approximate: bool) -> None:
     """Each user takes their items from one of a thousand groups, and each item occurs twice."""
 
     def run(words: str) -> subprocess.CompletedProcess[str]:
@@ -77,7 +77,7 @@ def search(binary: Path, folder: Path, approximate: bool) -> None:
         return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
 
     rng = np.random.default_rng(0)
-    groups = rng.permuted(np.tile(np.arange(ITEMS).reshape(1000, -1), 2), axis=1)
+    groups = rng.permuted(np.tile(np.arange(catalogue).reshape(1000, -1), 2), axis=1)
     histories = rng.permutation(groups.reshape(-1, 20)).astype(str).tolist()
     write_log(folder / "log.csv", histories)
     write_log(folder / "users.csv", histories[:USERS])
@@ -115,6 +115,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, help="the folder that setup.sh has made")
     parser.add_argument("--log", type=Path, help="time epochs on Beauty.txt, and not the search")
+    parser.add_argument("--items", type=int, default=1_000_000, help="a multiple of 100,000")
     parser.add_argument("--approximate", action="store_true", help="also time the graph's search")
     parser.add_argument("--binary", type=Path, default=BINARY)
     args = parser.parse_args()
@@ -122,7 +123,7 @@ def main() -> None:
         if args.log:
             epochs(args.binary.resolve(), args.work / "torch/bin/python", args.log, Path(folder))
         else:
-            search(args.binary.resolve(), Path(folder), args.approximate)
+            search(args.binary.resolve(), Path(folder), args.items, args.approximate)
 
 
 if __name__ == "__main__":
