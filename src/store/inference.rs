@@ -104,7 +104,7 @@ impl InferenceModel {
         let mut cpu = Devices::default();
         cpu.pool = pool.clone();
         let root = RootScope::new(&program, 0, &cpu)?;
-        load_weights(saved, &root, &single_rank()?, pool, None)?.require_all(saved)?;
+        load_weights(saved, &root, &single_rank()?, pool)?.require_all(saved)?;
         let schema = schema.with_rules(program.rules()).for_scoring(&self.optional_slots);
         Ok((schema, program, Arc::new(root)))
     }

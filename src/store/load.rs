@@ -19,18 +19,18 @@ use super::weight_set::WeightSet;
 use super::{DeltaBase, LoadReport, SavedModel, all_finite, paddle, row_chunks};
 
 /// Loads `saved`, which must have been verified, into `root`. Ranks read the shards in turn, and
-/// pass each row on to its owner. `optimizer` is needed only to make sense of PaddlePaddle's state.
+/// pass each row on to its owner.
 pub(crate) fn load_weights(
     saved: &SavedModel,
     root: &RootScope,
     group: &Group,
     pool: &Pool,
-    optimizer: Option<&OptimizerDesc>,
 ) -> Result<LoadReport> {
-    load_weights_with(saved, root, group, pool, optimizer, WarmStart::default())
+    load_weights_with(saved, root, group, pool, None, WarmStart::default())
 }
 
-/// The same for a model whose inputs may differ from those of `saved`.
+/// The same for a model whose inputs may differ from those of `saved`. `optimizer` is needed only to
+/// make sense of PaddlePaddle's state.
 pub(crate) fn load_weights_with(
     saved: &SavedModel,
     root: &RootScope,

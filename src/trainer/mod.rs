@@ -319,7 +319,7 @@ impl MultiTrainer {
     /// Loads a checkpoint whole, for the first training run to go on from.
     fn resume_from(&mut self, point: ResumePoint) -> Result<()> {
         let (group, saved) = (self.dist.group(&self.cancel.current()), &point.checkpoint);
-        let report = load_weights(saved, &self.root, &group, &self.pool, None)?;
+        let report = load_weights(saved, &self.root, &group, &self.pool)?;
         report.require_all(saved)?;
         report.check_room(saved, &self.desc, self.dist.is_rank_zero())?;
         self.note_loaded(report);

@@ -61,7 +61,7 @@ pub(super) fn test_last_items(
     if let Some(path) = best {
         let (group, pool) = (context.dist.group(&context.cancel), &context.pool);
         let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, pool)??;
-        load_weights(&saved, &context.root, &group, pool, None)?;
+        load_weights(&saved, &context.root, &group, pool)?;
     }
     let (mut rows, mut scopes) =
         (trainer.datasets.main.last_items()?, forward_scopes(trainer, readers)?);

@@ -20,6 +20,7 @@ use crate::config::write_resolved;
 use crate::report::{EpochEvent, History, Metrics, Report, enforce_strict};
 use crate::store::{CheckpointDir, Progress};
 use crate::trainer::checkpoint_writer::CheckpointWriter;
+use crate::trainer::gate::Gate;
 use crate::trainer::rejects::open_rejects;
 use crate::trainer::{MultiTrainer, ResumePoint, RunContext};
 
@@ -32,8 +33,6 @@ pub(super) struct Run<'a> {
     pub state: RunState,
     /// An error of the last evaluation. It is returned only once the outputs are finished.
     late_error: Option<Error>,
-    /// The model has not passed its gate, and so is not saved.
-    is_refused: bool,
     outputs_finished: bool,
     finished: bool,
 }
@@ -51,6 +50,15 @@ pub(super) struct RunState {
 }
 
 impl RunState {
+    fn is_best_saved(&self) -> bool {
+        self.monitor.stopping.is_some() && self.progress.best.is_some()
+    }
+
+    /// The gate that the last weights must pass to be saved. A saved best model has passed already.
+    fn last_gate(&self) -> Option<&Gate> {
+        self.monitor.gate.as_ref().filter(|_| !self.is_best_saved())
+    }
+
     /// `None` if the run has nothing to evaluate on.
     pub fn evaluate(
         &mut self,
@@ -86,7 +94,6 @@ impl<'a> Run<'a> {
             dump: None,
             state,
             late_error: None,
-            is_refused: false,
             outputs_finished: false,
             finished: false,
         }
@@ -260,20 +267,15 @@ impl<'a> Run<'a> {
         if std::mem::replace(&mut self.outputs_finished, true) {
             return Ok(());
         }
+        if let Some((gate, metrics)) = self.state.last_gate().zip(self.state.report.eval.as_ref()) {
+            let refusal = |why| Error::data(format!("the model does not pass eval.gate: {why}"));
+            self.late_error = self.late_error.take().or(gate.objection(metrics).map(refusal));
+        }
+        let saves = !self.state.is_best_saved() && !self.is_refused();
         let (RunState { progress, monitor, report, .. }, started) =
             (&mut self.state, Instant::now());
-        let best_is_saved = monitor.stopping.is_some() && progress.best.is_some();
-        if let Some(gate) = monitor.gate.as_ref().filter(|_| !best_is_saved) {
-            let objection = report.eval.as_ref().and_then(|metrics| gate.objection(metrics));
-            let refusal =
-                objection.map(|it| Error::data(format!("the model does not pass eval.gate: {it}")));
-            self.late_error = self.late_error.take().or(refusal);
-            self.is_refused = self.late_error.is_some();
-        }
         let saved = match &self.setup.outputs.model_path {
-            Some(path) if !best_is_saved && !self.is_refused => {
-                self.trainer.save_inference_model(path)
-            }
+            Some(path) if saves => self.trainer.save_inference_model(path),
             _ => Ok(()),
         };
         monitor.saving_seconds += started.elapsed().as_secs_f64();
@@ -287,12 +289,18 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
+    /// The last weights have not passed their gate, or could not be evaluated for it.
+    fn is_refused(&self) -> bool {
+        self.state.last_gate().is_some() && self.late_error.is_some()
+    }
+
     pub fn finalize(&mut self) -> Result<Report> {
         self.context.cancel.check()?;
         self.finish_outputs()?;
+        let is_refused = self.is_refused();
         if let Some(error) = self.late_error.take() {
             return Err(match &self.setup.outputs.model_path {
-                Some(path) if self.is_refused => {
+                Some(path) if is_refused => {
                     error.context(format!("no model is saved, and {} is as it was", path.display()))
                 }
                 Some(path) if error.kind() != ErrorKind::Collective => {

@@ -110,33 +110,21 @@ impl Schema {
                 (format!("{history}.{}", feature.name), plain.slot_named(&feature.name));
             slots.extend(source.filter(|_| used.contains(&name)).map(|source| {
                 let is_hashed = self.slots[feature.column].hashed;
-                let SlotDesc {
-                    default,
-                    missing,
-                    offset,
-                    scale,
-                    log1p,
-                    log_buckets,
-                    boundaries,
-                    spelling,
-                    ..
-                } = source.clone();
                 let namespace =
                     is_hashed.then(|| source.namespace.clone().unwrap_or(feature.name.clone()));
                 let kind =
                     if source.kind == SlotType::Label { SlotType::Float } else { source.kind };
-                let list = SlotDesc::new(name, kind).per(&history);
                 SlotDesc {
-                    default,
-                    missing,
-                    offset,
-                    scale,
-                    log1p,
-                    log_buckets,
-                    boundaries,
-                    spelling,
+                    default: source.default.clone(),
+                    missing: source.missing.clone(),
+                    offset: source.offset,
+                    scale: source.scale,
+                    log1p: source.log1p,
+                    log_buckets: source.log_buckets,
+                    boundaries: source.boundaries.clone(),
+                    spelling: source.spelling,
                     namespace,
-                    ..list
+                    ..SlotDesc::new(name, kind).per(&history)
                 }
             }));
         }
