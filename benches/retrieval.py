@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import faiss
@@ -103,12 +104,16 @@ def search(binary: Path, folder: Path, catalogue: int, approximate: bool) -> Non
     print(f"{USERS} users, {len(items)} items: recommend {own:.1f} s, FAISS {peer:.1f} s")
     print(f"that is {peer / own:.2f} times as fast, with {same:.2%} of the same items", flush=True)
     if approximate:
+        approximate_search(run, len(histories))
+
+
+def approximate_search(run: Callable[[str], subprocess.CompletedProcess[str]], users: int) -> None:
+    """Time the whole command for all of the log's users."""
+    for flag in ("", "--approximate=16", "--approximate", "--approximate=256"):
         started = time.perf_counter()
-        log = run(f"recommend out/model users.csv --top {TOP} --repeats --approximate").stderr
-        print(
-            f"--approximate: {time.perf_counter() - started:.0f} s;",
-            *re.findall("the approx.*", log),
-        )
+        log = run(f"recommend out/model log.csv --top {TOP} {flag}").stderr
+        seconds, recall = time.perf_counter() - started, re.findall("found ([0-9.]+%)", log)
+        print(f"{users} users, {flag or 'exact'}: {seconds:.1f} s", *recall, flush=True)
 
 
 def main() -> None:
@@ -116,7 +121,7 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="the folder that setup.sh has made")
     parser.add_argument("--log", type=Path, help="time epochs on Beauty.txt, and not the search")
     parser.add_argument("--items", type=int, default=1_000_000, help="a multiple of 100,000")
-    parser.add_argument("--approximate", action="store_true", help="also time the graph's search")
+    parser.add_argument("--approximate", action="store_true", help="also time that search")
     parser.add_argument("--binary", type=Path, default=BINARY)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -31,4 +31,4 @@ pub use ops::{PeerLink, Peers, builtin_ops};
 pub use oxteam_cuda::{CudaReport, probe_cuda};
 pub use params::{GpuRoutes, INDEX_BYTES, Init, StateArray, TableSize};
 pub use passes::{Carried, Partition, StageProgram, WarmStart};
-pub use search::{Found, ItemVectors, NeighbourGraph, Query};
+pub use search::{Found, InvertedFile, ItemVectors, Query};

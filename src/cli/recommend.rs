@@ -20,8 +20,8 @@ pub struct RecommendArgs {
     /// Also recommend items that the user has already had
     #[arg(long)]
     repeats: bool,
-    /// Search a graph of neighbours, which looks at about WIDTH close items, and report its recall
-    #[arg(long, value_name = "WIDTH", num_args = 0..=1, require_equals = true, default_missing_value = "200")]
+    /// Cluster the items, search only the PROBES best clusters for each user, and report the recall
+    #[arg(long, value_name = "PROBES", num_args = 0..=1, require_equals = true, default_missing_value = "64")]
     approximate: Option<usize>,
     #[command(flatten)]
     layout: LayoutArgs,
@@ -31,8 +31,8 @@ pub fn run(args: RecommendArgs) -> Result<()> {
     console::init_logging();
     let mut recommender =
         args.layout.apply(Predictor::builder(args.model)).recommender()?.repeats(args.repeats);
-    if let Some(width) = args.approximate {
-        recommender = recommender.approximate(width.max(args.top))?;
+    if let Some(probes) = args.approximate {
+        recommender = recommender.approximate(probes)?;
     }
     recommender.recommend_files(args.files, args.top, std::io::stdout()).map(drop)
 }

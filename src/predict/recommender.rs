@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use oxteam_base::{Cancel, Error, Result, cores};
 use oxteam_dataset::{Catalogue, Pasts, Row};
 use oxteam_dump::Chunk;
-use oxteam_engine::{Found, ItemVectors, NeighbourGraph, Query, Scope, ValueId};
+use oxteam_engine::{Found, InvertedFile, ItemVectors, Query, Scope, ValueId};
 
 use super::{Predictor, PredictorBuilder};
 use crate::store::{is_of_candidates, item_vectors};
@@ -38,7 +38,7 @@ pub struct Recommender {
     catalogue: Arc<Catalogue>,
     items: ItemVectors,
     allows_repeats: bool,
-    graph: Option<NeighbourGraph>,
+    index: Option<InvertedFile>,
     /// The users whose approximate answers were checked, their exact items, and those that were found.
     checked: [AtomicU64; 3],
 }
@@ -82,7 +82,7 @@ impl PredictorBuilder {
             catalogue,
             items,
             allows_repeats: false,
-            graph: None,
+            index: None,
             checked,
         })
     }
@@ -100,18 +100,15 @@ impl Recommender {
         Self { allows_repeats, ..self }
     }
 
-    /// Builds a graph of neighbours (HNSW), which makes searches in a large catalogue quick but inexact.
-    /// A search keeps the `width` nearest items that it has met: more is slower, and misses fewer.
-    pub fn approximate(self, width: usize) -> Result<Self> {
-        if !(1..=1 << 20).contains(&width) {
-            return Err(Error::config(
-                "the width of an approximate search must be from 1 to 1,048,576",
-            ));
+    /// Clusters the items, which makes searches in a large catalogue quick but inexact. A search looks
+    /// at the `probes` most promising clusters: more is slower, and misses fewer. There are about twice
+    /// the square root of the number of items.
+    pub fn approximate(self, probes: usize) -> Result<Self> {
+        if probes == 0 {
+            return Err(Error::config("an approximate search must probe 1 cluster or more"));
         }
-        Ok(Self {
-            graph: Some(NeighbourGraph::new(&self.items, width, &self.predictor.pool)?),
-            ..self
-        })
+        let index = InvertedFile::new(&self.items, probes, &self.predictor.pool)?;
+        Ok(Self { index: Some(index), ..self })
     }
 
     /// The share of the exact answers that an approximate search has found, for its first thousand or so
@@ -218,9 +215,9 @@ impl Recommender {
     /// On the calling thread.
     fn search(&self, queries: &[Query<'_>], top: usize) -> Vec<Found> {
         let exact = || self.items.search(queries, 0..self.items.count(), top);
-        let Some(graph) = &self.graph else { return exact() };
+        let Some(index) = &self.index else { return exact() };
         let (found, [users, wanted, hits]) =
-            (graph.search(&self.items, queries, top), &self.checked);
+            (index.search(&self.items, queries, top), &self.checked);
         let claim = |users: u64| (users < CHECKED_USERS).then_some(users + queries.len() as u64);
         if users.try_update(Ordering::Relaxed, Ordering::Relaxed, claim).is_ok() {
             for (exact, found) in exact().iter().zip(&found) {
@@ -242,7 +239,7 @@ impl Recommender {
         }
         let search = |job: usize, found: &mut Vec<Found>| {
             let share = |all: usize| job * all / jobs..(job + 1) * all / jobs;
-            *found = match self.graph {
+            *found = match self.index {
                 Some(_) => self.search(&queries[share(queries.len())], top),
                 None => self.items.search(queries, share(count), top),
             };
@@ -252,7 +249,7 @@ impl Recommender {
             &Cancel::default(),
             parts.iter_mut().enumerate().map(|(job, found)| move || search(job, found)),
         )?;
-        if self.graph.is_some() {
+        if self.index.is_some() {
             return Ok(parts.concat());
         }
         let mut all = parts.swap_remove(0);

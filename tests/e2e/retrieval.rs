@@ -343,10 +343,10 @@ fn an_approximate_search_reports_its_recall() {
     let folder = folder();
     folder.train(&["trainer.epochs=1"]).report();
     let exact = recommend(&folder, &["log.csv", "--top", "2"]);
-    for width in ["--approximate=3", "--approximate"] {
-        let found = recommend(&folder, &["log.csv", "--top", "2", width]);
+    for probes in ["--approximate=1", "--approximate"] {
+        let found = recommend(&folder, &["log.csv", "--top", "2", probes]);
         assert!(found.values().all(|list| list.len() == 2));
-        if width == "--approximate" {
+        if probes == "--approximate" {
             assert!(
                 found
                     .values()

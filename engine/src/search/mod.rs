@@ -4,7 +4,7 @@ mod approximate;
 
 use std::ops::Range;
 
-pub use self::approximate::NeighbourGraph;
+pub use self::approximate::InvertedFile;
 use crate::device::math::dot;
 use crate::device::matmul::{Matrix, Multiplier, Onto};
 use crate::device::simd::vectorized;
@@ -47,6 +47,15 @@ impl Found {
         self.top.get(top - 1).map_or(f32::NEG_INFINITY, |(_, score)| *score)
     }
 
+    /// Notes an item that may be among the best, and now and then raises the score to beat.
+    #[inline(always)]
+    fn offer(&mut self, scored: (u32, f32), top: usize, to_beat: &mut f32) {
+        self.top.push(scored);
+        if self.top.len() > top.saturating_add(top / 2) {
+            *to_beat = self.cut(top);
+        }
+    }
+
     /// Adds the best of other items.
     pub fn merge(&mut self, other: &Self, top: usize) {
         self.top.extend(&other.top);
@@ -82,8 +91,16 @@ impl ItemVectors {
         &self.values[items.start * self.dim..items.end * self.dim]
     }
 
+    fn vector(&self, item: u32) -> &[f32] {
+        self.of(item as usize..item as usize + 1)
+    }
+
+    fn gather(&self, items: &[u32]) -> Vec<f32> {
+        items.iter().flat_map(|item| self.vector(*item)).copied().collect()
+    }
+
     fn score(&self, vector: &[f32], item: u32) -> f32 {
-        dot(vector, self.of(item as usize..item as usize + 1))
+        dot(vector, self.vector(item))
     }
 
     /// The exact answers among these `items`, on the calling thread. `top` is 1 or more.
@@ -164,10 +181,7 @@ impl ItemVectors {
                 for (found, (score, least)) in found.iter_mut().zip(scores.iter().zip(&mut to_beat))
                 {
                     if score > least {
-                        found.top.push((item, *score));
-                        if found.top.len() > top.saturating_add(top / 2) {
-                            *least = found.cut(top);
-                        }
+                        found.offer((item, *score), top, least);
                     }
                 }
             }
