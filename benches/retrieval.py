@@ -19,7 +19,7 @@ import numpy as np
 from run import BINARY, ROOT
 
 EPOCHS, NEGATIVES, ROUNDS = 4, 2048, 3
-USERS, TOP = 10_000, 10
+EVENTS, USERS, TOP = 2_000_000, 10_000, 10
 # Without these, glibc gives PyTorch fresh pages for each large tensor, which is much slower.
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
@@ -71,14 +71,15 @@ def epochs(binary: Path, torch: Path, log: Path, folder: Path) -> None:
 
 
 def search(binary: Path, folder: Path, catalogue: int, approximate: bool) -> None:
-    """Each user takes their items from one of a thousand groups, and each item occurs twice."""
+    """Each user takes their items from one of a thousand groups, in a log of 2M events."""
 
     def run(words: str) -> subprocess.CompletedProcess[str]:
         command = [str(binary), *words.split()]
         return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
 
     rng = np.random.default_rng(0)
-    groups = rng.permuted(np.tile(np.arange(catalogue).reshape(1000, -1), 2), axis=1)
+    repeats = max(2, EVENTS // catalogue)
+    groups = rng.permuted(np.tile(np.arange(catalogue).reshape(1000, -1), repeats), axis=1)
     histories = rng.permutation(groups.reshape(-1, 20)).astype(str).tolist()
     write_log(folder / "log.csv", histories)
     write_log(folder / "users.csv", histories[:USERS])

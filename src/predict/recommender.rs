@@ -17,6 +17,8 @@ use crate::store::{is_of_candidates, item_vectors};
 const FLOATS_PER_JOB: usize = 1 << 20;
 /// An approximate search is compared with the exact one for about so many users.
 const CHECKED_USERS: u64 = 1000;
+/// A lower recall than this gets a warning.
+const LOW_RECALL: f64 = 0.8;
 
 /// One item for a user.
 #[derive(Clone, Debug, PartialEq)]
@@ -162,10 +164,15 @@ impl Recommender {
         }
         if let Some(recall) = self.approximate_recall() {
             let checked = self.checked[0].load(Ordering::Relaxed);
-            tracing::info!(
+            let found = format!(
                 "the approximate search found {:.1}% of the exact top {top}, for {checked} users",
                 100.0 * recall
             );
+            if recall < LOW_RECALL {
+                tracing::warn!("{found}; probe more clusters, or search exactly");
+            } else {
+                tracing::info!("{found}");
+            }
         }
         Ok(users)
     }
