@@ -51,7 +51,10 @@ mod compare;
 
 #[doc(hidden)]
 pub use compare::Comparison;
-pub use config::{CheckpointDesc, EvalDesc, GateDesc, TrainerDesc, TrainerOptions, VectorsDesc};
+pub use config::{
+    CheckpointDesc, EvalDesc, FollowDesc, GateDesc, PublishDesc, RowType, TrainerDesc,
+    TrainerOptions, VectorsDesc,
+};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
@@ -69,10 +72,15 @@ pub use oxteam_engine::{
     Schedule, Scope, Step, TableDesc, WhenFull,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use predict::ServedModel;
 pub use predict::{Predictor, PredictorBuilder, Recommendation, Recommender};
 pub use report::{EpochEvent, Metrics, Report};
 pub use store::{ExportFormat, SavedModel};
-pub use trainer::{CancelHandle, CheckReport, MultiTrainer, TrainerBuilder, heter, lifecycle};
+pub use trainer::{
+    CancelHandle, CheckReport, MultiTrainer, TrainerBuilder, follow, heter, lifecycle,
+};
 
 /// Compiles and runs the Rust examples of the manual.
 #[cfg(doctest)]

@@ -38,11 +38,14 @@ pub use dataset::{
     Shuffles, Source,
 };
 pub use features::{KeyCounts, RowParser};
-pub use files::{Fingerprint, Fingerprinter};
+pub use files::{
+    Fingerprint, Fingerprinter, Period, PeriodFolders, compare_periods, missing_periods,
+    stamp_files,
+};
 pub use infer::{ColumnType, Hints, InferredDataset, LogHints, LogSize, Task};
 pub use joins::{JoinLoader, resolve_joins};
 pub use order::{BatchShard, Exchange, HoldoutSplit, Part, Ranks};
-pub use parse::Row;
+pub use parse::{Column, Columns, Given, Input, InputKind, Row, Values};
 pub use profile::{InputCheck, InputProfile, Observer, SlotCheck};
 pub use schema::{
     DatasetDesc, Format, HistoryDesc, HistoryTask, JoinDesc, Keep, OnBadRow, Schema, Shard,
@@ -50,5 +53,5 @@ pub use schema::{
 };
 pub use source::Reader;
 pub use source::history::{Catalogue, GivenHistories, Past};
-pub use source::stream::read_ahead_bytes;
+pub use source::stream::{RowStream, read_ahead_bytes};
 pub use vectors::VectorFiles;

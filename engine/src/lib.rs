@@ -24,7 +24,7 @@ pub use device::simd::vector_instructions;
 pub use device::{Devices, Precision, Shard};
 pub use exec::{
     Combine, Cut, Direction, Findings, Gradients, Health, OnBucket, OnnxData, Plan, Probes,
-    RootScope, Scope, StageRoot, Stats, TaskView, Update, Wanted, to_onnx,
+    RootScope, Scope, StageRoot, Stats, TableChange, TaskView, Update, Wanted, to_onnx,
 };
 pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Ranking, Role, Step, ValueId};
 pub use ops::{PeerLink, Peers, builtin_ops};

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
+use indicatif::ProgressBar;
 use oxteam::collective::{Cluster, GroupOptions};
 use oxteam::lifecycle::Mode;
-use oxteam::{Error, MultiTrainer, Report, Result, TrainerDesc};
+use oxteam::{CancelHandle, Error, MultiTrainer, Report, Result, TrainerDesc};
 
-use crate::console;
 use crate::progress::Progress;
 use crate::signals::StopSignals;
 use crate::summary::summarize;
+use crate::{console, follow};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -75,6 +76,9 @@ pub struct TrainArgs {
     /// Replace an earlier run's model and checkpoints in trainer.output
     #[arg(long)]
     overwrite: bool,
+    /// Keep running: train on each new period under dataset.files, and publish to OUTPUT/published
+    #[arg(long, conflicts_with = "overwrite")]
+    follow: bool,
 }
 
 pub fn train(args: &TrainArgs) -> Result<()> {
@@ -83,24 +87,31 @@ pub fn train(args: &TrainArgs) -> Result<()> {
         desc.trainer.resume |= args.resume;
         desc.trainer.overwrite |= args.overwrite;
     }
-    run(&args.run, Mode::Train, desc)
+    if args.follow {
+        return on_ranks(desc, |desc, rank| follow_on_rank(&args.run, desc, rank));
+    }
+    on_ranks(desc, |desc, rank| run_rank(&args.run, Mode::Train, desc, rank))
 }
 
 pub fn infer(args: &RunArgs) -> Result<()> {
-    run(args, Mode::Infer, args.config.read())
+    on_ranks(args.config.read(), |desc, rank| run_rank(args, Mode::Infer, desc, rank))
 }
 
-fn run(args: &RunArgs, mode: Mode, desc: Result<TrainerDesc>) -> Result<()> {
+/// `job` gets the rank, if there are several.
+fn on_ranks(
+    desc: Result<TrainerDesc>,
+    job: impl Fn(TrainerDesc, Option<usize>) -> Result<()>,
+) -> Result<()> {
     // MPI starts even if the config is wrong, since the other ranks are waiting for that.
     let options = desc.as_ref().map(|desc| desc.trainer.clone()).unwrap_or_default();
     let timeout = options.rank_timeout();
     let cluster =
         options.mpi_size.is_none().then(|| Cluster::launched_within(timeout)).transpose()?;
     let Some(cluster) = cluster.filter(|cluster| cluster.size() > 1) else {
-        return run_rank(args, mode, desc?, None);
+        return job(desc?, None);
     };
     let outcome = desc.and_then(|desc| {
-        run_rank(args, mode, desc, Some(cluster.rank()))?;
+        job(desc, Some(cluster.rank()))?;
         // Ranks with models of their own end at different times, and MPI_Finalize has no timeout.
         let options = GroupOptions::default().timeout(timeout);
         cluster.private_group("the end of the job", &options).map(drop)
@@ -152,6 +163,17 @@ fn run_rank(args: &RunArgs, mode: Mode, mut desc: TrainerDesc, rank: Option<usiz
     }
 }
 
+/// Prints a line for each period.
+fn follow_on_rank(args: &RunArgs, mut desc: TrainerDesc, rank: Option<usize>) -> Result<()> {
+    desc.trainer.strict |= args.strict;
+    let later_rank = rank.filter(|rank| *rank > 0);
+    console::init_logging_around(&ProgressBar::hidden(), args.quiet, later_rank);
+    let builder = MultiTrainer::builder(desc);
+    let print =
+        |period: &_| if later_rank.is_none() { follow::print(period, args.json) } else { Ok(()) };
+    with_signals(&builder.cancel_handle(), "the period", &|| (), || builder.follow(print))
+}
+
 /// Drops the gradients that the config names, so that a training config serves for `infer` too.
 fn leave_out_gradients(desc: &mut TrainerDesc) {
     let dumped = desc.dump.iter_mut().flat_map(|dump| [&mut dump.fields, &mut dump.params]);
@@ -183,15 +205,26 @@ pub fn check(args: &CheckArgs) -> Result<()> {
     console::print(&MultiTrainer::builder(args.config.read()?).check()?.to_string())
 }
 
-/// Runs while a second thread shows progress and turns a signal into a stop, after a checkpoint
-/// where there can be one.
 fn run_with_progress(
     trainer: &mut MultiTrainer,
     mode: Mode,
     progress: &Progress,
 ) -> Result<Report> {
+    with_signals(&trainer.cancel_handle(), "a checkpoint", &|| progress.tick(), || {
+        let ready = trainer.initialize(mode)?.init_trainer_env()?.init_other_env()?;
+        progress.start();
+        ready.run()?.finalize()
+    })
+}
+
+/// Runs `job` while a second thread calls `tick`, and turns a signal into a stop `after` something.
+fn with_signals<T>(
+    cancel: &CancelHandle,
+    after: &str,
+    tick: &(dyn Fn() + Sync),
+    job: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     let mut signals = StopSignals::register()?;
-    let cancel = trainer.cancel_handle();
     std::thread::scope(|scope| {
         let (_running, ended) = mpsc::channel::<()>();
         std::thread::Builder::new().name("progress".to_owned()).spawn_scoped(scope, move || {
@@ -199,14 +232,12 @@ fn run_with_progress(
             while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 if signals.poll() && !std::mem::replace(&mut stopping, true) && cancel.stop() {
                     tracing::warn!(
-                        "stopping after a checkpoint; a second SIGINT or SIGTERM exits at once"
+                        "stopping after {after}; a second SIGINT or SIGTERM exits at once"
                     );
                 }
-                progress.tick();
+                tick();
             }
         })?;
-        let ready = trainer.initialize(mode)?.init_trainer_env()?.init_other_env()?;
-        progress.start();
-        ready.run()?.finalize()
+        job()
     })
 }

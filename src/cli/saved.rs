@@ -8,7 +8,7 @@ use crate::console;
 
 #[derive(clap::Args)]
 pub struct PredictArgs {
-    /// A model folder, such as OUTPUT/model, or a checkpoint
+    /// A model folder, such as OUTPUT/model, a folder of published versions, or a checkpoint
     model: PathBuf,
     /// Files, folders or patterns, laid out as the training's, with or without the label; - is standard input
     #[arg(required = true)]
@@ -62,7 +62,7 @@ pub fn predict(args: PredictArgs) -> Result<()> {
 
 #[derive(clap::Args)]
 pub struct InspectArgs {
-    /// A model folder, a checkpoint, a folder of checkpoints, a safetensors file or PaddlePaddle's parameters
+    /// A model folder, a folder of published versions, a checkpoint, a folder of checkpoints, a safetensors file or PaddlePaddle's parameters
     path: PathBuf,
     /// Print these ids' rows instead
     #[arg(long, value_delimiter = ',', value_name = "ID,...")]
@@ -79,6 +79,7 @@ pub struct InspectArgs {
 }
 
 pub fn inspect(args: &InspectArgs) -> Result<()> {
+    console::init_logging();
     let saved = SavedModel::open(&args.path)?;
     if args.verify {
         saved.verify()?;
@@ -136,7 +137,7 @@ enum Format {
 
 #[derive(clap::Args)]
 pub struct ExportArgs {
-    /// A model folder, such as OUTPUT/model, or a checkpoint
+    /// A model folder, such as OUTPUT/model, a folder of published versions, or a checkpoint
     model: PathBuf,
     /// What to write, and under which name unless --output gives one
     #[arg(long, default_value = "onnx")]

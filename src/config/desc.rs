@@ -15,7 +15,7 @@ use super::lint::preset_warnings;
 use super::parse::read_config;
 use super::print::{SECTIONS, print_sections};
 use super::text::ConfigText;
-use super::{CheckpointDesc, EvalDesc, TrainerOptions, parse_config};
+use super::{CheckpointDesc, EvalDesc, FollowDesc, TrainerOptions, parse_config};
 
 /// The description of a run: everything that a TOML config can say. Each field is one section.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -38,6 +38,8 @@ pub struct TrainerDesc {
     pub dump: Option<DumpDesc>,
     /// When training saves a checkpoint that it can be resumed from.
     pub checkpoint: Option<CheckpointDesc>,
+    /// How `train --follow` finds, judges and publishes periods of data.
+    pub follow: Option<FollowDesc>,
     /// The commands that reach files on other systems, such as HDFS or S3.
     #[serde(default)]
     pub storage: StorageDesc,
@@ -84,6 +86,7 @@ impl TrainerDesc {
         some optimizer: OptimizerDesc,
         some dump: DumpDesc,
         some checkpoint: CheckpointDesc,
+        some follow: FollowDesc,
         value storage: StorageDesc,
     }
 

@@ -50,8 +50,8 @@ fn assignment((key, value): (&String, &Value)) -> String {
 const FIRST_LINE: &str =
     "# oxteam wrote this config, with the settings of its run. A later run replaces it.";
 
-pub(super) const SECTIONS: [&str; 8] =
-    ["trainer", "dataset", "eval", "model", "optimizer", "dump", "checkpoint", "storage"];
+pub(super) const SECTIONS: [&str; 9] =
+    ["trainer", "dataset", "eval", "model", "optimizer", "dump", "checkpoint", "follow", "storage"];
 
 /// A config that repeats the run from any folder, but neither resumes nor overwrites it.
 pub(crate) fn resolved_config(desc: &TrainerDesc) -> Result<String> {

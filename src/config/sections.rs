@@ -115,12 +115,16 @@ impl EvalDesc {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GateDesc {
-    /// The name of the metric that `min` and `max` bound; by default the loss.
+    /// The name of the metric that `min`, `max` and `max_drop` bound; by default the loss.
     pub metric: Option<String>,
     /// Its least value that passes.
     pub min: Option<f64>,
     /// Its greatest value that passes.
     pub max: Option<f64>,
+    /// In `follow.gate`: the most by which it may be worse than its median over the recent periods.
+    pub max_drop: Option<f64>,
+    /// With `max_drop`: how many of the last trained periods count as recent; by default 10.
+    pub recent: Option<usize>,
     /// The least and the greatest value that pass for each metric of the op `calibration`.
     pub calibration: Option<[f64; 2]>,
 }
@@ -130,6 +134,8 @@ impl GateDesc {
         some_into metric: String,
         some min: f64,
         some max: f64,
+        some max_drop: f64,
+        some recent: usize,
         some calibration: [f64; 2],
     }
 }

@@ -8,7 +8,8 @@ use oxteam_dataset::{DatasetDesc, JoinDesc, OnBadRow, Shuffle};
 use oxteam_engine::{LayerSetup, Op, OpRegistry, Plan, builtin_ops};
 use parking_lot::{Mutex, RwLock};
 
-use super::{Predictor, RecentRows};
+use super::Predictor;
+use super::scorer::{RecentRows, Scorer};
 use crate::config::{TrainerDesc, parse_config};
 use crate::report::no_profile_error;
 use crate::store::SavedModel;
@@ -16,7 +17,7 @@ use crate::store::SavedModel;
 /// Loads a [`Predictor`] with more than its defaults. [`Predictor::builder`] makes one.
 #[must_use]
 pub struct PredictorBuilder {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     outputs: Vec<String>,
     overrides: Vec<String>,
     tables: Vec<(String, Vec<PathBuf>)>,
@@ -80,7 +81,10 @@ impl PredictorBuilder {
 
     /// Verifies the files and reads the weights.
     pub fn build(self) -> Result<Predictor> {
-        let saved = SavedModel::open(&self.path)?;
+        Predictor::new(self)
+    }
+
+    pub(super) fn load(&self, saved: &SavedModel) -> Result<Scorer> {
         let mut inference = saved.inference(&self.outputs)?;
         if inference.model.outputs.is_empty() {
             return Err(Error::config(
@@ -92,9 +96,9 @@ impl PredictorBuilder {
         self.name_tables(&mut inference.dataset)?;
         let pool = Pool::default();
 
-        let (schema, program, root) = inference.load(&saved, &self.ops, None, &pool)?;
+        let (schema, program, root) = inference.load(saved, &self.ops, None, &pool)?;
         let schema = saved.load_side_tables(schema, &storage, false)?;
-        let histories = inference.histories(&saved, &schema)?;
+        let histories = inference.histories(saved, &schema)?;
         let find = |name: &str| {
             program.find(name).ok_or_else(|| Error::data(format!("the model has no `{name}`")))
         };
@@ -104,7 +108,7 @@ impl PredictorBuilder {
         if self.strict && trained.is_empty() && histories.is_none() {
             return Err(no_profile_error());
         }
-        Ok(Predictor {
+        Ok(Scorer {
             recent: RwLock::new(RecentRows::new(&schema, &trained)),
             schema,
             histories,
@@ -114,8 +118,9 @@ impl PredictorBuilder {
             plan,
             outputs,
             idle: Mutex::default(),
-            trained,
+            trained: Mutex::new(trained),
             strict: self.strict,
+            counts_unseen: false,
         })
     }
 

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use oxteam_base::{Cancel, Error, Result, cores};
-use oxteam_dataset::{Catalogue, Pasts, Row};
+use oxteam_dataset::{Catalogue, Given, Pasts, Row};
 use oxteam_dump::Chunk;
 use oxteam_engine::{Found, InvertedFile, ItemVectors, Query, Scope, ValueId};
 
+use super::scorer::Scorer;
 use super::{Predictor, PredictorBuilder};
-use crate::store::{is_of_candidates, item_vectors};
+use crate::store::{SavedModel, is_of_candidates, item_vectors};
 
 /// The floats that a search must multiply for another thread to be worth its start.
 const FLOATS_PER_JOB: usize = 1 << 20;
@@ -35,7 +36,7 @@ pub struct Recommendation<'a> {
 /// Items that the model does not know are left out of histories. Equal scores go to the more popular
 /// item, so a user whose vector is zeros, as without any history, gets the most popular ones.
 pub struct Recommender {
-    predictor: Predictor,
+    pub(super) scorer: Scorer,
     user_vector: ValueId,
     catalogue: Arc<Catalogue>,
     items: ItemVectors,
@@ -50,9 +51,14 @@ oxteam_base::opaque_debug!(Recommender);
 impl PredictorBuilder {
     /// Loads the model as a [`Recommender`]. Its outputs must be the user's vector and the candidates'.
     pub fn recommender(self) -> Result<Recommender> {
-        let mut predictor = self.build()?;
-        let (Predictor { schema, root, plan, outputs, pool, .. }, program) =
-            (&predictor, predictor.plan.program());
+        Recommender::new(self.load(&SavedModel::open(&self.path)?)?)
+    }
+}
+
+impl Recommender {
+    pub(super) fn new(mut scorer: Scorer) -> Result<Self> {
+        let (Scorer { schema, root, plan, outputs, pool, .. }, program) =
+            (&scorer, scorer.plan.program());
         let (of_items, of_users): (Vec<ValueId>, Vec<_>) =
             outputs.iter().partition(|id| is_of_candidates(program, **id, schema));
         let are_towers = |user: ValueId, items: ValueId| {
@@ -60,7 +66,7 @@ impl PredictorBuilder {
             !user.is_variable_length() && user.width() == items.width()
         };
         let (histories, catalogue, user_vector, items) = match (
-            &predictor.histories,
+            &scorer.histories,
             &of_users[..],
             &of_items[..],
         ) {
@@ -75,11 +81,11 @@ impl PredictorBuilder {
         };
         let (items, catalogue) =
             (item_vectors(root, items, (histories, catalogue.len()), pool)?, Arc::clone(catalogue));
-        predictor.outputs = vec![user_vector];
-        predictor.schema = predictor.schema.with_batch_size(ItemVectors::BLOCK);
+        scorer.outputs = vec![user_vector];
+        scorer.schema = scorer.schema.with_batch_size(ItemVectors::BLOCK);
         let checked = Default::default();
-        Ok(Recommender {
-            predictor,
+        Ok(Self {
+            scorer,
             user_vector,
             catalogue,
             items,
@@ -88,9 +94,7 @@ impl PredictorBuilder {
             checked,
         })
     }
-}
 
-impl Recommender {
     /// Loads a model folder or a checkpoint. For more choices, see [`PredictorBuilder::recommender`].
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         Predictor::builder(path).recommender()
@@ -109,7 +113,7 @@ impl Recommender {
         if probes == 0 {
             return Err(Error::config("an approximate search must probe 1 cluster or more"));
         }
-        let index = InvertedFile::new(&self.items, probes, &self.predictor.pool)?;
+        let index = InvertedFile::new(&self.items, probes, &self.scorer.pool)?;
         Ok(Self { index: Some(index), ..self })
     }
 
@@ -123,14 +127,22 @@ impl Recommender {
     /// The slots that each [`Row`] must have, in order: the user's features, the history's items from
     /// the oldest on, and if the model reads them, their events' features and their times in seconds from any recent start.
     pub fn inputs(&self) -> impl Iterator<Item = &str> {
-        self.predictor.inputs()
+        self.scorer.row_schema().input_names()
     }
 
     /// The `top` items for each row's user, the best first.
     pub fn recommend(&self, users: &[Row], top: usize) -> Result<Vec<Vec<Recommendation<'_>>>> {
+        self.recommend_given(Given::Rows(users), top)
+    }
+
+    pub(super) fn recommend_given(
+        &self,
+        users: Given<'_>,
+        top: usize,
+    ) -> Result<Vec<Vec<Recommendation<'_>>>> {
         check_top(top)?;
         let mut had = Vec::new();
-        let vectors = self.predictor.predict_noting_items(users, &mut had)?.remove(0);
+        let vectors = self.scorer.predict(users, &[], &mut had)?.remove(0);
         let queries = self.queries(vectors.floats(), had.iter().map(Vec::as_slice));
         let recommendation = |(item, score): (u32, f32)| Recommendation {
             item: self.catalogue.text(item as usize),
@@ -156,7 +168,7 @@ impl Recommender {
             served.fetch_add(self.format_lines(scope, pasts, top, lines)?, Ordering::Relaxed);
             Ok(())
         };
-        let users = self.predictor.score_files(files, &format, &mut out)?;
+        let users = self.scorer.score_files(files, &[], &format, &mut out)?;
         if let without @ 1.. = users - served.into_inner() {
             tracing::warn!(
                 "{without} user(s) have had every item, and get no line unless repeats are allowed"
@@ -238,7 +250,7 @@ impl Recommender {
 
     /// Threads share the users of an approximate search, and the items of an exact one.
     fn search_on_all_cores(&self, queries: &[Query<'_>], top: usize) -> Result<Vec<Found>> {
-        let (count, pool) = (self.items.count(), &self.predictor.pool);
+        let (count, pool) = (self.items.count(), &self.scorer.pool);
         let jobs = (queries.len() * self.items.values().len() / FLOATS_PER_JOB).min(cores());
         let mut parts = vec![Vec::new(); jobs];
         if jobs < 2 {

@@ -149,7 +149,7 @@ impl History {
 }
 
 /// In seconds since 1970.
-pub(super) fn unix_time() -> f64 {
+pub(crate) fn unix_time() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0.0, |time| time.as_millis() as f64 / 1e3)
 }
 

@@ -5,13 +5,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
-use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::{Path, PathBuf};
 
 use oxteam_base::{ErrorKind, IoContext, Result};
 
 use super::deltas::{RETIRED, dependent_of, path_to_base, sibling_name};
-use super::folder::{remove_folder, remove_leftover};
+use super::folder::{names_in, remove_folder, remove_leftovers};
 
 const PREFIX: &str = "checkpoint-";
 
@@ -105,11 +104,7 @@ impl CheckpointDir {
 
     /// Removes what a killed run was writing or removing.
     pub fn remove_leftovers(&self) -> Result<()> {
-        let is_leftover =
-            |name: &String| name.strip_prefix('.').is_some_and(|name| name.starts_with(PREFIX));
-        let leftovers = self.names()?.into_iter().filter(is_leftover);
-        leftovers.for_each(|name| remove_leftover(&self.folder.join(name)));
-        Ok(())
+        remove_leftovers(&self.folder, PREFIX)
     }
 
     /// Takes a checkpoint off the list, and keeps its files.
@@ -120,18 +115,9 @@ impl CheckpointDir {
     /// All checkpoints in the order of their numbers, with those that are off the list.
     fn entries(&self) -> Result<Vec<(u64, PathBuf)>> {
         let numbered = |name: String| Some((number_in(&name)?, self.folder.join(name)));
-        let mut all: Vec<_> = self.names()?.into_iter().filter_map(numbered).collect();
+        let mut all: Vec<_> = names_in(&self.folder)?.into_iter().filter_map(numbered).collect();
         all.sort_by_key(|(number, _)| *number);
         Ok(all)
-    }
-
-    fn names(&self) -> Result<Vec<String>> {
-        let entries = match fs::read_dir(&self.folder) {
-            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
-            entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
-        };
-        let entries = entries.cannot("list", &self.folder)?;
-        Ok(entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect())
     }
 }
 

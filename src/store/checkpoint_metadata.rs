@@ -1,6 +1,5 @@
 //! A checkpoint's small files, which can be read without touching its weights.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use oxteam_base::config::from_table;
@@ -8,10 +7,10 @@ use oxteam_base::{Error, IoContext, Result};
 
 use super::Progress;
 use super::format::{
-    CONFIG, CheckpointState, INPUTS, MANIFEST, METRICS, Manifest, STATE, WEIGHTS, as_damage,
-    check_version, too_new,
+    CONFIG, CheckpointState, FOLLOW, INPUTS, MANIFEST, METRICS, Manifest, STATE, WEIGHTS,
+    as_damage, too_new,
 };
-use super::pinned::{PinnedFile, open_listed};
+use super::pinned::PinnedFile;
 use super::tensor_file::{FileRecord, TensorFile};
 use super::weight_set::WeightSet;
 use crate::config::TrainerDesc;
@@ -26,14 +25,7 @@ pub(super) struct CheckpointMetadata {
 
 impl CheckpointMetadata {
     pub fn open(folder: &Path) -> Result<Self> {
-        let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
-        open_listed(&path)?.read_to_end(&mut bytes).cannot("read", &path)?;
-        let parse = || {
-            let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(as_damage)?;
-            check_version(json["format_version"].as_i64())?;
-            serde_json::from_slice::<Manifest>(&bytes).map_err(as_damage)
-        };
-        let records = parse().cannot("read", &path)?.files;
+        let records = Manifest::read(folder)?;
         let parse = |text: String| {
             let state: CheckpointState =
                 serde_json::from_slice(text.as_bytes()).map_err(too_new)?;
@@ -62,14 +54,20 @@ impl CheckpointMetadata {
         records.extend(
             self.records
                 .iter()
-                .filter(|it| it.name == INPUTS || super::format::is_side_file(&it.name))
+                .filter(|it| {
+                    [INPUTS, FOLLOW].contains(&&*it.name) || super::format::is_side_file(&it.name)
+                })
                 .cloned(),
         );
         WeightSet::open(&self.path, records, shards, held)
     }
 }
 
-fn listed<'a>(folder: &Path, records: &'a [FileRecord], name: &str) -> Result<&'a FileRecord> {
+pub(super) fn listed<'a>(
+    folder: &Path,
+    records: &'a [FileRecord],
+    name: &str,
+) -> Result<&'a FileRecord> {
     records.iter().find(|record| record.name == name).ok_or_else(|| {
         let manifest = folder.join(MANIFEST);
         Error::data(format!("{} is damaged: it does not list {name}", manifest.display()))
@@ -82,7 +80,7 @@ fn verified(folder: &Path, records: &[FileRecord], name: &str) -> Result<PinnedF
     record.verify(&file).map(|()| file)
 }
 
-fn read_text<T>(
+pub(super) fn read_text<T>(
     folder: &Path,
     records: &[FileRecord],
     name: &str,

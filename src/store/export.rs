@@ -195,7 +195,7 @@ fn file_in(folder: &Path, name: &str) -> Result<PathBuf> {
 }
 
 /// The file appears whole or not at all.
-pub(super) fn write_file(
+pub(crate) fn write_file(
     path: &Path,
     write: impl FnOnce(&mut (dyn Write + Send)) -> Result<()>,
 ) -> Result<()> {

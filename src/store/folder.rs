@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::{Path, PathBuf};
 
 use oxteam_base::{Error, IoContext, Result};
@@ -9,7 +10,9 @@ use oxteam_collective::{Bytes, Group};
 use oxteam_dump::new_run_id;
 
 use super::deltas::NOTE_PREFIX;
-use super::format::{CONFIG, INPUTS, MANIFEST, METRICS, MODEL_FILE, STATE, WEIGHTS, is_side_file};
+use super::format::{
+    CONFIG, FOLLOW, INPUTS, MANIFEST, METRICS, MODEL_FILE, STATE, WEIGHTS, is_side_file,
+};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum FolderKind {
@@ -33,7 +36,7 @@ pub(crate) fn check_replaceable(folder: &Path, kind: FolderKind) -> Result<()> {
     }
     let own: &[&str] = match kind {
         FolderKind::Model => &[MODEL_FILE, INPUTS, WEIGHTS],
-        FolderKind::Checkpoint => &[MANIFEST, STATE, CONFIG, METRICS, INPUTS, WEIGHTS],
+        FolderKind::Checkpoint => &[MANIFEST, STATE, CONFIG, METRICS, INPUTS, FOLLOW, WEIGHTS],
     };
     let is_ours = |name: &str| {
         own.contains(&name)
@@ -164,6 +167,27 @@ pub(crate) fn remove_leftover(folder: &Path) {
     if let Err(error) = fs::remove_dir_all(folder) {
         tracing::warn!("cannot remove {}, which is no longer needed: {error}", folder.display());
     }
+}
+
+/// The names in a folder. One that does not exist has none.
+pub(crate) fn names_in(folder: &Path) -> Result<Vec<String>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(Vec::new()),
+        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+    };
+    let entries = entries.cannot("list", folder)?;
+    Ok(entries.iter().filter_map(|entry| entry.file_name().into_string().ok()).collect())
+}
+
+/// Removes what a killed run was writing or removing, of the folders whose names have this prefix.
+pub(super) fn remove_leftovers(folder: &Path, prefix: &str) -> Result<()> {
+    let is_leftover =
+        |name: &String| name.strip_prefix('.').is_some_and(|it| it.starts_with(prefix));
+    names_in(folder)?
+        .into_iter()
+        .filter(is_leftover)
+        .for_each(|name| remove_leftover(&folder.join(name)));
+    Ok(())
 }
 
 /// The hidden name `.NAME.SUFFIX` beside `path`.

@@ -1,15 +1,19 @@
 //! The files of a saved model or checkpoint: their names, their metadata and their tensors' names.
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use indexmap::IndexSet;
-use oxteam_base::{Error, Result};
+use oxteam_base::config::from_table;
+use oxteam_base::{Error, IoContext, Result};
 use oxteam_dataset::DatasetDesc;
 use oxteam_engine::{ModelDesc, RootScope, StateArray};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::Progress;
+use super::pinned::open_listed;
 use super::tensor_file::FileRecord;
+use super::{InferenceModel, Progress};
 
 pub(super) const FORMAT_VERSION: u32 = 1;
 
@@ -22,8 +26,19 @@ pub(super) const CATALOGUE: &str = "catalogue.safetensors";
 /// Only a model has this file.
 pub(super) const MODEL_FILE: &str = "model.toml";
 
-// Only a checkpoint has these files.
+/// A checkpoint and a published version have this file.
 pub(super) const MANIFEST: &str = "manifest.json";
+
+// Only a published version has these files.
+pub(super) const VERSION: &str = "version.json";
+/// In a delta, each table's removed ids.
+pub(super) const REMOVED: &str = "removed.safetensors";
+/// It takes the place of [`INPUTS`], which would be most of a small delta.
+pub(super) const COMPRESSED_INPUTS: &str = "inputs.json.zst";
+
+// Only a checkpoint has these files.
+/// The periods that `train --follow` has dealt with.
+pub(super) const FOLLOW: &str = "follow.json.zst";
 pub(super) const STATE: &str = "state.json";
 pub(super) const CONFIG: &str = "config.toml";
 pub(super) const METRICS: &str = "metrics.safetensors";
@@ -31,12 +46,30 @@ pub(super) const METRICS: &str = "metrics.safetensors";
 /// The tensor in `metrics.safetensors` that holds the epoch's statistics.
 pub(super) const METRIC_WORDS: &str = "words";
 
-/// A checkpoint's `manifest.json`.
+/// A `manifest.json`.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Manifest {
     pub format_version: u32,
     #[serde(default)]
     pub files: Vec<FileRecord>,
+}
+
+impl Manifest {
+    pub fn read(folder: &Path) -> Result<Vec<FileRecord>> {
+        let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
+        open_listed(&path)?.read_to_end(&mut bytes).cannot("read", &path)?;
+        let parse = || {
+            let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(as_damage)?;
+            check_version(json["format_version"].as_i64())?;
+            serde_json::from_slice::<Self>(&bytes).map_err(as_damage)
+        };
+        Ok(parse().cannot("read", &path)?.files)
+    }
+
+    pub fn write(folder: &Path, files: Vec<FileRecord>) -> Result<()> {
+        let manifest = Self { format_version: FORMAT_VERSION, files };
+        FileRecord::write(&folder.join(MANIFEST), &to_json(&manifest)?).map(drop)
+    }
 }
 
 /// A model's `model.toml`: a manifest and an [`InferenceModel`]. Their fields are repeated here,
@@ -52,6 +85,27 @@ pub(super) struct ModelFile {
     pub optional_slots: Vec<String>,
     pub dataset: DatasetDesc,
     pub model: ModelDesc,
+}
+
+impl ModelFile {
+    pub fn text(
+        inference: &InferenceModel,
+        files: Vec<FileRecord>,
+        shards: Vec<ShardFile>,
+    ) -> Result<String> {
+        let InferenceModel { optional_slots, dataset, model } = inference.clone();
+        let file =
+            Self { format_version: FORMAT_VERSION, files, shards, optional_slots, dataset, model };
+        toml::to_string(&file).map_err(Error::other)
+    }
+
+    pub fn parse(text: &str) -> Result<(InferenceModel, Vec<FileRecord>, Vec<ShardFile>)> {
+        let table: toml::Table = text.parse().map_err(as_damage)?;
+        check_version(table.get("format_version").and_then(toml::Value::as_integer))?;
+        let Self { files, shards, optional_slots, dataset, model, .. } =
+            from_table(table).map_err(as_damage)?;
+        Ok((InferenceModel { optional_slots, dataset, model }, files, shards))
+    }
 }
 
 /// A checkpoint's `state.json`.
@@ -140,4 +194,12 @@ pub(super) fn too_new(error: impl std::fmt::Display) -> Error {
 
 pub(super) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
     Ok((serde_json::to_string_pretty(value).map_err(Error::other)? + "\n").into_bytes())
+}
+
+pub(super) fn to_compressed_json(value: &impl Serialize) -> Result<Vec<u8>> {
+    Ok(zstd::encode_all(&serde_json::to_vec(value).map_err(Error::other)?[..], 1)?)
+}
+
+pub(super) fn from_compressed_json<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    serde_json::from_slice(&zstd::decode_all(bytes).map_err(as_damage)?).map_err(too_new)
 }

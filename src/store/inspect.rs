@@ -8,8 +8,9 @@ use oxteam_dataset::{Schema, SlotType};
 use oxteam_engine::TableDesc;
 
 use super::format::{keys_name, values_name};
+use super::row_codec::EncodedRows;
 use super::saved::Metadata;
-use super::tensor_file::{FLOATS, IDS, StoredTensor, TensorFile};
+use super::tensor_file::{IDS, StoredTensor, TensorFile};
 use super::weight_set::WeightSet;
 use super::{InferenceModel, SavedModel};
 
@@ -18,8 +19,12 @@ impl SavedModel {
     /// that hold the table, and fails on one that is damaged.
     pub fn rows(&self, table: &str, ids: &[u64]) -> Result<Vec<Option<Vec<f32>>>> {
         let (mut rows, mut found) = (vec![None; ids.len()], false);
-        for weight_set in self.chain.iter().rev() {
+        for weight_set in &self.chain {
             weight_set.verify_table(table)?;
+            let removed = weight_set.removed(table)?;
+            for (id, row) in ids.iter().zip(&mut rows) {
+                row.take_if(|_| removed.binary_search(id).is_ok());
+            }
             let shards = weight_set.shards.iter().filter(|shard| shard.table == table);
             found |= find_rows(&weight_set.main, table, 0, ids, &mut rows)?;
             for shard in shards {
@@ -47,7 +52,7 @@ impl SavedModel {
     }
 }
 
-/// Fills in the rows that are still missing. Returns whether the file has the table.
+/// Fills in the rows that the file has. Returns whether it has the table.
 fn find_rows(
     file: &TensorFile,
     table: &str,
@@ -56,16 +61,19 @@ fn find_rows(
     rows: &mut [Option<Vec<f32>>],
 ) -> Result<bool> {
     let keys = file.get(&keys_name(table), IDS)?;
-    let values = file.get(&keys.map_or(table.to_owned(), |_| values_name(table)), FLOATS)?;
-    let Some((values, &[count, dim])) = values.map(|values| (values, &values.shape[..])) else {
+    let values = EncodedRows::find(file, &keys.map_or(table.to_owned(), |_| values_name(table)))?;
+    let Some((values, &[count, _])) = values.map(|values| (values, &values.weights.shape[..]))
+    else {
         return Ok(false);
     };
-    for (id, row) in ids.iter().zip(rows).filter(|(_, row)| row.is_none()) {
+    for (id, row) in ids.iter().zip(rows) {
         let place = match keys {
             Some(keys) => search(keys, count, *id)?,
             None => id.checked_sub(first_row).map(|place| place as usize).filter(|it| *it < count),
         };
-        *row = place.map(|place| values.read(place * dim..(place + 1) * dim)).transpose()?;
+        if let Some(place) = place {
+            values.read_into(place..place + 1, row.get_or_insert_default())?;
+        }
     }
     Ok(true)
 }
@@ -125,6 +133,7 @@ impl WeightSet {
 impl fmt::Display for SavedModel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match (&self.metadata, self.chain.len()) {
+            _ if self.published.is_some() => "published versions of a model",
             (Metadata::Model(_), _) => "an inference model",
             (Metadata::Checkpoint { .. }, 1) => "a checkpoint",
             (Metadata::Checkpoint { .. }, _) => "a delta checkpoint",
@@ -132,6 +141,7 @@ impl fmt::Display for SavedModel {
             (Metadata::Paddle, _) => "PaddlePaddle's parameters",
         };
         writeln!(f, "{}: {kind}", self.path.display())?;
+        self.published.iter().try_for_each(|published| write!(f, "{published}"))?;
         if let Some(state) = self.state() {
             writeln!(f, "step       {}", state.updates)?;
             if let Some(progress) = &state.progress {

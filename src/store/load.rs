@@ -13,6 +13,7 @@ use super::exchange::GlobalTables;
 use super::format::{
     ShardFile, array_names, is_optimizer_state, keys_name, optimizer_state, values_name,
 };
+use super::row_codec::EncodedRows;
 use super::saved::Metadata;
 use super::tensor_file::{FLOATS, IDS, StoredTensor, TensorFile};
 use super::weight_set::WeightSet;
@@ -129,7 +130,7 @@ struct Loader<'a> {
 /// The tensors of one file that hold rows of a table.
 struct StoredRows<'a> {
     keys: Option<&'a StoredTensor>,
-    weights: &'a StoredTensor,
+    weights: EncodedRows<'a>,
     state: Vec<Option<&'a StoredTensor>>,
     /// The saved counts, if the model's table has none. Only the ids that they show as admitted
     /// load.
@@ -148,15 +149,15 @@ impl Loader<'_> {
             || root.names().map(|name| root.table_size(name).map_or(0, |size| size.evicted));
         let evicted_before: Vec<u64> = evicted().collect();
         for name in root.names() {
-            if self.load(name, &chain[0], main, false)? {
+            if self.load(name, chain, main, false)? {
                 report.loaded.push(name.to_owned());
             } else {
                 report.missing.push(name.to_owned());
             }
         }
-        for delta in &chain[1..] {
+        for (place, delta) in chain.iter().enumerate().skip(1) {
             for name in &report.loaded {
-                self.load(name, delta, &delta.main, true)?;
+                self.load(name, &chain[place..], &delta.main, true)?;
             }
         }
         let own = evicted().zip(evicted_before).map(|(now, before)| now - before);
@@ -165,14 +166,16 @@ impl Loader<'_> {
         Ok(report)
     }
 
-    /// Loads one parameter, and returns whether `weights` has it.
+    /// Loads one parameter from the first of `saves`, without the rows that the others remove. Returns
+    /// whether that save has it.
     fn load(
         &self,
         name: &str,
-        weights: &WeightSet,
+        saves: &[WeightSet],
         main: &TensorFile,
         is_delta: bool,
     ) -> Result<bool> {
+        let weights = &saves[0];
         let (limit, dim) = match self.tables.root.kind(name)? {
             ParamKind::Dense(shape) => return self.load_dense(name, &shape, main),
             ParamKind::FixedTable { rows, dim } => (Some(rows), dim),
@@ -200,8 +203,11 @@ impl Loader<'_> {
         if !is_delta {
             self.tables.root.expect_rows(name, count.min(1 << 40) as usize)?;
         }
+        let mut removed =
+            saves[1..].iter().map(|it| it.removed(name)).collect::<Result<Vec<_>>>()?.concat();
+        removed.sort();
         if let Some(rows) = in_main {
-            rows.for_each_chunk(name, 0, limit, &|ids, arrays| {
+            rows.for_each_chunk(name, (0, limit), &removed, &|ids, arrays| {
                 self.tables.write_own(name, ids, arrays)
             })?;
         }
@@ -212,7 +218,7 @@ impl Loader<'_> {
                 let path = file.path.display();
                 return Err(Error::data(format!("{path} does not hold the next rows of `{name}`")));
             };
-            rows.for_each_chunk(name, shard.first_row, limit, &|ids, arrays| {
+            rows.for_each_chunk(name, (shard.first_row, limit), &removed, &|ids, arrays| {
                 self.tables.write(name, ids, arrays)
             })
         })?;
@@ -273,8 +279,8 @@ impl Loader<'_> {
         let (keys, values) = (keys_name(table), values_name(table));
         let (weights, other_kind) =
             if keyed { (values.as_str(), table) } else { (table, values.as_str()) };
-        let stored = file.get(weights, FLOATS)?;
-        let (stored, count) = match stored.map(|stored| (stored, &stored.shape[..])) {
+        let stored = EncodedRows::find(file, weights)?;
+        let (stored, count) = match stored.map(|stored| (stored, &stored.weights.shape[..])) {
             None if file.by_name.contains_key(other_kind) => {
                 return Err(Error::config(format!(
                     "`{table}` is of another kind in {}: a table with `rows` and one without do not load from each other",
@@ -303,15 +309,15 @@ impl Loader<'_> {
 
 impl StoredRows<'_> {
     /// Reads the rows in chunks, and gives each to `put`. The ids of a fixed table must be below
-    /// `limit`.
+    /// `limit`. The sorted ids in `removed` are left out.
     fn for_each_chunk(
         &self,
         table: &str,
-        first_row: u64,
-        limit: Option<u64>,
+        (first_row, limit): (u64, Option<u64>),
+        removed: &[u64],
         put: &PutRows<'_>,
     ) -> Result<()> {
-        let StoredTensor { path, shape, .. } = self.weights;
+        let StoredTensor { path, shape, .. } = self.weights.weights;
         let (mut ids, mut arrays) = (Vec::new(), vec![Vec::new(); 1 + self.state.len()]);
         for chunk in row_chunks(self.count, shape[1]) {
             match self.keys {
@@ -324,18 +330,25 @@ impl StoredRows<'_> {
                     "`{table}` has no row {id}, which {path} holds"
                 )));
             }
-            for (stored, values) in [Some(self.weights)].iter().chain(&self.state).zip(&mut arrays)
-            {
+            self.weights.read_into(chunk.clone(), &mut arrays[0])?;
+            for (stored, values) in self.state.iter().zip(&mut arrays[1..]) {
                 let Some(stored) = stored else { continue };
                 let width = stored.shape[1];
                 stored.read_into(chunk.start * width..chunk.end * width, values)?;
             }
             check_finite(table, path, &arrays[0])?;
-            if let Some(admission_counts) = self.admission_counts {
-                let mut counts = Vec::<f32>::new();
-                admission_counts.read_into(4 * chunk.start..4 * chunk.end, &mut counts)?;
-                keep_admitted(&mut ids, &counts);
-                arrays.iter_mut().for_each(|array| keep_admitted(array, &counts));
+            if self.admission_counts.is_some() || !removed.is_empty() {
+                let mut kept =
+                    Vec::from_iter(ids.iter().map(|id| removed.binary_search(id).is_err()));
+                if let Some(counts) = self.admission_counts {
+                    // The last of an id's four counts says whether it was admitted.
+                    let counts: Vec<f32> = counts.read(4 * chunk.start..4 * chunk.end)?;
+                    kept.iter_mut()
+                        .zip(counts.chunks(4))
+                        .for_each(|(kept, it)| *kept &= it[3] == 1.0);
+                }
+                keep_rows(&mut ids, &kept);
+                arrays.iter_mut().for_each(|array| keep_rows(array, &kept));
             }
             put(&ids, &arrays)?;
         }
@@ -343,14 +356,12 @@ impl StoredRows<'_> {
     }
 }
 
-/// Keeps the rows of `values` whose ids were admitted, as the last of each row's four counts says.
-fn keep_admitted<T: Copy>(values: &mut Vec<T>, counts: &[f32]) {
-    let rows = values.chunks((values.len() / (counts.len() / 4)).max(1)).zip(counts.chunks(4));
-    *values =
-        rows.filter(|(_, counts)| counts[3] == 1.0).flat_map(|(row, _)| row).copied().collect();
+fn keep_rows<T: Copy>(values: &mut Vec<T>, kept: &[bool]) {
+    let rows = values.chunks((values.len() / kept.len()).max(1)).zip(kept);
+    *values = rows.filter(|(_, kept)| **kept).flat_map(|(row, _)| row).copied().collect();
 }
 
-fn check_finite(name: &str, file: &Path, weights: &[f32]) -> Result<()> {
+pub(super) fn check_finite(name: &str, file: &Path, weights: &[f32]) -> Result<()> {
     let error = || Error::data(format!("`{name}` is not finite in {}", file.display()));
     if all_finite(weights) { Ok(()) } else { Err(error()) }
 }

@@ -47,7 +47,9 @@ impl LoadReport {
         let output = desc.trainer.output.as_ref().and_then(|path| path.canonicalize().ok());
         let source = saved.path.canonicalize().ok();
         let replaces = source.zip(output).is_some_and(|(source, output)| {
-            ["model", "checkpoints"].iter().any(|name| source.starts_with(output.join(name)))
+            ["model", "checkpoints", "published"]
+                .iter()
+                .any(|name| source.starts_with(output.join(name)))
         });
         for (name, count) in &self.dropped {
             let problem = format!(

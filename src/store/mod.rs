@@ -1,4 +1,4 @@
-//! Saving and loading: inference models, checkpoints, and other systems' files of weights.
+//! Saving and loading: inference models, checkpoints, published versions, and other systems' files of weights.
 
 mod checkpoint_dir;
 mod checkpoint_metadata;
@@ -16,6 +16,8 @@ mod load_report;
 mod paddle;
 mod pinned;
 mod progress;
+mod published;
+mod row_codec;
 mod save;
 mod saved;
 mod statistics;
@@ -30,13 +32,16 @@ use std::ops::Range;
 
 pub(crate) use self::checkpoint_dir::CheckpointDir;
 pub use self::export::ExportFormat;
-pub(crate) use self::folder::{FolderKind, check_replaceable};
+pub(crate) use self::export::write_file;
+pub(crate) use self::folder::{FolderKind, check_replaceable, names_in, remove_leftover};
 pub(crate) use self::inference::InferenceModel;
 pub(crate) use self::inputs::InputProfiles;
 pub(crate) use self::items::{is_of_candidates, item_vectors};
 pub(crate) use self::load::{load_weights, load_weights_with};
 pub(crate) use self::load_report::LoadReport;
 pub(crate) use self::progress::Progress;
+pub(crate) use self::published::{Delta, PublishedDir, Update, Version, stamp_of};
+pub use self::published::{release_rollback, roll_back};
 pub(crate) use self::save::{DeltaBase, Saver, check_parameter_names};
 pub use self::saved::SavedModel;
 pub(crate) use self::statistics::StatsTracker;

@@ -9,19 +9,20 @@ use oxteam_dataset::{Catalogue, SideTable};
 use oxteam_dump::new_run_id;
 use oxteam_engine::{ParamKind, Program, RootScope};
 use safetensors::Dtype;
+use serde::Serialize;
 
 use super::deltas::{dependent_of, leave_note, relative};
 use super::exchange::GlobalTables;
 use super::folder::publish;
 use super::format::{
-    CATALOGUE, CONFIG, CheckpointState, FORMAT_VERSION, INPUTS, MANIFEST, METRIC_WORDS, METRICS,
-    MODEL_FILE, Manifest, ModelFile, STATE, ShardFile, join_name, keys_name, optimizer_state,
-    to_json, values_name,
+    CATALOGUE, CONFIG, CheckpointState, FOLLOW, INPUTS, METRIC_WORDS, METRICS, MODEL_FILE,
+    Manifest, ModelFile, STATE, ShardFile, join_name, keys_name, optimizer_state,
+    to_compressed_json, to_json, values_name,
 };
 use super::tensor_file::{FileRecord, TensorWriter};
 use super::write_weights::{Contents, WeightWriter};
 use super::{FolderKind, InferenceModel, InputProfiles, Progress, check_replaceable, tensor_file};
-use crate::config::TrainerDesc;
+use crate::config::{RowType, TrainerDesc};
 
 /// A table that takes more than this goes into files of its own, of this size.
 const SHARD_BYTES: usize = 256 << 20;
@@ -40,12 +41,14 @@ pub(crate) struct DeltaBase {
 
 /// One rank's part in a save. All ranks save together, while no worker runs.
 pub(crate) struct Saver<'a> {
-    root: &'a RootScope,
-    inputs: &'a InputProfiles,
+    pub(super) root: &'a RootScope,
+    pub(super) inputs: &'a InputProfiles,
     side_tables: &'a [Arc<SideTable>],
     catalogue: Option<Arc<Catalogue>>,
-    group: Group,
-    pool: &'a Pool,
+    /// What a checkpoint of `train --follow` has in its file of periods.
+    follow: Option<Vec<u8>>,
+    pub(super) group: Group,
+    pub(super) pool: &'a Pool,
     pub(super) shard_bytes: usize,
 }
 
@@ -56,27 +59,38 @@ impl<'a> Saver<'a> {
         group: Group,
         pool: &'a Pool,
     ) -> Self {
-        Self { root, inputs, side_tables, catalogue: None, group, pool, shard_bytes: SHARD_BYTES }
+        Self {
+            root,
+            inputs,
+            side_tables,
+            catalogue: None,
+            follow: None,
+            group,
+            pool,
+            shard_bytes: SHARD_BYTES,
+        }
     }
 
     pub fn with_catalogue(self, catalogue: Option<Arc<Catalogue>>) -> Self {
         Self { catalogue, ..self }
     }
 
+    pub fn with_follow_state(self, state: &impl Serialize) -> Result<Self> {
+        Ok(Self { follow: Some(to_compressed_json(state)?), ..self })
+    }
+
     pub fn save_model(&self, folder: &Path, inference: &InferenceModel) -> Result<()> {
         self.save(folder, FolderKind::Model, &|staging| {
             let names = self.root.names().filter(|name| inference.uses(name)).collect();
-            let contents = Contents { names, with_state: false, only_changed: false };
+            let contents =
+                Contents { names, with_state: false, only_changed: false, rows: RowType::F32 };
             let (shards, mut files) = self.write_weights(staging, contents)?;
             if self.group.rank() > 0 {
                 return Ok(());
             }
             files.extend(write_inputs(staging, &self.inputs.merged())?);
             files.extend(self.write_side_files(staging, &[])?);
-            let InferenceModel { optional_slots, dataset, model } = inference.clone();
-            let format_version = FORMAT_VERSION;
-            let file = ModelFile { format_version, files, shards, optional_slots, dataset, model };
-            let text = toml::to_string(&file).map_err(Error::other)?;
+            let text = ModelFile::text(inference, files, shards)?;
             FileRecord::write(&staging.join(MODEL_FILE), text.as_bytes()).map(drop)
         })
     }
@@ -100,7 +114,12 @@ impl<'a> Saver<'a> {
 
         self.save(folder, FolderKind::Checkpoint, &|staging| {
             let names = self.root.names().collect();
-            let contents = Contents { names, with_state: true, only_changed: base.is_some() };
+            let contents = Contents {
+                names,
+                with_state: true,
+                only_changed: base.is_some(),
+                rows: RowType::F32,
+            };
             let (shards, mut files) = self.write_weights(staging, contents)?;
             if self.group.rank() > 0 {
                 return Ok(());
@@ -125,7 +144,8 @@ impl<'a> Saver<'a> {
         // A run knows which of its own checkpoints its deltas need, so those need no note.
         if let Some(base) = base
             && self.group.rank() == 0
-            && (progress.is_none() || base.folder.parent() != folder.parent())
+            && ((progress.is_none() && self.follow.is_none())
+                || base.folder.parent() != folder.parent())
         {
             leave_note(&base.folder, &folder, id);
         }
@@ -153,7 +173,7 @@ impl<'a> Saver<'a> {
         })
     }
 
-    fn write_weights(
+    pub(super) fn write_weights(
         &self,
         folder: &Path,
         contents: Contents<'_>,
@@ -163,7 +183,7 @@ impl<'a> Saver<'a> {
     }
 
     /// The name, bytes and hash of each side table, and of the catalogue.
-    fn side_files(&self) -> Result<Vec<(String, &[u8], u64)>> {
+    pub(super) fn side_files(&self) -> Result<Vec<(String, &[u8], u64)>> {
         let tables = self
             .side_tables
             .iter()
@@ -176,7 +196,11 @@ impl<'a> Saver<'a> {
     }
 
     /// Writes those that are read, unless a delta's base has the same, by their hashes `in_base`.
-    fn write_side_files(&self, folder: &Path, in_base: &[u64]) -> Result<Vec<FileRecord>> {
+    pub(super) fn write_side_files(
+        &self,
+        folder: &Path,
+        in_base: &[u64],
+    ) -> Result<Vec<FileRecord>> {
         let all = self.side_files()?.into_iter().enumerate();
         let needed = all.filter(|(place, (_, bytes, hash))| {
             !bytes.is_empty() && in_base.get(*place) != Some(hash)
@@ -197,8 +221,10 @@ impl<'a> Saver<'a> {
         files.push(write_statistics(&folder.join(METRICS), state.progress.as_ref())?);
         files.push(FileRecord::write(&folder.join(CONFIG), config.as_bytes())?);
         files.push(FileRecord::write(&folder.join(STATE), &to_json(state)?)?);
-        let manifest = Manifest { format_version: FORMAT_VERSION, files };
-        FileRecord::write(&folder.join(MANIFEST), &to_json(&manifest)?).map(drop)
+        if let Some(bytes) = &self.follow {
+            files.push(FileRecord::write(&folder.join(FOLLOW), bytes)?);
+        }
+        Manifest::write(folder, files)
     }
 }
 

@@ -4,20 +4,21 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use oxteam_base::config::from_table;
 use oxteam_base::stream::{Input, StorageDesc};
 use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Pool, Result};
 use oxteam_collective::Group;
 use oxteam_dataset::{Catalogue, DatasetDesc, JoinLoader, Schema};
 use oxteam_engine::ModelDesc;
+use serde::de::DeserializeOwned;
 
 use super::checkpoint_metadata::CheckpointMetadata;
 use super::deltas::open_base;
 use super::format::{
-    CATALOGUE, CheckpointState, MANIFEST, METRIC_WORDS, MODEL_FILE, ModelFile, STATE, WEIGHTS,
-    as_damage, check_version, join_name,
+    CATALOGUE, CheckpointState, FOLLOW, MANIFEST, METRIC_WORDS, MODEL_FILE, ModelFile, STATE,
+    VERSION, WEIGHTS, from_compressed_json, join_name,
 };
 use super::pinned::open_one_version;
+use super::published::{Published, PublishedDir, Version};
 use super::statistics::{StatsKind, StatsPiece};
 use super::tensor_file::{IDS, StoredTensor, TensorFile};
 use super::weight_set::{HELD_SHARDS, WeightSet};
@@ -30,6 +31,7 @@ pub struct SavedModel {
     /// A full save, and then each delta on it in order.
     pub(super) chain: Vec<WeightSet>,
     pub(super) metadata: Metadata,
+    pub(super) published: Option<Published>,
 }
 
 oxteam_base::opaque_debug!(SavedModel);
@@ -46,11 +48,16 @@ impl SavedModel {
     /// Opens a model folder, a checkpoint, the newest of a folder of checkpoints, a safetensors
     /// file, or PaddlePaddle's parameter files. It reads no weights yet. When it does, they are
     /// still those that were there now, even if a run has replaced them since.
+    ///
+    /// Of a folder of published versions it opens the current one, which it verifies.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::open_path(path.as_ref())
     }
 
     fn open_path(path: &Path) -> Result<Self> {
+        if let Some(saved) = PublishedDir::new(path).open()? {
+            return Ok(saved);
+        }
         let locate = || {
             let is_saved = [MODEL_FILE, STATE].iter().any(|name| path.join(name).exists());
             let newest =
@@ -71,8 +78,15 @@ impl SavedModel {
             path: path.to_owned(),
             chain: vec![WeightSet::unlisted(path, main)],
             metadata,
+            published: None,
         };
-        if has(MODEL_FILE) {
+        if has(VERSION) {
+            let all = path.parent().unwrap_or(path).display();
+            return Err(Error::config(format!(
+                "{} is a part of a published folder; name {all}, and choose a version with `oxteam rollback`",
+                path.display()
+            )));
+        } else if has(MODEL_FILE) {
             return Self::open_model(path);
         } else if has(STATE) || (has(MANIFEST) && has(WEIGHTS)) {
             return Self::open_checkpoint(path);
@@ -81,7 +95,7 @@ impl SavedModel {
         } else if !is_folder {
             return Ok(plain(TensorFile::open(path)?, Metadata::Safetensors));
         }
-        let inner = ["model", "checkpoints"].into_iter().filter(|name| has(name));
+        let inner = ["model", "published", "checkpoints"].into_iter().filter(|name| has(name));
         let inner: Vec<String> = inner.map(|name| path.join(name).display().to_string()).collect();
         let advice = if inner.is_empty() {
             String::new()
@@ -96,16 +110,15 @@ impl SavedModel {
 
     fn open_model(folder: &Path) -> Result<Self> {
         let path = folder.join(MODEL_FILE);
-        let read = || {
-            let table: toml::Table = fs::read_to_string(&path)?.parse().map_err(as_damage)?;
-            check_version(table.get("format_version").and_then(toml::Value::as_integer))?;
-            from_table::<ModelFile>(table).map_err(as_damage)
-        };
-        let ModelFile { files, shards, optional_slots, dataset, model, .. } =
-            read().cannot("read", &path)?;
-        let inference = InferenceModel { optional_slots, dataset, model };
+        let read = || ModelFile::parse(&fs::read_to_string(&path)?);
+        let (inference, files, shards) = read().cannot("read", &path)?;
         let chain = vec![WeightSet::open(folder, files, shards, &mut { HELD_SHARDS })?];
-        Ok(Self { path: folder.to_owned(), chain, metadata: Metadata::Model(Box::new(inference)) })
+        Ok(Self {
+            path: folder.to_owned(),
+            chain,
+            metadata: Metadata::Model(Box::new(inference)),
+            published: None,
+        })
     }
 
     /// Opens a checkpoint and its bases. Only an error of the kind `Data` means that it is damaged.
@@ -134,7 +147,7 @@ impl SavedModel {
             (progress.so_far.stats, progress.stats_pieces) = (words, pieces);
         }
         let metadata = Metadata::Checkpoint { state: Box::new(state), desc: Box::new(desc) };
-        Ok(Self { path: folder.to_owned(), chain, metadata })
+        Ok(Self { path: folder.to_owned(), chain, metadata, published: None })
     }
 
     /// The folder or file that was opened.
@@ -147,9 +160,26 @@ impl SavedModel {
         self.state().map(|state| state.updates)
     }
 
-    /// Reads every file, and fails on one whose checksum is not the manifest's.
+    /// The number of a published version.
+    pub fn version(&self) -> Option<u64> {
+        self.published_version().map(|version| version.number)
+    }
+
+    pub(crate) fn published_version(&self) -> Option<&Version> {
+        self.published.as_ref().map(|published| &published.current)
+    }
+
+    /// Why newer published versions are not used.
+    pub(crate) fn passed_over(&self) -> &[String] {
+        self.published.as_ref().map_or(&[], |published| &published.damage)
+    }
+
+    /// Reads every file, and fails on one whose checksum is not the manifest's. It also fails if
+    /// a damaged version was passed over for this one.
     pub fn verify(&self) -> Result<()> {
-        self.verify_share(0, 1, &Pool::default())
+        self.passed_over().iter().try_for_each(|problem| Err(Error::data(problem)))?;
+        let files = self.chain.iter().flat_map(|weights| weights.files.values());
+        Pool::default().run(&Cancel::default(), files.map(|file| || file.verify()))
     }
 
     /// Opens it on every rank, each of which verifies a share of the files. If any rank fails, all
@@ -179,7 +209,10 @@ impl SavedModel {
 
     pub(crate) fn verify_share(&self, rank: usize, ranks: usize, pool: &Pool) -> Result<()> {
         let files = self.chain.iter().flat_map(|weights| weights.files.values());
-        pool.run(&Cancel::default(), files.skip(rank).step_by(ranks).map(|file| || file.verify()))
+        pool.run(
+            &Cancel::default(),
+            files.skip(rank).step_by(ranks).map(|file| || file.verify_once()),
+        )
     }
 
     pub(super) fn state(&self) -> Option<&CheckpointState> {
@@ -190,6 +223,12 @@ impl SavedModel {
     pub(crate) fn run(&self) -> Option<(&TrainerDesc, Option<&Progress>)> {
         let Metadata::Checkpoint { state, desc } = &self.metadata else { return None };
         Some((desc, state.progress.as_ref()))
+    }
+
+    /// What `train --follow` has saved with a checkpoint, if that has made it.
+    pub(crate) fn follow_state<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        let stored = self.chain.last().map_or(Ok(None), |newest| newest.small_file(FOLLOW))?;
+        stored.map(|(path, bytes)| from_compressed_json(&bytes).cannot("read", path)).transpose()
     }
 
     /// The rows and the model that it was trained with, unless it holds only weights.

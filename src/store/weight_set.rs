@@ -8,9 +8,12 @@ use std::sync::OnceLock;
 use oxteam_base::{Error, IoContext, Result};
 
 use super::InputProfiles;
-use super::format::{INPUTS, ShardFile, WEIGHTS, is_side_file, too_new};
+use super::format::{
+    COMPRESSED_INPUTS, INPUTS, REMOVED, ShardFile, WEIGHTS, from_compressed_json, is_side_file,
+    too_new,
+};
 use super::pinned::PinnedFile;
-use super::tensor_file::{FileRecord, TensorFile};
+use super::tensor_file::{FileRecord, IDS, StoredTensor, TensorFile};
 
 /// The most shards that one model keeps open, which is well below the usual limit of 1,024 files.
 pub(super) const HELD_SHARDS: usize = 256;
@@ -36,6 +39,10 @@ impl WeightFile {
         }
         self.verified.get_or_init(|| ());
         Ok(())
+    }
+
+    pub fn verify_once(&self) -> Result<()> {
+        if self.verified.get().is_some() { Ok(()) } else { self.verify() }
     }
 }
 
@@ -74,10 +81,23 @@ impl WeightSet {
     }
 
     pub fn inputs(&self) -> Result<InputProfiles> {
+        if let Some((path, bytes)) = self.small_file(COMPRESSED_INPUTS)? {
+            return from_compressed_json(&bytes).cannot("read", path);
+        }
         let Some((path, bytes)) = self.small_file(INPUTS)? else {
             return Ok(InputProfiles::default());
         };
         serde_json::from_slice(&bytes).map_err(too_new).cannot("read", path)
+    }
+
+    /// The ids that a published delta removes from a table, ascending.
+    pub fn removed(&self, table: &str) -> Result<Vec<u64>> {
+        let Some(stored) = self.files.get(REMOVED) else { return Ok(Vec::new()) };
+        stored.verify_once()?;
+        let file = TensorFile::of(&stored.file)?;
+        let mut ids = file.get(table, IDS)?.map_or(Ok(Vec::new()), StoredTensor::read_all)?;
+        ids.sort_unstable();
+        Ok(ids)
     }
 
     /// The path and the verified bytes of a file, if this save has it.
@@ -99,7 +119,6 @@ impl WeightSet {
     pub fn verify_table(&self, table: &str) -> Result<()> {
         let shards = self.shards.iter().filter(|shard| shard.table == table);
         let names = shards.map(|shard| shard.file.as_str()).chain([WEIGHTS]);
-        let files = names.filter_map(|name| self.files.get(name));
-        files.filter(|file| file.verified.get().is_none()).try_for_each(WeightFile::verify)
+        names.filter_map(|name| self.files.get(name)).try_for_each(WeightFile::verify_once)
     }
 }

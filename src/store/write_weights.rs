@@ -13,6 +13,7 @@ use super::exchange::GlobalTables;
 use super::format::{ShardFile, WEIGHTS, array_names, keys_name, to_json, values_name};
 use super::tensor_file::{FileRecord, TensorWriter};
 use super::{all_finite, row_chunks};
+use crate::config::RowType;
 
 /// Which parameters a save writes, and how much of each.
 pub(super) struct Contents<'a> {
@@ -21,6 +22,7 @@ pub(super) struct Contents<'a> {
     pub with_state: bool,
     /// Write only the table rows that have changed since the last checkpoint.
     pub only_changed: bool,
+    pub rows: RowType,
 }
 
 /// The files of a save and what goes into each. All ranks work out the same plan.
@@ -91,6 +93,8 @@ impl<'a> WeightWriter<'a> {
                 _ => {
                     *keys = if with_state {
                         root.known_ids(name, only_changed)?
+                    } else if only_changed {
+                        root.changed_ids(name)?
                     } else {
                         root.ids(name)?
                     };
@@ -144,7 +148,8 @@ impl<'a> WeightWriter<'a> {
                 tensors.push((keys_name(part.table), Dtype::U64, vec![rows]));
             }
             let arrays = self.names_of(part).into_iter().zip(self.tables.widths(part.table)?);
-            tensors.extend(arrays.map(|(name, width)| (name, Dtype::F32, vec![rows, width])));
+            let stored = self.row_type(part.table)?;
+            tensors.extend(arrays.flat_map(|(name, width)| stored.tensors(&name, [rows, width])));
         }
         for (param, shape) in dense {
             let names = array_names(param, &self.state(param));
@@ -173,7 +178,8 @@ impl<'a> WeightWriter<'a> {
             file.append(&keys_name(table), keys)?;
         }
         let (mut ids, mut arrays) = (Vec::new(), vec![Vec::new(); names.len()]);
-        for chunk in row_chunks(part.rows.len(), self.tables.dim(table)?) {
+        let (dim, stored) = (self.tables.dim(table)?, self.row_type(table)?);
+        for chunk in row_chunks(part.rows.len(), dim) {
             ids.clear();
             match &keys {
                 Some(keys) => ids.extend(&keys[chunk]),
@@ -181,7 +187,10 @@ impl<'a> WeightWriter<'a> {
             }
             self.tables.read(table, &ids, &mut arrays)?;
             check_finite(table, &arrays[0])?;
-            names.iter().zip(&arrays).try_for_each(|(name, values)| file.append(name, values))?;
+            names
+                .iter()
+                .zip(&arrays)
+                .try_for_each(|(name, values)| stored.append(file, name, values, dim))?;
         }
         Ok(())
     }
@@ -200,6 +209,13 @@ impl<'a> WeightWriter<'a> {
         }
         files.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(files)
+    }
+
+    /// Counts can be far larger than any weight, and stay as they are.
+    fn row_type(&self, table: &str) -> Result<RowType> {
+        let rows =
+            if self.tables.root.is_counts(table) { RowType::F32 } else { self.contents.rows };
+        Ok(rows.for_dim(self.tables.dim(table)?))
     }
 
     /// The state arrays that are saved with a parameter.

@@ -10,8 +10,8 @@ use oxteam_engine::{Devices, LayerSetup, Op, OpRegistry, Partition, Program, bui
 use oxteam_workers::{BatchCallback, BatchEvent, DeviceWorker, PeerLinks, WorkerRegistry};
 
 use super::check::check_run;
+use super::follow::{self, PeriodReport};
 use super::heter::Split;
-use super::init_vectors;
 use super::memory::MemoryEstimate;
 use super::outputs::RequestedValues;
 use super::stages::{choose_worker, warn_of_single_stage};
@@ -128,14 +128,47 @@ impl TrainerBuilder {
 
     /// Checks the description, builds the model, and gives the parameters their first values.
     /// Under a launcher it starts MPI, and waits for the other ranks.
-    pub fn build(mut self) -> Result<MultiTrainer> {
+    pub fn build(self) -> Result<MultiTrainer> {
+        self.on_cluster(|this, cluster| {
+            let (mut trainer, ops) = this.assemble(cluster)?;
+            match trainer.resume_point.take() {
+                Some(point) => trainer.resume_from(point)?,
+                None => trainer.init_as_described(&ops).and_then(|()| trainer.init_vectors())?,
+            }
+            Ok(trainer)
+        })
+    }
+
+    /// Trains on each period that appears under `dataset.files`, and publishes each new model, as
+    /// `oxteam train --follow` does. It goes on from the checkpoints in `trainer.output`, if there are any.
+    ///
+    /// `on_period` is told of each period once its outcome is saved. The call returns after
+    /// `follow.idle_seconds` without a period, at the end of standard input, or after the current period
+    /// once [`CancelHandle::stop`] has been called.
+    pub fn follow(self, mut on_period: impl FnMut(&PeriodReport) -> Result<()>) -> Result<()> {
+        self.cancel.start_following();
+        self.on_cluster(|mut this, cluster| {
+            let problem = "periods are read from files; leave out the application's rows";
+            require(
+                matches!((&this.source, &this.eval_source), (Source::Files, None)),
+                "follow",
+                problem,
+            )?;
+            follow::adapt(&mut this.desc, cluster.rank() == 0)?;
+            let (trainer, ops) = this.assemble(cluster)?;
+            follow::run(trainer, &ops, &mut on_period)
+        })
+    }
+
+    /// Tells the other ranks if `job` fails.
+    fn on_cluster<T>(mut self, job: impl FnOnce(Self, &Cluster) -> Result<T>) -> Result<T> {
         let desc = self.desc.clone();
         let cluster = match self.cluster.take() {
             Some(cluster) => cluster,
             None if desc.trainer.mpi_size.is_some() => Cluster::threads(1).remove(0),
             None => Cluster::launched_within(desc.trainer.rank_timeout())?,
         };
-        self.assemble(&cluster)
+        job(self, &cluster)
             .map_err(|error| desc.annotate(error))
             .inspect_err(|error| cluster.fail(error))
     }
@@ -230,11 +263,12 @@ impl TrainerBuilder {
         Ok(TrainerParts { stages, datasets, dist, pool, output_folder, resume_point })
     }
 
-    fn assemble(mut self, cluster: &Cluster) -> Result<MultiTrainer> {
+    /// A trainer whose parameters have their initial values, and its ops.
+    fn assemble(mut self, cluster: &Cluster) -> Result<(MultiTrainer, OpRegistry)> {
         let TrainerParts { stages, datasets, dist, pool, output_folder, resume_point } =
             self.parts(Some(cluster))?;
         let Self { desc, ops, workers, on_batch, on_epoch, cancel, .. } = self;
-        let mut trainer = MultiTrainer {
+        let trainer = MultiTrainer {
             root: stages.new_root(desc.trainer.seed, &dist)?,
             desc,
             weights: Weights::Fresh,
@@ -244,39 +278,18 @@ impl TrainerBuilder {
             stages: Arc::new(stages),
             pool,
             output_folder,
-            resume_point: None,
+            resume_point,
             base: None,
             scopes: None,
             records_so_far: 0,
             batches_so_far: 0,
+            follows: false,
             workers,
             on_batch,
             on_epoch,
             cancel,
         };
-        if let Some(point) = resume_point {
-            trainer.resume_from(point)?;
-            return Ok(trainer);
-        } else if let Some(path) = trainer.desc.trainer.init_from.clone() {
-            trainer.init_from(&path, Some(&ops)).map_err(|error| error.at("trainer.init_from"))?;
-        }
-        let weights = &trainer.weights;
-        let is_loaded = |table: &str| match weights {
-            Weights::Partial(missing) => missing.iter().all(|name| name != table),
-            weights => !matches!(weights, Weights::Fresh),
-        };
-        let model = (trainer.datasets.main.schema(), &*trainer.stages.partition.whole);
-        let notes = init_vectors::load(
-            &trainer.desc,
-            model,
-            Some(&trainer.root),
-            &is_loaded,
-            &trainer.cancel.current(),
-        )?;
-        if trainer.dist.is_rank_zero() {
-            notes.iter().for_each(|note| tracing::info!("{note}"));
-        }
-        Ok(trainer)
+        Ok((trainer, ops))
     }
 }
 

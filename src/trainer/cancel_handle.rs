@@ -21,11 +21,14 @@ struct Signals {
     stop: Arc<AtomicBool>,
     /// The run has something to save, and a place for it.
     can_checkpoint: bool,
+    /// Under `follow`, whether it is to end. This outlasts the runs, each of which is a period.
+    stops_following: Option<bool>,
 }
 
 impl CancelHandle {
     /// Stops the run in progress or, if there is none, the next one.
     pub fn cancel(&self) {
+        self.stop_following();
         self.current().fail(Error::new(ErrorKind::Cancelled, "the run was cancelled"));
     }
 
@@ -34,8 +37,12 @@ impl CancelHandle {
     /// checkpoint.
     ///
     /// A run that has no `trainer.output`, or has not started to train, is cancelled instead, and
-    /// this returns false.
+    /// this returns false. [`TrainerBuilder::follow`](crate::TrainerBuilder::follow) finishes the period
+    /// that it is training on.
     pub fn stop(&self) -> bool {
+        if self.stop_following() {
+            return true;
+        }
         let signals = self.0.lock();
         let can_checkpoint = signals.can_checkpoint;
         signals.stop.store(true, Ordering::Relaxed);
@@ -45,6 +52,18 @@ impl CancelHandle {
             self.cancel();
         }
         can_checkpoint
+    }
+
+    pub(crate) fn start_following(&self) {
+        self.0.lock().stops_following = Some(false);
+    }
+
+    fn stop_following(&self) -> bool {
+        self.0.lock().stops_following.as_mut().map(|stops| *stops = true).is_some()
+    }
+
+    pub(crate) fn stops_following(&self) -> bool {
+        self.0.lock().stops_following == Some(true)
     }
 
     /// The signal of the run in progress, or of the next one.
@@ -62,7 +81,10 @@ impl CancelHandle {
 
     /// Stops whatever is left of a run, and gives the next one fresh signals.
     pub(crate) fn end_run(&self) {
-        let ended = std::mem::take(&mut *self.0.lock());
+        let mut signals = self.0.lock();
+        let fresh = Signals { stops_following: signals.stops_following, ..Signals::default() };
+        let ended = std::mem::replace(&mut *signals, fresh);
+        drop(signals);
         ended.cancel.fail(Error::new(ErrorKind::Cancelled, "the run has ended"));
     }
 }

@@ -1,4 +1,4 @@
-//! The gate: the bounds that a model's metrics must keep for it to be saved.
+//! The gate: the bounds that a model's metrics must keep for it to be saved, or for a period to be trained on.
 
 use std::ops::RangeInclusive;
 
@@ -9,23 +9,38 @@ use oxteam_engine::{MetricOp, Program};
 use crate::config::GateDesc;
 use crate::report::Metrics;
 
-/// Metrics by name, each with the values that pass.
-pub(super) struct Gate(Vec<(String, RangeInclusive<f64>)>);
+const RECENT: usize = 10;
+
+pub(super) struct Gate {
+    /// Metrics by name, each with the values that pass.
+    bounds: Vec<(String, RangeInclusive<f64>)>,
+    max_drop: Option<MaxDrop>,
+}
+
+struct MaxDrop {
+    metric: String,
+    op: MetricOp,
+    most: f64,
+    recent: usize,
+}
 
 impl Gate {
     /// Error keys are relative to the gate's own.
     pub fn new(desc: &GateDesc, program: &Program) -> Result<Self> {
-        let GateDesc { metric, min, max, calibration } = desc;
-        let mut bounds = Vec::new();
+        let GateDesc { metric, min, max, max_drop, recent, calibration } = desc;
+        let (mut bounds, name) = (Vec::new(), metric.as_deref().unwrap_or("loss"));
         if metric.is_some() || min.or(*max).is_some() {
-            let name = metric.as_deref().unwrap_or("loss");
             let ranked = program.ranking().into_iter().flat_map(|it| &it.metrics);
             let own = program.metric_names().chain(ranked.map(|it| it.name.as_str()));
             let known: Vec<&str> = own.chain(["loss"]).collect();
             let problem =
                 format!("the model has no metric `{name}`; {}", names::suggest(name, &known));
             require(known.contains(&name), "metric", problem)?;
-            require(min.or(*max).is_some(), "metric", "needs `min` or `max` beside it")?;
+            require(
+                min.or(*max).or(*max_drop).is_some(),
+                "metric",
+                "needs `min` or `max` beside it",
+            )?;
             let problem =
                 "would be a floor under the loss; name a `metric`, or give the loss a `max`";
             require(metric.is_some() || min.is_none(), "min", problem)?;
@@ -43,15 +58,44 @@ impl Gate {
             bounds.extend(names.into_iter().map(|name| (name.to_owned(), least..=most)));
         }
         let problem = "is missing; a gate needs bounds, as in { metric = \"auc\", min = 0.6 }";
-        require(!bounds.is_empty(), "metric", problem)?;
-        Ok(Self(bounds))
+        require(!bounds.is_empty() || max_drop.is_some(), "metric", problem)?;
+        require(recent.is_none() || max_drop.is_some(), "recent", "needs `max_drop` beside it")?;
+        let Some(most) = *max_drop else { return Ok(Self { bounds, max_drop: None }) };
+        // Any loss is better when it is lower, as log loss is.
+        let (op, recent) =
+            (program.metric_op(name).unwrap_or(MetricOp::LogLoss), recent.unwrap_or(RECENT));
+        require(most >= 0.0, "max_drop", "must be 0 or more")?;
+        require(
+            op.merit(0.0).is_some(),
+            "max_drop",
+            format!("`{name}` cannot be better or worse; bound it with `min` and `max`"),
+        )?;
+        require((1..=500).contains(&recent), "recent", "must be from 1 to 500")?;
+        Ok(Self { bounds, max_drop: Some(MaxDrop { metric: name.to_owned(), op, most, recent }) })
+    }
+
+    /// Why these metrics are too far below the earlier ones, if they are. `earlier` gives a metric's values,
+    /// the newest first.
+    pub fn drop_from(
+        &self,
+        earlier: impl Fn(&str) -> Vec<f64>,
+        metrics: &Metrics,
+    ) -> Option<String> {
+        let MaxDrop { metric, op, most, recent } = self.max_drop.as_ref()?;
+        let (mut earlier, merit) =
+            (earlier(metric), |value: f64| op.merit(value).unwrap_or(f64::NAN));
+        earlier.truncate(*recent);
+        earlier.sort_by(|a, b| merit(*a).total_cmp(&merit(*b)));
+        let (usual, value) =
+            (*earlier.get(earlier.len().checked_sub(1)? / 2)?, value_of(metrics, metric));
+        (merit(usual) - merit(value) > *most)
+            .then(|| format!("{metric} {value:.5} is worse than the recent periods' {usual:.5} by more than {most}"))
     }
 
     /// Why these metrics do not pass, if they do not. An undefined one never does.
     pub fn objection(&self, metrics: &Metrics) -> Option<String> {
         let objection = |(name, range): &(String, RangeInclusive<f64>)| {
-            let value =
-                metrics.with_loss().find(|(own, _)| own == name).map_or(f64::NAN, |it| it.1);
+            let value = value_of(metrics, name);
             match value {
                 _ if range.contains(&value) => None,
                 _ if value < *range.start() => {
@@ -63,7 +107,11 @@ impl Gate {
                 _ => Some(format!("{name} is undefined")),
             }
         };
-        let all: Vec<String> = self.0.iter().filter_map(objection).collect();
+        let all: Vec<String> = self.bounds.iter().filter_map(objection).collect();
         (!all.is_empty()).then(|| all.join(", and "))
     }
+}
+
+fn value_of(metrics: &Metrics, name: &str) -> f64 {
+    metrics.with_loss().find(|(own, _)| *own == name).map_or(f64::NAN, |(_, value)| value)
 }

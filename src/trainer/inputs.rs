@@ -20,9 +20,16 @@ pub(super) fn observer(
     if desc.model.is_none() || (!desc.dataset.slots_shuffle.is_empty() && !trained.is_empty()) {
         return Ok(None);
     }
-    let scored = Schema::new(&InferenceModel::of(desc, &[])?.dataset)?;
-    let inputs: HashSet<&str> = scored.used_names().collect();
+    let inputs = scored_slots(desc)?;
     Ok(Some(Observer::new(schema, trained, |name| inputs.contains(name))))
+}
+
+/// The slots that the model's outputs need.
+pub(super) fn scored_slots(desc: &TrainerDesc) -> Result<HashSet<String>> {
+    Ok(Schema::new(&InferenceModel::of(desc, &[])?.dataset)?
+        .used_names()
+        .map(str::to_owned)
+        .collect())
 }
 
 /// Adds to `profile` what all ranks' observers have seen since the last call.

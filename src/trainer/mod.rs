@@ -8,6 +8,7 @@ mod context;
 mod datasets;
 mod distributed;
 mod early_stopping;
+pub mod follow;
 mod gate;
 pub mod heter;
 mod init_vectors;
@@ -88,6 +89,8 @@ pub struct MultiTrainer {
     records_so_far: usize,
     /// The batches of earlier training runs, from which the next one counts on.
     batches_so_far: u64,
+    /// Each run is one period of `train --follow`, which judges the rows and the model itself.
+    follows: bool,
     workers: WorkerRegistry,
     on_batch: Vec<Box<BatchCallback>>,
     on_epoch: Vec<Box<EpochCallback>>,
@@ -300,19 +303,46 @@ impl MultiTrainer {
     /// Starts from the weights at `path`, and from their optimizer state if it fits. Given the
     /// `ops` to build their model with, it may have other inputs.
     fn init_from(&mut self, path: &Path, ops: Option<&OpRegistry>) -> Result<()> {
+        let group = self.dist.group(&self.cancel.current());
+        let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, &self.pool)??;
+        let report = self.load(&saved, ops)?;
+        if self.dist.is_rank_zero() {
+            report.log(&saved, &self.desc);
+        }
+        self.note_loaded(report);
+        Ok(())
+    }
+
+    fn load(&self, saved: &SavedModel, ops: Option<&OpRegistry>) -> Result<LoadReport> {
         let (group, pool) = (self.dist.group(&self.cancel.current()), &self.pool);
-        let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, pool)??;
         let warm_start = match ops.zip(self.desc.model.as_ref()) {
             Some((ops, model)) => saved.warm_start((model, &self.stages.partition.whole), ops)?,
             None => WarmStart::default(),
         };
         let optimizer = self.desc.optimizer.as_ref();
-        let report = load_weights_with(&saved, &self.root, &group, pool, optimizer, warm_start)?;
-        report.check_room(&saved, &self.desc, self.dist.is_rank_zero())?;
+        let report = load_weights_with(saved, &self.root, &group, pool, optimizer, warm_start)?;
+        report.check_room(saved, &self.desc, self.dist.is_rank_zero()).map(|()| report)
+    }
+
+    /// Takes the weights of `trainer.init_from`, if that is set.
+    fn init_as_described(&mut self, ops: &OpRegistry) -> Result<()> {
+        let Some(path) = self.desc.trainer.init_from.clone() else { return Ok(()) };
+        self.init_from(&path, Some(ops)).map_err(|error| error.at("trainer.init_from"))
+    }
+
+    /// Reads `trainer.init_vectors` into the tables that have not been loaded.
+    fn init_vectors(&self) -> Result<()> {
+        let weights = &self.weights;
+        let is_loaded = |table: &str| match weights {
+            Weights::Partial(missing) => missing.iter().all(|name| name != table),
+            weights => !matches!(weights, Weights::Fresh),
+        };
+        let (model, cancel) =
+            ((self.datasets.main.schema(), &*self.stages.partition.whole), self.cancel.current());
+        let notes = init_vectors::load(&self.desc, model, Some(&self.root), &is_loaded, &cancel)?;
         if self.dist.is_rank_zero() {
-            report.log(&saved, &self.desc);
+            notes.iter().for_each(|note| tracing::info!("{note}"));
         }
-        self.note_loaded(report);
         Ok(())
     }
 
@@ -343,7 +373,7 @@ impl MultiTrainer {
     fn end_run(&mut self) {
         self.cancel.end_run();
         // The lock stays while there is a checkpoint to resume from, which must remain the newest.
-        if self.resume_point.is_none() {
+        if self.resume_point.is_none() && !self.follows {
             self.output_folder.unlock();
         }
     }

@@ -96,6 +96,13 @@ impl Outputs {
         }
         let stopping = if training { EarlyStopping::of(desc)? } else { None };
         let gate = desc.eval.as_ref().and_then(|eval| eval.gate.as_ref()).filter(|_| training);
+        let problem = "compares a period with those before it, and so belongs in follow.gate";
+        require(gate.is_none_or(|gate| gate.max_drop.is_none()), "eval.gate.max_drop", problem)?;
+        if training && desc.follow.is_some() {
+            tracing::warn!(
+                "[follow] has no effect without --follow, so all files are trained on as one dataset"
+            );
+        }
         let gate = gate
             .map(|it| Gate::new(it, program).map_err(|error| error.at("eval.gate")))
             .transpose()?;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use oxteam_base::{Cancel, Error, ErrorKind, Pool, Result};
 use oxteam_dataset::Fingerprint;
 use oxteam_dump::{DumpDesc, DumpEpochs, PartState};
+use serde::de::IgnoredAny;
 
 use super::Distributed;
 use crate::config::{FlatConfig, TrainerDesc};
@@ -12,7 +13,7 @@ use crate::store::{CheckpointDir, Progress, SavedModel};
 
 /// Keys that may change, as neither the order of the rows nor the meaning of the weights depends on
 /// them. Those that choose rows are checked later, by their effect.
-const CHANGEABLE_KEYS: [&str; 39] = [
+const CHANGEABLE_KEYS: [&str; 40] = [
     "checkpoint",
     "dataset.cache",
     "dataset.files",
@@ -25,6 +26,7 @@ const CHANGEABLE_KEYS: [&str; 39] = [
     "dump.converter_timeout",
     "dump.path",
     "eval",
+    "follow",
     "model.outputs",
     "storage",
     "trainer.batches_per_step",
@@ -88,29 +90,18 @@ impl ResumePoint {
         let Some(dir) = desc.trainer.output.as_deref().map(CheckpointDir::of) else {
             return Ok(None);
         };
-        let listed = if dist.is_rank_zero() { dir.list()? } else { Vec::new() };
-        let name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string();
-        let names: Vec<String> = listed.iter().map(name).collect();
-        let names = dist.all_gather("the listing of checkpoints", &names, cancel)?.swap_remove(0);
-
-        let mut damaged = Vec::new();
-        for path in names.iter().rev().map(|name| dir.folder.join(name)) {
-            match open_unless_damaged(&path, dist, pool, cancel)? {
-                Some(checkpoint) => return Self::new(checkpoint, damaged, desc).map(Some),
-                None => damaged.push(path),
-            }
-        }
-        if damaged.is_empty() || desc.trainer.overwrite {
-            return Ok(None);
-        }
-        Err(Error::data(format!(
-            "no checkpoint in {} is whole; repair one, or start afresh with --overwrite",
-            dir.folder.display()
-        )))
+        let found = newest_whole(&dir, desc.trainer.overwrite, dist, pool, cancel)?;
+        found.map(|(checkpoint, damaged)| Self::new(checkpoint, damaged, desc)).transpose()
     }
 
     fn new(checkpoint: SavedModel, damaged: Vec<PathBuf>, desc: &mut TrainerDesc) -> Result<Self> {
         let Some((before, Some(progress))) = checkpoint.run() else {
+            if checkpoint.follow_state::<IgnoredAny>()?.is_some() {
+                let path = checkpoint.path().display();
+                return Err(Error::config(format!(
+                    "{path} was saved by `train --follow`; go on with --follow"
+                )));
+            }
             return Err(Error::config(format!(
                 "{} was saved between runs, and has none to resume; name it in trainer.init_from",
                 checkpoint.path().display()
@@ -256,6 +247,36 @@ fn fixed_keys(desc: &TrainerDesc, batches_per_step: Option<usize>) -> Result<Fla
         keys.set("trainer.batches_per_step", batches_per_step);
     }
     Ok(keys)
+}
+
+/// The newest checkpoint that is not damaged, and the newer ones. If all are, that is an error unless
+/// the run `overwrites` them.
+pub(super) fn newest_whole(
+    dir: &CheckpointDir,
+    overwrites: bool,
+    dist: &Distributed,
+    pool: &Pool,
+    cancel: &Cancel,
+) -> Result<Option<(SavedModel, Vec<PathBuf>)>> {
+    let listed = if dist.is_rank_zero() { dir.list()? } else { Vec::new() };
+    let name = |path: &PathBuf| path.file_name().unwrap_or_default().display().to_string();
+    let names: Vec<String> = listed.iter().map(name).collect();
+    let names = dist.all_gather("the listing of checkpoints", &names, cancel)?.swap_remove(0);
+
+    let mut damaged = Vec::new();
+    for path in names.iter().rev().map(|name| dir.folder.join(name)) {
+        match open_unless_damaged(&path, dist, pool, cancel)? {
+            Some(checkpoint) => return Ok(Some((checkpoint, damaged))),
+            None => damaged.push(path),
+        }
+    }
+    if damaged.is_empty() || overwrites {
+        return Ok(None);
+    }
+    Err(Error::data(format!(
+        "no checkpoint in {} is whole; repair one, or start afresh with --overwrite",
+        dir.folder.display()
+    )))
 }
 
 /// Opens and verifies a checkpoint on all ranks. If it is damaged, this warns and returns `None`.

@@ -50,14 +50,17 @@ impl StepSchedule {
     /// The schedule of a training run. `readers` has each rank's number of readers.
     pub fn choose(trainer: &MultiTrainer, readers: &[usize]) -> Result<Self> {
         let (options, stages) = (&trainer.desc.trainer, &trainer.stages);
-        warn_of_ignored_keys(options);
+        let is_repeated = trainer.follows && trainer.scopes.is_some();
+        if !is_repeated {
+            warn_of_ignored_keys(options);
+        }
         if !options.combines_batches() {
             return stages.check_steps(options, None).map(|()| Self::SINGLE);
         }
         // Every rank that reads takes as many batches of a step as the one with the most threads.
         let reading = &stages.all[0].ranks;
         let most = reading.iter().map(|rank| stages.threads(0, readers[*rank])).max().unwrap_or(1);
-        let (workers, logs) = (reading.len() * most, trainer.dist.is_rank_zero());
+        let (workers, logs) = (reading.len() * most, trainer.dist.is_rank_zero() && !is_repeated);
         let ranks = stages.all.iter().map(|stage| stage.ranks.len()).max().unwrap_or(1);
         let resumed = trainer.resume_point.as_ref().map(|point| &point.progress);
         // One worker gains nothing from larger steps.
@@ -65,8 +68,8 @@ impl StepSchedule {
         if options.batches_per_step.is_some() || !grows {
             let batches = options.batches_per_step.unwrap_or(ranks.max(stages.all.len()));
             stages.check_steps(options, Some(batches))?;
-            tracing::info!("each step takes {batches} batch(es)");
             if logs {
+                tracing::info!("each step takes {batches} batch(es)");
                 warn_of_idleness(batches, workers, stages.all.len(), resumed.is_some());
             }
             return Ok(Self { first: batches, growth: None });

@@ -2,6 +2,7 @@
 //
 //   FAIL_OPEN=TEXT     opening a file or listing a folder whose path has TEXT fails with EIO
 //   FAIL_UNLINK=TEXT   removing a file whose name has TEXT fails with EBUSY, as on NFS
+//   FULL_AFTER=COUNT   after so many writes to files, each one fails with ENOSPC
 //   LOG_OPEN=TEXT      each path with TEXT that is opened is added to the file `opened`
 //   FAKE_PROC=FOLDER   a process's `cgroup` and `mountinfo` are read from that folder
 #define _GNU_SOURCE
@@ -13,6 +14,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
 
@@ -46,4 +49,20 @@ DIR *opendir(const char *path) { return fails("FAIL_OPEN", path, EIO) ? NULL : R
 
 int unlinkat(int folder, const char *name, int flags) {
   return fails("FAIL_UNLINK", name, EBUSY) ? -1 : REAL(unlinkat)(folder, name, flags);
+}
+
+static int is_full(int file) {
+  static long writes;
+  const char *count = getenv("FULL_AFTER");
+  struct stat status;
+  if (!count || file <= 2 || fstat(file, &status) || !S_ISREG(status.st_mode)) return 0;
+  if (__atomic_fetch_add(&writes, 1, __ATOMIC_RELAXED) < atol(count)) return 0;
+  errno = ENOSPC;
+  return 1;
+}
+
+ssize_t write(int file, const void *bytes, size_t count) { return is_full(file) ? -1 : REAL(write)(file, bytes, count); }
+
+ssize_t pwrite64(int file, const void *bytes, size_t count, off64_t at) {
+  return is_full(file) ? -1 : REAL(pwrite64)(file, bytes, count, at);
 }

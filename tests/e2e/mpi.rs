@@ -305,3 +305,9 @@ fn a_rank_that_does_not_see_the_checkpoints_costs_none() {
     assert_says(&train("elsewhere").stderr, &["is missing", "that all ranks share"]);
     assert_eq!(folder.list("out/checkpoints"), before);
 }
+
+#[test]
+#[ignore = "needs MPI"]
+fn ranks_follow_periods() {
+    [OPEN_MPI, MPICH].into_iter().for_each(crate::follow::follows_on_ranks);
+}

@@ -269,6 +269,31 @@ pub struct Running {
 }
 
 impl Running {
+    /// What it has logged so far.
+    pub fn log(&self) -> String {
+        let mut bytes = vec![0; self.outputs[1].metadata().unwrap().len() as usize];
+        std::os::unix::fs::FileExt::read_exact_at(&self.outputs[1], &mut bytes, 0).unwrap();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
+    /// Sends it a signal such as `TERM`, and waits for its end.
+    pub fn signal(mut self, name: &str) -> Outcome {
+        if !self.has_ended() {
+            assert!(
+                Command::new("kill")
+                    .args([format!("-{name}"), self.child.id().to_string()])
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+        }
+        self.finish()
+    }
+
     pub fn finish(mut self) -> Outcome {
         wait_until("oxteam to exit", || self.child.try_wait().unwrap().is_some());
         let [stdout, stderr] = self.outputs.each_ref().map(|mut file| {

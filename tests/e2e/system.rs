@@ -23,7 +23,7 @@ pub fn compile(source: &Path, name: &str) -> &'static str {
     library.into_os_string().into_string().unwrap().leak()
 }
 
-fn with_fault(folder: &Folder, variable: &'static str, value: &'static str) -> Folder {
+pub fn with_fault(folder: &Folder, variable: &'static str, value: &'static str) -> Folder {
     static LIBRARY: LazyLock<&str> =
         LazyLock::new(|| compile(&repository("tests/e2e/faults.c"), "faults.so"));
     let sanitizer = ("ASAN_OPTIONS", "verify_asan_link_order=0");

@@ -6,6 +6,7 @@ mod log;
 mod pass;
 mod preload;
 mod reader;
+mod trial;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

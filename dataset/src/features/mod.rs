@@ -9,7 +9,7 @@ pub use self::missing_keys::KeyCounts;
 pub(crate) use self::missing_keys::MissingKeys;
 use self::steps::Inputs;
 use crate::error::RowError;
-use crate::parse::Row;
+use crate::parse::Given;
 use crate::schema::{Column, Schema};
 
 /// One thread's columns for the values on the way to a batch.
@@ -66,12 +66,12 @@ impl RowParser {
     pub fn fill(
         &mut self,
         schema: &Schema,
-        rows: &[Row],
+        rows: Given<'_>,
         batch: &mut Batch,
     ) -> Result<Vec<KeyCounts>> {
         let missing = MissingKeys::new(schema);
         self.buffers.fill(schema, (batch, &mut self.errors), &missing, |batch, errors| {
-            schema.parse_rows((0..).zip(rows), 0, batch, errors)
+            schema.parse_given(rows, batch, errors)
         });
         let broken = schema.broken_rules(batch);
         for (row, error) in self.errors.drain(..).enumerate() {

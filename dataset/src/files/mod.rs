@@ -3,6 +3,7 @@
 mod delta;
 mod fingerprint;
 mod local;
+mod periods;
 mod remote;
 mod tables;
 
@@ -17,6 +18,7 @@ use oxteam_base::{Cancel, Error, Result};
 use parking_lot::Mutex;
 
 pub use self::fingerprint::{Fingerprint, Fingerprinter};
+pub use self::periods::{Period, PeriodFolders, compare_periods, missing_periods, stamp_files};
 use self::tables::LakeTables;
 use crate::schema::{DatasetDesc, Format};
 

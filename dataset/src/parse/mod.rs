@@ -5,6 +5,7 @@
 
 pub(crate) mod arrow;
 pub(crate) mod block;
+mod columns;
 pub(crate) mod csv;
 mod headings;
 pub(crate) mod json;
@@ -22,6 +23,7 @@ use std::ops::Range;
 
 use oxteam_base::{Batch, Origin};
 
+pub use self::columns::{Column, Columns, Given, Input, InputKind, Values};
 pub(crate) use self::parsed::Remark;
 pub use self::row::Row;
 use crate::error::RowError;

@@ -65,6 +65,17 @@ impl InputProfile {
         self.0.is_empty()
     }
 
+    /// Leaves out the slots that have just one value both here and in `earlier`, as a column does that
+    /// names its rows' hour or day.
+    pub fn drop_constants(&mut self, earlier: &Self) {
+        let is_constant = |slot: &SlotProfile| {
+            slot.missing == 0 && slot.range.map_or(slot.ids.len() == 1, |[low, high]| low == high)
+        };
+        self.0.retain(|name, slot| {
+            !(is_constant(slot) && earlier.0.get(name).is_none_or(is_constant))
+        });
+    }
+
     /// Adds other rows of the same pass.
     pub fn add(&mut self, other: &Self) {
         for (name, slot) in &other.0 {

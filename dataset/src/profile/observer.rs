@@ -10,7 +10,7 @@ use super::example::Example;
 use super::magnitudes::{Magnitudes, exponent};
 use super::sketch::{ALWAYS_NOTED, hash};
 use super::{InputProfile, SlotProfile, union};
-use crate::parse::Row;
+use crate::parse::Given;
 use crate::schema::{Field, IfMissing, Kind, Schema, Value};
 use crate::text::counts_from_zero;
 
@@ -28,13 +28,13 @@ pub(crate) trait RowLookup {
     fn text(&self, origin: Origin) -> Option<Vec<u8>>;
 }
 
-impl RowLookup for &[Row] {
+impl RowLookup for Given<'_> {
     fn locate(&self, origin: Origin) -> String {
         format!("row {}", origin.line)
     }
 
     fn text(&self, origin: Origin) -> Option<Vec<u8>> {
-        self.get(origin.line as usize - 1).map(Row::to_text)
+        self.text_of(origin.line as usize - 1)
     }
 }
 
@@ -114,7 +114,7 @@ impl Observer {
     }
 
     /// Adds a batch that was made of `rows`. `before` is the number of batches and rows before it.
-    pub fn note_rows(&self, rows: &[Row], batch: &Batch, before: (u64, u64)) {
+    pub fn note_rows(&self, rows: Given<'_>, batch: &Batch, before: (u64, u64)) {
         self.note(batch, before, &rows);
     }
 

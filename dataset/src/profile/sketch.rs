@@ -58,6 +58,10 @@ impl Sketch {
         self.hashes.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.hashes.len()
+    }
+
     /// The sketch holds every id that was noted and whose hash is at most this.
     pub fn limit(&self) -> u32 {
         self.hashes.get(CAPACITY - 1).copied().unwrap_or(u32::MAX)

@@ -82,6 +82,22 @@ impl Schema {
         self.batch_fields().map(|field| field.name.as_str())
     }
 
+    /// The slots that are parts of a time, or crosses of those, and so have other values as time goes on.
+    pub fn slots_of_time(&self) -> HashSet<String> {
+        let (mut found, mut count) = (HashSet::new(), usize::MAX);
+        while std::mem::replace(&mut count, found.len()) != found.len() {
+            for declared in &self.declared {
+                let slot = &self.desc.slots[declared.entry];
+                let mut factors =
+                    slot.cross.iter().flat_map(|it| names::expand(it).unwrap_or_default());
+                if slot.time.is_some() || factors.any(|factor| found.contains(&factor)) {
+                    found.insert(declared.field.name.clone());
+                }
+            }
+        }
+        found
+    }
+
     /// Decides which of an application's lists of values each field reads. Where a slot reads a
     /// column whose texts are needed too, one list serves both.
     pub(super) fn place_row_inputs(&mut self) {

@@ -23,7 +23,7 @@ pub use self::onnx::{OnnxData, to_onnx};
 use self::parameters::Parameters;
 use self::plan::{Bucket, Extent, Task};
 pub use self::plan::{Cut, Direction, Plan, TaskView, Wanted};
-pub use self::root::{RootScope, StageRoot};
+pub use self::root::{RootScope, StageRoot, TableChange};
 pub use self::scope::Scope;
 use self::stats::MetricBuffers;
 pub use self::stats::Stats;

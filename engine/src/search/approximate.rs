@@ -149,7 +149,8 @@ fn assign(items: &ItemVectors, some: &[u32], centres: &[f32]) -> Vec<Vec<u32>> {
 /// The distance is least where the dot product, less half the centre's squared length, is greatest.
 fn nearest_centre(scores: &[f32], halves: &[f32]) -> usize {
     let mut best = (f32::NEG_INFINITY, 0);
-    for (first, (scores, halves)) in (0..).step_by(32).zip(scores.chunks(32).zip(halves.chunks(32))) {
+    for (first, (scores, halves)) in (0..).step_by(32).zip(scores.chunks(32).zip(halves.chunks(32)))
+    {
         let closeness = scores.iter().zip(halves).map(|(score, half)| score - half);
         // A sum vectorises, and a running maximum does not.
         if closeness.clone().map(|it| u32::from(it > best.0)).sum::<u32>() > 0 {
@@ -197,7 +198,8 @@ mod tests {
             let index = InvertedFile::new(&items, probes, &Pool::default()).unwrap();
             let found = index.search(&items, &queries, top);
             assert!(found.iter().all(|it| it.top.len() == top) && found[0].top == exact[0].top);
-            let shared = |(a, b): (&Found, &Found)| a.top.iter().filter(|x| b.top.contains(x)).count();
+            let shared =
+                |(a, b): (&Found, &Found)| a.top.iter().filter(|x| b.top.contains(x)).count();
             found.iter().zip(&exact).map(shared).sum::<usize>()
         };
         let [one, few, all] = [1, 8, 1000].map(hits);

@@ -71,7 +71,7 @@ pub(super) fn run_epoch(run: &mut Run<'_>, is_last: bool) -> Result<()> {
     drop(pass);
 
     epoch.flush(settings.dump.is_some(), is_last, training)?;
-    epoch.check_inputs(main)?;
+    if trainer.follows { epoch.collect_inputs() } else { epoch.check_inputs(main) }?;
     if training {
         trainer.inputs = epoch.state.progress.inputs.clone();
         context.check_replicas(&format!("after epoch {}", settings.number + 1))?;

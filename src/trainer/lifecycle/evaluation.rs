@@ -99,6 +99,19 @@ pub(in crate::trainer) fn evaluate_between_runs(
     metrics
 }
 
+/// Scores a period before it is trained on, and shows its rows to the `observer`.
+pub(in crate::trainer) fn score_period(
+    trainer: &MultiTrainer,
+    rows: &mut Dataset,
+    observer: Option<&Observer>,
+    context: &RunContext,
+) -> Result<Metrics> {
+    let scopes = &mut forward_scopes(trainer, &trainer.count_readers(&context.cancel)?)?;
+    let mut pass = ForwardPass { scopes, epoch: 0, context, failure: "it cannot be scored" };
+    let (mut totals, _) = pass.run(rows, observer, &[])?;
+    Ok(Metrics::new(totals.rows_used, &mut totals.stats, &context.program))
+}
+
 impl Evaluation {
     /// Scores `rows` on all ranks, and compares them with those that the model was `trained` on.
     pub fn run(
@@ -114,7 +127,7 @@ impl Evaluation {
         let is_compared = !rows.is_held_out_by_a_column();
         let observer = inputs::observer(desc, rows.schema(), &trained.merged().before)?
             .filter(|_| is_compared);
-        let mut pass = ForwardPass { scopes, epoch, context };
+        let mut pass = ForwardPass { scopes, epoch, context, failure: "the evaluation failed" };
         let (ranker, callback) =
             program.ranking().map(|it| pass.start_ranking(it, rows)).transpose()?.unzip();
         let ranks_rows = Vec::from_iter(callback.flatten());
@@ -144,6 +157,8 @@ struct ForwardPass<'a> {
     scopes: &'a mut WorkerScopes,
     epoch: usize,
     context: &'a RunContext,
+    /// The start of its errors' messages.
+    failure: &'static str,
 }
 
 impl ForwardPass<'_> {
@@ -184,7 +199,7 @@ impl ForwardPass<'_> {
         };
         let totals = score().and_then(|totals| dist.transfers.drain().map(|()| totals));
         context.cancel.check()?;
-        Ok((totals.map_err(|error| error.context("the evaluation failed"))?, health))
+        Ok((totals.map_err(|error| error.context(self.failure))?, health))
     }
 
     /// Computes the vectors of all items. A rank that reads `rows` also gets a callback that ranks them.

@@ -33,6 +33,7 @@ mod setup;
 
 use oxteam_base::Result;
 
+pub(super) use self::monitor::table_sizes;
 use self::run::Run;
 use self::setup::prepare_run;
 use super::{MultiTrainer, RunContext};

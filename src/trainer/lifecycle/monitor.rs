@@ -211,7 +211,7 @@ impl TrainingMonitor {
 }
 
 /// The sizes of the growing tables, summed over all ranks.
-fn table_sizes(context: &RunContext) -> Result<BTreeMap<String, TableSize>> {
+pub(in crate::trainer) fn table_sizes(context: &RunContext) -> Result<BTreeMap<String, TableSize>> {
     let root = &context.root;
     let own: Vec<_> =
         root.names().filter_map(|name| Some((name.to_owned(), root.table_size(name)?))).collect();

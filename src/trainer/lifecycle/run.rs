@@ -387,7 +387,7 @@ impl<'a> Run<'a> {
     fn add_warnings(&mut self, report: &mut Report) -> Result<()> {
         let (progress, program) = (&self.state.progress, &self.context.program);
         report.warnings.append(&mut self.state.eval_warnings);
-        if self.setup.mode == Mode::Train {
+        if self.setup.mode == Mode::Train && !self.trainer.follows {
             let workers = self.setup.readers.iter().sum();
             let found = diagnose_model(progress, report, workers, &self.context)?;
             report.warnings.extend(found.or_else(|| diagnose_retrieval(report, program)));

@@ -11,7 +11,7 @@ use super::columns::{Contents, fill_with_items};
 use super::events::NO_VALUE;
 use super::examples::Entry;
 use crate::features::{KeyCounts, RowParser};
-use crate::parse::Row;
+use crate::parse::Given;
 use crate::schema::Schema;
 
 /// Makes such batches for a saved model.
@@ -57,7 +57,7 @@ impl GivenHistories {
     pub fn fill(
         &self,
         parser: &mut RowParser,
-        rows: &[Row],
+        rows: Given<'_>,
         batch: &mut Batch,
         had: &mut Vec<Vec<u32>>,
     ) -> Result<Vec<KeyCounts>> {
@@ -66,7 +66,7 @@ impl GivenHistories {
             (parser.fill(&self.given, rows, &mut given)?, Contents::default());
         batch.reset(0);
         had.clear();
-        for row in 0..rows.len() {
+        for row in 0..rows.rows() {
             for (column, from) in batch.columns.iter_mut().zip(&self.columns) {
                 match from {
                     Some(from) => column.push_row_of(&given.columns[*from], row),

@@ -1,5 +1,6 @@
 //! The root scope, which gives applications the parameters by name.
 
+mod changes;
 mod persist;
 mod stages;
 
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 use oxteam_base::{Error, Pool, Result, Tensor, names};
 
+pub use self::changes::TableChange;
 use self::stages::Holder;
 pub use self::stages::StageRoot;
 use crate::device::{Devices, Shard};

@@ -121,7 +121,7 @@ impl RootScope {
         if self.table_spec(name).ok()?.is_counts { None } else { self.table(name).ok()??.size() }
     }
 
-    fn tables(&self) -> impl Iterator<Item = &Table> {
+    pub(super) fn tables(&self) -> impl Iterator<Item = &Table> {
         self.parts().flat_map(|part| part.distinct_tables())
     }
 }

@@ -1,5 +1,6 @@
 //! A worker's scope.
 
+mod scoring;
 mod sharding;
 mod stages;
 mod step;

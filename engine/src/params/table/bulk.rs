@@ -26,19 +26,27 @@ pub(crate) enum Which {
     All,
     /// Of all, those that may have changed since `forget_changes`.
     Changed,
+    /// Of those that have weights, the ones that may have changed.
+    ChangedAdmitted,
 }
 
 impl Table {
     /// This rank's ids, ascending.
     pub fn ids(&self, which: Which) -> Result<Vec<u64>> {
         if let Some(gpu) = &self.gpu {
-            return self.sorted(gpu.ids(which)?);
+            let mut ids = self.sorted(gpu.ids(which)?)?;
+            if which == Which::ChangedAdmitted && self.policy.is_some() {
+                let admitted = self.ids(Which::Admitted)?;
+                ids.retain(|id| admitted.binary_search(id).is_ok());
+            }
+            return Ok(ids);
         }
         let stripes: Vec<_> = self.stripes.each().collect();
-        let only_changed = which == Which::Changed && self.is_lazy();
-        let is_wanted = |stripe: usize, row: u32| match which {
-            Which::Admitted => row < WAITING,
-            _ => !only_changed || stripes[stripe].changes.has(row),
+        let only_changed =
+            matches!(which, Which::Changed | Which::ChangedAdmitted) && self.is_lazy();
+        let only_admitted = matches!(which, Which::Admitted | Which::ChangedAdmitted);
+        let is_wanted = |stripe: usize, row: u32| {
+            (!only_changed || stripes[stripe].changes.has(row)) && (!only_admitted || row < WAITING)
         };
         if let Some(rows) = self.fixed_rows {
             let own = (self.shard.rank as u64..rows).step_by(self.shard.size).enumerate();
@@ -78,6 +86,28 @@ impl Table {
     pub fn has_shrunk(&self) -> bool {
         self.stripes.each().any(|stripe| stripe.changes.has_shrunk)
             || self.gpu.as_ref().is_some_and(GpuTable::has_shrunk)
+    }
+
+    /// From the next `forget_changes` on, it lists the ids that it drops.
+    pub fn record_removals(&self) {
+        self.stripes.each().for_each(|mut stripe| stripe.changes.records_removals = true);
+    }
+
+    /// The ids that have been dropped since `forget_changes`, in any order, unless they are not all known.
+    pub fn removed_ids(&self, with_waiting: bool) -> Option<Vec<u64>> {
+        let mut ids = Vec::new();
+        for stripe in self.stripes.each() {
+            ids.extend(stripe.changes.removed(with_waiting)?.iter().flatten());
+        }
+        (!self.gpu.as_ref().is_some_and(GpuTable::has_shrunk)).then_some(ids)
+    }
+
+    /// Drops ids from a table on the host that only scores.
+    pub fn remove(&self, ids: &[u64]) -> Result<()> {
+        self.visit_ids(ids, |stripe, ids, refs, _| {
+            refs.iter().for_each(|at| stripe.remove(ids[at.position as usize]));
+            Ok(())
+        })
     }
 
     /// Makes room in an empty table for about `ids` ids.

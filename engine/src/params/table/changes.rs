@@ -1,4 +1,4 @@
-//! Which rows of a stripe have changed, so that a delta checkpoint can hold only those.
+//! Which rows of a stripe have changed and which ids have left it, so that a delta can hold only those.
 
 use super::ABSENT;
 use crate::params::RowRef;
@@ -9,12 +9,36 @@ pub(super) struct Changes {
     bits: Option<Vec<u64>>,
     /// Rows have been dropped or their counts have decayed, which the bits cannot show.
     pub has_shrunk: bool,
+    pub records_removals: bool,
+    /// The dropped ids that had weights, and those that waited. `None` if the list is not whole.
+    removed: Option<[Vec<u64>; 2]>,
 }
 
 impl Changes {
     pub fn clear(&mut self) {
         self.bits.get_or_insert_default().clear();
-        self.has_shrunk = false;
+        (self.has_shrunk, self.removed) = (false, self.records_removals.then(Default::default));
+    }
+
+    /// Before rows move: takes the marks, which the caller sets again in the new places.
+    pub fn take_marks(&mut self) -> Self {
+        Self { bits: self.bits.as_mut().map(std::mem::take), ..Self::default() }
+    }
+
+    pub fn mark_row(&mut self, row: u32) {
+        self.mark(&[RowRef { row, position: 0 }]);
+    }
+
+    /// Gives the list up once it is much longer than a stripe with so many `ids`, as a full save is then smaller.
+    pub fn note_removal(&mut self, id: u64, was_waiting: bool, ids: usize) {
+        self.removed.take_if(|lists| {
+            lists[usize::from(was_waiting)].push(id);
+            lists[0].len() + lists[1].len() > 2 * ids + 4096
+        });
+    }
+
+    pub fn removed(&self, with_waiting: bool) -> Option<&[Vec<u64>]> {
+        self.removed.as_ref().map(|lists| &lists[..=usize::from(with_waiting)])
     }
 
     #[inline]

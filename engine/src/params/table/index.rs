@@ -60,7 +60,9 @@ pub(super) struct Full;
 struct Bucket {
     /// Not from the heap, which would keep the memory of each size that a bucket has outgrown.
     pages: Pages,
+    /// Its ids, and the `removed` ones, whose lines stay marked as overflowed until it is rebuilt.
     len: usize,
+    removed: usize,
     /// It grows when it has more ids than this.
     limit: usize,
     depth: u32,
@@ -73,7 +75,7 @@ impl Bucket {
         let lines = (bytes / size_of::<Line>()).max(4);
         let pages = Pages::exactly(lines * size_of::<Line>()).map_err(|_| Full)?;
         let limit = lines * WAYS * (170 + (mix64(salt) % 35) as usize) / 256;
-        Ok(Self { pages, len: 0, limit, depth })
+        Ok(Self { pages, len: 0, removed: 0, limit, depth })
     }
 
     #[inline]
@@ -238,6 +240,25 @@ impl Index {
         line.rows.iter_mut().filter(|known| **known == !before).for_each(|known| *known = !row);
     }
 
+    /// Returns the row that the id had, or `ABSENT`.
+    pub fn remove(&mut self, id: u64) -> u32 {
+        if self.buckets.is_empty() {
+            return ABSENT;
+        }
+        let number = self.number_of(mix64(id));
+        let bucket = &mut self.buckets[number];
+        let (at, row) = bucket.probe(id, mix64(id));
+        let line = &mut bytemuck::cast_slice_mut::<_, Line>(&mut bucket.pages)[at];
+        if let Some(way) = line.ids[..line.len.into()].iter().position(|known| *known == id) {
+            line.len -= 1;
+            let last = usize::from(line.len);
+            (line.ids[way], line.rows[way]) = (line.ids[last], line.rows[last]);
+            (line.ids[last], line.rows[last]) = (0, 0);
+            (bucket.removed, self.len) = (bucket.removed + 1, self.len - 1);
+        }
+        row
+    }
+
     pub fn len(&self) -> usize {
         self.len
     }
@@ -267,7 +288,7 @@ impl Index {
     #[cold]
     fn grow(&mut self, number: usize, is_roomy: bool) -> Result<(), Full> {
         let (full, high) = (&self.buckets[number], self.buckets.len() as u32);
-        let (len, depth) = (full.len, full.depth);
+        let (len, depth) = (full.len - full.removed, full.depth);
         let each = if is_roomy { ROOMY_BYTES } else { INDEX_BYTES };
         let is_high = |hash: u64| (hash as usize / STRIPES) >> depth & 1 == 1;
         // Ids that were chosen for their hashes must not blow the directory up.
@@ -297,6 +318,25 @@ mod tests {
     use std::collections::HashMap;
 
     use super::*;
+
+    #[test]
+    fn ids_that_come_and_go_take_no_more_room() {
+        let (mut rng, mut index) = (fastrand::Rng::with_seed(3), Index::default());
+        let mut held = vec![0];
+        index.insert(0, false, || 0).unwrap();
+        for id in 1..30_000 {
+            index.insert(id, false, || id as u32).unwrap();
+            held.push(id);
+            if held.len() > 500 {
+                let gone = held.swap_remove(rng.usize(..held.len()));
+                assert_eq!([index.remove(gone), index.remove(gone)], [gone as u32, ABSENT]);
+            }
+        }
+        assert!(index.len() == 500 && held.iter().all(|id| index.get(*id) == *id as u32));
+        assert!(
+            index.buckets.iter().map(|it| it.pages.len()).sum::<usize>() < 500 * 2 * INDEX_BYTES
+        );
+    }
 
     #[test]
     fn it_maps_as_a_hash_map_does_and_no_bucket_grows_large() {

@@ -52,6 +52,15 @@ impl RowLayout {
         self.template.len()
     }
 
+    /// Makes it a new row, with the initial weights of `id` if one is given.
+    #[inline]
+    pub fn start_row(&self, row: &mut [f32], id: Option<u64>) {
+        zip_row(row, &self.template, |_, first| first);
+        if let Some(id) = id {
+            self.initializer.fill(id, 0, &mut row[..self.dim]);
+        }
+    }
+
     /// The size of a growing table with these numbers of ids, which has evicted none.
     pub fn size_of(&self, admitted: usize, waiting: usize) -> TableSize {
         let bytes = admitted * (INDEX_BYTES + 4 * self.stride())
@@ -131,10 +140,7 @@ impl Storage {
         let Self::Growing(pages, len) = self else { return };
         let row = &mut bytemuck::cast_slice_mut(pages)[*len..*len + layout.stride()];
         *len += row.len();
-        zip_row(row, &layout.template, |_, first| first);
-        if let Some(id) = id {
-            layout.initializer.fill(id, 0, &mut row[..layout.dim]);
-        }
+        layout.start_row(row, id);
     }
 
     /// Gives back the memory of all but the first `kept` floats.

@@ -44,6 +44,8 @@ pub(super) struct Stripe {
     waiting: Vec<Counts>,
     /// The places in `waiting` that admitted ids have left.
     vacated: Vec<u32>,
+    /// The rows that [`remove`](Self::remove) has left unused.
+    freed: Vec<u32>,
     pub changes: Changes,
     evicted: u64,
     memory_limit: MemoryLimit,
@@ -66,6 +68,7 @@ impl Stripe {
             generation: 0,
             waiting: Vec::new(),
             vacated: Vec::new(),
+            freed: Vec::new(),
             changes: Changes::default(),
             evicted: 0,
             memory_limit: MemoryLimit::new(memory_limit, number),
@@ -76,7 +79,7 @@ impl Stripe {
     /// Fills in the rows of `refs`, whose positions index `ids`. If unseen ids get rows, all of the
     /// rows are about to change, and are marked so.
     pub fn find(&mut self, ids: &[u64], refs: &mut [RowRef], unseen: Unseen) -> Result<()> {
-        let Self { index, storage, len, waiting, vacated, layout, .. } = self;
+        let Self { index, storage, len, waiting, vacated, freed, layout, .. } = self;
         if let Some(index) = index {
             // The caller is about to use the rows, unless they are too many to stay in the cache.
             let floats = if refs.len() <= 2 * VISIT_IDS { &*storage.floats() } else { &[] };
@@ -98,9 +101,8 @@ impl Stripe {
             let mut add = |id: u64| match unseen {
                 Unseen::Absent => ABSENT,
                 Unseen::Initialized | Unseen::Blank => {
-                    storage.push((unseen == Unseen::Initialized).then_some(id), layout);
-                    *len += 1;
-                    *len as u32 - 1
+                    let id = (unseen == Unseen::Initialized).then_some(id);
+                    new_row(storage, (len, freed), id, layout)
                 }
                 Unseen::Waiting => {
                     let place = vacated.pop().unwrap_or_else(|| {
@@ -136,11 +138,19 @@ impl Stripe {
     pub fn admit(&mut self, id: u64, at: &mut RowRef) {
         let counts = *self.counts(at.row);
         self.vacated.push(at.row - WAITING);
-        self.storage.push(Some(id), &self.layout);
-        at.row = self.len as u32;
-        self.len += 1;
+        at.row =
+            new_row(&mut self.storage, (&mut self.len, &mut self.freed), Some(id), &self.layout);
         *self.counts(at.row) = counts;
         self.index.iter_mut().for_each(|index| index.move_to(id, at.row));
+    }
+
+    /// Drops an id, and moves no other. It is for tables that only score, which never [`retain`](Self::retain).
+    pub fn remove(&mut self, id: u64) {
+        match self.index.as_mut().map_or(ABSENT, |index| index.remove(id)) {
+            ABSENT => {}
+            row @ WAITING.. => self.vacated.push(row - WAITING),
+            row => self.freed.push(row),
+        }
     }
 
     /// `None` for a row that is absent or waits.
@@ -192,7 +202,8 @@ impl Stripe {
     /// It depends only on which ids there are, and so is the same after a resume.
     pub fn size(&self) -> TableSize {
         let waiting = self.waiting.len() - self.vacated.len();
-        TableSize { evicted: self.evicted, ..self.layout.size_of(self.len, waiting) }
+        let size = self.layout.size_of(self.len - self.freed.len(), waiting);
+        TableSize { evicted: self.evicted, ..size }
     }
 
     /// Makes room in an empty growing stripe for about `ids` ids, which spares it its rehashing.
@@ -230,23 +241,34 @@ impl Stripe {
         }
         drop(old);
 
+        let marks = self.changes.take_marks();
         (self.len, self.generation) = (0, self.generation + 1);
         for from in 0..admitted.len() {
             if keep(admitted[from], self.counts(from as u32)) {
                 let row = from * stride..(from + 1) * stride;
                 self.storage.floats().copy_within(row, self.len * stride);
                 admitted[self.len] = admitted[from];
+                if marks.has(from as u32) {
+                    self.changes.mark_row(self.len as u32);
+                }
                 self.len += 1;
+            } else {
+                self.changes.note_removal(admitted[from], false, before);
             }
         }
         admitted.truncate(self.len);
         self.storage.truncate(self.len * stride, &self.layout)?;
-        let mut ids = waiting.iter_mut();
+        let (mut ids, mut to) = (waiting.iter_mut().zip(WAITING..), WAITING);
         self.waiting.retain_mut(|counts| {
-            ids.next().is_some_and(|id| {
-                *id = id.filter(|id| keep(*id, counts));
-                id.is_some()
-            })
+            let Some((id, from)) = ids.next() else { return false };
+            if let Some(dropped) = id.take_if(|id| !keep(*id, counts)) {
+                self.changes.note_removal(dropped, true, before);
+            }
+            if id.is_some() && marks.has(from) {
+                self.changes.mark_row(to);
+            }
+            to += u32::from(id.is_some());
+            id.is_some()
         });
         self.waiting.shrink_to_fit();
         self.vacated = Vec::new();
@@ -267,4 +289,24 @@ impl Stripe {
         self.index = Some(index);
         Ok(())
     }
+}
+
+/// Takes a freed row or appends one, with the initial weights of `id` if one is given.
+#[inline]
+fn new_row(
+    storage: &mut Storage,
+    (len, freed): (&mut usize, &mut Vec<u32>),
+    id: Option<u64>,
+    layout: &RowLayout,
+) -> u32 {
+    if let Some(row) = freed.pop() {
+        layout.start_row(
+            &mut storage.floats()[row as usize * layout.stride()..][..layout.stride()],
+            id,
+        );
+        return row;
+    }
+    storage.push(id, layout);
+    *len += 1;
+    *len as u32 - 1
 }

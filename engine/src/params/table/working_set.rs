@@ -5,6 +5,7 @@ use std::ops::Range;
 use oxteam_base::{Batch, Slot, Tensor, ValueType, mix64};
 
 use super::locks::STRIPES;
+use super::stripe::WAITING;
 use super::{ABSENT, Distinct};
 use crate::device::simd::vectorized;
 use crate::params::{RowRef, TableSpec};
@@ -124,6 +125,34 @@ impl WorkingSet {
     /// Where a slot's ids start among the positions.
     pub fn first_position(&self, slot: usize) -> usize {
         self.by_slot[slot].0.start
+    }
+
+    /// After a pull for scoring, replaces the rows of the `ids`, and empties those of the other `removed` ones.
+    /// Both lists are sorted.
+    pub fn overwrite(&mut self, ids: &[u64], rows: &[f32], removed: &[u64]) {
+        let (width, pulled) = (self.rows.width(), self.rows.floats_mut());
+        for at in &mut self.refs {
+            let id = self.distinct.ids()[at.position as usize];
+            let own = &mut pulled[at.position as usize * width..][..width];
+            if let Ok(place) = ids.binary_search(&id) {
+                own.copy_from_slice(&rows[place * width..][..width]);
+                at.row = 0;
+            } else if removed.binary_search(&id).is_ok() {
+                own.fill(0.0);
+                at.row = ABSENT;
+            }
+        }
+    }
+
+    /// After a pull, adds to each of these slots' counts its ids, and those of them that have no weights.
+    pub fn count_unseen(&mut self, slots: &[usize], counts: &mut [[u64; 2]]) {
+        self.refs.iter().for_each(|at| self.places[at.position as usize].1 = at.row);
+        for &slot in slots {
+            let positions = &self.distinct.positions()[self.by_slot[slot].0.clone()];
+            let unseen = positions.iter().filter(|at| self.places[**at as usize].1 >= WAITING);
+            counts[slot][0] += positions.len() as u64;
+            counts[slot][1] += unseen.count() as u64;
+        }
     }
 
     /// Groups a growing table's ids by stripe. That takes the hash's low bits, and the index the others.

@@ -214,7 +214,9 @@ impl GpuTable {
         self.each_shard(|queue, shard| {
             let what = match which {
                 Which::Admitted => Listing::AdmittedIds,
-                Which::Changed if self.is_lazy() && shard.unchanged_at.is_some() => {
+                Which::Changed | Which::ChangedAdmitted
+                    if self.is_lazy() && shard.unchanged_at.is_some() =>
+                {
                     Listing::ChangedIds
                 }
                 _ => Listing::AllIds,

@@ -1,0 +1,259 @@
+//! Rows that come input by input, as a request to the server has them, and how they become a batch.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use oxteam_base::{Batch, Error, Origin, Result, Tensor, Texts, names};
+
+use super::Row;
+use crate::error::RowError;
+use crate::schema::{Field, Kind, Schema, Value};
+
+/// The largest whole number that a 32-bit float is sure to hold exactly.
+const EXACT: f32 = 16_777_216.0;
+
+/// One input's values, row after row.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Values {
+    /// NaN stands for a missing value.
+    Floats(Vec<f32>),
+    /// The same in 64 bits, which times need.
+    Doubles(Vec<f64>),
+    /// Whole numbers.
+    Ids(Vec<u64>),
+    /// Spelt as in a file. An empty one is a missing value.
+    Texts(Texts),
+}
+
+/// One input of many rows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Column {
+    /// All rows' values.
+    pub values: Values,
+    /// Where each row's values end. A column with one row stands for all rows.
+    pub ends: Vec<u32>,
+}
+
+/// Rows, as columns by name.
+#[derive(Debug, Default)]
+pub struct Columns {
+    /// The number of rows.
+    pub rows: usize,
+    /// Each has that many rows, or one.
+    pub by_name: HashMap<String, Column>,
+}
+
+/// What a model reads from each row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Input {
+    /// The column's name in the files.
+    pub name: String,
+    /// The name of its slot, by which it can be given too.
+    pub slot: String,
+    /// What its values are.
+    pub kind: InputKind,
+    /// The number of values in a row, or `None` for any number.
+    pub width: Option<usize>,
+}
+
+/// The type that suits an input's values. Texts suit all.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum InputKind {
+    /// Categories, keys, times, and lists that are written as one text.
+    Text,
+    /// Whole numbers from 0.
+    Id,
+    /// Any numbers.
+    Number,
+}
+
+/// An application's rows, in either form.
+#[derive(Clone, Copy)]
+pub enum Given<'a> {
+    /// Row by row.
+    Rows(&'a [Row]),
+    /// A column for each of the schema's inputs, or `None` where all values are missing, and the number of rows.
+    Columns(&'a [Option<&'a Column>], usize),
+}
+
+impl Given<'_> {
+    /// The number of rows.
+    pub fn rows(self) -> usize {
+        match self {
+            Self::Rows(rows) => rows.len(),
+            Self::Columns(_, rows) => rows,
+        }
+    }
+
+    /// A row's texts with tabs between them, for messages.
+    pub(crate) fn text_of(self, row: usize) -> Option<Vec<u8>> {
+        let columns = match self {
+            Self::Rows(rows) => return rows.get(row).map(Row::to_text),
+            Self::Columns(columns, _) => columns,
+        };
+        let mut texts = Vec::new();
+        for column in columns.iter().flatten() {
+            if let Values::Texts(all) = &column.values {
+                texts.extend(column.range(row).map(|at| all.get(at)));
+            }
+        }
+        Some(texts.join(&b'\t'))
+    }
+}
+
+impl Columns {
+    /// The column of each input. It fails if one is absent, unless `may_lack` allows that.
+    pub fn of_inputs(
+        &self,
+        inputs: &[Input],
+        may_lack: impl Fn(&Input) -> bool,
+    ) -> Result<Vec<Option<&Column>>> {
+        let find =
+            |input: &Input| self.by_name.get(&input.name).or_else(|| self.by_name.get(&input.slot));
+        let found = Vec::from_iter(inputs.iter().map(find));
+        let absent =
+            inputs.iter().zip(&found).filter(|(input, found)| found.is_none() && !may_lack(input));
+        let absent = Vec::from_iter(absent.map(|(input, _)| input.name.clone()));
+        if absent.is_empty() {
+            return Ok(found);
+        }
+        Err(Error::data(format!(
+            "the request lacks the input(s) {}; give each, with null or an empty text where a row has no value",
+            names::as_ranges(&absent).join(", ")
+        )))
+    }
+}
+
+impl Column {
+    /// The places of a row's values.
+    pub fn range(&self, row: usize) -> Range<usize> {
+        let row = if self.ends.len() == 1 { 0 } else { row };
+        row.checked_sub(1).map_or(0, |before| self.ends[before] as usize)..self.ends[row] as usize
+    }
+
+    fn is_missing(&self, at: usize) -> bool {
+        match &self.values {
+            Values::Floats(floats) => floats[at].is_nan(),
+            Values::Doubles(doubles) => doubles[at].is_nan(),
+            Values::Ids(_) => false,
+            Values::Texts(texts) => texts.get(at).is_empty(),
+        }
+    }
+
+    #[inline]
+    fn push_row(&self, field: &Field, row: usize, columns: &mut [Tensor]) -> Result<(), RowError> {
+        let mut range = self.range(row);
+        // A tensor's shorter lists are padded with missing values.
+        while field.width.is_none() && !range.is_empty() && self.is_missing(range.end - 1) {
+            range.end -= 1;
+        }
+        range.try_for_each(|at| match &self.values {
+            Values::Texts(texts) => field.push_cell(texts.get(at), columns),
+            Values::Ids(ids) if field.kind == Kind::Id && !field.has_missing_markers() => {
+                field.push(Some(Value::Id(ids[at])), 1.0, columns)
+            }
+            Values::Ids(ids) => {
+                field.push_text(itoa::Buffer::new().format(ids[at]).as_bytes(), columns)
+            }
+            _ if self.is_missing(at) => field.push_text(b"", columns),
+            Values::Floats(floats) if field.kind.holds_numbers() => {
+                push_number(field, floats[at], columns)
+            }
+            Values::Doubles(doubles) if field.kind.holds_numbers() => {
+                push_number(field, doubles[at] as f32, columns)
+            }
+            Values::Floats(floats) => {
+                push_as_text(field, (floats[at], floats[at].abs() <= EXACT), columns)
+            }
+            Values::Doubles(doubles) => {
+                push_as_text(field, (doubles[at], doubles[at].abs() <= 2f64.powi(53)), columns)
+            }
+        })
+    }
+}
+
+fn push_number(field: &Field, x: f32, columns: &mut [Tensor]) -> Result<(), RowError> {
+    let is_missing = field.missing.iter().any(|mark| mark.parse() == Ok(x));
+    field.push((!is_missing).then(|| field.value_of(x)).transpose()?, 1.0, columns)
+}
+
+fn push_as_text(
+    field: &Field,
+    (x, is_exact): (impl ToString, bool),
+    columns: &mut [Tensor],
+) -> Result<(), RowError> {
+    if is_exact {
+        return field.push_text(x.to_string().as_bytes(), columns);
+    }
+    let hint = "a float has lost its last digits; send it as a text or as an integer";
+    Err(field.expected("an id, a key or a time", x.to_string().as_bytes()).hint(hint))
+}
+
+impl Schema {
+    /// What [`input_names`](Self::input_names) names, in more detail.
+    pub fn inputs(&self) -> Vec<Input> {
+        let input = |(place, field): (usize, &usize)| {
+            let field = &self.fields[*field];
+            let has_twin = self.row_fields.iter().filter(|(_, input)| *input == place).count() > 1;
+            let is_one_text = field.separator.is_some() || field.kind == Kind::Text;
+            let kind = match &field.kind {
+                _ if is_one_text || has_twin || field.weighted => InputKind::Text,
+                Kind::Id => InputKind::Id,
+                kind if kind.holds_numbers() => InputKind::Number,
+                _ => InputKind::Text,
+            };
+            let is_named = field.numbers.is_none() && self.desc.format.can_name(&field.heading);
+            let name = if is_named { &field.heading } else { &field.name }.clone();
+            Input {
+                name,
+                slot: field.name.clone(),
+                kind,
+                width: if is_one_text { None } else { field.width },
+            }
+        };
+        self.row_inputs.iter().enumerate().map(input).collect()
+    }
+
+    /// Makes the rows the first batch, and gives `errors` an entry for each.
+    pub(crate) fn parse_given(
+        &self,
+        given: Given<'_>,
+        batch: &mut Batch,
+        errors: &mut Vec<Option<RowError>>,
+    ) {
+        let (columns, rows) = match given {
+            Given::Rows(rows) => return self.parse_rows((0..).zip(rows), 0, batch, errors),
+            Given::Columns(columns, rows) => (columns, rows),
+        };
+        batch.reset(0);
+        errors.clear();
+        errors.resize_with(rows, || None);
+        for (field, input) in &self.row_fields {
+            let (field, column) = (&self.fields[*field], columns[*input]);
+            let parsed = column.map_or(1, |column| column.ends.len()).min(rows);
+            for (row, error) in errors.iter_mut().enumerate().take(parsed) {
+                let push =
+                    |to: &mut [Tensor]| column.map_or(Ok(()), |it| it.push_row(field, row, to));
+                field.fill_row(&mut batch.columns, row, error, push);
+            }
+            for to in batch.columns[field.columns()].iter_mut().filter(|_| parsed < rows) {
+                let first = to.clone();
+                (1..rows).for_each(|_| to.push_row_of(&first, 0));
+            }
+        }
+        let texts = [
+            (self.desc.has_ins_id(), &mut batch.ins_ids),
+            (self.desc.has_content(), &mut batch.contents),
+        ];
+        texts
+            .into_iter()
+            .filter(|(is_wanted, _)| *is_wanted)
+            .for_each(|(_, it)| it.ends.resize(rows, 0));
+        batch.origins.extend((0..rows as u64).map(|number| Origin {
+            file: 0,
+            line: number + 1,
+            number,
+        }));
+        self.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
+    }
+}

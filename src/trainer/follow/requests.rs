@@ -1,0 +1,64 @@
+//! The user's decisions on periods, which reach the run as files in `OUTPUT/requests`.
+
+use std::fs;
+use std::io::ErrorKind::NotFound;
+use std::path::{Path, PathBuf};
+
+use oxteam_base::{Error, IoContext, Result};
+use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::periods;
+use crate::store::{names_in, write_file};
+
+const FOLDER: &str = "requests";
+
+/// What the user wants done with a period.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Decision {
+    /// Train on it without judging it. Later periods that were refused are then judged anew.
+    Accept,
+    /// Set it aside without reading it.
+    Skip,
+}
+
+fn path_of(output: &Path, period: &str) -> PathBuf {
+    output.join(FOLDER).join(format!("{:016x}.json", xxh3_64(period.as_bytes())))
+}
+
+/// Tells the run with this `trainer.output` what to do with a period that it has set aside, or has yet
+/// to meet. The run may be going on, or be started later.
+pub fn decide(output: impl AsRef<Path>, period: &str, decision: Decision) -> Result<()> {
+    if periods(&output)?.iter().any(|it| it.period == period && it.is_trained()) {
+        return Err(Error::config(format!(
+            "period {period} has been trained on, which cannot be undone or repeated; to serve an older model, use `oxteam rollback`"
+        )));
+    }
+    let json = serde_json::to_vec(&(period, decision)).map_err(Error::other)?;
+    write_file(&path_of(output.as_ref(), period), |out| Ok(out.write_all(&json)?))
+}
+
+/// Each period that has a decision waiting, in a fixed order.
+pub(super) fn read(output: &Path) -> Result<Vec<(String, Decision)>> {
+    let (folder, mut all) = (output.join(FOLDER), Vec::new());
+    let mut names = names_in(&folder)?;
+    names.sort_unstable();
+    for path in names.iter().filter(|name| !name.starts_with('.')).map(|name| folder.join(name)) {
+        let parse = |bytes: Vec<u8>| {
+            serde_json::from_slice(&bytes)
+                .map_err(|error| Error::data(format!("{error}; remove the file")))
+        };
+        all.push(fs::read(&path).map_err(Error::from).and_then(parse).cannot("read", &path)?);
+    }
+    Ok(all)
+}
+
+pub(super) fn remove(output: &Path, period: &str) -> Result<()> {
+    let path = path_of(output, period);
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() == NotFound => Ok(()),
+        removed => removed.cannot("remove", &path),
+    }
+}
