@@ -12,7 +12,8 @@ python3.11 -m venv "$work/paddle"
 python3.11 -m venv "$work/vw"
 "$work/vw/bin/pip" install --quiet vowpalwabbit==9.11.9 numpy==2.4.6
 python3.11 -m venv "$work/arrow"
-"$work/arrow/bin/pip" install --quiet pyarrow==27.0.0 numpy==2.4.6 onnxruntime==1.32.0 faiss-cpu==1.16.1
+"$work/arrow/bin/pip" install --quiet pyarrow==27.0.0 numpy==2.4.6 onnxruntime==1.32.0 faiss-cpu==1.16.1 \
+  fastapi==0.170.7 httptools==0.9.0 orjson==3.13.0 uvicorn==0.58.0 uvloop==0.24.0
 [[ -d $work/torch ]] || micromamba create --quiet --yes --prefix "$work/torch" --channel conda-forge \
   python=3.13 'pytorch=2.14.1=cpu_mkl*' numpy=2.5.4 threadpoolctl
 [[ -d $work/fbgemm ]] || "$work/arrow/bin/pip" install --quiet --no-deps --target "$work/fbgemm" \

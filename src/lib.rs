@@ -86,6 +86,8 @@ pub use trainer::{
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 #[doc = include_str!("../docs/collectives.md")]
+#[doc = include_str!("../docs/following.md")]
+#[doc = include_str!("../docs/publishing.md")]
 #[doc = include_str!("../docs/retrieval.md")]
 #[doc = include_str!("../docs/serving.md")]
 struct Manual;

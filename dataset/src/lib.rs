@@ -45,7 +45,7 @@ pub use files::{
 pub use infer::{ColumnType, Hints, InferredDataset, LogHints, LogSize, Task};
 pub use joins::{JoinLoader, resolve_joins};
 pub use order::{BatchShard, Exchange, HoldoutSplit, Part, Ranks};
-pub use parse::{Column, Columns, Given, Input, InputKind, Row, Values};
+pub use parse::{Column, Columns, Given, Input, InputKind, Row, RowEnds, Values};
 pub use profile::{InputCheck, InputProfile, Observer, SlotCheck};
 pub use schema::{
     DatasetDesc, Format, HistoryDesc, HistoryTask, JoinDesc, Keep, OnBadRow, Schema, Shard,

@@ -1,4 +1,5 @@
-//! Changes to a run's checkpoints, model, history and dump, which is then read and resumed.
+//! Changes to a run's checkpoints, model, history and dump, or to a published folder, which is then
+//! read and resumed.
 //! Checksums are made to match, or no change would reach the code behind them.
 
 #![no_main]
@@ -62,6 +63,13 @@ static RUN: LazyLock<(TempDir, Files)> = LazyLock::new(|| {
     files.remove(Path::new("report.html"));
     write_files(&folder.path().join("out"), &files);
     assert_eq!(train(folder.path()).unwrap().rows_used, 22, "unchanged files resume");
+    let published = read_files(Path::new(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../tests/fixtures/follow-v1/out/published"
+    )));
+    files.extend(
+        published.into_iter().map(|(path, bytes)| (Path::new("published").join(path), bytes)),
+    );
     (folder, files)
 });
 
@@ -127,8 +135,14 @@ libfuzzer_sys::fuzz_target!(|edits: Vec<(u8, bool, Edit)>| {
         .take(4)
         .for_each(|(file, in_header, edit)| change(&mut files, *file, *in_header, edit));
     let out = folder.join("out");
+    let mut first = RUN.1.clone();
+    first.retain(|path, _| path.starts_with("published/version-000001.full"));
+    write_files(&out, &first);
+    let predictor = Predictor::load(out.join("published")).unwrap();
     write_files(&out, &files);
-    for saved in ["model", "checkpoints"] {
+    let _ = predictor.refresh();
+    predictor.predict(&[Row::new().ids([1, 2])]).ok();
+    for saved in ["model", "checkpoints", "published"] {
         let _ = read(&out.join(saved), &out.join(format!("{saved}-tsv")));
     }
     let _ = train(folder);

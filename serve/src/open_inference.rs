@@ -2,8 +2,8 @@
 
 use std::borrow::Cow;
 
-use oxteam_base::{Error, Result, names};
-use oxteam_dataset::{Column, Columns, Input, InputKind};
+use oxteam_base::{Error, Result, Texts, names};
+use oxteam_dataset::{Column, Columns, Input, InputKind, RowEnds};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -73,16 +73,13 @@ pub fn decode(
         serde_json::from_str(text).map_err(json::invalid)?;
     let rows = inputs.iter().map(InputTensor::rows).find(|rows| *rows != 1).unwrap_or(1);
     options.check_size(rows, inputs.len().saturating_mul(rows).saturating_mul(4))?;
-    let mut columns = Columns { rows, ..Columns::default() };
-    columns.by_name.reserve(inputs.len());
+    let (mut names, mut columns) = (Texts::default(), Vec::with_capacity(inputs.len()));
     for input in inputs {
-        let column = input
-            .column(rows, &mut binary)
-            .map_err(|error| error.context(format!("input `{}`", input.name)))?;
-        if columns.by_name.insert(input.name.to_string(), column).is_some() {
-            return Err(Error::data(format!("input `{}` is given twice", input.name)));
-        }
+        let column = input.column(rows, &mut binary);
+        columns.push(column.map_err(|error| error.context(format!("input `{}`", input.name)))?);
+        names.push(input.name.as_bytes());
     }
+    let columns = Columns::new(rows, names, columns)?;
     if !binary.is_empty() {
         return Err(Error::data(format!(
             "the last {} bytes of the body belong to no input's binary_data_size",
@@ -141,7 +138,7 @@ impl InputTensor<'_> {
                 self.shape
             )));
         }
-        Ok(Column { values, ends: (1..=rows).map(|row| (count / rows * row) as u32).collect() })
+        Ok(Column { values, rows: RowEnds::even(rows, count / rows.max(1)) })
     }
 }
 
@@ -186,7 +183,7 @@ fn write_output(
     Output { name, width, column }: &Output,
     binary: Option<&mut Vec<u8>>,
 ) {
-    let rows = (0..column.ends.len()).map(|row| column.range(row));
+    let rows = column.rows.ranges();
     let width = width.or_else(|| rows.clone().map(|row| row.len()).max()).unwrap_or(0);
     let places = rows
         .flat_map(|row| (row.start..row.start + width).map(move |at| (at < row.end).then_some(at)));
@@ -195,7 +192,7 @@ fn write_output(
     out.extend(br#","datatype":"#);
     json::write(out, &Datatype::of_values(&column.values));
     out.extend(br#","shape":"#);
-    json::write(out, &[column.ends.len(), width]);
+    json::write(out, &[column.rows.count(), width]);
     if let Some(binary) = binary {
         let start = binary.len();
         places.for_each(|at| write_bytes(binary, &column.values, at));

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use oxteam_base::{Error, Result, Texts};
-use oxteam_dataset::{Column, Columns, Values};
+use oxteam_dataset::{Column, Columns, RowEnds, Values};
 
 use crate::json::{self, MAX_DEPTH, for_each, for_each_text, write_all, write_value};
 use crate::model::{Answer, Output};
@@ -12,7 +12,7 @@ use crate::options::Options;
 /// Reads a row, a list of rows, or an object whose `rows` share its other members.
 pub fn decode(body: &[u8], options: &Options) -> Result<Columns> {
     let text = str::from_utf8(body).map_err(json::invalid)?.trim_start();
-    let (mut shared, mut own) = (Table::new(options), Table::new(options));
+    let mut table = Table::new(options);
     let mut rows = text.starts_with('[').then_some(text);
     if rows.is_none() {
         for_each(text, &mut |key, value| {
@@ -24,43 +24,46 @@ pub fn decode(body: &[u8], options: &Options) -> Result<Columns> {
                 rows = Some(value);
                 return Ok(());
             }
-            shared.add(key, value, 0)
+            table.add(key, value, 0)
         })?;
     }
-    shared.end_row();
-    if let Some(rows) = rows {
-        for_each(rows, &mut |_, row| {
-            own.add_row(row).map_err(|error| error.context(format!("row {}", own.rows + 1)))
-        })?;
-    }
-    let mut all =
-        Columns { rows: if rows.is_some() { own.rows } else { 1 }, by_name: HashMap::new() };
-    all.by_name.reserve(shared.columns.len() + own.columns.len());
-    for (name, column) in shared.finish().chain(own.finish()) {
-        if all.by_name.contains_key(&name) {
-            return Err(Error::data(format!(
-                "`{name}` is given both beside `rows` and in a row; give it in one place"
-            )));
-        }
-        all.by_name.insert(name, column);
-    }
-    Ok(all)
+    table.shared = table.columns.len();
+    let Some(rows) = rows else { return table.finish(1) };
+    table.next = table.shared;
+    for_each(rows, &mut |_, row| {
+        table.add_row(row).map_err(|error| error.context(format!("row {}", table.rows + 1)))
+    })?;
+    let rows = table.rows;
+    table.finish(rows)
 }
 
 /// Columns that are filled row by row.
 struct Table<'a> {
-    /// Each one's name, texts, and the ends of its rows up to the last that has it.
-    columns: Vec<(String, Texts, Vec<u32>)>,
-    places: HashMap<String, usize>,
+    names: Texts,
+    /// Each one's texts, and its rows up to the last that has it.
+    columns: Vec<(Texts, RowEnds)>,
+    /// So many of the first columns have one row, which all share.
+    shared: usize,
     /// The column after the last one that was given. Rows mostly have their members in one order.
     next: usize,
+    /// The places of the other columns, once a row has had another order.
+    places: HashMap<Vec<u8>, usize>,
     rows: usize,
     options: &'a Options,
 }
 
 impl<'a> Table<'a> {
     fn new(options: &'a Options) -> Self {
-        Self { columns: Vec::new(), places: HashMap::new(), next: 0, rows: 0, options }
+        let names = Texts { bytes: Vec::with_capacity(512), ends: Vec::with_capacity(64) };
+        Self {
+            names,
+            columns: Vec::with_capacity(64),
+            shared: 0,
+            next: 0,
+            places: HashMap::new(),
+            rows: 0,
+            options,
+        }
     }
 
     fn add_row(&mut self, row: &str) -> Result<()> {
@@ -68,12 +71,8 @@ impl<'a> Table<'a> {
             return Err(Error::data("expected an object with the row's values by name"));
         }
         for_each(row, &mut |key, value| self.add(key, value, 0))?;
-        self.end_row();
-        self.options.check_size(self.rows, self.rows.saturating_mul(4 * self.columns.len()))
-    }
-
-    fn end_row(&mut self) {
-        (self.rows, self.next) = (self.rows + 1, 0);
+        (self.rows, self.next) = (self.rows + 1, self.shared);
+        self.options.check_size(self.rows, self.rows.saturating_mul(8 * self.columns.len()))
     }
 
     /// The members of an object within a row are named as in `user.age`.
@@ -86,34 +85,55 @@ impl<'a> Table<'a> {
                 self.add(&format!("{name}.{key}"), value, depth + 1)
             });
         }
-        if self.columns.get(self.next).is_none_or(|(next, ..)| next != name) {
-            self.next = *self.places.entry(name.to_owned()).or_insert(self.columns.len());
+        if self.next == self.columns.len() || self.names.get(self.next) != name.as_bytes() {
+            self.next = self.place_of(name.as_bytes())?;
         }
-        if self.next == self.columns.len() {
-            self.options.check_size(self.rows, (4 * self.rows + 256).saturating_mul(self.next))?;
-            self.columns.push((name.to_owned(), Texts::default(), Vec::new()));
-        }
-        let (_, texts, ends) = &mut self.columns[self.next];
-        if ends.len() > self.rows {
+        let (texts, rows) = &mut self.columns[self.next];
+        if rows.count() > self.rows {
             return Err(Error::data(format!("`{name}` is given twice")));
         }
-        ends.resize(self.rows, texts.ends.len() as u32);
+        (rows.count()..self.rows).for_each(|_| rows.push(texts.ends.len()));
         let mut push = |text: &str| {
             texts.push(text.as_bytes());
             Ok(())
         };
         for_each_text(value, depth, &mut push)
             .map_err(|error| error.context(format!("`{name}`")))?;
-        ends.push(texts.ends.len() as u32);
+        rows.push(texts.ends.len());
         self.next += 1;
         Ok(())
     }
 
-    fn finish(self) -> impl Iterator<Item = (String, Column)> {
-        self.columns.into_iter().map(move |(name, texts, mut ends)| {
-            ends.resize(self.rows, texts.ends.len() as u32);
-            (name, Column { values: Values::Texts(texts), ends })
-        })
+    /// Adds the column if it is new. In the first row all are taken to be, and `finish` finds any that is not.
+    fn place_of(&mut self, name: &[u8]) -> Result<usize> {
+        let count = self.columns.len();
+        if self.rows > 0 {
+            let unlisted = self.shared + self.places.len()..count;
+            self.places.extend(unlisted.map(|place| (self.names.get(place).to_vec(), place)));
+            if self.shared + self.places.len() < count {
+                return Err(Error::data("the first row has a member twice"));
+            } else if let Some(place) = self.places.get(name) {
+                return Ok(*place);
+            }
+        }
+        self.options.check_size(self.rows, (8 * self.rows + 256).saturating_mul(count))?;
+        self.names.push(name);
+        self.columns.push(Default::default());
+        Ok(count)
+    }
+
+    fn finish(self, all_rows: usize) -> Result<Columns> {
+        let column = |(place, (texts, mut rows)): (usize, (Texts, RowEnds))| {
+            if place >= self.shared {
+                (rows.count()..all_rows).for_each(|_| rows.push(texts.ends.len()));
+            }
+            Column { values: Values::Texts(texts), rows }
+        };
+        Columns::new(
+            all_rows,
+            self.names,
+            self.columns.into_iter().enumerate().map(column).collect(),
+        )
     }
 }
 
@@ -123,13 +143,9 @@ pub fn encode(answer: &Answer) -> Vec<u8> {
     write_all(&mut out, b"{}", &answer.outputs, |out, Output { name, width, column }| {
         json::write(out, name);
         out.push(b':');
-        write_all(out, b"[]", (0..column.ends.len()).map(|row| column.range(row)), |out, row| {
-            match width {
-                Some(1) => write_value(out, &column.values, Some(row.start)),
-                _ => {
-                    write_all(out, b"[]", row, |out, at| write_value(out, &column.values, Some(at)))
-                }
-            }
+        write_all(out, b"[]", column.rows.ranges(), |out, row| match width {
+            Some(1) => write_value(out, &column.values, Some(row.start)),
+            _ => write_all(out, b"[]", row, |out, at| write_value(out, &column.values, Some(at))),
         });
     });
     out.extend(b"}\n");

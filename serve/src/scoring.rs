@@ -70,10 +70,9 @@ pub fn decode(body: &[u8], form: Form, options: &Options) -> Result<Request> {
             (columns, wishes.top, Some(wishes))
         }
     };
-    let bytes = columns
-        .by_name
-        .values()
-        .map(|it| size_of_values(&it.values).1.saturating_mul(columns.rows) / it.ends.len().max(1));
+    let bytes = columns.columns.iter().map(|it| {
+        size_of_values(&it.values).1.saturating_mul(columns.rows) / it.rows.count().max(1)
+    });
     options.check_size(columns.rows, bytes.fold(0, usize::saturating_add))?;
     let most = options.max_rows.saturating_mul(ITEMS_PER_ROW);
     if top.is_some_and(|top| top.saturating_mul(columns.rows.max(1)) > most) {

@@ -32,7 +32,7 @@ pub(super) struct Scorer {
     pub plan: Arc<Plan>,
     pub outputs: Vec<ValueId>,
     /// What no call is using. There are as many as calls have ever run at once.
-    pub idle: Mutex<Vec<Box<Buffers>>>,
+    pub idle: Mutex<Vec<Buffers>>,
     /// The profile of the rows that the model was trained on.
     pub trained: Mutex<InputProfile>,
     /// The rows that were scored since the last [`take_input_check`](Self::take_input_check).
@@ -109,7 +109,7 @@ impl Scorer {
     ) -> Result<Vec<Tensor>> {
         let idle = self.idle.lock().pop();
         let mut buffers = idle.map_or_else(|| self.new_buffers(), Ok)?;
-        let Buffers { scope, parser, unseen } = &mut *buffers;
+        let Buffers { scope, parser, unseen } = &mut buffers;
         let fill = |batch: &mut Batch| {
             let keys = match &self.histories {
                 Some((histories, _)) => histories.fill(parser, rows, batch, had),
@@ -140,10 +140,10 @@ impl Scorer {
         scored
     }
 
-    fn new_buffers(&self) -> Result<Box<Buffers>> {
+    fn new_buffers(&self) -> Result<Buffers> {
         let (scope, unseen) =
             (Scope::new(&self.root, &self.plan, 0)?, vec![[0; 2]; self.schema.slots().len()]);
-        Ok(Box::new(Buffers { scope, parser: RowParser::default(), unseen }))
+        Ok(Buffers { scope, parser: RowParser::default(), unseen })
     }
 
     pub fn take_input_check(&self) -> InputCheck {

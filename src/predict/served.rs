@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use oxteam_base::{Dtype, Error, Result, Tensor, Texts};
-use oxteam_dataset::{Column, Columns, Given, Input, InputCheck, InputKind, Values};
+use oxteam_dataset::{Column, Columns, Given, Input, InputCheck, InputKind, RowEnds, Values};
 use oxteam_serve::{Answer, Description, Model, Output, Sample, Status};
 use parking_lot::Mutex;
 
@@ -287,26 +287,27 @@ impl Model for ServedModel {
 }
 
 fn tensor_output((name, mut tensor): (&str, Tensor)) -> Output {
-    let ends = (0..tensor.rows()).map(|row| tensor.row_range(row).end as u32).collect();
+    let mut rows = RowEnds::default();
+    (0..tensor.rows()).for_each(|row| rows.push(tensor.row_range(row).end));
     let width = tensor.offsets().is_none().then(|| tensor.width());
     let values = match tensor.dtype() {
         Dtype::F32 => Values::Floats(std::mem::take(tensor.floats_mut())),
         _ => Values::Ids(std::mem::take(tensor.ids_mut())),
     };
-    Output { name: name.to_owned(), width, column: Column { values, ends } }
+    Output { name: name.to_owned(), width, column: Column { values, rows } }
 }
 
 fn item_outputs(lists: &[Vec<Recommendation<'_>>]) -> Vec<Output> {
-    let (mut items, mut scores, mut ends) = (Texts::default(), Vec::new(), Vec::new());
+    let (mut items, mut scores, mut rows) = (Texts::default(), Vec::new(), RowEnds::default());
     for list in lists {
         list.iter().for_each(|it| items.push(it.item));
         scores.extend(list.iter().map(|it| it.score));
-        ends.push(scores.len() as u32);
+        rows.push(scores.len());
     }
     let output = |name: &str, values| Output {
         name: name.to_owned(),
         width: None,
-        column: Column { values, ends: ends.clone() },
+        column: Column { values, rows: rows.clone() },
     };
     vec![output("items", Values::Texts(items)), output("scores", Values::Floats(scores))]
 }

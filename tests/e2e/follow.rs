@@ -157,7 +157,10 @@ fn a_period_that_changes_while_it_is_read_is_judged_again() {
         Ok(())
     };
     let mut trained = Vec::new();
-    let note = |period: &follow::PeriodReport| Ok(trained.push(period.version));
+    let note = |period: &follow::PeriodReport| {
+        trained.push(period.version);
+        Ok(())
+    };
     MultiTrainer::builder(folder.follow_desc(&[])).on_batch(rewrite).follow(note).unwrap();
     assert_eq!(trained, [Some(1), None]);
     folder.add_period(2, Good);
@@ -220,7 +223,7 @@ fn a_newer_side_table_is_read_and_published() {
         match period.version {
             Some(1) => folder.add_period(1, Good),
             Some(2) => {
-                folder.write("items.csv", table(1));
+                folder.write("items.csv", table(2));
                 folder.add_period(2, Good);
             }
             _ => {}
@@ -306,7 +309,10 @@ fn ranks_set_the_same_periods_aside() {
         let mut versions = Vec::new();
         MultiTrainer::builder(desc.clone())
             .cluster(&cluster)
-            .follow(|it| Ok(versions.push(it.version)))
+            .follow(|it| {
+                versions.push(it.version);
+                Ok(())
+            })
             .unwrap();
         versions
     });

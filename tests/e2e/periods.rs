@@ -68,7 +68,7 @@ pub fn rows_of(period: usize, kind: Kind) -> String {
     let mut rng = fastrand::Rng::with_seed(period as u64);
     let row = |row: usize| {
         let (user, item, price) = (3 * period + rng.usize(..60), rng.u8(..10), rng.f32());
-        let is_wrong = kind == Kind::Flipped || (kind == Kind::Noisy && row % 5 == 0);
+        let is_wrong = kind == Kind::Flipped || (kind == Kind::Noisy && row.is_multiple_of(5));
         let tags = Vec::from_iter((0..rng.u8(..3)).map(|_| format!("t{}", rng.u8(..50))));
         let price = if kind == Kind::Rescaled { 1000.0 * price } else { price };
         format!(

@@ -267,3 +267,23 @@ fn a_predictor_takes_a_replaced_model_unless_its_inputs_differ() {
     assert_says(&predictor.refresh().unwrap_err().to_string(), &["load a new Predictor"]);
     assert!(first != second && probe_scores(&predictor) == second);
 }
+
+/// Version 1 of the published folder, and of a checkpoint's periods. Never regenerate it.
+#[test]
+fn a_stored_run_is_read_and_goes_on() {
+    let folder = Folder::new();
+    folder.copy(repository("tests/fixtures/follow-v1/.").to_str().unwrap(), ".");
+    let predicted =
+        || folder.spawn(&["predict", "out/published", "logs/1"]).finish().printed().to_owned();
+    let numbers =
+        |text: String| Vec::from_iter(text.lines().map(|line| line.parse::<f32>().unwrap()));
+    let (found, stored) = (numbers(predicted()), numbers(folder.read("scores")));
+    assert!(found.len() == 4 && found.iter().zip(stored).all(|(a, b)| (a - b).abs() < 1e-6));
+    let saved = SavedModel::open(folder.path("out/published")).unwrap();
+    assert_eq!(
+        Vec::from_iter(saved.rows("growing", &[1, 3, 5]).unwrap().iter().map(Option::is_some)),
+        [false, true, false]
+    );
+    assert_eq!(follow::periods(folder.path("out")).unwrap()[2].version, Some(3));
+    assert_eq!(folder.follow(&[]).report()["version"], 4);
+}

@@ -100,7 +100,7 @@ fn a_wrong_request_is_told_what_is_wrong() {
         ("[7]", "row 1: expected an object"),
         (r#"{"user": "u5", "item": "i5", "prize": 1, "tags": null}"#, "lacks the input(s) price"),
         (r#"{"user": "u5", "user": "u6"}"#, "given twice"),
-        (r#"{"item": "i5", "rows": [{"item": "i6"}]}"#, "both beside `rows` and in a row"),
+        (r#"{"item": "i5", "rows": [{"item": "i6"}]}"#, "`item` is given twice"),
         (&format!("[{ROW}, {}]", ROW.replace("0.25", "\"cheap\"")), "row 2: "),
         (&ROW.replace("0.25", "1e99"), "price"),
         (&ROW.replace("\"u5\"", "[\"a\", \"b\"]"), "user"),
@@ -221,7 +221,7 @@ fn a_token_guards_all_but_health() {
 fn it_waits_for_the_first_version_and_then_takes_each_good_one() {
     let folder = Folder::with_periods(&[Good]);
     let server = Server::start(&folder, &["out/published"]);
-    let (client, without_price) = (server.client, ["model.layers.rest.inputs=[\"u\", \"t\"]"]);
+    let (client, without_user) = (server.client, ["model.layers.rest.inputs=[\"t\", \"price\"]"]);
     let reaches =
         |version: f64| wait_until("a version", || client.metric("oxteam_model_version") == version);
     assert_eq!(
@@ -229,16 +229,13 @@ fn it_waits_for_the_first_version_and_then_takes_each_good_one() {
         [200, 503]
     );
     client.post("/predict", ROW).fails(503, "published yet");
-    folder.follow(&without_price).periods();
+    folder.follow(&without_user).periods();
     reaches(1.0);
-    let old_row = r#"{"user": "nobody", "item": "i5", "tags": null}"#;
+    let old_row = r#"{"item": "new", "tags": null, "price": 1}"#;
     let first = client.post("/predict", old_row).scores();
-    let counts = [
-        "ids_total{column=\"item\"}",
-        "unseen_ids_total{column=\"item\"}",
-        "unseen_ids_total{column=\"user\"}",
-    ];
-    assert_eq!(counts.map(|name| client.metric(&format!("oxteam_{name}"))), [1.0, 0.0, 1.0]);
+    client.post("/predict", ROW).scores();
+    let counts = ["ids", "unseen_ids"].map(|it| format!("oxteam_{it}_total{{column=\"item\"}}"));
+    assert_eq!(counts.map(|name| client.metric(&name)), [2.0, 1.0]);
     assert!((0.0..600.0).contains(&client.metric("oxteam_model_age_seconds")));
 
     // Clients that do not know of a new input go on.
@@ -258,13 +255,13 @@ fn it_waits_for_the_first_version_and_then_takes_each_good_one() {
     assert_eq!(client.post("/predict", old_row).scores(), first);
     assert_says(
         &server.stop(),
-        &["has no version yet", "also reads `price`", "version 3 is not used"],
+        &["has no version yet", "also reads `user`", "version 3 is not used"],
     );
 }
 
 #[test]
 fn a_retrieval_model_gives_the_items_that_the_library_gives() {
-    let (folder, path) = (Folder::new(), repository("tests/fixtures/model-v1-retrieval"));
+    let (folder, path) = (Folder::new(), repository("tests/fixtures/model-v1-retrieval/model"));
     let (server, recommender) = (
         Server::start(&folder, &[path.to_str().unwrap()]),
         oxteam::Recommender::load(&path).unwrap(),

@@ -79,7 +79,7 @@ def infer(client, arrays, binary=True, **more):
     for name, array in arrays.items():
         inputs.append(http.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)))
         inputs[-1].set_data_from_numpy(array, binary_data=binary)
-    return client.infer("model", inputs, headers=TOKEN, **more)
+    return client.infer("model", inputs, headers=dict(TOKEN), **more)
 
 
 def check(client, folder, rng):

@@ -1,6 +1,5 @@
 //! Rows that come input by input, as a request to the server has them, and how they become a batch.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
 use oxteam_base::{Batch, Error, Origin, Result, Tensor, Texts, names};
@@ -30,17 +29,66 @@ pub enum Values {
 pub struct Column {
     /// All rows' values.
     pub values: Values,
-    /// Where each row's values end. A column with one row stands for all rows.
-    pub ends: Vec<u32>,
+    /// Which of them each row has. A column with one row stands for all rows.
+    pub rows: RowEnds,
+}
+
+/// Where each row's values end. It takes no memory while all rows have equally many.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RowEnds {
+    count: usize,
+    width: usize,
+    uneven: Vec<usize>,
+}
+
+impl RowEnds {
+    /// So many rows, each with `width` values.
+    pub fn even(count: usize, width: usize) -> Self {
+        Self { count, width, uneven: Vec::new() }
+    }
+
+    /// The number of rows.
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Adds a row, whose values end at this place among all.
+    pub fn push(&mut self, end: usize) {
+        if self.count == 0 {
+            self.width = end;
+        } else if !self.uneven.is_empty() || end != (self.count + 1) * self.width {
+            self.uneven.extend((self.uneven.len() + 1..=self.count).map(|rows| rows * self.width));
+            self.uneven.push(end);
+        }
+        self.count += 1;
+    }
+
+    /// The places of a row's values.
+    #[inline]
+    pub fn range(&self, row: usize) -> Range<usize> {
+        let row = if self.count == 1 { 0 } else { row };
+        match self.uneven.get(row) {
+            Some(end) => row.checked_sub(1).map_or(0, |before| self.uneven[before])..*end,
+            None => row * self.width..(row + 1) * self.width,
+        }
+    }
+
+    /// Those of each row.
+    pub fn ranges(&self) -> impl Iterator<Item = Range<usize>> + Clone {
+        (0..self.count).map(|row| self.range(row))
+    }
 }
 
 /// Rows, as columns by name.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Columns {
     /// The number of rows.
     pub rows: usize,
     /// Each has that many rows, or one.
-    pub by_name: HashMap<String, Column>,
+    pub columns: Vec<Column>,
+    names: Texts,
+    /// The columns' places, in the order of their names. It is made far sooner than a hash map.
+    order: Vec<usize>,
 }
 
 /// What a model reads from each row.
@@ -94,7 +142,7 @@ impl Given<'_> {
         let mut texts = Vec::new();
         for column in columns.iter().flatten() {
             if let Values::Texts(all) = &column.values {
-                texts.extend(column.range(row).map(|at| all.get(at)));
+                texts.extend(column.rows.range(row).map(|at| all.get(at)));
             }
         }
         Some(texts.join(&b'\t'))
@@ -102,15 +150,39 @@ impl Given<'_> {
 }
 
 impl Columns {
+    /// There is a name for each column. It fails if one comes twice.
+    pub fn new(rows: usize, names: Texts, columns: Vec<Column>) -> Result<Self> {
+        let mut order = Vec::from_iter(0..columns.len());
+        order.sort_unstable_by_key(|place| names.get(*place));
+        if let Some(pair) = order.windows(2).find(|pair| names.get(pair[0]) == names.get(pair[1])) {
+            let name = String::from_utf8_lossy(names.get(pair[0]));
+            return Err(Error::data(format!(
+                "`{name}` is given twice; give it once, for all rows or in each"
+            )));
+        }
+        Ok(Self { rows, columns, names, order })
+    }
+
+    /// `guess` is where it is if the columns are in the model's order.
+    fn get(&self, name: &str, guess: usize) -> Option<&Column> {
+        if self.names.get(guess) == name.as_bytes() {
+            return self.columns.get(guess);
+        }
+        let found =
+            self.order.binary_search_by_key(&name.as_bytes(), |place| self.names.get(*place));
+        found.ok().map(|at| &self.columns[self.order[at]])
+    }
+
     /// The column of each input. It fails if one is absent, unless `may_lack` allows that.
     pub fn of_inputs(
         &self,
         inputs: &[Input],
         may_lack: impl Fn(&Input) -> bool,
     ) -> Result<Vec<Option<&Column>>> {
-        let find =
-            |input: &Input| self.by_name.get(&input.name).or_else(|| self.by_name.get(&input.slot));
-        let found = Vec::from_iter(inputs.iter().map(find));
+        let find = |(place, input): (usize, &Input)| {
+            self.get(&input.name, place).or_else(|| self.get(&input.slot, place))
+        };
+        let found = Vec::from_iter(inputs.iter().enumerate().map(find));
         let absent =
             inputs.iter().zip(&found).filter(|(input, found)| found.is_none() && !may_lack(input));
         let absent = Vec::from_iter(absent.map(|(input, _)| input.name.clone()));
@@ -125,12 +197,6 @@ impl Columns {
 }
 
 impl Column {
-    /// The places of a row's values.
-    pub fn range(&self, row: usize) -> Range<usize> {
-        let row = if self.ends.len() == 1 { 0 } else { row };
-        row.checked_sub(1).map_or(0, |before| self.ends[before] as usize)..self.ends[row] as usize
-    }
-
     fn is_missing(&self, at: usize) -> bool {
         match &self.values {
             Values::Floats(floats) => floats[at].is_nan(),
@@ -142,7 +208,7 @@ impl Column {
 
     #[inline]
     fn push_row(&self, field: &Field, row: usize, columns: &mut [Tensor]) -> Result<(), RowError> {
-        let mut range = self.range(row);
+        let mut range = self.rows.range(row);
         // A tensor's shorter lists are padded with missing values.
         while field.width.is_none() && !range.is_empty() && self.is_missing(range.end - 1) {
             range.end -= 1;
@@ -230,11 +296,18 @@ impl Schema {
         errors.resize_with(rows, || None);
         for (field, input) in &self.row_fields {
             let (field, column) = (&self.fields[*field], columns[*input]);
-            let parsed = column.map_or(1, |column| column.ends.len()).min(rows);
+            let parsed = column.map_or(1, |column| column.rows.count()).min(rows);
             for (row, error) in errors.iter_mut().enumerate().take(parsed) {
                 let push =
                     |to: &mut [Tensor]| column.map_or(Ok(()), |it| it.push_row(field, row, to));
-                field.fill_row(&mut batch.columns, row, error, push);
+                // An input that may be absent is no error, even if a row would have to have a value.
+                let mut ignored = None;
+                field.fill_row(
+                    &mut batch.columns,
+                    row,
+                    if column.is_some() { error } else { &mut ignored },
+                    push,
+                );
             }
             for to in batch.columns[field.columns()].iter_mut().filter(|_| parsed < rows) {
                 let first = to.clone();

@@ -23,7 +23,7 @@ use std::ops::Range;
 
 use oxteam_base::{Batch, Origin};
 
-pub use self::columns::{Column, Columns, Given, Input, InputKind, Values};
+pub use self::columns::{Column, Columns, Given, Input, InputKind, RowEnds, Values};
 pub(crate) use self::parsed::Remark;
 pub use self::row::Row;
 use crate::error::RowError;
