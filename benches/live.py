@@ -169,7 +169,7 @@ class Bench:
         filler = [f"{start} 1 {' 1 '.join(map(str, row))}\n" for row in ids.tolist()]
         self.add_period("logs/0", filler + self.train[:300_000])
         keys = [GROWING, "follow.poll_seconds=0.05", "follow.publish.keep=99"]
-        keys += ['follow.gate={ metric = "auc", min = 0.6 }', "follow.check_inputs=false"]
+        keys += ['follow.gate={ metric = "auc", min = 0.6 }']
         self.run(self.follow("logs", "out", *keys, "follow.idle_seconds=0"))
         print("\n| Rows of a period | Seconds until it is live | Delta, MB |\n|--:|--:|--:|")
         serve, used, version = [self.binary, "serve", "out/published"], 300_000, 1
