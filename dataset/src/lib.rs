@@ -39,8 +39,8 @@ pub use dataset::{
 };
 pub use features::{KeyCounts, RowParser};
 pub use files::{
-    Fingerprint, Fingerprinter, Period, PeriodFolders, compare_periods, missing_periods,
-    stamp_files,
+    Fingerprint, Fingerprinter, Period, PeriodFolders, compare_periods, is_written_like,
+    missing_periods, stamp_files,
 };
 pub use infer::{ColumnType, Hints, InferredDataset, LogHints, LogSize, Task};
 pub use joins::{JoinLoader, resolve_joins};

@@ -67,7 +67,8 @@ impl<'a> Visitor<'a> for Members<'a, '_, '_> {
     }
 }
 
-/// Gives `each` the text of a value, or of all values in nested lists. That of null is empty.
+/// Gives `each` the text of a value, or of all values in nested lists. That of null is empty, and
+/// truth values are 1 and 0, as in a file of JSON Lines.
 pub fn for_each_text(
     json: &str,
     depth: usize,
@@ -81,7 +82,10 @@ pub fn for_each_text(
             each(&serde_json::from_str::<String>(json).map_err(invalid)?)
         }
         Some(b'"') => each(&json[1..json.len() - 1]),
-        _ => each(if json == "null" { "" } else { json }),
+        Some(b'n') => each(""),
+        Some(b't') => each("1"),
+        Some(b'f') => each("0"),
+        _ => each(json),
     }
 }
 

@@ -138,7 +138,7 @@ impl InputTensor<'_> {
                 self.shape
             )));
         }
-        Ok(Column { values, rows: RowEnds::even(rows, count / rows.max(1)) })
+        Ok(Column { values, rows: RowEnds::even(rows, count / rows.max(1)), is_padded: true })
     }
 }
 

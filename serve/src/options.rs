@@ -28,10 +28,14 @@ pub struct Options {
 }
 
 impl Options {
+    pub(crate) fn max_parsed(&self) -> usize {
+        EXPANSION.saturating_mul(self.max_body)
+    }
+
     /// Refuses a request with too many rows, or too many `bytes` in them. Its error has a key, as no
     /// other about a request has.
     pub(crate) fn check_size(&self, rows: usize, bytes: usize) -> Result<()> {
-        let (key, problem) = match EXPANSION.saturating_mul(self.max_body) {
+        let (key, problem) = match self.max_parsed() {
             _ if rows > self.max_rows => {
                 ("--max-rows", format!("the request has more than {} rows", self.max_rows))
             }

@@ -1,6 +1,6 @@
 //! The plain JSON of `/predict` and `/recommend`, in which a row is an object.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use oxteam_base::{Error, Result, Texts};
 use oxteam_dataset::{Column, Columns, RowEnds, Values};
@@ -24,14 +24,15 @@ pub fn decode(body: &[u8], options: &Options) -> Result<Columns> {
                 rows = Some(value);
                 return Ok(());
             }
-            table.add(key, value, 0)
+            table.add(key, value)
         })?;
     }
     table.shared = table.columns.len();
     let Some(rows) = rows else { return table.finish(1) };
     table.next = table.shared;
     for_each(rows, &mut |_, row| {
-        table.add_row(row).map_err(|error| error.context(format!("row {}", table.rows + 1)))
+        table.add_row(row).map_err(|error| error.context(format!("row {}", table.rows + 1)))?;
+        options.check_size(table.rows, table.rows.saturating_mul(8 * table.columns.len()))
     })?;
     let rows = table.rows;
     table.finish(rows)
@@ -49,6 +50,8 @@ struct Table<'a> {
     /// The places of the other columns, once a row has had another order.
     places: HashMap<Vec<u8>, usize>,
     rows: usize,
+    /// What is left of [`Members::room`] for the whole request.
+    room: usize,
     options: &'a Options,
 }
 
@@ -62,6 +65,7 @@ impl<'a> Table<'a> {
             next: 0,
             places: HashMap::new(),
             rows: 0,
+            room: options.max_parsed(),
             options,
         }
     }
@@ -70,21 +74,27 @@ impl<'a> Table<'a> {
         if !row.starts_with('{') {
             return Err(Error::data("expected an object with the row's values by name"));
         }
-        for_each(row, &mut |key, value| self.add(key, value, 0))?;
+        for_each(row, &mut |key, value| self.add(key, value))?;
         (self.rows, self.next) = (self.rows + 1, self.shared);
-        self.options.check_size(self.rows, self.rows.saturating_mul(8 * self.columns.len()))
+        Ok(())
     }
 
-    /// The members of an object within a row are named as in `user.age`.
-    fn add(&mut self, name: &str, value: &str, depth: usize) -> Result<()> {
-        if value.starts_with('{') {
-            if depth >= MAX_DEPTH || name.len() > 256 {
-                return Err(json::too_deep());
-            }
-            return for_each(value, &mut |key, value| {
-                self.add(&format!("{name}.{key}"), value, depth + 1)
-            });
+    /// The members of an object within a row are named as in `user.age`. Those of a list of objects are lists.
+    fn add(&mut self, name: &str, value: &str) -> Result<()> {
+        let first = value.trim_start_matches(|c: char| c == '[' || c.is_whitespace());
+        if !(first.starts_with('{') || (first.starts_with("null") && first.contains('{'))) {
+            return self.add_column(
+                name,
+                if value == "null" { &[] } else { std::slice::from_ref(&value) },
+            );
         }
+        let mut members = Members { found: BTreeMap::new(), room: self.room };
+        members.add(name, value, 0)?;
+        self.room = members.room;
+        members.found.iter().try_for_each(|(name, values)| self.add_column(name, values))
+    }
+
+    fn add_column(&mut self, name: &str, values: &[&str]) -> Result<()> {
         if self.next == self.columns.len() || self.names.get(self.next) != name.as_bytes() {
             self.next = self.place_of(name.as_bytes())?;
         }
@@ -97,7 +107,9 @@ impl<'a> Table<'a> {
             texts.push(text.as_bytes());
             Ok(())
         };
-        for_each_text(value, depth, &mut push)
+        values
+            .iter()
+            .try_for_each(|value| for_each_text(value, 0, &mut push))
             .map_err(|error| error.context(format!("`{name}`")))?;
         rows.push(texts.ends.len());
         self.next += 1;
@@ -127,13 +139,69 @@ impl<'a> Table<'a> {
             if place >= self.shared {
                 (rows.count()..all_rows).for_each(|_| rows.push(texts.ends.len()));
             }
-            Column { values: Values::Texts(texts), rows }
+            Column { values: Values::Texts(texts), rows, is_padded: false }
         };
         Columns::new(
             all_rows,
             self.names,
             self.columns.into_iter().enumerate().map(column).collect(),
         )
+    }
+}
+
+/// The values within one member of a row that has objects, by their paths.
+struct Members<'a> {
+    found: BTreeMap<String, Vec<&'a str>>,
+    /// About how many more bytes they may take.
+    room: usize,
+}
+
+impl<'a> Members<'a> {
+    fn add(&mut self, name: &str, value: &'a str, depth: usize) -> Result<()> {
+        self.take_room(name.len() + 256)?;
+        if depth >= MAX_DEPTH {
+            Err(json::too_deep())
+        } else if value.starts_with('{') {
+            for_each(value, &mut |key, value| self.add(&format!("{name}.{key}"), value, depth + 1))
+        } else if value.starts_with('[') {
+            self.add_list(name, value, depth)
+        } else {
+            let values = self.found.entry(name.to_owned()).or_default();
+            values.extend((value != "null").then_some(value));
+            Ok(())
+        }
+    }
+
+    /// A member that one of the objects lacks keeps its place as a null.
+    fn add_list(&mut self, name: &str, list: &'a str, depth: usize) -> Result<()> {
+        let mut items = Vec::new();
+        for_each(list, &mut |_, item| {
+            let mut own = Members { found: BTreeMap::new(), room: self.room };
+            own.add(name, item, depth + 1)?;
+            self.room = own.room;
+            items.push(own.found);
+            Ok(())
+        })?;
+        let names: BTreeSet<&str> =
+            items.iter().flat_map(|it| it.keys()).map(String::as_str).chain([name]).collect();
+        self.take_room((16 * names.len()).saturating_mul(items.len()))?;
+        for name in names {
+            let of_item = |item: &BTreeMap<String, Vec<&'a str>>| {
+                item.get(name).filter(|it| !it.is_empty()).cloned().unwrap_or(vec!["null"])
+            };
+            self.found.entry(name.to_owned()).or_default().extend(items.iter().flat_map(of_item));
+        }
+        Ok(())
+    }
+
+    fn take_room(&mut self, size: usize) -> Result<()> {
+        let too_many = || {
+            Error::data(
+                "its objects have too many members; leave out those that the model does not read",
+            )
+        };
+        self.room = self.room.checked_sub(size).ok_or_else(too_many)?;
+        Ok(())
     }
 }
 

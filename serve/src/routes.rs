@@ -11,7 +11,7 @@ use hyper::{Method, StatusCode};
 use oxteam_base::{Error, ErrorKind, catch_panic};
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -29,6 +29,21 @@ const SMALL_ROWS: usize = 16;
 /// A client that is still sending when its connection closes may never see why. So the body of a request
 /// that is refused is read on, for this long at most.
 const DRAIN: Duration = Duration::from_secs(1);
+
+/// A larger answer may not fit the socket's buffer.
+const LARGE_ANSWER: usize = 64 << 10;
+
+/// An answer whose request counts as under way until the client has taken it.
+struct Unsent {
+    body: Vec<u8>,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
+    }
+}
 
 type Response = hyper::Response<Full<Bytes>>;
 
@@ -211,7 +226,7 @@ impl Service {
         let mut samples = self.model.samples();
         samples.push(Sample {
             name: "oxteam_requests_in_flight",
-            help: "Requests that are being received, queued or scored.",
+            help: "Requests that are being received, queued, scored or sent.",
             column: None,
             value: (self.options.max_requests - self.in_flight.available_permits()) as f64,
         });
@@ -242,17 +257,17 @@ impl Service {
         if body.len() <= SMALL_BYTES && compression.is_none() && !status.retrieves {
             let request = small.insert(decode(&body, form, &self.options)?);
             if request.columns.rows <= SMALL_ROWS {
-                return self.respond(request, version);
+                return self.respond(request, version, permit);
             }
         }
         let (this, version) = (Arc::clone(self), version.map(str::to_owned));
         let work = move || {
             // The work goes on if the client leaves, and counts until it is done.
-            let (_permit, options) = (permit, &this.options);
+            let options = &this.options;
             let plain = compression.map(|it| it.undo(&body, options)).transpose()?;
             let request = small
                 .map_or_else(|| decode(plain.as_deref().unwrap_or(&body), form, options), Ok)?;
-            this.respond(&request, version.as_deref())
+            this.respond(&request, version.as_deref(), permit)
         };
         spawn_blocking(work).await.map_err(Error::other)?
     }
@@ -271,10 +286,20 @@ impl Service {
         }
     }
 
-    fn respond(&self, request: &Request, version: Option<&str>) -> Result<Response, Refusal> {
+    fn respond(
+        &self,
+        request: &Request,
+        version: Option<&str>,
+        permit: OwnedSemaphorePermit,
+    ) -> Result<Response, Refusal> {
         let answer = catch_panic(|| request.answer(&*self.model))?;
         check_version(version, answer.version)?;
         let (body, json_length) = request.encode(&answer, &self.options)?;
+        let body = if body.len() > LARGE_ANSWER {
+            Bytes::from_owner(Unsent { body, _permit: permit })
+        } else {
+            body.into()
+        };
         self.metrics.rows.inc_by(request.columns.rows as u64);
         let mut response = response(
             body,
@@ -340,8 +365,8 @@ fn compression_of(head: &Parts) -> Result<Option<Compression>, Refusal> {
     }
 }
 
-fn response(body: Vec<u8>, content_type: &'static str) -> Response {
-    let mut response = Response::new(Full::from(body));
+fn response(body: impl Into<Bytes>, content_type: &'static str) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
     response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
         .headers_mut()

@@ -4,7 +4,7 @@ use std::io::Read;
 
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 use oxteam_base::{Error, Result};
-use oxteam_dataset::Columns;
+use oxteam_dataset::{Columns, Values};
 
 use crate::model::{Answer, Model};
 use crate::open_inference::{self, Wishes};
@@ -70,9 +70,10 @@ pub fn decode(body: &[u8], form: Form, options: &Options) -> Result<Request> {
             (columns, wishes.top, Some(wishes))
         }
     };
-    let bytes = columns.columns.iter().map(|it| {
-        size_of_values(&it.values).1.saturating_mul(columns.rows) / it.rows.count().max(1)
-    });
+    let bytes = columns
+        .columns
+        .iter()
+        .map(|it| parsed_size(&it.values).saturating_mul(columns.rows) / it.rows.count().max(1));
     options.check_size(columns.rows, bytes.fold(0, usize::saturating_add))?;
     let most = options.max_rows.saturating_mul(ITEMS_PER_ROW);
     if top.is_some_and(|top| top.saturating_mul(columns.rows.max(1)) > most) {
@@ -82,6 +83,17 @@ pub fn decode(body: &[u8], form: Form, options: &Options) -> Result<Request> {
         .at("--max-rows"));
     }
     Ok(Request { columns, top, wishes })
+}
+
+/// About the most bytes that the values take as ids. Any mark in a text may be the separator of a list.
+fn parsed_size(values: &Values) -> usize {
+    let marks = match values {
+        Values::Texts(texts) => {
+            texts.bytes.iter().filter(|it| it.is_ascii() && !it.is_ascii_alphanumeric()).count()
+        }
+        _ => 0,
+    };
+    size_of_values(values).1 + 8 * marks
 }
 
 impl Request {

@@ -23,6 +23,9 @@ use crate::routes::{Service, too_many_connections};
 /// The most connections beyond the limit that wait to be told so, and for how long they do.
 const REFUSED_CONNECTIONS: usize = 64;
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
+const BACKLOG: i32 = 4096;
+/// At a stop, a client that has just connected gets this long to start its request.
+const FIRST_BYTE_TIME: Duration = Duration::from_millis(250);
 /// The most bytes of a request's head.
 const MAX_HEAD: usize = 64 << 10;
 
@@ -41,7 +44,7 @@ impl Server {
             socket.set_reuse_address(true)?;
             socket.set_nonblocking(true)?;
             socket.bind(&address.into())?;
-            socket.listen(4096).map(|()| Self(socket.into()))
+            socket.listen(BACKLOG).map(|()| Self(socket.into()))
         };
         listen().map_err(|error| {
             Error::from(error).context(format!("cannot listen on --host {host} and --port {port}"))
@@ -76,7 +79,19 @@ impl Server {
                     Err(_) => {}
                 }
             }
-            drop(listener);
+            // Closing the socket would reset the connections that wait in its queue.
+            let queued = listener.into_std()?;
+            let streams =
+                Vec::from_iter(queued.incoming().map_while(|it| it.ok()).take(BACKLOG as usize));
+            drop(queued);
+            for stream in streams {
+                if let Ok(stream) =
+                    stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream))
+                {
+                    serve(stream, &service, &places, &graceful);
+                }
+            }
+            sleep(FIRST_BYTE_TIME).await;
             let (ended, limit) = (graceful.shutdown(), service.options.timeout);
             if timeout(limit, ended).await.is_err() {
                 tracing::warn!(

@@ -63,7 +63,7 @@ impl Datatype {
     /// Reads a tensor of the binary extension, whose elements are little-endian and have no padding.
     pub fn read_bytes(self, bytes: &[u8]) -> Result<Values> {
         Ok(match self {
-            Self::Bool => spelt(elements(bytes, |[byte]| byte != 0)?),
+            Self::Bool => Values::Ids(elements(bytes, |[byte]| (byte != 0).into())?),
             Self::Uint8 => Values::Ids(elements(bytes, |it| u8::from_le_bytes(it).into())?),
             Self::Uint16 => Values::Ids(elements(bytes, |it| u16::from_le_bytes(it).into())?),
             Self::Uint32 => Values::Ids(elements(bytes, |it| u32::from_le_bytes(it).into())?),

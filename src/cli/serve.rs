@@ -131,10 +131,7 @@ pub fn run(args: ServeArgs) -> Result<()> {
             watcher.spawn_scoped(scope, move || watch(watched, args.poll_seconds, &ended))?;
         let served = server.run(model.clone(), options, || signals.poll() || watcher.is_finished());
         drop(running);
-        watcher
-            .join()
-            .unwrap_or_else(|_| Err(Error::other("the loading of a model has panicked")))
-            .and(served)
+        watcher.join().map_err(|_| Error::other("the loading of a model has panicked")).and(served)
     })?;
     tracing::info!("stopped");
     Ok(())
@@ -148,14 +145,16 @@ fn refresh(model: &ServedModel) -> Result<bool> {
     Ok(is_new)
 }
 
-/// Takes each new version, until the server has `ended` or the first cannot be loaded.
-fn watch(model: &ServedModel, period: Duration, ended: &Receiver<()>) -> Result<()> {
+/// Takes each new version, until the server has `ended`.
+fn watch(model: &ServedModel, period: Duration, ended: &Receiver<()>) {
     let (mut wait, mut checked, mut last_problem) = (period, Instant::now(), String::new());
     while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
         wait = period;
         if let Err(error) = refresh(model) {
-            let Some(status) = model.status() else { return Err(error) };
-            let problem = format!("{error}; version {} goes on", status.version);
+            let problem = match model.status() {
+                Some(status) => format!("{error}; version {} goes on", status.version),
+                None => format!("{error}; the server is not ready yet"),
+            };
             if problem != last_problem {
                 tracing::warn!("{problem}");
             }
@@ -166,7 +165,6 @@ fn watch(model: &ServedModel, period: Duration, ended: &Receiver<()>) -> Result<
             checked = Instant::now();
         }
     }
-    Ok(())
 }
 
 /// It is never an argument, as other users of the machine can see those.

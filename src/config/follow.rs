@@ -107,6 +107,9 @@ impl FollowDesc {
             "start",
             "names a folder, and standard input has none",
         )?;
+        let problem =
+            "is for folders; with standard input the run ends when the stream does, so remove it";
+        require(!reads_stream || self.idle_seconds.is_none(), "idle_seconds", problem)?;
         let problem = "must be from 0 to 1,000, which is as many periods as a run remembers";
         require(self.keep_dumps.is_none_or(|it| it <= 1000), "keep_dumps", problem)?;
         require(self.publish.keep > 0, "publish.keep", "must be 1 or more")?;

@@ -18,7 +18,7 @@ use crate::store::{Delta, PublishedDir, SavedModel, Update, Version, stamp_of};
 type Make<'a, M> = dyn Fn(Scorer) -> Result<M> + 'a;
 
 pub(super) struct Live<M> {
-    pub builder: PredictorBuilder,
+    builder: Arc<PredictorBuilder>,
     /// A call holds this from its first row to its last.
     current: RwLock<Current<M>>,
     /// Long jobs hold this instead, as a refresh that waits for `current` would stop all calls.
@@ -43,7 +43,7 @@ struct Look {
 }
 
 impl<M: AsRef<Scorer>> Live<M> {
-    pub fn new(builder: PredictorBuilder, make: &Make<'_, M>) -> Result<Self> {
+    pub fn new(builder: Arc<PredictorBuilder>, make: &Make<'_, M>) -> Result<Self> {
         let stamp = (0, stamp_of(&builder.path, 0));
         let saved = SavedModel::open(&builder.path)?;
         let warnings = saved.passed_over().to_vec();

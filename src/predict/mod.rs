@@ -40,7 +40,7 @@ fn names_of(scorer: &Scorer) -> [Vec<String>; 2] {
 
 impl Predictor {
     fn new(builder: PredictorBuilder) -> Result<Self> {
-        let live = Live::new(builder, &Ok)?;
+        let live = Live::new(builder.into(), &Ok)?;
         let names = names_of(&live.read().model);
         Ok(Self { live, names })
     }

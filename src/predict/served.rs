@@ -18,8 +18,7 @@ use crate::store::{PublishedDir, is_of_candidates, names_in};
 
 /// The model behind `oxteam serve`.
 pub struct ServedModel {
-    /// It is taken for the first model.
-    builder: Mutex<Option<PredictorBuilder>>,
+    builder: Arc<PredictorBuilder>,
     live: OnceLock<Live<Loaded>>,
     /// The inputs of the first model. Clients need not know of any that have been added since.
     first_inputs: OnceLock<Vec<Input>>,
@@ -72,7 +71,7 @@ impl ServedModel {
         probes: Option<usize>,
     ) -> Arc<Self> {
         Arc::new(Self {
-            builder: Mutex::new(Some(builder)),
+            builder: Arc::new(builder),
             live: OnceLock::new(),
             first_inputs: OnceLock::new(),
             allows_repeats,
@@ -83,26 +82,28 @@ impl ServedModel {
         })
     }
 
-    /// Loads the first model or a newer one, and returns whether it has. Without a first, an error is final.
+    /// Loads the first model or a newer one, and returns whether it has.
     pub fn refresh(&self) -> Result<bool> {
+        let prepare = |scorer| self.prepare(scorer);
         if let Some(live) = self.live.get() {
-            return live.refresh(&|scorer| self.prepare(scorer, &live.builder.path));
-        }
-        let Some(builder) = self.builder.lock().take_if(|it| !is_yet_to_be_published(&it.path))
-        else {
+            return live.refresh(&prepare);
+        } else if is_yet_to_be_published(&self.builder.path) {
             return Ok(false);
-        };
-        let path = builder.path.clone();
-        let live = Live::new(builder, &|scorer| self.prepare(scorer, &path))?;
+        }
+        let live = Live::new(Arc::clone(&self.builder), &prepare)?;
         self.first_inputs.get_or_init(|| live.read().model.inputs.clone());
         self.live.get_or_init(|| live);
         Ok(true)
     }
 
-    fn prepare(&self, mut scorer: Scorer, path: &Path) -> Result<Loaded> {
+    fn prepare(&self, mut scorer: Scorer) -> Result<Loaded> {
         self.collect_unseen();
         scorer.counts_unseen = true;
-        let (inputs, program) = (scorer.row_schema().inputs(), scorer.plan.program());
+        let inputs = scorer
+            .histories
+            .as_ref()
+            .map_or_else(|| scorer.schema.inputs(), |(given, _)| given.inputs());
+        let program = scorer.plan.program();
         for input in inputs.iter().filter(|it| self.is_added(it)) {
             tracing::warn!(
                 "the new model also reads `{}`, which counts as missing in requests that lack it",
@@ -123,8 +124,13 @@ impl ServedModel {
         } else {
             Kind::Ranking(Box::new(scorer))
         };
-        let age =
-            path.metadata().and_then(|it| it.modified()).ok().and_then(|it| it.elapsed().ok());
+        let age = self
+            .builder
+            .path
+            .metadata()
+            .and_then(|it| it.modified())
+            .ok()
+            .and_then(|it| it.elapsed().ok());
         let time = unix_time() - age.unwrap_or_default().as_secs_f64();
         Ok(Loaded { kind, inputs, number: self.loads.fetch_add(1, Ordering::Relaxed) + 1, time })
     }
@@ -154,6 +160,15 @@ impl ServedModel {
     fn collect_unseen(&self) {
         let Some(current) = self.live.get().map(Live::read) else { return };
         let (scorer, mut totals) = (current.scorer(), self.unseen.lock());
+        if let Some((slot, unknown @ 1..)) =
+            scorer.histories.as_ref().and_then(|(given, _)| given.take_unknown_items())
+        {
+            totals
+                .entry(slot.to_owned())
+                .or_default()
+                .iter_mut()
+                .for_each(|count| *count += unknown);
+        }
         for buffers in scorer.idle.lock().iter_mut() {
             for (slot, counts) in
                 scorer.schema.slots().iter().zip(&mut buffers.unseen).filter(|it| it.1[0] > 0)
@@ -230,6 +245,10 @@ impl Model for ServedModel {
             current.status().version,
             current.version.as_ref().map_or(current.model.time, |it| it.time),
         );
+        let recall = match &current.model.kind {
+            Kind::Retrieval(recommender) => recommender.approximate_recall(),
+            Kind::Ranking(_) => None,
+        };
         drop(current);
         let sample = |name, help, column: Option<&str>, value| Sample {
             name,
@@ -253,6 +272,10 @@ impl Model for ServedModel {
                 refusals,
             ),
         ];
+        let help =
+            "The share of the exact items that the search has found for its first thousand users.";
+        samples
+            .extend(recall.map(|recall| sample("oxteam_approximate_recall", help, None, recall)));
         for (slot, [all, unseen]) in &*self.unseen.lock() {
             samples.push(sample(
                 "oxteam_ids_total",
@@ -294,7 +317,7 @@ fn tensor_output((name, mut tensor): (&str, Tensor)) -> Output {
         Dtype::F32 => Values::Floats(std::mem::take(tensor.floats_mut())),
         _ => Values::Ids(std::mem::take(tensor.ids_mut())),
     };
-    Output { name: name.to_owned(), width, column: Column { values, rows } }
+    Output { name: name.to_owned(), width, column: Column { values, rows, is_padded: false } }
 }
 
 fn item_outputs(lists: &[Vec<Recommendation<'_>>]) -> Vec<Output> {
@@ -307,7 +330,7 @@ fn item_outputs(lists: &[Vec<Recommendation<'_>>]) -> Vec<Output> {
     let output = |name: &str, values| Output {
         name: name.to_owned(),
         width: None,
-        column: Column { values, rows: rows.clone() },
+        column: Column { values, rows: rows.clone(), is_padded: false },
     };
     vec![output("items", Values::Texts(items)), output("scores", Values::Floats(scores))]
 }

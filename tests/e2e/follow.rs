@@ -117,7 +117,10 @@ fn late_missing_and_rewritten_periods_are_logged() {
     assert_eq!(outcome.periods(), "000 001 005");
     assert_says(
         &outcome.stderr,
-        &["002 has no _SUCCESS yet", "3 period(s) are missing between 001 and 005"],
+        &[
+            "in 002 are not trained on: it has no _SUCCESS yet",
+            "3 period(s) are missing between 001 and 005",
+        ],
     );
 
     folder.add_period(2, Good);
@@ -262,6 +265,7 @@ fn standard_input_is_cut_by_rows() {
         folder.shell(&format!("cat stream | \"$0\" train run.toml --follow --json --set dataset.files=- --set follow.period_rows={ROWS}"))
     };
     assert_eq!(feed(rows(0..3)).periods(), "000000001 -000000002 000000003");
+    feed(rows_of(3, Good)).fails(1, &["must begin with its header"]);
     // As a killed run leaves its last period.
     folder.write("out/spool/000000004/rows", rows(3..4) + "p9-9,1,u");
     assert_eq!(feed(rows(4..12).replace("p4-0,", "\"p4\n0\",")).printed().lines().count(), 9);
@@ -356,6 +360,7 @@ fn what_cannot_be_followed_is_refused() {
         ("dataset.files=[\"logs\", \"more\"]", "exactly one entry"),
         ("dataset.files=lgos", "is no folder"),
         ("dataset.files=-", "follow.period_rows"),
+        ("follow.start=day=000", "not written as the periods' names"),
         ("follow.period_rows=5", "cuts standard input"),
         ("follow.poll_seconds=0", "above 0"),
         ("follow.unchecked=[\"prize\"]", "did you mean `price`"),
@@ -367,6 +372,8 @@ fn what_cannot_be_followed_is_refused() {
     ] {
         folder.follow(&[change]).fails(2, &[saying]);
     }
+    folder.follow(&["dataset.files=-", "follow.period_rows=5"]).fails(2, &["follow.idle_seconds"]);
+    folder.follow(&["follow.marker=DONE"]).fails(1, &["no new folder below logs has a file DONE"]);
     let outcome = folder.follow(&["trainer.epochs=3"]);
     assert_eq!(outcome.code, Some(1));
     assert_says(&outcome.stderr, &["ignores trainer.epochs", "every period was set aside"]);
@@ -387,4 +394,51 @@ fn what_cannot_be_followed_is_refused() {
             .periods(),
         "-002 003"
     );
+}
+
+#[test]
+fn a_folder_is_not_trained_on_again_under_another_name() {
+    let folder = Folder::with_periods(&[Good; 2]);
+    std::os::unix::fs::symlink("001", folder.path("logs/latest")).unwrap();
+    let outcome = folder.follow(&[]);
+    assert_eq!(outcome.periods(), "000 001");
+    assert_says(&outcome.stderr, &["latest is ignored, as it shares its files with period 001"]);
+    fs::create_dir(folder.path("all"))
+        .and_then(|()| fs::rename(folder.path("logs"), folder.path("all/logs")))
+        .unwrap();
+    assert_eq!(folder.follow(&["dataset.files=all"]).periods(), "");
+}
+
+#[test]
+fn what_an_outage_has_set_aside_comes_again() {
+    let (folder, run) =
+        (Folder::with_periods(&[Good; 3]), [r#"dataset.pipe_command=sh pipe "$1""#]);
+    folder.write("pipe", r#"case $1 in *001*) [ -e up ] || exit 1;; *002*) touch up;; esac; cat"#);
+    assert_eq!(folder.follow(&run).periods(), "000 -001 002 001");
+    folder.add_period(3, Good);
+    folder.write("pipe", "exit 1");
+    let outcome = folder.follow(&run);
+    assert_eq!((outcome.periods().as_str(), outcome.code), ("-003", Some(1)));
+    folder.write("pipe", "cat");
+    assert_eq!(folder.follow(&run).periods(), "003");
+}
+
+#[test]
+fn a_column_that_names_the_hour_may_move_on_despite_late_rows() {
+    let folder = Folder::with_periods(&[Good; 4]);
+    for period in 0..4 {
+        let with_hour =
+            |(row, line): (usize, &str)| format!("{line},h{}\n", 9 + period - usize::from(row < 5));
+        let rows: String =
+            rows_of(period, Good).repeat(10).lines().enumerate().map(with_hour).collect();
+        folder.write(
+            &format!("logs/{}/rows.csv", name_of(period)),
+            HEADER.replace('\n', ",hour\n") + &rows,
+        );
+    }
+    let config = folder
+        .read("run.toml")
+        .replace("slots = [", r#"slots = [{ name = "hour", type = "category" },"#);
+    folder.write("run.toml", config.replace(r#"["tags"]"#, r#"["tags", "hour"]"#));
+    assert_eq!(folder.follow(&[]).periods(), "000 001 002 003");
 }

@@ -161,7 +161,7 @@ impl Folder {
 }
 
 impl Outcome {
-    /// The periods of a run that succeeded, as in `000 -001`, where `-` marks one that was set aside.
+    /// The periods of a run that did not fail otherwise, as in `000 -001`, where `-` marks one that was set aside.
     #[track_caller]
     pub fn periods(&self) -> String {
         let show = |line: &str| {
@@ -172,6 +172,13 @@ impl Outcome {
                 period["period"].as_str().unwrap()
             )
         };
-        Vec::from_iter(self.printed().lines().map(show)).join(" ")
+        let periods = Vec::from_iter(self.stdout.lines().map(show));
+        if self.code != Some(1)
+            || !self.stderr.contains("every period was set aside")
+            || periods.iter().any(|it| !it.starts_with('-'))
+        {
+            self.printed();
+        }
+        periods.join(" ")
     }
 }

@@ -85,7 +85,9 @@ fn each_good_row_is_trained_once_and_no_bad_version_is_served() {
                     .follow(&RUN);
                 let is_full =
                     outcome.code == Some(1) && outcome.stderr.contains("No space left on device");
-                assert!(is_full || outcome.code == Some(0), "{outcome:?}");
+                if !is_full {
+                    outcome.periods();
+                }
                 full_disks += usize::from(is_full);
             } else {
                 let (before, mut running) = (finished(&folder), folder.start_following(&RUN));
@@ -109,7 +111,7 @@ fn each_good_row_is_trained_once_and_no_bad_version_is_served() {
                 *client = server.client;
             }
         }
-        folder.follow(&RUN).printed();
+        folder.follow(&RUN).periods();
         done.store(true, Ordering::Relaxed);
         let served = asker.join().unwrap();
         server.stop();

@@ -42,6 +42,7 @@ fn every_way_to_write_rows_gives_the_scores_of_predict() {
         Vec::from_iter(printed.printed().lines().map(|line| line.trim().parse::<f32>().unwrap()));
 
     assert_eq!(client.post("/predict", ROW).scores(), expected[..1]);
+    assert_eq!(client.post("/predict", ROW.replace("u5", " u5 ")).scores(), expected[..1]);
     let rows = json!([{ "item": "i5", "price": "0.25", "tags": ["t5"], "more": { "a": 1 } }, { "tags": "t1|t2", "item": "\u{e9}\"x" }]);
     assert_eq!(client.post("/predict", json!({ "user": "u5", "rows": rows })).scores(), expected);
     assert_eq!(client.post("/predict", format!("[{ROW}, {ROW}]")).scores(), [expected[0]; 2]);
@@ -148,7 +149,7 @@ fn each_limit_gives_a_refusal() {
         .send("POST /predict", "Content-Encoding: gzip\r\n", &gzip(vec![b' '; 2 << 20]))
         .unwrap()
         .fails(413, "--max-body-mb");
-    let shared = json!({ "tags": "t|".repeat(100_000), "rows": vec![json!({}); 100] });
+    let shared = json!({ "tags": "t|".repeat(10_000), "rows": vec![json!({}); 100] });
     client.post("/predict", shared).fails(413, "each with all of its values");
 
     let mut slow = client.begin("POST /predict", "", ROW.len()).unwrap();
@@ -229,6 +230,10 @@ fn it_waits_for_the_first_version_and_then_takes_each_good_one() {
         [200, 503]
     );
     client.post("/predict", ROW).fails(503, "published yet");
+    // A copy that has only begun.
+    std::fs::create_dir_all(folder.path("out/published/version-000001.full")).unwrap();
+    wait_until("a warning", || server.running.log().contains("not ready yet"));
+    std::fs::remove_dir(folder.path("out/published/version-000001.full")).unwrap();
     folder.follow(&without_user).periods();
     reaches(1.0);
     let old_row = r#"{"item": "new", "tags": null, "price": 1}"#;
@@ -266,31 +271,32 @@ fn a_retrieval_model_gives_the_items_that_the_library_gives() {
         Server::start(&folder, &[path.to_str().unwrap()]),
         oxteam::Recommender::load(&path).unwrap(),
     );
-    let inputs = Vec::from_iter(recommender.inputs());
-    let row_of = |item: &[u8]| {
-        inputs.iter().fold(oxteam::Row::new(), |row, name| {
-            row.texts(name.ends_with("history").then_some(item))
-        })
+    let inputs = ["item.history", "item.history.seconds"];
+    let ask = |items: &[&[u8]], times: &[f32]| {
+        recommender.recommend(&[oxteam::Row::new().texts(items.to_vec()).floats(times.to_vec())], 3)
     };
-    let popular = recommender.recommend(&[row_of(b"")], 1).unwrap()[0][0].item;
-    let expected = recommender.recommend(&[row_of(popular)], 3).unwrap().remove(0);
-    let expected =
-        json!(Vec::from_iter(expected.iter().map(|it| String::from_utf8_lossy(it.item))));
+    let had = Vec::from_iter(ask(&[], &[]).unwrap()[0].iter().map(|it| it.item));
+    assert_says(&ask(&had, &[1.7e9; 3]).unwrap_err().to_string(), &["count them from its first"]);
+    let found = ask(&had, &[0.0, 1.0, 9.0]).unwrap().remove(0);
+    let expected = json!(Vec::from_iter(found.iter().map(|it| String::from_utf8_lossy(it.item))));
 
-    let value = |name: &str| {
-        if name.ends_with("history") {
-            json!([String::from_utf8_lossy(popular)])
-        } else {
-            json!([""])
-        }
-    };
-    let row = Value::from_iter(inputs.iter().map(|name| (*name, value(name))));
+    let items =
+        Vec::from_iter(had.iter().map(|it| String::from_utf8_lossy(it)).chain(["unknown".into()]));
+    let times = [1, 2, 10, 11].map(|seconds| 1_700_000_000 + seconds);
+    let value = |name: &str| if name == inputs[0] { json!(items) } else { json!(times) };
+    let row = Value::from_iter(inputs.map(|name| (name, value(name))));
+    let scores = &server.client.post("/recommend?top=3", &row).json()["outputs"]["scores"][0];
+    assert_eq!(
+        serde_json::from_value::<Vec<f32>>(scores.clone()).unwrap(),
+        Vec::from_iter(found.iter().map(|it| it.score))
+    );
+    assert_eq!(server.client.metric(r#"oxteam_unseen_ids_total{column="item.history"}"#), 1.0);
     assert_eq!(
         server.client.post("/recommend?top=3", &row).json()["outputs"]["items"][0],
         expected
     );
     let tensors =
-        Vec::from_iter(inputs.iter().map(|name| tensor(name, "BYTES", [1, 1], value(name))));
+        Vec::from_iter(inputs.iter().map(|name| tensor(name, "BYTES", [1, 4], value(name))));
     assert_eq!(
         server.client.post(INFER, json!({ "inputs": tensors, "parameters": { "top": 3 } })).json()
             ["outputs"][0]["data"],
@@ -299,5 +305,49 @@ fn a_retrieval_model_gives_the_items_that_the_library_gives() {
     server.client.post("/recommend?top=0", &row).fails(400, "1 or more");
     server.client.post("/recommend?top=99999999", &row).fails(413, "lower `top`");
     server.client.post("/predict", &row).fails(400, "use /recommend");
+    server.stop();
+}
+
+#[test]
+fn the_lines_of_a_json_file_are_requests_as_they_are() {
+    let (folder, mut rng) = (Folder::new(), fastrand::Rng::with_seed(2));
+    let mut row = |_| {
+        let [a, b] = [0; 2].map(|_| rng.u8(..5));
+        let cart = [
+            json!([]),
+            json!(null),
+            json!([{ "sku": a, "n": 2 }, { "sku": b }]),
+            json!([null, { "n": 1, "sku": "x" }]),
+        ];
+        let [tags, pair] = [[json!([a, null]), json!(null)], [json!([a, b]), json!(null)]]
+            .map(|it| it[rng.usize(..2)].clone());
+        json!({ "click": a % 2, "mobile": rng.bool(), "cart": cart[rng.usize(..4)], "tags": tags, "pair": pair, "debug": [{ "a": [{}] }] }).to_string() + "\n"
+    };
+    let lines: String = (0..100).map(&mut row).collect();
+    folder.write("rows.jsonl", &lines);
+    let config = r#"
+        trainer.output = "out"
+        model = { preset = "deepfm" }
+        [dataset]
+        files = ["rows.jsonl"]
+        format = "jsonl"
+        batch_size = 4
+        slots = [
+          { name = "click", type = "label" },
+          { name = "mobile", type = "category" },
+          { name = "sku", type = "category", column = "cart.sku", default = "none" },
+          { name = "n", type = "id", column = "cart.n", default = 9 },
+          { name = "tags", type = "id", default = 7 },
+          { name = "pair", type = "float", width = 2, default = 1 },
+        ]"#;
+    folder.write("run.toml", config);
+    folder.train(&[]).report();
+    let predicted = folder.spawn(&["predict", "out/model", "rows.jsonl"]).finish();
+    let server = Server::start(&folder, &["out/model"]);
+    for (line, score) in lines.lines().zip(predicted.printed().lines()) {
+        let served = server.client.post("/predict", line).scores()[0];
+        assert!((served - score.parse::<f32>().unwrap()).abs() < 1e-6, "{line}");
+    }
+    assert_eq!(server.client.get("/v2/models/model").json()["inputs"][3]["datatype"], "BYTES");
     server.stop();
 }

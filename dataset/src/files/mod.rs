@@ -18,7 +18,9 @@ use oxteam_base::{Cancel, Error, Result};
 use parking_lot::Mutex;
 
 pub use self::fingerprint::{Fingerprint, Fingerprinter};
-pub use self::periods::{Period, PeriodFolders, compare_periods, missing_periods, stamp_files};
+pub use self::periods::{
+    Period, PeriodFolders, compare_periods, is_written_like, missing_periods, stamp_files,
+};
 use self::tables::LakeTables;
 use crate::schema::{DatasetDesc, Format};
 

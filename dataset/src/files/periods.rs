@@ -107,6 +107,19 @@ impl PeriodFolders {
         files.fold(0, |stamp, (path, size)| add_file(stamp, (&self.root, path), *size))
     }
 
+    /// A number that a local period has under any name, as through a link or from another root.
+    pub fn identity(&self, period: &Period) -> Option<u64> {
+        let folder = self.root.join(&period.name);
+        let (inode, marker) = (folder.metadata().ok()?.ino(), Path::new(&self.marker));
+        let files =
+            period.files.iter().filter_map(|(path, _)| path.strip_prefix(&period.name).ok());
+        Some(
+            files
+                .chain([marker])
+                .fold(inode, |identity, path| add_file(identity, (&folder, path), None)),
+        )
+    }
+
     fn files_below(
         &self,
         folder: &Path,
@@ -218,6 +231,18 @@ fn add_file(stamp: u64, (root, path): (&Path, &Path), size: Option<u64>) -> u64 
     let stamp =
         xxh3_64_with_seed(bytemuck::cast_slice(&local.unwrap_or([size.unwrap_or(0), 0, 0])), stamp);
     xxh3_64_with_seed(path.as_os_str().as_encoded_bytes(), stamp)
+}
+
+/// Whether `start` is written as `name` or its beginning is, so that their order means something.
+pub fn is_written_like(start: &str, name: &str) -> bool {
+    let shape = |text: &str| {
+        let runs = text.as_bytes().chunk_by(|a, b| a.is_ascii_digit() && b.is_ascii_digit());
+        // Only dates have a fixed number of digits.
+        Vec::from_iter(runs.map(|run| {
+            if run[0].is_ascii_digit() { (b'0', run.len().max(5)) } else { (run[0], 1) }
+        }))
+    };
+    !start.contains(|c: char| c.is_ascii_digit()) || shape(name).starts_with(&shape(start))
 }
 
 /// How many periods are missing before the last of these names, going by the shortest step between the

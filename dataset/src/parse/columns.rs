@@ -6,7 +6,8 @@ use oxteam_base::{Batch, Error, Origin, Result, Tensor, Texts, names};
 
 use super::Row;
 use crate::error::RowError;
-use crate::schema::{Field, Kind, Schema, Value};
+use crate::schema::{DatasetDesc, Field, Kind, Schema, Value};
+use crate::text::has_decimal_comma;
 
 /// The largest whole number that a 32-bit float is sure to hold exactly.
 const EXACT: f32 = 16_777_216.0;
@@ -31,6 +32,8 @@ pub struct Column {
     pub values: Values,
     /// Which of them each row has. A column with one row stands for all rows.
     pub rows: RowEnds,
+    /// It is a tensor, whose shorter rows are filled up with missing values.
+    pub is_padded: bool,
 }
 
 /// Where each row's values end. It takes no memory while all rows have equally many.
@@ -180,9 +183,26 @@ impl Columns {
         may_lack: impl Fn(&Input) -> bool,
     ) -> Result<Vec<Option<&Column>>> {
         let find = |(place, input): (usize, &Input)| {
-            self.get(&input.name, place).or_else(|| self.get(&input.slot, place))
+            // An object that is null, or a list without objects, stands for all its members.
+            let outer =
+                input.name.match_indices('.').filter_map(|(at, _)| self.get(&input.name[..at], 0));
+            let mut empty = outer.filter(|it| it.rows.ranges().all(|row| row.is_empty()));
+            self.get(&input.name, place)
+                .or_else(|| self.get(&input.slot, place))
+                .or_else(|| empty.next())
         };
         let found = Vec::from_iter(inputs.iter().enumerate().map(find));
+        for (input, column) in inputs.iter().zip(&found).filter(|(input, _)| input.width == Some(1))
+        {
+            if let Some(row) = column.and_then(|it| it.rows.ranges().position(|row| row.len() > 1))
+            {
+                return Err(Error::data(format!(
+                    "row {}: `{}` takes one value, and has several; to score several, give each a row",
+                    row + 1,
+                    input.name
+                )));
+            }
+        }
         let absent =
             inputs.iter().zip(&found).filter(|(input, found)| found.is_none() && !may_lack(input));
         let absent = Vec::from_iter(absent.map(|(input, _)| input.name.clone()));
@@ -197,6 +217,21 @@ impl Columns {
 }
 
 impl Column {
+    /// Its numbers in 64 bits, unless it has fewer, or a text that is no number.
+    pub(crate) fn doubles(&self) -> Option<Vec<f64>> {
+        match &self.values {
+            Values::Floats(_) => None,
+            Values::Doubles(doubles) => Some(doubles.clone()),
+            Values::Ids(ids) => Some(ids.iter().map(|id| *id as f64).collect()),
+            Values::Texts(texts) => {
+                let parse = |text: &[u8]| {
+                    if text.is_empty() { Some(f64::NAN) } else { fast_float2::parse(text).ok() }
+                };
+                (0..texts.ends.len()).map(|at| parse(texts.get(at))).collect()
+            }
+        }
+    }
+
     fn is_missing(&self, at: usize) -> bool {
         match &self.values {
             Values::Floats(floats) => floats[at].is_nan(),
@@ -207,13 +242,25 @@ impl Column {
     }
 
     #[inline]
-    fn push_row(&self, field: &Field, row: usize, columns: &mut [Tensor]) -> Result<(), RowError> {
+    fn push_row(
+        &self,
+        field: &Field,
+        desc: &DatasetDesc,
+        row: usize,
+        columns: &mut [Tensor],
+    ) -> Result<(), RowError> {
         let mut range = self.rows.range(row);
-        // A tensor's shorter lists are padded with missing values.
-        while field.width.is_none() && !range.is_empty() && self.is_missing(range.end - 1) {
-            range.end -= 1;
+        if self.is_padded {
+            let filled =
+                range.clone().rposition(|at| !self.is_missing(at)).map_or(0, |last| last + 1);
+            if field.width.is_none() || filled == 0 {
+                range.end = range.start + filled;
+            }
         }
         range.try_for_each(|at| match &self.values {
+            Values::Texts(texts) if desc.format.separator().is_some() => {
+                push_delimited(field, desc, texts.get(at), columns)
+            }
             Values::Texts(texts) => field.push_cell(texts.get(at), columns),
             Values::Ids(ids) if field.kind == Kind::Id && !field.has_missing_markers() => {
                 field.push(Some(Value::Id(ids[at])), 1.0, columns)
@@ -238,6 +285,24 @@ impl Column {
     }
 }
 
+/// Reads a text as the parser of CSV and TSV does: without its padding, and with any decimal comma.
+fn push_delimited(
+    field: &Field,
+    desc: &DatasetDesc,
+    text: &[u8],
+    columns: &mut [Tensor],
+) -> Result<(), RowError> {
+    let (text, has_commas) =
+        (text.trim_ascii(), desc.decimal_comma.unwrap_or(desc.separator == Some(';')));
+    if has_commas && field.kind.holds_numbers() && !field.keeps_commas && has_decimal_comma(text) {
+        return field.push_cell(
+            &Vec::from_iter(text.iter().map(|it| if *it == b',' { b'.' } else { *it })),
+            columns,
+        );
+    }
+    field.push_cell(text, columns)
+}
+
 fn push_number(field: &Field, x: f32, columns: &mut [Tensor]) -> Result<(), RowError> {
     let is_missing = field.missing.iter().any(|mark| mark.parse() == Ok(x));
     field.push((!is_missing).then(|| field.value_of(x)).transpose()?, 1.0, columns)
@@ -258,24 +323,29 @@ fn push_as_text(
 impl Schema {
     /// What [`input_names`](Self::input_names) names, in more detail.
     pub fn inputs(&self) -> Vec<Input> {
+        self.inputs_where(|_| true)
+    }
+
+    /// `is_column` says which of the slots the files have.
+    pub(crate) fn inputs_where(&self, is_column: impl Fn(&str) -> bool) -> Vec<Input> {
         let input = |(place, field): (usize, &usize)| {
             let field = &self.fields[*field];
             let has_twin = self.row_fields.iter().filter(|(_, input)| *input == place).count() > 1;
             let is_one_text = field.separator.is_some() || field.kind == Kind::Text;
+            // A cell without a separator holds one value at most.
+            let in_cell =
+                (self.desc.format.separator().is_some() && is_column(&field.name)).then_some(1);
+            let width = if is_one_text { None } else { field.width.or(in_cell) };
             let kind = match &field.kind {
                 _ if is_one_text || has_twin || field.weighted => InputKind::Text,
-                Kind::Id => InputKind::Id,
+                // Whole numbers have no missing value to pad a list with.
+                Kind::Id if width.is_some() => InputKind::Id,
                 kind if kind.holds_numbers() => InputKind::Number,
                 _ => InputKind::Text,
             };
             let is_named = field.numbers.is_none() && self.desc.format.can_name(&field.heading);
             let name = if is_named { &field.heading } else { &field.name }.clone();
-            Input {
-                name,
-                slot: field.name.clone(),
-                kind,
-                width: if is_one_text { None } else { field.width },
-            }
+            Input { name, slot: field.name.clone(), kind, width }
         };
         self.row_inputs.iter().enumerate().map(input).collect()
     }
@@ -298,8 +368,9 @@ impl Schema {
             let (field, column) = (&self.fields[*field], columns[*input]);
             let parsed = column.map_or(1, |column| column.rows.count()).min(rows);
             for (row, error) in errors.iter_mut().enumerate().take(parsed) {
-                let push =
-                    |to: &mut [Tensor]| column.map_or(Ok(()), |it| it.push_row(field, row, to));
+                let push = |to: &mut [Tensor]| {
+                    column.map_or(Ok(()), |it| it.push_row(field, &self.desc, row, to))
+                };
                 // An input that may be absent is no error, even if a row would have to have a value.
                 let mut ignored = None;
                 field.fill_row(

@@ -66,10 +66,11 @@ impl InputProfile {
     }
 
     /// Leaves out the slots that have just one value both here and in `earlier`, as a column does that
-    /// names its rows' hour or day.
+    /// names its rows' hour or day. Some late rows may have another id.
     pub fn drop_constants(&mut self, earlier: &Self) {
         let is_constant = |slot: &SlotProfile| {
-            slot.missing == 0 && slot.range.map_or(slot.ids.len() == 1, |[low, high]| low == high)
+            slot.missing <= slot.rows / 10
+                && slot.range.map_or(slot.ids.is_dominated(), |[low, high]| low == high)
         };
         self.0.retain(|name, slot| {
             !(is_constant(slot) && earlier.0.get(name).is_none_or(is_constant))

@@ -58,8 +58,11 @@ impl Sketch {
         self.hashes.is_empty()
     }
 
-    pub fn len(&self) -> usize {
-        self.hashes.len()
+    /// Whether one id makes up nine tenths of the values.
+    pub fn is_dominated(&self) -> bool {
+        let counts = self.counts.iter().map(|[sampled, _]| *sampled as f64);
+        self.hashes.len() < CAPACITY
+            && counts.clone().fold(0.0, f64::max) > 0.9 * counts.sum::<f64>()
     }
 
     /// The sketch holds every id that was noted and whose hash is at most this.

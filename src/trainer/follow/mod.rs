@@ -63,6 +63,8 @@ pub(super) fn run(
 
 impl Follower {
     fn run(mut self, on_period: &mut dyn FnMut(&PeriodReport) -> Result<()>) -> Result<()> {
+        // Why the run has come to nothing so far, if it has had a period.
+        let (mut failure, trained_before) = (None, self.state.trained);
         loop {
             let task = match self.next()? {
                 Next::Period(task) => task,
@@ -71,7 +73,12 @@ impl Follower {
                     std::thread::sleep(TICK);
                     continue;
                 }
-                end => return self.finish(matches!(end, Next::Stop)),
+                Next::Stop => return self.finish(),
+                Next::End => {
+                    return self
+                        .finish()
+                        .and_then(|()| self.check_progress(trained_before, failure));
+                }
             };
             let in_period =
                 |error: Error| error.context(format!("period {}", task.name.escape_debug()));
@@ -80,6 +87,9 @@ impl Follower {
                 continue;
             };
             let report = record.report.clone();
+            if !record.is_skipped {
+                failure = report.reason.clone();
+            }
             self.state.add(record);
             self.commit().map_err(in_period)?;
             if let Some(queue) = &mut self.queue {
@@ -141,6 +151,9 @@ impl Follower {
         let Some(reason) = &report.reason else { return };
         let (period, output) = (report.period.escape_debug(), self.output.display());
         let advice = match self.state.refusals_in_a_row() {
+            0 if self.state.periods.last().is_some_and(|it| it.failed_reads > 0) => {
+                "; it gets another try at the next start, if not before".to_owned()
+            }
             0 => String::new(),
             1 | 2 => {
                 format!("; if that is a real change: oxteam periods {output} --accept {period}")
@@ -158,16 +171,23 @@ impl Follower {
             .map_or(Ok(()), |history| history.write_page(&self.desc, &self.state, is_last))
     }
 
-    fn finish(mut self, was_stopped: bool) -> Result<()> {
+    fn finish(&mut self) -> Result<()> {
         self.write_page(true)?;
-        if self.queue.is_some() {
-            self.state.write_list(&self.output)?;
-        }
-        match self.state.periods.last().and_then(|it| it.report.reason.as_ref()) {
-            Some(reason) if self.state.trained == 0 && !was_stopped => Err(Error::data(format!(
+        if self.queue.is_some() { self.state.write_list(&self.output) } else { Ok(()) }
+    }
+
+    /// A run that ends by itself is one that a scheduler watches, by its exit code.
+    fn check_progress(&self, trained_before: u64, failure: Option<String>) -> Result<()> {
+        let (root, marker) = (self.root.display(), &self.section.marker);
+        match failure {
+            _ if self.state.trained > trained_before => Ok(()),
+            Some(reason) => Err(Error::data(format!(
                 "every period was set aside, so nothing is published; of the last one: {reason}"
             ))),
-            _ => Ok(()),
+            None if self.state.trained > 0 => Ok(()),
+            None => Err(Error::data(format!(
+                "nothing is published, as no new folder below {root} has a file {marker}"
+            ))),
         }
     }
 }

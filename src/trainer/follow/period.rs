@@ -20,7 +20,7 @@ impl Follower {
     /// Returns the period's record, or `None` if it is to be tried again.
     pub(super) fn handle(&mut self, task: &Task) -> Result<Option<PeriodRecord>> {
         let (mut record, started) = (PeriodRecord::new(&task.name, task.stamp), Instant::now());
-        record.report.late = task.is_late;
+        (record.report.late, record.identity) = (task.is_late, task.identity);
         record.report.reason = match task.decision {
             Some(Decision::Skip) => Some("it was skipped with `oxteam periods --skip`".to_owned()),
             None if task.is_late && task.is_new && self.section.skip_late => {
@@ -59,7 +59,9 @@ impl Follower {
                     .warn(&[format!("period {name} will be tried again: {reason}")]);
                 return Ok(false);
             }
-            Verdict::Failed(Fault { reason, .. }) => {
+            Verdict::Failed(Fault { reason, may_pass }) => {
+                let before = self.state.find(&task.name).map_or(0, |it| it.failed_reads);
+                record.failed_reads = if may_pass { before.saturating_add(1) } else { 0 };
                 record.report.reason = Some(reason);
                 return Ok(true);
             }

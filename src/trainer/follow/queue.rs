@@ -4,14 +4,17 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use oxteam_base::config::require;
 use oxteam_base::stream::{StorageDesc, duration_of};
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
-use oxteam_dataset::{Period, PeriodFolders, compare_periods, missing_periods, stamp_files};
+use oxteam_dataset::{
+    Period, PeriodFolders, compare_periods, is_written_like, missing_periods, stamp_files,
+};
 use serde::{Deserialize, Serialize};
 
 use super::requests::{self, Decision};
 use super::spool::Spool;
-use super::state::FollowState;
+use super::state::{FollowState, PeriodRecord};
 use crate::config::{FollowDesc, TrainerDesc};
 
 /// A period that cannot be read is set aside after this many tries.
@@ -37,6 +40,7 @@ pub(super) struct Task {
     /// Its files or its folder, below the root.
     pub entries: Vec<PathBuf>,
     pub stamp: u64,
+    pub identity: Option<u64>,
     pub decision: Option<Decision>,
     pub is_late: bool,
     pub is_new: bool,
@@ -100,15 +104,15 @@ impl Queue {
             !self.due.is_empty() && requests::read(&self.output)? != self.decisions;
         let is_time =
             self.due.is_empty() && (may_end || self.listed.is_none_or(|at| at.elapsed() >= poll));
-        if idle && let Some(spool) = &self.spool {
-            spool.end_period()?;
-        }
         let mut look = || {
             if is_time || has_new_wishes {
                 self.list(state, cancel)?;
             }
             while let Some(name) = self.due.pop_front() {
                 match self.folders.find(&name, cancel)? {
+                    Some(period) if let Some(warning) = self.overlap(&period, state) => {
+                        self.warn_once(warning)
+                    }
                     Some(period) => return Ok(Some(self.task(&period, state, cancel))),
                     None => {
                         self.warn_once(format!("period {name} was listed, but is not there now"))
@@ -159,6 +163,15 @@ impl Queue {
             requests::remove(&self.output, name)?;
         }
         let mut periods = self.folders.list(state.horizon.as_deref(), cancel)?;
+        if let (Some(start), Some(last), 0) = (&self.section.start, periods.last(), state.trained) {
+            let problem =
+                format!("is not written as the periods' names are, such as {}", last.name);
+            require(
+                periods.iter().any(|it| is_written_like(start, &it.name)),
+                "follow.start",
+                problem,
+            )?;
+        }
         periods.retain(|it| {
             self.section.start.as_ref().is_none_or(|start| compare_periods(&it.name, start).is_ge())
         });
@@ -172,15 +185,15 @@ impl Queue {
                 None if !period.is_finished => {
                     if place < newest && self.spool.is_none() {
                         warnings.push(format!(
-                            "period {name} has no {} yet, and later ones do not wait for it",
+                            "the files in {name} are not trained on: it has no {} yet, or has periods within it",
                             self.section.marker
                         ));
                     }
                     false
                 }
-                None => match overlap(name, state) {
-                    Some(other) => {
-                        warnings.push(format!("period {name} is ignored, as it shares its files with period {other}, which was trained on"));
+                None => match self.overlap(period, state) {
+                    Some(warning) => {
+                        warnings.push(warning);
                         false
                     }
                     None => true,
@@ -218,6 +231,21 @@ impl Queue {
         Ok(())
     }
 
+    /// The warning for a new period that lies within or around a trained one, or is the same folder as any other.
+    fn overlap(&self, period: &Period, state: &FollowState) -> Option<String> {
+        let (path, identity) = (Path::new(&period.name), self.folders.identity(period));
+        let overlaps = |other: &&PeriodRecord| {
+            let name = Path::new(&other.report.period);
+            (other.report.is_trained() && (name.starts_with(path) || path.starts_with(name)))
+                || (identity.is_some() && other.identity == identity)
+        };
+        let other = &state.periods.iter().find(overlaps)?.report.period;
+        let name = &period.name;
+        state.find(name).is_none().then(|| {
+            format!("period {name} is ignored, as it shares its files with period {other}")
+        })
+    }
+
     fn task(&mut self, period: &Period, state: &FollowState, cancel: &Cancel) -> Task {
         let name = period.name.clone();
         self.tries = (name.clone(), if self.tries.0 == name { self.tries.1 + 1 } else { 1 });
@@ -236,6 +264,7 @@ impl Queue {
         Task {
             entries: period.entries(),
             stamp: self.folders.stamp(period),
+            identity: self.folders.identity(period),
             decision: self.decision_on(&name),
             is_late,
             is_new,
@@ -272,13 +301,6 @@ impl Queue {
         (self.listed, self.busy, self.tries) = (None, Instant::now(), Default::default());
         Ok(())
     }
-}
-
-/// A trained period that lies within this one, or that this one lies within.
-fn overlap<'a>(name: &str, state: &'a FollowState) -> Option<&'a str> {
-    let mut trained =
-        state.periods.iter().filter(|it| it.report.is_trained()).map(|it| &*it.report.period);
-    trained.find(|other| Path::new(other).starts_with(name) || Path::new(name).starts_with(other))
 }
 
 fn warn_of_gap(name: &str, state: &FollowState) {

@@ -5,10 +5,12 @@ use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
 
 use oxteam_base::{Error, IoContext, Result};
+use oxteam_dataset::compare_periods;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::periods;
+use super::state::REMEMBERED;
 use crate::store::{names_in, write_file};
 
 const FOLDER: &str = "requests";
@@ -31,7 +33,14 @@ fn path_of(output: &Path, period: &str) -> PathBuf {
 /// Tells the run with this `trainer.output` what to do with a period that it has set aside, or has yet
 /// to meet. The run may be going on, or be started later.
 pub fn decide(output: impl AsRef<Path>, period: &str, decision: Decision) -> Result<()> {
-    if periods(&output)?.iter().any(|it| it.period == period && it.is_trained()) {
+    let known = periods(&output)?;
+    if known.len() >= REMEMBERED
+        && known.iter().all(|it| compare_periods(period, &it.period).is_lt())
+    {
+        return Err(Error::config(format!(
+            "period {period} comes before all {REMEMBERED} that the run remembers, and so is ignored; to train on its rows, give them a later name"
+        )));
+    } else if known.iter().any(|it| it.period == period && it.is_trained()) {
         return Err(Error::config(format!(
             "period {period} has been trained on, which cannot be undone or repeated; to serve an older model, use `oxteam rollback`"
         )));

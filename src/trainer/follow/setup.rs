@@ -99,6 +99,7 @@ pub(in crate::trainer) fn adapt(desc: &mut TrainerDesc, warns: bool) -> Result<(
     let ignored = [
         ("trainer.epochs", std::mem::replace(&mut trainer.epochs, 1) != 1),
         ("trainer.log_every", trainer.log_every.take().is_some()),
+        ("trainer.overwrite", trainer.overwrite),
         ("[eval]", eval.take().is_some()),
         ("dataset.cache", dataset.cache.take().is_some()),
         ("checkpoint.every_batches", checkpoint.every_batches.take().is_some()),
@@ -183,8 +184,16 @@ impl Follower {
             write_resolved(&this.desc, &this.output, "config")?;
             this.history = Some(PeriodHistory::open(&this.output, &mut this.state)?);
             this.state.write_list(&this.output)?;
-            let spool =
-                spool.map(|folder| Spool::start(folder, &this.desc, &this.state)).transpose()?;
+            let spool = spool
+                .map(|folder| {
+                    Spool::start(
+                        folder,
+                        &this.desc,
+                        this.trainer.datasets.main.schema().clone(),
+                        &this.state,
+                    )
+                })
+                .transpose()?;
             stamp = this
                 .queue
                 .insert(Queue::new(folders, spool, &this.desc, &this.output))
@@ -292,12 +301,18 @@ impl Follower {
             if !is_unchanged {
                 report.log(&saved, &self.desc);
             }
+            if before.dataset.files != self.desc.recorded().dataset.files {
+                tracing::warn!(
+                    "dataset.files has changed; periods are known by their paths below it, so one with an earlier one's path is not trained on, and a copy under another path is"
+                );
+            }
         }
         trainer.note_loaded(report);
         trainer.init_vectors()?;
         if !is_unchanged {
             self.state.retry_latest();
         }
+        self.state.periods.iter_mut().for_each(|it| it.is_due_again |= it.failed_reads > 0);
         let is_intact =
             |number| !is_first || PublishedDir::of(output).check_whole(number, usize::MAX).is_ok();
         let keeps = trainer.base.is_some()

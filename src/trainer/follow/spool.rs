@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use oxteam_base::stream::{TICK, duration_of};
 use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Result, Threads};
-use oxteam_dataset::{DatasetDesc, RowStream};
+use oxteam_dataset::{RowStream, Schema};
 use parking_lot::Mutex;
 
 use super::state::FollowState;
@@ -52,7 +52,12 @@ impl Spool {
     }
 
     /// Ends the period that a killed run has left open, and starts to read.
-    pub fn start(folder: PathBuf, desc: &TrainerDesc, state: &FollowState) -> Result<Self> {
+    pub fn start(
+        folder: PathBuf,
+        desc: &TrainerDesc,
+        schema: Schema,
+        state: &FollowState,
+    ) -> Result<Self> {
         let section = desc.follow.clone().unwrap_or_default();
         let known = state.periods.iter().map(|it| &it.report.period).chain(&state.horizon);
         let finished = known.filter_map(|name| name.parse().ok()).max().unwrap_or(0);
@@ -68,10 +73,9 @@ impl Spool {
         if let Some(number) = written.filter(|number| *number > finished) {
             shared.recover(number).cannot("finish", &shared.period(number))?;
         }
-        let (mut reader, own, dataset) =
-            (Threads::new(&shared.cancel), Arc::clone(&shared), desc.dataset.clone());
+        let (mut reader, own) = (Threads::new(&shared.cancel), Arc::clone(&shared));
         reader.spawn("spool".to_owned(), move || {
-            own.read(&dataset).map_err(|error| error.context("cannot keep standard input"))
+            own.read(&schema).map_err(|error| error.context("cannot keep standard input"))
         })?;
         Ok(Self { shared, kept: desc.checkpoint.clone().unwrap_or_default().keep, _reader: reader })
     }
@@ -81,10 +85,6 @@ impl Spool {
         self.shared.cancel.check()?;
         self.shared.end_if_due(&mut self.shared.writer.lock())?;
         Ok(self.shared.has_ended.load(Ordering::Acquire))
-    }
-
-    pub fn end_period(&self) -> Result<()> {
-        self.shared.end(&mut self.shared.writer.lock())
     }
 
     /// The period has an outcome. Those that were set aside stay, as there is no other copy of their rows.
@@ -108,9 +108,9 @@ impl Shared {
         self.folder.join(format!("{number:09}"))
     }
 
-    fn read(&self, dataset: &DatasetDesc) -> Result<()> {
+    fn read(&self, schema: &Schema) -> Result<()> {
         let (mut stream, most) =
-            (RowStream::open(dataset, &self.cancel)?, self.section.period_rows.unwrap_or(u64::MAX));
+            (RowStream::open(schema, &self.cancel)?, self.section.period_rows.unwrap_or(u64::MAX));
         loop {
             // Rows that have been read are written first, so that a kill loses none of them.
             let is_far_ahead =

@@ -14,7 +14,7 @@ use crate::store::{Version, write_file};
 
 const LIST: &str = "periods.jsonl";
 /// The number of periods that a run remembers.
-const REMEMBERED: usize = if cfg!(test) { 3 } else { 1000 };
+pub(super) const REMEMBERED: usize = if cfg!(test) { 3 } else { 1000 };
 
 /// What became of a period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
@@ -111,6 +111,12 @@ pub(super) struct PeriodRecord {
     pub is_skipped: bool,
     /// It was set aside before a change that may let it pass.
     pub is_due_again: bool,
+    /// How often it has been set aside because the system could not read it.
+    #[serde(default)]
+    pub failed_reads: u32,
+    /// What a local period is known by under any other name.
+    #[serde(default)]
+    pub identity: Option<u64>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -148,6 +154,10 @@ impl FollowState {
         self.periods.retain(|it| it.report.period != *period);
         for later in self.periods.iter_mut().filter(|it| *accepted && it.is_refused) {
             later.is_due_again |= compare_periods(&later.report.period, period).is_gt();
+        }
+        // Reading works again, so what an outage has set aside gets one more try.
+        for unread in self.periods.iter_mut().filter(|it| it.failed_reads == 1) {
+            unread.is_due_again |= record.report.is_trained();
         }
         self.trained += u64::from(record.report.is_trained());
         self.periods.push(record);
@@ -224,7 +234,15 @@ impl PeriodRecord {
             time: 0.0,
             seconds: 0.0,
         };
-        Self { report, stamp, is_refused: false, is_skipped: false, is_due_again: false }
+        Self {
+            report,
+            stamp,
+            is_refused: false,
+            is_skipped: false,
+            is_due_again: false,
+            failed_reads: 0,
+            identity: None,
+        }
     }
 }
 

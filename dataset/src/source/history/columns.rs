@@ -130,7 +130,7 @@ impl Contents {
 }
 
 /// From 1973 on, the size of a count since 1970 tells its unit.
-fn per_second(time: f64) -> f64 {
+pub(super) fn per_second(time: f64) -> f64 {
     [1e9, 1e6, 1e3].into_iter().find(|unit| time >= 1e8 * unit).unwrap_or(1.0)
 }
 

@@ -3,16 +3,20 @@
 use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use oxteam_base::{Batch, Result, history as slot_names};
+use oxteam_base::{Batch, Error, Result, history as slot_names};
 
 use super::catalogue::Catalogue;
-use super::columns::{Contents, fill_with_items};
+use super::columns::{Contents, fill_with_items, per_second};
 use super::events::NO_VALUE;
 use super::examples::Entry;
 use crate::features::{KeyCounts, RowParser};
-use crate::parse::Given;
+use crate::parse::{Column, Given, Input, Values};
 use crate::schema::Schema;
+
+/// A first time from here on counts from 1970, and 32 bits hold it only to a minute or worse.
+const TOO_LATE: f32 = 1e9;
 
 /// Makes such batches for a saved model.
 pub struct GivenHistories {
@@ -24,6 +28,8 @@ pub struct GivenHistories {
     event_features: Vec<Option<usize>>,
     seconds: Option<usize>,
     catalogue: Arc<Catalogue>,
+    /// The items that were left out of histories, since that was last asked.
+    unknown_items: AtomicU64,
 }
 
 impl GivenHistories {
@@ -45,12 +51,42 @@ impl GivenHistories {
             event_features,
             seconds,
             catalogue,
+            unknown_items: AtomicU64::new(0),
         })
     }
 
     /// The layout of the rows.
     pub fn row_schema(&self) -> &Schema {
         &self.given
+    }
+
+    /// What each row must have.
+    pub fn inputs(&self) -> Vec<Input> {
+        self.given.inputs_where(|name| self.schema.desc().slot_named(name).is_some())
+    }
+
+    /// The history's slot, and how many items the catalogue has lacked since the last call.
+    pub fn take_unknown_items(&self) -> Option<(&str, u64)> {
+        Some((
+            &self.given.slots()[self.history?].name,
+            self.unknown_items.swap(0, Ordering::Relaxed),
+        ))
+    }
+
+    /// The place of the times among the columns, and the same as seconds since each row's first, which
+    /// 32 bits can hold.
+    fn relative_times(&self, columns: &[Option<&Column>]) -> Option<(usize, Column)> {
+        let name = &self.given.slots()[self.seconds?].name;
+        let place = self.given.input_names().position(|input| input == name)?;
+        let (column, mut times) = (columns[place]?, columns[place]?.doubles()?);
+        for row in column.rows.ranges().filter(|row| !row.is_empty()) {
+            let first = times[row.start];
+            times[row].iter_mut().for_each(|time| *time = (*time - first) / per_second(first));
+        }
+        Some((
+            place,
+            Column { values: Values::Doubles(times), rows: column.rows.clone(), ..*column },
+        ))
     }
 
     /// As [`RowParser::fill`]. `had` gets the numbers of each row's items that the catalogue has.
@@ -62,6 +98,15 @@ impl GivenHistories {
         had: &mut Vec<Vec<u32>>,
     ) -> Result<Vec<KeyCounts>> {
         let (layout, mut given) = (self.schema.layout()?, Batch::new(self.given.slots()));
+        let (relative, mut columns);
+        let rows = match rows {
+            Given::Columns(all, count) if let Some(found) = self.relative_times(all) => {
+                (relative, columns) = (found, all.to_vec());
+                columns[relative.0] = Some(&relative.1);
+                Given::Columns(&columns, count)
+            }
+            rows => rows,
+        };
         let (keys, mut contents) =
             (parser.fill(&self.given, rows, &mut given)?, Contents::default());
         batch.reset(0);
@@ -74,11 +119,21 @@ impl GivenHistories {
                 }
             }
             let places = self.history.map_or(0..0, |history| given.columns[history].row_range(row));
+            let first_time =
+                self.seconds.and_then(|it| given.columns[it].floats()[places.clone()].first());
+            if first_time.is_some_and(|time| *time >= TOO_LATE) {
+                let problem = "32 bits have lost the last digits of the history's times; count them from its first event";
+                return Err(Error::data(format!("row {}: {problem}", row + 1)));
+            }
+            let all = places.len();
             let item =
                 |at: usize| self.history.map_or(0, |history| given.columns[history].ids()[at]);
             let number = |at: &usize| self.catalogue.number_of(item(*at));
             let places: Vec<usize> =
                 places.filter(|at| !layout.desc.retrieves() || number(at).is_some()).collect();
+            if places.len() < all {
+                self.unknown_items.fetch_add((all - places.len()) as u64, Ordering::Relaxed);
+            }
             had.push(places.iter().filter_map(number).collect());
             for &at in &places[places.len().saturating_sub(layout.desc.max_len)..] {
                 let time =

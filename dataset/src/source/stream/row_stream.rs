@@ -6,8 +6,10 @@ use std::path::Path;
 use oxteam_base::stream::{Input, STDIN, StorageDesc};
 use oxteam_base::{Cancel, Error, Result};
 
+use crate::parse::csv::Layout;
 use crate::parse::csv::dialect::Dialect;
-use crate::schema::DatasetDesc;
+use crate::parse::partitions::Partitions;
+use crate::schema::{DatasetDesc, Schema};
 
 /// After a quote that is not closed within this many bytes, the next line ending ends the row.
 const LONGEST_QUOTE: usize = 1 << 20;
@@ -36,7 +38,8 @@ impl RowStream {
     }
 
     /// Waits for the lines above the first row.
-    pub fn open(desc: &DatasetDesc, cancel: &Cancel) -> Result<Self> {
+    pub fn open(schema: &Schema, cancel: &Cancel) -> Result<Self> {
+        let desc = &schema.desc;
         let input = Input::open(Path::new(STDIN), &StorageDesc::default(), cancel)?;
         let input = input.interactive(true).decompressed()?.text()?;
         let (buffer, head) = Default::default();
@@ -52,8 +55,22 @@ impl RowStream {
                 this.buffer[this.start..].split(|byte| *byte == b'\n').next().unwrap_or_default();
             this.dialect =
                 Dialect::candidates(desc).into_iter().rev().max_by_key(|it| it.count_cells(line));
+            if desc.header && desc.pipe_command.is_none() && this.has_row() {
+                this.check_header(schema)?;
+            }
         }
         Ok(this)
+    }
+
+    /// A stream that goes on without its header would otherwise have every period set aside.
+    fn check_header(&self, schema: &Schema) -> Result<()> {
+        let header =
+            self.head.split_inclusive(|byte| *byte == b'\n').next_back().unwrap_or_default();
+        let row = self.row_end(self.start).map_or(&[][..], |end| &self.buffer[self.start..=end]);
+        let advice =
+            "the stream must begin with its header after each start, unless dataset.header = false";
+        let layout = Layout::detect(schema, &[header, row].concat(), &Partitions::default());
+        layout.map(drop).map_err(|(_, error)| error.context(advice))
     }
 
     /// Whether a row has been read, and not yet taken.
