@@ -262,7 +262,7 @@ fn standard_input_is_cut_by_rows() {
     };
     let feed = |text: String| {
         folder.write("stream", text);
-        folder.shell(&format!("cat stream | \"$0\" train run.toml --follow --json --set dataset.files=- --set follow.period_rows={ROWS}"))
+        folder.shell(&format!("cat stream | \"$0\" train run.toml --follow --json --set dataset.files=- --set follow.period_rows={ROWS} --set trainer.device={}", device()))
     };
     assert_eq!(feed(rows(0..3)).periods(), "000000001 -000000002 000000003");
     feed(rows_of(3, Good)).fails(1, &["must begin with its header"]);
