@@ -112,7 +112,10 @@ fn signalled(launcher: Launcher, signal: &str, config: &str) -> Outcome {
 fn a_killed_or_stopped_rank_ends_the_job() {
     for launcher in [OPEN_MPI, OPEN_MPI_OVER_TCP, MPICH] {
         let _ = signalled(launcher, "-KILL", CONFIG);
-        assert_says(&signalled(launcher, "-STOP", CONFIG).stderr, &["has waited 3 s for rank"]);
+        assert_says(
+            &signalled(launcher, "-STOP", CONFIG).stderr,
+            &["has waited 3 s for rank", "there is no answer from rank 1 on "],
+        );
     }
 }
 
@@ -138,7 +141,10 @@ fn a_killed_or_stopped_stage_ends_the_job() {
     let config = stages.to_owned() + &CONFIG.replace("units = 8,", "units = 8, device = 'cpu:1',");
     for launcher in [OPEN_MPI, MPICH] {
         let _ = signalled(launcher, "-KILL", &config);
-        assert_says(&signalled(launcher, "-STOP", &config).stderr, &["s for rank 1 in"]);
+        assert_says(
+            &signalled(launcher, "-STOP", &config).stderr,
+            &["there is no answer from rank 1 on "],
+        );
     }
 }
 

@@ -121,6 +121,10 @@ impl Group {
 
         let host = rustix::system::uname().nodename().to_bytes().to_vec();
         let hosts = all_gather(0, host.into(), None)?;
+        if size == endpoint.size && !endpoint.is_threads() {
+            let name = |host: &Bytes| String::from_utf8_lossy(host).into_owned();
+            endpoint.hosts.get_or_init(|| hosts.iter().map(name).collect());
+        }
         let count_local = |of: &[Bytes]| of.iter().filter(|host| host[..] == *hosts[rank]).count();
         let mut nccl = None;
         if let Some(gpu) = options.gpu {

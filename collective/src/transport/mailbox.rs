@@ -14,6 +14,11 @@ pub(crate) type Key = [u64; 4];
 
 /// The key of the message that says why a rank has failed.
 pub(super) const FAILURE: Key = [u64::MAX; 4];
+/// The keys of the question whether a rank is alive, and of its answer.
+pub(super) const PING: Key = [u64::MAX, 0, 0, 0];
+pub(super) const PONG: Key = [u64::MAX, 1, 0, 0];
+/// The key of a rank's last message, before it finalizes MPI.
+pub(super) const EXITING: Key = [u64::MAX, 2, 0, 0];
 
 #[derive(Clone, Default)]
 pub(crate) struct Message {

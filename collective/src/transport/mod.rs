@@ -3,7 +3,7 @@
 mod mailbox;
 mod mpi;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use oxteam_base::stream::TICK;
@@ -32,6 +32,8 @@ enum Transport {
 pub(crate) struct Endpoint {
     pub rank: usize,
     pub size: usize,
+    /// The name of each process's machine, once it is known. Errors give it.
+    pub hosts: OnceLock<Vec<String>>,
     mailbox: Arc<Mailbox>,
     transport: Transport,
 }
@@ -49,7 +51,13 @@ impl Endpoint {
         let mailboxes: Arc<[Arc<Mailbox>]> = (0..size).map(|_| Arc::default()).collect();
         (0..size).map(move |rank| {
             let transport = Transport::Threads(Arc::clone(&mailboxes));
-            Self { rank, size, mailbox: Arc::clone(&mailboxes[rank]), transport }
+            Self {
+                rank,
+                size,
+                hosts: OnceLock::new(),
+                mailbox: Arc::clone(&mailboxes[rank]),
+                transport,
+            }
         })
     }
 
@@ -62,7 +70,8 @@ impl Endpoint {
     pub fn mpi(launch: Launch, timeout: Duration) -> Result<Self> {
         let mpi = Mpi::start(launch, timeout)?;
         let mailbox = Arc::clone(&mpi.mailbox);
-        Ok(Self { rank: mpi.rank, size: mpi.size, mailbox, transport: Transport::Mpi(mpi) })
+        let (hosts, transport) = (OnceLock::new(), Transport::Mpi(mpi));
+        Ok(Self { rank: mpi.rank, size: mpi.size, hosts, mailbox, transport })
     }
 
     /// Starts to send a message, and returns at once.
@@ -96,11 +105,16 @@ impl Endpoint {
             }
             self.check()?;
             let waited = started.elapsed();
-            let mut outcome = wait.cancel.map_or(Ok(()), Cancel::check);
+            let outcome = wait.cancel.map_or(Ok(()), Cancel::check);
             if outcome.is_ok() && waited >= wait.timeout {
                 let mut late = senders[taken.len()..].to_vec();
                 late.retain(|from| !arrived.contains_key(&(*from, key)));
-                outcome = Err(self.timed_out(&late, wait));
+                drop(arrived);
+                let error = self.timed_out(&late, wait);
+                // Another rank may have found the cause in the meantime.
+                self.check()?;
+                self.fail(&error);
+                return Err(error);
             }
             let sleeps = !wait.spins || waited >= SPIN_TIME;
             if outcome.is_ok() && sleeps {
@@ -138,21 +152,46 @@ impl Endpoint {
     }
 
     fn timed_out(&self, late: &[usize], wait: &WaitOptions) -> Error {
-        const SHOWN: usize = 8;
         let (seconds, what) = (wait.timeout.as_secs_f64(), (wait.waiting_in)());
         if late == [self.rank] {
             return collective_error(format!(
                 "nothing has come for {seconds} s in {what}; it is stuck (if it is only slow, raise the timeout)"
             ));
         }
-        let mut names: Vec<String> = late.iter().take(SHOWN).map(ToString::to_string).collect();
-        if late.len() > SHOWN {
-            names.push(format!("and {} more", late.len() - SHOWN));
-        }
+        // A late rank may itself be waiting for one that is gone, so all are asked.
+        let silent =
+            if let Transport::Mpi(mpi) = self.transport { mpi.silent_ranks() } else { &[] };
+        let cause = match silent.len() {
+            0 => format!(
+                "{} is stuck, or makes other calls (if it is only slow, raise the timeout)",
+                self.name_ranks(late)
+            ),
+            count if count > 1 && count == self.size - 1 => format!(
+                "no other rank answers, so {} may be cut off from the network",
+                self.name_ranks(&[self.rank])
+            ),
+            _ => format!(
+                "there is no answer from {}: the process is stopped, or its machine is down or cut off",
+                self.name_ranks(silent)
+            ),
+        };
+        let late = list(late, ToString::to_string);
         collective_error(format!(
-            "rank {} has waited {seconds} s for rank {} in {what}; that rank is stopped or stuck, or makes other calls (if it is only slow, raise the timeout)",
-            self.rank,
-            names.join(", "),
+            "rank {} has waited {seconds} s for rank {late} in {what}; {cause}",
+            self.rank
         ))
     }
+
+    fn name_ranks(&self, ranks: &[usize]) -> String {
+        list(ranks, |rank| match self.hosts.get() {
+            Some(hosts) => format!("rank {rank} on {}", hosts[*rank]),
+            None => format!("rank {rank}"),
+        })
+    }
+}
+
+fn list(ranks: &[usize], name: impl Fn(&usize) -> String) -> String {
+    const SHOWN: usize = 8;
+    let more = (ranks.len() > SHOWN).then(|| format!("and {} more", ranks.len() - SHOWN));
+    Vec::from_iter(ranks.iter().take(SHOWN).map(name).chain(more)).join(", ")
 }

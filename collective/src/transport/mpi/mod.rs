@@ -19,17 +19,23 @@ use parking_lot::Mutex;
 
 use self::api::LIBRARY_VARIABLE;
 use self::protocol::Protocol;
-use super::mailbox::{Key, Mailbox, Message};
+use super::mailbox::{EXITING, Key, Mailbox, Message, PING, PONG};
 use crate::error::collective_error;
 use crate::launcher::{ANY_LIBRARY, Launch};
 
 const IDLE_PERIOD: Duration = Duration::from_millis(2);
 /// With this many bytes in flight, the progress thread does not sleep between polls.
 const BUSY_BYTES: usize = 1 << 20;
-/// How long the last messages may take at a normal exit.
+/// How long the last messages may take at a normal exit, and then `MPI_Finalize`.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(60);
 /// Before an abort, the cause gets this long to reach the other ranks and the launcher's stderr.
 const ABORT_DELAY: Duration = Duration::from_millis(300);
+/// `MPI_Abort` may wait for the launcher, which a machine that is cut off never reaches.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
+/// See [`Mpi::wait_for_all_to_exit`].
+const FINALIZE_DELAY: Duration = Duration::from_millis(50);
+/// How long a rank has to answer a ping. Its progress thread does that, however busy the rest is.
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 
 static PROGRESS_THREAD: Mutex<Option<JoinHandle<()>>> = Mutex::new(None);
 static EXIT_STATUS: OnceLock<c_int> = OnceLock::new();
@@ -41,6 +47,7 @@ pub(super) struct Mpi {
     pub size: usize,
     /// How often threads other than the progress thread have polled.
     polls: AtomicU64,
+    silent_ranks: OnceLock<Vec<usize>>,
 }
 
 impl Mpi {
@@ -75,7 +82,27 @@ impl Mpi {
             )));
         }
         let protocol = Mutex::new(Protocol::new(api, rank)?);
-        Ok(Self { protocol, mailbox: Arc::default(), rank, size, polls: AtomicU64::new(0) })
+        let (mailbox, polls, silent_ranks) = Default::default();
+        Ok(Self { protocol, mailbox, rank, size, polls, silent_ranks })
+    }
+
+    /// The ranks that do not answer a ping. They are asked only once, since a timeout ends the job.
+    pub fn silent_ranks(&self) -> &[usize] {
+        self.silent_ranks.get_or_init(|| {
+            let mut silent = Vec::from_iter((0..self.size).filter(|rank| *rank != self.rank));
+            // An error in MPI is noted in the mailbox.
+            silent.iter().for_each(|rank| _ = self.post(*rank, PING, Message::default()));
+            let deadline = Instant::now() + PING_TIMEOUT;
+            while !silent.is_empty()
+                && Instant::now() < deadline
+                && self.mailbox.failure.get().is_none()
+            {
+                thread::sleep(IDLE_PERIOD);
+                let _ = self.poll();
+                self.keep_unheard(&mut silent, PONG);
+            }
+            silent
+        })
     }
 
     pub fn post(&self, to: usize, key: Key, message: Message) -> Result<()> {
@@ -122,14 +149,56 @@ impl Mpi {
             thread::sleep(Duration::from_micros(100));
             in_flight = self.progress().unwrap_or(1);
         }
+        let aborts = failed() || in_flight > 0;
+        if !aborts && self.wait_for_all_to_exit() {
+            exit_after(FLUSH_TIMEOUT, status);
+        }
         // The lock is kept for good, so that no other thread can call into MPI after its end.
         let protocol = parking_lot::MutexGuard::leak(self.protocol.lock());
-        if failed() || in_flight > 0 || protocol.close().is_err() {
-            protocol.api.abort(if status == 0 { 1 } else { status });
+        if aborts || protocol.close().is_err() {
+            let status = if status == 0 { 1 } else { status };
+            exit_after(ABORT_TIMEOUT, status);
+            protocol.api.abort(status);
         } else {
+            thread::sleep(FINALIZE_DELAY);
             protocol.api.finalize();
         }
     }
+
+    /// Returns false if a rank fails instead.
+    ///
+    /// In `MPI_Finalize`, MPICH 4.0 on TCP waits for an answer from each peer, and then answers no
+    /// more. A rank that was still polling while the others did that would wait for ever. So all
+    /// ranks stop polling together, and pause before any of them finalizes.
+    fn wait_for_all_to_exit(&self) -> bool {
+        let mut others = Vec::from_iter((0..self.size).filter(|rank| *rank != self.rank));
+        others.iter().for_each(|rank| _ = self.post(*rank, EXITING, Message::default()));
+        while self.mailbox.failure.get().is_none() {
+            let in_flight = self.progress().unwrap_or(1);
+            self.keep_unheard(&mut others, EXITING);
+            if others.is_empty() && in_flight == 0 {
+                return true;
+            }
+            thread::sleep(IDLE_PERIOD);
+        }
+        false
+    }
+
+    fn keep_unheard(&self, ranks: &mut Vec<usize>, key: Key) {
+        let arrived = self.mailbox.arrived.lock();
+        ranks.retain(|rank| !arrived.contains_key(&(*rank, key)));
+    }
+}
+
+/// Ends a process that is exiting already, should MPI not return in time.
+fn exit_after(timeout: Duration, status: c_int) {
+    unsafe extern "C" {
+        safe fn _exit(status: c_int) -> !;
+    }
+    let _ = thread::Builder::new().spawn(move || {
+        thread::sleep(timeout);
+        _exit(status)
+    });
 }
 
 extern "C" fn end(status: c_int, _: *mut c_void) {

@@ -13,7 +13,7 @@ use oxteam_base::Result;
 use super::api::{Api, Request};
 use crate::bytes::{BufferPool, Bytes};
 use crate::error::collective_error;
-use crate::transport::mailbox::{Key, Mailbox, Message};
+use crate::transport::mailbox::{Key, Mailbox, Message, PING, PONG};
 
 const ENVELOPE_TAG: c_int = 0x0b10;
 const CHUNK_TAG: c_int = 0x0b11;
@@ -146,7 +146,7 @@ impl Protocol {
             let envelope = std::mem::replace(&mut self.envelope, next).into_bytes(pool);
             self.incoming.push(Incoming::open(api, pool, &envelope)?);
         }
-        let mut index = 0;
+        let (mut index, mut pinged_by) = (0, Vec::new());
         while index < self.incoming.len() {
             let (earlier, rest) = self.incoming.split_at_mut(index);
             let message = &mut rest[0];
@@ -162,14 +162,19 @@ impl Protocol {
                 Part::Inline(bytes) => bytes,
                 Part::Chunked(receive) => receive.into_bytes(pool),
             });
-            mailbox.deliver(from, key, Message { header, body });
+            if key == PING {
+                pinged_by.push(from);
+            } else {
+                mailbox.deliver(from, key, Message { header, body });
+            }
         }
         let mut outcome = Ok(());
         self.outgoing.retain_mut(|(requests, _)| {
             // A send that has failed keeps its bytes, since MPI may still be reading them.
             !have_ended(api, requests).map_err(|error| outcome = Err(error)).unwrap_or(false)
         });
-        outcome
+        outcome?;
+        pinged_by.into_iter().try_for_each(|from| self.post(from, PONG, Message::default()))
     }
 
     /// The bytes that are on their way in or out.
