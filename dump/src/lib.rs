@@ -17,4 +17,4 @@ pub use diff::{DumpDifference, assert_dump_matches, diff_dumps};
 pub use format::{Chunk, LineFormat};
 pub use marker::{PartState, new_run_id};
 pub use read::{DumpField, DumpLine, DumpReader};
-pub use write::{Destination, Dump, Ranks};
+pub use write::{Destination, Dump, FolderClaim, Ranks};

@@ -8,7 +8,7 @@ use oxteam_base::stream::scheme_of;
 use oxteam_base::{Cancel, Error, Result};
 use oxteam_collective::{Cluster, Group, GroupOptions};
 use oxteam_dataset::Schema;
-use oxteam_dump::{Destination, Dump, DumpDesc, PartState, Ranks, new_run_id};
+use oxteam_dump::{Destination, Dump, DumpDesc, FolderClaim, PartState, Ranks, new_run_id};
 use oxteam_engine::Shard;
 use oxteam_workers::{Communicator, PeerLinks, RowExchange};
 use serde::Serialize;
@@ -223,16 +223,19 @@ impl Distributed {
         if clears_itself || dump.append {
             return Ok(());
         }
-        // A folder may be shared or be each machine's own. Rank 0 goes first, so that the others
-        // find a shared one empty.
-        let is_first_here = local_place(readers).rank == 0 && scheme_of(to.path).is_none();
-        for clears in [self.file_ranks.rank == 0, self.file_ranks.rank > 0 && is_first_here] {
-            if clears {
+        let barrier = || readers.share("the clearing of the dump folder", Vec::<u8>::new(), cancel);
+        if !readers.has_peers() || scheme_of(to.path).is_some() {
+            if self.file_ranks.rank == 0 {
                 Dump::clear(dump, to, keep, cancel)?;
             }
-            readers.share("the clearing of the dump folder", Vec::<u8>::new(), cancel)?;
+            return barrier().map(drop);
         }
-        Ok(())
+        // The claim is held until all ranks have tried for it.
+        let claim = FolderClaim::try_new(to)?;
+        if claim.is_some() {
+            Dump::clear(dump, to, keep, cancel)?;
+        }
+        barrier().map(drop)
     }
 
     pub fn fail(&self, cause: &Error) {

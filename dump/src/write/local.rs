@@ -49,6 +49,11 @@ impl LocalFolder {
                 .or(folder.read_marker(&ranks.marker(SUCCESS))?)
                 .unwrap_or_default();
         }
+        // Opening would create the file, and on the wrong machine that would leave two of one name.
+        let is_gone = |state: &&PartState| state.bytes > 0 && !path.join(&state.name).exists();
+        if let Some(state) = resume.into_iter().flatten().find(is_gone) {
+            return Err(has_lost_lines(&path.join(&state.name)));
+        }
         let mut parts = Vec::new();
         for name in plan.new_parts {
             let output = Output::open(&path.join(&name), cancel)?;
@@ -252,7 +257,7 @@ impl LocalFolder {
 
 fn has_lost_lines(file: &Path) -> Error {
     Error::data(format!(
-        "{} has lost lines that were dumped before the checkpoint, or another run has written it; restore it, or start a new run with trainer.init_from and another trainer.output",
+        "{} has lost lines that were dumped before the checkpoint, or another run has written it; restore it (from the machine that wrote it, if the folder is not shared), or start a new run with trainer.init_from and another trainer.output",
         file.display()
     ))
 }

@@ -3,6 +3,7 @@
 //! Batch `b` of an epoch goes to writer `b` modulo the number of writers. The channel is bounded
 //! in bytes, so a slow disk or converter slows the workers down instead of filling memory.
 
+mod claim;
 mod local;
 mod parts;
 mod plan;
@@ -16,6 +17,7 @@ use oxteam_base::stream::{TICK, duration_of};
 use oxteam_base::{Cancel, Error, ErrorKind, Monitor, Result, Threads};
 use parking_lot::Mutex;
 
+pub use self::claim::FolderClaim;
 use self::local::{LocalFolder, OpenPart};
 pub use self::parts::{Destination, Ranks};
 use self::remote::RemoteFolder;
