@@ -31,6 +31,15 @@ fn a_warning_or_a_burst_of_signals_takes_a_checkpoint() {
 }
 
 #[test]
+fn a_warning_that_reaches_the_commands_leaves_them_running() {
+    let folder = Folder::with_rows(300);
+    let command = "kill -s USR1 0; kill -s USR2 0; cat";
+    let keys = ["dump.converter", "dataset.pipe_command"].map(|key| format!("{key}={command}"));
+    let outcome = folder.start("train", "run.toml", &[&keys[0], &keys[1]]).finish();
+    assert!(outcome.code == Some(0) && folder.is_dump_complete(), "{outcome:?}");
+}
+
+#[test]
 #[cfg(target_os = "linux")]
 fn a_hangup_takes_a_checkpoint_unless_it_is_ignored() {
     for (disposition, stops) in [("--default-signal=HUP", true), ("--ignore-signal=HUP", false)] {

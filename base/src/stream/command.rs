@@ -169,8 +169,8 @@ struct ProcessGroup {
 
 impl ProcessGroup {
     fn new() -> io::Result<Self> {
-        let mut leader = Command::new("/bin/sh");
-        leader.args(["-c", "read -r _; kill -s KILL 0"]).process_group(0);
+        let mut leader = ignoring_warnings("read -r _; kill -s KILL 0");
+        leader.process_group(0);
         leader.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self { leader: leader.spawn()? })
     }
@@ -234,11 +234,16 @@ impl StdinPipe {
 /// Bash where there is one, for `pipefail`: without it `broken | gzip` would succeed.
 fn shell() -> Command {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    if std::env::split_paths(&path).any(|folder| folder.join("bash").is_file()) {
-        let mut bash = Command::new("bash");
-        bash.args(["-o", "pipefail"]);
-        bash
-    } else {
-        Command::new("/bin/sh")
-    }
+    let has_bash = std::env::split_paths(&path).any(|folder| folder.join("bash").is_file());
+    let mut shell = ignoring_warnings(r#"exec "$@""#);
+    shell.args(if has_bash { &["bash", "-o", "pipefail"][..] } else { &["/bin/sh"] });
+    shell
+}
+
+/// Slurm sends its warning to every process of a job, and the checkpoint that follows needs the
+/// commands alive. Whatever `script` starts inherits that the signals are ignored.
+fn ignoring_warnings(script: &str) -> Command {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", &format!("trap '' USR1 USR2; {script}"), "sh"]);
+    shell
 }
