@@ -23,8 +23,9 @@ pub use desc::{
 pub use device::simd::vector_instructions;
 pub use device::{Devices, Precision, Shard};
 pub use exec::{
-    Combine, Cut, Direction, Findings, Gradients, Health, OnBucket, OnnxData, Plan, Probes,
-    RootScope, Scope, StageRoot, Stats, TableChange, TaskView, Update, Wanted, to_onnx,
+    BatchIds, Combine, Cut, DenseShard, Direction, Findings, Gradients, Health, LoadedBatch,
+    MergedIds, OnBucket, OnnxData, Plan, Probes, RankGradients, RootScope, Routes, RowServer,
+    Scope, StageRoot, Stats, TableChange, TaskView, Update, Wanted, to_onnx,
 };
 pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Ranking, Role, Step, ValueId};
 pub use ops::{PeerLink, Peers, builtin_ops};

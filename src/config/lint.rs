@@ -127,7 +127,7 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
         let why = match () {
             () if !has_gpu => "on the CPU",
             () if is_split => "in a pipeline, where trainer.stages gives each stage its threads",
-            () => "on an application's own worker, of which each reader has one",
+            () => "on `downpour` or an application's own worker, of which each reader has one",
         };
         warn(!has_gpu || is_split || !own.has_streams(), "trainer.streams", why);
     }
@@ -151,7 +151,7 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
     if own.output.is_none() {
         warn(own.log_every.is_some(), "trainer.log_every", "without trainer.output");
     }
-    if ["sync", "heter"].contains(&own.worker_name()) {
+    if ["sync", "heter", "downpour"].contains(&own.worker_name()) {
         warn(own.thread_barrier, "trainer.thread_barrier", "on this kind of worker");
     }
     if let Some(ranking) = program.ranking() {

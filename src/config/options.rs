@@ -18,7 +18,7 @@ use super::VectorsDesc;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct TrainerOptions {
-    /// The kind of worker: `hogwild`, `sync`, `heter`, or one that the application has registered.
+    /// The kind of worker: `hogwild`, `sync`, `downpour`, `heter`, or one that the application has registered.
     /// The default is `hogwild`; on several ranks `sync`; with layers on several devices `heter`.
     pub worker: Option<String>,
     /// Where workers compute: `cpu`, `cuda` for all GPUs, or a list such as `cuda:0,2`.
@@ -36,6 +36,9 @@ pub struct TrainerOptions {
     /// The number format in which the matrices of `linear`, `cross` and `conv2d` layers are multiplied.
     #[serde(skip_serializing_if = "is_f32")]
     pub precision: Precision,
+    /// The number format in which table rows and their gradients travel between ranks in training.
+    #[serde(skip_serializing_if = "is_f32")]
+    pub wire: Precision,
     /// On several ranks with GPUs, sum the layers' gradients in GPU memory with NCCL. With false,
     /// they go through host memory.
     pub nccl: bool,
@@ -83,8 +86,8 @@ pub struct TrainerOptions {
     /// For the `sync` and `heter` workers: the number of consecutive batches that make one update.
     /// By default it starts at 1, and doubles as the model trains.
     pub batches_per_step: Option<usize>,
-    /// Make the `heter` worker update after each batch, and not once in a step. The weights that a
-    /// batch sees then lack the updates of at most this many earlier batches.
+    /// The weights that a batch sees lack the updates of at most this many earlier batches. It makes
+    /// the `heter` worker update after each batch. For `downpour` the default is 16 for each worker.
     pub staleness: Option<u64>,
     /// The ranks and threads for each stage of a model whose layers are on several devices.
     pub stages: Vec<StageDesc>,
@@ -110,6 +113,7 @@ impl Default for TrainerOptions {
             streams: None,
             plain_gpu: false,
             precision: Precision::F32,
+            wire: Precision::F32,
             nccl: true,
             timeout: 600.0,
             epochs: 1,
@@ -146,6 +150,7 @@ impl TrainerOptions {
         some streams: usize,
         value plain_gpu: bool,
         value precision: Precision,
+        value wire: Precision,
         value nccl: bool,
         value timeout: f64,
         value epochs: usize,
@@ -183,7 +188,7 @@ impl TrainerOptions {
         start.is_some_and(|start| folder.canonicalize().is_ok_and(|it| start.starts_with(it)))
     }
 
-    /// Whether `streams` applies. An application's own kind has a worker for each reader.
+    /// Whether `streams` applies. Other kinds have a worker for each reader.
     pub(crate) fn has_streams(&self) -> bool {
         matches!(self.worker_name(), "hogwild" | "sync" | "heter")
     }
@@ -212,6 +217,9 @@ impl TrainerOptions {
         require(self.batches_per_step != Some(0), "batches_per_step", "must be 1 or more")?;
         let problem = "makes an update after each batch; remove it or trainer.batches_per_step";
         require(self.staleness.is_none() || self.batches_per_step.is_none(), "staleness", problem)?;
+        let problem = "does not apply to `downpour`, which has no steps; remove it, or use `sync`";
+        let is_downpour = self.worker_name() == "downpour";
+        require(!is_downpour || self.batches_per_step.is_none(), "batches_per_step", problem)?;
         let problem = "decides by itself when workers meet; remove it or trainer.thread_barrier";
         require(!(self.deterministic && self.thread_barrier), "deterministic", problem)?;
         for (index, StageDesc { ranks, threads }) in self.stages.iter().enumerate() {

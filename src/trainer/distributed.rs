@@ -130,6 +130,7 @@ impl Distributed {
             size: group.size(),
             // By default a step has equally many batches for each rank.
             period: desc.trainer.batches_per_step.or(locked_step_size).unwrap_or(group.size()),
+            are_asynchronous: desc.trainer.worker_name() == "downpour",
             peers: Arc::new(RowExchange(group.clone())),
         })
     }
@@ -137,10 +138,10 @@ impl Distributed {
     /// Checks that the run can use several ranks, and that their descriptions still agree.
     pub fn check_run(&self, desc: &TrainerDesc, mode: Mode, cancel: &Cancel) -> Result<()> {
         let problem = match desc.trainer.worker_name() {
-            "sync" | "heter" => "",
+            "sync" | "heter" | "downpour" => "",
             "hogwild" if mode == Mode::Infer => "",
             "hogwild" => {
-                "Hogwild cannot train on several ranks: its workers update shared memory, which ranks do not have, so each would train a model of its own; use \"sync\""
+                "Hogwild cannot train on several ranks: its workers update shared memory, which ranks do not have, so each would train a model of its own; use \"sync\" or \"downpour\""
             }
             _ => {
                 "a worker of the application's own cannot run on several ranks, as it would not fetch the other ranks' rows; use \"sync\""

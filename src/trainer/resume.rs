@@ -13,7 +13,7 @@ use crate::store::{CheckpointDir, Progress, SavedModel};
 
 /// Keys that may change, as neither the order of the rows nor the meaning of the weights depends on
 /// them. Those that choose rows are checked later, by their effect.
-const CHANGEABLE_KEYS: [&str; 40] = [
+const CHANGEABLE_KEYS: [&str; 41] = [
     "checkpoint",
     "dataset.cache",
     "dataset.files",
@@ -54,6 +54,7 @@ const CHANGEABLE_KEYS: [&str; 40] = [
     "trainer.thread_barrier",
     "trainer.timeout",
     "trainer.untrained",
+    "trainer.wire",
 ];
 
 /// A table's keys that may change, so that one which has filled its budget can go on.
@@ -242,7 +243,10 @@ fn fixed_keys(desc: &TrainerDesc, batches_per_step: Option<usize>) -> Result<Fla
     keys.set("trainer.worker", if worker == "heter" { "sync" } else { worker });
     // The folder may move. But with a cache, the rows so far are hashed in another way.
     keys.set("dataset.cache", desc.dataset.cache.as_ref().map(|_| "set"));
-    keys.set("trainer.staleness", options.staleness.map(|_| "set"));
+    keys.set(
+        "trainer.staleness",
+        options.staleness.filter(|_| worker != "downpour").map(|_| "set"),
+    );
     if options.combines_batches() {
         keys.set("trainer.batches_per_step", batches_per_step);
     }

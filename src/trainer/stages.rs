@@ -57,8 +57,10 @@ pub(super) fn choose_worker(options: &mut TrainerOptions, partition: &Partition)
     let listed = options.stages.len();
     let problem = format!("has {listed} entries, but the layers' devices make {stages}");
     require(listed == 0 || listed == count, "trainer.stages", problem)?;
-    let problem = "applies only to the `heter` worker; remove this key or trainer.worker";
-    require(options.staleness.is_none() || is_heter, "trainer.staleness", problem)
+    let problem =
+        "applies only to the `heter` and `downpour` workers; remove this key or trainer.worker";
+    let is_bounded = is_heter || options.worker_name() == "downpour";
+    require(options.staleness.is_none() || is_bounded, "trainer.staleness", problem)
 }
 
 pub(super) fn warn_of_single_stage() {
@@ -89,7 +91,7 @@ impl Stages {
                 Shard { rank: own.partition_point(|other| *other < rank), size: own.len() };
             devices.memory_limit = memory_limit();
             (devices.precision, devices.pool) = (options.precision, pool.clone());
-            devices.plain_gpu = options.plain_gpu;
+            (devices.plain_gpu, devices.wire) = (options.plain_gpu, options.wire);
             devices.neighbours = match &comm {
                 Some(comm) if own.len() < size => local_place(comm),
                 _ => dist.local,
@@ -212,7 +214,8 @@ impl Stages {
         let problem = format!(
             "{name} has {count} ranks, whose weights would drift apart; give each stage one in trainer.stages, or remove this key"
         );
-        require(options.staleness.is_none() || count == 1, "trainer.staleness", problem)?;
+        let drifts = options.staleness.is_some() && options.worker_name() != "downpour";
+        require(!drifts || count == 1, "trainer.staleness", problem)?;
         let batches = batches.unwrap_or(count);
         let kept = if options.resume { "; a resumed run keeps its checkpoint's" } else { "" };
         let problem = format!(

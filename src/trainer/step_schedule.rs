@@ -4,7 +4,7 @@
 //! hardware: large steps are what many cores need, but early ones cost the model dearly.
 
 use oxteam_base::Result;
-use oxteam_engine::{Combine, Program};
+use oxteam_engine::{Combine, Precision, Program};
 use oxteam_workers::{Ramp, StepSize};
 
 use super::MultiTrainer;
@@ -53,6 +53,9 @@ impl StepSchedule {
         let is_repeated = trainer.follows && trainer.scopes.is_some();
         if !is_repeated {
             warn_of_ignored_keys(options);
+            if options.wire != Precision::F32 && stages.all.iter().all(|it| it.ranks.len() == 1) {
+                tracing::warn!("trainer.wire has no effect, as no table is shared among ranks");
+            }
         }
         if !options.combines_batches() {
             return stages.check_steps(options, None).map(|()| Self::SINGLE);

@@ -324,6 +324,22 @@ fn ranks_set_the_same_periods_aside() {
     assert_as_on_one_rank(&folder);
 }
 
+#[test]
+fn downpour_follows() {
+    let folder = Folder::with_periods(&MIXED);
+    let desc = folder.follow_desc(&["trainer.worker=downpour"]);
+    let versions = on_threads(3, move |cluster| {
+        let (builder, mut versions) = (MultiTrainer::builder(desc.clone()), Vec::new());
+        let note = |period: &PeriodReport| {
+            versions.push(period.version);
+            Ok(())
+        };
+        builder.cluster(&cluster).follow(note).unwrap();
+        versions
+    });
+    assert!(versions.iter().all(|it| *it == [None, Some(1), None, Some(2), None, Some(3)]));
+}
+
 /// Half of the periods on two ranks, and the rest on one.
 pub fn follows_on_ranks(launcher: Launcher) {
     let folder = Folder::with_periods(&MIXED[..4]);

@@ -439,7 +439,7 @@ fn what_cannot_be_split_is_refused_by_name() {
     }
     folder
         .train(&["trainer.staleness=1", "trainer.worker=sync"])
-        .fails(2, &["only to the `heter` worker"]);
+        .fails(2, &["only to the `heter` and `downpour` workers"]);
     for (change, saying) in [
         ("trainer.stages=[{ranks=[0]}, {ranks=[2]}, {}]", "ranks 0 to 1"),
         ("trainer.stages=[{ranks=[0]}, {ranks=[0]}, {ranks=[0]}]", "rank 1 of 2 is in no stage"),

@@ -83,6 +83,21 @@ fn a_launched_job_trains_the_model_of_one_process() {
     assert_eq!(folder.infer(&run).report()["train"], results[0].2);
 }
 
+#[test]
+#[ignore = "needs MPI"]
+fn downpour_trains_each_row_once_and_names_a_rank_that_has_stopped() {
+    let folder = Folder::with_rows(3000);
+    let config = format!("trainer.worker = 'downpour'\n{CONFIG}");
+    folder.write("run.toml", &config);
+    for launcher in [OPEN_MPI, OPEN_MPI_OVER_TCP, MPICH] {
+        let report = launcher.run(&folder, 3, "train", &["dataset.batch_size=2"]).report();
+        assert!(report["train"]["auc"].as_f64().unwrap() > 0.75, "{report}");
+        assert_eq!(folder.dumped_ins_ids(), ins_ids(0..3000));
+        let stopped = signalled(launcher, "-STOP", &config);
+        assert_says(&stopped.stderr, &["there is no answer from rank 1 on "]);
+    }
+}
+
 /// Starts a job that would run for hours, and signals one of its ranks.
 fn signalled(launcher: Launcher, signal: &str, config: &str) -> Outcome {
     let folder = Folder::with_rows(2000);

@@ -15,7 +15,7 @@ fn builder(folder: &Folder, cluster: &Cluster, overrides: &[&str]) -> TrainerBui
 }
 
 /// Gives each rank's builder to `job`.
-fn on_ranks<T: Send + 'static>(
+pub fn on_ranks<T: Send + 'static>(
     folder: &Folder,
     size: usize,
     overrides: &[&'static str],
@@ -26,7 +26,7 @@ fn on_ranks<T: Send + 'static>(
 }
 
 /// The report, which all ranks must share, and the saved model's weights.
-fn train(folder: &Folder, size: usize, overrides: &[&'static str]) -> (Report, Weights) {
+pub fn train(folder: &Folder, size: usize, overrides: &[&'static str]) -> (Report, Weights) {
     let model = folder.path("model");
     let reports = on_ranks(
         folder,
@@ -45,14 +45,14 @@ fn train(folder: &Folder, size: usize, overrides: &[&'static str]) -> (Report, W
 }
 
 #[track_caller]
-fn all_fail<T>(outcomes: Vec<Result<T>>, saying: &[&str]) {
+pub fn all_fail<T>(outcomes: Vec<Result<T>>, saying: &[&str]) {
     for outcome in outcomes {
         assert_says(&outcome.err().expect("every rank must fail").to_string(), saying);
     }
 }
 
 /// Files `parts/0`, `parts/1`, ... with consecutive rows.
-fn write_parts(folder: &Folder, sizes: &[usize]) {
+pub fn write_parts(folder: &Folder, sizes: &[usize]) {
     sizes.iter().enumerate().fold(0, |start, (number, rows)| {
         folder.write(&format!("parts/{number}"), lines(start..start + rows));
         start + rows
@@ -167,14 +167,83 @@ fn the_default_step_does_not_grow_with_the_ranks() {
     for size in [3, 5] {
         assert_weights_close(&train(&early, size, &settings).1, &one_reader);
     }
-    // Where the ranks divide the steps, all updates are those of one process.
+    // Where the ranks divide the steps, the layers' updates are those of one process. A rank sums
+    // its batches' table gradients, which makes no difference to SGD.
     let later = Folder::with_rows(4 * 470 + 1);
+    let settings = [&settings[..], &["optimizer.overrides.emb.type=sgd"]].concat();
     let (_, one_process) = train(&later, 1, &settings);
     for size in [2, 4] {
         assert_weights_close(&train(&later, size, &settings).1, &one_process);
         let rows = later.dumped_ins_ids().into_iter().filter(|line| !line.starts_with('('));
         assert!(rows.eq(ins_ids(0..4 * 470 + 1)));
     }
+}
+
+#[test]
+fn ranks_that_merge_their_batches_count_and_shrink_as_one_process_does() {
+    let folder = Folder::with_rows(4 * 700);
+    let table = "model.tables=[{name='emb', dim=3, clicks='click', decay=0.5, shrink_every=101}]";
+    let keys = [table, "trainer.worker=sync", "dataset.shard=batches", "dataset.batch_size=4"];
+    let shows = |size| {
+        let shares = on_ranks(&folder, size, &keys, |builder, _| {
+            let mut trainer = builder.build()?;
+            trainer.train()?;
+            let root = trainer.root_scope();
+            Ok(root.counts("emb", &root.ids("emb")?)?.floats().iter().sum::<f32>())
+        });
+        shares.into_iter().map(Result::unwrap).sum::<f32>()
+    };
+    // Within a step, a shrink meets the counts of other batches. One that was missed would add a fifth.
+    assert!((shows(2) / shows(1) - 1.0).abs() < 0.04, "{} and {}", shows(2), shows(1));
+}
+
+#[test]
+fn a_rank_sends_each_other_four_messages_in_a_step_and_each_id_once() {
+    // Ten steps, in each of which every rank has 8 batches and meets all 50 ids.
+    let folder = Folder::with_rows(10 * 24 * 64);
+    let keys = ["trainer.debug=true", "trainer.batches_per_step=24", "dataset.batch_size=64"];
+    let sent = |more: &[&'static str]| {
+        let reports = on_ranks(&folder, 3, &[&keys, more].concat(), |it, _| it.build()?.train());
+        let profile = reports[0].as_ref().unwrap().profile.as_ref().unwrap().to_string();
+        let lines = profile.lines().filter_map(|line| line.strip_prefix("sent per batch: "));
+        let amounts =
+            |line: &str| Vec::from_iter(line.split(' ').filter_map(|it| it.parse::<f32>().ok()));
+        Vec::from_iter(lines.map(amounts))
+    };
+    let one = sent(&["dataset.readers=1"]);
+    assert!(one.len() >= 3 && one.iter().all(|kind| (0.2..=0.3).contains(&kind[1])), "{one:?}");
+    // Rank 0 serves its 17 rows of 3 floats to two ranks, once for 8 batches.
+    assert!((51.0..80.0).contains(&one[1][0]), "{one:?}");
+    assert!(sent(&["dataset.readers=8"]).iter().zip(&one).all(|(many, one)| many[1] == one[1]));
+    assert!(sent(&["dataset.readers=1", "trainer.wire=bf16"])[1][0] <= one[1][0] - 24.0);
+}
+
+#[test]
+fn rows_that_travel_as_bf16_give_nearly_the_same_model_and_exact_scores() {
+    let folder = Folder::with_rows(1000);
+    folder.write("run.toml", format!("eval.holdout = 0.2\n{CONFIG}"));
+    for steps in ["trainer.batches_per_step=2", "trainer.batches_per_step=6"] {
+        let (exact, weights) = train(&folder, 2, &[steps]);
+        let rounded = |readers| train(&folder, 2, &[steps, "trainer.wire=bf16", readers]);
+        let (report, found) = rounded("dataset.readers=1");
+        assert!(found != weights && found == rounded("dataset.readers=3").1);
+        let eval = report.eval.unwrap();
+        assert!((eval.loss.unwrap() - exact.eval.unwrap().loss.unwrap()).abs() < 5e-3);
+        let scored =
+            on_ranks(&folder, 2, &["trainer.wire=bf16", "trainer.untrained=true"], |it, _| {
+                it.build()?.infer()
+            });
+        assert!(scored[0].as_ref().unwrap().train == folder_scores(&folder));
+    }
+}
+
+fn folder_scores(folder: &Folder) -> Metrics {
+    MultiTrainer::builder(folder.desc(&["trainer.untrained=true"]))
+        .build()
+        .unwrap()
+        .infer()
+        .unwrap()
+        .train
 }
 
 #[test]

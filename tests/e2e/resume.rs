@@ -224,6 +224,36 @@ fn hogwild_trains_and_dumps_each_row_once_even_behind_gzip() {
 }
 
 #[test]
+fn downpour_trains_and_dumps_each_row_once() {
+    let keys = ["trainer.worker=downpour", "trainer.epochs=2", "checkpoint.every_batches=7"];
+    for rows in ["dataset.shard=batches", "dataset.shard=files", "dataset.in_memory=true"] {
+        let folder = folder();
+        let report = run_in_pieces(&folder, 3, &[&keys[..], &[rows, "dump.ordered=true"]].concat());
+        assert_eq!((report.rows_used, report.rows_skipped), (2 * 731, 4), "{rows}");
+        assert_eq!(folder.read_ins_ids(), ins_ids(0..731));
+    }
+}
+
+#[test]
+fn downpour_resumes_with_its_state_and_on_other_ranks_unless_each_has_its_own_rows() {
+    let keys = ["trainer.worker=downpour", "trainer.staleness=0", "checkpoint.every_batches=5"];
+    let (whole, pieces, by_files) = (folder(), folder(), folder());
+    run(&whole, 2, &keys, Cut::Never).unwrap();
+    for ranks in [3, 1, 2] {
+        assert!(run(&pieces, ranks, &keys, Cut::Stop(2)).is_err());
+    }
+    assert_eq!(run(&pieces, 4, &keys, Cut::Never).unwrap().rows_used, 731);
+    let [found, expected] = [&pieces, &whole].map(|it| saved_weights(&it.path("out/model")));
+    assert_weights_close(&found, &expected);
+    assert_eq!(pieces.read_ins_ids(), ins_ids(0..731));
+
+    let keys = [&keys[..], &["dataset.in_memory=true"]].concat();
+    assert!(run(&by_files, 3, &keys, Cut::Stop(2)).is_err());
+    let refusal = run(&by_files, 2, &keys, Cut::Never).unwrap_err();
+    assert_says(&refusal.to_string(), &["resume with 3 ranks"]);
+}
+
+#[test]
 fn another_number_of_ranks_can_take_over() {
     let overrides = [
         SYNC,

@@ -13,6 +13,9 @@ mod store;
 
 mod context;
 
+mod rounds;
+
+mod downpour;
 mod heter;
 mod hogwild;
 mod sync;

@@ -1,6 +1,7 @@
 //! Messages that are matched by a tag and not by their order, so that any of a rank's
 //! threads can send and await them.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -60,6 +61,12 @@ impl Channel {
         Self { group: self.group.without_spinning(timeout), ..self.clone() }
     }
 
+    /// The same channel, with a count of its own of what it sends.
+    #[must_use]
+    pub fn counted_apart(&self) -> Self {
+        Self { traffic: Arc::default(), ..self.clone() }
+    }
+
     /// Starts to send a message, and returns at once.
     pub fn post(&self, peer: usize, tag: [u64; 2], body: Bytes) -> Result<()> {
         self.post_as(self.kind, peer, tag, body)
@@ -73,6 +80,17 @@ impl Channel {
     /// Waits for every member's message, this one's own included.
     pub fn take(&self, tag: [u64; 2]) -> Result<Vec<Bytes>> {
         self.take_as(self.kind, None, tag)
+    }
+
+    /// Waits for a message from any of `peers`. Its sender goes to their end, so that each has its turn.
+    pub fn take_any(&self, peers: &mut VecDeque<usize>, tag: [u64; 2]) -> Result<(usize, Bytes)> {
+        let (group, waiting_in) = (&self.group, || format!("{} {}", self.what, tag[0]));
+        let senders = Vec::from_iter(peers.iter().map(|peer| group.ranks()[*peer]));
+        let (key, wait) = (group.key(self.kind, tag[0], tag[1]), group.wait_options(&waiting_in));
+        let (place, message) = group.shared.endpoint.take_any(&senders, key, &wait)?;
+        let peer = peers[place];
+        peers.rotate_left(place + 1);
+        Ok((peer, message.body))
     }
 
     /// Starts to sum the floats over the members, in the order of their ranks.

@@ -227,9 +227,17 @@ impl Group {
         waiting_in: &dyn Fn() -> String,
     ) -> Result<Vec<Message>> {
         let senders = peer.map_or(self.ranks(), |peer| &self.ranks()[peer..=peer]);
+        self.shared.endpoint.take(senders, key, &self.wait_options(waiting_in))
+    }
+
+    fn wait_options<'a>(&'a self, waiting_in: &'a dyn Fn() -> String) -> WaitOptions<'a> {
         let timeout = self.sleep_timeout.unwrap_or(self.shared.timeout);
-        let (spins, cancel) = (self.sleep_timeout.is_none(), self.cancel.as_ref());
-        self.shared.endpoint.take(senders, key, &WaitOptions { timeout, spins, cancel, waiting_in })
+        WaitOptions {
+            timeout,
+            spins: self.sleep_timeout.is_none(),
+            cancel: self.cancel.as_ref(),
+            waiting_in,
+        }
     }
 }
 

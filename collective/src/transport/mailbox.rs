@@ -27,10 +27,22 @@ pub(crate) struct Message {
     pub body: Bytes,
 }
 
+/// The messages of each sender and key, in the order of sending.
+pub(super) type Arrived = HashMap<(usize, Key), VecDeque<Message>>;
+
+/// Takes the oldest of them, and leaves no empty queue behind.
+pub(super) fn pop(arrived: &mut Arrived, from: usize, key: Key) -> Option<Message> {
+    let mut queue = arrived.remove(&(from, key))?;
+    let message = queue.pop_front();
+    if !queue.is_empty() {
+        arrived.insert((from, key), queue);
+    }
+    message
+}
+
 #[derive(Default)]
 pub(super) struct Mailbox {
-    /// The messages of each sender and key, in the order of sending.
-    pub arrived: Mutex<HashMap<(usize, Key), VecDeque<Message>>>,
+    pub arrived: Mutex<Arrived>,
     /// Chosen by a hash of the key, so that a message wakes few threads that wait for another.
     condvars: [Condvar; 32],
     /// The first failure of any rank, after which no call succeeds.

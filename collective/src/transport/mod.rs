@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use oxteam_base::stream::TICK;
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
 
-use self::mailbox::{FAILURE, Mailbox};
+use self::mailbox::{Arrived, FAILURE, Mailbox, pop};
 pub(crate) use self::mailbox::{Key, Message};
 use self::mpi::Mpi;
 pub use self::mpi::probe_mpi;
@@ -86,28 +86,57 @@ impl Endpoint {
 
     /// Waits for one message from each of `senders`.
     pub fn take(&self, senders: &[usize], key: Key, wait: &WaitOptions) -> Result<Vec<Message>> {
-        let (started, mut taken) = (Instant::now(), Vec::with_capacity(senders.len()));
+        let mut taken = Vec::with_capacity(senders.len());
+        self.wait(senders, key, wait, |arrived| {
+            while let Some(message) =
+                senders.get(taken.len()).and_then(|from| pop(arrived, *from, key))
+            {
+                taken.push(message);
+            }
+            if taken.len() == senders.len() {
+                Ok(std::mem::take(&mut taken))
+            } else {
+                Err(taken.len())
+            }
+        })
+    }
+
+    /// Waits for a message from any of `senders`, and returns that one's place among them.
+    pub fn take_any(
+        &self,
+        senders: &[usize],
+        key: Key,
+        wait: &WaitOptions,
+    ) -> Result<(usize, Message)> {
+        self.wait(senders, key, wait, |arrived| {
+            let mut places = senders.iter().enumerate();
+            places.find_map(|(place, from)| Some((place, pop(arrived, *from, key)?))).ok_or(0)
+        })
+    }
+
+    /// Calls `take` until it has its result. Until then it says how many of the senders it is done with.
+    fn wait<T>(
+        &self,
+        senders: &[usize],
+        key: Key,
+        wait: &WaitOptions,
+        mut take: impl FnMut(&mut Arrived) -> Result<T, usize>,
+    ) -> Result<T> {
+        let started = Instant::now();
         loop {
             if let Transport::Mpi(mpi) = &self.transport {
                 mpi.poll()?;
             }
             let mut arrived = self.mailbox.arrived.lock();
-            while let Some(from) = senders.get(taken.len())
-                && let Some(mut queue) = arrived.remove(&(*from, key))
-            {
-                taken.extend(queue.pop_front());
-                if !queue.is_empty() {
-                    arrived.insert((*from, key), queue);
-                }
-            }
-            if taken.len() == senders.len() {
-                return Ok(taken);
-            }
+            let heard = match take(&mut arrived) {
+                Ok(result) => return Ok(result),
+                Err(heard) => heard,
+            };
             self.check()?;
             let waited = started.elapsed();
             let outcome = wait.cancel.map_or(Ok(()), Cancel::check);
             if outcome.is_ok() && waited >= wait.timeout {
-                let mut late = senders[taken.len()..].to_vec();
+                let mut late = senders[heard..].to_vec();
                 late.retain(|from| !arrived.contains_key(&(*from, key)));
                 drop(arrived);
                 let error = self.timed_out(&late, wait);

@@ -30,6 +30,8 @@ pub(super) struct Progress {
     pub seen: Position,
     /// The batches that this rank has taken.
     pub own: Position,
+    /// The source's number for this rank's next batch, if batches are dealt out as the pass goes on.
+    assigned: Option<u64>,
     has_ended: bool,
     /// The readers that have let go of the lock to wait for input.
     pub waiting: usize,
@@ -91,6 +93,24 @@ impl<'a> Pass<'a> {
         self.progress.lock().has_ended
     }
 
+    /// Whether this rank goes through the batches of all ranks, and so could take any of them.
+    pub fn has_all_batches(&self) -> bool {
+        self.shard.size > 1
+    }
+
+    /// If it [has all batches](Self::has_all_batches), makes its next ones those from `first` on.
+    pub(super) fn assign(&self, first: u64) {
+        if self.has_all_batches() {
+            self.progress.lock().assigned = Some(first);
+        }
+    }
+
+    /// Passes over the batches that are left, which other ranks have taken.
+    pub fn skip_to_end(&self) -> Result<()> {
+        self.assign(u64::MAX);
+        self.take(&mut self.progress.lock(), &mut Scratch::default()).map(drop)
+    }
+
     /// The state for a checkpoint. All ranks must call this, while no batch is in progress.
     pub fn state(&self) -> Result<PassState> {
         let Tally { skipped_by_reason, joins, .. } =
@@ -119,7 +139,7 @@ impl<'a> Pass<'a> {
     /// The source's number for this rank's next batch. A rank that owns none still reads to the end,
     /// so that the ranks' hashes agree.
     fn next_number(&self, progress: &Progress) -> u64 {
-        self.shard.nth(progress.own.batch).unwrap_or(u64::MAX)
+        progress.assigned.or_else(|| self.shard.nth(progress.own.batch)).unwrap_or(u64::MAX)
     }
 
     /// Whether this rank's next batch can be taken without waiting for input.
@@ -139,6 +159,7 @@ impl<'a> Pass<'a> {
         if let Some(hash) = hash {
             progress.seen.advance(hash);
             progress.own.advance(hash);
+            progress.assigned = progress.assigned.map(|number| number + 1);
         }
         progress.has_ended = hash.is_none();
         Ok(hash.is_some())

@@ -100,6 +100,16 @@ impl BatchReader<'_> {
         self.pass.progress.lock().own.batch
     }
 
+    /// See [`Pass::has_ended`].
+    pub fn has_ended(&self) -> bool {
+        self.pass.has_ended()
+    }
+
+    /// Where all ranks go through all batches, makes this rank's next ones those from `first` on.
+    pub fn assign(&self, first: u64) {
+        self.pass.assign(first);
+    }
+
     /// A row's file and line, for messages.
     pub fn locate(&self, origin: Origin) -> String {
         self.pass.bad_rows.locate(origin)

@@ -28,6 +28,8 @@ pub struct Ranks {
     pub size: usize,
     /// The batches in one step, over all ranks. See [`BatchShard`](super::BatchShard).
     pub period: usize,
+    /// Ranks take batches at their own pace, which by default makes them all read all files.
+    pub are_asynchronous: bool,
     /// The connection to the other ranks.
     pub peers: Arc<dyn Exchange>,
 }

@@ -52,7 +52,10 @@ impl Ranks {
         let has_stream = files.is_some_and(|files| files.iter().any(|file| file.is_stream));
         let has_turns = self.period >= self.size;
         let shard = asked.unwrap_or(match files {
-            Some(files) if has_stream || (files.len() >= self.size && has_turns) => Shard::Files,
+            Some(_) if has_stream => Shard::Files,
+            Some(files) if files.len() >= self.size && has_turns && !self.are_asynchronous => {
+                Shard::Files
+            }
             Some(_) => Shard::Batches,
             None => Shard::None,
         });

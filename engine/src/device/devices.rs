@@ -15,6 +15,8 @@ pub struct Devices {
     pub plain_gpu: bool,
     /// The number format of matrix products.
     pub precision: Precision,
+    /// That of table rows and their gradients between ranks.
+    pub wire: Precision,
     /// A `sync` step's dense gradients stay on the GPUs, and are summed there.
     pub sums_on_gpus: bool,
     /// This rank's place among those that share the tables.

@@ -1,6 +1,9 @@
 //! A batch's gradients apart from their scope, for updates that several batches make together.
 
+use std::ops::Range;
+
 use crate::device::cuda::Memory;
+use crate::device::simd::zip_row;
 use crate::exec::Plan;
 use crate::params::TableGradient;
 
@@ -29,16 +32,34 @@ impl Gradients {
         self.tables.iter_mut().for_each(TableGradient::clear);
     }
 
-    /// Takes another rank's gradients of the rows that [`serve`](super::Scope::serve) sent there.
-    pub fn accept(&mut self, plan: &Plan, mut values: &[f32]) {
-        for (table, (_, spec)) in self.tables.iter_mut().zip(&plan.program.tables) {
-            let own;
-            (own, values) = values.split_at(table.len() * spec.desc.dim);
-            table.values.extend_from_slice(own);
-            let counts;
-            (counts, values) =
-                values.split_at(if spec.desc.is_counted() { 2 * table.len() } else { 0 });
-            table.counts.extend_from_slice(counts.as_chunks().0);
+    /// Adds a range of the dense gradients, bucket after bucket and times `weight`, to `sums`.
+    pub fn add_dense(&self, range: Range<usize>, weight: f32, sums: &mut [f32]) {
+        let mut end = 0;
+        for bucket in &self.dense {
+            let start = end;
+            end += bucket.len();
+            if let (from, to) = (range.start.max(start), range.end.min(end))
+                && from < to
+            {
+                let sums = &mut sums[from - range.start..to - range.start];
+                zip_row(sums, &bucket[from - start..to - start], |sum, g| sum + weight * g);
+            }
+        }
+    }
+
+    /// Brings each dense parameter's gradient within its `clip_norm`.
+    pub fn clip_dense(&mut self, plan: &Plan) {
+        for (bucket, floats) in
+            plan.buckets.iter().zip(&mut self.dense).filter(|it| !it.1.is_empty())
+        {
+            for (param, _, place) in &bucket.params {
+                let (optimizer, own) =
+                    (plan.program.params[*param].1.optimizer, &mut floats[place.clone()]);
+                let scale = optimizer.map_or(1.0, |optimizer| optimizer.clip_scale(own));
+                if scale != 1.0 {
+                    own.iter_mut().for_each(|g| *g *= scale);
+                }
+            }
         }
     }
 
@@ -47,4 +68,16 @@ impl Gradients {
         self.gpu = other.gpu.take();
         std::mem::swap(&mut self.on_gpus, &mut other.on_gpus);
     }
+}
+
+/// The merged gradients of one rank's batches, for this rank's shard of the tables.
+#[derive(Default)]
+pub struct RankGradients {
+    /// The rows of those batches.
+    pub rows: usize,
+    /// The batches that had any.
+    pub batches: usize,
+    /// The gradients by lane. For an update as a group they are the sum of the batches'. For one large
+    /// batch they are their mean over the rows.
+    pub lanes: Vec<Gradients>,
 }

@@ -17,6 +17,7 @@ pub(crate) struct Parameters {
     /// This rank's place among those that share the tables.
     pub shard: Shard,
     pub precision: Precision,
+    wire: Precision,
     pub dense: DenseParams,
     /// The view of a table's counts has the same entry as that table.
     pub tables: Vec<Arc<Table>>,
@@ -50,8 +51,8 @@ impl Parameters {
             });
         }
         let program = Arc::clone(program);
-        let Devices { shard, precision, .. } = *devices;
-        Ok(Self { program, seed, shard, precision, dense, tables, clock })
+        let Devices { shard, precision, wire, .. } = *devices;
+        Ok(Self { program, seed, shard, precision, wire, dense, tables, clock })
     }
 
     pub fn updates(&self) -> u64 {
@@ -77,6 +78,13 @@ impl Parameters {
     /// Whether a `sync` step's dense gradients are summed in GPU memory.
     pub fn sums_on_gpus(&self) -> bool {
         self.dense.on_gpu().is_some_and(|dense| dense.gpus.sums_gradients)
+    }
+
+    /// The format in which a table's rows and gradients travel between ranks. Counts and the rows
+    /// for scoring are exact.
+    pub fn wire_of(&self, plan: &Plan, table: usize) -> Precision {
+        let is_exact = !plan.training || self.program.tables[table].1.is_counts;
+        if is_exact { Precision::F32 } else { self.wire }
     }
 
     /// Copies the rows of the working set's ids into it, from a table on the host.

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use oxteam_base::Result;
 
 use crate::device::simd::zip_row;
-use crate::exec::{Bucket, Gradients, Parameters, Plan};
+use crate::exec::{Bucket, Gradients, Parameters, Plan, RankGradients};
 use crate::params::{
     GpuDense, GpuRoutes, HostDense, Merger, Optimizer, UpdateInfo, WeightedGradient,
 };
@@ -20,8 +20,8 @@ use crate::params::{
 pub enum Combine {
     /// One large batch.
     AsOne,
-    /// Each batch updates the tables separately, in order, and the dense parameters get one update
-    /// for the whole group.
+    /// Each batch updates the tables separately, in order, or each rank if it has merged its batches.
+    /// The dense parameters get one update for the whole group.
     AsGroup,
 }
 
@@ -47,7 +47,9 @@ pub struct Update {
     plan: Arc<Plan>,
     /// The gradients, in the order in which they are summed.
     pub parts: Vec<Gradients>,
-    info: UpdateInfo,
+    /// If the ranks have merged their table gradients, these, and `parts` has only the dense ones.
+    pub ranks: Vec<RankGradients>,
+    pub(super) info: UpdateInfo,
     how: Combine,
     /// Each dense parameter's factor for `clip_norm`, which the first job to need it computes.
     scales: Vec<OnceLock<f32>>,
@@ -68,14 +70,39 @@ impl Update {
     ) -> Self {
         let sizes = parts[parts.len() - batches..].iter().map(|part| part.rows);
         let (rows, batches) = (sizes.clone().sum(), sizes.filter(|rows| *rows > 0).count());
-        let jobs = if rows > 0 { list_jobs(params, plan) } else { Vec::new() };
+        Self::start(params, plan, Some(parts), [rows, batches], how)
+    }
+
+    /// Without `dense`, it leaves the dense parameters alone.
+    pub(crate) fn of_ranks(
+        params: &Arc<Parameters>,
+        plan: &Arc<Plan>,
+        dense: Option<Vec<Gradients>>,
+        ranks: Vec<RankGradients>,
+        how: Combine,
+    ) -> Self {
+        let size =
+            ranks.iter().fold([0, 0], |[rows, batches], it| [rows + it.rows, batches + it.batches]);
+        Self { ranks, ..Self::start(params, plan, dense, size, how) }
+    }
+
+    fn start(
+        params: &Arc<Parameters>,
+        plan: &Arc<Plan>,
+        parts: Option<Vec<Gradients>>,
+        [rows, batches]: [usize; 2],
+        how: Combine,
+    ) -> Self {
+        let mut jobs = if rows > 0 { list_jobs(params, plan) } else { Vec::new() };
+        jobs.retain(|job| parts.is_some() || matches!(job, Job::Table { .. }));
         let replaced = if how == Combine::AsGroup { batches } else { batches.min(1) };
         let info = params.next_update(replaced, rows);
         let (taken, done) = Default::default();
         Self {
             params: Arc::clone(params),
             plan: Arc::clone(plan),
-            parts,
+            parts: parts.unwrap_or_default(),
+            ranks: Vec::new(),
             info,
             how,
             scales: vec![OnceLock::new(); plan.program.params.len()],
@@ -136,11 +163,52 @@ impl Update {
         })
     }
 
+    /// As `update_table`, for one stripe of the gradients that the ranks have merged.
+    fn update_stripe(
+        &self,
+        [table, stripe]: [usize; 2],
+        mut update: impl FnMut(UpdateInfo, &[WeightedGradient<'_>]) -> Result<()>,
+    ) -> Result<()> {
+        let mut parts = Vec::new();
+        let lanes_of = |rank: usize, weight: f32| {
+            let lanes =
+                self.ranks[rank].lanes.iter().map(move |lane| (&lane.tables[table], weight));
+            lanes.filter(|(lane, _)| !lane.in_stripe(stripe).is_empty())
+        };
+        let spec = &self.plan.program.tables[table].1;
+        let counts_updates =
+            spec.desc.shrink_every.is_some() || spec.optimizer.is_some_and(|it| !it.lazy);
+        let mut info =
+            UpdateInfo { step: self.info.step - self.info.batches as u64, batches: 1, ..self.info };
+        for (number, rank) in self.ranks.iter().enumerate().filter(|(_, rank)| rank.rows > 0) {
+            if self.how == Combine::AsOne {
+                parts.extend(lanes_of(number, rank.rows as f32 / self.info.rows as f32));
+                continue;
+            }
+            // The sum counts as the last of the batches' updates, and the others have no gradient.
+            let last = info.step + rank.batches as u64;
+            for step in (info.step + 1..last).take_while(|_| counts_updates) {
+                update(UpdateInfo { step, ..info }, &[])?;
+            }
+            (info.step, info.rows) = (last, rank.rows);
+            parts.clear();
+            parts.extend(lanes_of(number, 1.0));
+            update(info, &parts)?;
+        }
+        if self.how == Combine::AsOne { update(self.info, &parts) } else { Ok(()) }
+    }
+
     fn run(&self, job: &Job, scratch: &mut UpdateScratch, routes: &dyn GpuRoutes) -> Result<()> {
         match *job {
-            Job::Table { table, job } => self.update_table(table, |info, parts| {
-                self.params.tables[table].apply_sum(info, job, parts, &mut scratch.merger)
-            }),
+            Job::Table { table, job } => {
+                let update = |info: UpdateInfo, parts: &[WeightedGradient<'_>]| {
+                    self.params.tables[table].apply_sum(info, job, parts, &mut scratch.merger)
+                };
+                match self.ranks.is_empty() {
+                    true => self.update_table(table, update),
+                    false => self.update_stripe([table, job], update),
+                }
+            }
             Job::Chunk { param, chunk, bucket, offset } => {
                 let (dense, mean) = (&self.params.dense.on_host()[param], &mut scratch.mean);
                 let (range, spec) = (dense.chunk_range(chunk), &self.plan.program.params[param].1);

@@ -16,8 +16,8 @@ pub(crate) use self::optimizer::{
 };
 pub(crate) use self::spec::{ParamSpec, TableSpec};
 pub(crate) use self::table::{
-    BULK, GpuIds, GpuTable, Lookup, Merger, Part, Table, TableGradient, WeightedGradient, Which,
-    WorkingSet, lane_shift,
+    BULK, Distinct, GpuIds, GpuTable, Lookup, Merger, Part, Table, TableGradient, WeightedGradient,
+    Which, WorkingSet, lane_shift,
 };
 pub use self::table::{INDEX_BYTES, TableSize};
 

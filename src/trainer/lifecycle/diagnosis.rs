@@ -127,6 +127,7 @@ fn likely_cause(
     let stale = match (options.worker_name(), options.staleness) {
         ("heter", Some(2..)) => Some("lower trainer.staleness"),
         _ if workers < 3 => None,
+        ("downpour", _) => Some("lower trainer.staleness, or use the `sync` worker"),
         ("hogwild", _) => options.plain_hogwild.then_some("remove trainer.plain_hogwild"),
         ("sync" | "heter", _) => None,
         _ => Some("lower dataset.readers, or use a built-in worker"),

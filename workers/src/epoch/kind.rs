@@ -14,6 +14,8 @@ pub enum WorkerKind {
     Hogwild,
     /// The batches of a step make one update.
     Sync,
+    /// Ranks update each other's shards of the parameters in their own time.
+    Downpour,
     /// A pipeline of stages.
     Heter,
     /// An application's own, with the function that makes one worker for one segment.
@@ -29,6 +31,7 @@ impl Default for WorkerRegistry {
         Self(BTreeMap::from([
             ("hogwild".to_owned(), WorkerKind::Hogwild),
             ("sync".to_owned(), WorkerKind::Sync),
+            ("downpour".to_owned(), WorkerKind::Downpour),
             ("heter".to_owned(), WorkerKind::Heter),
         ]))
     }

@@ -6,18 +6,19 @@ use parking_lot::Mutex;
 
 use super::{Epoch, EpochRun, StageScopes, WorkerKind};
 use crate::context::{Shared, WorkerContext, WorkerLoop};
+use crate::hogwild::HogwildOptions;
 use crate::hooks::Hooks;
 use crate::pipeline::{StageLinks, StageRanks};
 use crate::step::{Barrier, ReaderPool, Segment, Semaphore, StageRun, WorkerStep};
 use crate::store::ParameterStore;
-use crate::{heter, hogwild, sync};
+use crate::{downpour, heter, hogwild, sync};
 
 impl EpochRun<'_, '_> {
     /// Runs the workers of this rank's stages until they return.
     pub(super) fn run_workers(&mut self, stages: &[Shared<'_>]) -> Result<()> {
         let locals = self.scopes.stages.iter().zip(stages);
         let loops: Vec<_> =
-            locals.map(|(local, it)| worker_loop(self.epoch, &it.stage, local)).collect();
+            locals.map(|(local, it)| self.worker_loop(&it.stage, local)).collect::<Result<_>>()?;
         let mut jobs = Vec::new();
         let locals = self.scopes.stages.iter_mut().zip(&mut self.totals);
         for ((local, totals), (shared, run)) in locals.zip(stages.iter().zip(&loops)) {
@@ -62,7 +63,8 @@ impl EpochRun<'_, '_> {
                 true => (most_steps, scopes.most_workers, wants_pause),
                 false => (u64::MAX, 0, &(|| false) as _),
             };
-            let meets = epoch.thread_barrier && !communicator.has_peers() && !is_split;
+            let is_alone = !communicator.has_peers() && !matches!(epoch.kind, WorkerKind::Downpour);
+            let meets = epoch.thread_barrier && is_alone && !is_split;
             let stage = StageRun {
                 epoch: epoch.number,
                 index: local.stage,
@@ -84,7 +86,8 @@ impl EpochRun<'_, '_> {
             };
             let mut store = ParameterStore::local(communicator.clone(), epoch.cancel);
             // An application's own loop would not serve rows to the other ranks.
-            if communicator.has_peers() && !matches!(epoch.kind, WorkerKind::Custom(_)) {
+            let is_custom = matches!(epoch.kind, WorkerKind::Custom(_));
+            if communicator.has_peers() && !is_custom && !self.has_rounds() {
                 store.shard(size, epoch.batch_size);
             }
             Shared { stage, hooks, store, links: links[local.stage].clone() }
@@ -113,22 +116,50 @@ impl EpochRun<'_, '_> {
         let stages: Vec<StageRanks> = self.scopes.ranks.iter().map(of_stage).collect();
         StageLinks::connect(&self.scopes.partition, &stages, self.steps, comm, cancel)
     }
-}
 
-fn worker_loop(epoch: &Epoch<'_>, stage: &StageRun<'_>, local: &StageScopes) -> WorkerLoop {
-    match (epoch.kind, stage.staleness) {
-        (WorkerKind::Custom(make), _) => {
-            let workers: Vec<_> = (0..stage.workers).map(|_| Mutex::new(Some(make()))).collect();
-            // Each thread takes its worker out, and so drops it as soon as it returns.
-            Box::new(move |context| {
-                workers[context.index()].lock().take().map_or(Ok(()), |mut it| it.run(context))
-            })
-        }
-        // On several ranks Hogwild only scores, which takes the sync loop to serve the rows.
-        (WorkerKind::Hogwild, _) if !local.comm.has_peers() => {
-            hogwild::worker_loop(stage, epoch.hogwild, &local.scopes[0])
-        }
-        (WorkerKind::Heter, Some(bound)) if stage.training => heter::worker_loop(stage, bound),
-        _ => sync::worker_loop(stage),
+    /// Whether ranks train without waiting for each other's steps.
+    pub(super) fn is_downpour(&self) -> bool {
+        matches!(self.epoch.kind, WorkerKind::Downpour)
+            && self.scopes.is_training()
+            && self.epoch.comm.has_peers()
+    }
+
+    /// Whether each rank merges its batches' ids and gradients. A stage of a pipeline cannot wait
+    /// for all batches of a step, since the stage before it may wait for the first.
+    fn has_rounds(&self) -> bool {
+        let (ranks, scopes) = (self.epoch.comm.group.size(), &self.scopes);
+        let has_several = ranks > 1 && self.size_on(ranks).batches > ranks;
+        self.is_downpour() || (has_several && !scopes.partition.is_split())
+    }
+
+    fn worker_loop(&self, stage: &StageRun<'_>, local: &StageScopes) -> Result<WorkerLoop> {
+        let (epoch, most_workers, scope) = (self.epoch, self.scopes.most_workers, &local.scopes[0]);
+        Ok(match (epoch.kind, stage.staleness) {
+            (WorkerKind::Custom(make), _) => {
+                let workers: Vec<_> =
+                    (0..stage.workers).map(|_| Mutex::new(Some(make()))).collect();
+                // Each thread takes its worker out, and so drops it as soon as it returns.
+                Box::new(move |context| {
+                    workers[context.index()].lock().take().map_or(Ok(()), |mut it| it.run(context))
+                })
+            }
+            _ if self.is_downpour() => {
+                downpour::worker_loop(stage, &local.comm, most_workers, scope)?
+            }
+            _ if self.has_rounds() => {
+                sync::loop_by_rank(stage, &local.comm.group, most_workers, scope)
+            }
+            (WorkerKind::Heter | WorkerKind::Downpour, Some(bound)) if stage.training => {
+                heter::worker_loop(stage, bound)
+            }
+            // On several ranks these only score, which takes the sync loop to serve the rows.
+            (WorkerKind::Hogwild, _) if !local.comm.has_peers() => {
+                hogwild::worker_loop(stage, epoch.hogwild, scope)
+            }
+            (WorkerKind::Downpour, _) if !local.comm.has_peers() => {
+                hogwild::worker_loop(stage, HogwildOptions::default(), scope)
+            }
+            _ => sync::worker_loop(stage),
+        })
     }
 }

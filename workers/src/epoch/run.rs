@@ -33,6 +33,9 @@ pub struct EpochProgress {
     pub rows_used: u64,
     /// The batches of worker 0, by which fetched values and dumped parameters are numbered.
     first_workers_batches: u64,
+    /// Each rank's batches, where ranks with rows of their own have gone at their own pace.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    batches_by_rank: Vec<u64>,
     rows: PassState,
 }
 
@@ -85,7 +88,17 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         self.steps = steps;
         let Some(pass) = self.pass else { return Ok(()) };
         let group = &self.scopes.stages[0].comm.group;
-        let batches = steps * self.size_on(group.size()).own_batches(group);
+        let (rank, size, by_rank) = (group.rank(), group.size(), &progress.batches_by_rank);
+        let batches = match by_rank.len() {
+            0 if self.is_downpour() => steps.saturating_sub(rank as u64).div_ceil(size as u64),
+            0 => steps * self.size_on(size).own_batches(group),
+            ranks if ranks == size => by_rank[rank],
+            ranks => {
+                return Err(Error::config(format!(
+                    "cannot resume: {ranks} ranks had each come to a place of their own in the epoch; resume with {ranks} ranks, or start a new run with trainer.init_from"
+                )));
+            }
+        };
         pass.resume(batches, &progress.rows)?;
         if let Some((_, dump)) = self.epoch.dump {
             dump.start_at(batches);
@@ -156,7 +169,14 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         let (mut stats, rows_used) = self.merge_ranks(own)?;
         let rows = self.pass.map(Pass::state).transpose()?.unwrap_or_default();
         let first_workers_batches = self.totals[0][0].finished;
-        Ok(EpochProgress { stats: stats.to_words(), rows_used, first_workers_batches, rows })
+        let batches_by_rank = match self.pass {
+            Some(pass) if self.is_downpour() && !pass.has_all_batches() => {
+                self.places_of_ranks(pass)?.into_iter().map(|(batches, _)| batches).collect()
+            }
+            _ => Vec::new(),
+        };
+        let stats = stats.to_words();
+        Ok(EpochProgress { stats, rows_used, first_workers_batches, batches_by_rank, rows })
     }
 
     /// Accounts for the rows, and merges the totals of all workers and ranks. An epoch that is
@@ -183,6 +203,19 @@ impl<'a, 'd> EpochRun<'a, 'd> {
 
     /// Finds the step at which the segment has ended, and returns whether that ends the epoch.
     fn agree_on_end(&mut self, segment: &Segment<'_>) -> Result<bool> {
+        if let (Some(pass), true) = (self.pass, self.is_downpour()) {
+            let (batches, ended): (Vec<_>, Vec<_>) =
+                self.places_of_ranks(pass)?.into_iter().unzip();
+            self.steps = batches.iter().sum();
+            if !pass.has_all_batches() {
+                return Ok(!ended.contains(&false));
+            }
+            return if ended.contains(&true) {
+                pass.skip_to_end().map(|()| true)
+            } else {
+                Ok(false)
+            };
+        }
         // Several ranks have found the epoch's end already, from their requests for rows.
         if let Some(pass) = self.pass
             && !self.scopes.stages[0].comm.has_peers()
@@ -197,6 +230,13 @@ impl<'a, 'd> EpochRun<'a, 'd> {
         }
         self.steps = end[0];
         Ok(end[1] == 1)
+    }
+
+    /// For each rank, the batches that it has taken, and whether it has met the end of the data.
+    fn places_of_ranks(&self, pass: &Pass<'_>) -> Result<Vec<(u64, bool)>> {
+        let own = vec![pass.reader().batches(), pass.has_ended().into()];
+        let all = self.epoch.comm.share("the end of a segment", own, self.epoch.cancel)?;
+        Ok(all.iter().map(|place| (place.view()[0], place.view::<u64>()[1] == 1)).collect())
     }
 
     /// In a profiled run, notes how long locks have been held, and starts or stops timing them.

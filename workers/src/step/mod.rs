@@ -10,11 +10,11 @@ mod semaphore;
 mod size;
 mod totals;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use oxteam_base::{Cancel, Error, ErrorKind, Result};
+use oxteam_base::{Batch, Cancel, Error, ErrorKind, Result};
 use oxteam_dataset::BatchReader;
-use oxteam_engine::{Direction, Gradients, OnBucket, Scope};
+use oxteam_engine::{BatchIds, Direction, Gradients, LoadedBatch, MergedIds, OnBucket, Scope};
 
 pub(crate) use self::barrier::Barrier;
 pub(crate) use self::loss::BatchLoss;
@@ -27,6 +27,9 @@ pub(crate) use self::semaphore::Semaphore;
 pub use self::size::StepSize;
 pub use self::totals::UpdateStats;
 pub(crate) use self::totals::WorkerTotals;
+
+/// A worker that [may spin](StageRun::may_spin) does so for this long before it sleeps.
+pub(crate) const SPIN_TIME: Duration = Duration::from_millis(2);
 
 /// One stage's run of one segment on this rank, which all of its workers share.
 pub(crate) struct StageRun<'a> {
@@ -47,6 +50,21 @@ pub(crate) struct StageRun<'a> {
     /// A stage of a pipeline has more workers than threads, and this limits how many compute.
     pub threads: Option<Semaphore>,
     pub cancel: &'a Cancel,
+}
+
+impl StageRun<'_> {
+    /// Whether each worker has a core. In a pipeline, other stages need those that this one leaves idle.
+    pub fn may_spin(&self) -> bool {
+        self.threads.is_none()
+            && self.workers <= std::thread::available_parallelism().map_or(0, usize::from)
+    }
+
+    fn read(&self, reader: &mut BatchReader<'_>, batch: &mut Batch) -> Result<bool> {
+        match &self.readers {
+            Some(readers) => readers.take(batch),
+            None => reader.read_unless(batch, &|next| self.segment.ends_before(next)),
+        }
+    }
 }
 
 /// The last phase that the current batch has been through.
@@ -72,8 +90,16 @@ pub(crate) struct WorkerStep<'a> {
     pub remote_loss: Option<BatchLoss>,
     /// The number of updates that had been made when the batch was pulled.
     pub pulled_at: u64,
-    /// A buffer for the batch's gradients on their way to other ranks.
-    pub outgoing: Gradients,
+    pub outgoing: Outgoing,
+}
+
+/// What a batch that exchanges rows with other ranks by itself asks of them, and then sends them.
+#[derive(Default)]
+pub(crate) struct Outgoing {
+    pub ids: BatchIds,
+    /// By owner.
+    pub requests: Vec<MergedIds>,
+    pub gradients: Gradients,
 }
 
 impl<'a> WorkerStep<'a> {
@@ -96,7 +122,7 @@ impl<'a> WorkerStep<'a> {
             state: BatchState::Finished,
             remote_loss: None,
             pulled_at: 0,
-            outgoing: Gradients::default(),
+            outgoing: Outgoing::default(),
         };
         step.acquire_thread();
         step
@@ -126,10 +152,15 @@ impl<'a> WorkerStep<'a> {
     pub fn read(&mut self) -> Result<bool> {
         self.timed(Phase::Read, |Self { stage, scope, reader, .. }| {
             let Some(reader) = reader else { return Ok(false) };
-            scope.load(|batch| match &stage.readers {
-                Some(readers) => readers.take(batch),
-                None => reader.read_unless(batch, &|next| stage.segment.ends_before(next)),
-            })
+            scope.load(|batch| stage.read(reader, batch))
+        })
+    }
+
+    /// As `read`, but the scope keeps its batch.
+    pub fn read_ahead(&mut self, loaded: &mut LoadedBatch) -> Result<bool> {
+        self.timed(Phase::Read, |Self { stage, scope, reader, .. }| {
+            let Some(reader) = reader else { return Ok(false) };
+            scope.load_ahead(loaded, |batch| stage.read(reader, batch))
         })
     }
 

@@ -46,7 +46,7 @@ impl Sharded {
         for (_, weight, floats) in positions {
             sum.iter_mut().zip(floats).for_each(|(sum, g)| *sum += weight * g);
         }
-        let started = self.dense_gradients.start_sum([update, bucket as u64], sum)?;
+        let started = self.channels.dense.start_sum([update, bucket as u64], sum)?;
         self.buckets.lock()[bucket].sum = Some(started);
         Ok(())
     }
@@ -68,15 +68,20 @@ impl Sharded {
             self.push_zeros(step, tag)?;
         }
         let on_gpus = step.scope.sums_on_gpus();
-        step.timed(Phase::Apply, |step| step.scope.export_gradients(&mut step.outgoing, on_gpus))?;
+        step.timed(Phase::Apply, |step| {
+            step.scope.export_gradients(&mut step.outgoing.gradients, on_gpus)
+        })?;
         // No rank can update before it has these gradients, so a loss that is not finite stops all.
         step.synchronize()?;
         for owner in (1..=self.ranks).map(|offset| (self.rank + offset) % self.ranks) {
-            let floats =
-                step.timed(Phase::Apply, |step| step.scope.gradients_for(owner, &step.outgoing));
-            self.table_gradients.post(owner, tag, floats.into())?;
+            let mut words = Vec::new();
+            step.timed(Phase::Apply, |WorkerStep { scope, outgoing, .. }| {
+                let batch = (&outgoing.ids, &outgoing.gradients, 1.0);
+                scope.sum_gradients(&outgoing.requests[owner], &[batch], &mut words);
+            });
+            self.channels.gradients.post(owner, tag, words.into())?;
         }
-        own.take_from_gpu(&mut step.outgoing);
+        own.take_from_gpu(&mut step.outgoing.gradients);
         Ok(())
     }
 
@@ -96,9 +101,9 @@ impl Sharded {
         // There is a part for each rank in each position.
         for (number, (part, _)) in parts.enumerate().filter(|(_, (_, awaited))| **awaited) {
             let (rank, tag) = (number % self.ranks, [update, (number / self.ranks) as u64]);
-            let take = || self.table_gradients.take_from(rank, tag);
-            let floats = step.wait(Phase::WaitForRanks, take)?;
-            step.timed(Phase::Apply, |step| part.accept(step.scope.plan(), floats.view()));
+            let take = || self.channels.gradients.take_from(rank, tag);
+            let words = step.wait(Phase::WaitForRanks, take)?;
+            step.timed(Phase::Apply, |step| step.scope.server().accept(words.view(), part));
         }
         dense.reset(step.scope.plan(), self.batch_size);
         for (sum, floats) in sums.into_iter().zip(&mut dense.dense) {

@@ -10,7 +10,7 @@ mod rows;
 use std::sync::Arc;
 
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
-use oxteam_collective::{Bytes, Channel};
+use oxteam_collective::{Bytes, Channel, Group};
 use oxteam_engine::{GpuRoutes, Gradients, Update};
 use parking_lot::Mutex;
 
@@ -44,17 +44,42 @@ pub(crate) struct Contribution {
     awaited: Vec<bool>,
 }
 
-/// The channels and state of a store whose tables are sharded over several ranks.
+/// The kinds of traffic between the ranks that share the parameters.
+pub(crate) struct Channels {
+    pub requests: Channel,
+    pub rows: Channel,
+    pub gradients: Channel,
+    pub dense: Channel,
+}
+
+impl Channels {
+    /// All ranks call this together.
+    pub fn new(group: &Group) -> Self {
+        Self {
+            requests: group.channel("the request for rows of step"),
+            rows: group.channel("the table rows of step"),
+            gradients: group.channel("the table gradients of step"),
+            dense: group.channel("the sum of the layers' gradients of step"),
+        }
+    }
+
+    /// Moves the counts of what was sent into the worker's profile.
+    pub fn count_traffic(&self, step: &mut WorkerStep<'_>) {
+        if let Some(times) = &mut step.totals.times {
+            times.take_traffic([&self.requests, &self.rows, &self.gradients, &self.dense]);
+        }
+    }
+}
+
+/// The state of a store whose tables are sharded over several ranks, where each batch exchanges rows
+/// by itself. Ranks that can merge their batches' ids use rounds instead.
 struct Sharded {
     rank: usize,
     ranks: usize,
     /// The positions of a step, on the rank that has the most.
     positions: usize,
     batch_size: usize,
-    requests: Channel,
-    rows: Channel,
-    table_gradients: Channel,
-    dense_gradients: Channel,
+    channels: Channels,
     /// The number of the first missing batch that no worker has taken on.
     next_idle: Mutex<u64>,
     buckets: Mutex<Vec<Bucket>>,
@@ -82,10 +107,7 @@ impl<'a> ParameterStore<'a> {
             ranks: group.size(),
             positions: size.batches.div_ceil(group.size()),
             batch_size,
-            requests: group.channel("the request for rows of step"),
-            rows: group.channel("the table rows of step"),
-            table_gradients: group.channel("the table gradients of step"),
-            dense_gradients: group.channel("the sum of the layers' gradients of step"),
+            channels: Channels::new(&group),
             next_idle: Mutex::default(),
             buckets: Mutex::default(),
         });
@@ -196,9 +218,7 @@ impl<'a> ParameterStore<'a> {
 
     /// Moves the counts of what was sent to other ranks into the worker's profile.
     pub fn count_traffic(&self, step: &mut WorkerStep<'_>) {
-        if let (Some(it), Some(times)) = (&self.sharded, &mut step.totals.times) {
-            times.take_traffic([&it.requests, &it.rows, &it.table_gradients, &it.dense_gradients]);
-        }
+        self.sharded.iter().for_each(|it| it.channels.count_traffic(step));
     }
 
     fn spare(&self) -> Gradients {

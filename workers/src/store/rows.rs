@@ -1,4 +1,4 @@
-//! How ranks fetch rows of sharded tables from one another.
+//! How single batches fetch rows of sharded tables from other ranks.
 //!
 //! Each rank has at most one batch in each position of a step. The workers that hold one position
 //! on all ranks ask each other for rows and serve each other, so there is no server thread. A rank
@@ -7,21 +7,21 @@
 
 use oxteam_base::Result;
 use oxteam_collective::Bytes;
-use oxteam_engine::Gradients;
+use oxteam_engine::{Gradients, MergedIds, Routes};
 
 use super::{Assignment, Contribution, Next, Sharded};
 use crate::step::{Phase, Position, WorkerStep};
 
-// A request is a header, which holds these flags and the batch's number of rows, and then the ids.
-const HAS_BATCH: u64 = 1 << 62;
-const WANTS_PAUSE: u64 = 1 << 63;
+// A request has a word of these flags, a word for the batch's number of rows, and then the ids.
+const HAS_BATCH: u32 = 1;
+const WANTS_PAUSE: u32 = 2;
 
-fn any_has(requests: &[Bytes], flag: u64) -> bool {
-    requests.iter().any(|request| request.view::<u64>()[0] & flag != 0)
+fn any_has(requests: &[Bytes], flag: u32) -> bool {
+    requests.iter().any(|request| request.view::<u32>()[0] & flag != 0)
 }
 
 /// Only the first position of a step asks for a pause.
-fn pause_flag(step: &WorkerStep<'_>, position: Position) -> u64 {
+fn pause_flag(step: &WorkerStep<'_>, position: Position) -> u32 {
     if position.index == 0 && (step.stage.segment.wants_pause)() { WANTS_PAUSE } else { 0 }
 }
 
@@ -41,27 +41,35 @@ impl Sharded {
     /// Sends each rank the ids that the current batch needs from it.
     pub fn request(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         let position = step.stage.segment.position(step.batch_number());
-        let header = step.scope.rows() as u64 | HAS_BATCH | pause_flag(step, position);
-        let mut requests = vec![vec![header]; self.ranks];
-        step.timed(Phase::Pull, |step| step.scope.ask_for_rows(&mut requests));
-        for (owner, request) in requests.into_iter().enumerate() {
-            self.requests.post(owner, request_tag(position), request.into())?;
+        let header = [HAS_BATCH | pause_flag(step, position), step.scope.rows() as u32];
+        let requests = step.timed(Phase::Pull, |WorkerStep { scope, outgoing, .. }| {
+            scope.split_ids(Routes { ranks: self.ranks, lanes: 1 }, &mut outgoing.ids);
+            outgoing.requests.resize_with(self.ranks, MergedIds::default);
+            let to_owner = |(owner, merged)| scope.merge_ids(owner, &[&outgoing.ids], merged);
+            Vec::from_iter(outgoing.requests.iter_mut().enumerate().map(to_owner))
+        });
+        for (owner, ids) in requests.iter().enumerate() {
+            self.channels.requests.post(
+                owner,
+                request_tag(position),
+                [&header[..], ids].concat().into(),
+            )?;
         }
         Ok(())
     }
 
     /// Tells all ranks that this one has no batch in `position`, and returns their requests.
     fn request_nothing(&self, step: &mut WorkerStep<'_>, position: Position) -> Result<Vec<Bytes>> {
-        let header = Bytes::from(vec![pause_flag(step, position)]);
+        let header = Bytes::from(vec![pause_flag(step, position), 0]);
         for rank in 0..self.ranks {
-            self.requests.post(rank, request_tag(position), header.clone())?;
+            self.channels.requests.post(rank, request_tag(position), header.clone())?;
         }
         self.await_requests(step, position)
     }
 
     fn await_requests(&self, step: &mut WorkerStep<'_>, position: Position) -> Result<Vec<Bytes>> {
         let requests =
-            step.wait(Phase::WaitForRanks, || self.requests.take(request_tag(position)))?;
+            step.wait(Phase::WaitForRanks, || self.channels.requests.take(request_tag(position)))?;
         if any_has(&requests, WANTS_PAUSE) {
             step.stage.segment.pause_after(position.step);
         }
@@ -114,15 +122,16 @@ impl Sharded {
                 assignment.requests = self.request_nothing(step, Position { index, ..own })?;
             }
             let request_of =
-                |rank| if is_due(rank) { assignment.requests[rank].view() } else { &[0] };
+                |rank| if is_due(rank) { assignment.requests[rank].view() } else { &[0, 0] };
             awaited.extend((0..self.ranks).map(|rank| request_of(rank)[0] & HAS_BATCH != 0));
             // This rank serves itself last, so that the others' rows travel meanwhile.
             for rank in (1..=self.ranks).map(|offset| (self.rank + offset) % self.ranks) {
                 let (request, part) = (request_of(rank), &mut parts[rank]);
-                part.reset(step.scope.plan(), (request[0] % HAS_BATCH) as usize);
+                part.reset(step.scope.plan(), request[1] as usize);
                 if request[0] & HAS_BATCH != 0 {
-                    let rows = step.timed(Phase::Pull, |it| it.scope.serve(&request[1..], part))?;
-                    self.rows.post(rank, tag, rows.into())?;
+                    let rows =
+                        step.timed(Phase::Pull, |it| it.scope.server().serve(&request[2..], part))?;
+                    self.channels.rows.post(rank, tag, rows.into())?;
                 }
             }
             if step.stage.training && request_of(self.rank)[0] & HAS_BATCH == 0 {
@@ -135,9 +144,11 @@ impl Sharded {
     /// Waits for the current batch's rows from their owners.
     pub fn receive(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         let tag = self.tag_of_batch(step);
-        let answers = step.wait(Phase::WaitForRanks, || self.rows.take(tag))?;
+        let answers = step.wait(Phase::WaitForRanks, || self.channels.rows.take(tag))?;
         for (owner, rows) in answers.iter().enumerate() {
-            step.timed(Phase::Pull, |step| step.scope.accept_rows(owner, rows.view()));
+            step.timed(Phase::Pull, |WorkerStep { scope, outgoing, .. }| {
+                scope.accept_rows(&outgoing.requests[owner], rows.view(), (0, &outgoing.ids));
+            });
         }
         Ok(())
     }

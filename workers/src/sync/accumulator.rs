@@ -4,19 +4,17 @@
 //! is early parses its next batch first, and all that are waiting share the update's jobs.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use oxteam_base::{Monitor, Result};
 use oxteam_dump::Chunk;
 use oxteam_engine::Update;
 use parking_lot::Mutex;
 
+use super::send_held_lines;
 use crate::context::WorkerContext;
-use crate::step::StageRun;
+use crate::step::{SPIN_TIME, StageRun};
 use crate::store::Contribution;
-
-/// Where each worker has a core, it spins for this long before it sleeps.
-const SPIN_TIME: Duration = Duration::from_millis(2);
 
 /// What a worker hands in for one position of a step.
 pub(super) struct Submission {
@@ -67,12 +65,10 @@ impl GradientAccumulator {
             running: None,
             total: u64::MAX,
         };
-        let cores = std::thread::available_parallelism().map_or(0, usize::from);
         Self {
             per_update: stage.segment.own_batches,
             state: Monitor::new(state, stage.cancel),
-            // In a pipeline, other stages need the cores that this one leaves idle.
-            spins: stage.workers <= cores && stage.threads.is_none(),
+            spins: stage.may_spin(),
         }
     }
 
@@ -110,7 +106,11 @@ impl GradientAccumulator {
             };
             is_last |= store.work_on(&mut context.step, &running.update)?;
             if is_last {
-                send_held_lines(context, &running)?;
+                send_held_lines(
+                    context,
+                    (running.number, &running.update),
+                    &mut running.lines.lock(),
+                )?;
                 self.state.update(|state| {
                     state.updates += 1;
                     (state.taken, state.running) = (false, None);
@@ -162,16 +162,4 @@ fn start_update(
     let contributions = submitted.into_iter().map(|it| it.contribution).collect();
     let update = context.shared.store.start_update(&mut context.step, number, contributions)?;
     Ok(RunningUpdate { number, update, lines })
-}
-
-/// Adds the updated parameters to the last batch's dump lines, and sends all that were held.
-fn send_held_lines(context: &mut WorkerContext<'_>, running: &RunningUpdate) -> Result<()> {
-    let (hooks, step, mut lines) = (&context.shared.hooks, &mut context.step, running.lines.lock());
-    if let Some((_, last)) = lines.last_mut()
-        && !running.update.is_empty()
-    {
-        step.scope.expose_update_gradients(&running.update)?;
-        hooks.format_params(step, last, step.stage.segment.size.dump_label(running.number))?;
-    }
-    lines.iter_mut().try_for_each(|(batch, lines)| hooks.send_lines(step, *batch, lines))
 }

@@ -2,11 +2,15 @@
 //! are summed in the batches' order, so the result does not depend on the number of workers.
 
 mod accumulator;
+mod by_rank;
 
 use oxteam_base::Result;
+use oxteam_collective::Group;
 use oxteam_dump::Chunk;
+use oxteam_engine::{Scope, Update};
 
 use self::accumulator::{GradientAccumulator, Submission};
+use self::by_rank::StepsByRank;
 use crate::context::{Shared, WorkerContext, WorkerLoop};
 use crate::step::StageRun;
 use crate::store::{Assignment, Contribution, Next};
@@ -17,6 +21,17 @@ pub(crate) fn worker_loop(stage: &StageRun<'_>) -> WorkerLoop {
     }
     let accumulator = GradientAccumulator::new(stage);
     Box::new(move |context| train(context, &accumulator))
+}
+
+/// For ranks that each have several batches in a step. `scope` is that of any of the workers.
+pub(crate) fn loop_by_rank(
+    stage: &StageRun<'_>,
+    group: &Group,
+    most_workers: usize,
+    scope: &Scope,
+) -> WorkerLoop {
+    let steps = StepsByRank::new(stage, group, most_workers, scope);
+    Box::new(move |context| steps.train(context))
 }
 
 /// A batch is parsed before its step is due. That cannot deadlock: batches are handed out in
@@ -77,6 +92,22 @@ fn contribute(
         hooks.finish_batch(step)?;
     }
     Ok(Submission { batch, contribution, held_lines })
+}
+
+/// Adds the updated parameters to the last batch's dump lines, and sends all that were held.
+fn send_held_lines(
+    context: &mut WorkerContext<'_>,
+    (number, update): (u64, &Update),
+    lines: &mut [(u64, Chunk)],
+) -> Result<()> {
+    let (hooks, step) = (&context.shared.hooks, &mut context.step);
+    if let Some((_, last)) = lines.last_mut()
+        && !update.is_empty()
+    {
+        step.scope.expose_update_gradients(update)?;
+        hooks.format_params(step, last, step.stage.segment.size.dump_label(number))?;
+    }
+    lines.iter_mut().try_for_each(|(batch, lines)| hooks.send_lines(step, *batch, lines))
 }
 
 fn infer(context: &mut WorkerContext<'_>) -> Result<()> {

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use self::api::LIBRARY_VARIABLE;
 use self::protocol::Protocol;
-use super::mailbox::{EXITING, Key, Mailbox, Message, PING, PONG};
+use super::mailbox::{EXITING, Key, Mailbox, Message, PING, PONG, pop};
 use crate::error::collective_error;
 use crate::launcher::{ANY_LIBRARY, Launch};
 
@@ -58,7 +58,7 @@ impl Mpi {
             let mpi = Self::new(launch).map(|mpi| &*Box::leak(Box::new(mpi)));
             let _ = started.send(mpi.clone());
             if let Ok(mpi) = mpi {
-                mpi.shut_down(mpi.progress_until_exit());
+                mpi.shut_down(mpi.progress_until_exit(), timeout);
             }
         })?;
         let mpi = outcome.recv_timeout(timeout).map_err(|_| {
@@ -88,21 +88,31 @@ impl Mpi {
 
     /// The ranks that do not answer a ping. They are asked only once, since a timeout ends the job.
     pub fn silent_ranks(&self) -> &[usize] {
-        self.silent_ranks.get_or_init(|| {
-            let mut silent = Vec::from_iter((0..self.size).filter(|rank| *rank != self.rank));
-            // An error in MPI is noted in the mailbox.
-            silent.iter().for_each(|rank| _ = self.post(*rank, PING, Message::default()));
-            let deadline = Instant::now() + PING_TIMEOUT;
-            while !silent.is_empty()
-                && Instant::now() < deadline
-                && self.mailbox.failure.get().is_none()
-            {
-                thread::sleep(IDLE_PERIOD);
-                let _ = self.poll();
-                self.keep_unheard(&mut silent, PONG);
-            }
-            silent
-        })
+        self.silent_ranks.get_or_init(|| self.roll_call(self.others()))
+    }
+
+    /// Pings these ranks, and returns those that do not answer.
+    fn roll_call(&self, mut silent: Vec<usize>) -> Vec<usize> {
+        self.tell(&silent, PING);
+        let deadline = Instant::now() + PING_TIMEOUT;
+        while !silent.is_empty()
+            && Instant::now() < deadline
+            && self.mailbox.failure.get().is_none()
+        {
+            thread::sleep(IDLE_PERIOD);
+            let _ = self.poll();
+            self.keep_unheard(&mut silent, PONG);
+        }
+        silent
+    }
+
+    fn others(&self) -> Vec<usize> {
+        (0..self.size).filter(|rank| *rank != self.rank).collect()
+    }
+
+    /// An error in MPI is noted in the mailbox.
+    fn tell(&self, ranks: &[usize], key: Key) {
+        ranks.iter().for_each(|rank| _ = self.post(*rank, key, Message::default()));
     }
 
     pub fn post(&self, to: usize, key: Key, message: Message) -> Result<()> {
@@ -141,7 +151,7 @@ impl Mpi {
         }
     }
 
-    fn shut_down(&self, status: c_int) {
+    fn shut_down(&self, status: c_int, timeout: Duration) {
         let (started, mut in_flight) = (Instant::now(), self.progress().unwrap_or(1));
         let failed = || status != 0 || self.mailbox.failure.get().is_some();
         let limit = || if failed() { ABORT_DELAY } else { FLUSH_TIMEOUT };
@@ -149,8 +159,8 @@ impl Mpi {
             thread::sleep(Duration::from_micros(100));
             in_flight = self.progress().unwrap_or(1);
         }
-        let aborts = failed() || in_flight > 0;
-        if !aborts && self.wait_for_all_to_exit() {
+        let aborts = failed() || in_flight > 0 || !self.wait_for_all_to_exit(timeout);
+        if !aborts {
             exit_after(FLUSH_TIMEOUT, status);
         }
         // The lock is kept for good, so that no other thread can call into MPI after its end.
@@ -165,19 +175,27 @@ impl Mpi {
         }
     }
 
-    /// Returns false if a rank fails instead.
+    /// Returns false if a rank fails instead, or does not answer the ping that it gets after each `timeout`.
     ///
     /// In `MPI_Finalize`, MPICH 4.0 on TCP waits for an answer from each peer, and then answers no
     /// more. A rank that was still polling while the others did that would wait for ever. So all
     /// ranks stop polling together, and pause before any of them finalizes.
-    fn wait_for_all_to_exit(&self) -> bool {
-        let mut others = Vec::from_iter((0..self.size).filter(|rank| *rank != self.rank));
-        others.iter().for_each(|rank| _ = self.post(*rank, EXITING, Message::default()));
+    fn wait_for_all_to_exit(&self, timeout: Duration) -> bool {
+        let (mut others, mut since) = (self.others(), Instant::now());
+        self.tell(&others, EXITING);
         while self.mailbox.failure.get().is_none() {
             let in_flight = self.progress().unwrap_or(1);
             self.keep_unheard(&mut others, EXITING);
             if others.is_empty() && in_flight == 0 {
                 return true;
+            }
+            if since.elapsed() >= timeout {
+                let silent = self.roll_call(others.clone());
+                self.keep_unheard(&mut others, EXITING);
+                if silent.iter().any(|rank| others.contains(rank)) {
+                    return false;
+                }
+                since = Instant::now();
             }
             thread::sleep(IDLE_PERIOD);
         }
@@ -185,8 +203,8 @@ impl Mpi {
     }
 
     fn keep_unheard(&self, ranks: &mut Vec<usize>, key: Key) {
-        let arrived = self.mailbox.arrived.lock();
-        ranks.retain(|rank| !arrived.contains_key(&(*rank, key)));
+        let mut arrived = self.mailbox.arrived.lock();
+        ranks.retain(|rank| pop(&mut arrived, *rank, key).is_none());
     }
 }
 

@@ -10,8 +10,11 @@ use std::sync::Arc;
 
 use oxteam_base::{Batch, Error, Result, Tensor, names};
 
+pub use self::sharding::LoadedBatch;
 use self::sharding::Sharding;
-use crate::exec::{Backend, CpuScope, CudaScope, Parameters, Plan, RootScope, UpdateScratch};
+use crate::exec::{
+    Backend, CpuScope, CudaScope, Parameters, Plan, RootScope, RowServer, UpdateScratch,
+};
 use crate::graph::{Role, ValueId};
 
 /// One worker's values, on its device: its last batch, activations and gradients. Its parent is
@@ -113,7 +116,11 @@ impl Scope {
                 .collect(),
             shown_gradients: Vec::new(),
             scratch: UpdateScratch::default(),
-            sharding: Sharding::new(plan, worker),
+            sharding: Sharding {
+                server: RowServer::new(params, plan, worker),
+                distinct: Default::default(),
+                sums: Vec::new(),
+            },
             epoch: 0,
             sampled_out: 0,
         })

@@ -1,100 +1,107 @@
 //! A scope's part in the exchange of rows, where ranks divide each table between them by id.
-//!
-//! A batch asks each owner for its distinct ids' rows, and later sends each their gradients. A
-//! request holds the number of each table's ids, and then the ids. Rows, gradients and counts
-//! follow in the same order.
 
-use oxteam_base::Result;
+use std::ops::Range;
 
-use crate::device::simd::specialize_width;
-use crate::exec::{Gradients, Plan, Scope, first_lock};
-use crate::params::WorkingSet;
+use oxteam_base::{Batch, Result};
 
+use crate::exec::{BatchIds, DenseShard, Gradients, MergedIds, Plan, Routes, RowServer, Scope};
+use crate::params::{Distinct, WorkingSet};
+
+/// A worker's memory for the exchange.
 pub(super) struct Sharding {
-    /// For each owner and table, the positions among the batch's distinct ids of those it was asked for.
-    asked: Vec<Vec<Vec<u32>>>,
-    /// For answering other ranks' requests.
-    served: Vec<WorkingSet>,
-    first_lock: usize,
+    pub server: RowServer,
+    pub distinct: Distinct,
+    pub sums: Vec<f32>,
 }
 
-impl Sharding {
-    pub fn new(plan: &Plan, worker: usize) -> Self {
-        Self { asked: Vec::new(), served: plan.working_sets(), first_lock: first_lock(worker) }
+/// A batch that was read ahead, and that any worker's scope can take over.
+pub struct LoadedBatch {
+    batch: Batch,
+    sets: Vec<WorkingSet>,
+    /// The rows that negative sampling has taken out of it.
+    pub sampled_out: usize,
+}
+
+impl LoadedBatch {
+    /// One without rows.
+    pub fn new(plan: &Plan) -> Self {
+        Self { batch: Batch::new(&plan.program.slots), sets: plan.working_sets(), sampled_out: 0 }
+    }
+
+    /// The batch, until a scope has taken it over.
+    pub fn batch(&self) -> &Batch {
+        &self.batch
     }
 }
 
 /// For the workers crate.
 #[doc(hidden)]
 impl Scope {
-    /// Appends what the batch asks of each rank to that rank's entry of `requests`.
-    pub fn ask_for_rows(&mut self, requests: &mut [Vec<u64>]) {
-        let (program, shard, asked) =
-            (self.plan.program(), self.params.shard, &mut self.sharding.asked);
+    /// Divides the current batch's ids among the routes.
+    pub fn split_ids(&mut self, routes: Routes, ids: &mut BatchIds) {
         let (batch, sets) = self.backend.working_sets();
-        asked.resize_with(shard.size, || vec![Vec::new(); sets.len()]);
-        asked.iter_mut().flatten().for_each(Vec::clear);
-        for (table, (set, (_, spec))) in sets.iter_mut().zip(&program.tables).enumerate() {
-            set.gather(spec, &program.slots, batch);
-            for (id, position) in set.ids().iter().zip(0..) {
-                asked[shard.owner(*id, spec.desc.rows.is_some())][table].push(position);
-            }
-            let floats = set.ids().len() * spec.desc.dim;
-            set.rows.floats_mut().resize(floats, 0.0);
-        }
-        for (request, asked) in requests.iter_mut().zip(&*asked) {
-            request.extend(asked.iter().map(|positions| positions.len() as u64));
-            for (positions, set) in asked.iter().zip(&*sets) {
-                request.extend(positions.iter().map(|position| set.ids()[*position as usize]));
-            }
-        }
+        ids.split(&self.plan, routes, batch, sets);
     }
 
-    /// The rows that some rank's batch asks of this one. `part` is where their gradients will go.
-    pub fn serve(&mut self, request: &[u64], part: &mut Gradients) -> Result<Vec<f32>> {
-        let Sharding { served, first_lock, .. } = &mut self.sharding;
-        let ((counts, mut ids), mut rows) = (request.split_at(served.len()), Vec::new());
-        for (table, (set, count)) in served.iter_mut().zip(counts).enumerate() {
-            let own;
-            (own, ids) = ids.split_at(*count as usize);
-            set.assume_ids(own);
-            self.params.pull(&self.plan, table, set, *first_lock)?;
-            rows.extend_from_slice(set.rows.floats());
-            if self.plan.trains(table) {
-                part.tables[table].locate(set, &self.params.tables[table]);
-            }
-        }
-        Ok(rows)
+    /// As [`load`](Self::load), for a batch that is not to be the current one yet.
+    pub fn load_ahead(
+        &self,
+        loaded: &mut LoadedBatch,
+        read: impl FnOnce(&mut Batch) -> Result<bool>,
+    ) -> Result<bool> {
+        let sampled_out = Self::fill(&self.plan, self.salt(), &mut loaded.batch, read)?;
+        loaded.sampled_out = sampled_out.unwrap_or(0);
+        Ok(sampled_out.is_some())
     }
 
-    /// Takes the rows that `owner` has served.
-    pub fn accept_rows(&mut self, owner: usize, mut rows: &[f32]) {
-        for (positions, set) in self.sharding.asked[owner].iter().zip(self.backend.working_sets().1)
-        {
-            let (dim, own) = (set.rows.width(), set.rows.floats_mut());
-            let theirs;
-            (theirs, rows) = rows.split_at(positions.len() * dim);
-            specialize_width!(dim => for (at, row) in positions.iter().zip(theirs.chunks_exact(dim)) {
-                own[*at as usize * dim..][..dim].copy_from_slice(row);
-            });
-        }
+    pub fn split_ids_ahead(&self, loaded: &mut LoadedBatch, routes: Routes, ids: &mut BatchIds) {
+        ids.split(&self.plan, routes, &loaded.batch, &mut loaded.sets);
     }
 
-    /// Of the batch's exported gradients, those of the rows that `owner` has served.
-    pub fn gradients_for(&self, owner: usize, gradients: &Gradients) -> Vec<f32> {
-        let (program, mut out) = (self.plan.program(), Vec::new());
-        let tables = self.sharding.asked[owner].iter().zip(&gradients.tables).zip(&program.tables);
-        for ((positions, table), (_, spec)) in tables.filter(|(_, (id, _))| program.is_trained(*id))
-        {
-            let (dim, start) = (spec.desc.dim, out.len());
-            out.resize(start + positions.len() * dim, 0.0);
-            specialize_width!(dim => for (at, row) in positions.iter().zip(out[start..].chunks_exact_mut(dim)) {
-                row.copy_from_slice(&table.values[*at as usize * dim..][..dim]);
-            });
-            if spec.desc.is_counted() {
-                out.extend(positions.iter().flat_map(|at| table.counts[*at as usize]));
-            }
-        }
-        out
+    /// Makes it the current batch, and leaves an old one's memory in its place.
+    pub fn take_over(&mut self, loaded: &mut LoadedBatch) -> Result<()> {
+        std::mem::swap(self.backend.next_batch()?, &mut loaded.batch);
+        self.switch_batch();
+        self.backend.working_sets().1.swap_with_slice(&mut loaded.sets);
+        Ok(())
+    }
+
+    /// Merges the batches' ids on one route, and returns the request for their rows.
+    pub fn merge_ids(
+        &mut self,
+        route: usize,
+        batches: &[&BatchIds],
+        merged: &mut MergedIds,
+    ) -> Vec<u32> {
+        merged.merge(&self.plan, route, batches, &mut self.sharding.distinct)
+    }
+
+    /// Takes the current batch's rows from the answer to that request. The batch comes with its
+    /// place among those that were merged.
+    pub fn accept_rows(&mut self, merged: &MergedIds, answer: &[u32], batch: (usize, &BatchIds)) {
+        merged.hand_out((&self.params, &self.plan), answer, batch, self.backend.working_sets().1);
+    }
+
+    /// Appends the weighted sum of the merged batches' table gradients to `message`.
+    pub fn sum_gradients(
+        &mut self,
+        merged: &MergedIds,
+        batches: &[(&BatchIds, &Gradients, f32)],
+        message: &mut Vec<u32>,
+    ) {
+        merged.sum_gradients((&self.params, &self.plan), batches, &mut self.sharding.sums, message);
+    }
+
+    pub fn server(&mut self) -> &mut RowServer {
+        &mut self.sharding.server
+    }
+
+    /// A server for a thread that has no scope.
+    pub fn new_server(&self, thread: usize) -> RowServer {
+        RowServer::new(&self.params, &self.plan, thread)
+    }
+
+    pub fn new_dense_shard(&self, range: Range<usize>) -> Result<DenseShard> {
+        DenseShard::new(&self.params, &self.plan, range)
     }
 }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use oxteam_base::{Batch, Origin, Result, mix64};
 
-use crate::exec::{Combine, Direction, Gradients, OnBucket, Scope, Stats, Update};
+use crate::exec::{
+    Combine, Direction, Gradients, OnBucket, Plan, RankGradients, Scope, Stats, Update,
+};
 use crate::graph::{ROW_KEYS, Sampling};
 use crate::params::GpuRoutes;
 
@@ -21,15 +23,34 @@ impl Scope {
     /// Lets `read` fill the next batch with the dataset's slots. If it returns true, that batch
     /// becomes the current one, after negative sampling.
     pub fn load(&mut self, read: impl FnOnce(&mut Batch) -> Result<bool>) -> Result<bool> {
-        let (plan, batch) = (&self.plan, self.backend.next_batch()?);
+        let salt = self.salt();
+        let sampled_out = Self::fill(&self.plan, salt, self.backend.next_batch()?, read)?;
+        self.sampled_out = sampled_out.unwrap_or(0);
+        if sampled_out.is_some() {
+            self.switch_batch();
+            self.received.iter_mut().for_each(|(_, value)| value.truncate(0));
+        }
+        Ok(sampled_out.is_some())
+    }
+
+    pub(super) fn salt(&self) -> u64 {
+        mix64(self.params.seed ^ mix64(self.epoch as u64 + 1))
+    }
+
+    /// If `read` has a batch, returns the number of rows that negative sampling took out of it.
+    pub(super) fn fill(
+        plan: &Plan,
+        salt: u64,
+        batch: &mut Batch,
+        read: impl FnOnce(&mut Batch) -> Result<bool>,
+    ) -> Result<Option<usize>> {
         let has_keys = plan.cut_before.is_none()
             && plan.program.slots.last().is_some_and(|slot| slot.name == ROW_KEYS);
         let mut keys = if has_keys { batch.columns.pop() } else { None };
         let loaded = read(batch);
-        self.sampled_out = 0;
+        let rows = batch.rows();
         if let Ok(true) = loaded {
             // A row's random number comes from its file and line, so it is the same whoever reads it.
-            let salt = mix64(self.params.seed ^ mix64(self.epoch as u64 + 1));
             let key = |origin: &Origin| mix64(mix64(salt ^ u64::from(origin.file)) ^ origin.line);
             if let (Some(Sampling { label, share }), true) = (plan.program.sampling, plan.training)
             {
@@ -39,7 +60,6 @@ impl Scope {
                 };
                 let kept: Vec<bool> = batch.origins.iter().enumerate().map(is_kept).collect();
                 batch.retain(&kept);
-                self.sampled_out = kept.len() - batch.rows();
             }
             if let Some(keys) = &mut keys {
                 keys.ids_mut().clear();
@@ -47,11 +67,7 @@ impl Scope {
             }
         }
         batch.columns.extend(keys);
-        if let Ok(true) = loaded {
-            self.switch_batch();
-            self.received.iter_mut().for_each(|(_, value)| value.truncate(0));
-        }
-        loaded
+        Ok(loaded?.then(|| rows - batch.rows()))
     }
 
     /// Negative sampling and dropout draw new random numbers in each epoch.
@@ -149,6 +165,16 @@ impl Scope {
     /// `batches` of them are one batch's each.
     pub fn start_update(&self, parts: Vec<Gradients>, batches: usize, how: Combine) -> Update {
         Update::new(&self.params, &self.plan, parts, batches, how)
+    }
+
+    /// Starts an update from the table gradients that each rank has merged. `dense` has the others.
+    pub fn start_update_of_ranks(
+        &self,
+        dense: Vec<Gradients>,
+        ranks: Vec<RankGradients>,
+        how: Combine,
+    ) -> Update {
+        Update::of_ranks(&self.params, &self.plan, Some(dense), ranks, how)
     }
 
     /// Does the update's jobs until none is left. Returns true to the one caller that ends it.

@@ -14,17 +14,18 @@ pub(crate) struct Accumulation {
 }
 
 impl Accumulation {
-    /// Whether the next batch makes an update alone, if groups are to have `size` batches.
-    pub fn is_bypassed(&self, size: usize) -> bool {
-        size == 1 && self.batches == 0
+    /// Whether the next `batches` make an update alone, if groups are to have `size` batches.
+    pub fn is_bypassed(&self, batches: usize, size: usize) -> bool {
+        size <= batches && self.batches == 0
     }
 
-    /// Counts a batch.
-    pub fn join(&mut self, rows: usize, size: usize) {
+    /// Counts batches that come together, with so many rows in all.
+    pub fn join(&mut self, batches: usize, rows: usize, size: usize) {
         if self.batches == 0 {
-            (self.size, self.first_rows) = (size, rows);
+            (self.size, self.first_rows) = (size, rows / batches);
         }
-        (self.batches, self.rows, self.last_rows) = (self.batches + 1, self.rows + rows, rows);
+        (self.batches, self.rows, self.last_rows) =
+            (self.batches + batches, self.rows + rows, rows);
     }
 
     /// The weight of the latest batch in the running mean. The mean still holds earlier groups'

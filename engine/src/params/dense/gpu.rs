@@ -150,10 +150,10 @@ impl GpuDense {
         loss: u64,
     ) -> Result<()> {
         let group = &mut *self.waiting.lock();
-        if group.is_bypassed(group_size) {
+        if group.is_bypassed(1, group_size) {
             return self.update(queue, info, gradients, loss);
         }
-        group.join(info.rows, group_size);
+        group.join(1, info.rows, group_size);
         for (run, optimizer) in &self.runs {
             let [mean, gradients] =
                 [self.mean.address(), gradients].map(|array| array + 4 * run.start as u64);

@@ -93,16 +93,19 @@ impl HostDense {
             let index = (first_lock + offset) % self.chunks.len();
             let chunk = &self.chunks[index];
             let gradient = &gradient[chunk.range.clone()];
-            let Store { arrays, group, mean } = &mut *chunk.store.lock();
-            if group.is_bypassed(group_size) {
-                chunk.update(optimizer, info, arrays, gradient, scale);
-            } else {
-                group.join(info.rows, group_size);
-                join_mean(mean, gradient, group.weight(optimizer), scale);
-                let Some(info) = group.close(group_size, info) else { continue };
-                chunk.update(optimizer, info, arrays, mean, 1.0);
+            let store = &mut *chunk.store.lock();
+            if chunk.take(optimizer, (info, group_size), store, gradient, scale) {
+                chunk.copy_out(&store.arrays, index, replica);
             }
-            chunk.copy_out(arrays, index, replica);
+        }
+    }
+
+    /// As `apply`, for the mean gradient of `info.batches` batches, which has been clipped.
+    pub fn apply_mean(&self, info: UpdateInfo, group_size: usize, gradient: &[f32]) {
+        let Some(optimizer) = &self.optimizer else { return };
+        for chunk in &self.chunks {
+            let gradient = &gradient[chunk.range.clone()];
+            chunk.take(optimizer, (info, group_size), &mut chunk.store.lock(), gradient, 1.0);
         }
     }
 
@@ -169,6 +172,25 @@ fn join_mean(mean: &mut Vec<f32>, gradient: &[f32], weight: f32, scale: f32) {
 }
 
 impl Chunk {
+    /// Adds a gradient to the group of that size, and returns whether that has made an update.
+    fn take(
+        &self,
+        optimizer: &Optimizer,
+        (info, group_size): (UpdateInfo, usize),
+        Store { arrays, group, mean }: &mut Store,
+        gradient: &[f32],
+        scale: f32,
+    ) -> bool {
+        if group.is_bypassed(info.batches, group_size) {
+            self.update(optimizer, info, arrays, gradient, scale);
+            return true;
+        }
+        group.join(info.batches, info.rows, group_size);
+        join_mean(mean, gradient, group.weight(optimizer), scale);
+        let closed = group.close(group_size, info);
+        closed.inspect(|info| self.update(optimizer, *info, arrays, mean, 1.0)).is_some()
+    }
+
     fn update(
         &self,
         optimizer: &Optimizer,

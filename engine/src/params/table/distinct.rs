@@ -13,7 +13,7 @@ const AHEAD: usize = 32;
 /// Call [`reset`](Self::reset), then [`add`](Self::add) any number of times, and then
 /// [`number`](Self::number).
 #[derive(Default)]
-pub(super) struct Distinct {
+pub(crate) struct Distinct {
     /// For many ids: the latest id with each hash, and its place in `candidates`. Ids mostly repeat
     /// within their slot, so this small cache spares the hash table most of them.
     recent: Vec<(u64, u32)>,

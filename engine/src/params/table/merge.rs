@@ -45,7 +45,7 @@ impl TableGradient {
         self.refs.len()
     }
 
-    pub(super) fn in_stripe(&self, stripe: usize) -> &[RowRef] {
+    pub fn in_stripe(&self, stripe: usize) -> &[RowRef] {
         &self.refs[stripe.checked_sub(1).map_or(0, |before| self.stripe_ends[before]) as usize
             ..self.stripe_ends[stripe] as usize]
     }

@@ -25,7 +25,7 @@ use std::time::Duration;
 use oxteam_base::{Pool, Result};
 
 pub(crate) use self::bulk::{BULK, Which};
-use self::distinct::Distinct;
+pub(crate) use self::distinct::Distinct;
 pub(crate) use self::gpu::{GpuIds, GpuTable, Part, TABLE_KERNELS, lane_shift};
 pub use self::index::INDEX_BYTES;
 use self::locks::{STRIPES, Stripes, Sweep};
