@@ -1,4 +1,4 @@
-"""Time the sync worker, ranks and collectives, and print their tables and a cost model.
+"""Time training on ranks and the collectives, and print their tables and a cost model.
 
 Each round runs every contender once, so that a busy minute slows all of them alike.
 """
@@ -27,9 +27,17 @@ LAUNCHERS = {
     "MPICH": f"{MPICH} -n".split(),
     "Open MPI on TCP": f"{OPEN_MPI} self,tcp -n".split(),
 }
+OTHER_RANKS: dict[str, dict[str, object]] = {
+    "2 ranks, Open MPI, bf16 wire": {"trainer.wire": "bf16"},
+    "2 ranks, Open MPI, downpour": {"trainer.worker": "downpour"},
+    "4 ranks, Open MPI, downpour": {"trainer.worker": "downpour"},
+}
 HOGWILD = "Hogwild, 2 threads"
 # The model's network: bytes a second in each direction, and seconds for a message and for a hop.
 BANDWIDTH, PER_MESSAGE, LATENCY = 25e9 / 8, 1e-6, 5e-6
+BATCH, HEADER_BYTES = 512, 56
+# The milliseconds for which a rank pauses after each batch, so that four fit on two cores.
+PAUSE = 6.0
 
 
 def output_of(command: list[str]) -> subprocess.CompletedProcess[str]:
@@ -43,8 +51,8 @@ def run_ddp(work: Path) -> Sample:
     return Sample(line["examples_per_s"], line["peak_rss_mb"], line["test_auc"])
 
 
-def print_training(work: Path, rounds: int) -> float:
-    """Returns the rows/s of two ranks."""
+def print_training(work: Path, rounds: int) -> dict[str, float]:
+    """Returns each trainer's rows/s."""
     data, results = work / "data", defaultdict(list)
     for round_ in range(rounds):
         print(f"round {round_ + 1}", file=sys.stderr)
@@ -53,6 +61,12 @@ def print_training(work: Path, rounds: int) -> float:
         for name, launcher in LAUNCHERS.items():
             sample = run_oxteam(data, "dnn-small", {"dataset.readers": 1}, [*launcher, "2"])
             results[f"2 ranks, {name}"].append(sample)
+        for name, key in OTHER_RANKS.items():
+            settings = {"dataset.readers": 1, **key}
+            results[name].append(
+                run_oxteam(data, "dnn-small", settings, [*LAUNCHERS["Open MPI"], name[0]])
+            )
+        results["1 thread"].append(run_oxteam(data, "dnn-small", {"dataset.readers": 1}))
         results["PyTorch DDP on gloo, 2 ranks"].append(run_ddp(work))
     print("| Trainer | Rows/s | Share of Hogwild's | Test AUC | Peak MB of a process |")
     print("|---|--:|--:|--:|--:|")
@@ -62,16 +76,20 @@ def print_training(work: Path, rounds: int) -> float:
         share = statistics.median(own.rows_per_s / hogwild.rows_per_s for own, hogwild in pairs)
         rate = f"{round(mid.rows_per_s, -2):,.0f}"
         print(f"| {name} | {rate} | {share:.0%} | {mid.auc:.4f} | {mid.peak_mb:.0f} |")
-    return median(results["2 ranks, Open MPI"]).rows_per_s
+    return {name: median(samples).rows_per_s for name, samples in results.items()}
 
 
-def print_collectives() -> None:
+def print_collectives() -> dict[int, float]:
+    """Returns the seconds of an all-to-all over TCP, by its bytes."""
+    over_tcp = {}
     binary = build_bench("collectives")
     commands = {"Threads": [binary]} | {k: [*v, "2", binary] for k, v in LAUNCHERS.items()}
     rows: dict[tuple[str, int], list[str]] = defaultdict(list)
     for name, command in commands.items():
         for line in map(json.loads, output_of(command).stdout.splitlines()):
             size, seconds = line["bytes"], line["seconds"]
+            if (name, line["call"]) == ("Open MPI on TCP", "alltoall_single"):
+                over_tcp[size] = seconds
             # A send between threads hands over a pointer.
             has_rate = size >= 1 << 16 and (name, line["call"]) != ("Threads", "send")
             rate = f" ({size / seconds / 1e9:.1f} GB/s)" if has_rate else ""
@@ -79,40 +97,91 @@ def print_collectives() -> None:
     print("\n| Call | Bytes | " + " | ".join(commands) + " |\n|---|--:|" + "--:|" * len(commands))
     for (call, size), cells in rows.items():
         print(f"| `{call}` | {size:,} | " + " | ".join(cells) + " |")
+    return over_tcp
 
 
-def print_model(data: Path, two_ranks_rate: float) -> None:
-    """Scales the bytes that one of two ranks sends, whose own half of the tables stays at home."""
-    files = f"--set=dataset.files={data / 'train'}"
+def print_slow_rank(data: Path, batch_ms: float) -> None:
+    """The second epoch's speed on four ranks, of which one takes four times as long for a batch."""
+    binary, slow = build_bench("slow_rank"), 4 * (PAUSE + batch_ms) - batch_ms
+    print("\n| Worker | Rows/s | With one slow rank | Share kept |\n|---|--:|--:|--:|")
+    for worker in ("sync", "downpour"):
+        keys = [f"dataset.files={data / 'train'}", "dataset.readers=1", "trainer.epochs=2"]
+        job = [*LAUNCHERS["Open MPI"], "4", binary, "configs/bench-dnn-small.toml"]
+        even, uneven = (
+            float(
+                output_of(
+                    [*job, f"{PAUSE},{PAUSE},{last},{PAUSE}", f"trainer.worker={worker}", *keys]
+                ).stdout
+            )
+            for last in (PAUSE, slow)
+        )
+        print(f"| `{worker}` | {even:,.0f} | {uneven:,.0f} | {uneven / even:.0%} |")
+
+
+def measure_traffic(data: Path, ranks: int, batches: int, wire: str) -> tuple[float, float]:
+    """The bytes and the messages that a rank sends in a step in which it has so many batches."""
+    keys = [f"dataset.files={data / 'train'}", "dataset.readers=1", "trainer.debug=true"]
+    keys += [f"trainer.batches_per_step={ranks * batches}", f"trainer.wire={wire}"]
     train = [
         str(BINARY),
         "train",
         "configs/bench-dnn-small.toml",
-        files,
-        "--set=trainer.debug=true",
+        *(f"--set={key}" for key in keys),
     ]
-    profile = output_of([*LAUNCHERS["Open MPI"], "2", *train, "--set=dataset.readers=1"]).stderr
-    sent = {kind: int(size) for size, kind in re.findall(r"(\d+) bytes of ([a-z ]+),", profile)}
-    print(f"\nBytes that each of two ranks sends per batch: {sent}")
-    layers = sent.pop("layer gradients")
-    tables, compute = 2 * sum(sent.values()), 2 * 512 / two_ranks_rate
-    print("\n| Ranks | Workers per rank | KB sent per step | Messages | Efficiency |")
-    print("|--:|--:|--:|--:|--:|")
+    profile = output_of([*LAUNCHERS["Open MPI"], str(ranks), *train]).stderr
+    sent = re.findall(r"(\d+) bytes of [a-z ]+, in ([\d.]+) message", profile)
+    size, messages = (batches * sum(float(kind[part]) for kind in sent) for part in (0, 1))
+    return size, (ranks - 1) * round(messages / (ranks - 1))
+
+
+def scale_traffic(of_four: tuple[float, float], ranks: int) -> tuple[float, float]:
+    """What one of four ranks sends, on so many. A rank's own share of everything stays at home."""
+    messages = of_four[1] / 3 * (ranks - 1)
+    payload = (of_four[0] - HEADER_BYTES * of_four[1]) * 4 / 3
+    return payload * (ranks - 1) / ranks + HEADER_BYTES * messages, messages
+
+
+def print_model(data: Path, rates: dict[str, float], over_tcp: dict[int, float]) -> None:
+    compute = 2 * BATCH / rates["2 ranks, Open MPI"]
+    cases = [(1, "f32"), (16, "f32"), (16, "bf16")]
+    of_four = {case: measure_traffic(data, 4, *case) for case in cases}
+    print(f"\nA batch computes for {compute * 1e3:.2f} ms.")
+    print("\n| Ranks | Workers per rank | Wire | KB sent per step | Messages | Efficiency |")
+    print("|--:|--:|---|--:|--:|--:|")
     for ranks in (8, 64, 512):
-        for workers in (1, 16):
-            size = (workers * tables + 2 * layers) * (ranks - 1) / ranks
-            messages = (3 * workers + 2) * (ranks - 1)
+        for workers, wire in cases:
+            size, messages = scale_traffic(of_four[workers, wire], ranks)
             network = size / BANDWIDTH + messages * PER_MESSAGE + 4 * LATENCY
+            traffic = f"{size / 1e3:,.0f} | {messages:,.0f}"
             efficiency = compute / (compute + network)
-            print(f"| {ranks} | {workers} | {size / 1e3:,.0f} | {messages:,} | {efficiency:.0%} |")
+            print(f"| {ranks} | {workers} | {wire} | {traffic} | {efficiency:.0%} |")
+
+    size, messages = measure_traffic(data, 8, 16, "bf16")
+    print(
+        f"\nMeasured on 8 ranks with 16 batches each: {size / 1e3:,.0f} KB in {messages} messages."
+    )
+    # Half of an all-to-all's bytes leave the rank.
+    bandwidth, hop = (1 << 19) / over_tcp[1 << 20], over_tcp[8]
+    run: dict[str, object] = {"dataset.readers": 1, "trainer.batches_per_step": 32}
+    shared, tcp = (
+        statistics.median(
+            run_oxteam(data, "dnn-small", run, [*LAUNCHERS[name], "2"]).rows_per_s for _ in range(3)
+        )
+        for name in ("Open MPI", "Open MPI on TCP")
+    )
+    step, network = (
+        32 * BATCH / shared,
+        measure_traffic(data, 2, 16, "f32")[0] / bandwidth + 4 * hop,
+    )
+    modelled = step / (step + network)
+    print(f"Two ranks on TCP: {modelled:.0%} by the model, {tcp / shared:.0%} measured.")
 
 
 def main() -> None:
     args = prepare(argparse.ArgumentParser(description=__doc__), rounds=5)
-    work = args.work
-    rate = print_training(work, args.rounds)
-    print_collectives()
-    print_model(work / "data", rate)
+    data, rates = args.work / "data", print_training(args.work, args.rounds)
+    print_slow_rank(data, 1e3 * BATCH / rates["1 thread"])
+    print_model(data, rates, print_collectives())
 
 
 if __name__ == "__main__":

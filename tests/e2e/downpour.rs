@@ -53,7 +53,7 @@ fn each_row_is_trained_and_dumped_once_however_the_rows_are_shared() {
 }
 
 #[test]
-fn the_others_go_on_past_a_rank_that_is_held_up_but_only_as_far_as_the_staleness() {
+fn the_others_pass_a_rank_that_is_held_up_by_no_more_than_the_staleness() {
     let folder = Folder::with_rows(3000);
     let keys = [DOWNPOUR, "trainer.staleness=40", "dataset.batch_size=1", "dataset.readers=1"];
     let (done, was_held) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
@@ -63,7 +63,7 @@ fn the_others_go_on_past_a_rank_that_is_held_up_but_only_as_far_as_the_staleness
         let hold = move |_: &BatchEvent<'_>| {
             let before = done.fetch_add(1, Ordering::Relaxed);
             if rank == 1 && before > 1000 && !was_held.swap(true, Ordering::Relaxed) {
-                // The held batch has been waiting its turn, so some of those after it are done.
+                // Up to 40 earlier batches may still be under way, and 40 later ones may start.
                 let mut last = before;
                 wait_until("the others to stop", || {
                     std::thread::sleep(Duration::from_millis(200));

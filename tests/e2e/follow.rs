@@ -330,11 +330,11 @@ fn downpour_follows() {
     let desc = folder.follow_desc(&["trainer.worker=downpour"]);
     let versions = on_threads(3, move |cluster| {
         let (builder, mut versions) = (MultiTrainer::builder(desc.clone()), Vec::new());
-        let note = |period: &PeriodReport| {
+        let followed = builder.cluster(&cluster).follow(|period| {
             versions.push(period.version);
             Ok(())
-        };
-        builder.cluster(&cluster).follow(note).unwrap();
+        });
+        followed.unwrap();
         versions
     });
     assert!(versions.iter().all(|it| *it == [None, Some(1), None, Some(2), None, Some(3)]));

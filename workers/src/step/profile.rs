@@ -125,7 +125,7 @@ impl fmt::Display for StageTimes {
             TRAFFIC.iter().zip(self.traffic).filter(|(_, [_, messages])| *messages > 0)
         {
             let (bytes, messages) = (bytes / batches, messages as f64 / batches as f64);
-            writeln!(f, "sent per batch: {bytes} bytes of {name}, in {messages:.1} message(s)")?;
+            writeln!(f, "sent per batch: {bytes} bytes of {name}, in {messages:.2} message(s)")?;
         }
         for (name, held) in LOCKS.iter().zip(self.locks).filter(|(_, held)| !held.is_zero()) {
             let (each, share) =
