@@ -14,7 +14,7 @@ from pathlib import Path
 from network import Host, isolate, run, wait_for
 
 OXTEAM = Path(sys.argv[1]).resolve()
-ROWS, EPOCHS, TIMEOUT = 20_000, 4, 5
+ROWS, EPOCHS, TIMEOUT = 20_000, 4, 14
 LAUNCHERS = {
     "Open MPI": "mpirun.openmpi --allow-run-as-root --bind-to none --mca plm_rsh_agent {rsh}"
     " --mca plm_rsh_no_tree_spawn 1 --mca pml ob1 --mca btl self,tcp --host",
@@ -23,7 +23,6 @@ LAUNCHERS = {
 }
 KEYS = [
     f"trainer.epochs={EPOCHS}",
-    "trainer.batches_per_step=12",
     "dataset.batch_size=64",
     "dataset.shard=batches",
     "dataset.readers=1",
@@ -37,9 +36,10 @@ KEYS = [
 class Job:
     """Each host reads its own copy of the data, and keeps its own log."""
 
-    def __init__(self, launcher, hosts, output, dump, timeout=60):
+    def __init__(self, launcher, hosts, output, dump, timeout=60, worker="sync"):
         keys = [
             *KEYS,
+            "trainer.batches_per_step=12" if worker == "sync" else f"trainer.worker={worker}",
             f"trainer.output={output}",
             f"dump.path={dump}",
             f"trainer.timeout={timeout}",
@@ -79,7 +79,10 @@ def lose_host(job, output, how):
     how(lost)
     alive = [host for host in job.hosts if host.enter.exists()]
     wait_for("the ranks", lambda: not any(host.runs(OXTEAM.name) for host in alive), TIMEOUT + 30)
-    print(f"   every rank ended {time.monotonic() - started:.1f} s after `{how.__name__}`")
+    ended = time.monotonic() - started
+    print(
+        f"   every rank ended {ended:.1f} s after `{how.__name__}`, with a timeout of {TIMEOUT} s"
+    )
     for host, log in zip(job.hosts, job.logs()):
         if host is not lost:
             assert "there is no answer from rank 2 on host2:" in log, log
@@ -130,6 +133,15 @@ def check(launcher, hosts):
     )
 
 
+def check_downpour(launcher, hosts):
+    job = Job(launcher, hosts, "async", "async/dump", TIMEOUT, "downpour")
+    lose_host(job, "async", Host.cut_off)
+    job = Job(launcher, [*hosts[:2], hosts[3]], "async", "async/dump", worker="downpour")
+    job.succeeds()
+    lines = sum(len(part.read_bytes().splitlines()) for part in Path("async/dump").glob("part-*"))
+    assert "resuming from" in job.logs()[0] and lines == EPOCHS * ROWS, lines
+
+
 shared = isolate()
 os.chdir(shared)
 for launcher in LAUNCHERS:
@@ -138,9 +150,11 @@ for launcher in LAUNCHERS:
     for host in hosts:
         host.run(OXTEAM, "synth", "local/data", "--rows", ROWS, capture_output=True)
     check(launcher, hosts)
+    hosts[2] = Host(shared, 2)
+    check_downpour(launcher, hosts)
     for host in hosts:
         if host.enter.exists():
             host.kill()
         shutil.rmtree(host.disk)
-    for folder in ["whole", "whole-dump", "four", "four-dump", "three"]:
+    for folder in ["whole", "whole-dump", "four", "four-dump", "three", "async"]:
         shutil.rmtree(folder)

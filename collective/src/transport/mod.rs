@@ -22,6 +22,10 @@ const SPIN_TIME: Duration = Duration::from_millis(2);
 /// The shortest sleep between two polls of MPI. It grows with the wait.
 const MIN_POLL_PERIOD: Duration = Duration::from_micros(50);
 
+/// Finding a rank that is lost, and aborting the job, take up to this long. A long wait starts on
+/// that early enough for the job to end within its timeout.
+const ENDING_TIME: Duration = Duration::from_secs(7);
+
 enum Transport {
     /// Every rank's mailbox.
     Threads(Arc<[Arc<Mailbox>]>),
@@ -122,7 +126,8 @@ impl Endpoint {
         wait: &WaitOptions,
         mut take: impl FnMut(&mut Arrived) -> Result<T, usize>,
     ) -> Result<T> {
-        let started = Instant::now();
+        let early = wait.timeout.checked_sub(ENDING_TIME).filter(|early| *early >= ENDING_TIME);
+        let (started, mut limit) = (Instant::now(), early.unwrap_or(wait.timeout));
         loop {
             if let Transport::Mpi(mpi) = &self.transport {
                 mpi.poll()?;
@@ -135,11 +140,20 @@ impl Endpoint {
             self.check()?;
             let waited = started.elapsed();
             let outcome = wait.cancel.map_or(Ok(()), Cancel::check);
-            if outcome.is_ok() && waited >= wait.timeout {
+            if outcome.is_ok() && waited >= limit {
                 let mut late = senders[heard..].to_vec();
                 late.retain(|from| !arrived.contains_key(&(*from, key)));
                 drop(arrived);
-                let error = self.timed_out(&late, wait);
+                // A late rank may itself be waiting for one that is gone, so all are asked.
+                let silent = match self.transport {
+                    Transport::Mpi(mpi) => mpi.silent_ranks(),
+                    Transport::Threads(_) => Vec::new(),
+                };
+                if silent.is_empty() && limit < wait.timeout {
+                    limit = wait.timeout;
+                    continue;
+                }
+                let error = self.timed_out([&late, &silent], limit, wait);
                 // Another rank may have found the cause in the meantime.
                 self.check()?;
                 self.fail(&error);
@@ -180,17 +194,16 @@ impl Endpoint {
         }
     }
 
-    fn timed_out(&self, late: &[usize], wait: &WaitOptions) -> Error {
-        let (seconds, what) = (wait.timeout.as_secs_f64(), (wait.waiting_in)());
-        if late == [self.rank] {
-            return collective_error(format!(
-                "nothing has come for {seconds} s in {what}; it is stuck (if it is only slow, raise the timeout)"
-            ));
-        }
-        // A late rank may itself be waiting for one that is gone, so all are asked.
-        let silent =
-            if let Transport::Mpi(mpi) = self.transport { mpi.silent_ranks() } else { &[] };
+    fn timed_out(
+        &self,
+        [late, silent]: [&[usize]; 2],
+        waited: Duration,
+        wait: &WaitOptions,
+    ) -> Error {
+        let (seconds, what) = (waited.as_secs_f64(), (wait.waiting_in)());
+        let is_own = late == [self.rank];
         let cause = match silent.len() {
+            0 if is_own => "it is stuck (if it is only slow, raise the timeout)".to_owned(),
             0 => format!(
                 "{} is stuck, or makes other calls (if it is only slow, raise the timeout)",
                 self.name_ranks(late)
@@ -204,6 +217,11 @@ impl Endpoint {
                 self.name_ranks(silent)
             ),
         };
+        if is_own {
+            return collective_error(format!(
+                "nothing has come for {seconds} s in {what}; {cause}"
+            ));
+        }
         let late = list(late, ToString::to_string);
         collective_error(format!(
             "rank {} has waited {seconds} s for rank {late} in {what}; {cause}",

@@ -47,7 +47,7 @@ pub(super) struct Mpi {
     pub size: usize,
     /// How often threads other than the progress thread have polled.
     polls: AtomicU64,
-    silent_ranks: OnceLock<Vec<usize>>,
+    silent_ranks: Mutex<Vec<usize>>,
 }
 
 impl Mpi {
@@ -86,9 +86,13 @@ impl Mpi {
         Ok(Self { protocol, mailbox, rank, size, polls, silent_ranks })
     }
 
-    /// The ranks that do not answer a ping. They are asked only once, since a timeout ends the job.
-    pub fn silent_ranks(&self) -> &[usize] {
-        self.silent_ranks.get_or_init(|| self.roll_call(self.others()))
+    /// The ranks that do not answer a ping. Once there are some, the job ends, and none is asked again.
+    pub fn silent_ranks(&self) -> Vec<usize> {
+        let mut silent = self.silent_ranks.lock();
+        if silent.is_empty() {
+            *silent = self.roll_call(self.others());
+        }
+        silent.clone()
     }
 
     /// Pings these ranks, and returns those that do not answer.
