@@ -104,7 +104,15 @@ impl Cancel {
     /// A new signal that is cancelled along with this one, for as long as the subscription lives.
     /// Cancelling the new signal leaves this one alone.
     pub fn child(&self) -> (Self, Subscription) {
-        let child = Self::new(Arc::clone(&self.0.stop_requested));
+        self.lead(Self::new(Arc::clone(&self.0.stop_requested)))
+    }
+
+    /// A [`child`](Self::child) that knows of no stop, for the streams that save its checkpoint.
+    pub fn patient_child(&self) -> (Self, Subscription) {
+        self.lead(Self::default())
+    }
+
+    fn lead(&self, child: Self) -> (Self, Subscription) {
         let follower = child.clone();
         (child, self.subscribe(move |cause| follower.fail(cause.clone())))
     }

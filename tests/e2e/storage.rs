@@ -108,7 +108,7 @@ fn any_other_scheme_goes_through_its_own_commands() {
     let list =
         r#"storage.schemes.s3.list=mkdir -p store/out; cd "store/${1#s3://b/}" && find . -type f"#;
     let rows = |overrides: &[&str]| folder.train(overrides).report()["rows_used"].clone();
-    folder.train(&["dataset.files=s3://b/x"]).fails(2, &["storage.schemes.s3.read"]);
+    folder.train(&["dataset.files=gs://b/x"]).fails(2, &["storage.schemes.gs.read"]);
     assert_eq!(rows(&[read, "dataset.files=s3://b/in $(x)/part-0"]), 100);
     assert_eq!(rows(&[read, list, "dataset.files=s3://b/in $(x)/part-0"]), 100);
     assert_eq!(rows(&[read, list, "dataset.files=s3://b/in $(x)"]), 200);

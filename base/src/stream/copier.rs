@@ -1,8 +1,7 @@
 //! Copying a command's output to a file. Counting the bytes on the way gives the length that the
 //! file should have, which reveals changes by other processes.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -25,7 +24,7 @@ pub(super) struct OutputCopier {
 impl OutputCopier {
     /// Returns the copier and the command's stdout. The bytes copied are counted in `written`.
     pub fn start(
-        mut file: File,
+        mut write: impl FnMut(&[u8]) -> Result<()> + Send + 'static,
         path: &Path,
         written: Arc<AtomicU64>,
         cancel: &Cancel,
@@ -49,7 +48,7 @@ impl OutputCopier {
                     Ok(0) => return Ok(()),
                     Ok(count) => {
                         // Reported while the pipe is open, or the command's failure would come first.
-                        let copied = file.write_all(&buffer[..count]).cannot("write", &path);
+                        let copied = write(&buffer[..count]).cannot("write", &path);
                         copied.inspect_err(|error| cancel.fail(error.clone()))?;
                         written.fetch_add(count as u64, Ordering::Release);
                     }

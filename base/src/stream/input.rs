@@ -49,7 +49,7 @@ impl Input {
     /// The bytes of `path` as they are stored.
     pub fn open(path: &Path, storage: &StorageDesc, cancel: &Cancel) -> Result<Self> {
         if let Some(remote) = Remote::of(path, storage) {
-            return Ok(Self::counted(remote.read(path, cancel)?, None));
+            return Self::remote(path, &remote, cancel);
         }
         let stdin = path == Path::new(STDIN);
         let file = if stdin {
@@ -67,6 +67,11 @@ impl Input {
         let input = Self { pipe, ..Self::counted(stream, plain) };
         input.progress.min_length.store(min_length, Ordering::Relaxed);
         Ok(input)
+    }
+
+    /// The bytes of a remote file.
+    pub fn remote(path: &Path, remote: &Remote, cancel: &Cancel) -> Result<Self> {
+        Ok(Self::counted(remote.read(path, cancel)?, None))
     }
 
     /// Fails if a file on disk was shorter when it was opened than the `listed` bytes.

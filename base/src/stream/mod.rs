@@ -8,6 +8,8 @@ mod input;
 mod output;
 mod parallel;
 mod piped;
+mod remote;
+mod s3;
 mod storage;
 
 use std::io;
@@ -18,7 +20,8 @@ use rustix::event::{PollFd, Timespec, poll};
 pub use crate::cancel::TICK;
 pub use input::{Input, STDIN};
 pub use output::{Output, try_lock};
-pub use storage::{Remote, SchemeDesc, StorageDesc, scheme_of, split_remote};
+pub use remote::Remote;
+pub use storage::{SchemeDesc, StorageDesc, real_path, scheme_of, split_remote};
 
 type Stream = Box<dyn io::Read + Send>;
 

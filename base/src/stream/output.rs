@@ -8,11 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags};
 use rustix::fs::OFlags;
 
 use super::command::{CommandSpec, ShellCommand, StdinPipe};
 use super::copier::OutputCopier;
+use super::remote::Writer;
+use super::s3::Upload;
 use super::{Remote, TICK, is_transient, wait_for};
 use crate::cancel::Cancel;
 use crate::error::{Error, ErrorKind, IoContext, Result};
@@ -32,6 +35,9 @@ pub struct Output {
     converter: Option<CommandSpec>,
     /// The bytes written to a remote file, whose length cannot be queried.
     sent: Option<u64>,
+    /// Where the bytes go in place of the file, with the built-in client of S3.
+    upload: Option<Arc<Mutex<Upload>>>,
+    has_begun: bool,
     running: Option<Converter>,
     cancel: Cancel,
 }
@@ -39,7 +45,7 @@ pub struct Output {
 struct Converter {
     command: ShellCommand,
     stdin: StdinPipe,
-    /// Only for a regular file. It is declared after the command, which must be dropped first.
+    /// Only for a regular file or an upload. It is declared after the command, which must be dropped first.
     _copier: Option<OutputCopier>,
 }
 
@@ -63,16 +69,21 @@ impl Output {
             regular,
             converter: None,
             sent: None,
+            upload: None,
+            has_begun: false,
             running: None,
             cancel: cancel.clone(),
         })
     }
 
-    /// Creates a remote file, which can take only one segment.
+    /// A remote file, which can take only one segment. It is not created unless that begins.
     pub fn remote(path: &Path, remote: &Remote, cancel: &Cancel) -> Result<Self> {
         let mut output = Self::open(Path::new("/dev/null"), cancel)?;
-        (output.path, output.converter, output.sent) =
-            (path.into(), Some(remote.writer()?), Some(0));
+        (output.path, output.sent) = (path.into(), Some(0));
+        match remote.writer(path, cancel)? {
+            Writer::Command(client) => output.converter = Some(client),
+            Writer::S3(upload) => output.upload = Some(Arc::new(Mutex::new(*upload))),
+        }
         Ok(output)
     }
 
@@ -117,15 +128,26 @@ impl Output {
         Ok(())
     }
 
+    /// Whether any segment has begun.
+    pub fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
     /// Starts the converter, unless there is none or it is running.
     pub fn begin_segment(&mut self) -> Result<()> {
+        self.has_begun = true;
         if let (Some(spec), None) = (&self.converter, &self.running) {
             let start = || -> Result<Converter> {
                 let (stdin, from) = StdinPipe::new()?;
-                let (file, expected) = (self.file.try_clone()?, Arc::clone(&self.expected));
-                let (copier, to) = if self.regular {
+                let (mut file, upload) = (self.file.try_clone()?, self.upload.clone());
+                let (copier, to) = if self.regular || upload.is_some() {
+                    let write = move |bytes: &[u8]| match &upload {
+                        Some(upload) => upload.lock().write(bytes),
+                        None => Ok(file.write_all(bytes)?),
+                    };
+                    let expected = Arc::clone(&self.expected);
                     let (copier, to) =
-                        OutputCopier::start(file, &self.path, expected, &self.cancel)?;
+                        OutputCopier::start(write, &self.path, expected, &self.cancel)?;
                     (Some(copier), to)
                 } else {
                     (None, file.into())
@@ -142,9 +164,10 @@ impl Output {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.begin_segment()?;
         self.sent = self.sent.map(|sent| sent + bytes.len() as u64);
-        let written = match &mut self.running {
-            Some(converter) => converter.write(bytes, &self.cancel),
-            None => write_file(&self.file, bytes, &self.cancel)
+        let written = match (&mut self.running, &self.upload) {
+            (Some(converter), _) => converter.write(bytes, &self.cancel),
+            (None, Some(upload)) => upload.lock().write(bytes),
+            (None, None) => write_file(&self.file, bytes, &self.cancel)
                 .map(|()| _ = self.expected.fetch_add(bytes.len() as u64, Ordering::Release)),
         };
         self.explain(written)
@@ -173,8 +196,13 @@ impl Output {
     /// Waits for the converter to succeed. The next write starts a new segment.
     pub fn end_segment(&mut self) -> Result<()> {
         if let Some(converter) = self.running.take() {
-            let finished = converter.finish(&self.file, &self.cancel);
+            let finished = converter.finish(&self.expected, &self.cancel);
             self.explain(finished)?;
+        }
+        if self.has_begun
+            && let Some(upload) = self.upload.take()
+        {
+            self.explain(upload.lock().finish())?;
         }
         self.check_untouched().cannot("write", &self.path)
     }
@@ -267,11 +295,11 @@ impl Converter {
         Err(self.stopped_early())
     }
 
-    fn finish(mut self, file: &File, cancel: &Cancel) -> Result<()> {
+    fn finish(mut self, copied: &AtomicU64, cancel: &Cancel) -> Result<()> {
         self.stdin.close();
         let (mut seen, mut last_progress) = ((0, 0), Instant::now());
         self.command.finish(cancel, |command| {
-            let now = (self.stdin.unread()?, file.metadata()?.len());
+            let now = (self.stdin.unread()?, copied.load(Ordering::Acquire));
             if now != seen {
                 (seen, last_progress) = (now, Instant::now());
             }
