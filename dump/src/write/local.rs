@@ -255,7 +255,7 @@ impl LocalFolder {
     }
 }
 
-fn has_lost_lines(file: &Path) -> Error {
+pub(super) fn has_lost_lines(file: &Path) -> Error {
     Error::data(format!(
         "{} has lost lines that were dumped before the checkpoint, or another run has written it; restore it (from the machine that wrote it, if the folder is not shared), or start a new run with trainer.init_from and another trainer.output",
         file.display()

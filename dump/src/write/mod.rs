@@ -50,13 +50,25 @@ struct Shared {
 
 enum Sink {
     Local(LocalFolder),
-    Remote(RemoteFolder),
+    Remote(Box<RemoteFolder>),
 }
 
 impl Sink {
     fn all_states(&self, own: Vec<PartState>) -> Vec<PartState> {
-        if let Self::Local(folder) = self { folder.all_states(own) } else { own }
+        match self {
+            Self::Local(folder) => folder.all_states(own),
+            Self::Remote(folder) => folder.states(),
+        }
     }
+}
+
+/// Starts the converter now, so that even a file without lines is valid gzip, say. A remote file's
+/// later piece is made only once it has lines.
+fn start(OpenPart { output, state }: &mut OpenPart, desc: &DumpDesc) -> Result<()> {
+    if let Some(line) = &desc.converter {
+        output.convert_with(line, duration_of(desc.converter_timeout))?;
+    }
+    if parts::split_piece(&state.name).1 == 0 { output.begin_segment() } else { Ok(()) }
 }
 
 /// An open dump. It is complete only after [`finish`](Self::finish); dropping it earlier stops
@@ -90,7 +102,7 @@ impl Dump {
         let (own, desc) = (to.ranks, &desc.clone().file_num(1));
         let to = &Destination { ranks: Ranks::ALONE, ..*to };
         match RemoteFolder::of(desc, to, cancel)? {
-            Some(folder) => folder.clear(desc, to).map(drop),
+            Some(folder) => folder.clear(desc, to, keep),
             None => LocalFolder::clear(desc, to, own, keep, cancel),
         }
     }
@@ -104,19 +116,13 @@ impl Dump {
         cancel: &Cancel,
     ) -> Result<Self> {
         let (mut parts, sink) = match RemoteFolder::of(desc, to, cancel)? {
-            Some(folder) => (folder.prepare(desc, to, resume)?, Sink::Remote(folder)),
+            Some(folder) => (folder.prepare(desc, to, resume)?, Sink::Remote(Box::new(folder))),
             None => {
                 let (folder, parts) = LocalFolder::prepare(desc, to, resume, cancel)?;
                 (parts, Sink::Local(folder))
             }
         };
-        for OpenPart { output, .. } in &mut parts {
-            if let Some(line) = &desc.converter {
-                output.convert_with(line, duration_of(desc.converter_timeout))?;
-            }
-            // Start the converter now, so that even a file without lines is valid gzip, say.
-            output.begin_segment()?;
-        }
+        parts.iter_mut().try_for_each(|part| start(part, desc))?;
         let writers = parts.len();
         let first_states = sink.all_states(parts.iter().map(|part| part.state.clone()).collect());
         let backlog = Backlog { expected: (0..writers as u64).collect(), ..Backlog::default() };
@@ -202,6 +208,9 @@ impl Dump {
         }
         // A writer may have found its converter dead just before the locks were taken.
         self.shared.cancel.check()?;
+        if let Sink::Remote(folder) = &self.sink {
+            parts.iter_mut().try_for_each(|part| folder.end_piece(part))?;
+        }
         Ok(self.sink.all_states(states))
     }
 

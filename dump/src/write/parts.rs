@@ -47,6 +47,19 @@ pub(crate) enum FileKind {
     UnknownPart,
 }
 
+/// A remote file cannot be continued after a checkpoint, so its lines go on in `NAME.00001` and so
+/// on. This gives the part file's name, and the number of the piece.
+pub(crate) fn split_piece(name: &str) -> (&str, u64) {
+    let is_number = |text: &str| text.len() >= 5 && text.bytes().all(|it| it.is_ascii_digit());
+    let piece = name.rsplit_once('.').filter(|(_, number)| is_number(number));
+    piece.and_then(|(part, number)| Some((part, number.parse().ok()?))).unwrap_or((name, 0))
+}
+
+pub(crate) fn next_piece(name: &str) -> String {
+    let (part, number) = split_piece(name);
+    format!("{part}.{:05}", number.saturating_add(1))
+}
+
 impl Ranks {
     /// A trainer that has the folder to itself.
     pub const ALONE: Self = Self { rank: 0, size: 1, job: None };
@@ -54,14 +67,18 @@ impl Ranks {
     /// This rank's share of `all` files of a checkpoint, which may have had another number of
     /// ranks. Rank 0 also gets the files that no rank continues.
     pub fn parts_to_resume(self, desc: &DumpDesc, all: &[PartState]) -> Result<Vec<PartState>> {
-        let state = |name: String| {
-            all.iter().find(|state| state.name == name).cloned().unwrap_or(PartState::empty(name))
-        };
-        let mut own: Vec<PartState> = self.part_names(desc)?.into_iter().map(state).collect();
+        let mut own = Vec::new();
+        for name in self.part_names(desc)? {
+            let pieces = all.iter().filter(|state| split_piece(&state.name).0 == name);
+            let pieces = Vec::from_iter(pieces.cloned());
+            own.extend(if pieces.is_empty() { vec![PartState::empty(name)] } else { pieces });
+        }
         if self.rank == 0 {
             let names = (0..self.size).map(|rank| Self { rank, ..self }.part_names(desc));
             let names = names.collect::<Result<Vec<_>>>()?.concat();
-            own.extend(all.iter().filter(|state| !names.contains(&state.name)).cloned());
+            let is_continued =
+                |state: &PartState| names.iter().any(|it| it == split_piece(&state.name).0);
+            own.extend(all.iter().filter(|state| !is_continued(state)).cloned());
         }
         Ok(own)
     }
@@ -104,7 +121,7 @@ impl Ranks {
             let ours = self.size == 1 || rank.parse() == Ok(self.rank);
             return Some(if ours { FileKind::OurMarker } else { FileKind::OtherMarker });
         }
-        let (stem, writer) = name.strip_prefix("part-")?.rsplit_once('-')?;
+        let (stem, writer) = split_piece(name).0.strip_prefix("part-")?.rsplit_once('-')?;
         let rank = desc.filename.as_ref().and_then(|it| stem.strip_prefix(it)?.strip_prefix('-'));
         match self.size {
             _ if writer.len() != 5 || !is_number(writer, 5) => None,

@@ -1,15 +1,19 @@
-//! A remote dump folder, whose files can be neither appended to nor truncated.
+//! A remote dump folder, whose files can be neither appended to nor truncated. So a part file
+//! ends at each checkpoint, and goes on in a new piece. A resumed run removes the later pieces.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use oxteam_base::config::require;
 use oxteam_base::stream::{Input, Output, Remote, split_remote};
 use oxteam_base::{Cancel, IoContext, Result};
+use parking_lot::Mutex;
 
-use super::local::OpenPart;
-use super::parts::{Destination, Ranks};
+use super::local::{OpenPart, has_lost_lines};
+use super::parts::{Destination, Ranks, next_piece, split_piece};
 use super::plan::{FolderPlan, overwrites_input};
+use super::start;
 use crate::desc::DumpDesc;
 use crate::marker::{INCOMPLETE, Marker, PartState, SUCCESS};
 
@@ -17,7 +21,9 @@ pub(crate) struct RemoteFolder {
     path: PathBuf,
     ranks: Ranks,
     client: Remote,
-    converts: bool,
+    desc: DumpDesc,
+    /// The pieces that this run has written or has inherited.
+    ended: Mutex<Vec<PartState>>,
     cancel: Cancel,
 }
 
@@ -28,57 +34,114 @@ impl RemoteFolder {
         client.check_writable().map_err(|error| error.at("dump.path"))?;
         let problem = "a failed append could not be undone on another system; dump to a new folder";
         require(!desc.append, "dump.append", problem)?;
-        let (path, converts) = (to.path.to_owned(), desc.converter.is_some());
-        Ok(Some(Self { path, ranks: to.ranks, client, converts, cancel: cancel.clone() }))
+        let (path, desc, ended) = (to.path.to_owned(), desc.clone(), Mutex::default());
+        Ok(Some(Self { path, ranks: to.ranks, client, desc, ended, cancel: cancel.clone() }))
     }
 
-    /// Removes the older dump, and opens this rank's files.
+    /// Removes the older dump, or what came after the checkpoint, and opens this rank's files.
     pub fn prepare(
         &self,
         desc: &DumpDesc,
         to: &Destination<'_>,
         resume: Option<&[PartState]>,
     ) -> Result<Vec<OpenPart>> {
-        let Self { path, client, cancel, .. } = self;
-        let problem = "a dump on another system cannot be cut back, and so cannot be resumed";
-        require(resume.is_none(), "dump.path", problem)?;
-        let open = |name: String| {
-            let output = Output::remote(&path.join(&name), client, cancel)?;
-            Ok(OpenPart { output, state: PartState::empty(name) })
-        };
-        let own = self.clear(desc, to)?;
+        let (mut plan, kept) = self.plan(desc, to, resume.unwrap_or_default())?;
+        // A job's first rank has cleared the folder, and another rank may keep files of this one's name.
+        if resume.is_some() && self.ranks.job.is_some() {
+            plan.old_parts.clear();
+        }
+        self.remove_older(&plan, &kept)?;
         self.put(&self.ranks.marker(INCOMPLETE), "")?;
-        own.into_iter().map(open).collect()
+        let open = |name: String| {
+            let pieces = kept.iter().map(|it| &*it.name).filter(|it| split_piece(it).0 == name);
+            self.open(pieces.max_by_key(|it| split_piece(it).1).map_or(name.clone(), next_piece))
+        };
+        let parts = plan.new_parts.into_iter().map(open).collect();
+        *self.ended.lock() = kept;
+        parts
     }
 
-    /// Removes the older dump, and returns the names of the files that this rank will write.
-    pub fn clear(&self, desc: &DumpDesc, to: &Destination<'_>) -> Result<Vec<String>> {
+    /// Removes the older dump, except the files to `keep`.
+    pub fn clear(&self, desc: &DumpDesc, to: &Destination<'_>, keep: &[PartState]) -> Result<()> {
+        let (plan, kept) = self.plan(desc, to, keep)?;
+        self.remove_older(&plan, &kept)
+    }
+
+    /// Also returns the files to `keep` that are there. It fails if lines of them are not.
+    fn plan(
+        &self,
+        desc: &DumpDesc,
+        to: &Destination<'_>,
+        keep: &[PartState],
+    ) -> Result<(FolderPlan, Vec<PartState>)> {
         let Self { path, client, cancel, .. } = self;
         client.create_folder(path, cancel).cannot("create the dump folder", path)?;
-        let present =
-            client.list(path, cancel)?.iter().filter_map(|(file, _)| self.name_of(file)).collect();
+        let listed = client.list(path, cancel)?.into_iter();
+        let sizes: BTreeMap<String, Option<u64>> =
+            listed.filter_map(|(file, size)| Some((self.name_of(&file)?, size))).collect();
+        let mut kept = Vec::new();
+        for state in keep {
+            match sizes.get(&state.name) {
+                None if state.lines == 0 => {}
+                Some(size) if self.converts() || size.is_none_or(|it| it == state.bytes) => {
+                    kept.push(state.clone())
+                }
+                _ => return Err(has_lost_lines(&path.join(&state.name))),
+            }
+        }
         let read_marker = |name: &str| {
             let mut bytes = Vec::new();
-            Input::open(&path.join(name), to.storage, cancel).ok()?.read_to_end(&mut bytes).ok()?;
+            Input::remote(&path.join(name), client, cancel).ok()?.read_to_end(&mut bytes).ok()?;
             Some(Marker::parse(&bytes).ok()?.files)
         };
-        let plan = FolderPlan::new(desc, to, present, false, read_marker)?;
+        let present = sizes.into_keys().collect();
+        let plan = FolderPlan::new(desc, to, present, !keep.is_empty(), read_marker)?;
         let is_replaced = |input: &&&Path| {
             self.may_be_here(input)
                 && self.name_of(input).is_some_and(|it| plan.old_parts.contains(&it))
         };
-        if let Some(input) = to.inputs.iter().find(is_replaced) {
-            return Err(overwrites_input(input));
+        match to.inputs.iter().find(is_replaced) {
+            Some(input) => Err(overwrites_input(input)),
+            None => Ok((plan, kept)),
         }
+    }
+
+    fn remove_older(&self, plan: &FolderPlan, kept: &[PartState]) -> Result<()> {
+        let kept = BTreeSet::from_iter(kept.iter().map(|state| &state.name));
+        let parts = plan.old_parts.iter().filter(|name| !kept.contains(name));
         // Markers are removed first, so that a killed run never leaves one beside changed files.
-        for file in plan.old_markers.iter().chain(&plan.old_parts).map(|name| path.join(name)) {
-            client.remove(&file, cancel).cannot("remove", &file)?;
+        let mut files = plan.old_markers.iter().chain(parts).map(|name| self.path.join(name));
+        files.try_for_each(|file| self.client.remove(&file, &self.cancel).cannot("remove", &file))
+    }
+
+    fn open(&self, name: String) -> Result<OpenPart> {
+        let output = Output::remote(&self.path.join(&name), &self.client, &self.cancel)?;
+        Ok(OpenPart { output, state: PartState::empty(name) })
+    }
+
+    /// After the end of a segment, moves on to the file's next piece, unless this one was never made.
+    pub fn end_piece(&self, part: &mut OpenPart) -> Result<()> {
+        if part.output.has_begun() {
+            let next = self.open(next_piece(&part.state.name))?;
+            self.ended.lock().push(std::mem::replace(part, next).state);
+            start(part, &self.desc)?;
         }
-        Ok(plan.new_parts)
+        Ok(())
+    }
+
+    /// The pieces that are whole.
+    pub fn states(&self) -> Vec<PartState> {
+        let mut states = self.ended.lock().clone();
+        states.sort_by(|a, b| split_piece(&a.name).cmp(&split_piece(&b.name)));
+        states
+    }
+
+    fn converts(&self) -> bool {
+        self.desc.converter.is_some()
     }
 
     pub fn mark_complete(&self, files: &[PartState]) -> Result<()> {
-        self.put(&self.ranks.marker(SUCCESS), &self.ranks.marker_json(files, self.converts)?)?;
+        self.put(&self.ranks.marker(SUCCESS), &self.ranks.marker_json(files, self.converts())?)?;
         let incomplete = self.path.join(self.ranks.marker(INCOMPLETE));
         self.client.remove(&incomplete, &self.cancel).cannot("remove", &incomplete)
     }
