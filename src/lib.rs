@@ -51,6 +51,8 @@ mod compare;
 
 #[doc(hidden)]
 pub use compare::Comparison;
+#[doc(hidden)]
+pub use config::storage_from;
 pub use config::{
     CheckpointDesc, EvalDesc, FollowDesc, GateDesc, PublishDesc, RowType, TrainerDesc,
     TrainerOptions, VectorsDesc,

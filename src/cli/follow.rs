@@ -6,6 +6,7 @@ use oxteam::follow::{self, Decision, PeriodReport};
 use oxteam::{Error, Result, SavedModel};
 
 use crate::console;
+use crate::storage::StorageArgs;
 
 #[derive(clap::Args)]
 pub struct PeriodsArgs {
@@ -20,10 +21,13 @@ pub struct PeriodsArgs {
     /// Print a line of JSON for each period
     #[arg(long, conflicts_with_all = ["accept", "skip"])]
     json: bool,
+    #[command(flatten)]
+    storage: StorageArgs,
 }
 
 pub fn periods(args: &PeriodsArgs) -> Result<()> {
-    let known = follow::periods(&args.output)?;
+    let storage = &args.storage.read()?;
+    let known = follow::periods_with(&args.output, storage)?;
     if let Some(both) = args.accept.iter().find(|name| args.skip.contains(name)) {
         return Err(Error::config(format!("period {both} cannot be both accepted and skipped")));
     } else if args.accept.is_empty() && args.skip.is_empty() {
@@ -33,7 +37,7 @@ pub fn periods(args: &PeriodsArgs) -> Result<()> {
         [(&args.accept, Decision::Accept, "trained on"), (&args.skip, Decision::Skip, "set aside")]
     {
         for name in names.iter().map(|name| name.trim_end_matches('/')) {
-            follow::decide(&args.output, name, decision)?;
+            follow::decide_with(&args.output, name, decision, storage)?;
             let when = if known.iter().any(|it| it.period == name) {
                 "at the run's next look"
             } else {
@@ -63,18 +67,24 @@ pub struct RollbackArgs {
     /// End the rollback, so that the newest version is used again
     #[arg(long, conflicts_with = "to")]
     release: bool,
+    #[command(flatten)]
+    storage: StorageArgs,
 }
 
 pub fn rollback(args: &RollbackArgs) -> Result<()> {
     console::init_logging();
+    let storage = &args.storage.read()?;
     if !args.release {
-        let version = follow::roll_back(&args.published, args.to)?;
+        let version = follow::roll_back_with(&args.published, args.to, storage)?;
         return console::print(&format!(
             "version {version} is current, until `oxteam rollback --release`"
         ));
     }
-    let before =
-        if follow::release_rollback(&args.published)? { "" } else { "there was no rollback; " };
-    let version = SavedModel::open(&args.published)?.version().unwrap_or_default();
+    let before = if follow::release_rollback_with(&args.published, storage)? {
+        ""
+    } else {
+        "there was no rollback; "
+    };
+    let version = SavedModel::open_with(&args.published, storage)?.version().unwrap_or_default();
     console::print(&format!("{before}version {version} is current"))
 }

@@ -42,7 +42,11 @@ pub fn run(args: &ImportanceArgs) -> Result<()> {
     }
     let has_eval = desc.has_held_out_rows();
     let saved = desc.trainer.output.take().map(|output| output.join("model"));
-    desc.trainer.init_from = desc.trainer.init_from.or(saved.filter(|model| model.exists()));
+    desc.trainer.init_from =
+        desc.trainer
+            .init_from
+            .or(saved
+                .filter(|model| model.exists() || oxteam_base::stream::scheme_of(model).is_some()));
     if desc.trainer.init_from.is_none() {
         return Err(Error::config(
             "there are no weights to score with; train with trainer.output first, or set trainer.init_from",

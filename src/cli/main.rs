@@ -4,6 +4,7 @@ mod console;
 mod limits;
 mod progress;
 mod signals;
+mod storage;
 mod summary;
 
 mod compare;

@@ -3,8 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use oxteam::{Error, ExportFormat, Predictor, PredictorBuilder, Result, SavedModel, category_id};
+use oxteam_base::stream::scheme_of;
 
 use crate::console;
+use crate::storage::StorageArgs;
 
 #[derive(clap::Args)]
 pub struct PredictArgs {
@@ -76,12 +78,17 @@ pub struct InspectArgs {
     /// Also read every file, and compare its checksum
     #[arg(long)]
     verify: bool,
+    #[command(flatten)]
+    storage: StorageArgs,
 }
 
 pub fn inspect(args: &InspectArgs) -> Result<()> {
     console::init_logging();
-    let saved = SavedModel::open(&args.path)?;
-    if args.verify {
+    let saved = SavedModel::open_with(&args.path, &args.storage.read()?)?;
+    // The page needs every shard, and could not say that a download has failed.
+    let downloads =
+        scheme_of(&args.path).is_some() && args.ids.is_empty() && saved.version().is_none();
+    if args.verify || downloads {
         saved.verify()?;
     }
     if args.ids.is_empty() {
@@ -148,6 +155,8 @@ pub struct ExportArgs {
     /// Keep only what these layers need, such as the tower user_vector
     #[arg(long, value_delimiter = ',', value_name = "LAYER,...")]
     outputs: Vec<String>,
+    #[command(flatten)]
+    storage: StorageArgs,
 }
 
 pub fn export(args: ExportArgs) -> Result<()> {
@@ -162,6 +171,10 @@ pub fn export(args: ExportArgs) -> Result<()> {
         Format::Npy => (ExportFormat::Npy, "items.npy"),
     };
     let to = args.output.unwrap_or_else(|| name.into());
-    SavedModel::open(args.model)?.export_outputs(args.outputs, format, &to)?;
+    SavedModel::open_with(args.model, &args.storage.read()?)?.export_outputs(
+        args.outputs,
+        format,
+        &to,
+    )?;
     console::print(&to.display().to_string())
 }

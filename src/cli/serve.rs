@@ -5,13 +5,15 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use clap::builder::RangedU64ValueParser;
-use oxteam::{Error, Predictor, Result, ServedModel};
+use oxteam::{Error, ErrorKind, Predictor, PredictorBuilder, Result, ServedModel};
+use oxteam_base::stream::scheme_of;
 use oxteam_serve::{Model, Options, Server};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::console;
 use crate::saved::joined_table;
 use crate::signals::StopSignals;
+use crate::storage::StorageArgs;
 
 const TOKEN_VARIABLE: &str = "OXTEAM_TOKEN";
 /// How often the requests are compared with the training's rows.
@@ -49,9 +51,9 @@ pub struct ServeArgs {
     /// In retrieval, search only the PROBES best clusters of items for each user
     #[arg(long, value_name = "PROBES", num_args = 0..=1, require_equals = true, default_missing_value = "64")]
     approximate: Option<usize>,
-    /// The seconds between two looks for a new version
-    #[arg(long, value_name = "SECONDS", default_value = "0.1", value_parser = seconds)]
-    poll_seconds: Duration,
+    /// The seconds between two looks for a new version [default: 0.1, or 5 on another system]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    poll_seconds: Option<Duration>,
     /// A larger body gets 413
     #[arg(long, value_name = "MB", default_value_t = 16, value_parser = up_to(256))]
     max_body_mb: usize,
@@ -70,6 +72,8 @@ pub struct ServeArgs {
     /// The threads that score [default: one for each core]
     #[arg(long, value_name = "N", value_parser = up_to(4096))]
     threads: Option<usize>,
+    #[command(flatten)]
+    storage: StorageArgs,
 }
 
 fn up_to(most: u64) -> RangedU64ValueParser<usize> {
@@ -103,7 +107,11 @@ pub fn run(args: ServeArgs) -> Result<()> {
         threads: args.threads.unwrap_or_else(oxteam_base::cores),
     };
     let server = Server::bind(&args.host, args.port)?;
+    args.storage.read()?;
     let builder = Predictor::builder(&args.model).outputs(args.outputs);
+    let builder = args.storage.set.into_iter().fold(builder, PredictorBuilder::set);
+    let usual = Duration::from_millis(if scheme_of(&args.model).is_some() { 5000 } else { 100 });
+    let period = args.poll_seconds.unwrap_or(usual);
     let builder = args
         .join
         .into_iter()
@@ -127,10 +135,10 @@ pub fn run(args: ServeArgs) -> Result<()> {
     std::thread::scope(|scope| {
         let ((running, ended), watched) = (mpsc::channel(), &*model);
         let watcher = std::thread::Builder::new().name("refresh".to_owned());
-        let watcher =
-            watcher.spawn_scoped(scope, move || watch(watched, args.poll_seconds, &ended))?;
+        let watcher = watcher.spawn_scoped(scope, move || watch(watched, period, &ended))?;
         let served = server.run(model.clone(), options, || signals.poll() || watcher.is_finished());
         drop(running);
+        model.stop();
         watcher.join().map_err(|_| Error::other("the loading of a model has panicked")).and(served)
     })?;
     tracing::info!("stopped");
@@ -150,7 +158,9 @@ fn watch(model: &ServedModel, period: Duration, ended: &Receiver<()>) {
     let (mut wait, mut checked, mut last_problem) = (period, Instant::now(), String::new());
     while ended.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
         wait = period;
-        if let Err(error) = refresh(model) {
+        if let Err(error) = refresh(model)
+            && error.kind() != ErrorKind::Cancelled
+        {
             let problem = match model.status() {
                 Some(status) => format!("{error}; version {} goes on", status.version),
                 None => format!("{error}; the server is not ready yet"),

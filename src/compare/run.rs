@@ -37,6 +37,11 @@ pub(super) struct StoredRun {
 impl StoredRun {
     pub fn read(folder: &Path) -> Result<Self> {
         let (name, history) = (folder.display().to_string(), folder.join(LINES));
+        if oxteam_base::stream::scheme_of(folder).is_some() {
+            return Err(Error::config(format!(
+                "{name} is on another system; copy its config.toml and {LINES} to a folder here"
+            )));
+        }
         let Some(config) = resolved_path(folder).filter(|_| history.is_file()) else {
             return Err(Error::config(format!(
                 "{name} has no training run; name the folder that was the run's trainer.output"

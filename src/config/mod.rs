@@ -22,6 +22,7 @@ pub(crate) use self::history::check_history;
 pub(crate) use self::lint::config_warnings;
 pub use self::options::{StageDesc, TrainerOptions};
 pub(crate) use self::parse::parse_config;
+pub use self::parse::storage_from;
 pub(crate) use self::print::{resolved_config, resolved_path, write_resolved};
 pub use self::sections::{CheckpointDesc, EvalDesc, GateDesc};
 pub use self::vectors::VectorsDesc;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use oxteam_base::config::require;
-use oxteam_base::stream::{duration_of, scheme_of};
+use oxteam_base::stream::{duration_of, real_path};
 use oxteam_base::{Result, setters};
 use oxteam_engine::Precision;
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ pub struct TrainerOptions {
     pub epochs: usize,
     /// Decides the initial weights, the shuffles and the random samples of a dump.
     pub seed: u64,
-    /// The run's folder. Without it, no model, checkpoint or report is saved.
+    /// The run's folder, here or on another system. Without it, no model, checkpoint or report is saved.
     pub output: Option<PathBuf>,
     /// Let training replace an earlier run's model and checkpoints in the output folder.
     pub overwrite: bool,
@@ -179,8 +179,8 @@ impl TrainerOptions {
     /// Whether `init_from` lies in this folder.
     #[doc(hidden)]
     pub fn starts_in(&self, folder: &Path) -> bool {
-        let start = self.init_from.as_ref().and_then(|path| path.canonicalize().ok());
-        start.is_some_and(|start| folder.canonicalize().is_ok_and(|it| start.starts_with(it)))
+        let start = self.init_from.as_ref().and_then(|path| real_path(path).ok());
+        start.is_some_and(|start| real_path(folder).is_ok_and(|it| start.starts_with(it)))
     }
 
     /// Whether `streams` applies. An application's own kind has a worker for each reader.
@@ -227,9 +227,6 @@ impl TrainerOptions {
         }
         let is_empty = self.output.as_deref() == Some(Path::new(""));
         require(!is_empty, "output", "is empty; name a folder")?;
-        for (key, path) in [("output", &self.output), ("init_from", &self.init_from)] {
-            require(path.as_deref().and_then(scheme_of).is_none(), key, "must be on this machine")?;
-        }
         let lacks_folder = self.resume && self.output.is_none();
         require(!lacks_folder, "resume", "there is no folder of checkpoints; set trainer.output")?;
         require(self.timeout > 0.0, "timeout", "must be above 0; `inf` waits for ever")?;

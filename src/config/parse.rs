@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use oxteam_base::config::from_table;
-use oxteam_base::stream::{STDIN, scheme_of};
+use oxteam_base::stream::{STDIN, StorageDesc, scheme_of};
 use oxteam_base::{Error, IoContext, Result};
 use toml::{Table, Value};
 
@@ -58,6 +58,16 @@ pub(crate) fn parse_config(path: &Path, text: &str, overrides: &[String]) -> Res
             None => return Err(error),
         }
     }
+}
+
+/// The `[storage]` section that these overrides make, for a command that has no config.
+#[doc(hidden)]
+pub fn storage_from(overrides: &[String]) -> Result<StorageDesc> {
+    if let Some(other) = overrides.iter().find(|change| !change.starts_with("storage.")) {
+        return Err(Error::config(format!("--set {other}: only keys of storage can be set here")));
+    }
+    let desc = parse_config(Path::new("the command line"), "dataset.slots = []", overrides)?;
+    desc.storage.check().map_err(|error| error.at("storage")).map(|()| desc.storage)
 }
 
 /// Makes the config's relative paths start from `folder`, which is where the config is.

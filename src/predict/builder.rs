@@ -3,16 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use oxteam_base::config::require;
-use oxteam_base::{Error, Pool, Result, ValueType, names};
+use oxteam_base::{Cancel, Error, Pool, Result, ValueType, names};
 use oxteam_dataset::{DatasetDesc, JoinDesc, OnBadRow, Shuffle};
 use oxteam_engine::{LayerSetup, Op, OpRegistry, Plan, builtin_ops};
 use parking_lot::{Mutex, RwLock};
 
 use super::Predictor;
 use super::scorer::{RecentRows, Scorer};
-use crate::config::{TrainerDesc, parse_config};
+use crate::config::{TrainerDesc, parse_config, storage_from};
 use crate::report::no_profile_error;
-use crate::store::SavedModel;
+use crate::store::{SavedModel, Storage};
 
 /// Loads a [`Predictor`] with more than its defaults. [`Predictor::builder`] makes one.
 #[must_use]
@@ -23,6 +23,8 @@ pub struct PredictorBuilder {
     tables: Vec<(String, Vec<PathBuf>)>,
     ops: OpRegistry,
     strict: bool,
+    /// Ends the waits for a folder on another system.
+    pub(super) cancel: Cancel,
 }
 
 oxteam_base::opaque_debug!(PredictorBuilder);
@@ -36,6 +38,7 @@ impl PredictorBuilder {
             tables: Vec::new(),
             ops: builtin_ops(),
             strict: false,
+            cancel: Cancel::default(),
         }
     }
 
@@ -45,7 +48,7 @@ impl PredictorBuilder {
     }
 
     /// Overrides a key of `[dataset]` or `[storage]`, as `--set` does, for files whose layout
-    /// differs from that of the training files.
+    /// differs from that of the training files, or for a model or files on another system.
     pub fn set(mut self, change: impl Into<String>) -> Self {
         self.overrides.push(change.into());
         self
@@ -82,6 +85,12 @@ impl PredictorBuilder {
     /// Verifies the files and reads the weights.
     pub fn build(self) -> Result<Predictor> {
         Predictor::new(self)
+    }
+
+    pub(super) fn storage(&self) -> Result<Storage> {
+        let own = self.overrides.iter().filter(|change| change.starts_with("storage."));
+        let cancel = self.cancel.clone();
+        Ok(Storage::new(&storage_from(&Vec::from_iter(own.cloned()))?, move || cancel.clone()))
     }
 
     pub(super) fn load(&self, saved: &SavedModel) -> Result<Scorer> {

@@ -12,13 +12,14 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::PredictorBuilder;
 use super::scorer::{Pending, Scorer};
-use crate::store::{Delta, PublishedDir, SavedModel, Update, Version, stamp_of};
+use crate::store::{Delta, PublishedDir, SavedModel, Storage, Update, Version, stamp_of};
 
 /// Checks a model that has been loaded, and makes of it what its user needs.
 type Make<'a, M> = dyn Fn(Scorer) -> Result<M> + 'a;
 
 pub(super) struct Live<M> {
     builder: Arc<PredictorBuilder>,
+    storage: Storage,
     /// A call holds this from its first row to its last.
     current: RwLock<Current<M>>,
     /// Long jobs hold this instead, as a refresh that waits for `current` would stop all calls.
@@ -44,12 +45,14 @@ struct Look {
 
 impl<M: AsRef<Scorer>> Live<M> {
     pub fn new(builder: Arc<PredictorBuilder>, make: &Make<'_, M>) -> Result<Self> {
-        let stamp = (0, stamp_of(&builder.path, 0));
-        let saved = SavedModel::open(&builder.path)?;
+        let storage = builder.storage()?;
+        let stamp = (0, stamp_of(&builder.path, 0, &storage)?);
+        let saved = SavedModel::open_path(&builder.path, &storage)?;
         let warnings = saved.passed_over().to_vec();
         Ok(Self {
             current: RwLock::new(load(&builder, &saved, make)?),
             builder,
+            storage,
             long_jobs: RwLock::default(),
             refusals: AtomicU64::new(warnings.len() as u64),
             last_look: Mutex::new(Look { stamp, warnings }),
@@ -70,12 +73,12 @@ impl<M: AsRef<Scorer>> Live<M> {
     /// Returns whether it has taken another model.
     pub fn refresh(&self, make: &Make<'_, M>) -> Result<bool> {
         let (mut look, path) = (self.last_look.lock(), &self.builder.path);
-        if stamp_of(path, look.stamp.0) == look.stamp.1 {
+        if stamp_of(path, look.stamp.0, &self.storage)? == look.stamp.1 {
             return Ok(false);
         }
         let have = self.read().version.clone();
         let first = have.as_ref().map_or(0, |version| version.number);
-        let stamp = (first, stamp_of(path, first));
+        let stamp = (first, stamp_of(path, first, &self.storage)?);
         let outcome = self.update(have.as_ref(), &mut look.warnings, make);
         // Only a failure of the system may pass without a change in the folder.
         if !outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Io) {
@@ -90,11 +93,15 @@ impl<M: AsRef<Scorer>> Live<M> {
         warned: &mut Vec<String>,
         make: &Make<'_, M>,
     ) -> Result<bool> {
-        let (dir, model) = (PublishedDir::new(&self.builder.path), Arc::clone(&self.read().model));
+        let (dir, model) =
+            (PublishedDir::new(&self.builder.path, &self.storage), Arc::clone(&self.read().model));
         let scorer: &Scorer = (*model).as_ref();
         let (update, damage) = match have {
             Some(_) if !dir.numbers()?.is_empty() => dir.update_from(have, &scorer.pool)?,
-            _ => (Update::Full(Box::new(SavedModel::open(&dir.folder)?)), Vec::new()),
+            _ => (
+                Update::Full(Box::new(SavedModel::open_path(&dir.folder, &self.storage)?)),
+                Vec::new(),
+            ),
         };
         let before = std::mem::replace(warned, damage.iter().map(Error::to_string).collect());
         for warning in warned.iter().filter(|warning| !before.contains(warning)) {
@@ -107,7 +114,7 @@ impl<M: AsRef<Scorer>> Live<M> {
             Update::Deltas(version, deltas) => match deltas.read(&scorer.root) {
                 Ok(delta) => return self.apply(scorer, version, delta).map(|()| true),
                 // A full version may have come since the delta that does not fit.
-                Err(_) => SavedModel::open(&dir.folder)?,
+                Err(_) => SavedModel::open_path(&dir.folder, &self.storage)?,
             },
         };
         let new = load(&self.builder, &saved, make)?;

@@ -51,7 +51,7 @@ oxteam_base::opaque_debug!(Recommender);
 impl PredictorBuilder {
     /// Loads the model as a [`Recommender`]. Its outputs must be the user's vector and the candidates'.
     pub fn recommender(self) -> Result<Recommender> {
-        Recommender::new(self.load(&SavedModel::open(&self.path)?)?)
+        Recommender::new(self.load(&SavedModel::open_path(&self.path, &self.storage()?)?)?)
     }
 }
 

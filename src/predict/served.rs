@@ -5,7 +5,8 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use oxteam_base::{Dtype, Error, Result, Tensor, Texts};
+use oxteam_base::stream::scheme_of;
+use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, Texts};
 use oxteam_dataset::{Column, Columns, Given, Input, InputCheck, InputKind, RowEnds, Values};
 use oxteam_serve::{Answer, Description, Model, Output, Sample, Status};
 use parking_lot::Mutex;
@@ -14,7 +15,7 @@ use super::live::{Current, Live};
 use super::scorer::Scorer;
 use super::{PredictorBuilder, Recommendation, Recommender};
 use crate::report::{truncate_warnings, unix_time};
-use crate::store::{PublishedDir, is_of_candidates, names_in};
+use crate::store::{PublishedDir, Storage, is_of_candidates};
 
 /// The model behind `oxteam serve`.
 pub struct ServedModel {
@@ -87,13 +88,18 @@ impl ServedModel {
         let prepare = |scorer| self.prepare(scorer);
         if let Some(live) = self.live.get() {
             return live.refresh(&prepare);
-        } else if is_yet_to_be_published(&self.builder.path) {
+        } else if is_yet_to_be_published(&self.builder.path, &self.builder.storage()?)? {
             return Ok(false);
         }
         let live = Live::new(Arc::clone(&self.builder), &prepare)?;
         self.first_inputs.get_or_init(|| live.read().model.inputs.clone());
         self.live.get_or_init(|| live);
         Ok(true)
+    }
+
+    /// Makes a refresh that waits for another system fail now.
+    pub fn stop(&self) {
+        self.builder.cancel.fail(Error::new(ErrorKind::Cancelled, "the server is stopping"));
     }
 
     fn prepare(&self, mut scorer: Scorer) -> Result<Loaded> {
@@ -182,9 +188,13 @@ impl ServedModel {
 }
 
 /// Whether it is a folder that `train --follow`, or a copy of its folder, has yet to put a version in.
-fn is_yet_to_be_published(path: &Path) -> bool {
-    let is_empty = names_in(path).is_ok_and(|names| names.iter().all(|name| name.starts_with('.')));
-    is_empty && (path.is_dir() || path.ends_with(PublishedDir::of(Path::new("")).folder))
+fn is_yet_to_be_published(path: &Path, storage: &Storage) -> Result<bool> {
+    let is_empty = match storage.saves_in(path) {
+        Err(_) if scheme_of(path).is_none() => false,
+        names => names?.iter().all(|name| name.starts_with('.')),
+    };
+    Ok(is_empty
+        && (path.is_dir() || path.ends_with(PublishedDir::of(Path::new(""), storage).folder)))
 }
 
 impl Model for ServedModel {

@@ -7,27 +7,29 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{ErrorKind, IoContext, Result};
 
 use super::deltas::{RETIRED, dependent_of, path_to_base, sibling_name};
-use super::folder::{names_in, remove_folder, remove_leftovers};
+use super::storage::{DAMAGED, Storage};
 
 const PREFIX: &str = "checkpoint-";
 
 pub(crate) struct CheckpointDir {
     pub folder: PathBuf,
+    pub storage: Storage,
     /// For each checkpoint that has been read, the number of its base if that is in this folder.
     bases: HashMap<u64, Option<u64>>,
 }
 
 impl CheckpointDir {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder, bases: HashMap::new() }
+    pub fn new(folder: PathBuf, storage: &Storage) -> Self {
+        Self { folder, storage: storage.clone(), bases: HashMap::new() }
     }
 
     /// That of a run with this output folder.
-    pub fn of(output: &Path) -> Self {
-        Self::new(output.join("checkpoints"))
+    pub fn of(output: &Path, storage: &Storage) -> Self {
+        Self::new(output.join("checkpoints"), storage)
     }
 
     /// The listed checkpoints, oldest first.
@@ -75,7 +77,7 @@ impl CheckpointDir {
             let dependent = dependent_of(&path)?;
             if dependent.is_none() && !needed_elsewhere.contains(&number) {
                 self.bases.remove(&number);
-                outcome = outcome.and(remove_folder(&path));
+                outcome = outcome.and(self.storage.remove_folder(&path));
                 continue;
             }
             needed_elsewhere.extend(self.base_of(number, &path)?.flatten());
@@ -92,7 +94,7 @@ impl CheckpointDir {
         if let Some(base) = self.bases.get(&number) {
             return Ok(Some(*base));
         }
-        let base = match path_to_base(path) {
+        let base = match path_to_base(path, &self.storage) {
             Err(error) if error.kind() == ErrorKind::Data => return Ok(None),
             relative_path => {
                 relative_path?.and_then(|relative_path| number_in(sibling_name(&relative_path)?))
@@ -104,18 +106,22 @@ impl CheckpointDir {
 
     /// Removes what a killed run was writing or removing.
     pub fn remove_leftovers(&self) -> Result<()> {
-        remove_leftovers(&self.folder, PREFIX)
+        self.storage.remove_leftovers(&self.folder, PREFIX)
     }
 
     /// Takes a checkpoint off the list, and keeps its files.
-    pub fn mark_damaged(path: &Path) -> Result<()> {
-        fs::rename(path, path.with_extension("damaged")).cannot("rename", path)
+    pub fn mark_damaged(path: &Path, storage: &Storage) -> Result<()> {
+        if scheme_of(path).is_some() {
+            return storage.write(&path.join(DAMAGED), b"");
+        }
+        fs::rename(path, path.with_extension(DAMAGED)).cannot("rename", path)
     }
 
     /// All checkpoints in the order of their numbers, with those that are off the list.
     fn entries(&self) -> Result<Vec<(u64, PathBuf)>> {
         let numbered = |name: String| Some((number_in(&name)?, self.folder.join(name)));
-        let mut all: Vec<_> = names_in(&self.folder)?.into_iter().filter_map(numbered).collect();
+        let mut all: Vec<_> =
+            self.storage.saves_in(&self.folder)?.into_iter().filter_map(numbered).collect();
         all.sort_by_key(|(number, _)| *number);
         Ok(all)
     }

@@ -1,15 +1,18 @@
 //! How a delta finds its base, and how a base knows that a delta needs it.
 //!
 //! A delta names its base in `state.json`. A delta that is not saved beside its base also leaves a
-//! note in the base's folder, so that the base's run does not remove it.
+//! note in the base's folder, so that the base's run does not remove it. On another system
+//! there are no notes, and so no such deltas.
 
 use std::fs;
 use std::io::ErrorKind::NotFound;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use oxteam_base::stream::{real_path, scheme_of};
 use oxteam_base::{Error, ErrorKind, IoContext, Result};
 
+use super::Storage;
 use super::checkpoint_metadata::CheckpointMetadata;
 
 /// The extension of a checkpoint that stays only for other folders' deltas.
@@ -17,8 +20,11 @@ pub(crate) const RETIRED: &str = "base";
 pub(super) const NOTE_PREFIX: &str = "needed-by-";
 
 /// The relative path from a delta to its base, or `None` for a full checkpoint.
-pub(crate) fn path_to_base(checkpoint: &Path) -> Result<Option<PathBuf>> {
-    Ok(CheckpointMetadata::open(checkpoint)?.state.base.map(|(relative_path, _)| relative_path))
+pub(crate) fn path_to_base(checkpoint: &Path, storage: &Storage) -> Result<Option<PathBuf>> {
+    Ok(CheckpointMetadata::open(checkpoint, storage)?
+        .state
+        .base
+        .map(|(relative_path, _)| relative_path))
 }
 
 /// The name of a base that is in the same folder as its delta.
@@ -29,11 +35,18 @@ pub(crate) fn sibling_name(relative_path: &Path) -> Option<&str> {
     }
 }
 
-pub(super) fn open_base(delta: &Path, relative_path: &Path, id: u64) -> Result<CheckpointMetadata> {
+pub(super) fn open_base(
+    delta: &Path,
+    relative_path: &Path,
+    id: u64,
+    storage: &Storage,
+) -> Result<CheckpointMetadata> {
     let named = delta.join(relative_path);
-    let problem = match find(&named, id)? {
+    let problem = match find(&named, id, storage)? {
         Some(found) => return Ok(found),
-        None if named.exists() => "has been replaced",
+        None if real_path(&named).is_ok_and(|it| storage.has_save(&it).unwrap_or(false)) => {
+            "has been replaced"
+        }
         None => "is missing",
     };
     // Another folder may only be unmounted or moved, which says nothing of the delta's bytes.
@@ -45,13 +58,16 @@ pub(super) fn open_base(delta: &Path, relative_path: &Path, id: u64) -> Result<C
 }
 
 /// The checkpoint with that id, whether it is still at `named` or has been retired.
-fn find(named: &Path, id: u64) -> Result<Option<CheckpointMetadata>> {
+fn find(named: &Path, id: u64, storage: &Storage) -> Result<Option<CheckpointMetadata>> {
     for path in [named.with_added_extension(RETIRED), named.to_owned()] {
-        let path = match path.canonicalize() {
+        let path = match real_path(&path) {
             Err(error) if error.kind() == NotFound => continue,
             found => found.cannot("read", &path)?,
         };
-        let checkpoint = CheckpointMetadata::open(&path)?;
+        if !storage.has_save(&path)? {
+            continue;
+        }
+        let checkpoint = CheckpointMetadata::open(&path, storage)?;
         if checkpoint.state.id == id {
             return Ok(Some(checkpoint));
         }
@@ -73,6 +89,9 @@ pub(super) fn leave_note(base: &Path, delta: &Path, delta_id: u64) {
 
 /// A delta that has left a note in this checkpoint, and is still there.
 pub(crate) fn dependent_of(checkpoint: &Path) -> Result<Option<PathBuf>> {
+    if scheme_of(checkpoint).is_some() {
+        return Ok(None);
+    }
     for entry in checkpoint.read_dir().cannot("list", checkpoint)? {
         let name = entry.cannot("list", checkpoint)?.file_name();
         let id = name.to_str().and_then(|name| name.strip_prefix(NOTE_PREFIX));
@@ -81,7 +100,7 @@ pub(crate) fn dependent_of(checkpoint: &Path) -> Result<Option<PathBuf>> {
         let relative_path = fs::read(&note).cannot("read", &note)?;
         let delta = checkpoint.join(std::ffi::OsStr::from_bytes(&relative_path));
         // A delta that cannot be read now may still be intact, so it counts.
-        match find(&delta, id) {
+        match find(&delta, id, &Storage::default()) {
             Ok(Some(found)) => return Ok(Some(found.path)),
             Ok(None) => {}
             Err(_) => return Ok(Some(delta)),

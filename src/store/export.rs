@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use oxteam_base::stream::StorageDesc;
+use oxteam_base::stream::{StorageDesc, scheme_of};
 use oxteam_base::{Error, IoContext, Pool, Result, names};
 use oxteam_dump::Chunk;
 use oxteam_engine::{OnnxData, ParamKind, Program, RootScope, builtin_ops, to_onnx};
@@ -54,6 +54,10 @@ impl SavedModel {
     }
 
     fn export_to(&self, outputs: &[String], format: ExportFormat, to: &Path) -> Result<()> {
+        if scheme_of(to).is_some() {
+            let problem = "is on another system; export to this machine, and copy the result";
+            return Err(Error::config(format!("{} {problem}", to.display())));
+        }
         refuse_existing(to)?;
         let (mut inference, mut optimizer) = (self.inference(outputs)?, None);
         // The other formats take all of a checkpoint's parameters, not only those of the outputs.

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::ErrorKind::{NotADirectory, NotFound};
 use std::path::{Path, PathBuf};
 
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{Error, IoContext, Result};
 use oxteam_collective::{Bytes, Group};
 use oxteam_dump::new_run_id;
@@ -13,6 +14,7 @@ use super::deltas::NOTE_PREFIX;
 use super::format::{
     CONFIG, FOLLOW, INPUTS, MANIFEST, METRICS, MODEL_FILE, STATE, WEIGHTS, is_side_file,
 };
+use super::storage::{SPARE, Storage};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum FolderKind {
@@ -30,8 +32,9 @@ impl FolderKind {
 }
 
 /// Fails if saving to `folder` would destroy anything but an earlier save of the same kind.
-pub(crate) fn check_replaceable(folder: &Path, kind: FolderKind) -> Result<()> {
-    if !folder.exists() {
+pub(crate) fn check_replaceable(folder: &Path, kind: FolderKind, storage: &Storage) -> Result<()> {
+    let is_remote = scheme_of(folder).is_some();
+    if !is_remote && !folder.exists() {
         return Ok(());
     }
     let own: &[&str] = match kind {
@@ -40,14 +43,20 @@ pub(crate) fn check_replaceable(folder: &Path, kind: FolderKind) -> Result<()> {
     };
     let is_ours = |name: &str| {
         own.contains(&name)
+            // Hadoop's client writes under the second name, which a kill leaves.
+            || (is_remote && (name == SPARE || name.ends_with("._COPYING_")))
             || name.starts_with(NOTE_PREFIX)
             || is_side_file(name)
             || (name.starts_with("shard-") && name.ends_with(".safetensors"))
     };
     let kind = kind.name();
-    let problem = if let Ok(entries) = fs::read_dir(folder) {
-        let mut names = entries.flatten().map(|entry| entry.file_name());
-        let Some(name) = names.find(|name| !name.to_str().is_some_and(is_ours)) else {
+    let names: std::io::Result<Vec<OsString>> = if is_remote {
+        Ok(storage.names_in(folder)?.into_iter().map(OsString::from).collect())
+    } else {
+        fs::read_dir(folder).map(|all| all.flatten().map(|entry| entry.file_name()).collect())
+    };
+    let problem = if let Ok(names) = names {
+        let Some(name) = names.iter().find(|name| !name.to_str().is_some_and(is_ours)) else {
             return Ok(());
         };
         format!("holds {}, which is no part of a saved {kind} and would be lost", name.display())

@@ -11,9 +11,9 @@ use oxteam_engine::{ModelDesc, RootScope, StateArray};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::pinned::open_listed;
+use super::pinned::PinnedFile;
 use super::tensor_file::FileRecord;
-use super::{InferenceModel, Progress};
+use super::{InferenceModel, Progress, Storage};
 
 pub(super) const FORMAT_VERSION: u32 = 1;
 
@@ -55,9 +55,10 @@ pub(super) struct Manifest {
 }
 
 impl Manifest {
-    pub fn read(folder: &Path) -> Result<Vec<FileRecord>> {
+    pub fn read(folder: &Path, storage: &Storage) -> Result<Vec<FileRecord>> {
         let (path, mut bytes) = (folder.join(MANIFEST), Vec::new());
-        open_listed(&path)?.read_to_end(&mut bytes).cannot("read", &path)?;
+        let file = PinnedFile::anywhere(path.clone(), true, storage)?.open()?;
+        (&*file).read_to_end(&mut bytes).cannot("read", &path)?;
         let parse = || {
             let json: serde_json::Value = serde_json::from_slice(&bytes).map_err(as_damage)?;
             check_version(json["format_version"].as_i64())?;

@@ -92,7 +92,7 @@ pub(crate) fn load_weights_with(
             && report.dropped.is_empty()
             && report.warm_start.carried.is_empty();
         // Its run may have removed the checkpoint by now, and then nothing can be a delta on it.
-        if is_exact && let Ok(folder) = saved.path.canonicalize() {
+        if is_exact && let Ok(folder) = oxteam_base::stream::real_path(&saved.path) {
             report.base = Some(DeltaBase {
                 folder,
                 id: state.id,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use oxteam_base::stream::real_path;
 use oxteam_base::{Error, Result, names};
 use oxteam_dataset::{SlotDesc, SlotType};
 use oxteam_engine::{LayerDesc, WarmStart, WhenFull};
@@ -44,8 +45,8 @@ impl LoadReport {
     /// Warns of ids that did not fit a table's budget. If the run would go on to replace the files
     /// that still have them, it fails instead, unless the table has `when_full = "evict"`.
     pub fn check_room(&self, saved: &SavedModel, desc: &TrainerDesc, warns: bool) -> Result<()> {
-        let output = desc.trainer.output.as_ref().and_then(|path| path.canonicalize().ok());
-        let source = saved.path.canonicalize().ok();
+        let output = desc.trainer.output.as_ref().and_then(|path| real_path(path).ok());
+        let source = real_path(&saved.path).ok();
         let replaces = source.zip(output).is_some_and(|(source, output)| {
             ["model", "checkpoints", "published"]
                 .iter()

@@ -13,6 +13,7 @@ mod inspect;
 mod items;
 mod load;
 mod load_report;
+mod open_remote;
 mod paddle;
 mod pinned;
 mod progress;
@@ -21,6 +22,7 @@ mod row_codec;
 mod save;
 mod saved;
 mod statistics;
+mod storage;
 mod tensor_file;
 #[cfg(test)]
 mod tests;
@@ -41,10 +43,11 @@ pub(crate) use self::load::{load_weights, load_weights_with};
 pub(crate) use self::load_report::LoadReport;
 pub(crate) use self::progress::Progress;
 pub(crate) use self::published::{Delta, PublishedDir, Update, Version, stamp_of};
-pub use self::published::{release_rollback, roll_back};
+pub use self::published::{release_rollback, release_rollback_with, roll_back, roll_back_with};
 pub(crate) use self::save::{DeltaBase, Saver, check_parameter_names};
 pub use self::saved::SavedModel;
 pub(crate) use self::statistics::StatsTracker;
+pub(crate) use self::storage::{Client, ScratchFolder, Storage};
 
 /// Tables move to and from files in chunks of about this many floats, never whole.
 const CHUNK_FLOATS: usize = 1 << 18;

@@ -3,13 +3,17 @@
 use std::fs::File;
 use std::io::ErrorKind::NotFound;
 use std::os::unix::fs::MetadataExt;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{Error, ErrorKind, IoContext, Result};
+use parking_lot::Mutex;
 
 use super::folder::is_being_replaced;
+use super::{ScratchFolder, Storage};
 
 const ATTEMPTS: usize = 200;
 const PAUSE: Duration = Duration::from_millis(10);
@@ -45,19 +49,56 @@ pub(super) struct PinnedFile {
     /// The open file, which stays readable after it has been removed or replaced.
     held: Option<Arc<File>>,
     identity: [i64; 3],
+    /// A panic leaves it with a whole copy or none.
+    remote: Option<AssertUnwindSafe<RemoteFile>>,
+}
+
+/// A remote file is downloaded when it is first opened, so that a rank fetches only what it reads.
+/// If it has been replaced by then, its checksum shows that.
+struct RemoteFile {
+    storage: Storage,
+    copy: Mutex<Option<ScratchFolder>>,
+}
+
+impl RemoteFile {
+    fn open(&self, path: &Path) -> Result<File> {
+        const COPY: &str = "copy";
+        let mut copy = self.copy.lock();
+        if let Some(folder) = &*copy {
+            return open_listed(&folder.path().join(COPY));
+        }
+        let folder = self.storage.scratch_folder()?;
+        let file = folder.path().join(COPY);
+        if self.storage.client(path).map(|it| it.download(path, &file)).transpose()? != Some(true) {
+            return Err(missing(path));
+        }
+        *copy = Some(folder);
+        open_listed(&file)
+    }
 }
 
 impl PinnedFile {
+    /// As [`new`](Self::new), for a file that may be on another system.
+    pub fn anywhere(path: PathBuf, held: bool, storage: &Storage) -> Result<Self> {
+        if scheme_of(&path).is_none() {
+            return Self::new(path, held);
+        }
+        let remote = RemoteFile { storage: storage.clone(), copy: Mutex::default() };
+        Ok(Self { path, held: None, identity: [0; 3], remote: Some(AssertUnwindSafe(remote)) })
+    }
+
     /// A file that is not `held` open takes no descriptor, but fails once it has been replaced.
     pub fn new(path: PathBuf, held: bool) -> Result<Self> {
         let file = open_listed(&path)?;
         let identity = identity(&file).cannot("read", &path)?;
-        Ok(Self { path, held: held.then(|| Arc::new(file)), identity })
+        Ok(Self { path, held: held.then(|| Arc::new(file)), identity, remote: None })
     }
 
     pub fn open(&self) -> Result<Arc<File>> {
         if let Some(file) = &self.held {
             return Ok(Arc::clone(file));
+        } else if let Some(remote) = &self.remote {
+            return remote.open(&self.path).map(Arc::new);
         }
         let file = match File::open(&self.path) {
             Err(error) if error.kind() == NotFound => return Err(replaced(&self.path)),
@@ -71,13 +112,15 @@ impl PinnedFile {
 }
 
 /// Opens a file that its folder must have. Its absence counts as damage, and no other failure does.
-pub(super) fn open_listed(path: &Path) -> Result<File> {
+fn open_listed(path: &Path) -> Result<File> {
     match File::open(path) {
-        Err(error) if error.kind() == NotFound => {
-            Err(Error::data(format!("{} is missing", path.display())))
-        }
+        Err(error) if error.kind() == NotFound => Err(missing(path)),
         opened => opened.cannot("read", path),
     }
+}
+
+fn missing(path: &Path) -> Error {
+    Error::data(format!("{} is missing", path.display()))
 }
 
 /// The inode number and the modification time, since a new file may get a removed one's inode.

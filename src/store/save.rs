@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use oxteam_base::stream::{real_path, scheme_of};
 use oxteam_base::{Error, IoContext, Pool, Result};
 use oxteam_collective::{Bytes, Group};
 use oxteam_dataset::{Catalogue, SideTable};
@@ -13,7 +14,6 @@ use serde::Serialize;
 
 use super::deltas::{dependent_of, leave_note, relative};
 use super::exchange::GlobalTables;
-use super::folder::publish;
 use super::format::{
     CATALOGUE, CONFIG, CheckpointState, FOLLOW, INPUTS, METRIC_WORDS, METRICS, MODEL_FILE,
     Manifest, ModelFile, STATE, ShardFile, join_name, keys_name, optimizer_state,
@@ -21,7 +21,9 @@ use super::format::{
 };
 use super::tensor_file::{FileRecord, TensorWriter};
 use super::write_weights::{Contents, WeightWriter};
-use super::{FolderKind, InferenceModel, InputProfiles, Progress, check_replaceable, tensor_file};
+use super::{
+    FolderKind, InferenceModel, InputProfiles, Progress, Storage, check_replaceable, tensor_file,
+};
 use crate::config::{RowType, TrainerDesc};
 
 /// A table that takes more than this goes into files of its own, of this size.
@@ -50,6 +52,7 @@ pub(crate) struct Saver<'a> {
     pub(super) group: Group,
     pub(super) pool: &'a Pool,
     pub(super) shard_bytes: usize,
+    pub(super) storage: Storage,
 }
 
 impl<'a> Saver<'a> {
@@ -68,7 +71,12 @@ impl<'a> Saver<'a> {
             group,
             pool,
             shard_bytes: SHARD_BYTES,
+            storage: Storage::default(),
         }
+    }
+
+    pub fn with_storage(self, storage: &Storage) -> Self {
+        Self { storage: storage.clone(), ..self }
     }
 
     pub fn with_catalogue(self, catalogue: Option<Arc<Catalogue>>) -> Self {
@@ -84,7 +92,7 @@ impl<'a> Saver<'a> {
             let names = self.root.names().filter(|name| inference.uses(name)).collect();
             let contents =
                 Contents { names, with_state: false, only_changed: false, rows: RowType::F32 };
-            let (shards, mut files) = self.write_weights(staging, contents)?;
+            let (shards, mut files) = self.write_weights(staging, folder, contents)?;
             if self.group.rank() > 0 {
                 return Ok(());
             }
@@ -110,7 +118,13 @@ impl<'a> Saver<'a> {
         let id = all[0].view()[0];
         // A delta cannot record that rows were removed.
         let any_rank_evicted = all.iter().any(|rank| rank.view::<u64>()[1] != 0);
-        let base = if any_rank_evicted { None } else { base };
+        // On another system, nothing would keep a base in another folder from being removed.
+        let remote = scheme_of(folder).map(|_| real_path(folder)).transpose()?;
+        let is_in_reach = |base: &&DeltaBase| match &remote {
+            Some(folder) => base.folder.parent() == folder.parent(),
+            None => scheme_of(&base.folder).is_none(),
+        };
+        let base = if any_rank_evicted { None } else { base.filter(is_in_reach) };
 
         self.save(folder, FolderKind::Checkpoint, &|staging| {
             let names = self.root.names().collect();
@@ -120,12 +134,13 @@ impl<'a> Saver<'a> {
                 only_changed: base.is_some(),
                 rows: RowType::F32,
             };
-            let (shards, mut files) = self.write_weights(staging, contents)?;
+            let (shards, mut files) = self.write_weights(staging, folder, contents)?;
             if self.group.rank() > 0 {
                 return Ok(());
             }
             files.extend(self.write_side_files(staging, base.map_or(&[], |it| &it.side_files))?);
-            let canonical = staging.canonicalize().cannot("write", staging)?;
+            let canonical =
+                real_path(remote.as_deref().unwrap_or(staging)).cannot("write", staging)?;
             let state = CheckpointState {
                 id,
                 updates: self.root.updates(),
@@ -140,9 +155,10 @@ impl<'a> Saver<'a> {
         })?;
         self.root.forget_changes();
 
-        let folder = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
+        let folder = real_path(folder).unwrap_or_else(|_| folder.to_owned());
         // A run knows which of its own checkpoints its deltas need, so those need no note.
         if let Some(base) = base
+            && remote.is_none()
             && self.group.rank() == 0
             && ((progress.is_none() && self.follow.is_none())
                 || base.folder.parent() != folder.parent())
@@ -160,7 +176,7 @@ impl<'a> Saver<'a> {
         write: &dyn Fn(&Path) -> Result<()>,
     ) -> Result<()> {
         if self.group.rank() == 0 {
-            check_replaceable(folder, kind)?;
+            check_replaceable(folder, kind, &self.storage)?;
             if let Ok(Some(delta)) = dependent_of(folder) {
                 let (delta, base) = (delta.display(), folder.display());
                 tracing::warn!(
@@ -168,18 +184,22 @@ impl<'a> Saver<'a> {
                 );
             }
         }
-        publish(folder, &self.group, write).map_err(|error| {
+        self.storage.publish(folder, (&self.group, self.pool), write).map_err(|error| {
             error.context(format!("cannot save the {} to {}", kind.name(), folder.display()))
         })
     }
 
+    /// Writes into `folder` the weights of a save that is meant for `destination`.
     pub(super) fn write_weights(
         &self,
         folder: &Path,
+        destination: &Path,
         contents: Contents<'_>,
     ) -> Result<(Vec<ShardFile>, Vec<FileRecord>)> {
         let tables = GlobalTables::new(self.root, &self.group, self.pool);
-        WeightWriter { tables, contents, shard_bytes: self.shard_bytes }.write(folder)
+        let shares_folder = scheme_of(destination).is_none();
+        WeightWriter { tables, contents, shard_bytes: self.shard_bytes, shares_folder }
+            .write(folder)
     }
 
     /// The name, bytes and hash of each side table, and of the catalogue.

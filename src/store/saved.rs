@@ -1,6 +1,5 @@
 //! Finding out what a path holds, and whether it is whole.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -22,7 +21,7 @@ use super::published::{Published, PublishedDir, Version};
 use super::statistics::{StatsKind, StatsPiece};
 use super::tensor_file::{IDS, StoredTensor, TensorFile};
 use super::weight_set::{HELD_SHARDS, WeightSet};
-use super::{CheckpointDir, InferenceModel, InputProfiles, Progress, paddle};
+use super::{CheckpointDir, InferenceModel, InputProfiles, Progress, Storage, open_remote, paddle};
 use crate::config::TrainerDesc;
 
 /// A model, a checkpoint or a file of weights on disk. It displays as the page of `oxteam inspect`.
@@ -51,26 +50,41 @@ impl SavedModel {
     ///
     /// Of a folder of published versions it opens the current one, which it verifies.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_path(path.as_ref())
+        Self::open_path(path.as_ref(), &Storage::default())
     }
 
-    fn open_path(path: &Path) -> Result<Self> {
-        if let Some(saved) = PublishedDir::new(path).open()? {
+    /// As [`open`](Self::open), with the way to a folder on another system. The files there are
+    /// downloaded as they are needed, and reading fails if they have been replaced by then.
+    pub fn open_with(path: impl AsRef<Path>, storage: &StorageDesc) -> Result<Self> {
+        Self::open_path(path.as_ref(), &Storage::checked(storage)?)
+    }
+
+    pub(crate) fn open_path(path: &Path, storage: &Storage) -> Result<Self> {
+        if let Some(client) = storage.client(path) {
+            return open_remote::open(path, &client, storage);
+        } else if let Some(saved) = PublishedDir::new(path, storage).open()? {
             return Ok(saved);
         }
         let locate = || {
             let is_saved = [MODEL_FILE, STATE].iter().any(|name| path.join(name).exists());
-            let newest =
-                if is_saved { None } else { CheckpointDir::new(path.to_owned()).list()?.pop() };
+            let newest = if is_saved {
+                None
+            } else {
+                CheckpointDir::new(path.to_owned(), storage).list()?.pop()
+            };
             Ok(newest.unwrap_or_else(|| path.to_owned()))
         };
         let open = |found: &Path| {
-            if found == path { Self::open_any(path) } else { Self::open_checkpoint(found) }
+            if found == path {
+                Self::open_any(path, storage)
+            } else {
+                Self::open_checkpoint(found, storage)
+            }
         };
         open_one_version(path, locate, open)
     }
 
-    fn open_any(path: &Path) -> Result<Self> {
+    fn open_any(path: &Path, storage: &Storage) -> Result<Self> {
         let entry = path.metadata().map_err(|error| Error::config(error.to_string()));
         let is_folder = entry.cannot("read", path)?.is_dir();
         let has = |name: &str| path.join(name).exists();
@@ -81,38 +95,30 @@ impl SavedModel {
             published: None,
         };
         if has(VERSION) {
-            let all = path.parent().unwrap_or(path).display();
-            return Err(Error::config(format!(
-                "{} is a part of a published folder; name {all}, and choose a version with `oxteam rollback`",
-                path.display()
-            )));
+            return Err(part_of_published(path));
         } else if has(MODEL_FILE) {
-            return Self::open_model(path);
+            return Self::open_model(path, storage);
         } else if has(STATE) || (has(MANIFEST) && has(WEIGHTS)) {
-            return Self::open_checkpoint(path);
+            return Self::open_checkpoint(path, storage);
         } else if let Some(tensors) = paddle::open(path)? {
             return Ok(plain(tensors, Metadata::Paddle));
         } else if !is_folder {
             return Ok(plain(TensorFile::open(path)?, Metadata::Safetensors));
         }
-        let inner = ["model", "published", "checkpoints"].into_iter().filter(|name| has(name));
-        let inner: Vec<String> = inner.map(|name| path.join(name).display().to_string()).collect();
-        let advice = if inner.is_empty() {
-            String::new()
-        } else {
-            format!("; did you mean {}?", inner.join(" or "))
-        };
+        let advice = did_you_mean(path, has).unwrap_or_default();
         Err(Error::config(format!(
             "{} holds no {MODEL_FILE}, no checkpoint and none of PaddlePaddle's parameters{advice}",
             path.display()
         )))
     }
 
-    fn open_model(folder: &Path) -> Result<Self> {
+    pub(super) fn open_model(folder: &Path, storage: &Storage) -> Result<Self> {
         let path = folder.join(MODEL_FILE);
-        let read = || ModelFile::parse(&fs::read_to_string(&path)?);
+        let gone = || Error::new(ErrorKind::Io, "it has just been removed");
+        let bytes = storage.read(&path)?;
+        let read = || ModelFile::parse(&std::io::read_to_string(&bytes.ok_or_else(gone)?[..])?);
         let (inference, files, shards) = read().cannot("read", &path)?;
-        let chain = vec![WeightSet::open(folder, files, shards, &mut { HELD_SHARDS })?];
+        let chain = vec![WeightSet::open(folder, files, shards, &mut { HELD_SHARDS }, storage)?];
         Ok(Self {
             path: folder.to_owned(),
             chain,
@@ -122,8 +128,8 @@ impl SavedModel {
     }
 
     /// Opens a checkpoint and its bases. Only an error of the kind `Data` means that it is damaged.
-    pub(crate) fn open_checkpoint(folder: &Path) -> Result<Self> {
-        let (own, mut held) = (CheckpointMetadata::open(folder)?, HELD_SHARDS);
+    pub(crate) fn open_checkpoint(folder: &Path, storage: &Storage) -> Result<Self> {
+        let (own, mut held) = (CheckpointMetadata::open(folder, storage)?, HELD_SHARDS);
         let (mut desc, mut chain) = (own.config()?, vec![own.weight_set(&mut held)?]);
         let mut newest_first = vec![own];
         while let Some(delta) = newest_first.last()
@@ -135,7 +141,7 @@ impl SavedModel {
             if newest_first.iter().any(|later| later.state.id == *id) {
                 return Err(needed(Error::data("that is a delta on it in turn")));
             }
-            let base = open_base(&delta.path, relative_path, *id).map_err(needed)?;
+            let base = open_base(&delta.path, relative_path, *id, storage).map_err(needed)?;
             chain.push(base.weight_set(&mut held).map_err(needed)?);
             newest_first.push(base);
         }
@@ -286,6 +292,21 @@ impl SavedModel {
             ))),
         }
     }
+}
+
+pub(super) fn part_of_published(path: &Path) -> Error {
+    Error::config(format!(
+        "{} is a part of a published folder; name {}, and choose a version with `oxteam rollback`",
+        path.display(),
+        path.parent().unwrap_or(path).display()
+    ))
+}
+
+/// The end of an error's message, if `path` is a run's output folder.
+pub(super) fn did_you_mean(path: &Path, has: impl Fn(&str) -> bool) -> Option<String> {
+    let inner = ["model", "published", "checkpoints"].into_iter().filter(|name| has(name));
+    let inner: Vec<String> = inner.map(|name| path.join(name).display().to_string()).collect();
+    (!inner.is_empty()).then(|| format!("; did you mean {}?", inner.join(" or ")))
 }
 
 /// The epoch's statistics from the newest checkpoint that has them whole, and the pieces to apply

@@ -1,16 +1,20 @@
 //! Shards, at a size that no public call can ask for.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use oxteam_base::Pool;
 
-use super::{InputProfiles, Saver};
+use super::{InputProfiles, Saver, Storage};
 use crate::collective::{Cluster, GroupOptions};
 use crate::*;
 
 /// Loads `from`, or else makes up rows, and saves a checkpoint and a delta on it in small shards.
 fn save_on(ranks: usize, from: Option<&Path>, to: &Path) {
+    save_through(&StorageDesc::default(), ranks, from, to)
+}
+
+fn save_through(storage: &StorageDesc, ranks: usize, from: Option<&Path>, to: &Path) {
     let model = ModelDesc::default().tables([
         TableDesc::new("fixed", 3).rows(25),
         TableDesc::new("growing", 2),
@@ -21,6 +25,7 @@ fn save_on(ranks: usize, from: Option<&Path>, to: &Path) {
         .optimizer(OptimizerDesc::new(OptimizerType::Adam, 0.1));
     (desc.trainer.init_from, desc.trainer.seed) =
         (from.map(Path::to_owned), from.map_or(u64::MAX, |_| 9));
+    desc.storage = storage.clone();
     let ids: Vec<u64> = (0..20).flat_map(|n| [n, u64::MAX - 977 * n]).collect();
     let save = |cluster: Cluster| {
         let trainer = MultiTrainer::builder(desc.clone()).cluster(&cluster).build()?;
@@ -28,7 +33,7 @@ fn save_on(ranks: usize, from: Option<&Path>, to: &Path) {
             (trainer.root_scope(), InputProfiles::default(), Pool::default());
         let mut saver =
             Saver::new(root, (&inputs, &[]), cluster.init(GroupOptions::default())?, &pool);
-        saver.shard_bytes = 300;
+        (saver.shard_bytes, saver.storage) = (300, Storage::checked(storage)?);
         for id in ids
             .iter()
             .filter(|id| from.is_none() && root.owner("growing", **id).unwrap() == cluster.rank())
@@ -96,4 +101,24 @@ fn an_open_model_keeps_its_shards_when_it_is_replaced() {
     assert_ne!(SavedModel::open(base.path()).unwrap().rows("fixed", &ids).unwrap(), before);
     base.verify().unwrap();
     assert_eq!(base.rows("fixed", &ids).unwrap(), before);
+}
+
+#[test]
+fn ranks_that_share_no_folder_upload_and_download_their_own_shards() {
+    let temp = tempfile::tempdir().unwrap();
+    let commands = SchemeDesc::default()
+        .read(r#"cat "${1#far://}""#)
+        .list(r#"if [ -d "${1#far://}" ]; then find "${1#far://}" -type f; fi"#)
+        .write(r#"file=${1#far://}; mkdir -p "${file%/*}"; cat > "$file""#)
+        .remove(r#"rm "${1#far://}""#);
+    let storage = StorageDesc::default().scheme("far", commands);
+    let far = |name: &str| PathBuf::from(format!("far://{}/{name}", temp.path().display()));
+    let files =
+        |name: &str| ["base", "delta"].map(|it| tensor_files(&temp.path().join(name).join(it)));
+    save_on(1, None, &temp.path().join("plain"));
+    save_through(&storage, 3, None, &far("first"));
+    save_through(&storage, 2, Some(&far("first/base")), &far("second"));
+    assert!(files("first") == files("plain") && files("second") == files("plain"));
+    let delta = SavedModel::open_with(far("second/delta"), &storage).unwrap();
+    assert_eq!(delta.rows("growing", &[19]).unwrap(), [Some(vec![19.0, 1.0])]);
 }

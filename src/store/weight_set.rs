@@ -7,13 +7,13 @@ use std::sync::OnceLock;
 
 use oxteam_base::{Error, IoContext, Result};
 
-use super::InputProfiles;
 use super::format::{
     COMPRESSED_INPUTS, INPUTS, REMOVED, ShardFile, WEIGHTS, from_compressed_json, is_side_file,
     too_new,
 };
 use super::pinned::PinnedFile;
 use super::tensor_file::{FileRecord, IDS, StoredTensor, TensorFile};
+use super::{InputProfiles, Storage};
 
 /// The most shards that one model keeps open, which is well below the usual limit of 1,024 files.
 pub(super) const HELD_SHARDS: usize = 256;
@@ -53,6 +53,7 @@ impl WeightSet {
         records: Vec<FileRecord>,
         shards: Vec<ShardFile>,
         held: &mut usize,
+        storage: &Storage,
     ) -> Result<Self> {
         let unlisted = shards.iter().map(|shard| shard.file.as_str()).chain([WEIGHTS]);
         let mut names: BTreeMap<String, Option<FileRecord>> =
@@ -64,9 +65,10 @@ impl WeightSet {
                 let problem = format!("{} lists {name}, which is outside it", folder.display());
                 return Err(Error::data(problem));
             }
-            let file = PinnedFile::new(
+            let file = PinnedFile::anywhere(
                 folder.join(&name),
                 name == WEIGHTS || is_side_file(&name) || *held > 0,
+                storage,
             )?;
             *held = held.saturating_sub(usize::from(name != WEIGHTS));
             files.insert(name, WeightFile { file, record, verified: OnceLock::new() });

@@ -49,6 +49,8 @@ pub(super) struct WeightWriter<'a> {
     pub contents: Contents<'a>,
     /// A larger table goes into shard files of this size.
     pub shard_bytes: usize,
+    /// All ranks write into one folder, and not each into its own for an upload.
+    pub shares_folder: bool,
 }
 
 impl<'a> WeightWriter<'a> {
@@ -202,7 +204,10 @@ impl<'a> WeightWriter<'a> {
         let lists = group.exchange("the listing of saved files", |_| own.clone())?;
         for (rank, list) in lists.iter().enumerate() {
             let list: Vec<FileRecord> = serde_json::from_slice(list).map_err(Error::other)?;
-            if group.rank() == 0 && list.iter().any(|file| !folder.join(&file.name).exists()) {
+            if self.shares_folder
+                && group.rank() == 0
+                && list.iter().any(|file| !folder.join(&file.name).exists())
+            {
                 return Err(not_shared(rank));
             }
             files.extend(list);

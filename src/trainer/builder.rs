@@ -21,7 +21,7 @@ use super::{
 };
 use crate::config::{TrainerDesc, check_history, config_warnings};
 use crate::report::EpochEvent;
-use crate::store::InputProfiles;
+use crate::store::{InputProfiles, Storage};
 
 /// Adds to a [`TrainerDesc`] what TOML cannot hold. [`MultiTrainer::builder`] makes one.
 #[must_use]
@@ -223,6 +223,12 @@ impl TrainerBuilder {
     /// it connects to nobody and looks for no checkpoint.
     fn parts(&mut self, cluster: Option<&Cluster>) -> Result<TrainerParts> {
         self.desc.trainer.check().map_err(|error| error.at("trainer"))?;
+        self.desc.storage.check().map_err(|error| error.at("storage"))?;
+        let handle = self.cancel.clone();
+        let storage = Storage::new(&self.desc.storage, move || handle.current());
+        if let Some(client) = self.desc.trainer.output.as_ref().and_then(|it| storage.client(it)) {
+            client.check_writable().map_err(|error| error.at("trainer.output"))?;
+        }
         let worker = self.workers.get(self.desc.trainer.worker_name());
         worker.map_err(|error| error.at("trainer.worker"))?;
         let (partition, transfers) = self.partition()?;
@@ -234,15 +240,16 @@ impl TrainerBuilder {
             config_warnings(desc, &program)?.iter().for_each(|it| tracing::warn!("{it}"));
         }
 
-        let (mut output_folder, mut resume_point) = (OutputFolder::default(), None);
+        let (mut output_folder, mut resume_point) = (OutputFolder::new(&storage), None);
         if cluster.is_some() && desc.trainer.resume {
             if dist.is_rank_zero() {
                 output_folder.lock(&desc.trainer)?;
             }
-            resume_point = ResumePoint::find(desc, &dist, &pool, cancel)?;
+            resume_point = ResumePoint::find(desc, &storage, &dist, &pool, cancel)?;
         }
         let stages = Stages::new(&desc.trainer, partition, &dist, &pool)?;
         dist.set_readers(stages.readers());
+        output_folder.fetch(desc, &dist)?;
 
         // Joining the other ranks may have set the number of readers, so the schema is made anew.
         let schema = Schema::new(&desc.dataset)?.with_rules(program.rules());
@@ -253,19 +260,20 @@ impl TrainerBuilder {
         let locked_step_size =
             resumed.and_then(|it| it.locked_step_size(stages.all[0].ranks.len()));
         let sources = (std::mem::take(&mut self.source), self.eval_source.take());
-        let mut datasets = Datasets::new(desc, &dist, &pool, locked_step_size, schema, sources)?;
+        let mut datasets =
+            Datasets::new((desc, &output_folder), &dist, &pool, locked_step_size, schema, sources)?;
         let measures = program.loss().is_some()
             || program.metric_names().next().is_some()
             || program.ranking().is_some();
         let problem = "there is nothing to evaluate; give the model a loss or metrics";
         require(measures || datasets.eval(Mode::Train).is_none(), "eval", problem)?;
         MemoryEstimate::new(desc, &stages, datasets.main.schema().readers()).check()?;
-        Ok(TrainerParts { stages, datasets, dist, pool, output_folder, resume_point })
+        Ok(TrainerParts { stages, datasets, dist, pool, storage, output_folder, resume_point })
     }
 
     /// A trainer whose parameters have their initial values, and its ops.
     fn assemble(mut self, cluster: &Cluster) -> Result<(MultiTrainer, OpRegistry)> {
-        let TrainerParts { stages, datasets, dist, pool, output_folder, resume_point } =
+        let TrainerParts { stages, datasets, dist, pool, storage, output_folder, resume_point } =
             self.parts(Some(cluster))?;
         let Self { desc, ops, workers, on_batch, on_epoch, cancel, .. } = self;
         let trainer = MultiTrainer {
@@ -277,6 +285,7 @@ impl TrainerBuilder {
             dist: Arc::new(dist),
             stages: Arc::new(stages),
             pool,
+            storage,
             output_folder,
             resume_point,
             base: None,
@@ -299,6 +308,7 @@ pub(super) struct TrainerParts {
     pub datasets: Datasets,
     pub dist: Distributed,
     pool: Pool,
+    pub storage: Storage,
     output_folder: OutputFolder,
     resume_point: Option<ResumePoint>,
 }

@@ -172,6 +172,7 @@ impl CheckpointWriter {
             Some(file) => Some((file.name(), file.sync()?)),
             None => None,
         };
+        context.push_outputs()?;
         let dump = dump.map(Dump::sync).transpose()?;
         let name = if context.dist.is_rank_zero() { self.dir.next_name()? } else { String::new() };
         let all = context.all_gather("the lengths of dump files", &(dump, rejects, name))?;

@@ -9,9 +9,9 @@ use oxteam_engine::{Program, RootScope};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Distributed, MultiTrainer, Stages};
+use super::{Distributed, Mirror, MultiTrainer, Stages};
 use crate::config::TrainerDesc;
-use crate::store::{InferenceModel, InputProfiles, Saver};
+use crate::store::{InferenceModel, InputProfiles, Saver, Storage};
 
 /// The parts of a trainer that stay the same throughout a run. It borrows nothing, so that the
 /// rest of the trainer can be changed beside it.
@@ -23,6 +23,9 @@ pub(super) struct RunContext {
     pub stages: Arc<Stages>,
     pub pool: Pool,
     pub cancel: Cancel,
+    pub storage: Storage,
+    /// Only an output folder on another system has one.
+    pub mirror: Option<Arc<Mirror>>,
     tables: Vec<Arc<SideTable>>,
     catalogue: LatestCatalogue,
 }
@@ -37,6 +40,8 @@ impl RunContext {
             stages: Arc::clone(&trainer.stages),
             pool: trainer.pool.clone(),
             cancel: trainer.cancel.current(),
+            storage: trainer.storage.clone(),
+            mirror: trainer.output_folder.mirror.clone(),
             tables: trainer.datasets.main.schema().tables().to_vec(),
             catalogue: Arc::clone(&trainer.datasets.catalogue),
         }
@@ -54,10 +59,23 @@ impl RunContext {
     pub fn saver<'a>(&'a self, inputs: &'a InputProfiles) -> Saver<'a> {
         Saver::new(&self.root, (inputs, &self.tables), self.dist.group(&self.cancel), &self.pool)
             .with_catalogue(self.catalogue.lock().clone())
+            .with_storage(&self.storage)
+    }
+
+    /// Brings a remote output folder's small files up to date, and fails if another run has taken
+    /// it. This comes before each save.
+    pub fn push_outputs(&self) -> Result<()> {
+        self.mirror.as_deref().map_or(Ok(()), Mirror::push)
+    }
+
+    /// Whether `OUTPUT/model` exists.
+    pub fn has_model(&self) -> Result<bool> {
+        self.desc.trainer.model_path().map_or(Ok(false), |path| self.storage.has_save(&path))
     }
 
     /// Saves the inference model, with `inputs` as the profile of its training rows.
     pub fn save_model(&self, folder: &Path, inputs: &InputProfiles) -> Result<()> {
+        self.push_outputs()?;
         self.saver(inputs).save_model(folder, &InferenceModel::of(&self.desc, &[])?)
     }
 

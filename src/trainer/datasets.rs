@@ -11,7 +11,7 @@ use oxteam_dataset::{
 };
 
 use super::rejects::rejects_path;
-use super::{Distributed, Mode};
+use super::{Distributed, Mode, OutputFolder};
 use crate::config::TrainerDesc;
 use crate::store::Progress;
 
@@ -32,14 +32,13 @@ pub(super) struct Datasets {
 impl Datasets {
     /// `eval_source` is the application's own, which replaces `[eval]`.
     pub fn new(
-        desc: &TrainerDesc,
+        (desc, output): (&TrainerDesc, &OutputFolder),
         dist: &Distributed,
         pool: &Pool,
         locked_step_size: Option<usize>,
         schema: Schema,
         (source, eval_source): (Source, Option<Source>),
     ) -> Result<Self> {
-        desc.storage.check().map_err(|error| error.at("storage"))?;
         let section = desc.eval.clone().unwrap_or_default();
         let share = section.holdout.unwrap_or(0.0);
         let is_share = (0.0..1.0).contains(&share);
@@ -51,7 +50,9 @@ impl Datasets {
         require(holdout.is_none() || !desc.dataset.merge_by_lineid, "eval.holdout", problem)?;
 
         let rejects = match desc.dataset.on_bad_row {
-            OnBadRow::Skip => rejects_path(desc, dist.file_ranks).map(Rejects::new).map(Arc::new),
+            OnBadRow::Skip => rejects_path(desc, output.local(&desc.trainer), dist.file_ranks)
+                .map(Rejects::new)
+                .map(Arc::new),
             _ => None,
         };
         let catalogue = LatestCatalogue::default();

@@ -15,6 +15,7 @@ mod init_vectors;
 mod inputs;
 pub mod lifecycle;
 mod memory;
+mod mirror;
 mod output_folder;
 mod outputs;
 mod rejects;
@@ -40,13 +41,14 @@ use self::distributed::Distributed;
 pub(crate) use self::early_stopping::is_better;
 use self::lifecycle::evaluation::evaluate_between_runs;
 use self::lifecycle::{Initialized, Mode};
+use self::mirror::Mirror;
 use self::output_folder::OutputFolder;
 use self::resume::ResumePoint;
 use self::stages::Stages;
 use crate::config::TrainerDesc;
 use crate::report::{EpochEvent, Metrics, Report};
 use crate::store::{
-    DeltaBase, InputProfiles, LoadReport, SavedModel, load_weights, load_weights_with,
+    DeltaBase, InputProfiles, LoadReport, SavedModel, Storage, load_weights, load_weights_with,
 };
 
 type EpochCallback = dyn FnMut(&EpochEvent<'_>) -> Result<()> + Send;
@@ -78,6 +80,7 @@ pub struct MultiTrainer {
     stages: Arc<Stages>,
     /// The threads for bulk work, which the datasets and the root scope share.
     pool: Pool,
+    storage: Storage,
     output_folder: OutputFolder,
     /// The checkpoint that the first training run is to go on from.
     resume_point: Option<ResumePoint>,
@@ -155,14 +158,15 @@ impl MultiTrainer {
 
     /// As [`save_persistables`](Self::save_persistables), with only the table rows that have
     /// changed since the last checkpoint was saved or loaded. That checkpoint must stay where it
-    /// is. After a table has shrunk or evicted rows, all rows are saved.
+    /// is. After a table has shrunk or evicted rows, all rows are saved. So they are on another
+    /// system, unless both checkpoints are in one folder.
     pub fn save_delta(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, Some(base)) = (folder.as_ref(), self.base.clone()) else {
             return Err(Error::config(
                 "a delta needs a base; call save_persistables first, or start from a checkpoint of the same model",
             ));
         };
-        if folder.exists() {
+        if self.storage.has_save(folder)? {
             let problem = "exists, and may be a base; give each delta a new folder";
             return Err(Error::config(format!("{} {problem}", folder.display())));
         }
@@ -304,7 +308,8 @@ impl MultiTrainer {
     /// `ops` to build their model with, it may have other inputs.
     fn init_from(&mut self, path: &Path, ops: Option<&OpRegistry>) -> Result<()> {
         let group = self.dist.group(&self.cancel.current());
-        let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, &self.pool)??;
+        let open = || SavedModel::open_path(path, &self.storage);
+        let saved = SavedModel::open_on_all_ranks(open, &group, &self.pool)??;
         let report = self.load(&saved, ops)?;
         if self.dist.is_rank_zero() {
             report.log(&saved, &self.desc);

@@ -1,21 +1,28 @@
 //! Keeping two runs out of one output folder, and one run from destroying another's results.
 
 use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
 
 use oxteam_base::config::require;
-use oxteam_base::stream::try_lock;
+use oxteam_base::stream::{scheme_of, try_lock};
 use oxteam_base::{Error, IoContext, Result};
 
-use crate::config::TrainerOptions;
-use crate::store::CheckpointDir;
+use super::Distributed;
+use super::mirror::{Mirror, is_run_file};
+use super::rejects::rejects_path;
+use crate::config::{TrainerDesc, TrainerOptions};
+use crate::store::{CheckpointDir, Storage};
 
 /// A trainer's hold on its output folder. With several ranks, rank 0 has it for all.
-#[derive(Default)]
 pub(super) struct OutputFolder {
     /// Held during a run. The system frees it however the process ends.
     lock: Option<Lock>,
     /// What the folder holds was written by this trainer, which may therefore replace it.
     is_own: bool,
+    storage: Storage,
+    /// Each rank has one, if the folder is on another system.
+    pub mirror: Option<Arc<Mirror>>,
 }
 
 struct Lock(File);
@@ -28,10 +35,33 @@ impl Drop for Lock {
 }
 
 impl OutputFolder {
+    pub fn new(storage: &Storage) -> Self {
+        Self { lock: None, is_own: false, storage: storage.clone(), mirror: None }
+    }
+
+    /// Of a remote folder, it fetches the small files that this rank may change.
+    pub fn fetch(&mut self, desc: &TrainerDesc, dist: &Distributed) -> Result<()> {
+        let is_first = dist.is_rank_zero() && dist.file_ranks.rank == 0;
+        let rejects = rejects_path(desc, Some(Path::new("")), dist.file_ranks);
+        let is_own = |name: &str| dist.reads() && rejects.as_deref() == Some(Path::new(name));
+        let wanted = |name: &str| is_run_file(name) && (is_first || is_own(name));
+        let mirror =
+            desc.trainer.output.as_ref().map(|output| Mirror::of(output, &self.storage, wanted));
+        let mirror = mirror.transpose().map_err(|error| error.at("trainer.output"))?;
+        self.mirror = mirror.flatten().map(Arc::new);
+        Ok(())
+    }
+
+    /// Where the run writes its small files.
+    pub fn local<'a>(&'a self, options: &'a TrainerOptions) -> Option<&'a Path> {
+        let output = options.output.as_deref()?;
+        Some(self.mirror.as_deref().map_or(output, Mirror::local))
+    }
+
     /// Keeps other runs out of the folder, if it exists.
     pub fn lock(&mut self, options: &TrainerOptions) -> Result<()> {
         let Some(output) = &options.output else { return Ok(()) };
-        if self.lock.is_some() || !output.is_dir() {
+        if self.lock.is_some() || scheme_of(output).is_some() || !output.is_dir() {
             return Ok(());
         }
         let path = output.join(".lock");
@@ -47,17 +77,19 @@ impl OutputFolder {
 
     pub fn unlock(&mut self) {
         self.lock = None;
+        self.mirror.iter().for_each(|mirror| mirror.close());
     }
 
     /// Fails if the run would destroy another run's results, and was not told to.
     pub fn check(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
         let Some(output) = &options.output else { return Ok(()) };
-        let checkpoint_dir = CheckpointDir::of(output);
+        let checkpoint_dir = CheckpointDir::of(output, &self.storage);
         self.lock(options)?;
         if self.is_own || resumes {
             return Ok(());
         }
-        let (has_model, has_checkpoints) = (has_model(options), !checkpoint_dir.list()?.is_empty());
+        let (has_model, has_checkpoints) =
+            (self.has_model(options)?, !checkpoint_dir.list()?.is_empty());
         require(
             !options.starts_in(&checkpoint_dir.folder),
             "trainer.init_from",
@@ -83,13 +115,19 @@ impl OutputFolder {
     /// which would not fit its dump.
     pub fn take_over(&mut self, options: &TrainerOptions, resumes: bool) -> Result<()> {
         let Some(output) = &options.output else { return Ok(()) };
-        let mut checkpoint_dir = CheckpointDir::of(output);
-        fs::create_dir_all(output).cannot("create the output folder", output)?;
+        let mut checkpoint_dir = CheckpointDir::of(output, &self.storage);
+        if self.mirror.is_none() {
+            fs::create_dir_all(output).cannot("create the output folder", output)?;
+        }
         self.check(options, resumes)?;
+        self.mirror
+            .iter()
+            .try_for_each(|it| it.claim())
+            .map_err(|error| error.at("trainer.output"))?;
         checkpoint_dir.remove_leftovers()?;
         if !std::mem::replace(&mut self.is_own, true) && !resumes {
             checkpoint_dir.clear()?;
-            if has_model(options) && !options.overwrite {
+            if !options.overwrite && self.has_model(options)? {
                 tracing::warn!(
                     "{} has no checkpoint to resume, so this run starts afresh and will replace the model there",
                     output.display()
@@ -98,9 +136,12 @@ impl OutputFolder {
         }
         Ok(())
     }
-}
 
-fn has_model(options: &TrainerOptions) -> bool {
-    let files = options.model_path().and_then(|model| model.read_dir().ok());
-    files.is_some_and(|mut files| files.next().is_some())
+    fn has_model(&self, options: &TrainerOptions) -> Result<bool> {
+        let Some(model) = options.model_path() else { return Ok(false) };
+        if self.mirror.is_some() {
+            return self.storage.has_save(&model);
+        }
+        Ok(model.read_dir().is_ok_and(|mut files| files.next().is_some()))
+    }
 }

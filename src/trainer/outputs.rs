@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use oxteam_base::config::require;
-use oxteam_base::stream::scheme_of;
 use oxteam_base::{Error, Result};
 use oxteam_dump::DumpDesc;
 use oxteam_engine::{Partition, Plan, Program, ValueId, Wanted};
@@ -14,7 +13,7 @@ use super::Mode;
 use super::early_stopping::EarlyStopping;
 use super::gate::Gate;
 use crate::config::TrainerDesc;
-use crate::store::{FolderKind, check_parameter_names, check_replaceable};
+use crate::store::{FolderKind, Storage, check_parameter_names, check_replaceable};
 
 /// The values that a run fetches, keeps or dumps, and that its plans must therefore compute.
 pub(super) struct RequestedValues {
@@ -66,7 +65,12 @@ pub(super) struct Outputs {
 }
 
 impl Outputs {
-    pub fn new(desc: &TrainerDesc, partition: &Partition, mode: Mode) -> Result<Self> {
+    pub fn new(
+        desc: &TrainerDesc,
+        partition: &Partition,
+        mode: Mode,
+        storage: &Storage,
+    ) -> Result<Self> {
         let (program, training) = (&partition.whole, mode == Mode::Train);
         if training {
             check_trainable(desc, program)?;
@@ -78,7 +82,7 @@ impl Outputs {
             values.dump = None;
         }
         if let Some(path) = &model_path {
-            check_replaceable(path, FolderKind::Model)
+            check_replaceable(path, FolderKind::Model, storage)
                 .map_err(|error| error.at("trainer.output"))?;
             let deltas = desc.checkpoint.as_ref().is_some_and(|section| section.deltas > 0);
             check_parameter_names(program, deltas).map_err(|error| error.at("model.tables"))?;
@@ -86,7 +90,7 @@ impl Outputs {
         if let Some(section) = &desc.checkpoint {
             section.check().map_err(|error| error.at("checkpoint"))?;
         }
-        let obstacle = obstacle_to_checkpoints(desc, dump_path.as_deref());
+        let obstacle = obstacle_to_checkpoints(desc);
         let wants_checkpoints = training && (desc.checkpoint.is_some() || desc.trainer.resume);
         if wants_checkpoints && let Some(obstacle) = obstacle {
             let key = if desc.checkpoint.is_some() { "checkpoint" } else { "trainer.resume" };
@@ -118,13 +122,9 @@ impl Outputs {
 }
 
 /// Why the run could not be resumed from a checkpoint, if it could not.
-fn obstacle_to_checkpoints(desc: &TrainerDesc, dump_path: Option<&Path>) -> Option<&'static str> {
+fn obstacle_to_checkpoints(desc: &TrainerDesc) -> Option<&'static str> {
     if desc.trainer.output.is_none() {
         Some("there is no folder for them; set trainer.output")
-    } else if dump_path.and_then(scheme_of).is_some() {
-        Some(
-            "a dump on another system cannot be cut back to one; dump to this machine, and copy the files afterwards",
-        )
     } else if desc.has_peer_layers() {
         Some("the other side of a `send` or `recv` layer would not go back to the same batch")
     } else {

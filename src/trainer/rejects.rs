@@ -10,10 +10,15 @@ use super::Datasets;
 use crate::config::TrainerDesc;
 
 /// Where this rank writes its bad rows. Ranks that would share a file add their number to its name.
-pub(super) fn rejects_path(desc: &TrainerDesc, ranks: Ranks) -> Option<PathBuf> {
+/// `output` is the local folder that stands for `trainer.output`.
+pub(super) fn rejects_path(
+    desc: &TrainerDesc,
+    output: Option<&Path>,
+    ranks: Ranks,
+) -> Option<PathBuf> {
     let given = desc.dataset.rejects.clone();
     let is_shared = ranks.size > 1 && (given.is_none() || ranks.job.is_some());
-    let path = given.or_else(|| Some(desc.trainer.output.as_ref()?.join("rejects.tsv")))?;
+    let path = given.or_else(|| Some(output?.join("rejects.tsv")))?;
     if !is_shared || path.metadata().is_ok_and(|file| !file.is_file()) {
         return Some(path);
     }
@@ -27,7 +32,7 @@ pub(super) fn rejects_path(desc: &TrainerDesc, ranks: Ranks) -> Option<PathBuf> 
 /// also cuts back or removes the files of an earlier run that had another number of ranks.
 pub(super) fn open_rejects(
     datasets: &Datasets,
-    desc: &TrainerDesc,
+    (desc, output): (&TrainerDesc, Option<&Path>),
     ranks: Ranks,
     lengths: Option<&[(String, u64)]>,
 ) -> Result<()> {
@@ -45,7 +50,8 @@ pub(super) fn open_rejects(
     let folder = own.path().parent().filter(|folder| *folder != Path::new(""));
     for entry in folder.unwrap_or(Path::new(".")).read_dir().into_iter().flatten().flatten() {
         let path = own.path().with_file_name(entry.file_name());
-        if is_stale(&path, desc, ranks.size) && !datasets.inputs().contains(&path.as_path()) {
+        if is_stale(&path, desc, output, ranks.size) && !datasets.inputs().contains(&path.as_path())
+        {
             let file = Rejects::new(path);
             // This fails on a file that does not hold rejected rows, which is not ours to touch.
             let _ = file.resume(length(&file));
@@ -55,9 +61,9 @@ pub(super) fn open_rejects(
 }
 
 /// Whether only a job of another size than `ranks` would write its bad rows to `path`.
-fn is_stale(path: &Path, desc: &TrainerDesc, ranks: usize) -> bool {
+fn is_stale(path: &Path, desc: &TrainerDesc, output: Option<&Path>, ranks: usize) -> bool {
     let is_path_of = |rank, size| {
-        rejects_path(desc, Ranks { rank, size, job: Some(0) }).as_deref() == Some(path)
+        rejects_path(desc, output, Ranks { rank, size, job: Some(0) }).as_deref() == Some(path)
     };
     match path.file_stem().and_then(|stem| stem.to_str()?.rsplit_once('-')?.1.parse().ok()) {
         Some(rank) if is_path_of(rank, 2) => rank >= ranks || ranks == 1,

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{Cancel, Error, ErrorKind, Pool, Result};
 use oxteam_dataset::Fingerprint;
 use oxteam_dump::{DumpDesc, DumpEpochs, PartState};
@@ -9,7 +10,7 @@ use serde::de::IgnoredAny;
 
 use super::Distributed;
 use crate::config::{FlatConfig, TrainerDesc};
-use crate::store::{CheckpointDir, Progress, SavedModel};
+use crate::store::{CheckpointDir, Progress, SavedModel, Storage};
 
 /// Keys that may change, as neither the order of the rows nor the meaning of the weights depends on
 /// them. Those that choose rows are checked later, by their effect.
@@ -83,11 +84,13 @@ impl ResumePoint {
     /// step size from that, unless it sets its own.
     pub fn find(
         desc: &mut TrainerDesc,
+        storage: &Storage,
         dist: &Distributed,
         pool: &Pool,
         cancel: &Cancel,
     ) -> Result<Option<Self>> {
-        let Some(dir) = desc.trainer.output.as_deref().map(CheckpointDir::of) else {
+        let Some(dir) = desc.trainer.output.as_deref().map(|it| CheckpointDir::of(it, storage))
+        else {
             return Ok(None);
         };
         let found = newest_whole(&dir, desc.trainer.overwrite, dist, pool, cancel)?;
@@ -164,6 +167,14 @@ impl ResumePoint {
                 fresh.ranks, before.ranks
             );
             return Err(self.refusal(problem).at("dataset.shard"));
+        }
+        let dumps_remotely = |desc: &TrainerDesc| {
+            let own = desc.dump.as_ref().and_then(|dump| dump.path.as_ref());
+            own.or(desc.trainer.output.as_ref()).is_some_and(|path| scheme_of(path).is_some())
+        };
+        if !before.dump.is_empty() && dumps_remotely(&self.before) != dumps_remotely(desc) {
+            let problem = "a dump cannot move between this machine and another system";
+            return Err(self.refusal(problem.to_owned()).at("dump.path"));
         }
         if appends && before.ranks != fresh.ranks {
             let problem = format!("{} rank(s) were appending", before.ranks);
@@ -265,7 +276,7 @@ pub(super) fn newest_whole(
 
     let mut damaged = Vec::new();
     for path in names.iter().rev().map(|name| dir.folder.join(name)) {
-        match open_unless_damaged(&path, dist, pool, cancel)? {
+        match open_unless_damaged(&path, &dir.storage, dist, pool, cancel)? {
             Some(checkpoint) => return Ok(Some((checkpoint, damaged))),
             None => damaged.push(path),
         }
@@ -282,11 +293,12 @@ pub(super) fn newest_whole(
 /// Opens and verifies a checkpoint on all ranks. If it is damaged, this warns and returns `None`.
 fn open_unless_damaged(
     path: &Path,
+    storage: &Storage,
     dist: &Distributed,
     pool: &Pool,
     cancel: &Cancel,
 ) -> Result<Option<SavedModel>> {
-    let open = || SavedModel::open_checkpoint(path);
+    let open = || SavedModel::open_checkpoint(path, storage);
     let error = match SavedModel::open_on_all_ranks(open, &dist.group(cancel), pool)? {
         Ok(checkpoint) => return Ok(Some(checkpoint)),
         Err(error) => error,

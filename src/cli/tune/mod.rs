@@ -130,6 +130,8 @@ fn check(args: &TuneArgs, desc: &TrainerDesc) -> Result<PathBuf> {
     }
     let unset = || Error::config("must be set, as the trials are kept there").at("trainer.output");
     let folder = desc.trainer.output.as_deref().ok_or_else(unset)?.join("tune");
+    let problem = "`tune` keeps its trials on this machine; name a local folder";
+    require(scheme_of(&folder).is_none(), "trainer.output", problem)?;
     let problem =
         "is among the trials that this search would replace; give it another trainer.output";
     require(!desc.trainer.starts_in(&folder), "trainer.init_from", problem).map(|()| folder)

@@ -9,27 +9,27 @@ mod open;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::ErrorKind::NotFound;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
 
-use oxteam_base::{Error, IoContext, Result};
+use oxteam_base::stream::StorageDesc;
+use oxteam_base::{Error, ErrorKind, IoContext, Result};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::delta::Delta;
 pub(crate) use self::open::Update;
 use super::checkpoint_metadata::read_text;
-use super::folder::{names_in, remove_folder, remove_leftovers};
+use super::folder::names_in;
 use super::format::{
     FORMAT_VERSION, Manifest, ShardFile, VERSION, check_version, to_json, too_new,
 };
-use super::write_file;
+use super::{Storage, open_remote};
 use crate::config::RowType;
 
 const PREFIX: &str = "version-";
-const ROLLBACK: &str = "rollback.json";
+pub(super) const ROLLBACK: &str = "rollback.json";
 
 /// What identifies a version, and says where it has come from.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -96,31 +96,33 @@ impl fmt::Display for Published {
         let held =
             if self.is_rolled_back { "; rolled back, so newer ones are not used" } else { "" };
         writeln!(f, "version    {number}, trained up to period {}{held}", period.escape_debug())?;
-        writeln!(
-            f,
-            "versions   {}",
-            Vec::from_iter(self.numbers.iter().map(u64::to_string)).join(", ")
-        )?;
+        writeln!(f, "versions   {}", joined(&self.numbers))?;
         self.damage.iter().try_for_each(|error| writeln!(f, "damaged    {error}"))
     }
 }
 
 pub(crate) struct PublishedDir {
     pub folder: PathBuf,
+    storage: Storage,
 }
 
 impl PublishedDir {
-    pub fn new(folder: &Path) -> Self {
-        Self { folder: folder.to_owned() }
+    pub fn new(folder: &Path, storage: &Storage) -> Self {
+        Self { folder: folder.to_owned(), storage: storage.clone() }
     }
 
     /// That of a run with this output folder.
-    pub fn of(output: &Path) -> Self {
-        Self::new(&output.join("published"))
+    pub fn of(output: &Path, storage: &Storage) -> Self {
+        Self::new(&output.join("published"), storage)
     }
 
     fn parts(&self) -> Result<BTreeSet<Part>> {
-        Ok(names_in(&self.folder)?.iter().filter_map(|name| Part::parse(name)).collect())
+        Ok(self
+            .storage
+            .saves_in(&self.folder)?
+            .iter()
+            .filter_map(|name| Part::parse(name))
+            .collect())
     }
 
     fn path(&self, part: Part) -> PathBuf {
@@ -133,13 +135,14 @@ impl PublishedDir {
     }
 
     pub fn remove_leftovers(&self) -> Result<()> {
-        remove_leftovers(&self.folder, PREFIX)
+        self.storage.remove_leftovers(&self.folder, PREFIX)
     }
 
     fn version_file(&self, part: Part) -> Result<VersionFile> {
         let (path, parse) =
             (self.path(part), |text: String| serde_json::from_str(&text).map_err(too_new));
-        let file: VersionFile = read_text(&path, &Manifest::read(&path)?, VERSION, parse)?;
+        let records = Manifest::read(&path, &self.storage)?;
+        let file: VersionFile = read_text(&path, &records, VERSION, &self.storage, parse)?;
         let is_sound = file.base.is_none_or(|(base, _)| base < part.number);
         if is_sound && (file.version.number, file.base.is_none()) == (part.number, part.is_full) {
             return Ok(file);
@@ -150,10 +153,7 @@ impl PublishedDir {
     /// The version that the folder has been rolled back to.
     pub fn rolled_back_to(&self) -> Result<Option<u64>> {
         let path = self.folder.join(ROLLBACK);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == NotFound => return Ok(None),
-            bytes => bytes.cannot("read", &path)?,
-        };
+        let Some(bytes) = self.storage.read(&path)? else { return Ok(None) };
         let advice = |error| {
             Error::data(format!(
                 "{error}; roll back again, or end that with `oxteam rollback --release`"
@@ -177,15 +177,23 @@ impl PublishedDir {
             for &part in parts.iter().rev() {
                 let has_full = !part.is_full && parts.contains(&Part { is_full: true, ..part });
                 if !needed.contains(&part.number) || (has_full && !newest.contains(&part.number)) {
-                    remove_folder(&self.path(part))?;
+                    self.storage.remove_folder(&self.path(part))?;
                 } else if !part.is_full && !has_full {
-                    needed.extend(self.version_file(part).ok().and_then(|it| Some(it.base?.0)));
+                    match self.version_file(part) {
+                        // A failure to read it must not cost it its base.
+                        Err(error) if error.kind() != ErrorKind::Data => return Err(error),
+                        file => needed.extend(file.ok().and_then(|it| Some(it.base?.0))),
+                    }
                 }
             }
             Ok::<_, Error>(())
         };
         prune().unwrap_or_else(|error| tracing::warn!("{error}; older versions stay for now"));
     }
+}
+
+fn joined(numbers: &[u64]) -> String {
+    Vec::from_iter(numbers.iter().map(u64::to_string)).join(", ")
 }
 
 fn numbers_of(parts: &BTreeSet<Part>) -> Vec<u64> {
@@ -197,9 +205,18 @@ fn numbers_of(parts: &BTreeSet<Part>) -> Vec<u64> {
 /// Makes an older version the current one of a published folder, and returns its number. Without a
 /// `version`, it is the one before the current. Newer versions are not used until [`release_rollback`].
 pub fn roll_back(published: impl AsRef<Path>, version: Option<u64>) -> Result<u64> {
-    let dir = PublishedDir::new(published.as_ref());
+    roll_back_with(published.as_ref(), version, &StorageDesc::default())
+}
+
+#[doc(hidden)]
+pub fn roll_back_with(
+    published: &Path,
+    version: Option<u64>,
+    storage: &StorageDesc,
+) -> Result<u64> {
+    let dir = PublishedDir::new(published, &Storage::checked(storage)?);
     let numbers = dir.require_versions()?;
-    let known = Vec::from_iter(numbers.iter().map(u64::to_string)).join(", ");
+    let known = joined(&numbers);
     let version = match version {
         Some(version) => version,
         None => {
@@ -222,17 +239,19 @@ pub fn roll_back(published: impl AsRef<Path>, version: Option<u64>) -> Result<u6
     dir.check_whole(version, usize::MAX)
         .map_err(|error| error.context(format!("cannot roll back to version {version}")))?;
     let json = to_json(&Rollback { format_version: FORMAT_VERSION, version })?;
-    write_file(&dir.folder.join(ROLLBACK), |out| Ok(out.write_all(&json)?)).map(|()| version)
+    dir.storage.write(&dir.folder.join(ROLLBACK), &json).map(|()| version)
 }
 
 /// Ends a rollback, so that the newest version is the current one again. Returns whether there was one.
 pub fn release_rollback(published: impl AsRef<Path>) -> Result<bool> {
-    let path = published.as_ref().join(ROLLBACK);
-    PublishedDir::new(published.as_ref()).require_versions()?;
-    match fs::remove_file(&path) {
-        Err(error) if error.kind() == NotFound => Ok(false),
-        removed => removed.cannot("remove", &path).map(|()| true),
-    }
+    release_rollback_with(published.as_ref(), &StorageDesc::default())
+}
+
+#[doc(hidden)]
+pub fn release_rollback_with(published: &Path, storage: &StorageDesc) -> Result<bool> {
+    let dir = PublishedDir::new(published, &Storage::checked(storage)?);
+    dir.require_versions()?;
+    dir.storage.remove(&published.join(ROLLBACK))
 }
 
 impl PublishedDir {
@@ -247,9 +266,9 @@ impl PublishedDir {
     }
 }
 
-/// A number that changes whenever opening `path` may give another model than before. It reads no file,
-/// and does not look into published versions before `current`.
-pub(crate) fn stamp_of(path: &Path, current: u64) -> u64 {
+/// A number that changes whenever opening `path` may give another model than before. On this machine it
+/// reads no file, and does not look into published versions before `current`.
+pub(crate) fn stamp_of(path: &Path, current: u64, storage: &Storage) -> Result<u64> {
     fn add(path: &Path, depth: usize, current: u64, hasher: &mut DefaultHasher) {
         let Ok(entry) = path.metadata() else { return };
         if !entry.is_dir() || depth == 2 {
@@ -265,7 +284,10 @@ pub(crate) fn stamp_of(path: &Path, current: u64) -> u64 {
             }
         }
     }
+    if let Some(client) = storage.client(path) {
+        return open_remote::stamp(path, &client);
+    }
     let mut hasher = DefaultHasher::new();
     add(path, 0, current, &mut hasher);
-    hasher.finish()
+    Ok(hasher.finish())
 }

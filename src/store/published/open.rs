@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Pool, Result};
 
 use super::{Part, Published, PublishedDir, Version, VersionFile, numbers_of};
@@ -37,8 +38,12 @@ struct Search<'a> {
 impl PublishedDir {
     /// The current version, or `None` if the folder has no versions.
     pub fn open(&self) -> Result<Option<SavedModel>> {
-        // A path that cannot be listed gets its error from whatever it is taken for next.
-        if self.parts().unwrap_or_default().is_empty() {
+        let parts = match self.parts() {
+            // A local path that cannot be listed gets its error from whatever it is taken for next.
+            Err(_) if scheme_of(&self.folder).is_none() => return Ok(None),
+            parts => parts?,
+        };
+        if parts.is_empty() {
             return Ok(None);
         }
         let (update, damage) = self.update_from(None, &Pool::default())?;
@@ -62,6 +67,25 @@ impl PublishedDir {
     /// Fails unless all files of a version are there, and those of its newest parts are intact.
     pub fn check_whole(&self, number: u64, verified_parts: usize) -> Result<()> {
         Search::new(self, verified_parts, &Pool::default())?.chain(number, None).map(drop)
+    }
+
+    /// The same with only two of the newest parts read. On another system, where that would be a
+    /// download after each period, all files need only be there with their lengths.
+    pub fn recheck(&self, number: u64) -> Result<()> {
+        let Some(client) = self.storage.client(&self.folder) else {
+            return self.check_whole(number, 2);
+        };
+        let (files, pool) = (client.list(&self.folder)?, Pool::default());
+        for (part, _) in Search::new(self, 0, &pool)?.walk(number, None)?.1 {
+            for record in Manifest::read(&self.path(part), &self.storage)? {
+                let size = files.0.get(&format!("{}/{}", part.name(), record.name));
+                if !size.is_some_and(|size| size.is_none_or(|size| size == record.bytes)) {
+                    let path = self.path(part).join(record.name);
+                    return Err(Error::data(format!("{} is missing or cut", path.display())));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The number of deltas since the last full version.
@@ -210,12 +234,12 @@ impl<'a> Search<'a> {
         held: &mut usize,
     ) -> Result<WeightSet> {
         let folder = self.dir.path(part);
-        let records = Manifest::read(&folder)?;
+        let records = Manifest::read(&folder, &self.dir.storage)?;
         let own = [WEIGHTS, if part.is_full { MODEL_FILE } else { REMOVED }];
         for name in file.shards.iter().map(|shard| shard.file.as_str()).chain(own) {
             listed(&folder, &records, name)?;
         }
-        let weights = WeightSet::open(&folder, records, file.shards, held)?;
+        let weights = WeightSet::open(&folder, records, file.shards, held, &self.dir.storage)?;
         let files = weights.files.values().filter(|_| verifies);
         self.pool.run(&Cancel::default(), files.map(|file| || file.verify()))?;
         Ok(weights)

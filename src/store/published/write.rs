@@ -12,7 +12,6 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::{Part, PublishedDir, Version, VersionFile};
 use crate::config::PublishDesc;
 use crate::report::unix_time;
-use crate::store::folder::publish;
 use crate::store::format::{
     COMPRESSED_INPUTS, MODEL_FILE, Manifest, ModelFile, REMOVED, VERSION, to_compressed_json,
     to_json,
@@ -20,10 +19,6 @@ use crate::store::format::{
 use crate::store::tensor_file::{FileRecord, TensorWriter};
 use crate::store::write_weights::Contents;
 use crate::store::{InferenceModel, Saver};
-
-/// After each version, the checksums of this many of the newest are compared. Damage that is found
-/// makes the version a full one, so that readers do not wait for the next that is due.
-const RECHECKED: usize = 2;
 
 /// A delta's base, and on rank 0 the ids that have left each table since.
 struct Changes<'a> {
@@ -64,17 +59,18 @@ impl<'a> Saver<'a> {
         let changes = base.map(|base| self.changes_since(base, &names)).transpose()?.flatten();
         let write = |changes: Option<&Changes<'_>>| {
             let folder = dir.path(Part { number, is_full: changes.is_none() });
-            publish(&folder, &self.group, &|staging| {
-                self.write_version(staging, (&version, &model), &names, changes)
-            })
-            .map_err(|error| error.context(format!("cannot publish {}", folder.display())))
+            self.storage
+                .publish(&folder, (&self.group, self.pool), &|staging| {
+                    self.write_version((staging, &folder), (&version, &model), &names, changes)
+                })
+                .map_err(|error| error.context(format!("cannot publish {}", folder.display())))
         };
+        // Damage makes the version a full one, so that readers do not wait for the next that is due.
         let needs_full = || {
             let warn =
                 |error: &Error| tracing::warn!("{error}; so version {number} is published in full");
             Ok(u64::from(
-                dir.depth()? >= desc.full_every
-                    || dir.check_whole(number, RECHECKED).inspect_err(warn).is_err(),
+                dir.depth()? >= desc.full_every || dir.recheck(number).inspect_err(warn).is_err(),
             ))
         };
         if changes.is_some() {
@@ -126,7 +122,7 @@ impl<'a> Saver<'a> {
 
     fn write_version(
         &self,
-        folder: &Path,
+        (folder, destination): (&Path, &Path),
         (version, model): (&Version, &str),
         names: &[&str],
         changes: Option<&Changes<'_>>,
@@ -137,7 +133,7 @@ impl<'a> Saver<'a> {
             only_changed: changes.is_some(),
             rows: version.rows,
         };
-        let (shards, mut files) = self.write_weights(folder, contents)?;
+        let (shards, mut files) = self.write_weights(folder, destination, contents)?;
         if self.group.rank() > 0 {
             return Ok(());
         }

@@ -35,11 +35,17 @@ pub(super) fn check_run(
     cancel: &Cancel,
 ) -> Result<CheckReport> {
     let mode = if desc.optimizer.is_some() { Mode::Train } else { Mode::Infer };
-    let outputs = Outputs::new(desc, &parts.stages.partition, mode)?;
+    let outputs = Outputs::new(desc, &parts.stages.partition, mode, &parts.storage)?;
     parts.stages.check_listed_ranks(&desc.trainer)?;
     let plans = outputs.values.plans(&parts.stages.partition)?;
     if let Some(path) = &desc.trainer.init_from {
-        require(path.exists(), "trainer.init_from", format!("{} does not exist", path.display()))?;
+        let exists =
+            !parts.storage.names_in(path).map_err(|it| it.at("trainer.init_from"))?.is_empty();
+        require(
+            exists || path.exists(),
+            "trainer.init_from",
+            format!("{} does not exist", path.display()),
+        )?;
     }
     let datasets = &mut parts.datasets;
     let model = (datasets.main.schema(), &*parts.stages.partition.whole);

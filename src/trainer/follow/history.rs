@@ -43,16 +43,17 @@ impl PeriodHistory {
     }
 
     /// Writes the page if it is out of date, and unless it `is_last`, was not written just now.
+    /// Returns whether it has.
     pub fn write_page(
         &mut self,
         desc: &TrainerDesc,
         state: &FollowState,
         is_last: bool,
-    ) -> Result<()> {
-        let Some(last) = state.periods.last().map(|it| &it.report) else { return Ok(()) };
+    ) -> Result<bool> {
+        let Some(last) = state.periods.last().map(|it| &it.report) else { return Ok(false) };
         let is_recent = self.page_written.is_some_and(|at| at.elapsed() < PAGE_PERIOD);
         if self.shown == Some(last.time) || (is_recent && !is_last) {
-            return Ok(());
+            return Ok(false);
         }
         let set_aside =
             state.periods.iter().rev().map(|it| &it.report).filter(|it| !it.is_trained());
@@ -75,6 +76,6 @@ impl PeriodHistory {
             warnings: &Vec::from_iter(set_aside.take(SHOWN_WARNINGS).map(ToString::to_string)),
         };
         (self.page_written, self.shown) = (Some(Instant::now()), Some(last.time));
-        self.history.write_page(&summary).map(drop)
+        self.history.write_page(&summary).map(|_| true)
     }
 }

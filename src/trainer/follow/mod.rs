@@ -4,6 +4,7 @@
 // A period is scored, judged, trained on, dumped and published, and then one checkpoint commits all of
 // that. A run that is killed before it repeats the period from the same weights.
 
+mod cleanup;
 mod history;
 mod judge;
 mod period;
@@ -14,25 +15,22 @@ mod spool;
 mod state;
 
 use std::path::PathBuf;
-use std::time::Duration;
 
+use oxteam_base::stream::TICK;
 use oxteam_base::{Error, Result, catch_panic};
 use oxteam_engine::OpRegistry;
 
 use self::history::PeriodHistory;
 use self::queue::{Next, Queue};
-pub use self::requests::{Decision, decide};
+pub use self::requests::{Decision, decide, decide_with};
 pub(super) use self::setup::adapt;
 use self::state::FollowState;
-pub use self::state::{Outcome, PeriodReport, periods};
+pub use self::state::{Outcome, PeriodReport, periods, periods_with};
 use super::gate::Gate;
 use super::{MultiTrainer, RunContext};
 use crate::config::{FollowDesc, TrainerDesc};
 use crate::store::CheckpointDir;
-pub use crate::store::{release_rollback, roll_back};
-
-/// How long a run that has nothing to do sleeps before it looks for a stop.
-const TICK: Duration = Duration::from_millis(20);
+pub use crate::store::{release_rollback, release_rollback_with, roll_back, roll_back_with};
 
 /// One rank's part in the run. All ranks take each step together, and rank 0 decides on the next.
 struct Follower {
@@ -48,6 +46,8 @@ struct Follower {
     checkpoints: CheckpointDir,
     /// The stamp of the side tables' files when they were last read.
     tables_stamp: u64,
+    /// The dumps that an earlier run may have left beyond `keep_dumps` have been removed.
+    has_swept: bool,
     /// Only rank 0 has these.
     queue: Option<Queue>,
     history: Option<PeriodHistory>,
@@ -96,7 +96,7 @@ impl Follower {
                 queue.finish(&task, &self.state)?;
                 self.warn_of(&report);
             }
-            self.remove_old_dumps();
+            self.remove_old_dumps(&report).map_err(in_period)?;
             on_period(&report)?;
             self.write_page(false)?;
         }
@@ -123,6 +123,7 @@ impl Follower {
     fn commit(&mut self) -> Result<()> {
         let (context, section) =
             (RunContext::new(&self.trainer), self.desc.checkpoint.clone().unwrap_or_default());
+        context.push_outputs()?;
         let name =
             if context.dist.is_rank_zero() { self.checkpoints.next_name()? } else { String::new() };
         let path = self
@@ -142,7 +143,7 @@ impl Follower {
         self.trainer.base = Some(saved?);
         if context.dist.is_rank_zero() {
             self.checkpoints.prune(section.keep);
-            self.state.write_list(&self.output)?;
+            self.state.write_list(&self.output, &self.trainer.storage)?;
         }
         Ok(())
     }
@@ -166,14 +167,20 @@ impl Follower {
     }
 
     fn write_page(&mut self, is_last: bool) -> Result<()> {
-        self.history
-            .as_mut()
-            .map_or(Ok(()), |history| history.write_page(&self.desc, &self.state, is_last))
+        let Some(history) = &mut self.history else { return Ok(()) };
+        if history.write_page(&self.desc, &self.state, is_last)? {
+            RunContext::new(&self.trainer).push_outputs()?;
+        }
+        Ok(())
     }
 
     fn finish(&mut self) -> Result<()> {
         self.write_page(true)?;
-        if self.queue.is_some() { self.state.write_list(&self.output) } else { Ok(()) }
+        if self.queue.is_some() {
+            self.state.write_list(&self.output, &self.trainer.storage)
+        } else {
+            Ok(())
+        }
     }
 
     /// A run that ends by itself is one that a scheduler watches, by its exit code.

@@ -1,7 +1,5 @@
 //! One period, from its files to its published version.
 
-use std::fs;
-use std::path::Path;
 use std::time::Instant;
 
 use oxteam_base::{Error, ErrorKind, Result};
@@ -12,7 +10,7 @@ use super::queue::Task;
 use super::state::{Outcome, PeriodRecord};
 use super::{Decision, Follower};
 use crate::report::{Metrics, Record, RecordKind, Report, unix_time};
-use crate::store::{InferenceModel, PublishedDir, SavedModel, Version, remove_leftover};
+use crate::store::{InferenceModel, PublishedDir, SavedModel, Version};
 use crate::trainer::lifecycle::table_sizes;
 use crate::trainer::{Datasets, RunContext};
 
@@ -34,7 +32,7 @@ impl Follower {
         }
         if !record.report.is_trained() {
             // An earlier try may have left a part of a dump.
-            self.remove_outputs_of(&task.name);
+            self.remove_outputs_of(&[&task.name])?;
         }
         (record.report.time, record.report.seconds) =
             (unix_time(), started.elapsed().as_secs_f64());
@@ -127,7 +125,7 @@ impl Follower {
         }
         let shuffles = trainer.datasets.main.shuffles();
         trainer.datasets = Datasets::new(
-            &trainer.desc,
+            (&trainer.desc, &trainer.output_folder),
             &trainer.dist,
             &trainer.pool,
             None,
@@ -179,7 +177,7 @@ impl Follower {
         let (model, last) = (InferenceModel::of(&self.desc, &[])?, self.state.version.as_ref());
         let saver = context.saver(&self.trainer.inputs);
         let version = saver.publish(
-            &PublishedDir::of(&self.output),
+            &PublishedDir::of(&self.output, &context.storage),
             (&model, &self.section.publish),
             last,
             &task.name,
@@ -192,7 +190,10 @@ impl Follower {
     fn restore(&mut self) -> Result<()> {
         let (trainer, lost) =
             (&mut self.trainer, || Error::other("there is no checkpoint to go back to"));
-        let saved = SavedModel::open_checkpoint(&trainer.base.as_ref().ok_or_else(lost)?.folder);
+        let saved = SavedModel::open_checkpoint(
+            &trainer.base.as_ref().ok_or_else(lost)?.folder,
+            &trainer.storage,
+        );
         let saved = SavedModel::open_on_all_ranks(
             || saved,
             &trainer.dist.group(&trainer.cancel.current()),
@@ -232,26 +233,5 @@ impl Follower {
             }
         }
         Ok(())
-    }
-
-    pub(super) fn remove_old_dumps(&self) {
-        let trained = self.state.periods.iter().rev().filter(|it| it.report.is_trained());
-        trained
-            .skip(self.section.keep_dumps.unwrap_or(usize::MAX))
-            .for_each(|it| self.remove_outputs_of(&it.report.period));
-    }
-
-    /// Removes a period's dump and bad rows from this machine, and the folders above them that are then empty.
-    fn remove_outputs_of(&self, period: &str) {
-        for root in self.dump_root().into_iter().chain(self.rejects_root()) {
-            if self.trainer.dist.local.rank == 0 && root.join(period).is_dir() {
-                remove_leftover(&root.join(period));
-                let above = Path::new(period)
-                    .ancestors()
-                    .skip(1)
-                    .take_while(|it| !it.as_os_str().is_empty());
-                above.for_each(|folder| _ = fs::remove_dir(root.join(folder)));
-            }
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use oxteam_base::config::require;
-use oxteam_base::stream::{StorageDesc, duration_of};
+use oxteam_base::stream::duration_of;
 use oxteam_base::{Cancel, Error, ErrorKind, Result};
 use oxteam_dataset::{
     Period, PeriodFolders, compare_periods, is_written_like, missing_periods, stamp_files,
@@ -16,6 +16,7 @@ use super::requests::{self, Decision};
 use super::spool::Spool;
 use super::state::{FollowState, PeriodRecord};
 use crate::config::{FollowDesc, TrainerDesc};
+use crate::store::Storage;
 
 /// A period that cannot be read is set aside after this many tries.
 const TRIES: u32 = 3;
@@ -53,8 +54,9 @@ pub(super) struct Queue {
     spool: Option<Spool>,
     section: FollowDesc,
     output: PathBuf,
-    /// The files of the side tables, and how they are reached.
-    tables: (Vec<PathBuf>, StorageDesc),
+    /// The files of the side tables.
+    tables: Vec<PathBuf>,
+    storage: Storage,
     due: VecDeque<String>,
     decisions: Vec<(String, Decision)>,
     /// The last period that was handed out, and how often in a row.
@@ -74,6 +76,7 @@ impl Queue {
         spool: Option<Spool>,
         desc: &TrainerDesc,
         output: &Path,
+        storage: &Storage,
     ) -> Self {
         let tables = desc.dataset.joins.iter().flat_map(|join| join.files.clone()).collect();
         Self {
@@ -81,7 +84,8 @@ impl Queue {
             spool,
             section: desc.follow.clone().unwrap_or_default(),
             output: output.to_owned(),
-            tables: (tables, desc.storage.clone()),
+            tables,
+            storage: storage.clone(),
             due: VecDeque::new(),
             decisions: Vec::new(),
             tries: Default::default(),
@@ -101,7 +105,7 @@ impl Queue {
             if self.spool.is_some() { STREAM_POLL } else { duration_of(self.section.poll_seconds) };
         let may_end = (idle || has_ended == Some(true)) && self.tries.1 == 0;
         let has_new_wishes =
-            !self.due.is_empty() && requests::read(&self.output)? != self.decisions;
+            !self.due.is_empty() && requests::read(&self.output, &self.storage)? != self.decisions;
         let is_time =
             self.due.is_empty() && (may_end || self.listed.is_none_or(|at| at.elapsed() >= poll));
         let mut look = || {
@@ -154,13 +158,13 @@ impl Queue {
     }
 
     fn list(&mut self, state: &mut FollowState, cancel: &Cancel) -> Result<()> {
-        self.decisions = requests::read(&self.output)?;
+        self.decisions = requests::read(&self.output, &self.storage)?;
         for (name, _) in self
             .decisions
             .iter()
             .filter(|(name, _)| state.find(name).is_some_and(|it| it.report.is_trained()))
         {
-            requests::remove(&self.output, name)?;
+            requests::remove(&self.output, name, &self.storage)?;
         }
         let mut periods = self.folders.list(state.horizon.as_deref(), cancel)?;
         if let (Some(start), Some(last), 0) = (&self.section.start, periods.last(), state.trained) {
@@ -208,7 +212,7 @@ impl Queue {
                             "period {name} has been rewritten since it was trained on, and is not trained on again; to train on new rows, give them a new folder"
                         );
                         record.report.rewritten = true;
-                        state.write_list(&self.output)?;
+                        state.write_list(&self.output, &self.storage)?;
                     }
                     false
                 }
@@ -233,6 +237,9 @@ impl Queue {
 
     /// The warning for a new period that lies within or around a trained one, or is the same folder as any other.
     fn overlap(&self, period: &Period, state: &FollowState) -> Option<String> {
+        if state.find(&period.name).is_some() {
+            return None;
+        }
         let (path, identity) = (Path::new(&period.name), self.folders.identity(period));
         let overlaps = |other: &&PeriodRecord| {
             let name = Path::new(&other.report.period);
@@ -241,9 +248,7 @@ impl Queue {
         };
         let other = &state.periods.iter().find(overlaps)?.report.period;
         let name = &period.name;
-        state.find(name).is_none().then(|| {
-            format!("period {name} is ignored, as it shares its files with period {other}")
-        })
+        Some(format!("period {name} is ignored, as it shares its files with period {other}"))
     }
 
     fn task(&mut self, period: &Period, state: &FollowState, cancel: &Cancel) -> Task {
@@ -275,7 +280,7 @@ impl Queue {
     }
 
     pub fn tables_stamp(&self, cancel: &Cancel) -> Result<u64> {
-        stamp_files(&self.tables.0, &self.tables.1, cancel)
+        stamp_files(&self.tables, self.storage.desc(), cancel)
     }
 
     /// Whether the period's files are known to have changed since it was handed out.
@@ -294,7 +299,7 @@ impl Queue {
     /// The period's outcome has been saved.
     pub fn finish(&mut self, task: &Task, state: &FollowState) -> Result<()> {
         if task.decision.is_some() {
-            requests::remove(&self.output, &task.name)?;
+            requests::remove(&self.output, &task.name, &self.storage)?;
             self.due.clear();
         }
         self.spool.iter().for_each(|spool| spool.finish(&task.name, state));

@@ -1,17 +1,15 @@
 //! The user's decisions on periods, which reach the run as files in `OUTPUT/requests`.
 
-use std::fs;
-use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
 
+use oxteam_base::stream::StorageDesc;
 use oxteam_base::{Error, IoContext, Result};
 use oxteam_dataset::compare_periods;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::periods;
-use super::state::REMEMBERED;
-use crate::store::{names_in, write_file};
+use super::state::{REMEMBERED, periods_with};
+use crate::store::Storage;
 
 const FOLDER: &str = "requests";
 
@@ -33,7 +31,17 @@ fn path_of(output: &Path, period: &str) -> PathBuf {
 /// Tells the run with this `trainer.output` what to do with a period that it has set aside, or has yet
 /// to meet. The run may be going on, or be started later.
 pub fn decide(output: impl AsRef<Path>, period: &str, decision: Decision) -> Result<()> {
-    let known = periods(&output)?;
+    decide_with(output.as_ref(), period, decision, &StorageDesc::default())
+}
+
+#[doc(hidden)]
+pub fn decide_with(
+    output: &Path,
+    period: &str,
+    decision: Decision,
+    storage: &StorageDesc,
+) -> Result<()> {
+    let known = periods_with(output, storage)?;
     if known.len() >= REMEMBERED
         && known.iter().all(|it| compare_periods(period, &it.period).is_lt())
     {
@@ -46,28 +54,24 @@ pub fn decide(output: impl AsRef<Path>, period: &str, decision: Decision) -> Res
         )));
     }
     let json = serde_json::to_vec(&(period, decision)).map_err(Error::other)?;
-    write_file(&path_of(output.as_ref(), period), |out| Ok(out.write_all(&json)?))
+    Storage::checked(storage)?.write(&path_of(output, period), &json)
 }
 
 /// Each period that has a decision waiting, in a fixed order.
-pub(super) fn read(output: &Path) -> Result<Vec<(String, Decision)>> {
+pub(super) fn read(output: &Path, storage: &Storage) -> Result<Vec<(String, Decision)>> {
     let (folder, mut all) = (output.join(FOLDER), Vec::new());
-    let mut names = names_in(&folder)?;
+    let mut names = storage.names_in(&folder)?;
     names.sort_unstable();
     for path in names.iter().filter(|name| !name.starts_with('.')).map(|name| folder.join(name)) {
         let parse = |bytes: Vec<u8>| {
             serde_json::from_slice(&bytes)
                 .map_err(|error| Error::data(format!("{error}; remove the file")))
         };
-        all.push(fs::read(&path).map_err(Error::from).and_then(parse).cannot("read", &path)?);
+        all.extend(storage.read(&path)?.map(parse).transpose().cannot("read", &path)?);
     }
     Ok(all)
 }
 
-pub(super) fn remove(output: &Path, period: &str) -> Result<()> {
-    let path = path_of(output, period);
-    match fs::remove_file(&path) {
-        Err(error) if error.kind() == NotFound => Ok(()),
-        removed => removed.cannot("remove", &path),
-    }
+pub(super) fn remove(output: &Path, period: &str, storage: &Storage) -> Result<()> {
+    storage.remove(&path_of(output, period)).map(drop)
 }

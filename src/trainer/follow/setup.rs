@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use oxteam_base::config::require;
-use oxteam_base::stream::{STDIN, scheme_of};
+use oxteam_base::stream::{STDIN, real_path, scheme_of};
 use oxteam_base::{Error, IoContext, Result, names};
 use oxteam_dataset::{PeriodFolders, RowStream, Shard};
 use oxteam_engine::OpRegistry;
 
 use super::Follower;
+use super::cleanup::REJECTS;
 use super::history::PeriodHistory;
 use super::queue::Queue;
 use super::spool::Spool;
@@ -37,7 +38,7 @@ pub(in crate::trainer) fn adapt(desc: &mut TrainerDesc, warns: bool) -> Result<(
     if reads_stream {
         RowStream::check(dataset).map_err(|error| error.at("dataset"))?;
     }
-    let is_remote = dump.as_ref().and_then(|it| scheme_of(it.path.as_ref()?)).is_some();
+    let is_remote = trainer.output.as_deref().and_then(scheme_of).is_some();
     let has_other_gate =
         eval.as_ref().is_some_and(|it| it.gate.is_some()) && section.gate.is_none();
     for (is_refused, key, problem) in [
@@ -77,9 +78,9 @@ pub(in crate::trainer) fn adapt(desc: &mut TrainerDesc, warns: bool) -> Result<(
             "with --follow each period has a folder of its own; remove it",
         ),
         (
-            is_remote && section.keep_dumps.is_some(),
-            "follow.keep_dumps",
-            "removes only dumps on this machine; leave the remote ones to their storage's own expiry",
+            is_remote && reads_stream,
+            "trainer.output",
+            "must be on this machine when --follow reads standard input, since rows are kept there as they arrive",
         ),
         (
             has_other_gate,
@@ -146,7 +147,7 @@ impl Follower {
             slots.contains(&name).then_some(()).ok_or_else(unknown)
         })?;
         (trainer.desc.follow, trainer.desc.checkpoint) = (None, None);
-        Outputs::new(&trainer.desc, &trainer.stages.partition, Mode::Train)?;
+        Outputs::new(&trainer.desc, &trainer.stages.partition, Mode::Train, &trainer.storage)?;
         if let Some(spool) = &spool {
             fs::create_dir_all(spool).cannot("create", spool)?;
         }
@@ -157,7 +158,8 @@ impl Follower {
         );
         let folders = folders.map_err(|error| error.at("dataset.files"))?;
 
-        let (checkpoints, root) = (CheckpointDir::of(&output), folders.root.clone());
+        let (checkpoints, root) =
+            (CheckpointDir::of(&output, &trainer.storage), folders.root.clone());
         let state = FollowState::default();
         let mut this = Self {
             trainer,
@@ -169,6 +171,7 @@ impl Follower {
             state,
             checkpoints,
             tables_stamp: 0,
+            has_swept: false,
             queue: None,
             history: None,
         };
@@ -181,9 +184,14 @@ impl Follower {
         let cancel = this.trainer.cancel.current();
         let mut stamp = 0;
         if this.trainer.dist.is_rank_zero() {
-            write_resolved(&this.desc, &this.output, "config")?;
-            this.history = Some(PeriodHistory::open(&this.output, &mut this.state)?);
-            this.state.write_list(&this.output)?;
+            let local = &this.local_output();
+            write_resolved(&this.desc, local, "config")?;
+            this.history = Some(PeriodHistory::open(local, &mut this.state)?);
+            if let Some(mirror) = &this.trainer.output_folder.mirror {
+                mirror.open();
+                mirror.push()?;
+            }
+            this.state.write_list(&this.output, &this.trainer.storage)?;
             let spool = spool
                 .map(|folder| {
                     Spool::start(
@@ -196,7 +204,7 @@ impl Follower {
                 .transpose()?;
             stamp = this
                 .queue
-                .insert(Queue::new(folders, spool, &this.desc, &this.output))
+                .insert(Queue::new(folders, spool, &this.desc, &this.output, &this.trainer.storage))
                 .tables_stamp(&cancel)?;
         }
         this.tables_stamp =
@@ -205,6 +213,11 @@ impl Follower {
             this.commit()?;
         }
         Ok(this)
+    }
+
+    /// Where the run writes its small files.
+    fn local_output(&self) -> PathBuf {
+        self.trainer.output_folder.local(&self.desc.trainer).unwrap_or(&self.output).to_owned()
     }
 
     /// The folder with a folder of dumps for each period.
@@ -220,15 +233,21 @@ impl Follower {
         match &self.desc.dataset.rejects {
             Some(path) if path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir()) => None,
             Some(path) => Some(path.with_extension("")),
-            None => Some(self.output.join("rejects")),
+            None => Some(self.local_output().join(REJECTS)),
         }
+    }
+
+    /// Where the bad rows end up, which for a remote output folder is not where they are written.
+    pub(super) fn final_rejects_root(&self) -> Option<PathBuf> {
+        let (root, mirror) = (self.rejects_root()?, &self.trainer.output_folder.mirror);
+        Some(mirror.iter().fold(root, |root, mirror| mirror.remote_path(root)))
     }
 
     /// A period's dump and bad rows are removed by its name, which must never reach its data.
     fn check_folders(&self) -> Result<()> {
-        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        let real = |path: &Path| real_path(path).unwrap_or_else(|_| path.to_owned());
         for (key, folder) in
-            [("dump.path", self.dump_root()), ("dataset.rejects", self.rejects_root())]
+            [("dump.path", self.dump_root()), ("dataset.rejects", self.final_rejects_root())]
         {
             let holds_data =
                 folder.is_some_and(|folder| real(&self.root).starts_with(real(&folder)));
@@ -242,8 +261,11 @@ impl Follower {
     }
 
     fn take_output(&mut self) -> Result<()> {
-        let published = PublishedDir::of(&self.output);
-        fs::create_dir_all(&published.folder).cannot("create", &published.folder)?;
+        let published = PublishedDir::of(&self.output, &self.trainer.storage);
+        match &self.trainer.output_folder.mirror {
+            Some(mirror) => mirror.claim().map_err(|error| error.at("trainer.output"))?,
+            None => fs::create_dir_all(&published.folder).cannot("create", &published.folder)?,
+        }
         self.trainer.output_folder.lock(&self.desc.trainer)?;
         if let Some(version) = published.rolled_back_to()? {
             tracing::warn!(
@@ -260,11 +282,11 @@ impl Follower {
         let Self { trainer, output, .. } = self;
         let (cancel, is_first) = (trainer.cancel.current(), trainer.dist.is_rank_zero());
         let advice = "give this run another trainer.output, and name the weights to start from in trainer.init_from";
+        let published = PublishedDir::of(output, &trainer.storage);
         trainer.root.record_removals();
         let found = newest_whole(&self.checkpoints, true, &trainer.dist, &trainer.pool, &cancel)?;
         let Some((saved, damaged)) = found else {
-            let is_used = !PublishedDir::of(output).numbers()?.is_empty()
-                || !self.checkpoints.list()?.is_empty();
+            let is_used = !published.numbers()?.is_empty() || !self.checkpoints.list()?.is_empty();
             let problem = format!(
                 "{} has been used by a run, but has no whole checkpoint to say which periods that has trained on; {advice}, and the first new period in follow.start",
                 output.display()
@@ -292,7 +314,9 @@ impl Follower {
             .next()
             .is_none();
         if is_first {
-            damaged.iter().try_for_each(|path| CheckpointDir::mark_damaged(path))?;
+            damaged
+                .iter()
+                .try_for_each(|path| CheckpointDir::mark_damaged(path, &trainer.storage))?;
             tracing::info!(
                 "going on from {}, after {} trained period(s)",
                 saved.path().display(),
@@ -313,8 +337,7 @@ impl Follower {
             self.state.retry_latest();
         }
         self.state.periods.iter_mut().for_each(|it| it.is_due_again |= it.failed_reads > 0);
-        let is_intact =
-            |number| !is_first || PublishedDir::of(output).check_whole(number, usize::MAX).is_ok();
+        let is_intact = |number| !is_first || published.check_whole(number, usize::MAX).is_ok();
         let keeps = trainer.base.is_some()
             && self.state.version.as_ref().is_some_and(|it| is_intact(it.number));
         if !trainer.dist.all_gather("the checking of published versions", &keeps, &cancel)?[0] {

@@ -93,7 +93,8 @@ impl Spool {
         let trained =
             state.periods.iter().rev().filter(|it| it.report.is_trained()).skip(self.kept);
         let folders = trained.map(|it| self.shared.folder.join(&it.report.period));
-        folders.filter(|folder| folder.exists()).for_each(|folder| remove_leftover(&folder));
+        // They go in this order, so those before one that has gone have gone too.
+        folders.take_while(|folder| folder.exists()).for_each(|folder| remove_leftover(&folder));
     }
 }
 

@@ -1,16 +1,16 @@
 //! What has become of each period. It is saved with every checkpoint, so its fields' names are part of that format.
 
 use std::fmt;
-use std::io::ErrorKind::NotFound;
 use std::path::Path;
 
 use indexmap::IndexMap;
+use oxteam_base::stream::StorageDesc;
 use oxteam_base::{Error, IoContext, Result};
 use oxteam_dataset::{Tally, compare_periods};
 use serde::{Deserialize, Serialize};
 
 use crate::report::Metrics;
-use crate::store::{Version, write_file};
+use crate::store::{Storage, Version};
 
 const LIST: &str = "periods.jsonl";
 /// The number of periods that a run remembers.
@@ -188,28 +188,28 @@ impl FollowState {
         trained.take(since).filter_map(|it| it.metric(metric)).collect()
     }
 
-    pub fn write_list(&self, output: &Path) -> Result<()> {
-        write_file(&output.join(LIST), |out| {
-            self.periods.iter().try_for_each(|it| {
-                serde_json::to_writer(&mut *out, &it.report).map_err(std::io::Error::from)?;
-                Ok(out.write_all(b"\n")?)
-            })
-        })
+    pub fn write_list(&self, output: &Path, storage: &Storage) -> Result<()> {
+        let line = |it: &PeriodRecord| serde_json::to_string(&it.report).map(|line| line + "\n");
+        let text: Result<String, _> = self.periods.iter().map(line).collect();
+        storage.write(&output.join(LIST), text.map_err(Error::other)?.as_bytes())
     }
 }
 
 /// The last thousand periods of the run that has this `trainer.output`, in the order of their outcomes.
 pub fn periods(output: impl AsRef<Path>) -> Result<Vec<PeriodReport>> {
-    let path = output.as_ref().join(LIST);
-    let text = match std::fs::read_to_string(&path) {
-        Err(error) if error.kind() == NotFound => {
-            let output = output.as_ref().display();
-            return Err(Error::config(format!(
-                "{output} has no {LIST}; name the trainer.output of `train --follow`"
-            )));
-        }
-        text => text.cannot("read", &path)?,
+    periods_with(output.as_ref(), &StorageDesc::default())
+}
+
+#[doc(hidden)]
+pub fn periods_with(output: &Path, storage: &StorageDesc) -> Result<Vec<PeriodReport>> {
+    let path = output.join(LIST);
+    let Some(bytes) = Storage::checked(storage)?.read(&path)? else {
+        return Err(Error::config(format!(
+            "{} has no {LIST}; name the trainer.output of `train --follow`",
+            output.display()
+        )));
     };
+    let text = String::from_utf8_lossy(&bytes);
     let parse = |line| {
         serde_json::from_str(line)
             .map_err(|error| Error::data(format!("{error}; the run writes it anew when it starts")))

@@ -60,7 +60,8 @@ pub(super) fn test_last_items(
 ) -> Result<Evaluation> {
     if let Some(path) = best {
         let (group, pool) = (context.dist.group(&context.cancel), &context.pool);
-        let saved = SavedModel::open_on_all_ranks(|| SavedModel::open(path), &group, pool)??;
+        let open = || SavedModel::open_path(path, &context.storage);
+        let saved = SavedModel::open_on_all_ranks(open, &group, pool)??;
         load_weights(&saved, &context.root, &group, pool)?;
     }
     let (mut rows, mut scopes) =

@@ -124,13 +124,15 @@ impl<'a> Run<'a> {
             taken.map_err(|error| desc.annotate(error))?;
             // The dump is about to be cut back to before these, so repairing them would be no use.
             for path in resumed.iter().flat_map(|point| &point.damaged) {
-                CheckpointDir::mark_damaged(path)?;
+                CheckpointDir::mark_damaged(path, &self.context.storage)?;
             }
         }
         dist.comm.share("the claiming of the output folder", Vec::<u8>::new(), cancel)?;
+        self.context.mirror.iter().for_each(|mirror| mirror.open());
         if dist.reads() {
+            let output = self.trainer.output_folder.local(&desc.trainer);
             let lengths = resumed.is_some().then_some(&self.state.progress.rejects[..]);
-            open_rejects(&self.trainer.datasets, desc, dist.file_ranks, lengths)?;
+            open_rejects(&self.trainer.datasets, (desc, output), dist.file_ranks, lengths)?;
         }
         // Whatever is saved from now on has the log's catalogue.
         self.trainer.datasets.main.pasts(cancel)?;
@@ -174,11 +176,11 @@ impl<'a> Run<'a> {
     fn open_history(&mut self, is_resumed: bool) -> Result<()> {
         let RunContext { desc, dist, .. } = &self.context;
         let is_first = dist.is_rank_zero() && dist.file_ranks.rank == 0;
-        let (true, Some(folder)) = (is_first, &desc.trainer.output) else { return Ok(()) };
+        let folder = self.trainer.output_folder.local(&desc.trainer);
+        let (true, Some(folder)) = (is_first, folder) else { return Ok(()) };
         if self.setup.mode == Mode::Infer {
             // The folder of a trained model keeps its training's config, and may be read-only.
-            let has_model = desc.trainer.model_path().is_some_and(|path| path.exists());
-            let name = if has_model { "infer-config" } else { "config" };
+            let name = if self.context.has_model()? { "infer-config" } else { "config" };
             write_resolved(desc, folder, name).unwrap_or_else(|error| tracing::warn!("{error}"));
             return Ok(());
         }
@@ -187,7 +189,7 @@ impl<'a> Run<'a> {
         let kept = if is_resumed { progress.records } else { self.trainer.records_so_far };
         let history = History::open(folder, kept, desc.trainer.resume)?;
         progress.records = monitor.history.insert(history).count;
-        Ok(())
+        self.context.push_outputs()
     }
 
     pub fn run_epochs(&mut self) -> Result<()> {
@@ -320,8 +322,25 @@ impl<'a> Run<'a> {
             format!("{how} at batch {}, in epoch {}.", progress.batches, progress.epoch + 1);
         report.page_path =
             monitor.write_page(&status, progress, &self.context.desc, Some(&report))?;
+        self.push_last_outputs(&mut report)?;
         self.finished = true;
         Ok(report)
+    }
+
+    /// Uploads a remote output folder's small files, and makes the report name them there.
+    fn push_last_outputs(&self, report: &mut Report) -> Result<()> {
+        let Some(mirror) = &self.context.mirror else { return Ok(()) };
+        for path in [&mut report.page_path, &mut report.rejects_path] {
+            *path = path.take().map(|path| mirror.remote_path(path));
+        }
+        match mirror.push() {
+            // A trained model's folder may be read-only, and then only the config is lost.
+            Err(error) if self.setup.mode == Mode::Infer && report.rows_skipped == 0 => {
+                tracing::warn!("{error}");
+            }
+            pushed => pushed?,
+        }
+        self.context.all_gather("the uploading of the last files", &()).map(drop)
     }
 
     fn test(&mut self) -> Result<Option<Metrics>> {
@@ -410,6 +429,7 @@ impl Drop for Run<'_> {
         if !self.finished {
             let cause = Error::new(ErrorKind::Cancelled, "its run was dropped before the end");
             self.context.dist.fail(&cause);
+            self.context.mirror.iter().for_each(|mirror| mirror.push_after_failure());
         }
         if self.setup.mode == Mode::Train {
             self.trainer.batches_so_far = self.state.progress.batches;

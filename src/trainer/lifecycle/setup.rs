@@ -35,7 +35,7 @@ pub(super) fn prepare_run(
 ) -> Result<(Setup, Progress, Option<CheckpointWriter>)> {
     let RunContext { desc, program, dist, stages, cancel, .. } = context;
     let (training, reading_ranks) = (mode == Mode::Train, stages.all[0].ranks.len());
-    let mut outputs = Outputs::new(desc, &stages.partition, mode)?;
+    let mut outputs = Outputs::new(desc, &stages.partition, mode, &context.storage)?;
     if dist.comm.has_peers() {
         dist.check_run(desc, mode, cancel)?;
     }
@@ -124,7 +124,7 @@ fn prepare_checkpoints(
     context: &RunContext,
 ) -> Result<Option<CheckpointWriter>> {
     let Some(output) = &context.desc.trainer.output else { return Ok(None) };
-    let mut writer = CheckpointWriter::new(CheckpointDir::of(output), trainer);
+    let mut writer = CheckpointWriter::new(CheckpointDir::of(output, &context.storage), trainer);
     if context.desc.checkpoint.is_some() || trainer.resume_point.is_some() {
         writer.fingerprint(progress, context)?;
     }
@@ -156,7 +156,7 @@ fn resume(
         Progress { ranks, uneven_sharing, data, eval_data, ..point.progress.clone() };
     datasets.resume(&progress, point.has_same_eval_rows(&progress, desc)?);
 
-    let has_model = desc.trainer.model_path().is_some_and(|path| path.exists());
+    let has_model = dist.is_rank_zero() && context.has_model()?;
     let best_still_holds = context.all_gather("the search for the best model", &has_model)?[0]
         && point.has_same_criterion(&progress, desc)?;
     if !best_still_holds && progress.best.is_some() {
@@ -192,8 +192,8 @@ fn find_weights(trainer: &mut MultiTrainer) -> Result<()> {
         return Ok(());
     }
     let saved = trainer.desc.trainer.model_path();
-    if let (Weights::Fresh, Some(path)) =
-        (&trainer.weights, saved.as_ref().filter(|path| path.exists()))
+    if let (Weights::Fresh, Some(path)) = (&trainer.weights, &saved)
+        && trainer.storage.has_save(path)?
     {
         trainer.init_from(path, None).map_err(|error| error.at("trainer.output"))?;
     }
