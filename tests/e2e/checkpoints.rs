@@ -62,7 +62,6 @@ fn what_cannot_have_checkpoints_is_refused() {
     let folder = Folder::with_rows(10);
     folder.train(&["checkpoint.keep=2"]).fails(2, &["checkpoint", "set trainer.output"]);
     folder.train(&["trainer.resume=true"]).fails(2, &["trainer.resume", "set trainer.output"]);
-    train(&folder, &["dump.path=hdfs:/dump"]).fails(2, &["cannot be cut back"]);
     for key in ["checkpoint.keep", "checkpoint.every_batches", "checkpoint.every_seconds"] {
         train(&folder, &[&format!("{key}=0")]).fails(2, &[key, "must be"]);
     }

@@ -156,6 +156,22 @@ fn every_reader_takes_a_remote_model_and_a_kill_never_leaves_none() {
 }
 
 #[test]
+fn the_best_model_is_kept_there_and_found_again() {
+    let folder = steady_folder();
+    let stops =
+        ["eval.holdout=0.2", "eval.patience=2", "dump.epochs=all", "checkpoint.every_batches=40"];
+    let local = [&STEADY[..], &stops, &["trainer.output=out", "trainer.epochs=3"]].concat();
+    let _ = folder.train(&local).report();
+    for epochs in ["trainer.epochs=2", "trainer.epochs=3"] {
+        let outcome = folder.train(&steady(&[&stops[..], &[epochs]].concat()));
+        assert!(outcome.code == Some(0) && !outcome.stderr.contains("is gone"), "{outcome:?}");
+    }
+    let stored = format!("{STORED}/model");
+    assert_eq!(folder.list(&stored), folder.list("out/model"));
+    assert!(saved_weights(&folder.path(&stored)) == saved_weights(&folder.path("out/model")));
+}
+
+#[test]
 fn a_store_that_fails_is_not_taken_for_damage() {
     let folder = steady_folder();
     let _ = folder.train(&steady(&["checkpoint.deltas=0"])).report();

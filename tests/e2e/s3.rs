@@ -234,14 +234,15 @@ fn a_run_survives_a_flaky_network_and_a_kill_within_a_multipart_upload() {
     let run = [&STEADY[..], &large, &[&output, "dataset.files=s3://bucket/in"]].concat();
 
     let (has_stalled, requests) = (Arc::new(AtomicBool::new(false)), AtomicUsize::new(0));
-    let stalled = Arc::clone(&has_stalled);
+    let (stalled, has_completed) = (Arc::clone(&has_stalled), AtomicBool::new(false));
     let port = minio.behind(move |head| {
         let is_fatal = head.contains("checkpoint-000003/weights") && head.contains("partNumber=2");
+        let completes = head.starts_with("POST") && head.contains("uploadId");
         match requests.fetch_add(1, SeqCst) % 7 {
             _ if is_fatal && !stalled.swap(true, SeqCst) => Fault::Stalls,
+            _ if completes && !has_completed.swap(true, SeqCst) => Fault::CutsAnswer(0),
             0 => Fault::Busy,
-            // A completed upload cannot be completed again, so its answer is left alone.
-            3 if !head.starts_with("POST") => Fault::CutsAnswer(0),
+            3 => Fault::CutsAnswer(0),
             5 if head.starts_with("GET") => Fault::CutsAnswer(700),
             _ => Fault::None,
         }

@@ -23,6 +23,7 @@ fn part_bytes(index: usize) -> usize {
 pub struct Upload {
     object: Object,
     buffer: Vec<u8>,
+    length: u64,
     /// The id of a multipart upload that has begun and is not complete.
     id: Option<String>,
     etags: Vec<String>,
@@ -31,10 +32,11 @@ pub struct Upload {
 
 impl Upload {
     pub fn new(object: Object) -> Self {
-        Self { object, buffer: Vec::new(), id: None, etags: Vec::new(), in_flight: None }
+        Self { object, buffer: Vec::new(), length: 0, id: None, etags: Vec::new(), in_flight: None }
     }
 
     pub fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        self.length += bytes.len() as u64;
         while !bytes.is_empty() {
             let limit = part_bytes(self.etags.len() + usize::from(self.in_flight.is_some()));
             match limit - self.buffer.len() {
@@ -68,9 +70,19 @@ impl Upload {
                 .into()
         });
         request.body = body.into_bytes();
-        request.send(|answer| parse_xml(&answer, CompleteMultipartUploadResponse::parse))?;
+        match request.send(|answer| parse_xml(&answer, CompleteMultipartUploadResponse::parse)) {
+            // An earlier try has completed it, and its answer was lost.
+            Err(error) if error.to_string().contains("NoSuchUpload") && self.has_appeared()? => {}
+            completed => _ = completed?,
+        }
         self.id = None;
         Ok(())
+    }
+
+    fn has_appeared(&self) -> Result<bool> {
+        let key = &self.object.key;
+        let found = self.object.page(key.clone(), None, 1)?.contents;
+        Ok(found.iter().any(|it| it.key == *key && it.size == Some(self.length)))
     }
 
     fn wait_for_part(&mut self) -> Result<()> {
