@@ -235,6 +235,7 @@ impl TrainerBuilder {
         let (desc, cancel, pool) = (&mut self.desc, &self.cancel.current(), Pool::default());
         choose_worker(&mut desc.trainer, &partition)?;
         let program = Arc::clone(&partition.whole);
+        let named_worker = desc.trainer.worker.clone();
         let mut dist = Distributed::join(desc, cluster, transfers, cancel)?;
         if dist.is_rank_zero() {
             config_warnings(desc, &program)?.iter().for_each(|it| tracing::warn!("{it}"));
@@ -245,7 +246,10 @@ impl TrainerBuilder {
             if dist.is_rank_zero() {
                 output_folder.lock(&desc.trainer)?;
             }
+            // The checkpoint's kind of worker goes before the default for several ranks.
+            let default = std::mem::replace(&mut desc.trainer.worker, named_worker);
             resume_point = ResumePoint::find(desc, &storage, &dist, &pool, cancel)?;
+            desc.trainer.worker = desc.trainer.worker.take().or(default);
         }
         let stages = Stages::new(&desc.trainer, partition, &dist, &pool)?;
         dist.set_readers(stages.readers());

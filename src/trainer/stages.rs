@@ -186,6 +186,7 @@ impl Stages {
             partition: Arc::clone(&self.partition),
             ranks: self.all.iter().map(|stage| stage.ranks.clone()).collect(),
             stages: self.own().map(of_stage).collect::<Result<_>>()?,
+            all_workers: first.clone().sum(),
             most_workers: first.max().unwrap_or(1),
         })
     }

@@ -4,10 +4,11 @@
 //! hardware: large steps are what many cores need, but early ones cost the model dearly.
 
 use oxteam_base::Result;
-use oxteam_engine::{Combine, Precision, Program};
+use oxteam_engine::{Combine, Precision, Program, StageProgram};
 use oxteam_workers::{Ramp, StepSize};
 
 use super::MultiTrainer;
+use super::stages::StagePlacement;
 use crate::config::TrainerOptions;
 use crate::store::Progress;
 
@@ -53,7 +54,13 @@ impl StepSchedule {
         let is_repeated = trainer.follows && trainer.scopes.is_some();
         if !is_repeated {
             warn_of_ignored_keys(options);
-            if options.wire != Precision::F32 && stages.all.iter().all(|it| it.ranks.len() == 1) {
+            let shares_table = |(stage, placed): (&StageProgram, &StagePlacement)| {
+                placed.ranks.len() > 1
+                    && stage.program.value_ids().any(|id| stage.program.table(id).is_some())
+            };
+            if options.wire != Precision::F32
+                && !stages.partition.stages.iter().zip(&stages.all).any(shares_table)
+            {
                 tracing::warn!("trainer.wire has no effect, as no table is shared among ranks");
             }
         }

@@ -1,8 +1,7 @@
 //! The downpour worker, on ranks that are threads.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use oxteam::*;
 
@@ -53,30 +52,61 @@ fn each_row_is_trained_and_dumped_once_however_the_rows_are_shared() {
 }
 
 #[test]
-fn the_others_pass_a_rank_that_is_held_up_by_no_more_than_the_staleness() {
-    let folder = Folder::with_rows(3000);
-    let keys = [DOWNPOUR, "trainer.staleness=40", "dataset.batch_size=1", "dataset.readers=1"];
-    let (done, was_held) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
-    let seen = Arc::clone(&was_held);
-    let reports = on_ranks(&folder, 3, &keys, move |builder, rank| {
-        let (done, was_held) = (Arc::clone(&done), Arc::clone(&was_held));
-        let hold = move |_: &BatchEvent<'_>| {
-            let before = done.fetch_add(1, Ordering::Relaxed);
-            if rank == 1 && before > 1000 && !was_held.swap(true, Ordering::Relaxed) {
-                // Up to 40 earlier batches may still be under way, and 40 later ones may start.
-                let mut last = before;
-                wait_until("the others to stop", || {
-                    std::thread::sleep(Duration::from_millis(200));
-                    std::mem::replace(&mut last, done.load(Ordering::Relaxed)) == last
-                });
-                assert!(last <= before + 2 * 40 + 1, "{before} to {last}");
-            }
+fn no_batch_lacks_more_updates_than_the_staleness() {
+    let folder = Folder::with_rows(1500);
+    let counter = "{ name = 'seen', op = 'data_norm', inputs = ['dense'], decay = 1 },";
+    let config = CONFIG.replace("layers = [", &format!("layers = [{counter}"));
+    folder.write("run.toml", config.replace(r#"["vec", "dense"]"#, r#"["vec", "seen"]"#));
+    let keys = [DOWNPOUR, "trainer.staleness=7", "dataset.batch_size=1", "dataset.readers=4"];
+    let worst = on_ranks(&folder, 2, &keys, |builder, _| {
+        let worst = Arc::new(AtomicUsize::new(0));
+        let noted = Arc::clone(&worst);
+        let note = move |event: &BatchEvent<'_>| {
+            let batch: usize =
+                str::from_utf8(&event.scope.ins_id(0)[1..]).unwrap().parse().unwrap();
+            // The layer counts the rows that it has been trained on, from 10,000.
+            let trained = event
+                .scope
+                .get("seen.batch_size")?
+                .floats()
+                .iter()
+                .copied()
+                .fold(f32::MAX, f32::min);
+            noted.fetch_max(
+                batch.saturating_sub(trained.round() as usize - 10_000),
+                Ordering::Relaxed,
+            );
             Ok(())
         };
-        builder.on_batch(hold).build()?.train()
+        builder.on_batch(note).build()?.train().map(|_| worst.load(Ordering::Relaxed))
     });
-    assert!(seen.load(Ordering::Relaxed));
-    assert!(reports.into_iter().all(|report| report.unwrap().rows_used == 3000));
+    let worst = worst.into_iter().map(Result::unwrap).max().unwrap();
+    assert!((3..=7).contains(&worst), "{worst}");
+}
+
+#[test]
+fn a_rank_that_has_finished_its_rows_can_still_stop_the_job() {
+    let folder = Folder::new();
+    write_parts(&folder, &[20_000, 1]);
+    let config =
+        format!("trainer = {{ output = 'out', log_every = 99999 }}\n{}", folder.read("run.toml"));
+    folder.write("run.toml", config);
+    let keys = [DOWNPOUR, "dataset.shard=files", "dataset.batch_size=1"];
+    let (idle_rank, done) = (Arc::new(OnceLock::new()), Arc::new(AtomicUsize::new(0)));
+    let total = Arc::clone(&done);
+    let outcomes = on_ranks(&folder, 2, &keys, move |builder, rank| {
+        let (idle_rank, done) = (Arc::clone(&idle_rank), Arc::clone(&done));
+        if rank == 1 {
+            idle_rank.get_or_init(|| builder.cancel_handle());
+        }
+        let stop = move |_: &BatchEvent<'_>| {
+            assert!(done.fetch_add(1, Ordering::Relaxed) != 500 || idle_rank.wait().stop());
+            Ok(())
+        };
+        builder.on_batch(stop).build()?.train()
+    });
+    all_fail(outcomes, &["can be resumed"]);
+    assert!(total.load(Ordering::Relaxed) < 600);
 }
 
 #[test]

@@ -251,6 +251,8 @@ fn downpour_resumes_with_its_state_and_on_other_ranks_unless_each_has_its_own_ro
     assert!(run(&by_files, 3, &keys, Cut::Stop(2)).is_err());
     let refusal = run(&by_files, 2, &keys, Cut::Never).unwrap_err();
     assert_says(&refusal.to_string(), &["resume with 3 ranks"]);
+    // The kind of worker comes from the checkpoint.
+    assert_eq!(run(&by_files, 3, &keys[2..], Cut::Never).unwrap().rows_used, 731);
 }
 
 #[test]

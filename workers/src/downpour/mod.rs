@@ -26,7 +26,6 @@ const WORKERS_PER_SERVER: usize = 2;
 struct Downpour {
     group: Group,
     team: Team,
-    /// The workers of all ranks, if each has as many as the largest.
     all_workers: u64,
     /// Pulls and pushes are counted apart, but reach a server through one channel.
     channels: Channels,
@@ -50,13 +49,15 @@ struct State {
     pushed: Option<u64>,
     /// The rounds that rank 0 has yet to hear are finished.
     finished: Vec<u64>,
+    /// A receipt has asked for a pause.
+    passes_on_pause: bool,
 }
 
 /// All ranks call this together. `scope` is that of any of the workers.
 pub(crate) fn worker_loop(
     stage: &StageRun<'_>,
     communicator: &Communicator,
-    most_workers: usize,
+    [most_workers, all_workers]: [usize; 2],
     scope: &Scope,
 ) -> Result<WorkerLoop> {
     // Waits that spun would take the cores of the workers or of the servers.
@@ -78,20 +79,28 @@ pub(crate) fn worker_loop(
         dense: scope.new_dense_shard(routes.share_of_rank(rank, dense_len))?,
         inbox: (channels.requests.clone(), stage.segment.first_step),
         rows: channels.rows.clone(),
-        receipts: channels.dense.clone(),
+        receipts: channels.dense.counted_apart(),
         present: Mutex::new((0..group.size()).collect()),
         served,
         spare,
     };
-    let (granted, pulled_at, has_asked, pushed, finished) = Default::default();
+    let (granted, pulled_at, has_asked, pushed, finished, passes_on_pause) = Default::default();
     let rounds = [(); 2].map(|()| Round::new(routes, rank));
     let downpour = Downpour {
         team: Team::new(stage),
-        all_workers: (group.size() * most_workers) as u64,
+        all_workers: all_workers as u64,
         channels,
         schedule: [(); 2].map(|()| group.channel("the dealing of batches, after batch")),
         server,
-        state: RwLock::new(State { rounds, granted, pulled_at, has_asked, pushed, finished }),
+        state: RwLock::new(State {
+            rounds,
+            granted,
+            pulled_at,
+            has_asked,
+            pushed,
+            finished,
+            passes_on_pause,
+        }),
         group,
     };
     Ok(Box::new(move |context| match context.index() {
@@ -106,7 +115,7 @@ impl Downpour {
         let mut jobs: Vec<Box<dyn FnOnce() -> Result<()> + Send>> = Vec::new();
         for thread in 0..stage.workers.div_ceil(WORKERS_PER_SERVER) {
             let tables = context.scope().new_server(thread);
-            jobs.push(Box::new(|| server.run(tables)));
+            jobs.push(Box::new(|| server.run(tables, stage.segment.wants_pause)));
         }
         if server.rank == 0 {
             let (segment, trained) = (&stage.segment, context.scope().updates());
@@ -155,7 +164,7 @@ impl Downpour {
         self.await_receipts(step, state)?;
         state.pushed =
             (!state.rounds[0].members.is_empty()).then_some(state.rounds[0].header.round);
-        state.rounds.reverse();
+        Round::rotate(&mut state.rounds);
         state.pulled_at.reverse();
 
         let mut grant = Grant::default();
@@ -221,7 +230,7 @@ impl Downpour {
             };
             current.compute(context, index)?;
             let WorkerContext { shared, step, lines, .. } = context;
-            current.members[index].gradients.write().clip_dense(step.scope.plan());
+            current.gradients[index].write().clip_dense(step.scope.plan());
             step.pulled_at = pulled_at[0];
             step.count_update(current.header.group_size);
             shared.hooks.run(step, lines)?;
@@ -234,8 +243,10 @@ impl Downpour {
         if wish != Wish::Leave && step.reader.as_ref().is_none_or(|reader| reader.has_ended()) {
             return Ok(false);
         }
-        let (batches, wants_pause) =
-            (step.stage.workers as u64, (step.stage.segment.wants_pause)());
+        let (batches, wants_pause) = (
+            step.stage.workers as u64,
+            state.passes_on_pause || (step.stage.segment.wants_pause)(),
+        );
         let ask = Ask { wish, batches, wants_pause, finished: std::mem::take(&mut state.finished) };
         self.schedule[0].post(0, [self.server.inbox.1, 0], ask.to_words().into()).map(|()| true)
     }
@@ -247,7 +258,8 @@ impl Downpour {
 
     fn await_receipts(&self, step: &mut WorkerStep<'_>, state: &mut State) -> Result<()> {
         let Some(round) = state.pushed.take() else { return Ok(()) };
-        step.wait(Phase::WaitForRanks, || self.channels.dense.take([round, 0]))?;
+        let receipts = step.wait(Phase::WaitForRanks, || self.server.receipts.take([round, 0]))?;
+        state.passes_on_pause |= receipts.iter().any(|receipt| receipt[0] == 1);
         state.finished.push(round);
         Ok(())
     }

@@ -12,7 +12,7 @@ use crate::step::{Ramp, Segment};
 
 /// As under Hogwild, few batches are in flight at first.
 const RAMP: Ramp = Ramp { batches_per_level: 128 };
-/// The default staleness, in batches for each worker. Ranks of equal speed need four.
+/// The default staleness, in batches for each worker. Ranks of equal speed need six.
 const STALENESS: u64 = 16;
 /// A rank that reads ahead holds up to this many grants at once.
 const GRANTS_AHEAD: u64 = 4;
@@ -65,7 +65,9 @@ pub(super) struct Schedule {
     /// The workers of all ranks.
     workers: u64,
     /// A batch is granted only once those more than this far before it are finished.
-    staleness: u64,
+    window: u64,
+    /// A finished batch's dense gradient may wait for its group, so groups have the rest of the staleness.
+    largest_group: u64,
     /// The batches that the model has been trained on.
     trained: u64,
     first: u64,
@@ -86,10 +88,13 @@ impl Schedule {
         trained: u64,
     ) -> Self {
         let (first, staleness) = (batches.start, staleness.unwrap_or(STALENESS * workers));
+        let largest_group = (staleness / 2).clamp(1, 2 * workers - 1);
+        let window = staleness - (largest_group - 1);
         let (unfinished, in_flight, waiting) = Default::default();
         Self {
             workers,
-            staleness,
+            window,
+            largest_group,
             trained,
             first,
             next: first,
@@ -146,15 +151,13 @@ impl Schedule {
 
     /// Reading ahead doubles the batches that have pulled their weights and not yet changed them.
     fn reads_ahead(&self) -> bool {
-        RAMP.width(self.trained) >= 2 * self.workers
-            && self.staleness >= GRANTS_AHEAD * self.workers
+        RAMP.width(self.trained) >= 2 * self.workers && self.window >= GRANTS_AHEAD * self.workers
     }
 
     /// The batches that can be granted now.
     fn room(&self) -> u64 {
         let oldest = self.unfinished.keys().next().map_or(self.next, |first| *first);
-        let room =
-            oldest.saturating_add(self.staleness).saturating_add(1).min(self.end) - self.next;
+        let room = oldest.saturating_add(self.window).saturating_add(1).min(self.end) - self.next;
         if self.reads_ahead() {
             room
         } else {
@@ -166,7 +169,7 @@ impl Schedule {
         let (first, batches) = (self.next, wanted.min(self.room()));
         let at_once = self.workers << u8::from(self.reads_ahead());
         // As under Hogwild, the batches that one misses amount to one update of the dense weights.
-        let missed = (RAMP.width(self.trained).min(at_once) - 1).min(self.staleness);
+        let missed = (RAMP.width(self.trained).min(at_once) - 1).min(self.largest_group);
         self.unfinished.extend((batches > 0).then_some((first, batches)));
         (self.next, self.in_flight) = (first + batches, self.in_flight + batches);
         Grant { first, batches, group_size: missed.max(1) }
@@ -186,7 +189,8 @@ mod tests {
 
     #[test]
     fn a_fast_rank_passes_a_slow_one_by_no_more_than_the_staleness() {
-        let schedule = &mut Schedule::new(10..18, 4, Some(4), 1 << 20);
+        // Two batches may wait in a group of three, which leaves four.
+        let schedule = &mut Schedule::new(10..18, 4, Some(6), 1 << 20);
         assert_eq!(ask(schedule, 0, Wish::Wait, &[]), [[0, 10, 2]]);
         assert_eq!(ask(schedule, 1, Wish::Wait, &[]), [[1, 12, 2]]);
         assert_eq!(ask(schedule, 1, Wish::Wait, &[12]), [[1, 14, 1]]);

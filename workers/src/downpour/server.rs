@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 
 use oxteam_base::{Error, ErrorKind, Result};
-use oxteam_collective::{Bytes, Channel};
+use oxteam_collective::Channel;
 use oxteam_engine::{DenseShard, Gradients, RankGradients, Routes, RowServer};
 use parking_lot::Mutex;
 
@@ -35,12 +35,21 @@ pub(super) struct Server {
 }
 
 impl Server {
-    /// One thread's work, until all ranks have left.
-    pub fn run(&self, mut tables: RowServer) -> Result<()> {
+    /// One thread's work, until all ranks have left. A receipt says whether this rank `wants_pause`,
+    /// as one that has left cannot tell rank 0 itself.
+    pub fn run(
+        &self,
+        mut tables: RowServer,
+        wants_pause: &(dyn Fn() -> bool + Sync),
+    ) -> Result<()> {
         while let Some((rank, message)) = self.next_message()? {
             let (channel, answer) = match message.header().flags {
                 PULL => (&self.rows, self.pull(&mut tables, &message)?.0),
-                _ => (&self.receipts, self.push(&mut tables, &message).map(|()| Bytes::default())?),
+                _ => (
+                    &self.receipts,
+                    self.push(&mut tables, &message)
+                        .map(|()| vec![u8::from(wants_pause())].into())?,
+                ),
             };
             channel.post(rank, [message.header().round, 0], answer)?;
         }

@@ -143,15 +143,16 @@ impl EpochRun<'_, '_> {
                     workers[context.index()].lock().take().map_or(Ok(()), |mut it| it.run(context))
                 })
             }
-            _ if self.is_downpour() => {
-                downpour::worker_loop(stage, &local.comm, most_workers, scope)?
-            }
+            _ if self.is_downpour() => downpour::worker_loop(
+                stage,
+                &local.comm,
+                [most_workers, self.scopes.all_workers],
+                scope,
+            )?,
             _ if self.has_rounds() => {
                 sync::loop_by_rank(stage, &local.comm.group, most_workers, scope)
             }
-            (WorkerKind::Heter | WorkerKind::Downpour, Some(bound)) if stage.training => {
-                heter::worker_loop(stage, bound)
-            }
+            (WorkerKind::Heter, Some(bound)) if stage.training => heter::worker_loop(stage, bound),
             // On several ranks these only score, which takes the sync loop to serve the rows.
             (WorkerKind::Hogwild, _) if !local.comm.has_peers() => {
                 hogwild::worker_loop(stage, epoch.hogwild, scope)

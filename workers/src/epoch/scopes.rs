@@ -17,6 +17,8 @@ pub struct WorkerScopes {
     pub stages: Vec<StageScopes>,
     /// The number of workers or readers in the first stage, on the rank that has the most.
     pub most_workers: usize,
+    /// Their number on all ranks together.
+    pub all_workers: usize,
 }
 
 /// The scopes of one stage on this rank.

@@ -30,6 +30,8 @@ pub(super) struct Throttle {
     options: HogwildOptions,
     ramp: Ramp,
     stays_in_rounds: bool,
+    /// A round's batches lack each other's updates, so `trainer.staleness` limits its size.
+    largest_round: u64,
     /// The segment's first batch, and the batches that the model had been trained on by then.
     first: u64,
     trained: u64,
@@ -63,9 +65,13 @@ impl Throttle {
             workers,
             options,
             ramp: Ramp { batches_per_level: BATCHES_PER_LEVEL.min(short_level) },
-            stays_in_rounds: !options.plain
-                && workers > 2
-                && !scope.plan().program().layers_damp_themselves(),
+            stays_in_rounds: stage.staleness.is_some()
+                || (!options.plain
+                    && workers > 2
+                    && !scope.plan().program().layers_damp_themselves()),
+            largest_round: stage
+                .staleness
+                .map_or(workers, |bound| bound.saturating_add(1).min(workers)),
             first,
             trained: scope.updates(),
             counts: Mutex::new(Counts {
@@ -134,7 +140,7 @@ impl Throttle {
         let trained = self.trained.saturating_add(counts.updated - self.first);
         let in_flight = match self.options.plain {
             true => self.workers,
-            false => self.ramp.width(trained).min(self.workers),
+            false => self.ramp.width(trained).min(self.largest_round),
         };
         counts.in_rounds = in_flight < self.workers || self.stays_in_rounds;
         let group_size = match (self.options.plain, counts.in_rounds) {

@@ -31,7 +31,6 @@ pub(crate) struct Member {
     rows: usize,
     loaded: Mutex<LoadedBatch>,
     ids: BatchIds,
-    pub gradients: RwLock<Gradients>,
 }
 
 pub(crate) struct Round {
@@ -41,6 +40,8 @@ pub(crate) struct Round {
     pub header: Header,
     /// Its batches in their order, once it is closed.
     pub members: Vec<Member>,
+    /// Their gradients, for which only the round that computes has memory.
+    pub gradients: Vec<RwLock<Gradients>>,
     /// The batches that have been read so far, and the memory of earlier ones.
     read: Mutex<Vec<Member>>,
     spare: Mutex<Vec<Member>>,
@@ -52,19 +53,29 @@ pub(crate) struct Round {
 
 impl Round {
     pub fn new(routes: Routes, rank: usize) -> Self {
-        let (header, members, read, spare, answers) = Default::default();
+        let (header, members, gradients, read, spare, answers) = Default::default();
         let merged = (0..routes.count()).map(|_| RwLock::default()).collect();
         Self {
             routes,
             rank,
             header,
             members,
+            gradients,
             read,
             spare,
             merged,
             outbox: Outbox::new(routes),
             answers,
         }
+    }
+
+    /// Makes the second round, which has been read, the one that computes.
+    pub fn rotate(rounds: &mut [Self; 2]) {
+        rounds.reverse();
+        let [current, last] = rounds;
+        current.gradients = std::mem::take(&mut last.gradients);
+        let count = current.gradients.len().max(current.members.len());
+        current.gradients.resize_with(count, RwLock::default);
     }
 
     /// Starts it afresh, with no batches.
@@ -77,14 +88,8 @@ impl Round {
     /// Reads the segment's next batch into it, if there is one.
     pub fn read(&self, step: &mut WorkerStep<'_>) -> Result<()> {
         let mut member = self.spare.lock().pop().unwrap_or_else(|| {
-            let (number, rows, ids, gradients) = Default::default();
-            Member {
-                number,
-                rows,
-                loaded: LoadedBatch::new(step.scope.plan()).into(),
-                ids,
-                gradients,
-            }
+            let (number, rows, ids) = Default::default();
+            Member { number, rows, loaded: LoadedBatch::new(step.scope.plan()).into(), ids }
         });
         let (loaded, ids) = (member.loaded.get_mut(), &mut member.ids);
         if !step.read_ahead(loaded)? {
@@ -141,7 +146,7 @@ impl Round {
         context.step.state = BatchState::Read;
         context.pull()?;
         context.compute()?;
-        let gradients = &mut *member.gradients.write();
+        let gradients = &mut *self.gradients[index].write();
         context.step.timed(Phase::Apply, |step| step.scope.export_gradients(gradients, true))?;
         context.step.synchronize()
     }
@@ -158,7 +163,7 @@ impl Round {
         let route = self.route(job);
         let message = step.timed(Phase::Apply, |step| {
             let (share, mut batches) = (self.routes.share(route, dense), Vec::new());
-            let guards = Vec::from_iter(self.members.iter().map(|it| it.gradients.read()));
+            let guards = Vec::from_iter(self.gradients.iter().map(RwLock::read));
             let mut mean = vec![0.0; share.len()];
             for (member, gradients) in self.members.iter().zip(&guards) {
                 let weight = member.rows as f32 / self.header.rows.max(1) as f32;

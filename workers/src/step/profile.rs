@@ -33,7 +33,7 @@ const PHASES: [&str; 9] = [
     "wait for other workers",
     "wait for other ranks",
 ];
-const TRAFFIC: [&str; 4] = ["ids", "table rows", "gradients", "summed layer gradients"];
+const TRAFFIC: [&str; 4] = ["ids", "weights", "gradients", "summed layer gradients"];
 const LOCKS: [&str; 3] = ["the cursor", "a table's stripe", "a chunk of a layer"];
 /// The number of phases that come before the ops in a step.
 const BEFORE_OPS: usize = 2;

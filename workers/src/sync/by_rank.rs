@@ -96,7 +96,7 @@ impl StepsByRank {
         if let Some(update) = state.update.take() {
             self.end_update(context, update, &mut state.rounds[0])?;
         }
-        state.rounds.reverse();
+        Round::rotate(&mut state.rounds);
         state.exists[0] = state.exists[1];
         if state.exists[0] {
             let take = || Message::take_all(&self.channels.requests, next - 1);
@@ -236,9 +236,8 @@ impl StepsByRank {
             Vec::from_iter(incoming.iter().zip(self.served.chunks(self.routes.lanes)).map(of_rank));
         let mut dense = Vec::new();
         if step.scope.sums_on_gpus() {
-            dense.extend(
-                current.members.iter_mut().map(|it| std::mem::take(it.gradients.get_mut())),
-            );
+            let own = current.gradients.iter_mut().take(current.members.len());
+            dense.extend(own.map(|it| std::mem::take(it.get_mut())));
         } else if self.dense > 0 {
             let sums =
                 step.wait(Phase::WaitForRanks, || Message::take_all(&self.channels.dense, number))?;
@@ -276,11 +275,7 @@ impl StepsByRank {
         let lanes = ranks.into_iter().flat_map(|rank| rank.lanes);
         self.served.iter().zip(lanes).for_each(|(served, lane)| *served.lock() = lane);
         if context.step.scope.sums_on_gpus() {
-            round
-                .members
-                .iter_mut()
-                .zip(parts)
-                .for_each(|(it, part)| *it.gradients.get_mut() = part);
+            round.gradients.iter_mut().zip(parts).for_each(|(own, part)| *own.get_mut() = part);
         }
         Ok(())
     }
