@@ -24,11 +24,11 @@ pub use device::simd::vector_instructions;
 pub use device::{Devices, Precision, Shard};
 pub use exec::{
     Combine, Cut, Direction, Findings, Gradients, Health, OnBucket, OnnxData, Plan, Probes,
-    RootScope, Scope, StageRoot, Stats, TableChange, TaskView, Update, Wanted, to_onnx,
+    RootScope, RowFetcher, Scope, StageRoot, Stats, TableChange, TaskView, Update, Wanted, to_onnx,
 };
 pub use graph::{LayerSetup, Op, OpRegistry, ParamKind, Program, Ranking, Role, Step, ValueId};
 pub use ops::{PeerLink, Peers, builtin_ops};
 pub use oxteam_cuda::{CudaReport, probe_cuda};
-pub use params::{GpuRoutes, INDEX_BYTES, Init, StateArray, TableSize};
+pub use params::{GpuRoutes, INDEX_BYTES, Init, SortedIds, StateArray, TableSize};
 pub use passes::{Carried, Partition, StageProgram, WarmStart};
 pub use search::{Found, InvertedFile, ItemVectors, Query};

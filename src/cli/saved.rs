@@ -32,11 +32,31 @@ pub struct LayoutArgs {
     /// Fail if a column is far from what the model was trained on
     #[arg(long)]
     strict: bool,
+    #[command(flatten)]
+    disk: DiskArgs,
+}
+
+/// Where the tables go that were trained with a `disk`.
+#[derive(clap::Args)]
+pub struct DiskArgs {
+    /// The folder for the cold rows of tables that were trained with `disk`, in place of their own
+    #[arg(long, value_name = "DIR")]
+    disk: Option<PathBuf>,
+    /// The memory for each of those tables, in place of its `memory_gb`
+    #[arg(long, value_name = "GB")]
+    memory_gb: Option<f64>,
+}
+
+impl DiskArgs {
+    pub fn apply(self, builder: PredictorBuilder) -> PredictorBuilder {
+        let builder = self.disk.into_iter().fold(builder, PredictorBuilder::disk);
+        self.memory_gb.into_iter().fold(builder, PredictorBuilder::memory_gb)
+    }
 }
 
 impl LayoutArgs {
     pub fn apply(self, builder: PredictorBuilder) -> PredictorBuilder {
-        let joins = self.join.into_iter();
+        let (joins, builder) = (self.join.into_iter(), self.disk.apply(builder));
         let builder = joins.fold(builder, |it, (on, file)| it.join(on.unwrap_or_default(), [file]));
         self.set.into_iter().fold(builder.strict(self.strict), PredictorBuilder::set)
     }

@@ -10,7 +10,7 @@ use oxteam_serve::{Model, Options, Server};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::console;
-use crate::saved::joined_table;
+use crate::saved::{DiskArgs, joined_table};
 use crate::signals::StopSignals;
 
 const TOKEN_VARIABLE: &str = "OXTEAM_TOKEN";
@@ -43,6 +43,8 @@ pub struct ServeArgs {
     /// Read a joined table from this file, in place of the one that the model carries
     #[arg(long, value_name = "[COLUMN=]FILE", value_parser = joined_table)]
     join: Vec<(Option<String>, PathBuf)>,
+    #[command(flatten)]
+    disk: DiskArgs,
     /// In retrieval, also give items that the user has already had
     #[arg(long)]
     repeats: bool,
@@ -103,7 +105,7 @@ pub fn run(args: ServeArgs) -> Result<()> {
         threads: args.threads.unwrap_or_else(oxteam_base::cores),
     };
     let server = Server::bind(&args.host, args.port)?;
-    let builder = Predictor::builder(&args.model).outputs(args.outputs);
+    let builder = args.disk.apply(Predictor::builder(&args.model).outputs(args.outputs));
     let builder = args
         .join
         .into_iter()

@@ -129,7 +129,7 @@ impl TrainerDesc {
     #[doc(hidden)]
     pub fn recorded(&self) -> Self {
         let mut desc = self.clone();
-        let Self { trainer, dataset, eval, dump, .. } = &mut desc;
+        let Self { trainer, dataset, eval, dump, model, .. } = &mut desc;
         trainer.seed &= i64::MAX as u64;
         let files =
             dataset.files.iter_mut().chain(eval.iter_mut().flat_map(|eval| &mut eval.files));
@@ -138,7 +138,8 @@ impl TrainerDesc {
         let others =
             [&mut dataset.cache, &mut dataset.rejects, &mut trainer.output, &mut trainer.init_from]
                 .into_iter()
-                .chain(dump.iter_mut().map(|dump| &mut dump.path));
+                .chain(dump.iter_mut().map(|dump| &mut dump.path))
+                .chain(model.iter_mut().flat_map(|it| &mut it.tables).map(|it| &mut it.disk));
         for path in files.chain(others.flatten()) {
             let is_local = *path != Path::new(STDIN) && scheme_of(path).is_none();
             if is_local && let Ok(absolute) = std::path::absolute(&path) {

@@ -87,7 +87,8 @@ fn rebase_paths(table: &mut Table, folder: &Path) -> Result<()> {
             entries.into_iter().flatten().filter_map(|it| it.get_mut("files")?.as_array_mut());
         lists.flatten().try_for_each(rebase)?;
     }
-    Ok(())
+    let tables = table.get_mut("model").and_then(|it| it.get_mut("tables")?.as_array_mut());
+    tables.into_iter().flatten().filter_map(|it| it.get_mut("disk")).try_for_each(rebase)
 }
 
 /// Joins the paths and resolves leading `..`: `configs` and `../out` give `out`, unless `configs`

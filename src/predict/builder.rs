@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use oxteam_base::config::require;
 use oxteam_base::{Error, Pool, Result, ValueType, names};
 use oxteam_dataset::{DatasetDesc, JoinDesc, OnBadRow, Shuffle};
-use oxteam_engine::{LayerSetup, Op, OpRegistry, Plan, builtin_ops};
+use oxteam_engine::{LayerSetup, ModelDesc, Op, OpRegistry, Plan, builtin_ops};
 use parking_lot::{Mutex, RwLock};
 
 use super::Predictor;
@@ -23,6 +23,8 @@ pub struct PredictorBuilder {
     tables: Vec<(String, Vec<PathBuf>)>,
     ops: OpRegistry,
     strict: bool,
+    disk: Option<PathBuf>,
+    memory_gb: Option<f64>,
 }
 
 oxteam_base::opaque_debug!(PredictorBuilder);
@@ -36,6 +38,8 @@ impl PredictorBuilder {
             tables: Vec::new(),
             ops: builtin_ops(),
             strict: false,
+            disk: None,
+            memory_gb: None,
         }
     }
 
@@ -68,6 +72,16 @@ impl PredictorBuilder {
         Self { strict, ..self }
     }
 
+    /// Makes the tables that were trained with a `disk` keep their cold rows in this folder.
+    pub fn disk(self, folder: impl Into<PathBuf>) -> Self {
+        Self { disk: Some(folder.into()), ..self }
+    }
+
+    /// Gives each table that was trained with a `disk` this much memory, in place of its `memory_gb`.
+    pub fn memory_gb(self, gigabytes: f64) -> Self {
+        Self { memory_gb: Some(gigabytes), ..self }
+    }
+
     /// Registers an op that the model was trained with, as
     /// [`TrainerBuilder::op`](crate::TrainerBuilder::op) does.
     pub fn op<O: Op>(
@@ -94,6 +108,7 @@ impl PredictorBuilder {
         let TrainerDesc { dataset, storage, .. } = self.scoring_layout(inference.dataset)?;
         inference.dataset = dataset;
         self.name_tables(&mut inference.dataset)?;
+        self.place_tables(&mut inference.model)?;
         let pool = Pool::default();
 
         let (schema, program, root) = inference.load(saved, &self.ops, None, &pool)?;
@@ -122,6 +137,27 @@ impl PredictorBuilder {
             strict: self.strict,
             counts_unseen: false,
         })
+    }
+
+    fn place_tables(&self, model: &mut ModelDesc) -> Result<()> {
+        let mut tables = model.tables.iter_mut().filter(|table| table.disk.is_some()).peekable();
+        if tables.peek().is_none() && (self.disk.is_some() || self.memory_gb.is_some()) {
+            return Err(Error::config(
+                "--disk and --memory-gb are for tables that were trained with a `disk`, and this model uses none; leave them out",
+            ));
+        }
+        for table in tables {
+            table.memory_gb = self.memory_gb.or(table.memory_gb);
+            if let Some(folder) = &self.disk {
+                require(
+                    folder.is_dir(),
+                    "--disk",
+                    format!("{} is not a folder", folder.display()),
+                )?;
+                table.disk = Some(folder.clone());
+            }
+        }
+        Ok(())
     }
 
     /// Gives the joins the files that replace their saved tables.

@@ -10,9 +10,9 @@ use std::ops::RangeInclusive;
 use bytemuck::cast_slice;
 use oxteam_base::{Cancel, Pool, Result};
 use oxteam_collective::{Bytes, Group};
-use oxteam_engine::{ParamKind, RootScope};
+use oxteam_engine::{ParamKind, RootScope, SortedIds};
 
-/// Asks for the ids in a range.
+/// Asks for the first ids in a range.
 const KEYS: u64 = 0;
 const READ: u64 = 1;
 const WRITE: u64 = 2;
@@ -24,7 +24,7 @@ pub(super) struct GlobalTables<'a> {
     pub group: &'a Group,
     pub pool: &'a Pool,
     /// For each parameter, the sorted ids that this rank has to save.
-    pub keys: Vec<Vec<u64>>,
+    pub keys: Vec<SortedIds>,
 }
 
 impl<'a> GlobalTables<'a> {
@@ -64,8 +64,8 @@ impl<'a> GlobalTables<'a> {
             return Ok(keys);
         }
         for bit in (0..u64::BITS).rev().map(|bit| 1 << bit) {
-            let below = keys.iter().map(|key| own.partition_point(|id| *id < key | bit) as u64);
-            let below = self.sum(below.collect())?;
+            let below = keys.iter().map(|key| own.count_below(key | bit).map(|count| count as u64));
+            let below = self.sum(below.collect::<Result<_>>()?)?;
             for ((key, below), place) in keys.iter_mut().zip(below).zip(places) {
                 *key |= if below <= *place as u64 { bit } else { 0 };
             }
@@ -73,15 +73,25 @@ impl<'a> GlobalTables<'a> {
         Ok(keys)
     }
 
-    /// All ranks' keys in a range, ascending.
-    pub fn keys_in(&self, table: &str, range: &RangeInclusive<u64>) -> Result<Cow<'_, [u64]>> {
-        let (number, ends) = (self.number_of(table), [*range.start(), *range.end()]);
+    /// The first of all ranks' keys in a range, ascending: at least one if it has any, and about `most`
+    /// at most.
+    pub fn first_keys(
+        &self,
+        table: &str,
+        range: &RangeInclusive<u64>,
+        most: usize,
+    ) -> Result<Cow<'_, [u64]>> {
+        let (number, each) = (self.number_of(table), most.div_ceil(self.group.size()));
+        let asked = [*range.start(), *range.end(), each as u64];
         if self.group.size() == 1 {
-            return Ok(self.own_keys(number, ends).into());
+            return self.own_keys(number, asked);
         }
         let answers =
-            self.round(&vec![request([KEYS, number as u64, 0], &ends, &[]); self.group.size()])?;
-        let mut keys: Vec<u64> = answers.iter().flatten().flat_map(Bytes::view).copied().collect();
+            self.round(&vec![request([KEYS, number as u64, 0], &asked, &[]); self.group.size()])?;
+        let lists = || answers.iter().flatten().map(Bytes::view::<u64>);
+        // Beyond the end of a full list, its rank may have more.
+        let last = lists().filter_map(|list| list.get(each - 1)).min().unwrap_or(&u64::MAX);
+        let mut keys: Vec<u64> = lists().flatten().filter(|key| *key <= last).copied().collect();
         keys.sort();
         Ok(keys.into())
     }
@@ -183,7 +193,7 @@ impl<'a> GlobalTables<'a> {
         Ok(match kind {
             ARRAY => self.root.array(table, arrays as usize)?.into(),
             _ if count == 0 => Bytes::default(),
-            KEYS => self.own_keys(number as usize, [ids[0], ids[1]]).to_vec().into(),
+            KEYS => self.own_keys(number as usize, [ids[0], ids[1], ids[2]])?.into_owned().into(),
             READ => {
                 let mut floats = vec![0.0; lengths.clone().sum()];
                 let mut rest = &mut floats[..];
@@ -200,9 +210,11 @@ impl<'a> GlobalTables<'a> {
         })
     }
 
-    fn own_keys(&self, table: usize, [first, last]: [u64; 2]) -> &[u64] {
+    fn own_keys(&self, table: usize, [first, last, most]: [u64; 3]) -> Result<Cow<'_, [u64]>> {
         let own = &self.keys[table];
-        &own[own.partition_point(|id| *id < first)..own.partition_point(|id| *id <= last)]
+        let end = last.checked_add(1).map_or(Ok(own.count()), |next| own.count_below(next))?;
+        let start = own.count_below(first)?;
+        own.get(start..end.min(start + most as usize))
     }
 
     fn places_by_owner(&self, table: &str, ids: &[u64]) -> Result<Vec<Vec<usize>>> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxteam_base::{Error, Pool, Result, names};
 use oxteam_collective::{Cluster, Group, GroupOptions};
 use oxteam_dataset::{Catalogue, DatasetDesc, GivenHistories, Schema, SlotType};
-use oxteam_engine::{Devices, ModelDesc, OpRegistry, OptimizerDesc, Program, RootScope};
+use oxteam_engine::{Devices, ModelDesc, OpRegistry, OptimizerDesc, Program, RootScope, TableDesc};
 
 use super::{SavedModel, load_weights};
 use crate::config::TrainerDesc;
@@ -22,8 +22,9 @@ pub(crate) struct InferenceModel {
 impl InferenceModel {
     /// The model of `desc`, cut down as by [`pruned`](Self::pruned).
     pub fn of(desc: &TrainerDesc, outputs: &[String]) -> Result<Self> {
+        // The recorded folders of tables on disk hold from anywhere.
         let (dataset, model) =
-            (desc.dataset.layout(), desc.model.clone().unwrap_or_default().unplaced());
+            (desc.dataset.layout(), desc.recorded().model.unwrap_or_default().unplaced());
         Self { optional_slots: Vec::new(), dataset, model }.pruned(outputs)
     }
 
@@ -95,9 +96,20 @@ impl InferenceModel {
     ) -> Result<(Schema, Arc<Program>, Arc<RootScope>)> {
         let schema = Schema::new(&self.dataset).map_err(|error| error.at("dataset"))?;
         let mut model = self.model.clone();
-        // A table's budget is for one rank's share, but here it holds the rows of all ranks.
-        for table in model.tables.iter_mut().filter(|table| table.memory_gb.is_some()) {
-            table.memory_gb = Some(1e9);
+        for TableDesc { name, memory_gb, disk, .. } in &mut model.tables {
+            match disk {
+                // A table's budget is for one rank's share, but here it holds the rows of all ranks.
+                None => *memory_gb = memory_gb.and(Some(1e9)),
+                Some(folder) if folder.is_dir() => {}
+                // It was trained on another machine.
+                Some(folder) => {
+                    let lost = std::mem::replace(folder, std::env::temp_dir());
+                    let (lost, folder) = (lost.display(), folder.display());
+                    tracing::warn!(
+                        "there is no folder {lost}, so table `{name}` keeps its cold rows in {folder}; choose another with --disk or TMPDIR"
+                    );
+                }
+            }
         }
         let program = Arc::new(Program::new(&model, schema.slots(), ops, optimizer)?);
         saved.verify_share(0, 1, pool)?;

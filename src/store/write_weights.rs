@@ -5,14 +5,14 @@ use std::path::Path;
 
 use oxteam_base::{Error, ErrorKind, Result};
 use oxteam_collective::Bytes;
-use oxteam_engine::{ParamKind, StateArray};
+use oxteam_engine::{ParamKind, SortedIds, StateArray};
 use parking_lot::Mutex;
 use safetensors::Dtype;
 
 use super::exchange::GlobalTables;
 use super::format::{ShardFile, WEIGHTS, array_names, keys_name, to_json, values_name};
 use super::tensor_file::{FileRecord, TensorWriter};
-use super::{all_finite, row_chunks};
+use super::{CHUNK_FLOATS, all_finite};
 use crate::config::RowType;
 
 /// Which parameters a save writes, and how much of each.
@@ -80,7 +80,7 @@ impl<'a> WeightWriter<'a> {
         let (root, mut plan) = (self.tables.root, FilePlan::default());
         let Contents { with_state, only_changed, .. } = self.contents;
         for name in root.names() {
-            let keys = self.tables.keys.push_mut(Vec::new());
+            let keys = self.tables.keys.push_mut(SortedIds::default());
             let parts = match root.kind(name)? {
                 _ if !self.contents.names.contains(&name) => continue,
                 ParamKind::Dense(shape) => {
@@ -91,14 +91,8 @@ impl<'a> WeightWriter<'a> {
                     self.split(name, rows as usize, false)?
                 }
                 _ => {
-                    *keys = if with_state {
-                        root.known_ids(name, only_changed)?
-                    } else if only_changed {
-                        root.changed_ids(name)?
-                    } else {
-                        root.ids(name)?
-                    };
-                    let own = vec![keys.len() as u64];
+                    *keys = root.ids_to_save(name, with_state, only_changed)?;
+                    let own = vec![keys.count() as u64];
                     self.split(name, self.tables.sum(own)?[0] as usize, true)?
                 }
             };
@@ -173,18 +167,22 @@ impl<'a> WeightWriter<'a> {
 
     fn write_part(&self, file: &mut TensorWriter, part: &TablePart<'_>) -> Result<()> {
         let (table, names) = (part.table, self.names_of(part));
-        let keys = part.keys.as_ref().map(|range| self.tables.keys_in(table, range)).transpose()?;
-        if let Some(keys) = &keys {
-            file.append(&keys_name(table), keys)?;
-        }
-        let (mut ids, mut arrays) = (Vec::new(), vec![Vec::new(); names.len()]);
+        let (mut arrays, mut rows) = (vec![Vec::new(); names.len()], part.rows.clone());
         let (dim, stored) = (self.tables.dim(table)?, self.row_type(table)?);
-        for chunk in row_chunks(part.rows.len(), dim) {
-            ids.clear();
-            match &keys {
-                Some(keys) => ids.extend(&keys[chunk]),
-                None => ids.extend(chunk.map(|row| (part.rows.start + row) as u64)),
-            }
+        let (mut keys, chunk) = (part.keys.clone(), CHUNK_FLOATS.div_ceil(dim));
+        while !rows.is_empty() {
+            let ids = match &mut keys {
+                Some(range) => {
+                    let ids = self.tables.first_keys(table, range, chunk)?;
+                    // The file then finds that rows are missing.
+                    let Some(last) = ids.last() else { break };
+                    *range = last.saturating_add(1)..=*range.end();
+                    file.append(&keys_name(table), &ids)?;
+                    ids
+                }
+                None => rows.clone().take(chunk).map(|row| row as u64).collect(),
+            };
+            rows.start += ids.len();
             self.tables.read(table, &ids, &mut arrays)?;
             check_finite(table, &arrays[0])?;
             names

@@ -57,7 +57,7 @@ const CHANGEABLE_KEYS: [&str; 40] = [
 ];
 
 /// A table's keys that may change, so that one which has filled its budget can go on.
-const EVICTION_KEYS: [&str; 8] = [
+const EVICTION_KEYS: [&str; 9] = [
     ".min_count",
     ".decay",
     ".min_score",
@@ -66,6 +66,7 @@ const EVICTION_KEYS: [&str; 8] = [
     ".show_score",
     ".memory_gb",
     ".when_full",
+    ".disk",
 ];
 
 /// The intact checkpoint that the next training run goes on from.

@@ -12,6 +12,7 @@ mod cuda;
 mod cuda_faults;
 mod cuda_tables;
 mod datasets;
+mod disk;
 mod dumps;
 mod failures;
 mod features;

@@ -98,6 +98,25 @@ fn a_base_and_its_deltas_equal_a_full_save_with_evictions() {
 }
 
 #[test]
+fn deltas_of_a_table_on_disk_add_up_too() {
+    for (more, ranks) in [(&[][..], 1), (&[][..], 2), (&READS_COUNTS[..], 1)] {
+        let folder = Folder::with_periods(&[Good; 8]);
+        let words = r#"{ name = "w", op = "embedding", inputs = ["tags"], table = "words" },"#;
+        if more == READS_COUNTS {
+            let config = folder.read("run.toml");
+            folder.write("run.toml", config.replace("layers = [", &format!("layers = [{words}")));
+        }
+        // A stripe then has room for one row.
+        let table = EVICTING.replace("dim = 6", "dim = 24");
+        let disk = format!("model.tables.users.disk={}", folder.path("cold").display());
+        let desc = folder.follow_desc(&[more, &[&table, &disk, "follow.warm_up=99"]].concat());
+        assert_deltas_add_up(&folder, desc, ranks);
+        let names = folder.list("out/published");
+        assert_eq!(names.iter().filter(|it| it.ends_with(".delta")).count(), 7);
+    }
+}
+
+#[test]
 fn rows_that_change_without_a_gradient_are_published_too() {
     for change in ["optimizer.lazy=false", "optimizer.catch_up=true"] {
         let folder = Folder::with_periods(&[Good; 4]);

@@ -81,7 +81,9 @@ impl ModelDesc {
                 .collect::<Vec<_>>(),
         );
         let mut model = Self { outputs: outputs.to_vec(), layers, ..Self::default() };
-        for TableDesc { name, dim, rows, init_range, .. } in self.tables.iter().cloned() {
+        for TableDesc { name, dim, rows, init_range, memory_gb, disk, .. } in
+            self.tables.iter().cloned()
+        {
             // Scoring neither admits nor evicts, but a layer may read the counts.
             let min_count = model.reads_table(&counts_name(&name)).then_some(1);
             if min_count.is_some() || model.reads_table(&name) {
@@ -89,6 +91,8 @@ impl ModelDesc {
                     rows,
                     init_range,
                     min_count,
+                    memory_gb: disk.as_ref().and(memory_gb),
+                    disk,
                     ..TableDesc::new(name, dim)
                 });
             }

@@ -1,6 +1,9 @@
 //! The entries of `model.tables`.
 
+use std::path::PathBuf;
+
 use oxteam_base::config::require;
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{Result, names, setters};
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +63,8 @@ pub struct TableDesc {
     pub memory_gb: Option<f64>,
     /// What the table does when it reaches `memory_gb`: `evict` (the default) or `fail`.
     pub when_full: Option<WhenFull>,
+    /// A local folder for the rows that `memory_gb` has no room for, which are then kept and not dropped.
+    pub disk: Option<PathBuf>,
 }
 
 impl TableDesc {
@@ -80,6 +85,7 @@ impl TableDesc {
             show_score: None,
             memory_gb: None,
             when_full: None,
+            disk: None,
         }
     }
 
@@ -96,6 +102,7 @@ impl TableDesc {
         some show_score: f64,
         some memory_gb: f64,
         some when_full: WhenFull,
+        some_into disk: PathBuf,
     }
 
     pub(crate) fn is_counted(&self) -> bool {
@@ -133,6 +140,15 @@ impl TableDesc {
         require(self.shrink_every != Some(0), "shrink_every", "must be 1 or more")?;
         let idle = "has no effect without decay, min_score or max_age";
         require(self.shrink_every.is_none() || self.shrinks(), "shrink_every", idle)?;
+        if let Some(folder) = &self.disk {
+            let budget = "needs memory_gb, which says how much of the table stays in memory";
+            require(self.memory_gb.is_some(), "disk", budget)?;
+            let is_local = !folder.as_os_str().is_empty() && scheme_of(folder).is_none();
+            require(is_local, "disk", "must be a local folder, best on an SSD")?;
+            let never = "has no effect with `disk`, where the budget drops no id";
+            require(self.when_full.is_none(), "when_full", never)?;
+            require(self.show_score.is_none() || self.min_score.is_some(), "show_score", never)?;
+        }
         let scores = self.min_score.is_some() || self.memory_gb.is_some();
         require(
             self.show_score.is_none() || scores,

@@ -24,7 +24,7 @@ use self::parameters::Parameters;
 use self::plan::{Bucket, Extent, Task};
 pub use self::plan::{Cut, Direction, Plan, TaskView, Wanted};
 pub use self::root::{RootScope, StageRoot, TableChange};
-pub use self::scope::Scope;
+pub use self::scope::{RowFetcher, Scope};
 use self::stats::MetricBuffers;
 pub use self::stats::Stats;
 use self::update::UpdateScratch;

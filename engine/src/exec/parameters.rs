@@ -37,11 +37,7 @@ impl Parameters {
             let is_asked_for = devices.keeps_tables_on_host() || spec.desc.device.is_some();
             if gpus.is_none() && !is_asked_for && !spec.is_counts {
                 let name = &spec.desc.name;
-                let why = if spec.catches_up() {
-                    "its rows catch up"
-                } else {
-                    "it is too large for the GPUs"
-                };
+                let why = spec.needs_host().unwrap_or("it is too large for the GPUs");
                 tracing::info!("table `{name}` stays in host memory, as {why}");
             }
             tables.push(match tables.last() {

@@ -248,7 +248,7 @@ impl Program {
             if !spec.is_counts {
                 stays = devices.keeps_tables_on_host()
                     || spec.desc.device.is_some()
-                    || spec.catches_up()
+                    || spec.needs_host().is_some()
                     || bytes > room;
                 room -= if stays { 0.0 } else { bytes };
             }

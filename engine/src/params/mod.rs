@@ -19,7 +19,7 @@ pub(crate) use self::table::{
     BULK, GpuIds, GpuTable, Lookup, Merger, Part, Table, TableGradient, WeightedGradient, Which,
     WorkingSet, lane_shift,
 };
-pub use self::table::{INDEX_BYTES, TableSize};
+pub use self::table::{INDEX_BYTES, SortedIds, TableSize};
 
 /// The kernels of the optimizers, then those of the tables, which call them.
 pub(crate) const PARAM_KERNELS: [&str; 3] =

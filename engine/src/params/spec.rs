@@ -70,6 +70,15 @@ impl TableSpec {
         self.optimizer.is_some_and(|optimizer| optimizer.catches_up)
     }
 
+    /// Why it cannot be on a GPU, if that is so.
+    pub fn needs_host(&self) -> Option<&'static str> {
+        if self.catches_up() {
+            Some("its rows catch up")
+        } else {
+            self.desc.disk.as_ref().map(|_| "it has a `disk`")
+        }
+    }
+
     /// The size of a table that has a budget, or is fixed and has row-wise state.
     pub fn bytes_if_large(&self) -> Option<f64> {
         let is_rowwise = self.optimizer.is_some_and(|optimizer| optimizer.is_rowwise());

@@ -109,7 +109,9 @@ impl Page<'_> {
                 ParamKind::GrowingTable { dim } => format!("[about {ids}, {dim}], growing"),
             };
             let budget = program.table(id).and_then(|table| table.memory_gb);
-            if let (ParamKind::GrowingTable { .. }, Some(gb)) = (kind, budget) {
+            if let Some(folder) = program.table(id).and_then(|table| table.disk.as_ref()) {
+                shape += &format!(", with its cold rows in {}", folder.display());
+            } else if let (ParamKind::GrowingTable { .. }, Some(gb)) = (kind, budget) {
                 let room = 0.9e9 * gb / model.bytes_of(id, 1.0);
                 shape += &format!(", with room for about {room:.0} ids");
             }

@@ -94,13 +94,18 @@ impl EpochRun<'_, '_> {
 
     fn reader_pool(&self, local: &StageScopes) -> Option<ReaderPool> {
         let (readers, workers) = (local.threads, local.scopes.len());
+        let fetcher = local.scopes[0].row_fetcher().filter(|_| !self.scopes.partition.is_split());
         // An application's own worker may return before the end of the data.
-        if readers <= workers || matches!(self.epoch.kind, WorkerKind::Custom(_)) {
+        if (readers <= workers && fetcher.is_none())
+            || matches!(self.epoch.kind, WorkerKind::Custom(_))
+        {
             return None;
         }
         // Ranks agree on a pause on the ground that none has read more batches than it has readers.
         let ahead = if local.comm.has_peers() { readers - workers } else { readers + workers };
-        Some(ReaderPool::new(self.pass?, readers, ahead, self.epoch.cancel))
+        let mut pool = ReaderPool::new(self.pass?, readers, ahead, self.epoch.cancel);
+        pool.fetcher = fetcher;
+        Some(pool)
     }
 
     fn link_stages(&self) -> Vec<StageLinks> {

@@ -1,10 +1,12 @@
-//! Reader threads that parse for fewer workers, as a GPU wants many cores but few streams.
+//! Reader threads that parse for fewer workers, as a GPU wants many cores but few streams, and for
+//! tables on disk, whose rows should be asked for early.
 //!
 //! Workers take the batches in their order, just as they would from the dataset itself.
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 use oxteam_base::{Batch, Cancel, Monitor, Result};
 use oxteam_dataset::Pass;
+use oxteam_engine::RowFetcher;
 
 use super::Segment;
 
@@ -13,6 +15,8 @@ pub(crate) struct ReaderPool {
     empty: (Sender<Batch>, Receiver<Batch>),
     parsed: Monitor<Parsed>,
     pub readers: usize,
+    /// Asks for a batch's rows of tables on disk, while the batch waits for a worker.
+    pub fetcher: Option<RowFetcher>,
 }
 
 struct Parsed {
@@ -35,17 +39,18 @@ impl ReaderPool {
         while empty.0.try_send(pass.new_batch()).is_ok() {}
         let (batches, next) = (Vec::with_capacity(ahead), pass.reader().batches());
         let parsed = Monitor::new(Parsed { batches, next, readers_left: readers }, cancel);
-        Self { empty, parsed, readers }
+        Self { empty, parsed, readers, fetcher: None }
     }
 
     /// One reader's work, up to the end of the segment.
     pub fn read(&self, pass: &Pass<'_>, segment: &Segment<'_>, cancel: &Cancel) -> Result<()> {
-        let mut reader = pass.reader();
+        let (mut reader, mut fetcher) = (pass.reader(), self.fetcher.clone());
         while let Some(mut batch) = cancel.recv(&self.empty.1)? {
             if !reader.read_unless(&mut batch, &|next| segment.ends_before(next))? {
                 self.give_back(batch);
                 break;
             }
+            fetcher.iter_mut().try_for_each(|fetcher| fetcher.fetch(&batch))?;
             self.parsed.update(|parsed| parsed.batches.push(batch));
         }
         self.parsed.update(|parsed| parsed.readers_left -= 1);

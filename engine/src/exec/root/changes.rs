@@ -3,7 +3,7 @@
 use oxteam_base::Result;
 
 use crate::exec::RootScope;
-use crate::params::{Table, Which};
+use crate::params::Table;
 
 /// What one version changes in one table. Its lists of ids are sorted.
 #[derive(Clone, Debug, Default)]
@@ -29,19 +29,6 @@ impl RootScope {
     /// Whether it is the view of another table's counts.
     pub fn is_counts(&self, name: &str) -> bool {
         self.table_spec(name).is_ok_and(|spec| spec.is_counts)
-    }
-
-    /// Those of [`ids`](Self::ids) whose rows may have changed.
-    pub fn changed_ids(&self, name: &str) -> Result<Vec<u64>> {
-        let (spec, Some(table)) = (self.table_spec(name)?, self.table(name)?) else {
-            return Ok(Vec::new());
-        };
-        table.ids(match spec.is_counts {
-            true if table.has_shrunk() => Which::All,
-            true => Which::Changed,
-            false if spec.catches_up() => Which::Admitted,
-            false => Which::ChangedAdmitted,
-        })
     }
 
     /// The ids that have left [`ids`](Self::ids), even if they have come back. `None` if they are not all known.

@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::exec::{Parameters, RootScope};
 use crate::graph::ParamKind;
-use crate::params::{StateArray, Table, TableSize, Which};
+use crate::params::{SortedIds, StateArray, Table, TableSize, Which};
 use crate::passes::Carried;
 
 /// For the crate that saves and loads, which checks sizes and ids first. What is written to a
@@ -95,11 +95,21 @@ impl RootScope {
         params.tables[index].reserve(rows / params.shard.size)
     }
 
-    /// This rank's ids, with those that wait to be admitted. With `changed`, only those whose rows
-    /// may have changed since the last `forget_changes`.
-    pub fn known_ids(&self, name: &str, changed: bool) -> Result<Vec<u64>> {
-        let which = if changed { Which::Changed } else { Which::All };
-        self.table(name)?.map_or(Ok(Vec::new()), |table| table.ids(which))
+    /// The ids that this rank has to save. `with_state` adds those that wait to be admitted. With
+    /// `changed`, they are only those whose rows may have changed since the last `forget_changes`.
+    pub fn ids_to_save(&self, name: &str, with_state: bool, changed: bool) -> Result<SortedIds> {
+        let (spec, Some(table)) = (self.table_spec(name)?, self.table(name)?) else {
+            return Ok(SortedIds::default());
+        };
+        // A state says what decay its row still owes, but a weight or a count has changed by it.
+        let has_decayed = if spec.is_counts { table.has_shrunk() } else { spec.catches_up() };
+        let only_changed = changed && (with_state || !has_decayed);
+        table.sorted_ids(match (with_state || spec.is_counts, only_changed) {
+            (true, true) => Which::Changed,
+            (true, false) => Which::All,
+            (false, true) => Which::ChangedAdmitted,
+            (false, false) => Which::Admitted,
+        })
     }
 
     pub fn forget_changes(&self) {

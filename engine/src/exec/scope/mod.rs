@@ -1,5 +1,6 @@
 //! A worker's scope.
 
+mod fetch_ahead;
 mod scoring;
 mod sharding;
 mod stages;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 
 use oxteam_base::{Batch, Error, Result, Tensor, names};
 
+pub use self::fetch_ahead::RowFetcher;
 use self::sharding::Sharding;
 use crate::exec::{Backend, CpuScope, CudaScope, Parameters, Plan, RootScope, UpdateScratch};
 use crate::graph::{Role, ValueId};

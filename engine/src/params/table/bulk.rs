@@ -30,9 +30,23 @@ pub(crate) enum Which {
     ChangedAdmitted,
 }
 
+impl Which {
+    pub(super) fn is_only_changed(self) -> bool {
+        matches!(self, Self::Changed | Self::ChangedAdmitted)
+    }
+
+    pub(super) fn is_only_admitted(self) -> bool {
+        matches!(self, Self::Admitted | Self::ChangedAdmitted)
+    }
+}
+
 impl Table {
     /// This rank's ids, ascending.
     pub fn ids(&self, which: Which) -> Result<Vec<u64>> {
+        if self.is_on_disk() {
+            let ids = self.sorted_ids(which)?;
+            return Ok(ids.get(0..ids.count())?.into_owned());
+        }
         if let Some(gpu) = &self.gpu {
             let mut ids = self.sorted(gpu.ids(which)?)?;
             if which == Which::ChangedAdmitted && self.policy.is_some() {
@@ -42,9 +56,8 @@ impl Table {
             return Ok(ids);
         }
         let stripes: Vec<_> = self.stripes.each().collect();
-        let only_changed =
-            matches!(which, Which::Changed | Which::ChangedAdmitted) && self.is_lazy();
-        let only_admitted = matches!(which, Which::Admitted | Which::ChangedAdmitted);
+        let only_changed = which.is_only_changed() && self.is_lazy();
+        let only_admitted = which.is_only_admitted();
         let is_wanted = |stripe: usize, row: u32| {
             (!only_changed || stripes[stripe].changes.has(row)) && (!only_admitted || row < WAITING)
         };
@@ -105,6 +118,7 @@ impl Table {
     /// Drops ids from a table on the host that only scores.
     pub fn remove(&self, ids: &[u64]) -> Result<()> {
         self.visit_ids(ids, |stripe, ids, refs, _| {
+            stripe.remove_from_disk(ids, refs)?;
             refs.iter().for_each(|at| stripe.remove(ids[at.position as usize]));
             Ok(())
         })
@@ -114,6 +128,8 @@ impl Table {
     pub fn reserve(&self, ids: usize) -> Result<()> {
         if let Some(gpu) = self.on_gpu() {
             return gpu.reserve(ids);
+        } else if self.is_on_disk() {
+            return Ok(());
         }
         // Under a policy, many of the ids may never get rows.
         let (each, with_rows) = ((ids + ids / 64) / STRIPES, self.policy.is_none());
@@ -183,7 +199,7 @@ impl Table {
                 if let Some([shows, clicks, age, _]) = counts.get(place) {
                     *stripe.counts(at.row) = [*shows, *clicks, *age];
                 }
-                stripe.changes.mark(&[*at]);
+                stripe.mark(&[*at]);
             }
             policy.keep_to_budget(stripe, ids[0])
         })
@@ -212,13 +228,13 @@ impl Table {
                 let pair = &pairs[2 * (first + at.position as usize)..][..2];
                 stripe.counts(at.row)[..2].copy_from_slice(pair);
             }
-            stripe.changes.mark(refs);
+            stripe.mark(refs);
             Ok(())
         })
     }
 
     /// Takes the ids in chunks. `each` gets a stripe, the chunk, the positions in it of the stripe's
-    /// ids, and where the chunk starts.
+    /// ids, and where the chunk starts. Their rows are in memory by then.
     fn visit_ids(
         &self,
         ids: &[u64],
@@ -230,6 +246,9 @@ impl Table {
             self.sort_by_stripe(&mut set);
             let WorkingSet { refs, stripe_ends, .. } = &mut set;
             self.stripes.visit(stripe_ends, 0, false, |stripe, range| {
+                if self.is_on_disk() {
+                    stripe.fetch_all(ids, &mut refs[range.clone()])?;
+                }
                 each(stripe, ids, &mut refs[range], first)
             })?;
         }

@@ -7,6 +7,8 @@ use crate::params::RowRef;
 pub(super) struct Changes {
     /// A bit for each row. Until it is first cleared it is `None`, and all rows count as changed.
     bits: Option<Vec<u64>>,
+    /// The times that it has been cleared.
+    clears: u32,
     /// Rows have been dropped or their counts have decayed, which the bits cannot show.
     pub has_shrunk: bool,
     pub records_removals: bool,
@@ -17,12 +19,34 @@ pub(super) struct Changes {
 impl Changes {
     pub fn clear(&mut self) {
         self.bits.get_or_insert_default().clear();
+        self.clears += 1;
         (self.has_shrunk, self.removed) = (false, self.records_removals.then(Default::default));
+    }
+
+    /// A number from 1 for the time since it was last cleared, which a changed row takes to the disk.
+    pub fn period(&self) -> u32 {
+        self.clears + 1
     }
 
     /// Before rows move: takes the marks, which the caller sets again in the new places.
     pub fn take_marks(&mut self) -> Self {
         Self { bits: self.bits.as_mut().map(std::mem::take), ..Self::default() }
+    }
+
+    /// Takes the list of removed ids, for the caller to add to while rows move.
+    pub fn take_removals(&mut self) -> Self {
+        Self { removed: self.removed.take(), ..Self::default() }
+    }
+
+    pub fn put_removals(&mut self, taken: Self) {
+        self.removed = taken.removed;
+    }
+
+    /// For a row whose place another has had.
+    pub fn unmark_row(&mut self, row: u32) {
+        if let Some(word) = self.bits.as_mut().and_then(|words| words.get_mut(bit_of(row) / 64)) {
+            *word &= !(1 << (bit_of(row) % 64));
+        }
     }
 
     pub fn mark_row(&mut self, row: u32) {
@@ -60,6 +84,6 @@ impl Changes {
 }
 
 /// Rows with weights get the even bits, and those that wait, whose top bit is set, the odd ones.
-fn bit_of(row: u32) -> usize {
+pub(super) fn bit_of(row: u32) -> usize {
     row.rotate_left(1) as usize
 }

@@ -268,9 +268,12 @@ impl Index {
         self.buckets.iter().flat_map(Bucket::entries)
     }
 
-    /// Asks for the line where the search for `id` starts, in an index that has buckets.
+    /// Asks for the line where the search for `id` starts.
     #[inline]
     pub fn prefetch(&self, id: u64) {
+        if self.buckets.is_empty() {
+            return;
+        }
         let bucket = self.bucket_of(mix64(id));
         prefetch(bucket.lines(), bucket.start(mix64(id)));
     }

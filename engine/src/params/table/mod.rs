@@ -3,10 +3,12 @@
 //! A table is divided into stripes, which a worker locks one at a time. Each stripe has an index
 //! from ids to rows, unless the table is fixed, and storage for those rows. A table on GPUs
 //! leaves its stripes empty.
-//! A table may also have a [`Policy`] that admits and evicts ids by how often they are shown.
+//! A table may also have a [`Policy`] that admits and evicts ids by how often they are shown,
+//! and a file for the rows that its memory has no room for.
 
 mod bulk;
 mod changes;
+mod disk;
 mod distinct;
 mod gpu;
 mod index;
@@ -20,11 +22,14 @@ mod stripe;
 mod working_set;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use oxteam_base::{Pool, Result};
 
 pub(crate) use self::bulk::{BULK, Which};
+pub use self::disk::SortedIds;
+use self::disk::{Disk, TableFile, Wait};
 use self::distinct::Distinct;
 pub(crate) use self::gpu::{GpuIds, GpuTable, Part, TABLE_KERNELS, lane_shift};
 pub use self::index::INDEX_BYTES;
@@ -56,6 +61,9 @@ pub(crate) struct Table {
     policy: Option<Policy>,
     /// Where the rows are, if the stripes do not hold them.
     gpu: Option<GpuTable>,
+    /// Where the stripes keep their cold rows.
+    file: Option<Arc<TableFile>>,
+    batches_to_fetch_ahead: AtomicU32,
     pool: Pool,
 }
 
@@ -83,8 +91,13 @@ impl Table {
             (Some(rows), None) => Storage::fixed(rows, &layout, devices)?,
             _ => (0..STRIPES).map(|_| Storage::growing(&layout)).collect(),
         };
+        let (policy, folder) = (Policy::of(spec), spec.desc.disk.as_ref());
+        let file = folder.map(|folder| TableFile::create(&layout.table, folder)).transpose()?;
         let stripes = storages.into_iter().enumerate().map(|(number, storage)| {
-            Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit)
+            let disk = file.as_ref().zip(policy.as_ref()).map(|(file, policy)| {
+                Disk::new(file, layout.stride(), policy.limit_of(number) as usize)
+            });
+            Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit, disk)
         });
         Ok(Self {
             stripes: Stripes::new(stripes),
@@ -93,8 +106,10 @@ impl Table {
             shard: devices.shard,
             optimizer: spec.optimizer,
             clock: Arc::default(),
-            policy: Policy::of(spec),
+            policy,
             gpu,
+            file,
+            batches_to_fetch_ahead: AtomicU32::new(0),
             pool: devices.pool.clone(),
         })
     }
@@ -171,17 +186,40 @@ impl Table {
         let WorkingSet { distinct, refs, stripe_ends, generations, rows, .. } = set;
         let (ids, width, floats) = (distinct.ids(), rows.width(), rows.floats_mut());
         floats.resize(ids.len() * width, 0.0);
-        *generations = [u64::MAX; STRIPES];
-        Sweep::all(ids.len()).try_for_each(|sweep| {
-            sweep.part_of(0..ids.len()).step_by(8).for_each(|at| prefetch(ids, at));
-            self.stripes.visit_part(stripe_ends, sweep, first_lock, false, |stripe, range| {
-                let (refs, generation) = (&mut refs[range], &mut generations[stripe.number]);
-                stripe.find(ids, refs, unseen)?;
-                *generation = stripe.generation.min(*generation);
-                copy(stripe, refs, ids, floats);
-                Ok(())
-            })
-        })
+        // If rows must come from the disk, the first round asks for all, and the second waits for them.
+        for wait in [Wait::No, Wait::Yes] {
+            let mut is_whole = true;
+            *generations = [u64::MAX; STRIPES];
+            for sweep in Sweep::all(ids.len()) {
+                sweep.part_of(0..ids.len()).step_by(8).for_each(|at| prefetch(ids, at));
+                self.stripes.visit_part(
+                    stripe_ends,
+                    sweep,
+                    first_lock,
+                    false,
+                    |stripe, range| {
+                        let (refs, generation) =
+                            (&mut refs[range], &mut generations[stripe.number]);
+                        if self.is_on_disk() {
+                            is_whole &= stripe.fetch(ids, refs, wait)?;
+                            stripe.disk.iter_mut().for_each(|disk| disk.usage.note_use(refs));
+                        } else {
+                            stripe.find(ids, refs, unseen)?;
+                        }
+                        *generation = stripe.generation.min(*generation);
+                        if is_whole {
+                            copy(stripe, refs, ids, floats);
+                        }
+                        Ok(())
+                    },
+                )?;
+            }
+            if is_whole {
+                break;
+            }
+            self.note_wait();
+        }
+        Ok(())
     }
 
     /// Updates the rows of a working set that was pulled to be trained.

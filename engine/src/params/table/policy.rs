@@ -17,6 +17,8 @@ use crate::params::{RowRef, TableSpec, UpdateInfo};
 /// The share of `memory_gb` that rows may fill. The rest is for the batch that goes over it, and for
 /// the working memory of an eviction.
 const FULL: f64 = 0.9;
+/// A table on disk loses nothing by a smaller share, and leaves room for the rest of the process.
+const FULL_WITH_DISK: f64 = 0.8;
 /// The stripes' shares differ by up to this much, so that they do not all evict within one batch.
 const STAGGER: f64 = 0.1;
 /// An eviction leaves a stripe this full, so that the next is not needed at once.
@@ -118,7 +120,13 @@ impl Policy {
         let (min_count, admits_all) = (self.min_count(), self.admits_all());
         // An id without weights may have got some since the pull, from another worker's batch.
         let mut unsure = update.refs.len();
-        if update.found_in == Some(stripe.generation) {
+        let mut is_found = update.found_in == Some(stripe.generation);
+        // If no row has moved since the pull, none has gone to the disk either.
+        if !is_found && stripe.disk.is_some() {
+            stripe.fetch_all(update.ids, update.refs)?;
+            is_found = true;
+        }
+        if is_found {
             unsure = 0;
             for index in 0..update.refs.len() {
                 let is_unsure = update.refs[index].row >= WAITING;
@@ -145,7 +153,7 @@ impl Policy {
                 trained.push(*at);
             }
         }
-        stripe.changes.mark(update.refs);
+        stripe.mark(update.refs);
         Ok(())
     }
 
@@ -163,8 +171,12 @@ impl Policy {
         stripe.retain(|id, counts| rule.keeps(id, counts))
     }
 
-    /// Evicts the ids with the lowest scores until the stripe is within its share of `memory_gb`.
+    /// Evicts the ids with the lowest scores until the stripe is within its share of `memory_gb`,
+    /// unless it has a disk to move rows to.
     pub fn keep_to_budget(&self, stripe: &mut Stripe, salt: u64) -> Result<()> {
+        if stripe.disk.is_some() {
+            return stripe.make_room();
+        }
         // The evicted ids may have been ones without weights, which free little.
         while let Some(share) = self.share_to_evict(stripe.number, stripe.size().bytes)? {
             let mut rule = self.evicting(stripe.number, salt);
@@ -191,8 +203,10 @@ impl Policy {
         Retention { stripe: stripe as u32, salt, show_score, ..Retention::ALL }
     }
 
-    fn limit_of(&self, stripe: usize) -> f64 {
-        let own_share = FULL + STAGGER * (stripe as f64 / STRIPES as f64 - 0.5);
+    /// The bytes that a stripe may take.
+    pub fn limit_of(&self, stripe: usize) -> f64 {
+        let full = if self.desc.disk.is_some() { FULL_WITH_DISK } else { FULL };
+        let own_share = full + STAGGER * (stripe as f64 / STRIPES as f64 - 0.5);
         own_share * self.desc.memory_gb.unwrap_or(f64::INFINITY) * 1e9 / STRIPES as f64
     }
 

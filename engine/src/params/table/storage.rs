@@ -38,7 +38,10 @@ impl RowLayout {
         }
         Self {
             initializer: Initializer::new(seed, &table, spec.init_range),
-            is_roomy: spec.desc.memory_gb.is_none_or(|gb| gb >= 1.0),
+            is_roomy: spec
+                .desc
+                .memory_gb
+                .is_none_or(|gb| gb >= spec.desc.disk.as_ref().map_or(1.0, |_| 4.0)),
             table,
             dim,
             widths,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use oxteam_base::Result;
 
 use super::changes::Changes;
+use super::disk::{Disk, Usage};
 use super::index::Index;
 use super::locks::VISIT_IDS;
 use super::memory_limit::MemoryLimit;
@@ -47,6 +48,8 @@ pub(super) struct Stripe {
     /// The rows that [`remove`](Self::remove) has left unused.
     freed: Vec<u32>,
     pub changes: Changes,
+    /// The ids that are not in memory, if the table has a `disk`.
+    pub disk: Option<Box<Disk>>,
     evicted: u64,
     memory_limit: MemoryLimit,
     layout: Arc<RowLayout>,
@@ -59,6 +62,7 @@ impl Stripe {
         storage: Storage,
         grows: bool,
         memory_limit: Option<f64>,
+        disk: Option<Box<Disk>>,
     ) -> Self {
         Self {
             number,
@@ -70,6 +74,7 @@ impl Stripe {
             vacated: Vec::new(),
             freed: Vec::new(),
             changes: Changes::default(),
+            disk,
             evicted: 0,
             memory_limit: MemoryLimit::new(memory_limit, number),
             layout: Arc::clone(layout),
@@ -77,7 +82,7 @@ impl Stripe {
     }
 
     /// Fills in the rows of `refs`, whose positions index `ids`. If unseen ids get rows, all of the
-    /// rows are about to change, and are marked so.
+    /// rows are about to change, and are marked so. Those on disk must have been [fetched](Self::fetch).
     pub fn find(&mut self, ids: &[u64], refs: &mut [RowRef], unseen: Unseen) -> Result<()> {
         let Self { index, storage, len, waiting, vacated, freed, layout, .. } = self;
         if let Some(index) = index {
@@ -104,14 +109,7 @@ impl Stripe {
                     let id = (unseen == Unseen::Initialized).then_some(id);
                     new_row(storage, (len, freed), id, layout)
                 }
-                Unseen::Waiting => {
-                    let place = vacated.pop().unwrap_or_else(|| {
-                        waiting.push(Counts::default());
-                        waiting.len() as u32 - 1
-                    });
-                    waiting[place as usize] = Counts::default();
-                    place | WAITING
-                }
+                Unseen::Waiting => new_place(waiting, vacated),
             };
             for at in refs.iter_mut().filter(|at| at.row == ABSENT) {
                 let id = ids[at.position as usize];
@@ -124,13 +122,37 @@ impl Stripe {
             }
         }
         if matches!(unseen, Unseen::Initialized | Unseen::Blank) {
-            self.changes.mark(refs);
+            self.mark(refs);
         }
         if unseen == Unseen::Absent {
             return Ok(());
         }
-        let bytes = self.size().bytes;
+        let bytes = self.size_in_memory().bytes;
         self.memory_limit.check(bytes).map_err(|usage| self.layout.out_of_memory().context(usage))
+    }
+
+    /// Notes that these rows change.
+    #[inline]
+    pub fn mark(&mut self, refs: &[RowRef]) {
+        self.changes.mark(refs);
+        self.disk.iter_mut().for_each(|disk| disk.usage.note_change(refs));
+    }
+
+    /// Adds an id that has been on disk with its row, or only with the counts that end that.
+    pub fn restore(&mut self, id: u64, waits: bool, words: &[u32]) -> Result<u32> {
+        let Self { index, storage, len, waiting, vacated, freed, layout, .. } = self;
+        storage.reserve(1, layout)?;
+        let add = || match waits {
+            true => new_place(waiting, vacated),
+            false => new_row(storage, (len, freed), None, layout),
+        };
+        let row = index.get_or_insert_default().insert(id, layout.is_roomy, add);
+        let (row, floats) = (row.map_err(|_| layout.out_of_memory())?, bytemuck::cast_slice(words));
+        match self.row(row) {
+            Some(row) => row.copy_from_slice(floats),
+            None => self.counts(row).copy_from_slice(&floats[floats.len() - 3..]),
+        }
+        Ok(row)
     }
 
     /// Gives an id that waits a row with its initial weights and its counts, and points `at` there.
@@ -144,7 +166,7 @@ impl Stripe {
         self.index.iter_mut().for_each(|index| index.move_to(id, at.row));
     }
 
-    /// Drops an id, and moves no other. It is for tables that only score, which never [`retain`](Self::retain).
+    /// Drops an id, and moves no other.
     pub fn remove(&mut self, id: u64) {
         match self.index.as_mut().map_or(ABSENT, |index| index.remove(id)) {
             ABSENT => {}
@@ -199,8 +221,14 @@ impl Stripe {
         }
     }
 
-    /// It depends only on which ids there are, and so is the same after a resume.
     pub fn size(&self) -> TableSize {
+        let Some(disk) = &self.disk else { return self.size_in_memory() };
+        let [ids, waiting] = disk.ids.map(|count| count as u64);
+        self.size_in_memory() + TableSize { ids, waiting, evicted: 0, bytes: disk.memory() as u64 }
+    }
+
+    /// It depends only on which ids there are, and so is the same after a resume.
+    pub fn size_in_memory(&self) -> TableSize {
         let waiting = self.waiting.len() - self.vacated.len();
         let size = self.layout.size_of(self.len - self.freed.len(), waiting);
         TableSize { evicted: self.evicted, ..size }
@@ -229,9 +257,30 @@ impl Stripe {
 
     /// Drops the ids that `keep` refuses, and gives their memory back. The other ids' rows move.
     pub fn retain(&mut self, mut keep: impl FnMut(u64, &mut Counts) -> bool) -> Result<()> {
+        let Some(before) = self.index.as_ref().map(Index::len) else { return Ok(()) };
+        let (mut dropped, mut removed) =
+            (self.retain_on_disk(&mut keep)?, self.changes.take_removals());
+        let outcome = self.compact(|id, row, counts, _| {
+            let is_kept = keep(id, counts);
+            if !is_kept {
+                removed.note_removal(id, row >= WAITING, before);
+                dropped += 1;
+            }
+            is_kept
+        });
+        self.changes.put_removals(removed);
+        self.evicted += dropped as u64;
+        self.changes.has_shrunk = true;
+        outcome
+    }
+
+    /// Keeps in memory only the ids that `keep` wants, which gets each with its row and its counts.
+    pub fn compact(
+        &mut self,
+        mut keep: impl FnMut(u64, u32, &mut Counts, &Usage) -> bool,
+    ) -> Result<()> {
         // The old index is freed before the new one is built, which keeps the peak low.
         let Some(old) = self.index.as_mut().map(std::mem::take) else { return Ok(()) };
-        let (before, stride) = (old.len(), self.layout.stride());
         let (mut admitted, mut waiting) = (vec![0; self.len], vec![None; self.waiting.len()]);
         for (id, row) in old.entries() {
             match row.checked_sub(WAITING) {
@@ -241,19 +290,26 @@ impl Stripe {
         }
         drop(old);
 
-        let marks = self.changes.take_marks();
+        let (marks, stride) = (self.changes.take_marks(), self.layout.stride());
+        let usage = self.disk.as_mut().map(|disk| std::mem::take(&mut disk.usage));
+        let (usage, mut freed) = (usage.unwrap_or_default(), std::mem::take(&mut self.freed));
+        let carry = |changes: &mut Changes, disk: &mut Option<Box<Disk>>, from: u32, to: u32| {
+            if marks.has(from) {
+                changes.mark_row(to);
+            }
+            disk.iter_mut().for_each(|disk| disk.usage.carry(&usage, from, to));
+        };
+        freed.sort_unstable();
+        let mut freed = freed.into_iter().peekable();
         (self.len, self.generation) = (0, self.generation + 1);
         for from in 0..admitted.len() {
-            if keep(admitted[from], self.counts(from as u32)) {
-                let row = from * stride..(from + 1) * stride;
-                self.storage.floats().copy_within(row, self.len * stride);
-                admitted[self.len] = admitted[from];
-                if marks.has(from as u32) {
-                    self.changes.mark_row(self.len as u32);
-                }
+            let (id, row) = (admitted[from], from as u32);
+            if freed.next_if_eq(&row).is_none() && keep(id, row, self.counts(row), &usage) {
+                let floats = from * stride..(from + 1) * stride;
+                self.storage.floats().copy_within(floats, self.len * stride);
+                admitted[self.len] = id;
+                carry(&mut self.changes, &mut self.disk, row, self.len as u32);
                 self.len += 1;
-            } else {
-                self.changes.note_removal(admitted[from], false, before);
             }
         }
         admitted.truncate(self.len);
@@ -261,13 +317,11 @@ impl Stripe {
         let (mut ids, mut to) = (waiting.iter_mut().zip(WAITING..), WAITING);
         self.waiting.retain_mut(|counts| {
             let Some((id, from)) = ids.next() else { return false };
-            if let Some(dropped) = id.take_if(|id| !keep(*id, counts)) {
-                self.changes.note_removal(dropped, true, before);
+            id.take_if(|id| !keep(*id, from, counts, &usage));
+            if id.is_some() {
+                carry(&mut self.changes, &mut self.disk, from, to);
+                to += 1;
             }
-            if id.is_some() && marks.has(from) {
-                self.changes.mark_row(to);
-            }
-            to += u32::from(id.is_some());
             id.is_some()
         });
         self.waiting.shrink_to_fit();
@@ -284,11 +338,20 @@ impl Stripe {
         for (id, row) in waiting.into_iter().flatten().zip(WAITING..) {
             index.insert(id, false, || row).map_err(out_of_memory)?;
         }
-        self.evicted += (before - index.len()) as u64;
-        self.changes.has_shrunk = true;
         self.index = Some(index);
         Ok(())
     }
+}
+
+/// Takes a vacated place among the ids that wait, or appends one.
+#[inline]
+fn new_place(waiting: &mut Vec<Counts>, vacated: &mut Vec<u32>) -> u32 {
+    let place = vacated.pop().unwrap_or_else(|| {
+        waiting.push(Counts::default());
+        waiting.len() as u32 - 1
+    });
+    waiting[place as usize] = Counts::default();
+    place | WAITING
 }
 
 /// Takes a freed row or appends one, with the initial weights of `id` if one is given.

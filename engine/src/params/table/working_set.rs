@@ -64,8 +64,15 @@ impl WorkingSet {
         }
     }
 
-    /// Takes the ids that a batch looks up in `table`.
+    /// Takes the ids that a batch looks up in `table`, and their counts if it needs those.
     pub fn gather(&mut self, table: &TableSpec, slots: &[Slot], batch: &Batch) {
+        self.gather_ids(table, slots, batch);
+        if table.desc.is_counted() && table.optimizer.is_some() {
+            self.count(table, batch);
+        }
+    }
+
+    pub fn gather_ids(&mut self, table: &TableSpec, slots: &[Slot], batch: &Batch) {
         self.distinct.reset(table.slots.iter().map(|slot| batch.columns[*slot].ids().len()).sum());
         for &slot in &table.slots {
             let column = &batch.columns[slot];
@@ -77,9 +84,6 @@ impl WorkingSet {
             self.by_slot[slot] = (range, column.has_one_value_per_row());
         }
         self.distinct.number();
-        if table.desc.is_counted() && table.optimizer.is_some() {
-            self.count(table, batch);
-        }
     }
 
     fn count(&mut self, table: &TableSpec, batch: &Batch) {

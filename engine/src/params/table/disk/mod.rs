@@ -1,0 +1,62 @@
+//! Tables beyond memory. A stripe keeps its hot rows as any other does, and the rest in a
+//! log-structured merge tree of its own, in the table's one file.
+//!
+//! Nothing in the file outlives the process, so it needs no log, no checksums and no syncing. That,
+//! and records of one size, make it several times faster than a general store.
+
+mod file;
+mod filter;
+mod level;
+mod levels;
+mod listing;
+mod record;
+mod spill;
+#[cfg(test)]
+mod tests;
+mod usage;
+
+use std::sync::atomic::Ordering;
+
+use oxteam_base::Result;
+
+pub(super) use self::file::{TableFile, Wait};
+pub use self::listing::SortedIds;
+pub(super) use self::spill::Disk;
+pub(super) use self::usage::Usage;
+use super::{Table, WorkingSet};
+
+/// Rows are fetched ahead until this many batches in a row have not had to wait for the disk.
+const CALM_BATCHES: u32 = 64;
+
+impl Table {
+    pub fn is_on_disk(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub(super) fn note_wait(&self) {
+        self.batches_to_fetch_ahead.store(CALM_BATCHES, Ordering::Relaxed);
+    }
+
+    /// Starts to read the rows of a coming batch, whose ids `gather` puts into `set`. While the
+    /// system has the whole file in memory that would only double the look-ups, and is left out.
+    pub fn fetch_ahead(
+        &self,
+        set: &mut WorkingSet,
+        gather: impl FnOnce(&mut WorkingSet),
+        first_lock: usize,
+    ) -> Result<()> {
+        let (left, order) = (&self.batches_to_fetch_ahead, Ordering::Relaxed);
+        if left.try_update(order, order, |batches| batches.checked_sub(1)).is_err() {
+            return Ok(());
+        }
+        gather(set);
+        self.sort_by_stripe(set);
+        let WorkingSet { distinct, refs, stripe_ends, .. } = set;
+        self.stripes.visit(stripe_ends, first_lock, false, |stripe, range| {
+            if !stripe.fetch(distinct.ids(), &mut refs[range], Wait::No)? {
+                self.note_wait();
+            }
+            Ok(())
+        })
+    }
+}
