@@ -18,7 +18,7 @@ mod models;
 
 pub use desc::{
     LayerDesc, MetricDesc, MetricOp, ModelDesc, OptimizerDesc, OptimizerOverride, OptimizerType,
-    Preset, PresetSettings, PresetTask, Schedule, TableDesc, WhenFull,
+    Preset, PresetSettings, PresetTask, Schedule, TableDesc, TablePrecision, WhenFull,
 };
 pub use device::simd::vector_instructions;
 pub use device::{Devices, Precision, Shard};

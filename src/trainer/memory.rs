@@ -37,8 +37,10 @@ impl<'a> MemoryEstimate<'a> {
             |dim: usize| 4.0 * state.iter().fold(dim, |floats, array| floats + array.width) as f64;
         match (self.program.param_kind(id), self.program.table(id)) {
             (Some(ParamKind::Dense(shape)), _) => row(1) * shape.iter().product::<usize>() as f64,
-            (Some(ParamKind::FixedTable { rows, dim }), _) => row(dim) * rows as f64 / ranks,
-            (_, Some(table)) => (ids * (INDEX_BYTES as f64 + row(table.dim)))
+            (Some(ParamKind::FixedTable { rows, .. }), Some(table)) => {
+                row(table.weight_words()) * rows as f64 / ranks
+            }
+            (_, Some(table)) => (ids * (INDEX_BYTES as f64 + row(table.weight_words())))
                 .min(table.memory_gb.map_or(f64::MAX, |gb| gb * 1e9)),
             _ => 0.0,
         }

@@ -26,10 +26,18 @@ fn table(keys: &[&str]) -> String {
     format!("model.tables=[{{name='emb', dim=3, {keys}}}]")
 }
 
+/// The tests' own working folder is not the place for `cold`.
+fn desc_in(folder: &Folder, overrides: &[&str]) -> TrainerDesc {
+    let mut desc = folder.desc(overrides);
+    let tables = desc.model.iter_mut().flat_map(|model| &mut model.tables);
+    tables.flat_map(|table| &mut table.disk).for_each(|disk| *disk = folder.path("cold"));
+    desc
+}
+
 fn last_size(folder: &Folder, output: &str) -> serde_json::Value {
     let lines = folder.read(&format!("{output}/metrics.jsonl"));
-    let last: serde_json::Value = serde_json::from_str(lines.lines().last().unwrap()).unwrap();
-    last["tables"]["emb"].clone()
+    let last = lines.lines().rfind(|line| line.contains("\"tables\"")).unwrap();
+    serde_json::from_str::<serde_json::Value>(last).unwrap()["tables"]["emb"].clone()
 }
 
 #[test]
@@ -79,13 +87,11 @@ fn models_checkpoints_and_scores_have_the_bits_of_a_table_in_memory() {
 fn hogwild_loses_no_count_while_rows_come_and_go() {
     let folder = long_tail();
     let counts = |place: &str| {
-        let table = table(&["clicks='click'", place])
-            .replace("cold", folder.path("cold").to_str().unwrap());
-        let mut trainer = MultiTrainer::new(folder.desc(&[
-            &table,
-            "dataset.readers=4",
-            "trainer.overwrite=true",
-        ]))
+        let table = table(&["clicks='click'", place]);
+        let mut trainer = MultiTrainer::new(desc_in(
+            &folder,
+            &[&table, "dataset.readers=4", "trainer.overwrite=true"],
+        ))
         .unwrap();
         trainer.train().unwrap();
         let ids = trainer.root_scope().ids("emb").unwrap();
@@ -98,10 +104,8 @@ fn hogwild_loses_no_count_while_rows_come_and_go() {
 fn ranks_share_the_folder_and_resume_from_deltas() {
     let folder = long_tail();
     let run = |output: &str, place: &str, ranks: usize, stop_after: u64| {
-        let table = table(&["device='cpu', min_count=2", place])
-            .replace("cold", folder.path("cold").to_str().unwrap());
-        let mut desc = folder
-            .desc(&[&table, "dataset.shard=batches"])
+        let table = table(&["device='cpu', min_count=2", place]);
+        let mut desc = desc_in(&folder, &[&table, "dataset.shard=batches"])
             .checkpoint(CheckpointDesc::default().every_batches(16).deltas(3));
         desc.dump = None;
         let options = desc.trainer.worker("sync").batches_per_step(6).nccl(false);

@@ -20,6 +20,7 @@ mod follow;
 mod formats;
 mod gate;
 mod goldens;
+mod half_rows;
 mod heter;
 mod histories;
 mod history;

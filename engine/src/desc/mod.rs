@@ -13,7 +13,7 @@ pub use self::model::ModelDesc;
 pub use self::optimizer::{OptimizerDesc, OptimizerOverride, OptimizerType, Schedule};
 pub use self::preset::{Preset, PresetSettings, PresetTask};
 pub(crate) use self::table::counts_name;
-pub use self::table::{TableDesc, WhenFull};
+pub use self::table::{TableDesc, TablePrecision, WhenFull};
 
 /// The schema of a table whose keys depend on the op or the optimizer.
 #[cfg(feature = "schema")]

@@ -25,6 +25,21 @@ pub enum WhenFull {
     Fail,
 }
 
+/// The number format in which a table keeps its weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum TablePrecision {
+    /// 32-bit floats.
+    #[default]
+    F32,
+    /// bfloat16, which has the range of a float and 8 significant bits.
+    Bf16,
+    /// Half precision, which has 11 significant bits and goes up to 65,504.
+    F16,
+}
+
 /// An embedding table.
 ///
 /// A growing table that sets `clicks` or any key after it counts each id's shows and clicks, and can
@@ -45,6 +60,8 @@ pub struct TableDesc {
     pub init_range: Option<f64>,
     /// `cpu` keeps the table in host memory when the workers are on GPUs. By default it is where they are.
     pub device: Option<String>,
+    /// `bf16` or `f16` keeps the weights in 16 bits, and rounds updates stochastically (`f32`).
+    pub precision: Option<TablePrecision>,
     /// The label slot whose values count as clicks.
     pub clicks: Option<String>,
     /// An id gets weights once it has been shown this many times (1). Until then it reads as zeros.
@@ -76,6 +93,7 @@ impl TableDesc {
             rows: None,
             init_range: None,
             device: None,
+            precision: None,
             clicks: None,
             min_count: None,
             decay: None,
@@ -93,6 +111,7 @@ impl TableDesc {
         some rows: u64,
         some init_range: f64,
         some_into device: String,
+        some precision: TablePrecision,
         some_into clicks: String,
         some min_count: u32,
         some decay: f64,
@@ -103,6 +122,16 @@ impl TableDesc {
         some memory_gb: f64,
         some when_full: WhenFull,
         some_into disk: PathBuf,
+    }
+
+    /// The 32-bit words that a row's weights take.
+    #[doc(hidden)]
+    pub fn weight_words(&self) -> usize {
+        if self.has_half_weights() { self.dim.div_ceil(2) } else { self.dim }
+    }
+
+    pub(crate) fn has_half_weights(&self) -> bool {
+        self.precision.unwrap_or_default() != TablePrecision::F32
     }
 
     pub(crate) fn is_counted(&self) -> bool {

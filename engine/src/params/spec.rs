@@ -74,6 +74,8 @@ impl TableSpec {
     pub fn needs_host(&self) -> Option<&'static str> {
         if self.catches_up() {
             Some("its rows catch up")
+        } else if self.desc.has_half_weights() {
+            Some("its weights have 16 bits")
         } else {
             self.desc.disk.as_ref().map(|_| "it has a `disk`")
         }

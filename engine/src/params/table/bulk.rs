@@ -5,6 +5,7 @@
 use oxteam_base::{Result, prefer_huge_pages};
 use rayon::slice::ParallelSliceMut;
 
+use super::half::Rounding;
 use super::index::Index;
 use super::locks::STRIPES;
 use super::stripe::{Stripe, Unseen, WAITING};
@@ -142,11 +143,13 @@ impl Table {
         if let Some(gpu) = self.on_gpu() {
             return gpu.read_rows(ids, arrays);
         }
-        let (widths, stride) = (&self.layout.widths, self.layout.stride());
+        let widths = &self.layout.widths;
         self.visit_ids(ids, |stripe, ids, refs, first| {
             stripe.find(ids, refs, Unseen::Absent)?;
-            each_row(stripe.storage.floats(), stride, refs, |position, row| {
-                scatter_row(row.as_deref(), widths, arrays, first + position);
+            stripe.with_rows(refs, None, |store, stride, refs| {
+                each_row(store, stride, refs, |position, row| {
+                    scatter_row(row.as_deref(), widths, arrays, first + position);
+                })
             });
             if let (Some(decay), [weights]) = (self.decay(None), &mut *arrays) {
                 stripe.catch_up_copies(decay, refs, &mut weights[first * self.layout.dim..]);
@@ -168,24 +171,27 @@ impl Table {
         if let Some(gpu) = self.on_gpu() {
             return gpu.write_rows(ids, arrays);
         }
-        let (widths, stride) = (&self.layout.widths, self.layout.stride());
+        self.layout.check_range(arrays.first().copied().unwrap_or_default())?;
+        let widths = &self.layout.widths;
         let counts: &[[f32; 4]] = arrays.get(widths.len()).map_or(&[], |all| all.as_chunks().0);
         // Weights that come without their state owe no decay.
         let decay = self
             .decay(None)
             .filter(|_| arrays.get(widths.len() - 1).is_none_or(|it| it.is_empty()));
-        let write = |mut row: Option<&mut [f32]>, place: usize| {
-            gather_row(row.as_deref_mut(), widths, arrays, place);
-            if let (Some(decay), Some(row)) = (&decay, row) {
-                decay.mark(row);
-            }
+        let write = |stripe: &mut Stripe, refs: &[RowRef], first: usize| {
+            stripe.with_rows(refs, Some(Rounding::Nearest), |store, stride, refs| {
+                each_row(store, stride, refs, |position, mut row| {
+                    gather_row(row.as_deref_mut(), widths, arrays, first + position);
+                    if let (Some(decay), Some(row)) = (&decay, row) {
+                        decay.mark(row);
+                    }
+                });
+            });
         };
         self.visit_ids(ids, |stripe, ids, refs, first| {
             let Some(policy) = &self.policy else {
                 stripe.find(ids, refs, Unseen::Blank)?;
-                each_row(stripe.storage.floats(), stride, refs, |position, row| {
-                    write(row, first + position)
-                });
+                write(stripe, refs, first);
                 return Ok(());
             };
             // One at a time, since an id may come twice, and its row moves when it is admitted.
@@ -195,7 +201,7 @@ impl Table {
                 if at.row >= WAITING && counts.get(place).is_none_or(|counts| counts[3] == 1.0) {
                     stripe.admit(ids[at.position as usize], at);
                 }
-                write(stripe.row(at.row), place);
+                write(stripe, &[*at], first);
                 if let Some([shows, clicks, age, _]) = counts.get(place) {
                     *stripe.counts(at.row) = [*shows, *clicks, *age];
                 }

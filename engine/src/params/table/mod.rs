@@ -11,6 +11,7 @@ mod changes;
 mod disk;
 mod distinct;
 mod gpu;
+mod half;
 mod index;
 mod locks;
 mod memory_limit;
@@ -32,6 +33,7 @@ pub use self::disk::SortedIds;
 use self::disk::{Disk, TableFile, Wait};
 use self::distinct::Distinct;
 pub(crate) use self::gpu::{GpuIds, GpuTable, Part, TABLE_KERNELS, lane_shift};
+use self::half::Rounding;
 pub use self::index::INDEX_BYTES;
 use self::locks::{STRIPES, Stripes, Sweep};
 pub(crate) use self::merge::{Merger, TableGradient, WeightedGradient};
@@ -142,7 +144,7 @@ impl Table {
     /// Copies the weights of the working set's ids into it, from a table on the host. An unseen id
     /// gives zeros, unless it is about to be `trained` and needs no admission.
     pub fn pull(&self, set: &mut WorkingSet, trained: bool, first_lock: usize) -> Result<()> {
-        let (dim, stride) = (self.layout.dim, self.layout.stride());
+        let dim = self.layout.dim;
         // Under a policy it is the update that adds ids, once it has counted them.
         let (unseen, admits_all) = match &self.policy {
             None if trained => (Unseen::Initialized, false),
@@ -150,18 +152,17 @@ impl Table {
         };
         let decay = self.decay(None);
         self.pull_with(set, unseen, first_lock, |stripe, refs, ids, weights| {
-            copy_rows(stripe.storage.floats(), stride, refs, weights, dim);
+            stripe.with_rows(refs, None, |store, stride, refs| {
+                copy_rows(store, stride, refs, weights, dim)
+            });
             if let Some(decay) = decay {
                 stripe.catch_up_copies(decay, refs, weights);
             }
             if admits_all {
                 for at in refs.iter().filter(|at| at.row == ABSENT) {
                     let position = at.position as usize;
-                    self.layout.initializer.fill(
-                        ids[position],
-                        0,
-                        &mut weights[position * dim..][..dim],
-                    );
+                    self.layout
+                        .initial_weights(ids[position], &mut weights[position * dim..][..dim]);
                 }
             }
         })
@@ -322,15 +323,18 @@ impl Table {
 
     fn optimize(&self, stripe: &mut Stripe, info: UpdateInfo, rows: &[RowRef], gradients: &[f32]) {
         let Some(optimizer) = &self.optimizer else { return };
-        let (store, stride, dim) = (stripe.storage.floats(), self.layout.stride(), self.layout.dim);
-        for at in rows.iter().take(PREFETCH_DISTANCE) {
-            prefetch_row(store, at.row as usize * stride, stride);
-            prefetch_row(gradients, at.position as usize * dim, dim);
-        }
-        if let Some(decay) = self.decay(Some(info)) {
-            rows.iter().for_each(|at| decay.prepare_update(&mut store[at.row as usize * stride..]));
-        }
-        optimizer.update(info, Rows { store, stride, dim, rows, gradients, scale: 1.0 });
+        let (dim, decay) = (self.layout.dim, self.decay(Some(info)));
+        stripe.with_rows(rows, Some(Rounding::Stochastic(info.step)), |store, stride, rows| {
+            for at in rows.iter().take(PREFETCH_DISTANCE) {
+                prefetch_row(store, at.row as usize * stride, stride);
+                prefetch_row(gradients, at.position as usize * dim, dim);
+            }
+            if let Some(decay) = decay {
+                rows.iter()
+                    .for_each(|at| decay.prepare_update(&mut store[at.row as usize * stride..]));
+            }
+            optimizer.update(info, Rows { store, stride, dim, rows, gradients, scale: 1.0 });
+        });
     }
 
     /// Groups the working set's ids by stripe. In a fixed table, that also finds their rows: this

@@ -2,6 +2,7 @@
 
 use oxteam_base::{Cancel, Error, ErrorKind, GrowingPages, Pages, Result};
 
+use super::half::{F16_LIMIT, Half, Rounding};
 use super::locks::STRIPES;
 use super::stripe::Counts;
 use super::{INDEX_BYTES, TableSize};
@@ -16,6 +17,8 @@ const PARALLEL_FLOATS: usize = 1 << 13;
 pub(super) struct RowLayout {
     pub table: String,
     pub dim: usize,
+    /// The format of the weights, unless they are floats.
+    pub half: Option<Half>,
     /// The widths of the weights, and of each array of the optimizer's state.
     pub widths: Vec<usize>,
     /// A new row before its weights are initialised.
@@ -28,7 +31,7 @@ pub(super) struct RowLayout {
 impl RowLayout {
     pub fn new(spec: &TableSpec, seed: u64) -> Self {
         let (table, dim) = (spec.desc.name.clone(), spec.desc.dim);
-        let (mut widths, mut template) = (vec![dim], vec![0.0; dim]);
+        let (mut widths, mut template) = (vec![dim], vec![0.0; spec.desc.weight_words()]);
         for array in spec.optimizer.iter().flat_map(|optimizer| optimizer.state(dim)) {
             widths.push(array.width);
             template.resize(template.len() + array.width, array.first);
@@ -44,6 +47,7 @@ impl RowLayout {
                 .is_none_or(|gb| gb >= spec.desc.disk.as_ref().map_or(1.0, |_| 4.0)),
             table,
             dim,
+            half: Half::of(spec.desc.precision),
             widths,
             template,
         }
@@ -59,9 +63,42 @@ impl RowLayout {
     #[inline]
     pub fn start_row(&self, row: &mut [f32], id: Option<u64>) {
         zip_row(row, &self.template, |_, first| first);
-        if let Some(id) = id {
-            self.initializer.fill(id, 0, &mut row[..self.dim]);
+        match (id, self.half) {
+            (None, _) => {}
+            (Some(id), None) => self.initializer.fill(id, 0, &mut row[..self.dim]),
+            (Some(id), Some(half)) => {
+                let mut part = [0.0; 16];
+                for first in (0..self.dim).step_by(part.len()) {
+                    let part = &mut part[..(self.dim - first).min(16)];
+                    self.initializer.fill(id, first, part);
+                    half.narrow(part, &mut row[first / 2..], Rounding::Nearest);
+                }
+            }
         }
+    }
+
+    /// The weights that a new row of this id would have.
+    #[inline]
+    pub fn initial_weights(&self, id: u64, weights: &mut [f32]) {
+        self.initializer.fill(id, 0, weights);
+        if let Some(half) = self.half {
+            weights.iter_mut().for_each(|weight| *weight = half.nearest(*weight));
+        }
+    }
+
+    /// The floats of a row that its weights take.
+    pub fn weight_floats(&self) -> usize {
+        if self.half.is_some() { self.dim.div_ceil(2) } else { self.dim }
+    }
+
+    /// Fails on weights that it cannot hold.
+    pub fn check_range(&self, weights: &[f32]) -> Result<()> {
+        let checked = if self.half == Some(Half::F16) { weights } else { &[] };
+        let Some(weight) = checked.iter().find(|it| it.abs() >= F16_LIMIT) else { return Ok(()) };
+        Err(Error::config(format!(
+            "table `{}` cannot hold the weight {weight} as f16; set its precision to bf16 or f32",
+            self.table
+        )))
     }
 
     /// The size of a growing table with these numbers of ids, which has evicted none.
@@ -100,10 +137,7 @@ impl Storage {
             move || {
                 let rows = bytemuck::cast_slice_mut(pages).chunks_exact_mut(layout.stride());
                 let ids = ((stripe * size + rank) as u64..).step_by(STRIPES * size);
-                for (id, row) in ids.zip(rows) {
-                    row.copy_from_slice(&layout.template);
-                    layout.initializer.fill(id, 0, &mut row[..layout.dim]);
-                }
+                ids.zip(rows).for_each(|(id, row)| layout.start_row(row, Some(id)));
                 Ok(())
             }
         });
@@ -144,6 +178,13 @@ impl Storage {
         let row = &mut bytemuck::cast_slice_mut(pages)[*len..*len + layout.stride()];
         *len += row.len();
         layout.start_row(row, id);
+    }
+
+    /// Forgets all but the first `kept` floats, and keeps the others' memory.
+    pub fn set_len(&mut self, kept: usize) {
+        if let Self::Growing(_, len) = self {
+            *len = kept;
+        }
     }
 
     /// Gives back the memory of all but the first `kept` floats.

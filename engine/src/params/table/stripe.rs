@@ -6,6 +6,7 @@ use oxteam_base::Result;
 
 use super::changes::Changes;
 use super::disk::{Disk, Usage};
+use super::half::{Rounding, WideRows};
 use super::index::Index;
 use super::locks::VISIT_IDS;
 use super::memory_limit::MemoryLimit;
@@ -32,6 +33,13 @@ pub(super) enum Unseen {
     Waiting,
 }
 
+/// Whether a stripe will soon have as many rows again, and so keeps the memory of those that leave.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Refill {
+    Yes,
+    No,
+}
+
 pub(super) struct Stripe {
     /// Its place among the table's stripes.
     pub number: usize,
@@ -50,6 +58,7 @@ pub(super) struct Stripe {
     pub changes: Changes,
     /// The ids that are not in memory, if the table has a `disk`.
     pub disk: Option<Box<Disk>>,
+    wide: WideRows,
     evicted: u64,
     memory_limit: MemoryLimit,
     layout: Arc<RowLayout>,
@@ -75,6 +84,7 @@ impl Stripe {
             freed: Vec::new(),
             changes: Changes::default(),
             disk,
+            wide: WideRows::default(),
             evicted: 0,
             memory_limit: MemoryLimit::new(memory_limit, number),
             layout: Arc::clone(layout),
@@ -89,12 +99,13 @@ impl Stripe {
             // The caller is about to use the rows, unless they are too many to stay in the cache.
             let floats = if refs.len() <= 2 * VISIT_IDS { &*storage.floats() } else { &[] };
             let (stride, last) = (layout.stride(), floats.len().saturating_sub(1));
+            let last_weight = layout.weight_floats() - 1;
             index.look_up(ids, refs, |row| {
                 let start = last.min(row as usize * stride);
                 prefetch(floats, start);
                 // Rows that are not whole cache lines often have their weights in two.
                 if !stride.is_multiple_of(16) {
-                    prefetch(floats, start + layout.dim - 1);
+                    prefetch(floats, start + last_weight);
                 }
             });
         }
@@ -182,14 +193,29 @@ impl Stripe {
         self.storage.floats().get_mut(row as usize * stride..(row as usize + 1) * stride)
     }
 
+    /// As [`WideRows::visit`]. Rows of floats are not copied for it.
+    #[inline]
+    pub fn with_rows(
+        &mut self,
+        refs: &[RowRef],
+        rounding: Option<Rounding>,
+        each: impl FnMut(&mut [f32], usize, &[RowRef]),
+    ) {
+        self.wide.visit((&mut self.storage, &self.layout), refs, rounding, each);
+    }
+
     /// Applies the decay that each row has missed to the copy of its weights at its position.
     pub fn catch_up_copies(&mut self, decay: Decay, refs: &[RowRef], copies: &mut [f32]) {
         let dim = self.layout.dim;
-        for at in refs {
-            if let Some(row) = self.row(at.row) {
-                decay.read(row, &mut copies[at.position as usize * dim..][..dim]);
+        self.with_rows(refs, None, |store, stride, refs| {
+            for at in refs {
+                if let Some(row) =
+                    store.get(at.row as usize * stride..(at.row as usize + 1) * stride)
+                {
+                    decay.read(row, &mut copies[at.position as usize * dim..][..dim]);
+                }
             }
-        }
+        });
     }
 
     /// Asks for the cache lines of a row, which need not exist.
@@ -260,7 +286,7 @@ impl Stripe {
         let Some(before) = self.index.as_ref().map(Index::len) else { return Ok(()) };
         let (mut dropped, mut removed) =
             (self.retain_on_disk(&mut keep)?, self.changes.take_removals());
-        let outcome = self.compact(|id, row, counts, _| {
+        let outcome = self.compact(Refill::No, |id, row, counts, _| {
             let is_kept = keep(id, counts);
             if !is_kept {
                 removed.note_removal(id, row >= WAITING, before);
@@ -277,6 +303,7 @@ impl Stripe {
     /// Keeps in memory only the ids that `keep` wants, which gets each with its row and its counts.
     pub fn compact(
         &mut self,
+        refill: Refill,
         mut keep: impl FnMut(u64, u32, &mut Counts, &Usage) -> bool,
     ) -> Result<()> {
         // The old index is freed before the new one is built, which keeps the peak low.
@@ -288,6 +315,7 @@ impl Stripe {
                 None => admitted[row as usize] = id,
             }
         }
+        let before = old.len();
         drop(old);
 
         let (marks, stride) = (self.changes.take_marks(), self.layout.stride());
@@ -313,7 +341,10 @@ impl Stripe {
             }
         }
         admitted.truncate(self.len);
-        self.storage.truncate(self.len * stride, &self.layout)?;
+        match refill {
+            Refill::Yes => self.storage.set_len(self.len * stride),
+            Refill::No => self.storage.truncate(self.len * stride, &self.layout)?,
+        }
         let (mut ids, mut to) = (waiting.iter_mut().zip(WAITING..), WAITING);
         self.waiting.retain_mut(|counts| {
             let Some((id, from)) = ids.next() else { return false };
@@ -327,8 +358,9 @@ impl Stripe {
         self.waiting.shrink_to_fit();
         self.vacated = Vec::new();
 
+        let room = if refill == Refill::Yes { before } else { self.len + self.waiting.len() };
         let out_of_memory = |_| self.layout.out_of_memory();
-        let mut index = Index::for_ids(self.len + self.waiting.len()).map_err(out_of_memory)?;
+        let mut index = Index::for_ids(room).map_err(out_of_memory)?;
         for (row, id) in admitted.iter().enumerate() {
             if let Some(ahead) = admitted.get(row + 16) {
                 index.prefetch(*ahead);

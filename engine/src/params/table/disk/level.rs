@@ -1,5 +1,6 @@
 //! A level: records that were written at one time in the order of their ids, and what finds them.
 
+use std::hint::select_unpredictable;
 use std::sync::Arc;
 
 use oxteam_base::Result;
@@ -67,8 +68,18 @@ impl Level {
         candidates.clear();
         for (place, it) in wanted.iter().enumerate() {
             if (self.firsts[0]..=self.last).contains(&it.id) && self.filter.may_have(it.hash) {
-                candidates.push((place, self.firsts.partition_point(|first| *first <= it.id) - 1));
+                candidates.push((place, 0));
             }
+        }
+        // All bisect in step, so that their cache misses are under way together.
+        let mut blocks = if candidates.is_empty() { 0 } else { self.firsts.len() };
+        while blocks > 1 {
+            let half = blocks / 2;
+            for (place, block) in candidates.iter_mut() {
+                let is_later = self.firsts[*block + half] <= wanted[*place].id;
+                *block = select_unpredictable(is_later, *block + half, *block);
+            }
+            blocks -= half;
         }
         let (mut rest, mut is_whole) = (&candidates[..], true);
         let most_blocks = (LARGEST_READ / self.block_bytes()).max(1);

@@ -14,7 +14,7 @@ use super::usage::Usage;
 use crate::params::RowRef;
 use crate::params::table::ABSENT;
 use crate::params::table::index::Index;
-use crate::params::table::stripe::{Counts, Stripe, Unseen, WAITING};
+use crate::params::table::stripe::{Counts, Refill, Stripe, Unseen, WAITING};
 
 /// A spill leaves a stripe's memory this full.
 const AFTER_SPILL: f64 = 0.7;
@@ -27,6 +27,8 @@ pub(in crate::params::table) struct Disk {
     pub ids: [usize; 2],
     /// The bytes of memory that the stripe may take.
     limit: usize,
+    /// The most rows that its storage has had since it last gave memory back.
+    most_rows: usize,
     search: Search,
 }
 
@@ -38,6 +40,7 @@ impl Disk {
             usage: Usage::default(),
             ids: [0; 2],
             limit,
+            most_rows: 0,
             search: Search::default(),
         })
     }
@@ -147,7 +150,15 @@ impl Stripe {
         let Some(disk) = &mut self.disk else { return Ok(()) };
         disk.levels.add(level)?;
         let cools = disk.usage.is_due_to_cool();
-        self.compact(|_, row, _, usage| usage.priority(row) > threshold)?;
+        // Page faults are dear, but the memory must go if there is less room for rows than there was.
+        disk.most_rows = disk.most_rows.max(self.len);
+        let refill = if leaving[1] == 0 && self.len >= disk.most_rows - disk.most_rows / 32 {
+            Refill::Yes
+        } else {
+            disk.most_rows = 0;
+            Refill::No
+        };
+        self.compact(refill, |_, row, _, usage| usage.priority(row) > threshold)?;
         let Some(disk) = &mut self.disk else { return Ok(()) };
         if cools {
             disk.usage.cool();
