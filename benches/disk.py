@@ -97,7 +97,7 @@ def train(data: Path, out: Path, table: dict[str, object], uncached: Path | None
 def score(data: Path, out: Path, budget: float) -> None:
     """Scores one file with the last model, within its budget and with room for all of it."""
     for name, gigabytes in (("its budget", budget), ("all in memory", 1000)):
-        command = [str(BINARY), "predict", str(out / "model"), str(data / "part-0"), "--quiet"]
+        command = [str(BINARY), "predict", str(out / "model"), str(data / "part-0")]
         scores = out.with_suffix(".scores")
         seconds, _, _, peak_mb = timed([*command, f"--memory-gb={gigabytes}"], scores)
         digest = hashlib.sha256(scores.read_bytes()).hexdigest()[:12]

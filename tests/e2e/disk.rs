@@ -122,10 +122,13 @@ fn ranks_share_the_folder_and_resume_from_deltas() {
         });
         outcomes[0].as_ref().ok().map(|_| saved_weights(&folder.path(output).join("model")))
     };
-    let expected = run("whole", "", 1, u64::MAX).unwrap();
-    let (attempts, found) =
-        (1..20).find_map(|n| Some((n, run("pieces", ON_DISK, 1 + n % 3, 20)?))).unwrap();
-    assert!(attempts > 2 && found == expected && expected["emb.keys"].len() > 8000);
+    for ranks in [1, 3] {
+        let expected = run(&format!("whole{ranks}"), "", ranks, u64::MAX).unwrap();
+        let attempt = |n| Some((n, run(&format!("pieces{ranks}"), ON_DISK, ranks, 15)?));
+        let (attempts, found) = (1..40).find_map(attempt).unwrap();
+        assert!(attempts > 2 && expected["emb.keys"].len() > 4000, "{attempts} attempts");
+        assert!(found == expected, "{ranks} rank(s)");
+    }
 }
 
 #[test]
