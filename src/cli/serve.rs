@@ -11,7 +11,7 @@ use oxteam_serve::{Model, Options, Server};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::console;
-use crate::saved::joined_table;
+use crate::saved::{DiskArgs, joined_table};
 use crate::signals::StopSignals;
 use crate::storage::StorageArgs;
 
@@ -45,6 +45,8 @@ pub struct ServeArgs {
     /// Read a joined table from this file, in place of the one that the model carries
     #[arg(long, value_name = "[COLUMN=]FILE", value_parser = joined_table)]
     join: Vec<(Option<String>, PathBuf)>,
+    #[command(flatten)]
+    disk: DiskArgs,
     /// In retrieval, also give items that the user has already had
     #[arg(long)]
     repeats: bool,
@@ -108,7 +110,7 @@ pub fn run(args: ServeArgs) -> Result<()> {
     };
     let server = Server::bind(&args.host, args.port)?;
     args.storage.read()?;
-    let builder = Predictor::builder(&args.model).outputs(args.outputs);
+    let builder = args.disk.apply(Predictor::builder(&args.model).outputs(args.outputs));
     let builder = args.storage.set.into_iter().fold(builder, PredictorBuilder::set);
     let usual = Duration::from_millis(if scheme_of(&args.model).is_some() { 5000 } else { 100 });
     let period = args.poll_seconds.unwrap_or(usual);

@@ -1,6 +1,9 @@
 //! The entries of `model.tables`.
 
+use std::path::PathBuf;
+
 use oxteam_base::config::require;
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{Result, names, setters};
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +23,21 @@ pub enum WhenFull {
     Evict,
     /// The run fails.
     Fail,
+}
+
+/// The number format in which a table keeps its weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum TablePrecision {
+    /// 32-bit floats.
+    #[default]
+    F32,
+    /// bfloat16, which has the range of a float and 8 significant bits.
+    Bf16,
+    /// Half precision, which has 11 significant bits and goes up to 65,504.
+    F16,
 }
 
 /// An embedding table.
@@ -42,6 +60,8 @@ pub struct TableDesc {
     pub init_range: Option<f64>,
     /// `cpu` keeps the table in host memory when the workers are on GPUs. By default it is where they are.
     pub device: Option<String>,
+    /// `bf16` or `f16` keeps the weights in 16 bits, and rounds updates stochastically (`f32`).
+    pub precision: Option<TablePrecision>,
     /// The label slot whose values count as clicks.
     pub clicks: Option<String>,
     /// An id gets weights once it has been shown this many times (1). Until then it reads as zeros.
@@ -60,6 +80,8 @@ pub struct TableDesc {
     pub memory_gb: Option<f64>,
     /// What the table does when it reaches `memory_gb`: `evict` (the default) or `fail`.
     pub when_full: Option<WhenFull>,
+    /// A local folder for the rows that `memory_gb` has no room for, which are then kept and not dropped.
+    pub disk: Option<PathBuf>,
 }
 
 impl TableDesc {
@@ -71,6 +93,7 @@ impl TableDesc {
             rows: None,
             init_range: None,
             device: None,
+            precision: None,
             clicks: None,
             min_count: None,
             decay: None,
@@ -80,6 +103,7 @@ impl TableDesc {
             show_score: None,
             memory_gb: None,
             when_full: None,
+            disk: None,
         }
     }
 
@@ -87,6 +111,7 @@ impl TableDesc {
         some rows: u64,
         some init_range: f64,
         some_into device: String,
+        some precision: TablePrecision,
         some_into clicks: String,
         some min_count: u32,
         some decay: f64,
@@ -96,6 +121,17 @@ impl TableDesc {
         some show_score: f64,
         some memory_gb: f64,
         some when_full: WhenFull,
+        some_into disk: PathBuf,
+    }
+
+    /// The 32-bit words that a row's weights take.
+    #[doc(hidden)]
+    pub fn weight_words(&self) -> usize {
+        if self.has_half_weights() { self.dim.div_ceil(2) } else { self.dim }
+    }
+
+    pub(crate) fn has_half_weights(&self) -> bool {
+        self.precision.unwrap_or_default() != TablePrecision::F32
     }
 
     pub(crate) fn is_counted(&self) -> bool {
@@ -133,6 +169,15 @@ impl TableDesc {
         require(self.shrink_every != Some(0), "shrink_every", "must be 1 or more")?;
         let idle = "has no effect without decay, min_score or max_age";
         require(self.shrink_every.is_none() || self.shrinks(), "shrink_every", idle)?;
+        if let Some(folder) = &self.disk {
+            let budget = "needs memory_gb, which says how much of the table stays in memory";
+            require(self.memory_gb.is_some(), "disk", budget)?;
+            let is_local = !folder.as_os_str().is_empty() && scheme_of(folder).is_none();
+            require(is_local, "disk", "must be a local folder, best on an SSD")?;
+            let never = "has no effect with `disk`, where the budget drops no id";
+            require(self.when_full.is_none(), "when_full", never)?;
+            require(self.show_score.is_none() || self.min_score.is_some(), "show_score", never)?;
+        }
         let scores = self.min_score.is_some() || self.memory_gb.is_some();
         require(
             self.show_score.is_none() || scores,

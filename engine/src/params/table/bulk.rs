@@ -5,6 +5,7 @@
 use oxteam_base::{Result, prefer_huge_pages};
 use rayon::slice::ParallelSliceMut;
 
+use super::half::Rounding;
 use super::index::Index;
 use super::locks::STRIPES;
 use super::stripe::{Stripe, Unseen, WAITING};
@@ -30,9 +31,23 @@ pub(crate) enum Which {
     ChangedAdmitted,
 }
 
+impl Which {
+    pub(super) fn is_only_changed(self) -> bool {
+        matches!(self, Self::Changed | Self::ChangedAdmitted)
+    }
+
+    pub(super) fn is_only_admitted(self) -> bool {
+        matches!(self, Self::Admitted | Self::ChangedAdmitted)
+    }
+}
+
 impl Table {
     /// This rank's ids, ascending.
     pub fn ids(&self, which: Which) -> Result<Vec<u64>> {
+        if self.is_on_disk() {
+            let ids = self.sorted_ids(which)?;
+            return Ok(ids.get(0..ids.count())?.into_owned());
+        }
         if let Some(gpu) = &self.gpu {
             let mut ids = self.sorted(gpu.ids(which)?)?;
             if which == Which::ChangedAdmitted && self.policy.is_some() {
@@ -42,9 +57,8 @@ impl Table {
             return Ok(ids);
         }
         let stripes: Vec<_> = self.stripes.each().collect();
-        let only_changed =
-            matches!(which, Which::Changed | Which::ChangedAdmitted) && self.is_lazy();
-        let only_admitted = matches!(which, Which::Admitted | Which::ChangedAdmitted);
+        let only_changed = which.is_only_changed() && self.is_lazy();
+        let only_admitted = which.is_only_admitted();
         let is_wanted = |stripe: usize, row: u32| {
             (!only_changed || stripes[stripe].changes.has(row)) && (!only_admitted || row < WAITING)
         };
@@ -105,6 +119,7 @@ impl Table {
     /// Drops ids from a table on the host that only scores.
     pub fn remove(&self, ids: &[u64]) -> Result<()> {
         self.visit_ids(ids, |stripe, ids, refs, _| {
+            stripe.remove_from_disk(ids, refs)?;
             refs.iter().for_each(|at| stripe.remove(ids[at.position as usize]));
             Ok(())
         })
@@ -114,6 +129,8 @@ impl Table {
     pub fn reserve(&self, ids: usize) -> Result<()> {
         if let Some(gpu) = self.on_gpu() {
             return gpu.reserve(ids);
+        } else if self.is_on_disk() {
+            return Ok(());
         }
         // Under a policy, many of the ids may never get rows.
         let (each, with_rows) = ((ids + ids / 64) / STRIPES, self.policy.is_none());
@@ -126,11 +143,13 @@ impl Table {
         if let Some(gpu) = self.on_gpu() {
             return gpu.read_rows(ids, arrays);
         }
-        let (widths, stride) = (&self.layout.widths, self.layout.stride());
+        let widths = &self.layout.widths;
         self.visit_ids(ids, |stripe, ids, refs, first| {
             stripe.find(ids, refs, Unseen::Absent)?;
-            each_row(stripe.storage.floats(), stride, refs, |position, row| {
-                scatter_row(row.as_deref(), widths, arrays, first + position);
+            stripe.with_rows(refs, None, |store, stride, refs| {
+                each_row(store, stride, refs, |position, row| {
+                    scatter_row(row.as_deref(), widths, arrays, first + position);
+                })
             });
             if let (Some(decay), [weights]) = (self.decay(None), &mut *arrays) {
                 stripe.catch_up_copies(decay, refs, &mut weights[first * self.layout.dim..]);
@@ -152,24 +171,27 @@ impl Table {
         if let Some(gpu) = self.on_gpu() {
             return gpu.write_rows(ids, arrays);
         }
-        let (widths, stride) = (&self.layout.widths, self.layout.stride());
+        self.layout.check_range(arrays.first().copied().unwrap_or_default())?;
+        let widths = &self.layout.widths;
         let counts: &[[f32; 4]] = arrays.get(widths.len()).map_or(&[], |all| all.as_chunks().0);
         // Weights that come without their state owe no decay.
         let decay = self
             .decay(None)
             .filter(|_| arrays.get(widths.len() - 1).is_none_or(|it| it.is_empty()));
-        let write = |mut row: Option<&mut [f32]>, place: usize| {
-            gather_row(row.as_deref_mut(), widths, arrays, place);
-            if let (Some(decay), Some(row)) = (&decay, row) {
-                decay.mark(row);
-            }
+        let write = |stripe: &mut Stripe, refs: &[RowRef], first: usize| {
+            stripe.with_rows(refs, Some(Rounding::Nearest), |store, stride, refs| {
+                each_row(store, stride, refs, |position, mut row| {
+                    gather_row(row.as_deref_mut(), widths, arrays, first + position);
+                    if let (Some(decay), Some(row)) = (&decay, row) {
+                        decay.mark(row);
+                    }
+                });
+            });
         };
         self.visit_ids(ids, |stripe, ids, refs, first| {
             let Some(policy) = &self.policy else {
                 stripe.find(ids, refs, Unseen::Blank)?;
-                each_row(stripe.storage.floats(), stride, refs, |position, row| {
-                    write(row, first + position)
-                });
+                write(stripe, refs, first);
                 return Ok(());
             };
             // One at a time, since an id may come twice, and its row moves when it is admitted.
@@ -179,11 +201,11 @@ impl Table {
                 if at.row >= WAITING && counts.get(place).is_none_or(|counts| counts[3] == 1.0) {
                     stripe.admit(ids[at.position as usize], at);
                 }
-                write(stripe.row(at.row), place);
+                write(stripe, &[*at], first);
                 if let Some([shows, clicks, age, _]) = counts.get(place) {
                     *stripe.counts(at.row) = [*shows, *clicks, *age];
                 }
-                stripe.changes.mark(&[*at]);
+                stripe.mark(&[*at]);
             }
             policy.keep_to_budget(stripe, ids[0])
         })
@@ -212,13 +234,13 @@ impl Table {
                 let pair = &pairs[2 * (first + at.position as usize)..][..2];
                 stripe.counts(at.row)[..2].copy_from_slice(pair);
             }
-            stripe.changes.mark(refs);
+            stripe.mark(refs);
             Ok(())
         })
     }
 
     /// Takes the ids in chunks. `each` gets a stripe, the chunk, the positions in it of the stripe's
-    /// ids, and where the chunk starts.
+    /// ids, and where the chunk starts. Their rows are in memory by then.
     fn visit_ids(
         &self,
         ids: &[u64],
@@ -230,6 +252,9 @@ impl Table {
             self.sort_by_stripe(&mut set);
             let WorkingSet { refs, stripe_ends, .. } = &mut set;
             self.stripes.visit(stripe_ends, 0, false, |stripe, range| {
+                if self.is_on_disk() {
+                    stripe.fetch_all(ids, &mut refs[range.clone()])?;
+                }
                 each(stripe, ids, &mut refs[range], first)
             })?;
         }

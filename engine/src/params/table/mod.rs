@@ -3,12 +3,15 @@
 //! A table is divided into stripes, which a worker locks one at a time. Each stripe has an index
 //! from ids to rows, unless the table is fixed, and storage for those rows. A table on GPUs
 //! leaves its stripes empty.
-//! A table may also have a [`Policy`] that admits and evicts ids by how often they are shown.
+//! A table may also have a [`Policy`] that admits and evicts ids by how often they are shown,
+//! and a file for the rows that its memory has no room for.
 
 mod bulk;
 mod changes;
+mod disk;
 mod distinct;
 mod gpu;
+mod half;
 mod index;
 mod locks;
 mod memory_limit;
@@ -20,13 +23,17 @@ mod stripe;
 mod working_set;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
 use oxteam_base::{Pool, Result};
 
 pub(crate) use self::bulk::{BULK, Which};
+pub use self::disk::SortedIds;
+use self::disk::{Disk, TableFile, Wait};
 pub(crate) use self::distinct::Distinct;
 pub(crate) use self::gpu::{GpuIds, GpuTable, Part, TABLE_KERNELS, lane_shift};
+use self::half::Rounding;
 pub use self::index::INDEX_BYTES;
 use self::locks::{STRIPES, Stripes, Sweep};
 pub(crate) use self::merge::{Merger, TableGradient, WeightedGradient};
@@ -56,6 +63,9 @@ pub(crate) struct Table {
     policy: Option<Policy>,
     /// Where the rows are, if the stripes do not hold them.
     gpu: Option<GpuTable>,
+    /// Where the stripes keep their cold rows.
+    file: Option<Arc<TableFile>>,
+    batches_to_fetch_ahead: AtomicU32,
     pool: Pool,
 }
 
@@ -83,8 +93,13 @@ impl Table {
             (Some(rows), None) => Storage::fixed(rows, &layout, devices)?,
             _ => (0..STRIPES).map(|_| Storage::growing(&layout)).collect(),
         };
+        let (policy, folder) = (Policy::of(spec), spec.desc.disk.as_ref());
+        let file = folder.map(|folder| TableFile::create(&layout.table, folder)).transpose()?;
         let stripes = storages.into_iter().enumerate().map(|(number, storage)| {
-            Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit)
+            let disk = file.as_ref().zip(policy.as_ref()).map(|(file, policy)| {
+                Disk::new(file, layout.stride(), policy.limit_of(number) as usize)
+            });
+            Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit, disk)
         });
         Ok(Self {
             stripes: Stripes::new(stripes),
@@ -93,8 +108,10 @@ impl Table {
             shard: devices.shard,
             optimizer: spec.optimizer,
             clock: Arc::default(),
-            policy: Policy::of(spec),
+            policy,
             gpu,
+            file,
+            batches_to_fetch_ahead: AtomicU32::new(0),
             pool: devices.pool.clone(),
         })
     }
@@ -127,7 +144,7 @@ impl Table {
     /// Copies the weights of the working set's ids into it, from a table on the host. An unseen id
     /// gives zeros, unless it is about to be `trained` and needs no admission.
     pub fn pull(&self, set: &mut WorkingSet, trained: bool, first_lock: usize) -> Result<()> {
-        let (dim, stride) = (self.layout.dim, self.layout.stride());
+        let dim = self.layout.dim;
         // Under a policy it is the update that adds ids, once it has counted them.
         let (unseen, admits_all) = match &self.policy {
             None if trained => (Unseen::Initialized, false),
@@ -135,18 +152,17 @@ impl Table {
         };
         let decay = self.decay(None);
         self.pull_with(set, unseen, first_lock, |stripe, refs, ids, weights| {
-            copy_rows(stripe.storage.floats(), stride, refs, weights, dim);
+            stripe.with_rows(refs, None, |store, stride, refs| {
+                copy_rows(store, stride, refs, weights, dim)
+            });
             if let Some(decay) = decay {
                 stripe.catch_up_copies(decay, refs, weights);
             }
             if admits_all {
                 for at in refs.iter().filter(|at| at.row == ABSENT) {
                     let position = at.position as usize;
-                    self.layout.initializer.fill(
-                        ids[position],
-                        0,
-                        &mut weights[position * dim..][..dim],
-                    );
+                    self.layout
+                        .initial_weights(ids[position], &mut weights[position * dim..][..dim]);
                 }
             }
         })
@@ -171,17 +187,40 @@ impl Table {
         let WorkingSet { distinct, refs, stripe_ends, generations, rows, .. } = set;
         let (ids, width, floats) = (distinct.ids(), rows.width(), rows.floats_mut());
         floats.resize(ids.len() * width, 0.0);
-        *generations = [u64::MAX; STRIPES];
-        Sweep::all(ids.len()).try_for_each(|sweep| {
-            sweep.part_of(0..ids.len()).step_by(8).for_each(|at| prefetch(ids, at));
-            self.stripes.visit_part(stripe_ends, sweep, first_lock, false, |stripe, range| {
-                let (refs, generation) = (&mut refs[range], &mut generations[stripe.number]);
-                stripe.find(ids, refs, unseen)?;
-                *generation = stripe.generation.min(*generation);
-                copy(stripe, refs, ids, floats);
-                Ok(())
-            })
-        })
+        // If rows must come from the disk, the first round asks for all, and the second waits for them.
+        for wait in [Wait::No, Wait::Yes] {
+            let mut is_whole = true;
+            *generations = [u64::MAX; STRIPES];
+            for sweep in Sweep::all(ids.len()) {
+                sweep.part_of(0..ids.len()).step_by(8).for_each(|at| prefetch(ids, at));
+                self.stripes.visit_part(
+                    stripe_ends,
+                    sweep,
+                    first_lock,
+                    false,
+                    |stripe, range| {
+                        let (refs, generation) =
+                            (&mut refs[range], &mut generations[stripe.number]);
+                        if self.is_on_disk() {
+                            is_whole &= stripe.fetch(ids, refs, wait)?;
+                            stripe.disk.iter_mut().for_each(|disk| disk.usage.note_use(refs));
+                        } else {
+                            stripe.find(ids, refs, unseen)?;
+                        }
+                        *generation = stripe.generation.min(*generation);
+                        if is_whole {
+                            copy(stripe, refs, ids, floats);
+                        }
+                        Ok(())
+                    },
+                )?;
+            }
+            if is_whole {
+                break;
+            }
+            self.note_wait();
+        }
+        Ok(())
     }
 
     /// Updates the rows of a working set that was pulled to be trained.
@@ -284,15 +323,18 @@ impl Table {
 
     fn optimize(&self, stripe: &mut Stripe, info: UpdateInfo, rows: &[RowRef], gradients: &[f32]) {
         let Some(optimizer) = &self.optimizer else { return };
-        let (store, stride, dim) = (stripe.storage.floats(), self.layout.stride(), self.layout.dim);
-        for at in rows.iter().take(PREFETCH_DISTANCE) {
-            prefetch_row(store, at.row as usize * stride, stride);
-            prefetch_row(gradients, at.position as usize * dim, dim);
-        }
-        if let Some(decay) = self.decay(Some(info)) {
-            rows.iter().for_each(|at| decay.prepare_update(&mut store[at.row as usize * stride..]));
-        }
-        optimizer.update(info, Rows { store, stride, dim, rows, gradients, scale: 1.0 });
+        let (dim, decay) = (self.layout.dim, self.decay(Some(info)));
+        stripe.with_rows(rows, Some(Rounding::Stochastic(info.step)), |store, stride, rows| {
+            for at in rows.iter().take(PREFETCH_DISTANCE) {
+                prefetch_row(store, at.row as usize * stride, stride);
+                prefetch_row(gradients, at.position as usize * dim, dim);
+            }
+            if let Some(decay) = decay {
+                rows.iter()
+                    .for_each(|at| decay.prepare_update(&mut store[at.row as usize * stride..]));
+            }
+            optimizer.update(info, Rows { store, stride, dim, rows, gradients, scale: 1.0 });
+        });
     }
 
     /// Groups the working set's ids by stripe. In a fixed table, that also finds their rows: this
