@@ -6,14 +6,11 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::UNIX_EPOCH;
 
-use oxteam_base::{Cancel, Error, ErrorKind, IoContext, Result};
-use oxteam_dump::new_run_id;
+use oxteam_base::{Cancel, Error, IoContext, Result};
 use parking_lot::Mutex;
 
 use crate::store::{Client, ScratchFolder, Storage, names_in, remove_leftover};
 
-/// It has the id of the run that has started last. Other systems have no locks, so that run wins.
-const OWNER: &str = ".owner";
 /// The seconds that a run which has failed still tries to upload its files.
 const LAST_TRY: f64 = 3.0;
 
@@ -30,8 +27,6 @@ struct State {
     shared: BTreeSet<String>,
     /// A run has passed its checks, and may change the remote folder.
     is_open: bool,
-    /// What this rank has written to [`OWNER`].
-    claim: Option<String>,
 }
 
 /// Whether a run writes a file of this name directly into its output folder.
@@ -78,12 +73,9 @@ impl Mirror {
         path.strip_prefix(self.local()).map_or(path.clone(), |name| self.remote.join(name))
     }
 
-    /// Makes any other run in the folder fail at its next save.
-    pub fn claim(&self) -> Result<()> {
-        let id = format!("{:016x}\n", new_run_id());
-        self.storage.write(&self.remote.join(OWNER), id.as_bytes())?;
-        self.state.lock().claim = Some(id);
-        Ok(())
+    /// Makes this rank, too, stop when another run takes the folder from rank 0's claim.
+    pub fn share_claim(&self, id: &[u8]) {
+        self.storage.share_claim(&self.remote, id);
     }
 
     pub fn open(&self) {
@@ -91,8 +83,8 @@ impl Mirror {
     }
 
     pub fn close(&self) {
-        let mut state = self.state.lock();
-        (state.is_open, state.claim) = (false, None);
+        self.state.lock().is_open = false;
+        self.share_claim(&[]);
     }
 
     /// Uploads what has changed, and removes what has gone. It fails if another run has the folder.
@@ -115,15 +107,7 @@ impl Mirror {
         if !state.is_open {
             return Ok(());
         }
-        if let Some(id) = &state.claim
-            && client.read(&self.remote.join(OWNER))?.as_deref() != Some(id.as_bytes())
-        {
-            let problem = format!(
-                "another run has taken over {}, so this one saves no more; give each run its own folder",
-                self.remote.display()
-            );
-            return Err(Error::new(ErrorKind::Io, problem));
-        }
+        self.storage.check_claim_with(client)?;
         let present = files_below(self.local())?;
         for name in &present {
             let (file, to) = (self.local().join(name), self.remote.join(name));

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use oxteam_base::config::require;
 use oxteam_base::stream::{scheme_of, try_lock};
-use oxteam_base::{Error, IoContext, Result};
+use oxteam_base::{Error, ErrorKind, IoContext, Result};
+use oxteam_dump::new_run_id;
 
 use super::Distributed;
 use super::mirror::{Mirror, is_run_file};
@@ -20,6 +21,8 @@ pub(super) struct OutputFolder {
     lock: Option<Lock>,
     /// What the folder holds was written by this trainer, which may therefore replace it.
     is_own: bool,
+    /// On another system, the name that the next checkpoint would have got when the run first looked.
+    next_checkpoint: Option<String>,
     storage: Storage,
     /// Each rank has one, if the folder is on another system.
     pub mirror: Option<Arc<Mirror>>,
@@ -36,7 +39,13 @@ impl Drop for Lock {
 
 impl OutputFolder {
     pub fn new(storage: &Storage) -> Self {
-        Self { lock: None, is_own: false, storage: storage.clone(), mirror: None }
+        Self {
+            lock: None,
+            is_own: false,
+            next_checkpoint: None,
+            storage: storage.clone(),
+            mirror: None,
+        }
     }
 
     /// Of a remote folder, it fetches the small files that this rank may change.
@@ -61,6 +70,13 @@ impl OutputFolder {
     /// Keeps other runs out of the folder, if it exists.
     pub fn lock(&mut self, options: &TrainerOptions) -> Result<()> {
         let Some(output) = &options.output else { return Ok(()) };
+        if scheme_of(output).is_some() && self.next_checkpoint.is_none() {
+            self.next_checkpoint = Some(
+                CheckpointDir::of(output, &self.storage)
+                    .next_name()
+                    .map_err(|error| error.at("trainer.output"))?,
+            );
+        }
         if self.lock.is_some() || scheme_of(output).is_some() || !output.is_dir() {
             return Ok(());
         }
@@ -75,8 +91,23 @@ impl OutputFolder {
         Ok(())
     }
 
+    /// Takes over a folder on another system. A run that goes on from its checkpoints fails if
+    /// another has saved there since [`lock`](Self::lock), as that may have removed what it has loaded.
+    pub fn claim(&mut self, output: &Path, resumes: bool) -> Result<()> {
+        let Some(expected) = self.next_checkpoint.take() else { return Ok(()) };
+        self.storage.claim(output, new_run_id()).map_err(|error| error.at("trainer.output"))?;
+        if !resumes || CheckpointDir::of(output, &self.storage).next_name()? == expected {
+            return Ok(());
+        }
+        let problem = format!(
+            "another run has saved in {} while this one was starting, and will now stop; start this one again",
+            output.display()
+        );
+        Err(Error::new(ErrorKind::Io, problem))
+    }
+
     pub fn unlock(&mut self) {
-        self.lock = None;
+        (self.lock, self.next_checkpoint) = (None, None);
         self.mirror.iter().for_each(|mirror| mirror.close());
     }
 
@@ -120,10 +151,7 @@ impl OutputFolder {
             fs::create_dir_all(output).cannot("create the output folder", output)?;
         }
         self.check(options, resumes)?;
-        self.mirror
-            .iter()
-            .try_for_each(|it| it.claim())
-            .map_err(|error| error.at("trainer.output"))?;
+        self.claim(output, options.resume)?;
         checkpoint_dir.remove_leftovers()?;
         if !std::mem::replace(&mut self.is_own, true) && !resumes {
             checkpoint_dir.clear()?;

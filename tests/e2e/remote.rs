@@ -226,11 +226,42 @@ fn library_desc(folder: &Folder, store: &tempfile::TempDir, more: &[&str]) -> Tr
 fn the_later_of_two_runs_in_one_folder_wins() {
     let (folder, store) = (steady_folder(), tempfile::tempdir().unwrap());
     let desc = library_desc(&folder, &store, &["dataset.on_bad_row=skip", "trainer.seed=1"]);
-    let mut later = MultiTrainer::new(desc.clone()).unwrap();
-    let earlier = MultiTrainer::builder(desc).on_epoch(move |_| later.train().map(drop));
+    let (dump, other_seed) = (store.path().join("run $(x)/dump"), ["dataset.on_bad_row=skip"]);
+    let mut later = MultiTrainer::new(library_desc(&folder, &store, &other_seed)).unwrap();
+    let (marker, kept) =
+        (dump.join("_SUCCESS-000"), std::sync::Arc::new(std::sync::OnceLock::new()));
+    let (seen, path) = (kept.clone(), marker.clone());
+    let earlier = MultiTrainer::builder(desc)
+        .on_epoch(move |_| later.train().map(|_| _ = seen.set(fs::read(&path).unwrap())));
     let error = earlier.build().unwrap().train().unwrap_err();
     assert_says(&error.to_string(), &["another run has taken over far://b/run"]);
     SavedModel::open(store.path().join("run $(x)/model")).unwrap().verify().unwrap();
+    assert_eq!(Some(&fs::read(marker).unwrap()), kept.get());
+}
+
+#[test]
+fn a_run_does_not_go_on_from_a_checkpoint_that_another_has_passed_meanwhile() {
+    let (folder, store) = (steady_folder(), tempfile::tempdir().unwrap());
+    let users = store.path().join("run $(x)/checkpoints/checkpoint-000001.export/model.onnx");
+    fs::create_dir_all(users.parent().unwrap()).and_then(|()| fs::write(&users, "")).unwrap();
+    let trainer = |epochs| {
+        MultiTrainer::new(library_desc(&folder, &store, &[&STEADY[..], &[epochs]].concat()))
+            .unwrap()
+    };
+    trainer("trainer.epochs=1").train().unwrap();
+    let mut late = trainer("trainer.epochs=3");
+    trainer("trainer.epochs=2").train().unwrap();
+    assert_says(&late.train().unwrap_err().to_string(), &["while this one was starting"]);
+    assert_eq!(trainer("trainer.epochs=3").train().unwrap().rows_used, 3 * 601);
+    assert!(users.exists());
+}
+
+#[test]
+fn a_file_that_only_looks_like_a_piece_stays_in_a_local_dump() {
+    let folder = Folder::with_rows(50);
+    let users = folder.write("dump/part-000-00000.20261231", "mine");
+    folder.train(&[]).report();
+    assert!(users.exists());
 }
 
 #[test]

@@ -6,7 +6,7 @@ mod line;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use oxteam_base::stream::{Input, StorageDesc};
+use oxteam_base::stream::{Input, StorageDesc, scheme_of};
 use oxteam_base::{Cancel, Error, IoContext, Result};
 
 pub(crate) use self::line::Number;
@@ -48,6 +48,12 @@ impl DumpReader {
     /// Opens one file, or all the `part-*` files of a folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
+        if scheme_of(path).is_some() {
+            let path = path.display();
+            return Err(Error::config(format!(
+                "{path} is on another system; copy it to this machine first"
+            )));
+        }
         let metadata = path.metadata().map_err(|error| Error::config(error.to_string()));
         let is_dir = metadata.cannot("read", path)?.is_dir();
         let files = if is_dir { starting_with(path, "part-")? } else { vec![path.to_owned()] };

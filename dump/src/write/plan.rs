@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use oxteam_base::stream::scheme_of;
 use oxteam_base::{Error, Result};
 
-use super::parts::{Destination, FileKind};
+use super::parts::{Destination, FileKind, split_piece};
 use crate::desc::DumpDesc;
 use crate::marker::PartState;
 
@@ -41,7 +42,16 @@ impl FolderPlan {
             let why = "belongs to another rank; give each rank its own dump.filename, or none";
             return refuse(&part.name, why);
         }
-        let unknown = named(FileKind::UnknownPart);
+        // Only a remote dump has pieces, so on this machine they are a dump's only if a marker says so.
+        let parts = |kind: FileKind| {
+            let is_listed = |name: &str| listed_by(FileKind::OurMarker).any(|it| it.name == name);
+            let mut names = named(kind);
+            names.retain(|it| {
+                scheme_of(to.path).is_some() || split_piece(it).0 == it || is_listed(it)
+            });
+            names
+        };
+        let unknown = parts(FileKind::UnknownPart);
         if !keeps_files && !unknown.is_empty() {
             let ours: Vec<String> = listed_by(FileKind::OurMarker).map(|part| part.name).collect();
             if let Some(name) = unknown.iter().find(|name| !ours.contains(name)) {
@@ -49,7 +59,7 @@ impl FolderPlan {
                 return refuse(name, why);
             }
         }
-        let old_parts = [named(FileKind::OurPart), unknown].concat();
+        let old_parts = [parts(FileKind::OurPart), unknown].concat();
         Ok(Self { new_parts, old_markers: named(FileKind::OurMarker), old_parts })
     }
 }

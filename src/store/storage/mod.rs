@@ -3,6 +3,7 @@
 //! Another system cannot rename. So a save there is whole once it has its manifest, which is
 //! written last and removed first.
 
+mod claim;
 mod client;
 mod save;
 mod scratch;
@@ -35,6 +36,7 @@ struct Shared {
     /// Gives the signal of the run that is under way.
     cancel: Box<dyn Fn() -> Cancel + Send + Sync>,
     scratch: Mutex<Weak<Scratch>>,
+    claim: Mutex<Option<claim::Claim>>,
 }
 
 impl Default for Storage {
@@ -46,7 +48,7 @@ impl Default for Storage {
 impl Storage {
     pub fn new(desc: &StorageDesc, cancel: impl Fn() -> Cancel + Send + Sync + 'static) -> Self {
         let (desc, cancel) = (desc.clone(), Box::new(cancel));
-        Self(Arc::new(Shared { desc, cancel, scratch: Mutex::default() }))
+        Self(Arc::new(Shared { desc, cancel, scratch: Mutex::default(), claim: Mutex::default() }))
     }
 
     /// For a call that belongs to no run.
@@ -128,6 +130,7 @@ impl Storage {
     /// No reader takes what is left for a save, if this fails halfway.
     pub fn remove_folder(&self, folder: &Path) -> Result<()> {
         let Some(client) = self.client(folder) else { return folder::remove_folder(folder) };
+        self.check_claim()?;
         client.remove_all(folder, client.list(folder)?.files())
     }
 
@@ -139,7 +142,8 @@ impl Storage {
         let files = client.list(folder)?;
         let folders = files.files().filter_map(|file| Some(file.split_once('/')?.0));
         let is_leftover = |name: &&str| {
-            let number = name.strip_prefix(prefix).and_then(|rest| rest.split('.').next());
+            let stem = name.strip_suffix(".full").or(name.strip_suffix(".delta")).unwrap_or(name);
+            let number = stem.strip_prefix(prefix);
             number.is_some_and(|it| it.parse::<u64>().is_ok())
                 && !files.has(&format!("{name}/{MANIFEST}"))
         };

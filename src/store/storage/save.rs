@@ -41,11 +41,12 @@ impl Storage {
         client.check_writable()?;
         let staging = self.scratch_folder()?;
         write(staging.path())?;
-        Upload { client, staging: staging.path(), group, pool }.replace(folder)
+        Upload { storage: self, client, staging: staging.path(), group, pool }.replace(folder)
     }
 }
 
 struct Upload<'a> {
+    storage: &'a Storage,
     client: Client,
     staging: &'a Path,
     group: &'a Group,
@@ -79,6 +80,7 @@ impl Upload<'_> {
 
     fn write(&self, folder: &Path, clear: impl FnOnce() -> Result<()>) -> Result<()> {
         self.on_first_rank(|| {
+            self.storage.check_claim()?;
             clear().and_then(|()| self.client.create_folder(folder)).map(|()| true)
         })?;
         let mut names = names_in(self.staging)?;
@@ -88,7 +90,7 @@ impl Upload<'_> {
         let upload = |name: &str| self.client.upload(&self.staging.join(name), &folder.join(name));
         self.pool.run(&Cancel::default(), names.iter().map(|name| || upload(name)))?;
         self.group.exchange("the uploading of a save", |_| Bytes::default())?;
-        manifest.map_or(Ok(()), upload)
+        manifest.map_or(Ok(()), |name| self.storage.check_claim().and_then(|()| upload(name)))
     }
 
     /// The other ranks wait for the answer.

@@ -36,7 +36,12 @@ impl PeriodHistory {
     pub fn push(&mut self, record: Record) -> Result<usize> {
         if self.history.count >= MOST_RECORDS {
             let path = self.folder.join(LINES);
-            fs::rename(&path, self.folder.join(OLDER_LINES)).cannot("rename", &path)?;
+            // The time tells the copy of a remote folder that the file has changed.
+            let touch = fs::File::open(&path)
+                .and_then(|file| file.set_modified(std::time::SystemTime::now()));
+            touch
+                .and_then(|()| fs::rename(&path, self.folder.join(OLDER_LINES)))
+                .cannot("rename", &path)?;
             self.history = History::open(&self.folder, 0, false)?;
         }
         self.history.push(record).map(|()| self.history.count)

@@ -169,7 +169,11 @@ impl Follower {
     fn write_page(&mut self, is_last: bool) -> Result<()> {
         let Some(history) = &mut self.history else { return Ok(()) };
         if history.write_page(&self.desc, &self.state, is_last)? {
-            RunContext::new(&self.trainer).push_outputs()?;
+            match RunContext::new(&self.trainer).push_outputs() {
+                // The next commit uploads it, or ends the run.
+                Err(error) if !is_last => tracing::warn!("the report is not uploaded yet: {error}"),
+                pushed => pushed?,
+            }
         }
         Ok(())
     }

@@ -177,9 +177,13 @@ impl Follower {
         };
         this.check_folders()?;
         if this.trainer.dist.is_rank_zero() {
-            this.take_output()?;
+            this.lock_output()?;
         }
         let is_saved = this.resume(ops)?;
+        // A run that is refused leaves the folder, and any run in it, alone.
+        if this.trainer.dist.is_rank_zero() {
+            this.take_output()?;
+        }
         (this.trainer.desc.trainer.output, this.trainer.follows) = (None, true);
         let cancel = this.trainer.cancel.current();
         let mut stamp = 0;
@@ -260,13 +264,17 @@ impl Follower {
         Ok(())
     }
 
+    fn lock_output(&mut self) -> Result<()> {
+        if self.trainer.output_folder.mirror.is_none() {
+            let published = PublishedDir::of(&self.output, &self.trainer.storage).folder;
+            fs::create_dir_all(&published).cannot("create", &published)?;
+        }
+        self.trainer.output_folder.lock(&self.desc.trainer)
+    }
+
     fn take_output(&mut self) -> Result<()> {
         let published = PublishedDir::of(&self.output, &self.trainer.storage);
-        match &self.trainer.output_folder.mirror {
-            Some(mirror) => mirror.claim().map_err(|error| error.at("trainer.output"))?,
-            None => fs::create_dir_all(&published.folder).cannot("create", &published.folder)?,
-        }
-        self.trainer.output_folder.lock(&self.desc.trainer)?;
+        self.trainer.output_folder.claim(&self.output, true)?;
         if let Some(version) = published.rolled_back_to()? {
             tracing::warn!(
                 "{} is rolled back to version {version}, so new versions are not used until `oxteam rollback --release`",

@@ -127,7 +127,10 @@ impl<'a> Run<'a> {
                 CheckpointDir::mark_damaged(path, &self.context.storage)?;
             }
         }
-        dist.comm.share("the claiming of the output folder", Vec::<u8>::new(), cancel)?;
+        let storage = &self.context.storage;
+        let claims =
+            dist.comm.share("the claiming of the output folder", storage.claim_id(), cancel)?;
+        self.context.mirror.iter().for_each(|mirror| mirror.share_claim(&claims[0]));
         self.context.mirror.iter().for_each(|mirror| mirror.open());
         if dist.reads() {
             let output = self.trainer.output_folder.local(&desc.trainer);
@@ -281,6 +284,7 @@ impl<'a> Run<'a> {
             _ => Ok(()),
         };
         monitor.saving_seconds += started.elapsed().as_secs_f64();
+        self.context.storage.check_claim()?;
         let dumped = self.dump.take().map_or(Ok(Vec::new()), Dump::finish);
         let lines = |files: &[PartState]| files.iter().map(|file| file.lines).sum::<u64>();
         let own = (lines(&saved.and(dumped)?), progress.seconds);

@@ -36,9 +36,11 @@ impl Object {
         let text = path.to_string_lossy();
         let (host, key) = split_remote(&text);
         let bucket = client.bucket(host.strip_prefix("s3://").unwrap_or_default())?;
-        // A URL would resolve these, and so name another object.
-        if key.split('/').any(|part| part == "." || part == "..") {
-            return Err(Error::config("an s3:// path cannot have `.` or `..` as a part"));
+        // A URL or a server would resolve these, and so name another object.
+        if key.contains("//") || key.split('/').any(|part| part == "." || part == "..") {
+            return Err(Error::config(
+                "an s3:// path cannot have `.` or `..` as a part, or `//` after its bucket",
+            ));
         }
         let key = key.strip_prefix('/').unwrap_or(key).to_owned();
         Ok(Self { client: Arc::clone(client), bucket, key, cancel: cancel.clone() })

@@ -42,7 +42,7 @@ pub fn check_settings(storage: &StorageDesc) -> Result<()> {
     storage.s3_region.iter().try_for_each(|region| check_region("s3_region", region))
 }
 
-/// The error neither quotes the URL nor points at its line, since it may hold a password.
+/// The error does not quote the URL, since it may hold a password.
 fn check_endpoint(source: &str, url: &str) -> Result<()> {
     let is_http = |url: Uri| matches!(url.scheme_str(), Some("http" | "https"));
     if url.parse().is_ok_and(is_http) && !url.contains(['@', '?', '#']) {
