@@ -100,13 +100,13 @@ impl InferenceModel {
             match disk {
                 // A table's budget is for one rank's share, but here it holds the rows of all ranks.
                 None => *memory_gb = memory_gb.and(Some(1e9)),
-                Some(folder) if folder.is_dir() => {}
-                // It was trained on another machine.
+                Some(folder) if tempfile::tempfile_in(&folder).is_ok() => {}
+                // It was trained on another machine, or by another user.
                 Some(folder) => {
                     let lost = std::mem::replace(folder, std::env::temp_dir());
                     let (lost, folder) = (lost.display(), folder.display());
                     tracing::warn!(
-                        "there is no folder {lost}, so table `{name}` keeps its cold rows in {folder}; choose another with --disk or TMPDIR"
+                        "there is no folder {lost} to write to, so table `{name}` keeps its cold rows in {folder}; choose another with TMPDIR, or in scoring with --disk"
                     );
                 }
             }

@@ -83,7 +83,11 @@ impl LoadReport {
             tracing::warn!("{path} has the state of another optimizer, which is ignored");
         }
         if desc.optimizer.is_some() {
-            for table in &self.uncounted {
+            let tables = || desc.model.iter().flat_map(|model| &model.tables);
+            let keeps_all = |name: &String| {
+                tables().any(|it| it.name == *name && it.disk.is_some() && it.min_score.is_none())
+            };
+            for table in self.uncounted.iter().filter(|name| !keeps_all(name)) {
                 tracing::warn!(
                     "{path} has no counts for `{table}`, so a `min_score` or a budget drops its ids unless they are shown again first; to keep them, count for a while before adding those keys"
                 );

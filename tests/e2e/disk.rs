@@ -50,6 +50,7 @@ fn models_checkpoints_and_scores_have_the_bits_of_a_table_in_memory() {
         ("", &["dataset.readers=1"][..]),
         ("", &sync),
         (limits, &sync),
+        ("min_count=1, precision='bf16'", &sync),
         ("min_count=1", &["dataset.readers=1", catch_up]),
     ] {
         let folder = long_tail();
@@ -168,7 +169,9 @@ fn what_cannot_work_is_refused_and_a_full_disk_ends_the_run() {
         ("memory_gb=1, disk='cold', when_full='fail'", "no effect with `disk`"),
         ("memory_gb=1, disk='cold', show_score=1", "no effect with `disk`"),
         ("memory_gb=1, disk='cold', rows=9", "must grow"),
+        ("precision='f16', init_range=1e5", "that f16 can hold"),
     ] {
+        folder.spawn(&["check", "run.toml", "--set", &table(&[keys])]).finish().fails(2, &[saying]);
         folder.train(&[&table(&[keys])]).fails(2, &[saying]);
     }
     let table = table(&[ON_DISK]);

@@ -14,7 +14,7 @@ fn floats(bytes: &[u8]) -> Vec<f32> {
 }
 
 #[test]
-fn they_train_as_well_and_repeat_at_any_worker_count_on_disk_and_after_a_resume() {
+fn they_train_as_well_and_repeat_at_any_worker_count_and_after_a_resume() {
     let folder = Folder::with_rows(2000);
     let train = |keys: &str, more: &[&str]| {
         let sync = ["trainer.worker=sync", "trainer.batches_per_step=2", "eval.files=data.txt"];
@@ -31,7 +31,6 @@ fn they_train_as_well_and_repeat_at_any_worker_count_on_disk_and_after_a_resume(
         assert!(loss != full_loss && (loss - full_loss).abs() < 0.01, "{loss}, {full_loss}");
         assert!(floats(&weights["emb.values"]).iter().all(|w| round(*w) == *w));
         assert!(train(&keys, &["dataset.readers=3"]).1 == weights);
-        assert!(train(&format!("{keys}, memory_gb=1e-5, disk='cold'"), &[]).1 == weights);
         assert!(train(&format!("{keys}, rows=50"), &[]).1["emb"] == weights["emb.values"]);
         train(&keys, &["trainer.epochs=1"]);
         assert!(train(&keys, &["trainer.resume=true", "trainer.overwrite=false"]).1 == weights);

@@ -154,6 +154,10 @@ impl TableDesc {
             "only \"cpu\" can be asked for; without the key, a table is where the workers are";
         require(matches!(self.device.as_deref(), None | Some("cpu")), "device", device)?;
 
+        let overflows =
+            self.precision == Some(TablePrecision::F16) && self.init_range > Some(65_504.0);
+        require(!overflows, "init_range", "is beyond the 65,504 that f16 can hold")?;
+
         let fixed = "a table that counts, admits or evicts its ids must grow; remove this key";
         require(!self.is_counted() || self.rows.is_none(), "rows", fixed)?;
         for (key, value, range, problem) in [

@@ -4,6 +4,7 @@ mod page;
 mod scan;
 
 use std::fmt;
+use std::path::Path;
 
 use oxteam_base::config::require;
 use oxteam_base::{Cancel, Error, Result};
@@ -37,6 +38,7 @@ pub(super) fn check_run(
     let mode = if desc.optimizer.is_some() { Mode::Train } else { Mode::Infer };
     let outputs = Outputs::new(desc, &parts.stages.partition, mode, &parts.storage)?;
     parts.stages.check_listed_ranks(&desc.trainer)?;
+    check_disks(desc)?;
     let plans = outputs.values.plans(&parts.stages.partition)?;
     if let Some(path) = &desc.trainer.init_from {
         let exists =
@@ -76,6 +78,23 @@ pub(super) fn check_run(
 }
 
 /// Fails if a run would fail on the bad rows that the scan has found.
+/// A run makes a table's folder, so the nearest one that exists must take a file. That has no name.
+fn check_disks(desc: &TrainerDesc) -> Result<()> {
+    for (index, table) in desc.model.iter().flat_map(|model| &model.tables).enumerate() {
+        let Some(folder) = &table.disk else { continue };
+        let nearest = folder.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
+        if let Err(error) = tempfile::tempfile_in(nearest) {
+            let problem = format!(
+                "cannot keep table `{}` in {}: {error}; choose a folder that the run may write to",
+                table.name,
+                folder.display()
+            );
+            return Err(Error::config(problem).at(format!("model.tables[{index}].disk")));
+        }
+    }
+    Ok(())
+}
+
 fn check_bad_rows(desc: &TrainerDesc, scan: &DataScan) -> Result<()> {
     let (read, skipped) = (scan.tally.read, scan.tally.skipped());
     let advice = match desc.dataset.on_bad_row {

@@ -38,7 +38,7 @@ impl TableFile {
     }
 
     fn failure(&self, action: &str, error: &io::Error) -> Error {
-        let advice = "make room or choose another `disk`, and resume from the last checkpoint";
+        let advice = "make room there, or choose another `disk`";
         Error::new(ErrorKind::Io, format!("cannot {action} {}: {error}; {advice}", self.place))
     }
 
