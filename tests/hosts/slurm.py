@@ -101,9 +101,10 @@ def a_warned_job_resumes():
     wait_for("training", lambda: log.exists() and "epoch" in log.read_text())
     # This brings the warning forward. The hold gives time to lift the limit before the restart.
     run("scontrol", "update", f"JobId={job}", "TimeLimit=4")
-    wait_for("the end of the first run", lambda: state() != "RUNNING")
+    # While the warning is on its way, the job's state may be SIGNALING.
+    wait_for("the end of the first run", lambda: state() not in ["RUNNING", "SIGNALING"])
     run("scontrol", "hold", job)
-    assert "can be resumed from" in log.read_text(), log.read_text()[-3000:]
+    assert "can be resumed from" in log.read_text(), (state(), log.read_text()[-3000:])
     Path("slow").unlink()
     wait_for("the requeue", lambda: state() == "PENDING")
     run("scontrol", "update", f"JobId={job}", "TimeLimit=240")
