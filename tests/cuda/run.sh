@@ -43,4 +43,4 @@ export PYTHONPATH=$work/wheels:$work/wheels12 LD_LIBRARY_PATH=$work/lib OXTEAM_C
 export STANDIN_NCCL_DIR=$work/messages OXTEAM_TEST_REAL_NCCL=$work/nccl/nvidia/nccl/lib
 "$work/selftest"
 cargo test --locked --lib -- --ignored --skip the_real_libraries "$@"
-OXTEAM_TEST_DEVICE=cuda cargo test --locked --test e2e -- --include-ignored --skip mpi:: "$@"
+OXTEAM_TEST_DEVICE=cuda cargo test --locked --test e2e -- --include-ignored --skip mpi:: --skip s3:: "$@"

@@ -269,6 +269,8 @@ fn a_job_resumes_its_dump_on_another_number_of_ranks() {
     let (folder, store) = (steady_folder(), tempfile::tempdir().unwrap());
     let more = [
         "trainer.batches_per_step=6",
+        // NCCL needs a GPU for each rank, and the stand-in has two.
+        "trainer.nccl=false",
         "dataset.shard=batches",
         "dump.file_num=4",
         "dump.converter=gzip",
