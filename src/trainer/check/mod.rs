@@ -77,8 +77,8 @@ pub(super) fn check_run(
     Ok(CheckReport(render_check(&memory, schema.slots(), &plans, &main, eval.as_ref())))
 }
 
-/// Fails if a run would fail on the bad rows that the scan has found.
-/// A run makes a table's folder, so the nearest one that exists must take a file. That has no name.
+/// Fails if a table's `disk` folder could not be written to. A run makes that folder, so the
+/// nearest one that exists is tried, with a nameless file that leaves nothing behind.
 fn check_disks(desc: &TrainerDesc) -> Result<()> {
     for (index, table) in desc.model.iter().flat_map(|model| &model.tables).enumerate() {
         let Some(folder) = &table.disk else { continue };
@@ -95,6 +95,7 @@ fn check_disks(desc: &TrainerDesc) -> Result<()> {
     Ok(())
 }
 
+/// Fails if a run would fail on the bad rows that the scan has found.
 fn check_bad_rows(desc: &TrainerDesc, scan: &DataScan) -> Result<()> {
     let (read, skipped) = (scan.tally.read, scan.tally.skipped());
     let advice = match desc.dataset.on_bad_row {

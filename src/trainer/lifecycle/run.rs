@@ -130,8 +130,10 @@ impl<'a> Run<'a> {
         let storage = &self.context.storage;
         let claims =
             dist.comm.share("the claiming of the output folder", storage.claim_id(), cancel)?;
-        self.context.mirror.iter().for_each(|mirror| mirror.share_claim(&claims[0]));
-        self.context.mirror.iter().for_each(|mirror| mirror.open());
+        if let Some(mirror) = &self.context.mirror {
+            mirror.share_claim(&claims[0]);
+            mirror.open();
+        }
         if dist.reads() {
             let output = self.trainer.output_folder.local(&desc.trainer);
             let lengths = resumed.is_some().then_some(&self.state.progress.rejects[..]);
