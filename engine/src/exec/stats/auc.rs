@@ -31,7 +31,6 @@ pub(super) struct Auc {
     shift: u32,
     /// Whole keys, with the label as their lowest bit.
     pending: Vec<u64>,
-    spare: Vec<Bucket>,
     saw_nan: bool,
     fractions: Fractions,
 }
@@ -196,18 +195,19 @@ impl Auc {
 
     /// Merges in `count` ascending buckets whose keys have lost the same bits.
     fn absorb(&mut self, count: usize, more: impl Fn(usize) -> Bucket) {
-        std::mem::swap(&mut self.buckets, &mut self.spare);
-        self.spare.push(Bucket::END);
-        let (old, total) = (&self.spare[..], self.spare.len() - 1 + count);
-        self.buckets.resize(total.max(self.buckets.len()), Bucket::END);
-        let (merged, mut open) = (&mut self.buckets[..], Bucket::END);
-        let (mut from_old, mut from_more, mut len) = (0, 0, 0);
+        // The old ones move to the end, where the merged ones never overtake them.
+        let total = self.buckets.len() + count;
+        self.buckets.reserve_exact((total + 1).next_multiple_of(PENDING / 4) - self.buckets.len());
+        self.buckets.resize(total + 1, Bucket::END);
+        self.buckets.copy_within(..total - count, count);
+        let (all, mut open) = (&mut self.buckets[..], Bucket::END);
+        let (mut from_old, mut from_more, mut len) = (count, 0, 0);
         // Which side is next, and whether its key is new, cannot be predicted.
         for _ in 0..total {
             let other = if from_more < count { more(from_more) } else { Bucket::END };
-            let takes_old = old[from_old].key <= other.key;
+            let takes_old = all[from_old].key <= other.key;
             let pick = |old, other| select_unpredictable(takes_old, old, other);
-            let Bucket { key, counts: [negative, positive] } = old[from_old];
+            let Bucket { key, counts: [negative, positive] } = all[from_old];
             let (key, counts) = (
                 pick(key, other.key),
                 [pick(negative, other.counts[0]), pick(positive, other.counts[1])],
@@ -218,7 +218,7 @@ impl Auc {
             let before = open.counts.map(|count| select_unpredictable(is_new, 0, count));
             open = Bucket { key, counts: [before[0] + counts[0], before[1] + counts[1]] };
             len += usize::from(is_new);
-            merged[len - 1] = open;
+            all[len - 1] = open;
         }
         self.buckets.truncate(len);
         while self.buckets.len() > MAX_BUCKETS {
