@@ -122,7 +122,7 @@ impl WideRows {
     ) {
         let (store, stride, dim) = (storage.floats(), layout.stride(), layout.dim);
         let Some(half) = layout.half else { return each(store, stride, refs) };
-        let (narrow, wide) = (layout.weight_floats(), stride - layout.weight_floats() + dim);
+        let (narrow, wide) = (layout.weight_words, stride - layout.weight_words + dim);
         let place = |at: &RowRef| at.row as usize * stride..(at.row as usize + 1) * stride;
         for refs in refs.chunks(WIDE_FLOATS.div_ceil(wide)) {
             refs.iter().for_each(|at| prefetch_row(store, place(at).start, stride));

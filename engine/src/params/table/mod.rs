@@ -4,7 +4,7 @@
 //! from ids to rows, unless the table is fixed, and storage for those rows. A table on GPUs
 //! leaves its stripes empty.
 //! A table may also have a [`Policy`] that admits and evicts ids by how often they are shown,
-//! and a file for the rows that its memory has no room for.
+//! and files for the rows that its memory has no room for.
 
 mod bulk;
 mod changes;
@@ -64,7 +64,7 @@ pub(crate) struct Table {
     /// Where the rows are, if the stripes do not hold them.
     gpu: Option<GpuTable>,
     /// Where the stripes keep their cold rows.
-    file: Option<Arc<TableFile>>,
+    files: Vec<Arc<TableFile>>,
     batches_to_fetch_ahead: AtomicU32,
     pool: Pool,
 }
@@ -94,11 +94,12 @@ impl Table {
             _ => (0..STRIPES).map(|_| Storage::growing(&layout)).collect(),
         };
         let (policy, folder) = (Policy::of(spec), spec.desc.disk.as_ref());
-        let file = folder.map(|folder| TableFile::create(&layout.table, folder)).transpose()?;
+        let files = folder.map_or(Ok(Vec::new()), |it| TableFile::create_all(&layout.table, it))?;
         let stripes = storages.into_iter().enumerate().map(|(number, storage)| {
-            let disk = file.as_ref().zip(policy.as_ref()).map(|(file, policy)| {
-                Disk::new(file, layout.stride(), policy.limit_of(number) as usize)
-            });
+            let disk =
+                files.iter().cycle().nth(number).zip(policy.as_ref()).map(|(file, policy)| {
+                    Disk::new(file, layout.stride(), policy.limit_of(number) as usize)
+                });
             Stripe::new(number, &layout, storage, fixed_rows.is_none(), devices.memory_limit, disk)
         });
         Ok(Self {
@@ -110,7 +111,7 @@ impl Table {
             clock: Arc::default(),
             policy,
             gpu,
-            file,
+            files,
             batches_to_fetch_ahead: AtomicU32::new(0),
             pool: devices.pool.clone(),
         })

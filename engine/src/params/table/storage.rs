@@ -17,6 +17,8 @@ const PARALLEL_FLOATS: usize = 1 << 13;
 pub(super) struct RowLayout {
     pub table: String,
     pub dim: usize,
+    /// The floats of a row that its weights take.
+    pub weight_words: usize,
     /// The format of the weights, unless they are floats.
     pub half: Option<Half>,
     /// The widths of the weights, and of each array of the optimizer's state.
@@ -47,6 +49,7 @@ impl RowLayout {
                 .is_none_or(|gb| gb >= spec.desc.disk.as_ref().map_or(1.0, |_| 4.0)),
             table,
             dim,
+            weight_words: spec.desc.weight_words(),
             half: Half::of(spec.desc.precision),
             widths,
             template,
@@ -84,11 +87,6 @@ impl RowLayout {
         if let Some(half) = self.half {
             weights.iter_mut().for_each(|weight| *weight = half.nearest(*weight));
         }
-    }
-
-    /// The floats of a row that its weights take.
-    pub fn weight_floats(&self) -> usize {
-        if self.half.is_some() { self.dim.div_ceil(2) } else { self.dim }
     }
 
     /// Fails on weights that it cannot hold.
@@ -178,13 +176,6 @@ impl Storage {
         let row = &mut bytemuck::cast_slice_mut(pages)[*len..*len + layout.stride()];
         *len += row.len();
         layout.start_row(row, id);
-    }
-
-    /// Forgets all but the first `kept` floats, and keeps the others' memory.
-    pub fn set_len(&mut self, kept: usize) {
-        if let Self::Growing(_, len) = self {
-            *len = kept;
-        }
     }
 
     /// Gives back the memory of all but the first `kept` floats.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxteam_base::Result;
 
 use super::changes::Changes;
-use super::disk::{Disk, Usage};
+use super::disk::Disk;
 use super::half::{Rounding, WideRows};
 use super::index::Index;
 use super::locks::VISIT_IDS;
@@ -33,13 +33,6 @@ pub(super) enum Unseen {
     Waiting,
 }
 
-/// Whether a stripe will soon have as many rows again, and so keeps the memory of those that leave.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Refill {
-    Yes,
-    No,
-}
-
 pub(super) struct Stripe {
     /// Its place among the table's stripes.
     pub number: usize,
@@ -48,7 +41,7 @@ pub(super) struct Stripe {
     pub storage: Storage,
     /// The rows that a growing stripe has in its storage.
     pub len: usize,
-    /// Counts the times that rows have moved.
+    /// Counts the times that rows have moved, or left memory.
     pub generation: u64,
     waiting: Vec<Counts>,
     /// The places in `waiting` that admitted ids have left.
@@ -99,7 +92,7 @@ impl Stripe {
             // The caller is about to use the rows, unless they are too many to stay in the cache.
             let floats = if refs.len() <= 2 * VISIT_IDS { &*storage.floats() } else { &[] };
             let (stride, last) = (layout.stride(), floats.len().saturating_sub(1));
-            let last_weight = layout.weight_floats() - 1;
+            let last_weight = layout.weight_words - 1;
             index.look_up(ids, refs, |row| {
                 let start = last.min(row as usize * stride);
                 prefetch(floats, start);
@@ -260,6 +253,11 @@ impl Stripe {
         TableSize { evicted: self.evicted, ..size }
     }
 
+    /// The memory that ids have left, and no others have taken.
+    pub fn vacant_bytes(&self) -> usize {
+        4 * self.layout.stride() * self.freed.len() + size_of::<Counts>() * self.vacated.len()
+    }
+
     /// Makes room in an empty growing stripe for about `ids` ids, which spares it its rehashing.
     pub fn reserve(&mut self, ids: usize, with_rows: bool) -> Result<()> {
         let Some(index) = self.index.as_mut().filter(|index| index.len() == 0) else {
@@ -286,7 +284,7 @@ impl Stripe {
         let Some(before) = self.index.as_ref().map(Index::len) else { return Ok(()) };
         let (mut dropped, mut removed) =
             (self.retain_on_disk(&mut keep)?, self.changes.take_removals());
-        let outcome = self.compact(Refill::No, |id, row, counts, _| {
+        let outcome = self.compact(|id, row, counts| {
             let is_kept = keep(id, counts);
             if !is_kept {
                 removed.note_removal(id, row >= WAITING, before);
@@ -301,11 +299,7 @@ impl Stripe {
     }
 
     /// Keeps in memory only the ids that `keep` wants, which gets each with its row and its counts.
-    pub fn compact(
-        &mut self,
-        refill: Refill,
-        mut keep: impl FnMut(u64, u32, &mut Counts, &Usage) -> bool,
-    ) -> Result<()> {
+    pub fn compact(&mut self, mut keep: impl FnMut(u64, u32, &mut Counts) -> bool) -> Result<()> {
         // The old index is freed before the new one is built, which keeps the peak low.
         let Some(old) = self.index.as_mut().map(std::mem::take) else { return Ok(()) };
         let (mut admitted, mut waiting) = (vec![0; self.len], vec![None; self.waiting.len()]);
@@ -315,7 +309,6 @@ impl Stripe {
                 None => admitted[row as usize] = id,
             }
         }
-        let before = old.len();
         drop(old);
 
         let (marks, stride) = (self.changes.take_marks(), self.layout.stride());
@@ -332,7 +325,7 @@ impl Stripe {
         (self.len, self.generation) = (0, self.generation + 1);
         for from in 0..admitted.len() {
             let (id, row) = (admitted[from], from as u32);
-            if freed.next_if_eq(&row).is_none() && keep(id, row, self.counts(row), &usage) {
+            if freed.next_if_eq(&row).is_none() && keep(id, row, self.counts(row)) {
                 let floats = from * stride..(from + 1) * stride;
                 self.storage.floats().copy_within(floats, self.len * stride);
                 admitted[self.len] = id;
@@ -341,14 +334,11 @@ impl Stripe {
             }
         }
         admitted.truncate(self.len);
-        match refill {
-            Refill::Yes => self.storage.set_len(self.len * stride),
-            Refill::No => self.storage.truncate(self.len * stride, &self.layout)?,
-        }
+        self.storage.truncate(self.len * stride, &self.layout)?;
         let (mut ids, mut to) = (waiting.iter_mut().zip(WAITING..), WAITING);
         self.waiting.retain_mut(|counts| {
             let Some((id, from)) = ids.next() else { return false };
-            id.take_if(|id| !keep(*id, from, counts, &usage));
+            id.take_if(|id| !keep(*id, from, counts));
             if id.is_some() {
                 carry(&mut self.changes, &mut self.disk, from, to);
                 to += 1;
@@ -358,9 +348,8 @@ impl Stripe {
         self.waiting.shrink_to_fit();
         self.vacated = Vec::new();
 
-        let room = if refill == Refill::Yes { before } else { self.len + self.waiting.len() };
         let out_of_memory = |_| self.layout.out_of_memory();
-        let mut index = Index::for_ids(room).map_err(out_of_memory)?;
+        let mut index = Index::for_ids(self.len + self.waiting.len()).map_err(out_of_memory)?;
         for (row, id) in admitted.iter().enumerate() {
             if let Some(ahead) = admitted.get(row + 16) {
                 index.prefetch(*ahead);
@@ -395,6 +384,9 @@ fn new_row(
     layout: &RowLayout,
 ) -> u32 {
     if let Some(row) = freed.pop() {
+        if let Some(ahead) = freed.iter().nth_back(3) {
+            prefetch_row(storage.floats(), *ahead as usize * layout.stride(), layout.stride());
+        }
         layout.start_row(
             &mut storage.floats()[row as usize * layout.stride()..][..layout.stride()],
             id,

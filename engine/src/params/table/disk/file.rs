@@ -1,4 +1,4 @@
-//! The one file of a table on disk, and the sequences of bytes that share it.
+//! A file of a table on disk, and the sequences of bytes that share it.
 
 use std::fs::{self, File};
 use std::io;
@@ -9,7 +9,10 @@ use std::sync::Arc;
 use oxteam_base::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
-/// The file is handed out in extents of this many bytes, which are used again once they are free.
+/// A table's stripes share this many files. In one, all workers would meet at the system's lock for
+/// writing to it and its count of readers. One for each stripe could use up the descriptors.
+const FILES: usize = 8;
+/// A file is handed out in extents of this many bytes, which are used again once they are free.
 const EXTENT: usize = if cfg!(test) { 256 } else { 1 << 20 };
 /// Writes are whole multiples of this, since the system would read a page before it changed a part.
 const WRITE: usize = EXTENT / 16;
@@ -24,16 +27,21 @@ pub(in crate::params::table) struct TableFile {
 }
 
 impl TableFile {
-    pub fn create(table: &str, folder: &Path) -> Result<Arc<Self>> {
+    pub fn create_all(table: &str, folder: &Path) -> Result<Vec<Arc<Self>>> {
+        (0..FILES).map(|_| Self::create(table, folder)).collect()
+    }
+
+    fn create(table: &str, folder: &Path) -> Result<Arc<Self>> {
         let place = format!("table `{table}` in {}", folder.display());
         let file = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
         let file = file.map_err(|error| {
             let advice = "set its `disk` to a folder that this process may write to";
             Error::config(format!("cannot keep {place}: {error}; {advice}"))
         })?;
-        // Only a hint, which keeps the system from reading the neighbours of each row.
+        // Only hints, which keep the system from reading each row's neighbours and noting the time.
         #[cfg(target_os = "linux")]
-        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random);
+        let _ = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::Random)
+            .and(rustix::fs::fcntl_setfl(&file, rustix::fs::OFlags::NOATIME));
         Ok(Arc::new(Self { file, place, extents: Mutex::default() }))
     }
 

@@ -14,8 +14,8 @@ const BLOCK: usize = if cfg!(test) { 64 } else { 1 << 10 };
 /// Blocks grow to this size where memory is short, and neighbours are read together up to it.
 const LARGEST_READ: usize = 32 * BLOCK;
 
-pub(super) struct Level {
-    pub blob: Blob,
+pub(super) struct Level<B = Blob> {
+    pub blob: B,
     /// Its records, and the words of each.
     pub len: usize,
     width: usize,
@@ -135,16 +135,7 @@ impl Level {
     }
 }
 
-pub(super) struct LevelWriter {
-    blob: BlobWriter,
-    len: usize,
-    width: usize,
-    changed_in: u32,
-    filter: Filter,
-    firsts: Vec<u64>,
-    block: usize,
-    last: u64,
-}
+pub(super) struct LevelWriter(Level<BlobWriter>);
 
 impl LevelWriter {
     /// For about `records` records, which it must be able to find with `memory` bytes.
@@ -155,24 +146,25 @@ impl LevelWriter {
         }
         let (blob, filter) = (BlobWriter::new(file), Filter::new(records, memory / 4 * 3)?);
         let firsts = Vec::with_capacity(records.div_ceil(block));
-        Ok(Self { blob, len: 0, width, changed_in: 0, filter, firsts, block, last: 0 })
+        Ok(Self(Level { blob, len: 0, width, changed_in: 0, filter, firsts, block, last: 0 }))
     }
 
     /// Its id must be above the last.
     #[inline]
     pub fn push(&mut self, record: &[u32]) -> Result<()> {
-        self.last = id_of(record);
-        if self.len & (self.block - 1) == 0 {
-            self.firsts.push(self.last);
+        let level = &mut self.0;
+        level.last = id_of(record);
+        if level.len & (level.block - 1) == 0 {
+            level.firsts.push(level.last);
         }
-        self.filter.insert(hash_of(self.last));
-        (self.len, self.changed_in) = (self.len + 1, self.changed_in.max(changed_in(record)));
-        self.blob.push(record)
+        level.filter.insert(hash_of(level.last));
+        (level.len, level.changed_in) = (level.len + 1, level.changed_in.max(changed_in(record)));
+        level.blob.push(record)
     }
 
     /// `None` if it has no record.
     pub fn finish(self) -> Result<Option<Level>> {
-        let Self { blob, len, width, changed_in, filter, mut firsts, block, last } = self;
+        let Level { blob, len, width, changed_in, filter, mut firsts, block, last } = self.0;
         firsts.shrink_to_fit();
         let blob = blob.finish()?;
         Ok((len > 0).then_some(Level { blob, len, width, changed_in, filter, firsts, block, last }))

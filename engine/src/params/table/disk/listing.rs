@@ -63,7 +63,9 @@ impl SortedIds {
 impl Table {
     /// As [`ids`](Self::ids), in bounded memory if the table is on disk.
     pub fn sorted_ids(&self, which: Which) -> Result<SortedIds> {
-        let Some(file) = &self.file else { return Ok(SortedIds(Place::Memory(self.ids(which)?))) };
+        let Some(file) = self.files.first() else {
+            return Ok(SortedIds(Place::Memory(self.ids(which)?)));
+        };
         let mut lists: [Option<Blob>; STRIPES] = Default::default();
         let jobs = lists.iter_mut().enumerate().map(|(stripe, list)| {
             move || self.stripes.lock(stripe).list(file, which).map(|ids| *list = Some(ids))

@@ -1,7 +1,7 @@
 //! Tables beyond memory. A stripe keeps its hot rows as any other does, and the rest in a
-//! log-structured merge tree of its own, in the table's one file.
+//! log-structured merge tree of its own, in one of the table's files.
 //!
-//! Nothing in the file outlives the process, so it needs no log, no checksums and no syncing. That,
+//! Nothing in a file outlives the process, so it needs no log, no checksums and no syncing. That,
 //! and records of one size, make it several times faster than a general store.
 
 mod file;
@@ -22,7 +22,6 @@ use oxteam_base::Result;
 pub(super) use self::file::{TableFile, Wait};
 pub use self::listing::SortedIds;
 pub(super) use self::spill::Disk;
-pub(super) use self::usage::Usage;
 use super::{Table, WorkingSet};
 
 /// Rows are fetched ahead until this many batches in a row have not had to wait for the disk.
@@ -30,7 +29,7 @@ const CALM_BATCHES: u32 = 64;
 
 impl Table {
     pub fn is_on_disk(&self) -> bool {
-        self.file.is_some()
+        !self.files.is_empty()
     }
 
     pub(super) fn note_wait(&self) {
@@ -38,7 +37,7 @@ impl Table {
     }
 
     /// Starts to read the rows of a coming batch, whose ids `gather` puts into `set`. While the
-    /// system has the whole file in memory that would only double the look-ups, and is left out.
+    /// system has all of the files in memory that would only double the look-ups, and is left out.
     pub fn fetch_ahead(
         &self,
         set: &mut WorkingSet,
@@ -53,9 +52,12 @@ impl Table {
         self.sort_by_stripe(set);
         let WorkingSet { distinct, refs, stripe_ends, .. } = set;
         self.stripes.visit(stripe_ends, first_lock, false, |stripe, range| {
-            if !stripe.fetch(distinct.ids(), &mut refs[range], Wait::No)? {
+            let refs = &mut refs[range];
+            if !stripe.fetch(distinct.ids(), refs, Wait::No)? {
                 self.note_wait();
             }
+            // Otherwise they would be the first to leave again.
+            stripe.disk.iter_mut().for_each(|disk| disk.usage.note_use(refs));
             Ok(())
         })
     }

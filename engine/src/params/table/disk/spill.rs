@@ -14,7 +14,7 @@ use super::usage::Usage;
 use crate::params::RowRef;
 use crate::params::table::ABSENT;
 use crate::params::table::index::Index;
-use crate::params::table::stripe::{Counts, Refill, Stripe, Unseen, WAITING};
+use crate::params::table::stripe::{Counts, Stripe, Unseen, WAITING};
 
 /// A spill leaves a stripe's memory this full.
 const AFTER_SPILL: f64 = 0.7;
@@ -27,8 +27,6 @@ pub(in crate::params::table) struct Disk {
     pub ids: [usize; 2],
     /// The bytes of memory that the stripe may take.
     limit: usize,
-    /// The most rows that its storage has had since it last gave memory back.
-    most_rows: usize,
     search: Search,
 }
 
@@ -40,7 +38,6 @@ impl Disk {
             usage: Usage::default(),
             ids: [0; 2],
             limit,
-            most_rows: 0,
             search: Search::default(),
         })
     }
@@ -99,7 +96,7 @@ impl Stripe {
         Ok(())
     }
 
-    /// If the stripe has a disk and is over its budget, its coldest rows go there. The others move.
+    /// If the stripe has a disk and is over its budget, its coldest rows go there. The others may move.
     pub fn make_room(&mut self) -> Result<()> {
         while let Some(disk) = &self.disk {
             // Only in a budget of a few kilobytes does it take more than that to find the records.
@@ -122,14 +119,10 @@ impl Stripe {
         let last = ((share * index.len() as f64) as usize).min(index.len() - 1);
         let threshold = *priorities.select_nth_unstable(last).1;
         drop(priorities);
-        let (mut changed, mut leaving) = (Vec::with_capacity(last + 1), [0; 2]);
-        for (id, row) in index.entries().filter(|(_, row)| disk.usage.priority(*row) <= threshold) {
-            leaving[usize::from(row >= WAITING)] += 1;
-            if !disk.usage.is_clean(row) {
-                changed.push((id, row));
-            }
-        }
-        changed.sort_unstable_by_key(|(id, _)| *id);
+        let (mut changed, mut leaving) = (Vec::new(), Vec::with_capacity(last + 1));
+        leaving.extend(index.entries().filter(|(_, row)| disk.usage.priority(*row) <= threshold));
+        changed.extend(leaving.iter().filter(|(_, row)| !disk.usage.is_clean(*row)));
+        changed.sort_unstable_by_key(|(id, _): &(u64, u32)| *id);
 
         let (mut level, mut record) =
             (disk.levels.writer(changed.len())?, vec![0; disk.levels.width]);
@@ -149,22 +142,19 @@ impl Stripe {
         drop(changed);
         let Some(disk) = &mut self.disk else { return Ok(()) };
         disk.levels.add(level)?;
-        let cools = disk.usage.is_due_to_cool();
-        // Page faults are dear, but the memory must go if there is less room for rows than there was.
-        disk.most_rows = disk.most_rows.max(self.len);
-        let refill = if leaving[1] == 0 && self.len >= disk.most_rows - disk.most_rows / 32 {
-            Refill::Yes
-        } else {
-            disk.most_rows = 0;
-            Refill::No
-        };
-        self.compact(refill, |_, row, _, usage| usage.priority(row) > threshold)?;
-        let Some(disk) = &mut self.disk else { return Ok(()) };
-        if cools {
-            disk.usage.cool();
+        let waiting = leaving.iter().filter(|(_, row)| *row >= WAITING).count();
+        disk.ids = [disk.ids[0] + leaving.len() - waiting, disk.ids[1] + waiting];
+        leaving.iter().for_each(|(_, row)| disk.usage.forget(*row));
+        disk.usage.cool();
+        // New rows take these places. If the last spill's are still vacant, there is less room for
+        // rows than there was, and the memory must go.
+        let shrinks = disk.limit / 32 < self.vacant_bytes();
+        leaving.into_iter().for_each(|(id, _)| self.remove(id));
+        self.generation += 1;
+        if shrinks {
+            self.compact(|_, _, _| true)?;
         }
-        disk.ids = [disk.ids[0] + leaving[0], disk.ids[1] + leaving[1]];
-        disk.levels.compact(all_ids)
+        self.disk.as_mut().map_or(Ok(()), |disk| disk.levels.compact(all_ids))
     }
 
     /// What [`retain`](Self::retain) does, for the ids that are not in memory. Returns how many it has dropped.

@@ -13,7 +13,7 @@ const USE: u8 = 8;
 pub(in crate::params::table) struct Usage {
     /// For each row, its heat and `CLEAN`. A row beyond the end is cold and not clean.
     marks: Vec<u8>,
-    /// The uses since the rows have last moved.
+    /// The uses since the rows have last cooled.
     uses: usize,
 }
 
@@ -51,6 +51,11 @@ impl Usage {
         *self.at(row) = CLEAN;
     }
 
+    /// The row has left memory.
+    pub fn forget(&mut self, row: u32) {
+        *self.at(row) = 0;
+    }
+
     /// The disk has lost its copies of all rows.
     pub fn note_loss(&mut self) {
         self.marks.iter_mut().for_each(|mark| *mark &= HOTTEST);
@@ -60,7 +65,7 @@ impl Usage {
         self.get(row) & CLEAN != 0
     }
 
-    /// The lowest leave memory first. Of rows that are equally hot, that is the one which came first.
+    /// The lowest leave memory first.
     pub fn priority(&self, row: u32) -> u64 {
         u64::from(self.get(row) & HOTTEST) << 32 | bit_of(row) as u64
     }
@@ -70,13 +75,11 @@ impl Usage {
         *self.at(to) = before.get(from);
     }
 
-    /// Rows cool only as batches come, so that a save or a load makes none cold.
-    pub fn is_due_to_cool(&self) -> bool {
-        self.uses > self.marks.len() / 8
-    }
-
-    /// Lets the uses so far count for less.
+    /// Lets the uses so far count for less. It waits for batches, so that a save or a load makes no row cold.
     pub fn cool(&mut self) {
-        self.marks.iter_mut().for_each(|mark| *mark -= (*mark & HOTTEST).div_ceil(8));
+        if self.uses > self.marks.len() / 8 {
+            self.marks.iter_mut().for_each(|mark| *mark -= (*mark & HOTTEST).div_ceil(8));
+            self.uses = 0;
+        }
     }
 }
