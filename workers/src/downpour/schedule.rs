@@ -11,7 +11,7 @@ use oxteam_collective::Channel;
 use crate::step::{Ramp, Segment};
 
 /// As under Hogwild, few batches are in flight at first.
-const RAMP: Ramp = Ramp { batches_per_level: 128 };
+const RAMP: Ramp = Ramp::ASYNCHRONOUS;
 /// The default staleness, in batches for each worker. Ranks of equal speed need six.
 const STALENESS: u64 = 16;
 /// A rank that reads ahead holds up to this many grants at once.

@@ -13,9 +13,6 @@ use parking_lot::Mutex;
 use super::HogwildOptions;
 use crate::step::{Ramp, StageRun};
 
-/// The batches after which an early round grows by one.
-const BATCHES_PER_LEVEL: u64 = 128;
-
 /// What a batch is admitted with.
 #[derive(Clone, Copy)]
 pub(super) struct Permit {
@@ -64,7 +61,7 @@ impl Throttle {
         let throttle = Self {
             workers,
             options,
-            ramp: Ramp { batches_per_level: BATCHES_PER_LEVEL.min(short_level) },
+            ramp: Ramp { batches_per_level: Ramp::ASYNCHRONOUS.batches_per_level.min(short_level) },
             stays_in_rounds: stage.staleness.is_some()
                 || (!options.plain
                     && workers > 2

@@ -14,6 +14,9 @@ pub struct Ramp {
 const SQUARES: u64 = 4;
 
 impl Ramp {
+    /// That of Hogwild and `downpour`.
+    pub(crate) const ASYNCHRONOUS: Self = Self { batches_per_level: 128 };
+
     /// How many batches may work together, once the model has been `trained` on that many batches.
     pub fn width(self, trained: u64) -> u64 {
         1 + (trained / self.batches_per_level).min((trained / SQUARES).isqrt())
