@@ -76,7 +76,9 @@ def timed(command: list[str], output: Path, uncached: Path | None = None) -> lis
     return [wall, user + system, blocks * 512 / 1e9, peak * 1024 / 1e6]
 
 
-def train(data: Path, out: Path, table: dict[str, object], uncached: Path | None = None) -> Run:
+def train(
+    config: Path, data: Path, out: Path, table: dict[str, object], uncached: Path | None = None
+) -> Run:
     settings: dict[str, object] = {
         "dataset.files": [str(data)],
         "model.tables": [table],
@@ -84,7 +86,7 @@ def train(data: Path, out: Path, table: dict[str, object], uncached: Path | None
         "trainer.output": str(out),
         "trainer.overwrite": True,
     }
-    command = [str(BINARY), "train", str(ROOT / "configs/bench-dnn-small.toml"), "--quiet"]
+    command = [str(BINARY), "train", str(config), "--quiet"]
     command += [f"--set={key}={as_toml(value)}" for key, value in settings.items()]
     read_through(data)
     _, cpu_seconds, read_gb, peak_mb = timed(command, out.with_suffix(".log"), uncached)
@@ -107,6 +109,7 @@ def score(data: Path, out: Path, budget: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", type=Path, metavar="WORK_DIR", help="a folder on the disk to test")
+    parser.add_argument("--model", choices=["dnn-small", "dnn-400"], default="dnn-small")
     parser.add_argument("--data", choices=DATA, default="criteo")
     parser.add_argument("--rows", type=int, default=4_000_000)
     parser.add_argument("--dim", type=int, default=8)
@@ -117,19 +120,19 @@ def main() -> None:
     if not args.no_build:
         subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=ROOT, check=True)
     data = make_data(args.work.resolve(), args.data, args.rows)
-    table = {"name": "emb", "dim": args.dim}
+    config, table = ROOT / f"configs/bench-{args.model}.toml", {"name": "emb", "dim": args.dim}
 
     runs: dict[str, list[Run]] = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=args.work.resolve()) as scratch:
         out, cold = Path(scratch) / "out", Path(scratch) / "cold"
         for _ in range(args.rounds):
-            whole = train(data, out, table)
+            whole = train(config, data, out, table)
             budget = whole.ids * (INDEX_BYTES + BYTES_PER_WEIGHT * args.dim) / 10 / 1e9
             on_disk = table | {"memory_gb": budget, "disk": str(cold)}
             runs["In memory"].append(whole)
-            runs["On disk"].append(train(data, out, on_disk))
+            runs["On disk"].append(train(config, data, out, on_disk))
             if args.uncached:
-                runs["On disk, uncached"].append(train(data, out, on_disk, cold))
+                runs["On disk, uncached"].append(train(config, data, out, on_disk, cold))
             print(*(own[-1] for own in runs.values()), sep="\n", flush=True)
         score(data, out, budget)
 

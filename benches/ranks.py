@@ -29,6 +29,7 @@ LAUNCHERS = {
 }
 OTHER_RANKS: dict[str, dict[str, object]] = {
     "2 ranks, Open MPI, bf16 wire": {"trainer.wire": "bf16"},
+    "2 ranks, Open MPI, int8 wire": {"trainer.wire": "int8"},
     "2 ranks, Open MPI, downpour": {"trainer.worker": "downpour"},
     "4 ranks, Open MPI, downpour": {"trainer.worker": "downpour"},
 }
@@ -143,7 +144,7 @@ def scale_traffic(of_four: tuple[float, float], ranks: int) -> tuple[float, floa
 
 def print_model(data: Path, rates: dict[str, float], over_tcp: dict[int, float]) -> None:
     compute = 2 * BATCH / rates["2 ranks, Open MPI"]
-    cases = [(1, "f32"), (16, "f32"), (16, "bf16")]
+    cases = [(1, "f32"), (16, "f32"), (16, "bf16"), (16, "int8")]
     of_four = {case: measure_traffic(data, 4, *case) for case in cases}
     print(f"\nA batch computes for {compute * 1e3:.2f} ms.")
     print("\n| Ranks | Workers per rank | Wire | KB sent per step | Messages | Efficiency |")
@@ -156,7 +157,7 @@ def print_model(data: Path, rates: dict[str, float], over_tcp: dict[int, float])
             efficiency = compute / (compute + network)
             print(f"| {ranks} | {workers} | {wire} | {traffic} | {efficiency:.0%} |")
 
-    size, messages = measure_traffic(data, 8, 16, "bf16")
+    size, messages = measure_traffic(data, 8, 16, "int8")
     print(
         f"\nMeasured on 8 ranks with 16 batches each: {size / 1e3:,.0f} KB in {messages} messages."
     )

@@ -71,7 +71,7 @@ pub use oxteam_dump::{
 pub use oxteam_engine::{
     Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc,
     OptimizerOverride, OptimizerType, Precision, Preset, PresetSettings, PresetTask, RootScope,
-    Schedule, Scope, Step, TableDesc, TablePrecision, WhenFull,
+    Schedule, Scope, Step, TableDesc, TablePrecision, WhenFull, Wire,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
 #[cfg(feature = "cli")]

@@ -21,7 +21,7 @@ pub use desc::{
     Preset, PresetSettings, PresetTask, Schedule, TableDesc, TablePrecision, WhenFull,
 };
 pub use device::simd::vector_instructions;
-pub use device::{Devices, Precision, Shard};
+pub use device::{Devices, Precision, Shard, Wire};
 pub use exec::{
     BatchIds, Combine, Cut, DenseShard, Direction, Findings, Gradients, Health, LoadedBatch,
     MergedIds, OnBucket, OnnxData, Plan, Probes, RankGradients, RootScope, Routes, RowFetcher,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use oxteam_base::config::require;
 use oxteam_base::stream::{duration_of, real_path};
 use oxteam_base::{Result, setters};
-use oxteam_engine::Precision;
+use oxteam_engine::{Precision, Wire};
 use serde::{Deserialize, Serialize};
 
 use super::VectorsDesc;
@@ -34,11 +34,11 @@ pub struct TrainerOptions {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub plain_gpu: bool,
     /// The number format in which the matrices of `linear`, `cross` and `conv2d` layers are multiplied.
-    #[serde(skip_serializing_if = "is_f32")]
+    #[serde(skip_serializing_if = "is_default")]
     pub precision: Precision,
     /// The number format in which table rows and their gradients travel between ranks in training.
-    #[serde(skip_serializing_if = "is_f32")]
-    pub wire: Precision,
+    #[serde(skip_serializing_if = "is_default")]
+    pub wire: Wire,
     /// On several ranks with GPUs, sum the layers' gradients in GPU memory with NCCL. With false,
     /// they go through host memory.
     pub nccl: bool,
@@ -100,8 +100,8 @@ pub struct TrainerOptions {
     pub mpi_size: Option<usize>,
 }
 
-fn is_f32(precision: &Precision) -> bool {
-    *precision == Precision::F32
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Default for TrainerOptions {
@@ -113,7 +113,7 @@ impl Default for TrainerOptions {
             streams: None,
             plain_gpu: false,
             precision: Precision::F32,
-            wire: Precision::F32,
+            wire: Wire::F32,
             nccl: true,
             timeout: 600.0,
             epochs: 1,
@@ -150,7 +150,7 @@ impl TrainerOptions {
         some streams: usize,
         value plain_gpu: bool,
         value precision: Precision,
-        value wire: Precision,
+        value wire: Wire,
         value nccl: bool,
         value timeout: f64,
         value epochs: usize,

@@ -4,7 +4,7 @@
 //! hardware: large steps are what many cores need, but early ones cost the model dearly.
 
 use oxteam_base::Result;
-use oxteam_engine::{Combine, Precision, Program, StageProgram};
+use oxteam_engine::{Combine, Program, StageProgram, Wire};
 use oxteam_workers::{Ramp, StepSize};
 
 use super::MultiTrainer;
@@ -58,7 +58,7 @@ impl StepSchedule {
                 placed.ranks.len() > 1
                     && stage.program.value_ids().any(|id| stage.program.table(id).is_some())
             };
-            if options.wire != Precision::F32
+            if options.wire != Wire::F32
                 && !stages.partition.stages.iter().zip(&stages.all).any(shares_table)
             {
                 tracing::warn!("trainer.wire has no effect, as no table is shared among ranks");

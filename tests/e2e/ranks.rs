@@ -216,23 +216,24 @@ fn a_rank_sends_each_other_four_messages_in_a_step_and_each_id_once() {
     assert!((51.0..80.0).contains(&one[1][0]), "{one:?}");
     assert!(sent(&["dataset.readers=8"]).iter().zip(&one).all(|(many, one)| many[1] == one[1]));
     assert!(sent(&["dataset.readers=1", "trainer.wire=bf16"])[1][0] <= one[1][0] - 24.0);
+    assert!(sent(&["dataset.readers=1", "trainer.wire=int8"])[1][0] <= one[1][0] - 33.0);
 }
 
 #[test]
-fn rows_that_travel_as_bf16_give_nearly_the_same_model_and_exact_scores() {
+fn rows_that_travel_rounded_give_nearly_the_same_model_and_exact_scores() {
     let folder = Folder::with_rows(1000);
     folder.write("run.toml", format!("eval.holdout = 0.2\n{CONFIG}"));
-    for steps in ["trainer.batches_per_step=2", "trainer.batches_per_step=6"] {
+    let steps = ["trainer.batches_per_step=2", "trainer.batches_per_step=6"];
+    let wires = ["trainer.wire=bf16", "trainer.wire=int8"];
+    for (steps, wire) in steps.into_iter().flat_map(|steps| wires.map(|wire| (steps, wire))) {
         let (exact, weights) = train(&folder, 2, &[steps]);
-        let rounded = |readers| train(&folder, 2, &[steps, "trainer.wire=bf16", readers]);
+        let rounded = |readers| train(&folder, 2, &[steps, wire, readers]);
         let (report, found) = rounded("dataset.readers=1");
         assert!(found != weights && found == rounded("dataset.readers=3").1);
         let eval = report.eval.unwrap();
         assert!((eval.loss.unwrap() - exact.eval.unwrap().loss.unwrap()).abs() < 5e-3);
         let scored =
-            on_ranks(&folder, 2, &["trainer.wire=bf16", "trainer.untrained=true"], |it, _| {
-                it.build()?.infer()
-            });
+            on_ranks(&folder, 2, &[wire, "trainer.untrained=true"], |it, _| it.build()?.infer());
         assert!(scored[0].as_ref().unwrap().train == folder_scores(&folder));
     }
 }

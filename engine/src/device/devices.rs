@@ -3,7 +3,7 @@
 use oxteam_base::config::require;
 use oxteam_base::{Error, Pool, Result};
 
-use crate::device::{Precision, Shard};
+use crate::device::{Precision, Shard, Wire};
 
 /// The CPU, or a list of GPUs.
 #[derive(Clone, Debug, Default)]
@@ -16,7 +16,7 @@ pub struct Devices {
     /// The number format of matrix products.
     pub precision: Precision,
     /// That of table rows and their gradients between ranks.
-    pub wire: Precision,
+    pub wire: Wire,
     /// A `sync` step's dense gradients stay on the GPUs, and are summed there.
     pub sums_on_gpus: bool,
     /// This rank's place among those that share the tables.

@@ -6,7 +6,9 @@ pub(crate) mod math;
 pub(crate) mod matmul;
 mod shard;
 pub(crate) mod simd;
+mod wire;
 
 pub use self::devices::Devices;
 pub use self::matmul::Precision;
 pub use self::shard::Shard;
+pub use self::wire::Wire;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use oxteam_base::{Batch, Result};
 
 use crate::device::cuda::Gpus;
-use crate::device::{Devices, Precision, Shard};
+use crate::device::{Devices, Precision, Shard, Wire};
 use crate::exec::{Plan, cuda_sources};
 use crate::graph::Program;
 use crate::params::{Clock, DenseParams, GpuTable, Table, UpdateInfo, WorkingSet};
@@ -17,7 +17,7 @@ pub(crate) struct Parameters {
     /// This rank's place among those that share the tables.
     pub shard: Shard,
     pub precision: Precision,
-    wire: Precision,
+    wire: Wire,
     pub dense: DenseParams,
     /// The view of a table's counts has the same entry as that table.
     pub tables: Vec<Arc<Table>>,
@@ -78,9 +78,9 @@ impl Parameters {
 
     /// The format in which a table's rows and gradients travel between ranks. Counts and the rows
     /// for scoring are exact.
-    pub fn wire_of(&self, plan: &Plan, table: usize) -> Precision {
+    pub fn wire_of(&self, plan: &Plan, table: usize) -> Wire {
         let is_exact = !plan.training || self.program.tables[table].1.is_counts;
-        if is_exact { Precision::F32 } else { self.wire }
+        if is_exact { Wire::F32 } else { self.wire }
     }
 
     /// Copies the rows of the working set's ids into it, from a table on the host.

@@ -26,6 +26,8 @@ pub(super) struct StepsByRank {
     routes: Routes,
     /// The dense gradients that travel in host memory.
     dense: usize,
+    /// The next step's requests are taken early, so that the disk reads while this step computes.
+    fetches_ahead: bool,
     channels: Channels,
     /// For each route, the gradients of the rows that it was served.
     served: Vec<Mutex<Gradients>>,
@@ -44,6 +46,8 @@ struct State {
     exists: [bool; 2],
     /// Every rank's request, and later its gradients.
     incoming: Vec<Message>,
+    /// The next step's requests, if they have been taken early.
+    early: Option<Vec<Message>>,
     update: Option<Update>,
 }
 
@@ -56,6 +60,7 @@ impl StepsByRank {
             rank,
             routes,
             dense: if scope.sums_on_gpus() { 0 } else { scope.plan().bucket_sizes().sum() },
+            fetches_ahead: scope.has_tables_on_disk(),
             channels: Channels::new(&group.until(stage.cancel)),
             served: (0..routes.count()).map(|_| Mutex::default()).collect(),
             answers: Outbox::new(routes),
@@ -65,6 +70,7 @@ impl StepsByRank {
                 rounds,
                 exists: [false; 2],
                 incoming: Vec::new(),
+                early: None,
                 update: None,
             }),
         }
@@ -82,7 +88,10 @@ impl StepsByRank {
             }
             self.serve_and_read(&mut context.step)?;
             self.team.meet(context, |context| self.receive_rows(&mut context.step))?;
-            self.request_and_compute(context)?;
+            if exists[1] && self.fetches_ahead {
+                self.exchange_requests(context)?;
+            }
+            self.compute(context)?;
             if exists[0] {
                 self.update(context)?;
             }
@@ -99,8 +108,10 @@ impl StepsByRank {
         Round::rotate(&mut state.rounds);
         state.exists[0] = state.exists[1];
         if state.exists[0] {
-            let take = || Message::take_all(&self.channels.requests, next - 1);
-            state.incoming = context.step.wait(Phase::WaitForRanks, take)?;
+            state.incoming = match state.early.take() {
+                Some(requests) => requests,
+                None => self.take_requests(&mut context.step, next - 1)?,
+            };
             let flags = state.incoming.iter().fold(0, |flags, it| flags | it.header().flags);
             if flags & WANTS_PAUSE != 0 {
                 segment.pause_after(next - 1);
@@ -113,6 +124,10 @@ impl StepsByRank {
         state.exists[1] = next < segment.end();
         state.rounds[1].open(Header { round: next, ..Header::default() });
         Ok(())
+    }
+
+    fn take_requests(&self, step: &mut WorkerStep<'_>, number: u64) -> Result<Vec<Message>> {
+        step.wait(Phase::WaitForRanks, || Message::take_all(&self.channels.requests, number))
     }
 
     /// The rows travel while the next step is parsed.
@@ -150,16 +165,36 @@ impl StepsByRank {
         Ok(())
     }
 
-    fn request_and_compute(&self, context: &mut WorkerContext<'_>) -> Result<()> {
-        let State { rounds: [current, next], exists, .. } = &*self.state.read();
-        let Shared { stage, hooks, .. } = context.shared;
-        let requests = if exists[1] { self.routes.count() } else { 0 };
-        for job in self.team.jobs(requests + current.members.len()) {
-            if job < requests {
-                next.request(&mut context.step, job, (&self.channels.requests, next.header.round))?;
+    /// Sends the next step's requests, and waits for those of the other ranks.
+    fn exchange_requests(&self, context: &mut WorkerContext<'_>) -> Result<()> {
+        let number = self.state.read().rounds[1].header.round;
+        for job in self.team.jobs(self.routes.count()) {
+            let to = (&self.channels.requests, number);
+            self.state.read().rounds[1].request(&mut context.step, job, to)?;
+        }
+        self.team.meet(context, |context| {
+            self.state.write().early = Some(self.take_requests(&mut context.step, number)?);
+            Ok(())
+        })
+    }
+
+    /// Computes this step, after a job for each route that prepares the next.
+    fn compute(&self, context: &mut WorkerContext<'_>) -> Result<()> {
+        let State { rounds: [current, next], exists, early, .. } = &*self.state.read();
+        let (Shared { stage, hooks, .. }, lanes) = (context.shared, self.routes.lanes);
+        let routes = if exists[1] { self.routes.count() } else { 0 };
+        for job in self.team.jobs(routes + current.members.len()) {
+            if job < routes {
+                let step = &mut context.step;
+                match early {
+                    Some(requests) => step.timed(Phase::Pull, |step| {
+                        step.scope.server().fetch_ahead(requests[job / lanes].section(job % lanes))
+                    }),
+                    None => next.request(step, job, (&self.channels.requests, next.header.round)),
+                }?;
                 continue;
             }
-            current.compute(context, job - requests)?;
+            current.compute(context, job - routes)?;
             let WorkerContext { step, lines, .. } = context;
             step.count_update(stage.segment.size.per_update);
             hooks.format_rows(step, lines);

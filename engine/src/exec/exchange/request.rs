@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use oxteam_base::{Batch, mix64};
 
-use super::wire::{Floats, put_floats, put_ids};
+use super::wire::{Rows, put_ids, put_rows};
 use crate::device::simd::{specialize_width, vectorized, zip_row};
-use crate::device::{Precision, Shard};
+use crate::device::{Shard, Wire};
 use crate::exec::{Gradients, Parameters, Plan};
 use crate::params::{Distinct, WorkingSet};
 
@@ -145,12 +145,17 @@ impl MergedIds {
     ) {
         for (table, (merged, set)) in self.tables.iter().zip(sets).enumerate() {
             let (dim, own) = (set.rows.width(), set.rows.floats_mut());
-            let rows = Floats::take(&mut answer, merged.len * dim, params.wire_of(plan, table));
+            let rows = Rows::take(&mut answer, merged.len, dim, params.wire_of(plan, table));
             let positions = &batch.0[self.route][table].positions;
             let pairs = positions.iter().zip(&merged.places[merged.starts[index]..]);
-            specialize_width!(dim => for (at, place) in pairs {
-                rows.copy(*place as usize * dim, &mut own[*at as usize * dim..][..dim]);
-            });
+            vectorized(
+                #[inline(always)]
+                || {
+                    specialize_width!(dim => for (at, place) in pairs {
+                        rows.copy(*place as usize, &mut own[*at as usize * dim..][..dim]);
+                    })
+                },
+            );
         }
     }
 
@@ -172,8 +177,8 @@ impl MergedIds {
                     let weight = if is_weighted { *weight } else { 1.0 };
                     add_rows(sums, pairs, of(gradients, table), weight, dim);
                 }
-                let wire = if is_weighted { params.wire_of(plan, table) } else { Precision::F32 };
-                put_floats(message, sums, wire);
+                let wire = if is_weighted { params.wire_of(plan, table) } else { Wire::F32 };
+                put_rows(message, sums, dim, wire);
             };
             sum(desc.dim, |all, table| &all.tables[table].values, true);
             if desc.is_counted() {

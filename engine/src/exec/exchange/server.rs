@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use oxteam_base::{Error, ErrorKind, Result};
 
-use super::wire::{Floats, put_floats, take_ids};
-use crate::device::Precision;
+use super::wire::{Rows, put_rows, take_ids};
+use crate::device::Wire;
 use crate::exec::{
     Combine, Gradients, Parameters, Plan, RankGradients, Update, UpdateScratch, first_lock,
 };
@@ -41,12 +41,21 @@ impl RowServer {
             take_ids(&mut request, ids);
             set.assume_ids(ids);
             params.pull(plan, table, set, *first_lock)?;
-            put_floats(&mut answer, set.rows.floats(), params.wire_of(plan, table));
+            put_rows(&mut answer, set.rows.floats(), set.rows.width(), params.wire_of(plan, table));
             if plan.trains(table) {
                 lane.tables[table].locate(set, &params.tables[table]);
             }
         }
         Ok(answer)
+    }
+
+    /// Starts to read from the disk the rows that a request will ask for.
+    pub fn fetch_ahead(&mut self, mut request: &[u32]) -> Result<()> {
+        let Self { params, sets, ids, first_lock, .. } = self;
+        params.tables.iter().zip(sets).try_for_each(|(table, set)| {
+            take_ids(&mut request, ids);
+            table.fetch_ahead(set, |set| set.assume_ids(ids), *first_lock)
+        })
     }
 
     /// Takes the gradients of the rows that were served for `lane`.
@@ -55,11 +64,11 @@ impl RowServer {
         for (index, table) in lane.tables.iter_mut().enumerate().filter(|it| plan.trains(it.0)) {
             let (desc, rows) = (&plan.program.tables[index].1.desc, table.len());
             table.values.resize(rows * desc.dim, 0.0);
-            Floats::take(&mut message, rows * desc.dim, params.wire_of(plan, index))
-                .copy(0, &mut table.values);
+            Rows::take(&mut message, rows, desc.dim, params.wire_of(plan, index))
+                .copy_all(desc.dim, &mut table.values);
             table.counts.resize(if desc.is_counted() { rows } else { 0 }, [0.0; 2]);
-            Floats::take(&mut message, 2 * table.counts.len(), Precision::F32)
-                .copy(0, table.counts.as_flattened_mut());
+            Rows::take(&mut message, table.counts.len(), 2, Wire::F32)
+                .copy_all(2, table.counts.as_flattened_mut());
         }
     }
 
