@@ -51,7 +51,7 @@ def make_data(work: Path, name: str, rows: int) -> Path:
 
 
 def drop_cached_pages(timer: int, folder: Path) -> None:
-    """Takes the table's file out of the page cache. It has no name but its descriptor's."""
+    """Takes the table's files out of the page cache. They have no names but their descriptors'."""
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         for child in Path(f"/proc/{timer}/task/{timer}/children").read_text().split():
             for link in Path(f"/proc/{child}/fd").iterdir():
