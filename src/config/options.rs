@@ -181,6 +181,10 @@ impl TrainerOptions {
         self.worker.as_deref().unwrap_or("hogwild")
     }
 
+    pub(crate) fn is_downpour(&self) -> bool {
+        self.worker_name() == "downpour"
+    }
+
     /// Whether `init_from` lies in this folder.
     #[doc(hidden)]
     pub fn starts_in(&self, folder: &Path) -> bool {
@@ -218,7 +222,7 @@ impl TrainerOptions {
         let problem = "makes an update after each batch; remove it or trainer.batches_per_step";
         require(self.staleness.is_none() || self.batches_per_step.is_none(), "staleness", problem)?;
         let problem = "does not apply to `downpour`, which has no steps; remove it, or use `sync`";
-        let is_downpour = self.worker_name() == "downpour";
+        let is_downpour = self.is_downpour();
         require(!is_downpour || self.batches_per_step.is_none(), "batches_per_step", problem)?;
         let problem = "decides by itself when workers meet; remove it or trainer.thread_barrier";
         require(!(self.deterministic && self.thread_barrier), "deterministic", problem)?;

@@ -130,7 +130,7 @@ impl Distributed {
             size: group.size(),
             // By default a step has equally many batches for each rank.
             period: desc.trainer.batches_per_step.or(locked_step_size).unwrap_or(group.size()),
-            are_asynchronous: desc.trainer.worker_name() == "downpour",
+            are_asynchronous: desc.trainer.is_downpour(),
             peers: Arc::new(RowExchange(group.clone())),
         })
     }

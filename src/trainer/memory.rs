@@ -88,7 +88,7 @@ impl<'a> MemoryEstimate<'a> {
     /// How many batches' gradients of a parameter this rank holds until a step's update.
     fn gradients_held(&self, id: ValueId) -> usize {
         let (options, ranks) = (&self.desc.trainer, self.placement(id).ranks.len());
-        if options.worker_name() == "downpour" && ranks > 1 && self.program.is_trained(id) {
+        if options.is_downpour() && ranks > 1 && self.program.is_trained(id) {
             // Those of a round, its messages, and the weights as they come back.
             return self.readers + 3;
         }

@@ -59,7 +59,7 @@ pub(super) fn choose_worker(options: &mut TrainerOptions, partition: &Partition)
     require(listed == 0 || listed == count, "trainer.stages", problem)?;
     let problem =
         "applies only to the `heter` and `downpour` workers; remove this key or trainer.worker";
-    let is_bounded = is_heter || options.worker_name() == "downpour";
+    let is_bounded = is_heter || options.is_downpour();
     require(options.staleness.is_none() || is_bounded, "trainer.staleness", problem)
 }
 
@@ -215,7 +215,7 @@ impl Stages {
         let problem = format!(
             "{name} has {count} ranks, whose weights would drift apart; give each stage one in trainer.stages, or remove this key"
         );
-        let drifts = options.staleness.is_some() && options.worker_name() != "downpour";
+        let drifts = options.staleness.is_some() && !options.is_downpour();
         require(!drifts || count == 1, "trainer.staleness", problem)?;
         let batches = batches.unwrap_or(count);
         let kept = if options.resume { "; a resumed run keeps its checkpoint's" } else { "" };
