@@ -264,6 +264,28 @@ fn a_file_that_only_looks_like_a_piece_stays_in_a_local_dump() {
     assert!(users.exists());
 }
 
+/// Version 1 of a dump in pieces, and of a checkpoint in which each rank has a place of its own.
+/// The job failed as it saved its third checkpoint. Never regenerate it.
+#[test]
+fn a_stored_downpour_job_goes_on_with_its_dump() {
+    let folder = Folder::new();
+    folder.copy(repository("tests/fixtures/remote-v1/.").to_str().unwrap(), ".");
+    let store = tempfile::tempdir().unwrap();
+    folder.copy("store/.", store.path().to_str().unwrap());
+    let desc = library_desc(&folder, &store, &["trainer.output=far://b/run"]);
+    let (dump, piece) = (store.path().join("run/dump"), "part-001-00000.00001");
+    let kept = fs::read(dump.join(piece)).unwrap();
+    let reports = on_threads(2, move |cluster| {
+        MultiTrainer::builder(desc.clone()).cluster(&cluster).build()?.train()
+    });
+    assert!(reports.into_iter().all(|report| report.unwrap().rows_used == 48));
+    assert_eq!(fs::read(dump.join(piece)).unwrap(), kept);
+    let lines = DumpReader::open(dump).unwrap();
+    let mut ids = Vec::from_iter(lines.map(|line| line.unwrap().ins_id().to_owned()));
+    ids.sort();
+    assert_eq!(ids, ins_ids(0..48));
+}
+
 #[test]
 fn a_job_resumes_its_dump_on_another_number_of_ranks() {
     let (folder, store) = (steady_folder(), tempfile::tempdir().unwrap());

@@ -159,3 +159,21 @@ fn compare_shows_what_differs_and_whether_an_auc_is_beyond_noise() {
     assert!(!compare(&["--no-test"]).printed().contains("against"));
     compare(&["none"]).fails(2, &["none has no training run"]);
 }
+
+/// Version 1 of `trials.jsonl`. Never regenerate it.
+#[test]
+fn a_stored_search_goes_on() {
+    // The file holds its folder's path, which must be one that needs no escaping.
+    let (folder, plain) = (Folder::new(), tempfile::tempdir().unwrap());
+    let here = plain.path().canonicalize().unwrap().display().to_string();
+    folder.copy(repository("tests/fixtures/tune-v1/.").to_str().unwrap(), &here);
+    let [journal, config, space] =
+        ["out/tune/trials.jsonl", "run.toml", "space.toml"].map(|name| format!("{here}/{name}"));
+    let stored = folder.read(&journal).replace("/example", &here);
+    folder.write(&journal, &stored);
+    folder
+        .spawn(&["tune", &config, "--space", &space, "--resume", "--trials=3"])
+        .finish()
+        .printed();
+    assert_eq!(folder.read(&journal).strip_prefix(&stored).unwrap().lines().count(), 1);
+}
