@@ -174,6 +174,11 @@ fn what_cannot_work_is_refused_and_a_full_disk_ends_the_run() {
         folder.spawn(&["check", "run.toml", "--set", &table(&[keys])]).finish().fails(2, &[saying]);
         folder.train(&[&table(&[keys])]).fails(2, &[saying]);
     }
+    let few_files = format!(
+        "ulimit -n 10; {OXTEAM} train run.toml --set \"{}\"",
+        table(&["memory_gb=1, disk='cold'"])
+    );
+    folder.shell(&few_files).fails(2, &["cannot keep table `emb`", "`ulimit -n`"]);
     let table = table(&[ON_DISK]);
     let page = folder.spawn(&["check", "run.toml", "--set", &table]).finish();
     assert_says(page.printed(), &["with its cold rows in cold"]);

@@ -26,8 +26,6 @@ pub(super) struct StepsByRank {
     routes: Routes,
     /// The dense gradients that travel in host memory.
     dense: usize,
-    /// The next step's requests are taken early, so that the disk reads while this step computes.
-    fetches_ahead: bool,
     channels: Channels,
     /// For each route, the gradients of the rows that it was served.
     served: Vec<Mutex<Gradients>>,
@@ -46,7 +44,9 @@ struct State {
     exists: [bool; 2],
     /// Every rank's request, and later its gradients.
     incoming: Vec<Message>,
-    /// The next step's requests, if they have been taken early.
+    /// The next step's requests are taken early, so that the disk reads while this step computes.
+    fetches_ahead: bool,
+    /// Those requests.
     early: Option<Vec<Message>>,
     update: Option<Update>,
 }
@@ -60,7 +60,6 @@ impl StepsByRank {
             rank,
             routes,
             dense: if scope.sums_on_gpus() { 0 } else { scope.plan().bucket_sizes().sum() },
-            fetches_ahead: scope.has_tables_on_disk(),
             channels: Channels::new(&group.until(stage.cancel)),
             served: (0..routes.count()).map(|_| Mutex::default()).collect(),
             answers: Outbox::new(routes),
@@ -70,6 +69,7 @@ impl StepsByRank {
                 rounds,
                 exists: [false; 2],
                 incoming: Vec::new(),
+                fetches_ahead: false,
                 early: None,
                 update: None,
             }),
@@ -88,7 +88,7 @@ impl StepsByRank {
             }
             self.serve_and_read(&mut context.step)?;
             self.team.meet(context, |context| self.receive_rows(&mut context.step))?;
-            if exists[1] && self.fetches_ahead {
+            if self.state.read().fetches_ahead {
                 self.exchange_requests(context)?;
             }
             self.compute(context)?;
@@ -154,7 +154,8 @@ impl StepsByRank {
     }
 
     fn receive_rows(&self, step: &mut WorkerStep<'_>) -> Result<()> {
-        let State { rounds: [current, next], exists, .. } = &mut *self.state.write();
+        let State { rounds: [current, next], exists, fetches_ahead, .. } = &mut *self.state.write();
+        *fetches_ahead = exists[1] && step.scope.fetches_ahead();
         next.close();
         next.header.flags = if next.members.is_empty() { 0 } else { HAS_BATCHES }
             | if (step.stage.segment.wants_pause)() { WANTS_PAUSE } else { 0 };

@@ -19,12 +19,14 @@ impl Scope {
     /// `None` without a table on disk, and where ranks share the tables, as most of a batch's rows
     /// are then elsewhere.
     pub fn row_fetcher(&self) -> Option<RowFetcher> {
-        let is_useful = self.params.shard.size == 1 && self.has_tables_on_disk();
+        let is_useful =
+            self.params.shard.size == 1 && self.params.distinct_tables().any(Table::is_on_disk);
         is_useful.then(|| RowFetcher::new(&self.params))
     }
 
-    pub fn has_tables_on_disk(&self) -> bool {
-        self.params.distinct_tables().any(Table::is_on_disk)
+    /// Whether a table's disk has lately been too slow for rows to be asked for when they are needed.
+    pub fn fetches_ahead(&self) -> bool {
+        self.params.distinct_tables().any(Table::fetches_ahead)
     }
 }
 

@@ -30,7 +30,7 @@ use oxteam_base::{Pool, Result};
 
 pub(crate) use self::bulk::{BULK, Which};
 pub use self::disk::SortedIds;
-use self::disk::{Disk, TableFile, Wait};
+use self::disk::{CALM_BATCHES, Disk, TableFile, Wait};
 pub(crate) use self::distinct::Distinct;
 pub(crate) use self::gpu::{GpuIds, GpuTable, Part, TABLE_KERNELS, lane_shift};
 use self::half::Rounding;
@@ -93,8 +93,11 @@ impl Table {
             (Some(rows), None) => Storage::fixed(rows, &layout, devices)?,
             _ => (0..STRIPES).map(|_| Storage::growing(&layout)).collect(),
         };
-        let (policy, folder) = (Policy::of(spec), spec.desc.disk.as_ref());
-        let files = folder.map_or(Ok(Vec::new()), |it| TableFile::create_all(&layout.table, it))?;
+        let policy = Policy::of(spec);
+        let files = match (&spec.desc.disk, spec.desc.memory_gb) {
+            (Some(folder), Some(gb)) => TableFile::create_all(&layout.table, folder, gb)?,
+            _ => Vec::new(),
+        };
         let stripes = storages.into_iter().enumerate().map(|(number, storage)| {
             let disk =
                 files.iter().cycle().nth(number).zip(policy.as_ref()).map(|(file, policy)| {
@@ -111,8 +114,8 @@ impl Table {
             clock: Arc::default(),
             policy,
             gpu,
+            batches_to_fetch_ahead: AtomicU32::new(if files.is_empty() { 0 } else { CALM_BATCHES }),
             files,
-            batches_to_fetch_ahead: AtomicU32::new(0),
             pool: devices.pool.clone(),
         })
     }

@@ -18,7 +18,7 @@ use crate::params::{RowRef, TableSpec, UpdateInfo};
 /// the working memory of an eviction.
 const FULL: f64 = 0.9;
 /// A table on disk loses nothing by a smaller share, and leaves room for the rest of the process.
-const FULL_WITH_DISK: f64 = 0.75;
+const FULL_WITH_DISK: f64 = 0.7;
 /// The stripes' shares differ by up to this much, so that they do not all evict within one batch.
 const STAGGER: f64 = 0.1;
 /// An eviction leaves a stripe this full, so that the next is not needed at once.

@@ -8,10 +8,12 @@ use std::sync::Arc;
 
 use oxteam_base::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
-/// A table's stripes share this many files. In one, all workers would meet at the system's lock for
-/// writing to it and its count of readers. One for each stripe could use up the descriptors.
-const FILES: usize = 8;
+/// In one file, all workers would meet at the system's lock for writing to it and its count of
+/// readers. But many small tables must not use up the descriptors.
+const FILES_PER_GB: f64 = 8.0;
+const MOST_FILES: usize = 8;
 /// A file is handed out in extents of this many bytes, which are used again once they are free.
 const EXTENT: usize = if cfg!(test) { 256 } else { 1 << 20 };
 /// Writes are whole multiples of this, since the system would read a page before it changed a part.
@@ -27,15 +29,19 @@ pub(in crate::params::table) struct TableFile {
 }
 
 impl TableFile {
-    pub fn create_all(table: &str, folder: &Path) -> Result<Vec<Arc<Self>>> {
-        (0..FILES).map(|_| Self::create(table, folder)).collect()
+    pub fn create_all(table: &str, folder: &Path, memory_gb: f64) -> Result<Vec<Arc<Self>>> {
+        let count = ((FILES_PER_GB * memory_gb).ceil() as usize).clamp(1, MOST_FILES);
+        (0..count).map(|_| Self::create(table, folder)).collect()
     }
 
     fn create(table: &str, folder: &Path) -> Result<Arc<Self>> {
         let place = format!("table `{table}` in {}", folder.display());
         let file = fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
         let file = file.map_err(|error| {
-            let advice = "set its `disk` to a folder that this process may write to";
+            let advice = match Errno::from_io_error(&error) {
+                Some(Errno::MFILE) => "raise the limit with `ulimit -n`",
+                _ => "set its `disk` to a folder that this process may write to",
+            };
             Error::config(format!("cannot keep {place}: {error}; {advice}"))
         })?;
         // Only hints, which keep the system from reading each row's neighbours and noting the time.
@@ -53,7 +59,7 @@ impl TableFile {
     /// Reads what the system has in memory. If that is not all, it asks for the rest and returns false.
     #[cfg(target_os = "linux")]
     fn read_without_waiting(&self, bytes: &mut [u8], offset: u64) -> io::Result<bool> {
-        use rustix::io::{Errno, IoSliceMut, ReadWriteFlags, preadv2};
+        use rustix::io::{IoSliceMut, ReadWriteFlags, preadv2};
         match preadv2(&self.file, &mut [IoSliceMut::new(bytes)], offset, ReadWriteFlags::NOWAIT) {
             Ok(read) if read == bytes.len() => return Ok(true),
             Ok(_) | Err(Errno::AGAIN) => self.request(offset, bytes.len()),

@@ -25,11 +25,16 @@ pub(super) use self::spill::Disk;
 use super::{Table, WorkingSet};
 
 /// Rows are fetched ahead until this many batches in a row have not had to wait for the disk.
-const CALM_BATCHES: u32 = 64;
+pub(super) const CALM_BATCHES: u32 = 64;
 
 impl Table {
     pub fn is_on_disk(&self) -> bool {
         !self.files.is_empty()
+    }
+
+    /// Whether [`fetch_ahead`](Self::fetch_ahead) would do anything now.
+    pub fn fetches_ahead(&self) -> bool {
+        self.batches_to_fetch_ahead.load(Ordering::Relaxed) > 0
     }
 
     pub(super) fn note_wait(&self) {

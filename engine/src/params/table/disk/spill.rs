@@ -102,10 +102,14 @@ impl Stripe {
             // Only in a budget of a few kilobytes does it take more than that to find the records.
             let room = disk.limit.saturating_sub(disk.memory()).max(disk.limit / 2);
             let bytes = self.size_in_memory().bytes as usize;
-            if bytes <= room {
+            if bytes > room {
+                self.spill(1.0 - AFTER_SPILL * room as f64 / bytes as f64)?;
+            } else if bytes + self.vacant_bytes() > room + disk.limit / 32 {
+                // There is less room than there was, or other kinds of id come than have left.
+                self.compact(|_, _, _| true)?;
+            } else {
                 break;
             }
-            self.spill(1.0 - AFTER_SPILL * room as f64 / bytes as f64)?;
         }
         Ok(())
     }
@@ -146,14 +150,8 @@ impl Stripe {
         disk.ids = [disk.ids[0] + leaving.len() - waiting, disk.ids[1] + waiting];
         leaving.iter().for_each(|(_, row)| disk.usage.forget(*row));
         disk.usage.cool();
-        // New rows take these places. If the last spill's are still vacant, there is less room for
-        // rows than there was, and the memory must go.
-        let shrinks = disk.limit / 32 < self.vacant_bytes();
         leaving.into_iter().for_each(|(id, _)| self.remove(id));
         self.generation += 1;
-        if shrinks {
-            self.compact(|_, _, _| true)?;
-        }
         self.disk.as_mut().map_or(Ok(()), |disk| disk.levels.compact(all_ids))
     }
 
