@@ -4,9 +4,6 @@ use oxteam_base::{Pages, Result, mix64};
 
 use crate::device::simd::prefetch;
 
-/// About one id in fifty passes a filter that lacks it.
-const BITS_PER_ID: usize = 10;
-
 /// All bits of an id are in one word, so a test misses the cache once.
 pub(super) struct Filter {
     pages: Pages,
@@ -27,8 +24,8 @@ fn bits_of(hash: u64) -> u64 {
 }
 
 impl Filter {
-    pub fn new(ids: usize, most_bytes: usize) -> Result<Self> {
-        let words = (ids * BITS_PER_ID / 64).min(most_bytes / 8).max(1);
+    pub fn new(bits: usize, most_bytes: usize) -> Result<Self> {
+        let words = (bits / 64).min(most_bytes / 8).max(1);
         Ok(Self { pages: Pages::exactly(8 * words)?, words, folds: 0 })
     }
 

@@ -139,12 +139,18 @@ pub(super) struct LevelWriter(Level<BlobWriter>);
 
 impl LevelWriter {
     /// For about `records` records, which it must be able to find with `memory` bytes.
-    pub fn new(file: &Arc<TableFile>, width: usize, records: usize, memory: usize) -> Result<Self> {
+    pub fn new(
+        file: &Arc<TableFile>,
+        width: usize,
+        (records, bits_per_id): (usize, usize),
+        memory: usize,
+    ) -> Result<Self> {
         let mut block = BLOCK.div_ceil(4 * width).next_power_of_two();
         while 8 * records / block > memory / 4 && 4 * block * width < LARGEST_READ {
             block *= 2;
         }
-        let (blob, filter) = (BlobWriter::new(file), Filter::new(records, memory / 4 * 3)?);
+        let (blob, filter) =
+            (BlobWriter::new(file), Filter::new(records * bits_per_id, memory / 4 * 3)?);
         let firsts = Vec::with_capacity(records.div_ceil(block));
         Ok(Self(Level { blob, len: 0, width, changed_in: 0, filter, firsts, block, last: 0 }))
     }

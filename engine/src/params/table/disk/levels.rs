@@ -8,8 +8,6 @@ use super::file::{TableFile, Wait};
 use super::level::{Level, LevelWriter, Search, Wanted};
 use super::record::{HEAD, Kind, kind_of, merge};
 
-/// A level is merged with the newer ones once those have this many times its records.
-const MERGE_RATIO: usize = 3;
 /// The share of a stripe's memory that may go to finding its records.
 const SEARCH_SHARE: f64 = 0.35;
 
@@ -26,6 +24,12 @@ impl Levels {
     pub fn new(file: &Arc<TableFile>, stride: usize, stripe_bytes: usize) -> Self {
         let most_memory = (SEARCH_SHARE * stripe_bytes as f64) as usize;
         Self { file: Arc::clone(file), width: HEAD + stride, levels: Vec::new(), most_memory }
+    }
+
+    /// A level is merged with the newer ones once those have this many times its records. Merging
+    /// costs by the byte and searching by the level, so wider rows are merged less often.
+    fn merge_ratio(&self) -> usize {
+        (self.width / 4).clamp(3, 32)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -49,7 +53,9 @@ impl Levels {
     }
 
     pub fn writer(&self, records: usize) -> Result<LevelWriter> {
-        LevelWriter::new(&self.file, self.width, records, self.most_memory)
+        // With more levels, fewer ids may pass each filter in vain: from 1 in 50 to 1 in 400.
+        let bits_per_id = 9 + self.merge_ratio() / 3;
+        LevelWriter::new(&self.file, self.width, (records, bits_per_id), self.most_memory)
     }
 
     pub fn add(&mut self, level: LevelWriter) -> Result<()> {
@@ -62,7 +68,7 @@ impl Levels {
         let (mut newer, mut first) = (0, None);
         for (place, level) in self.levels.iter().enumerate().rev() {
             // Levels that are written alike differ a little in size.
-            if 10 * newer >= 9 * MERGE_RATIO * level.len {
+            if 10 * newer >= 9 * self.merge_ratio() * level.len {
                 first = Some(place);
             }
             newer += level.len;
