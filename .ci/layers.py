@@ -113,6 +113,7 @@ def check(root: Path, show_order: bool) -> Iterator[str]:
 def workspace_roots() -> list[Path]:
     manifest = tomllib.loads(Path("Cargo.toml").read_text())
     libraries = [Path(member, "src/lib.rs") for member in [*manifest["workspace"]["members"], "."]]
+    libraries = [root for root in libraries if root.exists()]  # `python/command` has no sources.
     return libraries + [Path(binary["path"]) for binary in manifest["bin"]]
 
 

@@ -31,7 +31,7 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
-//! [`TrainerBuilder`] takes what TOML cannot hold: rows from memory, a [`Reader`], [`Op`] or
+//! [`TrainerBuilder`] takes what TOML cannot hold: a [`DataFrame`], rows from memory, a [`Reader`], [`Op`] or
 //! [`DeviceWorker`] of your own, and callbacks. The library never prints or exits; it logs through
 //! [`tracing`](https://docs.rs/tracing).
 
@@ -40,6 +40,7 @@
 pub mod collective;
 mod config;
 
+mod init;
 mod report;
 
 mod store;
@@ -49,6 +50,8 @@ mod trainer;
 
 mod compare;
 
+pub use {arrow_array, arrow_schema};
+
 #[doc(hidden)]
 pub use compare::Comparison;
 #[doc(hidden)]
@@ -57,16 +60,19 @@ pub use config::{
     CheckpointDesc, EvalDesc, FollowDesc, GateDesc, PublishDesc, RowType, TrainerDesc,
     TrainerOptions, VectorsDesc,
 };
+pub use init::{InitOptions, init_config};
+#[doc(hidden)]
+pub use init::{init_config_until, preset_named};
 pub use oxteam_base::stream::{SchemeDesc, StorageDesc};
 pub use oxteam_base::{Dtype, Error, ErrorKind, Result, Tensor, ValueType};
 pub use oxteam_dataset::{
-    DatasetDesc, Format, HistoryDesc, HistoryTask, HoldoutSplit, InputCheck, JoinDesc, Keep,
-    KeyCounts, OnBadRow, Reader, Row, Shard, Shuffle, SlotCheck, SlotDesc, SlotType, Spelling,
-    TextColumn, TimePart, Width, category_id,
+    ColumnType, Data, DataFrame, DatasetDesc, Format, HistoryDesc, HistoryTask, HoldoutSplit,
+    InputCheck, JoinDesc, Keep, KeyCounts, OnBadRow, Reader, Row, Shard, Shuffle, SlotCheck,
+    SlotDesc, SlotType, Spelling, TextColumn, TimePart, Width, category_id,
 };
 pub use oxteam_dump::{
     DumpDesc, DumpDifference, DumpEpochs, DumpField, DumpFormat, DumpLine, DumpReader, DumpSample,
-    assert_dump_matches, diff_dumps,
+    assert_dump_matches, diff_dumps, read_dump, read_dump_params,
 };
 pub use oxteam_engine::{
     Init, LayerDesc, LayerSetup, MetricDesc, MetricOp, ModelDesc, Op, OptimizerDesc,
@@ -74,10 +80,14 @@ pub use oxteam_engine::{
     Schedule, Scope, Step, TableDesc, TablePrecision, WhenFull, Wire,
 };
 pub use oxteam_workers::{BatchEvent, DeviceWorker, Profile, WorkerContext};
+#[doc(hidden)]
+pub use predict::AnyModel;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub use predict::ServedModel;
 pub use predict::{Predictor, PredictorBuilder, Recommendation, Recommender};
+#[doc(hidden)]
+pub use report::ProgressMeter;
 pub use report::{EpochEvent, Metrics, Report};
 pub use store::{ExportFormat, SavedModel};
 pub use trainer::{

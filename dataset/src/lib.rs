@@ -39,13 +39,13 @@ pub use dataset::{
 };
 pub use features::{KeyCounts, RowParser};
 pub use files::{
-    Fingerprint, Fingerprinter, Period, PeriodFolders, compare_periods, is_written_like,
+    Data, Fingerprint, Fingerprinter, Period, PeriodFolders, compare_periods, is_written_like,
     missing_periods, stamp_files,
 };
 pub use infer::{ColumnType, Hints, InferredDataset, LogHints, LogSize, Task};
 pub use joins::{JoinLoader, resolve_joins};
 pub use order::{BatchShard, Exchange, HoldoutSplit, Part, Ranks};
-pub use parse::{Column, Columns, Given, Input, InputKind, Row, RowEnds, Values};
+pub use parse::{Column, Columns, DataFrame, Given, Input, InputKind, Row, RowEnds, Values};
 pub use profile::{InputCheck, InputProfile, Observer, SlotCheck};
 pub use schema::{
     DatasetDesc, Format, HistoryDesc, HistoryTask, JoinDesc, Keep, OnBadRow, Schema, Shard,

@@ -1,7 +1,6 @@
 //! `oxteam dump diff`.
 
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use oxteam::{Result, diff_dumps};
 
@@ -22,11 +21,10 @@ pub enum DumpCommand {
     },
 }
 
-pub fn run(DumpCommand::Diff { a, b, tolerance }: &DumpCommand) -> Result<ExitCode> {
+/// Returns the exit code.
+pub fn run(DumpCommand::Diff { a, b, tolerance }: &DumpCommand) -> Result<u8> {
     match diff_dumps(a, b, *tolerance)? {
-        None => console::print("the dumps match").map(|()| ExitCode::SUCCESS),
-        Some(difference) => {
-            console::print(&format!("the dumps differ: {difference}")).map(|()| ExitCode::FAILURE)
-        }
+        None => console::print("the dumps match").map(|()| 0),
+        Some(difference) => console::print(&format!("the dumps differ: {difference}")).map(|()| 1),
     }
 }

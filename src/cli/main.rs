@@ -1,4 +1,4 @@
-//! The `oxteam` command.
+//! The `oxteam` command. The Python package builds it as a library too, and calls [`run`].
 
 mod console;
 mod limits;
@@ -21,6 +21,7 @@ mod setup;
 mod synth;
 mod tune;
 
+use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -119,12 +120,19 @@ enum Command {
     Completions(setup::CompletionsArgs),
 }
 
+#[allow(dead_code, reason = "the Python package has its own")]
 fn main() -> ExitCode {
+    run(std::env::args_os().collect()).into()
+}
+
+/// Runs a command, and returns its exit code. It takes over the process's signals and logging, and
+/// exits by itself on bad usage.
+pub fn run(arguments: Vec<OsString>) -> u8 {
     hide_decoder_panics();
     if let Err(error) = limits::report_as_errors() {
         return finish(Err(error));
     }
-    let outcome = match Command::parse() {
+    let outcome = match Command::parse_from(arguments) {
         Command::Train(args) => run::train(&args),
         Command::Periods(args) => follow::periods(&args),
         Command::Rollback(args) => follow::rollback(&args),
@@ -145,21 +153,21 @@ fn main() -> ExitCode {
         Command::Schema => setup::schema(),
         Command::Completions(args) => setup::completions(&args, Command::command()),
     };
-    finish(outcome.map(|()| ExitCode::SUCCESS))
+    finish(outcome.map(|()| 0))
 }
 
-fn finish(outcome: oxteam::Result<ExitCode>) -> ExitCode {
+fn finish(outcome: oxteam::Result<u8>) -> u8 {
     let error = match outcome {
         Ok(code) => return code,
         Err(error) => error,
     };
     // With stderr closed, the exit code is all that can be said.
     let _ = std::io::stderr().write_all(format!("error: {error}\n").as_bytes());
-    ExitCode::from(if error.kind() == ErrorKind::Config { 2 } else { 1 })
+    if error.kind() == ErrorKind::Config { 2 } else { 1 }
 }
 
 /// The Parquet decoder panics on some damaged files, which the reader then reports as an error.
-fn hide_decoder_panics() {
+pub fn hide_decoder_panics() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         let in_decoder =

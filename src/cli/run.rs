@@ -130,19 +130,16 @@ fn run_rank(args: &RunArgs, mode: Mode, mut desc: TrainerDesc, rank: Option<usiz
     let progress = Arc::new(Progress::new(epochs, args.quiet || rank.is_some()));
     console::init_logging_around(&progress.bar, args.quiet, later_rank);
     if mode == Mode::Infer {
-        desc = desc.expanded()?;
-        // The optimizer's state would only take up memory.
-        (desc.optimizer, desc.trainer.resume) = (None, false);
-        leave_out_gradients(&mut desc);
+        desc = desc.for_inference()?;
     }
     let (batches, epochs) = (Arc::clone(&progress), Arc::clone(&progress));
     let mut trainer = MultiTrainer::builder(desc)
         .on_batch(move |event| {
-            batches.record_batch(event);
+            batches.meter.record_batch(event);
             Ok(())
         })
         .on_epoch(move |event| {
-            epochs.log_epoch(event);
+            epochs.meter.log_epoch(event);
             Ok(())
         })
         .build()?;
@@ -174,22 +171,6 @@ fn follow_on_rank(args: &RunArgs, mut desc: TrainerDesc, rank: Option<usize>) ->
     with_signals(&builder.cancel_handle(), "the period", &|| (), || builder.follow(print))
 }
 
-/// Drops the gradients that the config names, so that a training config serves for `infer` too.
-fn leave_out_gradients(desc: &mut TrainerDesc) {
-    let dumped = desc.dump.iter_mut().flat_map(|dump| [&mut dump.fields, &mut dump.params]);
-    let lists = dumped.chain([&mut desc.trainer.fetch, &mut desc.trainer.keep]);
-    let gradients = lists.flat_map(|list| list.extract_if(.., |name| name.ends_with("@GRAD")));
-    let gradients: Vec<String> = gradients.collect();
-    if !gradients.is_empty() {
-        let rest = desc.dump.take_if(|dump| dump.fields.is_empty() && dump.params.is_empty());
-        tracing::warn!(
-            "only training computes gradients, so this run leaves out {}{}",
-            gradients.join(", "),
-            if rest.is_some() { ", and has nothing to dump" } else { "" }
-        );
-    }
-}
-
 pub fn check(args: &CheckArgs) -> Result<()> {
     if args.expand {
         let desc = args.config.read()?.expanded()?;
@@ -212,7 +193,7 @@ fn run_with_progress(
 ) -> Result<Report> {
     with_signals(&trainer.cancel_handle(), "a checkpoint", &|| progress.tick(), || {
         let ready = trainer.initialize(mode)?.init_trainer_env()?.init_other_env()?;
-        progress.start();
+        progress.meter.start();
         ready.run()?.finalize()
     })
 }

@@ -75,7 +75,13 @@ impl TrainerDesc {
 
     /// Reads TOML text, whose paths are relative to the working directory.
     pub fn from_toml(text: &str) -> Result<Self> {
-        parse_config(Path::new("config"), text, &[])
+        Self::from_toml_with(text, &[])
+    }
+
+    /// As [`from_toml`](Self::from_toml), with overrides.
+    #[doc(hidden)]
+    pub fn from_toml_with(text: &str, overrides: &[String]) -> Result<Self> {
+        parse_config(Path::new("config"), text, overrides)
     }
 
     setters! {
@@ -122,6 +128,32 @@ impl TrainerDesc {
         );
         self.optimizer = self.optimizer.take().or(suitable.map_err(|error| error.at("model"))?);
         Ok(())
+    }
+
+    /// What `oxteam infer` makes of a config, which may be one for training.
+    #[doc(hidden)]
+    pub fn for_inference(self) -> Result<Self> {
+        let mut desc = self.expanded()?;
+        // The optimizer's state would only take up memory.
+        (desc.optimizer, desc.trainer.resume) = (None, false);
+        desc.leave_out_gradients();
+        Ok(desc)
+    }
+
+    /// Drops the gradients that the config names, so that a training config serves for `infer` too.
+    fn leave_out_gradients(&mut self) {
+        let dumped = self.dump.iter_mut().flat_map(|dump| [&mut dump.fields, &mut dump.params]);
+        let lists = dumped.chain([&mut self.trainer.fetch, &mut self.trainer.keep]);
+        let gradients = lists.flat_map(|list| list.extract_if(.., |name| name.ends_with("@GRAD")));
+        let gradients: Vec<String> = gradients.collect();
+        if !gradients.is_empty() {
+            let rest = self.dump.take_if(|dump| dump.fields.is_empty() && dump.params.is_empty());
+            tracing::warn!(
+                "only training computes gradients, so this run leaves out {}{}",
+                gradients.join(", "),
+                if rest.is_some() { ", and has nothing to dump" } else { "" }
+            );
+        }
     }
 
     /// A copy that is fit for saving: its paths are absolute and UTF-8, and its seed fits the 63

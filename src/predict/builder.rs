@@ -101,6 +101,10 @@ impl PredictorBuilder {
         Predictor::new(self)
     }
 
+    pub(super) fn cancelled_by(self, cancel: &Cancel) -> Self {
+        Self { cancel: cancel.clone(), ..self }
+    }
+
     pub(super) fn storage(&self) -> Result<Storage> {
         let own = self.overrides.iter().filter(|change| change.starts_with("storage."));
         let cancel = self.cancel.clone();

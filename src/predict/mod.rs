@@ -1,5 +1,7 @@
 //! Scoring rows with a saved model.
 
+mod any_model;
+mod arrow;
 mod builder;
 mod live;
 mod recommender;
@@ -10,9 +12,11 @@ mod served;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use oxteam_base::{Error, Result, Tensor};
-use oxteam_dataset::{Given, InputCheck, Row};
+use arrow_array::RecordBatch;
+use oxteam_base::{Cancel, Error, Result, Tensor};
+use oxteam_dataset::{Data, Given, InputCheck, Row};
 
+pub use self::any_model::AnyModel;
 pub use self::builder::PredictorBuilder;
 use self::live::Live;
 pub use self::recommender::{Recommendation, Recommender};
@@ -96,6 +100,16 @@ impl Predictor {
         let current = self.live.read();
         current.model.check_outputs_are_of_rows()?;
         current.model.predict(Given::Rows(rows), &current.pending, &mut Vec::new())
+    }
+
+    /// Scores a data frame or files on all cores, as [`predict_files`](Self::predict_files) does, and
+    /// returns a column for each output. It has numbers, fixed-size lists or large lists, by the output's type.
+    ///
+    /// A frame's scores are in the order of its rows. Those of files, of merged rows and of a retrieval
+    /// model's users follow a column `ins_id`, if the model has one.
+    pub fn predict_data(&self, data: impl Into<Data>) -> Result<RecordBatch> {
+        let (data, cancel) = (data.into(), Cancel::default());
+        self.live.without_refresh(|model, pending| model.predict_data(data, pending, &cancel))
     }
 
     /// How the rows that were scored since the last call compare with the training's. It is empty

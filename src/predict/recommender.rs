@@ -5,11 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use arrow_array::builder::LargeBinaryBuilder;
+use arrow_array::{Float32Array, RecordBatch};
 use oxteam_base::{Cancel, Error, Result, cores};
-use oxteam_dataset::{Catalogue, Given, Pasts, Row};
+use oxteam_dataset::{Catalogue, Data, Given, Pasts, Row};
 use oxteam_dump::Chunk;
 use oxteam_engine::{Found, InvertedFile, ItemVectors, Query, Scope, ValueId};
 
+use super::arrow::text_array;
 use super::scorer::Scorer;
 use super::{Predictor, PredictorBuilder};
 use crate::store::{SavedModel, is_of_candidates, item_vectors};
@@ -65,20 +68,15 @@ impl Recommender {
             let [user, items] = [user, items].map(|id| plan.program().value_type(id));
             !user.is_variable_length() && user.width() == items.width()
         };
-        let (histories, catalogue, user_vector, items) = match (
-            &scorer.histories,
-            &of_users[..],
-            &of_items[..],
-        ) {
-            (Some((histories, catalogue)), [user], [items]) if are_towers(*user, *items) => {
-                (histories, catalogue, *user, *items)
-            }
-            _ => {
-                return Err(Error::config(
-                    "the model's outputs are not a user's vector and the candidates' vectors; train a model for retrieval, such as the preset `sasrec`, or score rows with `predict`",
-                ));
-            }
-        };
+        let (histories, catalogue, user_vector, items) =
+            match (&scorer.histories, &of_users[..], &of_items[..]) {
+                (Some((histories, catalogue)), [user], [items]) if are_towers(*user, *items) => {
+                    (histories, catalogue, *user, *items)
+                }
+                _ => {
+                    return Err(not_for_retrieval());
+                }
+            };
         let (items, catalogue) =
             (item_vectors(root, items, (histories, catalogue.len()), pool)?, Arc::clone(catalogue));
         scorer.outputs = vec![user_vector];
@@ -169,7 +167,49 @@ impl Recommender {
             Ok(())
         };
         let users = self.scorer.score_files(files, &[], &format, &mut out)?;
-        if let without @ 1.. = users - served.into_inner() {
+        self.report(users - served.into_inner(), top);
+        Ok(users)
+    }
+
+    /// As [`recommend_files`](Self::recommend_files), for a data frame too. It returns the columns
+    /// `user`, `item` and `score`. The first two are strings, or bytes if they are not UTF-8.
+    pub fn recommend_data(&self, log: impl Into<Data>, top: usize) -> Result<RecordBatch> {
+        self.recommend_until(log.into(), top, &Cancel::default())
+    }
+
+    pub(super) fn recommend_until(
+        &self,
+        log: Data,
+        top: usize,
+        cancel: &Cancel,
+    ) -> Result<RecordBatch> {
+        check_top(top)?;
+        let (mut users, mut items) = (LargeBinaryBuilder::new(), LargeBinaryBuilder::new());
+        let (mut scores, mut without) = (Vec::new(), 0);
+        let search = |scope: &Scope, pasts: Option<&Pasts>, found: &mut Vec<Found>| {
+            self.search_batch(scope, pasts, top).map(|new| *found = new)
+        };
+        let take = |scope: &Scope, found: &Vec<Found>| {
+            for (row, found) in found.iter().enumerate() {
+                without += u64::from(found.top.is_empty());
+                for (item, score) in &found.top {
+                    users.append_value(scope.ins_id(row));
+                    items.append_value(self.catalogue.text(*item as usize));
+                    scores.push(*score);
+                }
+            }
+            Ok(())
+        };
+        self.scorer.score_data(log, &[], cancel, search, take)?;
+        self.report(without, top);
+        let scores = Arc::new(Float32Array::from(scores));
+        let columns = [("user", text_array(users)), ("item", text_array(items)), ("score", scores)];
+        RecordBatch::try_from_iter(columns).map_err(Error::other)
+    }
+
+    /// Logs what a pass over a log has met. So many users were left `without` any item.
+    fn report(&self, without: u64, top: usize) {
+        if without > 0 {
             tracing::warn!(
                 "{without} user(s) have had every item, and get no line unless repeats are allowed"
             );
@@ -186,7 +226,6 @@ impl Recommender {
                 tracing::info!("{found}");
             }
         }
-        Ok(users)
     }
 
     /// Returns the number of users who got any.
@@ -197,16 +236,7 @@ impl Recommender {
         top: usize,
         lines: &mut Chunk,
     ) -> Result<u64> {
-        let had = pasts.map_or(Ok(Vec::new()), |pasts| pasts.of_batch(scope.batch()))?;
-        let queries =
-            self.queries(scope.value(self.user_vector).floats(), had.iter().map(|it| &it.had[..]));
-        // With few users, the readers alone would leave cores idle.
-        let are_few = pasts.is_some_and(|it| it.rows() < (cores() * ItemVectors::BLOCK) as u64);
-        let found = if are_few {
-            self.search_on_all_cores(&queries, top)?
-        } else {
-            self.search(&queries, top)
-        };
+        let found = self.search_batch(scope, pasts, top)?;
         for (row, found) in found.iter().enumerate() {
             for (item, score) in &found.top {
                 lines.push_cells(
@@ -216,6 +246,19 @@ impl Recommender {
             }
         }
         Ok(found.iter().filter(|it| !it.top.is_empty()).count() as u64)
+    }
+
+    fn search_batch(&self, scope: &Scope, pasts: Option<&Pasts>, top: usize) -> Result<Vec<Found>> {
+        let had = pasts.map_or(Ok(Vec::new()), |pasts| pasts.of_batch(scope.batch()))?;
+        let queries =
+            self.queries(scope.value(self.user_vector).floats(), had.iter().map(|it| &it.had[..]));
+        // With few users, the readers alone would leave cores idle.
+        let are_few = pasts.is_some_and(|it| it.rows() < (cores() * ItemVectors::BLOCK) as u64);
+        if are_few {
+            self.search_on_all_cores(&queries, top)
+        } else {
+            Ok(self.search(&queries, top))
+        }
     }
 
     fn queries<'a>(
@@ -277,6 +320,12 @@ impl Recommender {
         });
         Ok(all)
     }
+}
+
+pub(super) fn not_for_retrieval() -> Error {
+    Error::config(
+        "the model's outputs are not a user's vector and the candidates' vectors; train a model for retrieval, such as the preset `sasrec`, or score rows with `predict`",
+    )
 }
 
 fn check_top(top: usize) -> Result<()> {

@@ -10,8 +10,8 @@ use oxteam_base::{
     Batch, Cancel, Dtype, Error, ErrorKind, Monitor, Pool, Result, Tensor, catch_panic, run_scoped,
 };
 use oxteam_dataset::{
-    Catalogue, Dataset, Given, GivenHistories, InputCheck, InputProfile, KeyCounts, Observer, Part,
-    Pasts, RowParser, Schema, Settings, Source,
+    Catalogue, Data, Dataset, Given, GivenHistories, InputCheck, InputProfile, KeyCounts, Observer,
+    Part, Pasts, RowParser, Schema, Settings, Source,
 };
 use oxteam_dump::Chunk;
 use oxteam_engine::{Direction, Plan, RootScope, Scope, TableChange, ValueId};
@@ -185,13 +185,40 @@ impl Scorer {
                 program.name(*id)
             )));
         }
-        let (storage, pool, cancel) = (self.storage.clone(), self.pool.clone(), Cancel::default());
+        let cannot_write =
+            |error: std::io::Error| Error::from(error).context("cannot write the predictions");
+        let format = |scope: &Scope, pasts: Option<&Pasts>, lines: &mut Chunk| {
+            lines.clear();
+            format(scope, pasts, lines)
+        };
+        // Whoever writes to a pipe may be waiting for these lines.
+        let write = |_: &Scope, lines: &Chunk| {
+            out.write_all(lines.bytes()).and_then(|()| out.flush()).map_err(cannot_write)
+        };
+        self.score_data(Data::Files(files), pending, &Cancel::default(), format, write)
+    }
+
+    /// Scores all rows on all cores, and returns their number. Each thread gets a batch's result ready
+    /// with `prepare`, and then gives it to `take` in the order of the rows.
+    pub fn score_data<T: Default>(
+        &self,
+        data: Data,
+        pending: &Pending,
+        cancel: &Cancel,
+        prepare: impl Fn(&Scope, Option<&Pasts>, &mut T) -> Result<()> + Sync,
+        take: impl FnMut(&Scope, &T) -> Result<()> + Send,
+    ) -> Result<u64> {
+        if matches!(&data, Data::Frame(frame) if frame.rows() == 0) {
+            return Ok(0);
+        }
+        let (storage, pool, (source, files)) =
+            (self.storage.clone(), self.pool.clone(), Source::of(data));
         let settings = Settings { storage, pool, ..Settings::default() };
-        let mut dataset = Dataset::new(self.schema.clone(), Source::Files, settings)
-            .with_source(Source::Files, files);
-        dataset.prepare(Part::All, 1, &cancel).map_err(Error::without_key)?;
+        let mut dataset = Dataset::new(self.schema.clone(), source, settings);
+        dataset.set_files(files);
+        dataset.prepare(Part::All, 1, cancel).map_err(Error::without_key)?;
         dataset.take_examples_to_score(self.histories.as_ref().map(|(_, known)| Arc::clone(known)));
-        let pasts = dataset.pasts(&cancel)?;
+        let pasts = dataset.pasts(cancel)?;
         if pasts.as_ref().is_some_and(Pasts::is_mostly_unknown) {
             enforce_strict(
                 self.strict,
@@ -199,28 +226,23 @@ impl Scorer {
             )?;
         }
         let RecentRows { observer, .. } = RecentRows::new(&self.schema, &self.trained.lock());
-        let pass = dataset.open(0, &cancel)?.observed_by(Some(&observer));
+        let pass = dataset.open(0, cancel)?.observed_by(Some(&observer));
         // The next batch to be written, and the rows so far.
-        let (turn, out) = (Monitor::new((0, 0), &cancel), Mutex::new(out));
-        let cannot_write =
-            |error: std::io::Error| Error::from(error).context("cannot write the predictions");
+        let (turn, take) = (Monitor::new((0, 0), cancel), Mutex::new(take));
         let work = || {
-            let (mut scope, mut reader, mut lines) =
-                (Scope::new(&self.root, &self.plan, 0)?, pass.reader(), Chunk::default());
+            let (mut scope, mut reader, mut result) =
+                (Scope::new(&self.root, &self.plan, 0)?, pass.reader(), T::default());
             while self.score(&mut scope, pending, |batch| reader.read(batch))? {
-                lines.clear();
-                format(&scope, pasts.as_ref(), &mut lines)?;
+                prepare(&scope, pasts.as_ref(), &mut result)?;
                 drop(turn.wait_until(|(next, _)| *next == scope.batch().number)?);
-                // Whoever writes to a pipe may be waiting for these lines.
-                let mut out = out.lock();
-                out.write_all(lines.bytes()).and_then(|()| out.flush()).map_err(cannot_write)?;
+                take.lock()(&scope, &result)?;
                 turn.update(|(next, rows)| {
                     (*next, *rows) = (*next + 1, *rows + scope.rows() as u64)
                 });
             }
             Ok(())
         };
-        run_scoped(&cancel, "predictor", (0..self.schema.readers()).map(|_| work))?;
+        run_scoped(cancel, "predictor", (0..self.schema.readers()).map(|_| work))?;
         let rows = turn.update(|(_, rows)| *rows);
         let tally = pass.finish(rows)?;
         KeyCounts::add_all(&mut self.recent.read().joins.lock(), &tally.joins);
@@ -229,7 +251,7 @@ impl Scorer {
         }
         drop(pass);
         let seen = observer.take_profile();
-        let check = observer.check(&seen, &|origin| dataset.reread(origin, &cancel));
+        let check = observer.check(&seen, &|origin| dataset.reread(origin, cancel));
         self.recent.read().observer.absorb(&observer, &seen);
         let warnings = truncate_warnings(check.warnings);
         enforce_strict(self.strict, &warnings)?;

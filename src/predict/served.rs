@@ -11,11 +11,12 @@ use oxteam_dataset::{Column, Columns, Given, Input, InputCheck, InputKind, RowEn
 use oxteam_serve::{Answer, Description, Model, Output, Sample, Status};
 use parking_lot::Mutex;
 
+use super::any_model::Kind;
 use super::live::{Current, Live};
 use super::scorer::Scorer;
-use super::{PredictorBuilder, Recommendation, Recommender};
+use super::{PredictorBuilder, Recommendation};
 use crate::report::{truncate_warnings, unix_time};
-use crate::store::{PublishedDir, Storage, is_of_candidates};
+use crate::store::{PublishedDir, Storage};
 
 /// The model behind `oxteam serve`.
 pub struct ServedModel {
@@ -39,17 +40,9 @@ struct Loaded {
     time: f64,
 }
 
-enum Kind {
-    Ranking(Box<Scorer>),
-    Retrieval(Box<Recommender>),
-}
-
 impl AsRef<Scorer> for Loaded {
     fn as_ref(&self) -> &Scorer {
-        match &self.kind {
-            Kind::Ranking(scorer) => scorer,
-            Kind::Retrieval(recommender) => &recommender.scorer,
-        }
+        self.kind.scorer()
     }
 }
 
@@ -65,7 +58,7 @@ impl Current<Loaded> {
 }
 
 impl ServedModel {
-    /// Loads nothing yet. The last two arguments are for retrieval, as in [`Recommender`].
+    /// Loads nothing yet. The last two arguments are for retrieval, as in [`Recommender`](super::Recommender).
     pub fn new(
         builder: PredictorBuilder,
         allows_repeats: bool,
@@ -109,27 +102,13 @@ impl ServedModel {
             .histories
             .as_ref()
             .map_or_else(|| scorer.schema.inputs(), |(given, _)| given.inputs());
-        let program = scorer.plan.program();
         for input in inputs.iter().filter(|it| self.is_added(it)) {
             tracing::warn!(
                 "the new model also reads `{}`, which counts as missing in requests that lack it",
                 input.name
             );
         }
-        let kind = if scorer.outputs.iter().any(|id| is_of_candidates(program, *id, &scorer.schema))
-        {
-            let mut recommender = Recommender::new(scorer)?.repeats(self.allows_repeats);
-            if let Some(probes) = self.probes {
-                recommender = recommender.approximate(probes)?;
-            }
-            Kind::Retrieval(Box::new(recommender))
-        } else if self.allows_repeats || self.probes.is_some() {
-            return Err(Error::config(
-                "--repeats and --approximate are for retrieval, and this model scores rows; leave them out",
-            ));
-        } else {
-            Kind::Ranking(Box::new(scorer))
-        };
+        let kind = Kind::new(scorer, self.allows_repeats, self.probes)?;
         let age = self
             .builder
             .path

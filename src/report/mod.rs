@@ -3,6 +3,7 @@
 mod chart;
 mod drift;
 mod history;
+mod meter;
 mod page;
 mod tensorboard;
 mod thinned;
@@ -19,6 +20,7 @@ use serde::ser::{Serialize, SerializeMap, Serializer};
 pub(crate) use self::chart::{Line, draw, escape};
 pub(crate) use self::drift::{enforce_strict, no_profile_error, truncate_warnings};
 pub(crate) use self::history::{History, LINES, Record, RecordKind, unix_time};
+pub use self::meter::ProgressMeter;
 pub(crate) use self::page::{Calibration, Summary, document, table_row};
 
 /// What a metric of retrieval is prefixed with for the baseline that recommends the most popular items.

@@ -218,7 +218,14 @@ fn rows(Summary { desc, tally, sampled_out, .. }: &Summary<'_>) -> String {
     };
     let files = desc.dataset.files.iter().map(|file| file.display().to_string());
     let mut lines = vec![
-        ("Files", list(files.collect())),
+        (
+            "Files",
+            if files.len() == 0 {
+                "none; the rows came from memory".to_owned()
+            } else {
+                list(files.collect())
+            },
+        ),
         ("Slots", list(desc.dataset.slots.iter().map(|slot| slot.name.clone()).collect())),
         ("Read", tally.read.to_string()),
         ("Used", (tally.used - sampled_out).to_string()),

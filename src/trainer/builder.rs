@@ -5,7 +5,7 @@ use std::sync::Arc;
 use oxteam_base::config::require;
 use oxteam_base::{Pool, Result, ValueType, catch_panic};
 use oxteam_collective::Cluster;
-use oxteam_dataset::{JoinLoader, Reader, Row, Schema, Source};
+use oxteam_dataset::{Data, Format, JoinLoader, Reader, Row, Schema, Source};
 use oxteam_engine::{Devices, LayerSetup, Op, OpRegistry, Partition, Program, builtin_ops};
 use oxteam_workers::{BatchCallback, BatchEvent, DeviceWorker, PeerLinks, WorkerRegistry};
 
@@ -52,6 +52,26 @@ impl TrainerBuilder {
             cancel: CancelHandle::default(),
             cluster: None,
         }
+    }
+
+    /// Takes the dataset's rows from a data frame or from other files, instead of from `dataset.files`.
+    pub fn data(mut self, data: impl Into<Data>) -> Self {
+        let (data, TrainerDesc { dataset, eval, .. }) = (data.into(), &mut self.desc);
+        // A config for frames alone need not name a format, and the default would refuse some keys.
+        let has_files =
+            !dataset.files.is_empty() || eval.as_ref().is_some_and(|it| !it.files.is_empty());
+        if matches!((&data, dataset.format), (Data::Frame(_), Format::MultiSlot)) && !has_files {
+            dataset.format = Format::Parquet;
+        }
+        (self.source, dataset.files) = Source::of(data);
+        self
+    }
+
+    /// Evaluates on a data frame or on other files, instead of on `eval.files` or a hold-out.
+    pub fn eval_data(mut self, data: impl Into<Data>) -> Self {
+        let (source, files) = Source::of_eval(data.into());
+        self.desc.eval.get_or_insert_default().files = files;
+        Self { eval_source: Some(source), ..self }
     }
 
     /// Takes the dataset's rows from memory, instead of from its files.
@@ -150,7 +170,10 @@ impl TrainerBuilder {
         self.on_cluster(|mut this, cluster| {
             let problem = "periods are read from files; leave out the application's rows";
             require(
-                matches!((&this.source, &this.eval_source), (Source::Files, None)),
+                matches!(
+                    (&this.source, &this.eval_source),
+                    (Source::Files, None | Some(Source::Files))
+                ),
                 "follow",
                 problem,
             )?;

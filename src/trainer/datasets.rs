@@ -43,6 +43,11 @@ impl Datasets {
         let share = section.holdout.unwrap_or(0.0);
         let is_share = (0.0..1.0).contains(&share);
         require(is_share, "eval.holdout", "is a share of the rows, from 0 to below 1")?;
+        if share > 0.0 && matches!(eval_source, Some(Source::Frame(..))) && dist.is_rank_zero() {
+            tracing::warn!(
+                "eval.holdout has no effect beside eval_data, so every row of the dataset is trained on; remove it or set it to 0"
+            );
+        }
         let own_rows = eval_source.or((!section.files.is_empty()).then_some(Source::Files));
         let holdout = (share > 0.0 && own_rows.is_none()).then_some(share);
         let problem =

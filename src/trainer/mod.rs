@@ -27,7 +27,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use oxteam_base::{Cancel, Error, Pool, Result, catch_panic};
-use oxteam_dataset::{Reader, Row, Shuffles, Source};
+use oxteam_dataset::{Data, Reader, Row, Shuffles, Source};
 use oxteam_dump::DumpDesc;
 use oxteam_engine::{OpRegistry, RootScope, Scope, WarmStart};
 use oxteam_workers::{BatchCallback, WorkerRegistry, WorkerScopes};
@@ -224,6 +224,12 @@ impl MultiTrainer {
     /// Makes later runs read these files, folders or glob patterns.
     pub fn set_files(&mut self, files: impl IntoIterator<Item = impl Into<PathBuf>>) {
         self.set_source(Source::Files, files.into_iter().map(Into::into).collect());
+    }
+
+    /// Makes later runs read this data frame, or these files.
+    pub fn set_data(&mut self, data: impl Into<Data>) {
+        let (source, files) = Source::of(data.into());
+        self.set_source(source, files);
     }
 
     /// Makes later runs read these rows.

@@ -11,6 +11,7 @@ mod controls;
 mod cuda;
 mod cuda_faults;
 mod cuda_tables;
+mod data_frames;
 mod datasets;
 mod disk;
 mod downpour;

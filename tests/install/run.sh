@@ -17,7 +17,8 @@ trains() {
 cargo install --quiet --locked --git "file://$work/clone" --root from-git oxteam
 trains from-git
 
-(cd clone && cargo package --quiet --workspace --locked --no-verify --target-dir "$work/packed")
+(cd clone && cargo package --quiet --workspace --exclude oxteam-python --exclude oxteam-command \
+  --locked --no-verify --target-dir "$work/packed")
 mkdir crates .cargo
 echo '[patch.crates-io]' > .cargo/config.toml
 for crate in packed/package/*.crate; do

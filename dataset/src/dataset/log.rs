@@ -178,8 +178,15 @@ impl Dataset {
                 "its histories reach back into the training's log, so both must be in files; use eval.holdout",
             ));
         }
-        let again = |file: &DataFile| DataFile::new(file.path.clone(), file.size, file.is_stream);
-        let files: Vec<DataFile> = training.files.iter().chain(&*self.files).map(again).collect();
+        let files: Vec<DataFile> =
+            training.files.iter().chain(&*self.files).map(DataFile::again).collect();
+        // A batch may span two files, and cannot have both lines and columns.
+        let frames = files.iter().filter(|file| file.frame.is_some()).count();
+        if (1..files.len()).contains(&frames) && !self.schema.desc.format.is_columnar() {
+            return Err(Error::config(
+                "its histories reach back into the training's log, so a data frame can go only with another, or with Parquet or Arrow files",
+            ));
+        }
         let split =
             Split { first_held_file: Some(training.files.len() as u32), ..Split::default() };
         self.files = files.into();

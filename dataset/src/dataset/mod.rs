@@ -26,10 +26,10 @@ pub use self::preload::Preload;
 pub use self::reader::BatchReader;
 use crate::bad_rows::{BadRows, Rejects, Tally};
 use crate::features::KeyCounts;
-use crate::files::{self, DataFile, Fingerprint, Fingerprinter};
+use crate::files::{self, Data, DataFile, EMPTY_FRAME, Fingerprint, Fingerprinter};
 use crate::order::{BatchShard, HeldOutLines, Part, Permutation, Ranks, derive_key};
-use crate::parse::Row;
 use crate::parse::block::{Block, RawRow};
+use crate::parse::{DataFrame, Row};
 use crate::schema::{DatasetDesc, Schema, Shard, Shuffle};
 use crate::source::application::{ListSource, ReaderSource, SharedReader};
 use crate::source::history::Examples;
@@ -44,10 +44,31 @@ pub enum Source {
     /// The files that the description lists.
     #[default]
     Files,
+    /// A data frame that is read as one file, and what messages call it.
+    Frame(DataFrame, &'static str),
     /// The application's rows.
     Rows(Vec<Row>),
     /// The application's reader.
     Reader(Box<dyn Reader>),
+}
+
+impl Source {
+    /// The source for the training's data, and the files that it reads.
+    pub fn of(data: Data) -> (Self, Vec<PathBuf>) {
+        Self::named(data, Data::NAME)
+    }
+
+    /// The same for an evaluation's data.
+    pub fn of_eval(data: Data) -> (Self, Vec<PathBuf>) {
+        Self::named(data, "<eval_data>")
+    }
+
+    fn named(data: Data, name: &'static str) -> (Self, Vec<PathBuf>) {
+        match data {
+            Data::Files(files) => (Self::Files, files),
+            Data::Frame(frame) => (Self::Frame(frame, name), Vec::new()),
+        }
+    }
 }
 
 /// A [`Source`] in a form that the dataset can share with a pass.
@@ -92,6 +113,8 @@ pub struct Dataset {
     input: Input,
     settings: Settings,
     files: Arc<[DataFile]>,
+    /// What [`Input::Files`] reads in place of the files that the description lists.
+    frame: Option<DataFile>,
     part: Part,
     held_out: Option<Arc<HeldOutLines>>,
     shard: Shard,
@@ -114,8 +137,12 @@ impl Dataset {
     pub fn new(schema: Schema, source: Source, settings: Settings) -> Self {
         Self {
             schema: Arc::new(schema),
+            frame: match &source {
+                Source::Frame(frame, name) => Some(DataFile::of_frame(frame, name)),
+                _ => None,
+            },
             input: match source {
-                Source::Files => Input::Files,
+                Source::Files | Source::Frame(..) => Input::Files,
                 Source::Rows(rows) => Input::Rows(Arc::new(rows)),
                 Source::Reader(reader) => Input::Reader(Arc::new(Mutex::new(reader))),
             },
@@ -146,7 +173,13 @@ impl Dataset {
         let mut schema = Schema::clone(&self.schema);
         schema.desc.files = files;
         schema.desc.cache.take_if(|_| !matches!(source, Source::Files));
+        schema.desc.pipe_command.take_if(|_| matches!(source, Source::Frame(..)));
         Self { passes: self.passes, ..Self::new(schema, source, self.settings.clone()) }
+    }
+
+    /// Replaces the description's files, before they are listed.
+    pub fn set_files(&mut self, files: Vec<PathBuf>) {
+        Arc::make_mut(&mut self.schema).desc.files = files;
     }
 
     /// The layout of its rows.
@@ -173,10 +206,20 @@ impl Dataset {
         let from_files = matches!(self.input, Input::Files);
         let problem = "eval.holdout takes its rows from files; use TrainerBuilder::eval_rows";
         require(from_files || part == Part::All, "files", problem)?;
+        if let Some(frame) = &self.frame {
+            files::check_for_frame(&self.schema)?;
+            // One of several ranks may have no rows of its own.
+            if frame.size == Some(0) && self.settings.ranks.is_none() {
+                return Err(Error::data(EMPTY_FRAME));
+            }
+        }
         let problem = "keeps the rows of files, but these come from the application; remove it";
         require(from_files || self.schema.desc.cache.is_none(), "cache", problem)?;
         if from_files && self.loaded.is_none() {
-            let files = files::resolve(&self.schema.desc.files, &self.settings.storage, cancel)?;
+            let files = match &self.frame {
+                Some(frame) => vec![frame.again()],
+                None => files::resolve(&self.schema.desc.files, &self.settings.storage, cancel)?,
+            };
             self.schema.desc.cache.iter().try_for_each(|folder| cache::prepare(folder, &files))?;
             let same = self.paths().eq(files.iter().map(|file| &file.path));
             *self.bad_rows_known.get_mut() &= same;
@@ -287,10 +330,12 @@ impl Dataset {
         })
     }
 
-    /// Reads a row's text again for a message, if its file is a regular local one.
+    /// Reads a row's text again for a message, if its file is a regular local one or a data frame.
     pub fn reread(&self, origin: Origin, cancel: &Cancel) -> Option<Vec<u8>> {
         let (reader, index, mut text) = (self.block_reader(), origin.file as usize, None);
-        self.files.get(index).filter(|file| !file.is_stream && file.path.is_file())?;
+        let stays =
+            |file: &&DataFile| file.frame.is_some() || (!file.is_stream && file.path.is_file());
+        self.files.get(index).filter(stays)?;
         let search = |block: Block| {
             text = block.raw_rows().find(|row| row.span.line == origin.line).map(RawRow::to_text);
             Ok(text.is_none())
@@ -431,6 +476,7 @@ impl Dataset {
         }
         Err(Error::data(match self.part {
             Part::HeldOut(_) => "no row is held out; raise eval.holdout, or give more rows",
+            _ if self.files.iter().any(|file| file.frame.is_some()) => EMPTY_FRAME,
             _ => "the dataset has no rows; check its files, `header` and `pipe_command`",
         }))
     }

@@ -60,7 +60,11 @@ pub(crate) fn sniff(
     for file in files {
         let look = || {
             let mut input = file.open(given, storage, (true, 1), cancel)?;
-            if parquet::has_magic(&input.peek(8)?) {
+            if let Some(frame) = &file.frame {
+                // A frame that is saved is most likely to become Parquet.
+                let desc = DatasetDesc::default().format(Format::Parquet);
+                return Ok(Some(Sniffed::new(desc, ArrowFile::of_frame(frame).headings())));
+            } else if parquet::has_magic(&input.peek(8)?) {
                 let desc = DatasetDesc::default().format(Format::Parquet);
                 return Ok(Some(Sniffed::new(desc, ParquetFile::new(input)?.headings())));
             } else if arrow::has_magic(&input.peek(8)?) {

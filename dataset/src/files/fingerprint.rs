@@ -52,6 +52,13 @@ impl Fingerprint {
     }
 
     fn of_file(file: &DataFile, stride: u64, cancel: &Cancel) -> Result<Self> {
+        if let Some(frame) = &file.frame {
+            return Ok(Self {
+                name: file.to_string(),
+                hash: Some(frame.hash()),
+                ..Self::default()
+            });
+        }
         // A shell gives its pipes other names in each run, such as `/dev/fd/63`.
         let name = if file.is_stream { None } else { file.path.file_name() };
         let name = name.map_or("a pipe".into(), |name| name.to_string_lossy().into_owned());

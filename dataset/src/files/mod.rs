@@ -1,5 +1,6 @@
 //! The files of a dataset: finding them, and opening them.
 
+mod data;
 mod delta;
 mod fingerprint;
 mod local;
@@ -17,11 +18,14 @@ use oxteam_base::stream::{Input, Remote, STDIN, StorageDesc, duration_of};
 use oxteam_base::{Cancel, Error, Result};
 use parking_lot::Mutex;
 
+pub use self::data::Data;
+pub(crate) use self::data::{EMPTY_FRAME, check_for_frame};
 pub use self::fingerprint::{Fingerprint, Fingerprinter};
 pub use self::periods::{
     Period, PeriodFolders, compare_periods, is_written_like, missing_periods, stamp_files,
 };
 use self::tables::LakeTables;
+use crate::parse::DataFrame;
 use crate::schema::{DatasetDesc, Format};
 
 const WILDCARDS: [char; 3] = ['*', '?', '['];
@@ -34,11 +38,26 @@ pub(crate) struct DataFile {
     pub is_stream: bool,
     /// The temporary copy of a stream that is read more than once.
     copy: Mutex<Option<File>>,
+    /// The data frame that stands in for a file, whose `path` is then only a name.
+    pub frame: Option<DataFrame>,
 }
 
 impl DataFile {
     pub fn new(path: PathBuf, size: Option<u64>, is_stream: bool) -> Self {
-        Self { path, size, is_stream, copy: Mutex::default() }
+        Self { path, size, is_stream, copy: Mutex::default(), frame: None }
+    }
+
+    pub fn of_frame(frame: &DataFrame, name: &str) -> Self {
+        let size = frame.bytes_per_row() * frame.rows() as u64;
+        Self { frame: Some(frame.clone()), ..Self::new(name.into(), Some(size), false) }
+    }
+
+    /// The same file, to be opened anew.
+    pub fn again(&self) -> Self {
+        Self {
+            frame: self.frame.clone(),
+            ..Self::new(self.path.clone(), self.size, self.is_stream)
+        }
     }
 
     /// A file that is read through this handle, even if its path has been replaced.
@@ -53,6 +72,7 @@ impl DataFile {
 
     /// Opens the file, decompressed and through any `pipe_command`. With `rereads`, a stream is
     /// first copied to a temporary file, which later calls read. Up to so many `threads` decompress.
+    /// A data frame has no bytes.
     pub fn open(
         &self,
         desc: &DatasetDesc,
@@ -60,6 +80,9 @@ impl DataFile {
         (rereads, threads): (bool, usize),
         cancel: &Cancel,
     ) -> Result<Input> {
+        if self.frame.is_some() {
+            return Ok(Input::from_bytes(Vec::new()));
+        }
         let mut copy = self.copy.lock();
         if self.is_stream && rereads && copy.is_none() {
             *copy = Some(Input::open(&self.path, storage, cancel)?.into_file()?);
@@ -85,7 +108,7 @@ impl DataFile {
 
     /// Names one of its lines, or one of its rows in a columnar format, for a message.
     pub fn locate(&self, line: u64, format: Format) -> String {
-        let between = if format.is_columnar() { ", row " } else { ":" };
+        let between = if format.is_columnar() || self.frame.is_some() { ", row " } else { ":" };
         format!("{self}{between}{line}")
     }
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::HashSet;
+use std::str::FromStr;
 
 use oxteam_base::{Error, Result};
 
@@ -19,6 +20,7 @@ use crate::text::{
 
 /// How a column is to be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ColumnType {
     /// Texts or codes, in no order.
     Category,
@@ -30,6 +32,25 @@ pub enum ColumnType {
     Weight,
     /// A column that is left out.
     Skip,
+}
+
+/// Reads a name in lower case, such as `category`.
+impl FromStr for ColumnType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        const NAMES: [(&str, ColumnType); 5] = [
+            ("category", ColumnType::Category),
+            ("count", ColumnType::Count),
+            ("float", ColumnType::Float),
+            ("weight", ColumnType::Weight),
+            ("skip", ColumnType::Skip),
+        ];
+        NAMES.iter().find(|known| known.0 == name).map(|known| known.1).ok_or_else(|| {
+            let known = NAMES.map(|known| known.0).join(", ");
+            Error::config(format!("`{name}` is no type of column; give one of {known}"))
+        })
+    }
 }
 
 pub(super) struct InferredSlot {

@@ -25,7 +25,7 @@ use self::times::TimeColumn;
 use crate::detect::{ColumnSample, Known, Sample, Sniffed, sniff};
 use crate::error::RowError;
 use crate::features::{FeatureBuffers, MissingKeys};
-use crate::files::{self, DataFile};
+use crate::files::{Data, DataFile};
 use crate::joins::JoinLoader;
 use crate::parse::Parser;
 use crate::parse::partitions::Partitions;
@@ -78,15 +78,10 @@ pub struct InferredDataset {
 }
 
 impl InferredDataset {
-    /// Infers the description from a sample of the files that `entries` name.
-    pub fn from_files(
-        entries: &[PathBuf],
-        hints: &Hints,
-        storage: &StorageDesc,
-        cancel: &Cancel,
-    ) -> Result<Self> {
+    /// Infers the description from a sample of the rows.
+    pub fn new(data: &Data, hints: &Hints, storage: &StorageDesc, cancel: &Cancel) -> Result<Self> {
         let files: Arc<[DataFile]> =
-            files::resolve(entries, storage, cancel).map_err(Error::without_key)?.into();
+            data.resolve(storage, cancel).map_err(Error::without_key)?.into();
         let loader = JoinLoader { storage, cancel, for_saving: false };
         let schema = |desc: &DatasetDesc| loader.load(Schema::new(desc)?, |_| Ok(None));
         let reader_of = |schema: Schema| {
@@ -107,7 +102,15 @@ impl InferredDataset {
         sniffed.desc.decimal_comma =
             (hints.decimal_comma && sniffed.desc.format.separator().is_some()).then_some(true);
         sniffed.desc.pipe_command = piped.pipe_command;
-        let sniffed = with_partitions(sniffed, &files, entries);
+        match data {
+            Data::Files(entries) => sniffed = with_partitions(sniffed, &files, entries),
+            Data::Frame(_) if hints.decimal_comma || hints.pipe_command.is_some() => {
+                return Err(Error::config(
+                    "--decimal-comma and dataset.pipe_command are for files, but these rows are in a data frame; leave them out",
+                ));
+            }
+            Data::Frame(_) => {}
+        }
         let mut sample = Sample::take(&reader(&sniffed.desc)?, &sniffed.headings, cancel)?;
         let (own_columns, mut joins, mut joined_on) =
             (sample.columns.len(), Vec::new(), HashMap::new());

@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::files::DataFile;
+use crate::parse::DataFrame;
 
 pub(crate) const SAME_ORDER: &str =
     "a pipe_command or a reader must give the same rows in the same order each time";
@@ -44,19 +45,26 @@ impl Ranks {
         )))
     }
 
-    /// Fails unless all ranks have found the same files, going by their names and sizes.
+    /// Fails unless all ranks have found the same files, going by their names and sizes, or the same
+    /// data frame.
     pub(crate) fn compare_files(&self, files: &[DataFile], cancel: &Cancel) -> Result<()> {
         let add = |hash: u64, file: &DataFile| {
             let name = file.path.file_name().unwrap_or_default();
-            xxh3_64_with_seed(name.as_encoded_bytes(), hash ^ file.size.unwrap_or(0))
+            let mark = file.frame.as_ref().map(DataFrame::hash).or(file.size);
+            xxh3_64_with_seed(name.as_encoded_bytes(), hash ^ mark.unwrap_or(0))
         };
         let bytes: u64 = files.iter().filter_map(|file| file.size).sum();
         let (count, hash) = (files.len(), files.iter().fold(0, add) as u32);
-        let found = format!("{count} file(s) of {bytes} bytes (hash {hash:08x})");
+        let (found, what) = match files {
+            [DataFile { frame: Some(frame), .. }] => {
+                (format!("a data frame of {} rows (hash {hash:08x})", frame.rows()), "rows")
+            }
+            _ => (format!("{count} file(s) of {bytes} bytes (hash {hash:08x})"), "files"),
+        };
         let all = self.all_gather("the comparison of file lists", &found, cancel)?;
         let Some(rank) = all.iter().position(|found| *found != all[0]) else { return Ok(()) };
         Err(Error::config(format!(
-            "rank 0 finds {}, but rank {rank} finds {}; give all ranks the same files, or set dataset.shard = \"none\" if each has its own",
+            "rank 0 finds {}, but rank {rank} finds {}; give all ranks the same {what}, or set dataset.shard = \"none\" if each has its own",
             all[0], all[rank]
         ))
         .at("files"))

@@ -23,6 +23,7 @@ use std::ops::Range;
 
 use oxteam_base::{Batch, Origin};
 
+pub use self::arrow::DataFrame;
 pub use self::columns::{Column, Columns, Given, Input, InputKind, RowEnds, Values};
 pub(crate) use self::parsed::Remark;
 pub use self::row::Row;
@@ -67,6 +68,16 @@ impl Parser {
                 return parsed::append(&runs, batch, errors);
             }
             parquet::append(schema, &runs, text, batch, errors);
+            // A data frame that is scored lacks what came before the slots in the training's files.
+            let [ins_id, content, logkey] = schema.desc.prefixes();
+            for (texts, lacks) in
+                [(&mut batch.ins_ids, ins_id || logkey), (&mut batch.contents, content)]
+            {
+                if lacks {
+                    texts.truncate(0);
+                    (0..errors.len()).for_each(|_| texts.push(b""));
+                }
+            }
             return schema.fields.iter().for_each(|field| field.finish_column(&mut batch.columns));
         }
         while let Some(row) = rows.next() {

@@ -15,7 +15,7 @@ use oxteam_base::{Error, Pool, Result};
 use self::compare::is_same;
 use self::pairing::{Unmatched, pair_up};
 use self::parallel::map_in_blocks;
-pub use self::regression::assert_dump_matches;
+pub use self::regression::{assert_dump_matches, check_dump_matches};
 use self::sorted::{Record, SortedLines, parse};
 use crate::read::{DumpLine, DumpReader, Place, locate};
 

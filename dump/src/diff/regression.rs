@@ -19,7 +19,14 @@ const BLESS: &str = "OXTEAM_BLESS";
 /// `baseline` instead.
 #[track_caller]
 pub fn assert_dump_matches(dump: impl AsRef<Path>, baseline: impl AsRef<Path>, tolerance: f64) {
-    let (dump, baseline) = (dump.as_ref(), baseline.as_ref());
+    if let Err(problem) = check_dump_matches(dump.as_ref(), baseline.as_ref(), tolerance) {
+        panic!("{problem}");
+    }
+}
+
+/// As [`assert_dump_matches`], but returns the message instead of panicking.
+#[doc(hidden)]
+pub fn check_dump_matches(dump: &Path, baseline: &Path, tolerance: f64) -> Result<(), String> {
     let blessing = std::env::var_os(BLESS).is_some_and(|value| value == "1");
     let compare = || {
         if blessing {
@@ -29,12 +36,12 @@ pub fn assert_dump_matches(dump: impl AsRef<Path>, baseline: impl AsRef<Path>, t
     };
     let advice = format!("If the dump is right, make it the baseline: run the test with {BLESS}=1");
     match compare() {
-        Ok(None) => {}
+        Ok(None) => Ok(()),
         Ok(Some(difference)) => {
-            panic!("the dump differs from its baseline: {difference}\n{advice}")
+            Err(format!("the dump differs from its baseline: {difference}\n{advice}"))
         }
-        Err(error) if !blessing && !baseline.exists() => panic!("{error}\n{advice}"),
-        Err(error) => panic!("{error}"),
+        Err(error) if !blessing && !baseline.exists() => Err(format!("{error}\n{advice}")),
+        Err(error) => Err(error.to_string()),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Reading dumps back: ours in every format, and PaddlePaddle's.
 
+mod arrow;
 mod finished;
 mod line;
 
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use oxteam_base::stream::{Input, StorageDesc, scheme_of};
 use oxteam_base::{Cancel, Error, IoContext, Result};
 
+pub use self::arrow::{read_dump, read_dump_params, read_dump_until};
 pub(crate) use self::line::Number;
 pub use self::line::{DumpField, DumpLine};
 use crate::marker::{Marker, SUCCESS};

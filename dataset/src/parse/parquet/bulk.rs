@@ -3,10 +3,11 @@
 use std::ops::Range;
 
 use oxteam_base::Tensor;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::column::{Column, Values};
 use super::dictionary::NO_ID;
-use crate::schema::{Field, Kind, MAX_VALUES};
+use crate::schema::{Field, Kind, MAX_VALUES, plain_category};
 
 /// Appends the rows if they have no null, the right number of values, and only values that need no
 /// second look. Otherwise it appends nothing, and returns false.
@@ -92,10 +93,29 @@ fn floats(column: &Column, items: Range<usize>, to: &mut [f32]) -> bool {
     !to.iter().fold(false, |any, x| any | x.is_nan())
 }
 
+/// The id of the category whose text is this number.
+#[inline(always)]
+pub(super) fn category_of(code: impl itoa::Integer, seed: u64) -> u64 {
+    xxh3_64_with_seed(itoa::Buffer::new().format(code).as_bytes(), seed)
+}
+
 fn ids(field: &Field, column: &Column, items: Range<usize>, to: &mut [u64]) -> bool {
     match (column.values_of(items), &field.kind) {
         (Some((Values::Signed(values), at)), Kind::Id) => map(&values[at], to, i64::cast_unsigned),
         (Some((Values::Unsigned(values), at)), Kind::Id) => map(&values[at], to, |id| id),
+        (Some((Values::Signed(values), at)), Kind::Category { seed }) => {
+            map(&values[at], to, |code| category_of(code, *seed))
+        }
+        (Some((Values::Unsigned(values), at)), Kind::Category { seed }) => {
+            map(&values[at], to, |code| category_of(code, *seed))
+        }
+        (Some((Values::Strings(texts), at)), Kind::Category { seed }) if !field.is_canonical => {
+            let id_at = |place| plain_category(texts.get(place)?, *seed);
+            return to
+                .iter_mut()
+                .zip(at)
+                .all(|(to, place)| id_at(place).map(|id| *to = id).is_some());
+        }
         (Some((Values::Indices(indices, dictionary), at)), _) => {
             map(&indices[at], to, |index| dictionary.ids[index as usize]);
             return !to.contains(&NO_ID);

@@ -11,6 +11,7 @@ use parquet::schema::types::ColumnDescriptor;
 
 use super::dictionary::{Dictionary, NO_ID};
 use super::typed::{Ticks, spell_int96, spell_uuid};
+use crate::parse::arrow::Strings;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Scalar<'a> {
@@ -30,6 +31,8 @@ pub(crate) enum Values {
     Single(Vec<f32>),
     Double(Vec<f64>),
     Text(Vec<ByteArray>),
+    /// Unlike the others, these have a place for each null too.
+    Strings(Strings),
     Pairs(Vec<(u64, f64)>),
     Indices(Vec<u32>, Arc<Dictionary>),
 }
@@ -233,6 +236,7 @@ impl Column {
             Values::Single(values) => values.get(place).copied().map(Scalar::Single),
             Values::Double(values) => values.get(place).copied().map(Scalar::Double),
             Values::Text(values) => values.get(place).map(|text| Scalar::Text(text.data())),
+            Values::Strings(values) => values.get(place).map(Scalar::Text),
             Values::Pairs(values) => values.get(place).map(|(index, x)| Scalar::Pair(*index, *x)),
         }
         .unwrap_or(Scalar::Null)
@@ -252,8 +256,17 @@ impl Column {
                     .iter()
                     .map(|at| size_of::<ByteArray>() + texts[*at as usize].len())
                     .sum(),
+                Values::Strings(texts) => indices
+                    .iter()
+                    .map(|at| {
+                        size_of::<ByteArray>() + texts.get(*at as usize).map_or(0, <[u8]>::len)
+                    })
+                    .sum(),
                 _ => 8 * indices.len(),
             },
+            Values::Strings(Strings { present: (count, bytes), .. }) => {
+                size_of::<ByteArray>() * count + bytes
+            }
             Values::Text(values) => {
                 values.iter().map(|text| size_of::<ByteArray>() + text.len()).sum()
             }

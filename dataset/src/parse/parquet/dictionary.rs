@@ -26,6 +26,26 @@ pub(crate) struct Dictionary {
 }
 
 impl Dictionary {
+    /// Hashes the `count` entries, of which none is null.
+    pub fn new(entries: Column, count: usize, field: &Field) -> Self {
+        let mut text = Vec::new();
+        let id_of = |entry: usize| {
+            let value = entries.single(entry);
+            text.clear();
+            value.write(&mut text);
+            let is_text =
+                matches!(value, Scalar::Text(_) | Scalar::Signed(_) | Scalar::Unsigned(_));
+            field
+                .read(&text)
+                .ok()
+                .flatten()
+                .and_then(|it| it.id())
+                .filter(|_| is_text)
+                .unwrap_or(NO_ID)
+        };
+        Self { ids: (0..count).map(id_of).collect(), entries }
+    }
+
     /// The dictionary of a leaf column, and a reader of its indices. `None` unless the slot makes
     /// ids from the values' text, and every page uses the dictionary.
     pub fn open(
@@ -68,22 +88,7 @@ impl Dictionary {
         let mut reader = get_column_reader(required.clone(), Box::new(Pages { first, rest: None }));
         let entries =
             Column::read(&mut reader, &required, num_values as usize, field.is_canonical)?;
-        let mut text = Vec::new();
-        let id_of = |entry: usize| {
-            let value = entries.single(entry);
-            text.clear();
-            value.write(&mut text);
-            let is_text =
-                matches!(value, Scalar::Text(_) | Scalar::Signed(_) | Scalar::Unsigned(_));
-            field
-                .read(&text)
-                .ok()
-                .flatten()
-                .and_then(|it| it.id())
-                .filter(|_| is_text)
-                .unwrap_or(NO_ID)
-        };
-        let ids = (0..num_values as usize).map(id_of).collect();
+        let dictionary = Arc::new(Self::new(entries, num_values as usize, field));
 
         let buf = (0..num_values).flat_map(u32::to_le_bytes).collect::<Vec<u8>>().into();
         let first =
@@ -93,7 +98,7 @@ impl Dictionary {
         let indices =
             ColumnDescriptor::new(int32, column.max_def_level(), column.max_rep_level(), path);
         let pages = Box::new(Pages { first: Some(first), rest: Some(pages) });
-        Ok(Some((Arc::new(Self { entries, ids }), get_column_reader(Arc::new(indices), pages))))
+        Ok(Some((dictionary, get_column_reader(Arc::new(indices), pages))))
     }
 }
 

@@ -11,12 +11,12 @@ mod typed;
 use std::io::Write;
 
 use oxteam_base::{Batch, Tensor};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 pub(crate) use self::blocks::ColumnBlocks;
 pub(crate) use self::column::{Column, NULL, Scalar, Values, decimal};
+pub(crate) use self::dictionary::Dictionary;
 pub(crate) use self::file::{ParquetFile, has_magic};
-pub(crate) use self::typed::Ticks;
+pub(crate) use self::typed::{Ticks, spell_uuid};
 use super::{Run, TILE};
 use crate::error::RowError;
 use crate::parse::block::Content;
@@ -188,9 +188,8 @@ fn fill_plain(field: &Field, rows: &[(&[Column], usize)], column: &mut Tensor) -
                         field.read_plain(text, text.len())?.id()
                     }
                     Scalar::Text(text) => plain_category(text, seed),
-                    Scalar::Signed(code) => {
-                        Some(xxh3_64_with_seed(itoa::Buffer::new().format(code).as_bytes(), seed))
-                    }
+                    Scalar::Signed(code) => Some(bulk::category_of(code, seed)),
+                    Scalar::Unsigned(code) => Some(bulk::category_of(code, seed)),
                     _ => None,
                 }
             })

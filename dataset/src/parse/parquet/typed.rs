@@ -61,7 +61,7 @@ pub(super) fn spell_int96(time: Int96) -> ByteArray {
     Ticks { nanos: 1, since_midnight: false }.spell(days * DAY + within)
 }
 
-pub(super) fn spell_uuid(bytes: ByteArray) -> ByteArray {
+pub(crate) fn spell_uuid(bytes: ByteArray) -> ByteArray {
     match bytes.data().try_into() {
         Ok(bits) => TypedValue::Uuid(u128::from_be_bytes(bits)).to_text().into_bytes().into(),
         Err(_) => bytes,

@@ -92,7 +92,9 @@ impl BlockReader {
         let file = &self.files[index];
         let input =
             self.open(index, stop).and_then(|input| match (file.size, scheme_of(&file.path)) {
-                (Some(listed), None) => input.check_length(listed).map(|()| input),
+                (Some(listed), None) if file.frame.is_none() => {
+                    input.check_length(listed).map(|()| input)
+                }
                 _ => Ok(input),
             });
         let input = input.map_err(|error| file.cannot_read(error))?;
@@ -110,13 +112,19 @@ impl BlockReader {
         let (schema, file, pool) = (&*self.schema, &self.files[index], &self.buffers);
         let cannot_read = |error: Error| file.cannot_read(error);
         let partitions = &Partitions::of(&file.path);
-        if schema.desc.format.is_columnar() {
+        if schema.desc.format.is_columnar() || file.frame.is_some() {
             // Hive and Spark leave empty files for tasks that had no rows.
-            if input.peek(1).map_err(cannot_read)?.is_empty() {
+            if file.frame.is_none() && input.peek(1).map_err(cannot_read)?.is_empty() {
                 return Ok(());
             }
-            let mut next_block: Box<dyn FnMut() -> _> = if schema.desc.format == Format::Arrow {
-                let mut source = ArrowFile::open(schema, input, partitions).map_err(cannot_read)?;
+            let is_arrow = schema.desc.format == Format::Arrow || file.frame.is_some();
+            let mut next_block: Box<dyn FnMut() -> _> = if is_arrow {
+                let source = file
+                    .frame
+                    .as_ref()
+                    .map_or_else(|| ArrowFile::new(input), |it| Ok(ArrowFile::of_frame(it)));
+                let mut source =
+                    source.and_then(|it| it.select(schema, partitions)).map_err(cannot_read)?;
                 Box::new(move || source.next_block(index as u32, pool))
             } else {
                 let mut source =

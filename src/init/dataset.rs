@@ -1,7 +1,6 @@
 //! The `[dataset]` section that `init` prints.
 
-use oxteam::{JoinDesc, OnBadRow, SlotDesc, Spelling, TextColumn, Width};
-use oxteam_dataset::InferredDataset;
+use oxteam_dataset::{InferredDataset, JoinDesc, OnBadRow, SlotDesc, Spelling, TextColumn, Width};
 
 use super::{list, quoted};
 
@@ -18,7 +17,7 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
         && desc.history.is_none();
     let when = |holds: bool, line: &str| holds.then(|| line.to_owned());
     let keys = [
-        Some(format!("files = {}", list(files))),
+        when(!files.is_empty(), &format!("files = {}", list(files))),
         desc.pipe_command.as_ref().map(|line| format!("pipe_command = {}", quoted(line))),
         Some(format!("format = {format}")),
         desc.separator.map(|separator| format!("separator = {}", quoted(&separator.to_string()))),

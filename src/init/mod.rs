@@ -1,4 +1,4 @@
-//! `oxteam init`: a commented config for the files that it is shown.
+//! Writing a commented config for some rows, as `oxteam init` does.
 
 mod dataset;
 mod log;
@@ -7,76 +7,53 @@ mod model;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use oxteam::{Error, HistoryTask, Result, StorageDesc, TrainerDesc};
-use oxteam_base::Cancel;
-use oxteam_base::stream::{STDIN, scheme_of};
-use oxteam_dataset::{ColumnType, Hints, InferredDataset, LogHints, Task};
+use oxteam_base::config::from_table;
+use oxteam_base::stream::{STDIN, StorageDesc, scheme_of};
+use oxteam_base::{Cancel, Error, Result};
+use oxteam_dataset::{ColumnType, Data, Hints, HistoryTask, InferredDataset, LogHints, Task};
+use oxteam_engine::Preset;
 
-use crate::console;
+use crate::config::{TrainerDesc, parse_config};
 
-const TYPES: [(&str, ColumnType); 5] = [
-    ("category", ColumnType::Category),
-    ("count", ColumnType::Count),
-    ("float", ColumnType::Float),
-    ("weight", ColumnType::Weight),
-    ("skip", ColumnType::Skip),
-];
-
-#[derive(clap::Args)]
-pub struct InitArgs {
-    /// Files, folders or glob patterns, all laid out alike
-    #[arg(required = true, value_name = "FILE")]
-    files: Vec<PathBuf>,
-    /// The column to predict: its name, or its number from 1. Repeat it to predict several
-    #[arg(long, value_name = "COLUMN")]
-    label: Vec<String>,
-    /// A text of the label that means 1; all others mean 0
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    positive: Vec<String>,
-    /// Take a column as a category, count, float or weight, or skip it
-    #[arg(long = "type", value_name = "COLUMN=TYPE", value_parser = column_type)]
-    types: Vec<(String, ColumnType)>,
-    /// A side table whose columns join the rows, by a column that both have or by COLUMN. Repeat it for several
-    #[arg(long, value_name = "[COLUMN=]FILE", value_parser = crate::saved::joined_table)]
-    join: Vec<(Option<String>, PathBuf)>,
-    /// A known model in place of the usual layers
-    #[arg(long, value_name = "PRESET", value_parser = ["lr", "fm", "dnn", "wide-deep", "deepfm", "dcnv2", "dlrm", "din", "mmoe", "final-mlp", "ple", "transformer", "two-tower", "sasrec", "hstu"])]
-    model: Option<String>,
-    /// The files are a log of events, and this column says whose each is. The model is then sasrec by
-    /// default, or with a label, din
-    #[arg(long, value_name = "COLUMN", requires = "item")]
-    user: Option<String>,
-    /// The log's column with the item, or with a list of items in their order
-    #[arg(long, value_name = "COLUMN", requires = "user")]
-    item: Option<String>,
-    /// The log's column that orders events; by default they are in the order of the files
-    #[arg(long, value_name = "COLUMN", requires = "user")]
-    time: Option<String>,
-    /// How that column writes dates that are not ISO 8601, as in "%m/%d/%Y %H:%M"
-    #[arg(long, value_name = "PATTERN", requires = "time")]
-    time_format: Option<String>,
-    /// Numbers are written 0,5; between semicolons they may be anyway
-    #[arg(long)]
-    decimal_comma: bool,
-    /// Set dataset.pipe_command or a key of [storage], if the files cannot be read without;
-    /// or, with --model, a key of [model.settings]
-    #[arg(long, value_name = "SECTION.KEY=VALUE")]
-    set: Vec<String>,
+/// What [`init_config`] is told about the rows. Each field is the flag of `oxteam init` with its
+/// name, which is also what errors call it. A column is given by its name, or its number from 1.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct InitOptions {
+    /// The columns to predict.
+    pub label: Vec<String>,
+    /// The texts of a label that mean 1.
+    pub positive: Vec<String>,
+    /// The columns whose type is not to be guessed.
+    pub types: Vec<(String, ColumnType)>,
+    /// Side tables, each with the column that holds its keys, unless both have a column of one name.
+    pub join: Vec<(Option<String>, PathBuf)>,
+    /// A known model in place of the usual layers.
+    pub model: Option<Preset>,
+    /// Makes the rows a log of events, and says whose each is.
+    pub user: Option<String>,
+    /// The log's column with the item.
+    pub item: Option<String>,
+    /// The log's column that orders events.
+    pub time: Option<String>,
+    /// The `strftime` pattern of that column.
+    pub time_format: Option<String>,
+    /// Numbers are written `0,5`.
+    pub decimal_comma: bool,
+    /// Overrides of `dataset.pipe_command`, `[storage]` and `[model.settings]`, as `--set` takes them.
+    pub set: Vec<String>,
 }
 
-fn column_type(text: &str) -> Result<(String, ColumnType), String> {
-    let known = |(column, name): (&str, &str)| {
-        Some((column.to_owned(), TYPES.iter().find(|known| known.0 == name)?.1))
-    };
-    text.rsplit_once('=').and_then(known).ok_or_else(|| {
-        format!("expected COLUMN=TYPE, with one of {}", TYPES.map(|known| known.0).join(", "))
-    })
+/// Looks at a sample of the rows, and returns a commented config that trains on them. The config for
+/// a data frame lists no files.
+pub fn init_config(data: impl Into<Data>, options: InitOptions) -> Result<String> {
+    init_config_until(&data.into(), options, &Cancel::default())
 }
 
-pub fn run(args: InitArgs) -> Result<()> {
-    console::init_logging();
-    let InitArgs {
-        files,
+/// As [`init_config`], with a way to stop it.
+#[doc(hidden)]
+pub fn init_config_until(data: &Data, options: InitOptions, cancel: &Cancel) -> Result<String> {
+    let InitOptions {
         label,
         positive,
         types,
@@ -88,12 +65,17 @@ pub fn run(args: InitArgs) -> Result<()> {
         time_format,
         decimal_comma,
         set,
-    } = args;
-    let preset = preset.or_else(|| (label.len() > 1).then(|| "mmoe".to_owned()));
+    } = options;
+    if user.is_some() != item.is_some() || (time.is_some() && user.is_none()) {
+        return Err(Error::config("a log of events needs both --user and --item"));
+    } else if time_format.is_some() && time.is_none() {
+        return Err(Error::config("--time-format needs --time"));
+    }
+    let preset = preset.or_else(|| (label.len() > 1).then_some(Preset::Mmoe));
     let preset = preset.or_else(|| {
-        user.as_ref().map(|_| if label.is_empty() { "sasrec" } else { "din" }.to_owned())
+        user.as_ref().map(|_| if label.is_empty() { Preset::Sasrec } else { Preset::Din })
     });
-    let task = log::task_of(preset.as_deref().unwrap_or_default());
+    let task = log::task_of(preset);
     if task != HistoryTask::Ranking && user.is_none() {
         return Err(Error::config(
             "this model learns from a log of events; name its columns with --user, --item and --time",
@@ -101,7 +83,7 @@ pub fn run(args: InitArgs) -> Result<()> {
     }
     check_overrides(&set, preset.is_some())?;
     let TrainerDesc { dataset, storage, model: given, .. } =
-        TrainerDesc::from_file_with("/dev/null", ["dataset={}".to_owned()].into_iter().chain(set))?;
+        parse_config(Path::new("the command line"), "dataset = {}", &set)?;
     let settings = given.unwrap_or_default().settings;
     let hints = Hints {
         labels: [label, settings.labels.clone()].concat(),
@@ -113,12 +95,13 @@ pub fn run(args: InitArgs) -> Result<()> {
         joins: join,
         log: user.zip(item).map(|(user, item)| LogHints { task, user, item, time, time_format }),
     };
-    let mut inferred = InferredDataset::from_files(&files, &hints, &storage, &Cancel::default())?;
+    let mut inferred = InferredDataset::new(data, &hints, &storage, cancel)?;
     for file in inferred.desc.joins.iter_mut().flat_map(|join| &mut join.files) {
         *file = absolute_path(file)?.into();
     }
     let storage = Some(storage).filter(|storage| *storage != StorageDesc::default());
     let storage = toml::to_string(&BTreeMap::from([("storage", storage)])).map_err(Error::other)?;
+    let files = if let Data::Files(files) = data { &files[..] } else { &[] };
     let files: Vec<String> = files.iter().map(|file| absolute_path(file)).collect::<Result<_>>()?;
     let rows = inferred.estimate.map_or(inferred.sampled as f64, |(rows, _)| rows);
     let (schedule, eval) = match log::RetrievalRun::new(&mut inferred, rows) {
@@ -146,7 +129,7 @@ output = \"out\"  # the model goes to out/model
         epochs = schedule.epochs,
         at_most = if schedule.stops_early { "  # at most" } else { "" },
         dataset = dataset::section(&inferred, &files, schedule.batch_size),
-        model = match &preset {
+        model = match preset {
             Some(preset) => model::preset(&inferred, preset, settings)?,
             None => model::sections(&inferred, &schedule),
         },
@@ -155,7 +138,14 @@ output = \"out\"  # the model goes to out/model
         .map_err(|error| Error::other(format!("init has made an unusable config: {error}")))?
         .expanded()
         .map_err(|error| Error::config(error.to_string().lines().next().unwrap_or_default()))?;
-    console::print(config.trim_end())
+    Ok(config.trim_end().to_owned())
+}
+
+/// The preset that a config calls so.
+#[doc(hidden)]
+pub fn preset_named(name: &str) -> Result<Preset> {
+    let table = toml::Table::from_iter([("--model".to_owned(), name.into())]);
+    Ok(from_table::<BTreeMap<String, Preset>>(table)?["--model"])
 }
 
 fn eval_section(inferred: &InferredDataset, rows: f64, schedule: model::Schedule) -> String {

@@ -3,9 +3,9 @@
 
 use std::ops::Range;
 
-use oxteam::{Error, PresetSettings, PresetTask, Result, SlotType};
-use oxteam_base::names;
-use oxteam_dataset::{InferredDataset, Task};
+use oxteam_base::{Error, Result, names};
+use oxteam_dataset::{InferredDataset, SlotType, Task};
+use oxteam_engine::{Preset, PresetSettings, PresetTask};
 
 use super::{list, quoted};
 
@@ -64,7 +64,7 @@ impl Layers<'_> {
 /// The `[model]` section for a preset, with the user's settings and those that the labels need.
 pub(super) fn preset(
     inferred: &InferredDataset,
-    preset: &str,
+    preset: Preset,
     mut settings: PresetSettings,
 ) -> Result<String> {
     let name = |(place, _): &(usize, Task)| inferred.desc.slots[*place].name.clone();
@@ -95,6 +95,7 @@ pub(super) fn preset(
             settings.tasks.push(kind);
         }
     }
+    let preset = toml::Value::try_from(preset).map_err(Error::other)?;
     let mut keys = toml::Table::try_from(settings).map_err(Error::other)?;
     keys.retain(|_, value| {
         value.as_bool() != Some(false) && value.as_array().is_none_or(|list| !list.is_empty())
@@ -104,7 +105,7 @@ pub(super) fn preset(
         "\
 # `oxteam check CONFIG --expand` prints layers and an optimizer that can replace the sections below.
 [model]
-preset = \"{preset}\"
+preset = {preset}
 {keys}"
     ))
 }

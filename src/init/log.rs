@@ -1,7 +1,7 @@
 //! What `init` writes for a log of events, and how it sizes the run.
 
-use oxteam::{HistoryDesc, HistoryTask};
-use oxteam_dataset::{InferredDataset, LogSize};
+use oxteam_dataset::{HistoryDesc, HistoryTask, InferredDataset, LogSize};
+use oxteam_engine::Preset;
 
 use super::model::Schedule;
 use super::{list, quoted};
@@ -17,10 +17,10 @@ const PATIENT_UPDATES: f64 = 1700.0;
 const MOST_EVENTS: f64 = 1e8;
 
 /// What a preset learns from a log.
-pub(super) fn task_of(preset: &str) -> HistoryTask {
+pub(super) fn task_of(preset: Option<Preset>) -> HistoryTask {
     match preset {
-        "sasrec" | "hstu" => HistoryTask::Sequence,
-        "two-tower" => HistoryTask::Retrieval,
+        Some(Preset::Sasrec | Preset::Hstu) => HistoryTask::Sequence,
+        Some(Preset::TwoTower) => HistoryTask::Retrieval,
         _ => HistoryTask::Ranking,
     }
 }

@@ -1,0 +1,65 @@
+"""Turning the forms that an argument may take into the one that the extension module needs."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
+
+from oxteam import _native
+from oxteam._errors import DataError
+
+
+class ArrowStream(Protocol):
+    """A data frame, by Arrow's PyCapsule interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+Path: TypeAlias = str | os.PathLike[str]
+Data: TypeAlias = ArrowStream | Path | Sequence[Path]
+Config: TypeAlias = Mapping[str, Any] | Path
+Joins: TypeAlias = Path | Sequence[Path] | Mapping[str, Path]
+Names: TypeAlias = str | Iterable[str]
+
+
+def to_data(data: Data) -> _native.Data:
+    # The type is asked, since a frame may answer for any name with a column or a query.
+    if hasattr(type(data), "__arrow_c_stream__"):
+        import pyarrow
+
+        try:
+            # Polars gives a column of nulls a buffer too many, which only PyArrow puts right.
+            capsule = pyarrow.RecordBatchReader.from_stream(data).__arrow_c_stream__()
+        except (TypeError, ValueError, NotImplementedError, OverflowError) as error:
+            # As when a column of pandas mixes numbers and texts.
+            raise DataError(f"the data is no frame of columns in Arrow's types: {error}") from error
+        return _native.Data.of_stream(capsule)
+    files = [data] if isinstance(data, str | os.PathLike) else data
+    if isinstance(files, list | tuple) and all(isinstance(it, str | os.PathLike) for it in files):
+        return _native.Data.of_files(files)
+    raise TypeError(
+        f"expected a data frame, a path or a list of paths, but got {type(data).__name__}; "
+        "pyarrow.table() makes a frame of a dict of arrays, and .collect() of a lazy query"
+    )
+
+
+def to_config(config: Config, overrides: Names) -> _native.Config:
+    if isinstance(config, Mapping):
+        return _native.Config.of_dict(config, to_names(overrides))
+    return _native.Config.of_file(config, to_names(overrides))
+
+
+def to_names(names: Names) -> list[str]:
+    if isinstance(names, Mapping):
+        raise TypeError("expected a text or a list of texts, as in ['trainer.epochs=3']")
+    return [names] if isinstance(names, str) else list(names)
+
+
+def to_joins(joins: Joins) -> list[tuple[str | None, Path]]:
+    pairs: list[tuple[str | None, Any]]
+    if isinstance(joins, Mapping):
+        pairs = list(joins.items())
+    else:
+        pairs = [(None, it) for it in (joins if isinstance(joins, list | tuple) else [joins])]
+    if not all(isinstance(path, str | os.PathLike) for _, path in pairs):
+        raise TypeError("a side table is given by its path; write a frame to a Parquet file first")
+    return pairs

@@ -1,0 +1,56 @@
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, Self, TypeAlias, final
+
+_Path: TypeAlias = str | PathLike[str]
+
+__all__ = [
+    "__version__",
+    "Columns",
+    "Data",
+    "Config",
+    "Model",
+    "category_id",
+    "command",
+    "dump_mismatch",
+    "read_dump",
+    "init",
+    "run",
+]
+__version__: str
+
+@final
+class Columns:
+    def __arrow_c_stream__(self, requested_schema: object | None = None) -> object: ...
+
+@final
+class Data:
+    @staticmethod
+    def of_files(files: Sequence[_Path]) -> Data: ...
+    @staticmethod
+    def of_stream(capsule: object) -> Data: ...
+
+@final
+class Config:
+    @staticmethod
+    def of_file(path: _Path, overrides: list[str]) -> Config: ...
+    @staticmethod
+    def of_dict(dict: Mapping[str, Any], overrides: list[str]) -> Config: ...
+
+@final
+class Model:
+    def __new__(cls, path: _Path, flags: Mapping[str, object]) -> Self: ...
+    def outputs(self) -> list[str]: ...
+    def tables(self) -> list[str]: ...
+    def table(self, name: str) -> Columns: ...
+    def predict(self, data: Data) -> Columns: ...
+    def recommend(self, log: Data, top: int) -> Columns: ...
+
+def category_id(namespace: str, text: bytes) -> int: ...
+def command(arguments: list[str]) -> int: ...
+def dump_mismatch(dump: _Path, baseline: _Path, tolerance: float) -> str | None: ...
+def read_dump(path: _Path, params: bool) -> Columns: ...
+def init(data: Data, flags: Mapping[str, object]) -> str: ...
+def run(
+    config: Config, data: Data | None, eval_data: Data | None, flags: Mapping[str, object]
+) -> str: ...
