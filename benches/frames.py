@@ -36,6 +36,7 @@ class Case:
     slot_type: str
     library: str = "pyarrow"
     shuffle: str = "none"
+    in_memory: bool = False
 
 
 CASES = [
@@ -43,6 +44,7 @@ CASES = [
     Case("PyArrow, numbers as categories", "numbers", "category"),
     Case("PyArrow, texts", "texts", "category"),
     Case("PyArrow, texts, shuffled", "texts", "category", shuffle="local"),
+    Case("PyArrow, texts, shuffled `in_memory`", "texts", "category", "pyarrow", "local", True),
     Case("Polars, texts", "texts", "category", "polars"),
     Case("pandas, texts", "texts", "category", "pandas"),
     Case("pandas, categoricals", "texts", "category", "categoricals"),
@@ -87,6 +89,7 @@ def measure(folder: Path, case: Case, from_frame: bool) -> dict[str, float]:
     config["trainer"] = {"output": folder / "out", "worker": "sync", "batches_per_step": 2}
     config["eval"] = {"holdout": 0.05}
     config["dataset"] |= {"format": "parquet", "ins_id": False, "shuffle": case.shuffle}
+    config["dataset"]["in_memory"] = case.in_memory
     config["dataset"]["slots"][1]["column"] = "I1"
     config["dataset"]["slots"][2]["type"] = case.slot_type
     path = folder / f"{case.file}.parquet"

@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+import itertools
 import uuid
 
 import duckdb
@@ -154,9 +155,10 @@ def test_every_type_is_read_as_from_parquet():
     }
     table = pa.table({name.split(".")[0]: column for name, column in columns.items()})[4:]
     pq.write_table(table, "types.parquet")
-    for spelling in ["exact", "canonical"]:
+    for spelling, shuffle in itertools.product(["exact", "canonical"], ["none", "local"]):
         slots = [{"name": it, "type": "category", "spelling": spelling} for it in columns]
         dataset = {"format": "parquet", "slots": slots, "batch_size": 25}
+        dataset["shuffle"] = shuffle
         for path, data in [("file", "types.parquet"), ("frame", table)]:
             dump = {"fields": list(columns), "path": path, "ordered": True}
             oxteam.infer({"dataset": dataset, "dump": dump}, data)

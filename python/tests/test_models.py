@@ -90,6 +90,11 @@ def test_scores_that_would_not_match_their_rows_are_refused(folder, clicks):
         oxteam.load(folder, overrides="dataset.on_bad_row=skip").predict(bad)
 
 
+def test_a_key_for_files_is_refused(folder, clicks):
+    with pytest.raises(oxteam.ConfigError, match="dataset.pipe_command: is for files"):
+        oxteam.load(folder, overrides="dataset.pipe_command=cat").predict(clicks)
+
+
 def test_a_column_unlike_the_trainings_is_reported(folder, clicks, caplog):
     shouted = pl.DataFrame(clicks).with_columns(pl.col("item").str.to_uppercase())
     with caplog.at_level(logging.WARNING, "oxteam"):

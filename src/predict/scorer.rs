@@ -214,9 +214,12 @@ impl Scorer {
         let (storage, pool, (source, files)) =
             (self.storage.clone(), self.pool.clone(), Source::of(data));
         let settings = Settings { storage, pool, ..Settings::default() };
+        let is_frame = matches!(source, Source::Frame(..));
         let mut dataset = Dataset::new(self.schema.clone(), source, settings);
         dataset.set_files(files);
-        dataset.prepare(Part::All, 1, cancel).map_err(Error::without_key)?;
+        // Files are named by the caller here, and not by a key.
+        let place = |error: Error| if is_frame { error.at("dataset") } else { error.without_key() };
+        dataset.prepare(Part::All, 1, cancel).map_err(place)?;
         dataset.take_examples_to_score(self.histories.as_ref().map(|(_, known)| Arc::clone(known)));
         let pasts = dataset.pasts(cancel)?;
         if pasts.as_ref().is_some_and(Pasts::is_mostly_unknown) {

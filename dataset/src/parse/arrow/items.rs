@@ -21,6 +21,8 @@ pub(super) struct Reading {
     pub is_uuid: bool,
     /// Set if the slot makes ids of the values' texts.
     pub dictionaries: Option<DictionaryCache>,
+    /// Set if texts are hashed as their block is made, rather than by the readers.
+    pub seed: Option<u64>,
 }
 
 /// Some rows' items, as places in an array.
@@ -71,7 +73,7 @@ impl Items {
             DataType::Dictionary(_, kind) if !kind.is_nested() => return self.decoded(array, how),
             _ if is_whole && let Some(strings) = Strings::of(array) => {
                 let places = self.places.unwrap_or_default();
-                let strings = Values::Strings(strings.present_at(&places));
+                let strings = Values::Strings(strings.present_at(&places).hashed(how.seed));
                 return Ok(Column::new(strings, places, self.starts));
             }
             _ => {

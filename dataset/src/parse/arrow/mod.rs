@@ -27,7 +27,7 @@ use super::block::{Block, BufferPool};
 use super::headings::Headings;
 use super::parquet::{ColumnBlocks, Columns};
 use super::partitions::Partitions;
-use crate::schema::Schema;
+use crate::schema::{Kind, Schema, Shuffle};
 
 const FILE_MAGIC: &[u8] = b"ARROW1\0\0";
 /// Each message of a stream starts so.
@@ -136,6 +136,8 @@ impl ArrowFile {
         let headings =
             Headings { source: self.source, ..Headings::of_leaves(&names, &is_list, partitions) };
         let starts = headings.place(schema).map_err(|mismatch| Error::data(mismatch.problem))?;
+        // Out of order, a text costs a reader two misses of the cache, and its id only one.
+        let is_shuffled = schema.desc.shuffle != Shuffle::None && !schema.desc.in_memory;
         let projections = schema.fields.iter().zip(&starts).map(|(field, start)| {
             let leaves = start
                 .filter(|_| field.is_used())
@@ -144,6 +146,14 @@ impl ArrowFile {
                 is_canonical: field.is_canonical,
                 is_uuid: leaf.is_uuid,
                 dictionaries: DictionaryCache::of(field),
+                seed: match field.kind {
+                    Kind::Category { seed }
+                        if is_shuffled && field.is_plain() && !field.is_canonical =>
+                    {
+                        Some(seed)
+                    }
+                    _ => None,
+                },
             };
             self.leaves[leaves].iter().map(|leaf| (leaf.clone(), reading(leaf))).collect()
         });

@@ -4,12 +4,15 @@ use arrow_array::cast::AsArray;
 use arrow_array::{Array, BinaryArray, BinaryViewArray, LargeBinaryArray};
 use arrow_schema::DataType;
 
-use crate::parse::parquet::NULL;
+use crate::parse::parquet::{NO_ID, NULL};
+use crate::schema::plain_category;
 
 pub(crate) struct Strings {
     array: Layout,
     /// The number of texts that are not null, and their bytes.
     pub present: (usize, usize),
+    /// Each text's id or `NO_ID`, if they have been hashed.
+    pub ids: Vec<u64>,
 }
 
 enum Layout {
@@ -30,7 +33,7 @@ impl Strings {
             DataType::BinaryView => Layout::Views(array.as_binary_view().clone()),
             _ => return None,
         };
-        Some(Self { array, present: (0, 0) })
+        Some(Self { array, present: (0, 0), ids: Vec::new() })
     }
 
     /// Measures the texts at the `places` that are not `NULL`, or all if there are no places.
@@ -52,6 +55,15 @@ impl Strings {
             Layout::Views(array) => (array.len(), array.lengths().map(|it| it as usize).sum()),
         };
         Self { present, ..self }
+    }
+
+    /// Hashes the texts as categories, if there is a `seed`.
+    pub(super) fn hashed(self, seed: Option<u64>) -> Self {
+        let Some(seed) = seed else { return self };
+        let texts = (0..).map_while(|place| self.get(place));
+        let mut ids = Vec::with_capacity(self.present.0);
+        ids.extend(texts.map(|text| plain_category(text, seed).unwrap_or(NO_ID)));
+        Self { ids, ..self }
     }
 
     #[inline(always)]

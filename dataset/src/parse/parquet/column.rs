@@ -208,11 +208,17 @@ impl Column {
         (!places.contains(&NULL)).then_some((&self.values, first..first + places.len()))
     }
 
-    /// The id of an item, if its dictionary has that.
+    /// The id of an item, if that has been worked out already.
     #[inline(always)]
     pub(super) fn known_id(&self, item: usize) -> Option<u64> {
-        let Values::Indices(indices, dictionary) = &self.values else { return None };
-        Some(dictionary.ids[*indices.get(self.place(item))? as usize]).filter(|id| *id != NO_ID)
+        let id = match &self.values {
+            Values::Indices(indices, dictionary) => {
+                dictionary.ids[*indices.get(self.place(item))? as usize]
+            }
+            Values::Strings(texts) => *texts.ids.get(self.place(item))?,
+            _ => return None,
+        };
+        (id != NO_ID).then_some(id)
     }
 
     #[inline(always)]

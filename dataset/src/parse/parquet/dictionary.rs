@@ -17,7 +17,7 @@ use super::{Column, Scalar};
 use crate::schema::{Field, Kind};
 
 /// The id of an entry that is missing or invalid, or whose id this happens to be.
-pub(super) const NO_ID: u64 = 0;
+pub(crate) const NO_ID: u64 = 0;
 
 pub(crate) struct Dictionary {
     pub entries: Column,

@@ -14,7 +14,7 @@ use oxteam_base::{Batch, Tensor};
 
 pub(crate) use self::blocks::ColumnBlocks;
 pub(crate) use self::column::{Column, NULL, Scalar, Values, decimal};
-pub(crate) use self::dictionary::Dictionary;
+pub(crate) use self::dictionary::{Dictionary, NO_ID};
 pub(crate) use self::file::{ParquetFile, has_magic};
 pub(crate) use self::typed::{Ticks, spell_uuid};
 use super::{Run, TILE};
