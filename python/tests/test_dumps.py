@@ -20,7 +20,7 @@ def dump_of(rows, output="out", **keys):
 def test_a_dump_becomes_columns_that_pandas_and_polars_take(clicks):
     dump = oxteam.read_dump(dump_of(clicks, converter="gzip", params=["deep.b"]))
     types = [pa.large_string(), pa.uint64(), pa.float32(), pa.large_list(pa.uint64())]
-    assert dump.schema == pa.schema(zip(["ins_id", "click", "pred", "tags"], types))
+    assert (dump.column_names, dump.schema.types) == (["ins_id", "click", "pred", "tags"], types)
     assert list(dump.to_pandas()["ins_id"]) == clicks["id"].to_pylist()
     assert pl.DataFrame(dump)["click"].to_list() == clicks["click"].to_pylist()
     tags = [

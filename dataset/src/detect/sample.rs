@@ -6,7 +6,6 @@ use oxteam_base::{Cancel, Error, Result, Texts};
 
 use super::sniff::{commonest, counted_slots, words};
 use crate::error::RowError;
-use crate::files::EMPTY_FRAME;
 use crate::parse::block::{Block, Content, RawRow};
 use crate::parse::csv;
 use crate::parse::json::{self, Json, Sink};
@@ -139,11 +138,7 @@ impl Sample {
             )));
         }
         sample.columns.iter_mut().for_each(|column| column.end_rows(sample.rows));
-        match (sample.rows, &files[..]) {
-            (1.., _) => Ok(sample),
-            (_, [file]) if file.frame.is_some() => Err(Error::data(EMPTY_FRAME)),
-            _ => Err(Error::data("the files have no rows")),
-        }
+        if sample.rows == 0 { Err(Error::data("the files have no rows")) } else { Ok(sample) }
     }
 
     /// Leaves out the rows whose layout is unusual. The later validation reports them.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use arrow_array::RecordBatch;
 use oxteam_base::config::require;
 use oxteam_base::stream::StorageDesc;
-use oxteam_base::{Cancel, Result};
+use oxteam_base::{Cancel, Error, Result};
 
 use super::{DataFile, resolve};
 use crate::parse::DataFrame;
@@ -31,6 +31,7 @@ impl Data {
     pub(crate) fn resolve(&self, storage: &StorageDesc, cancel: &Cancel) -> Result<Vec<DataFile>> {
         match self {
             Self::Files(entries) => resolve(entries, storage, cancel),
+            Self::Frame(frame) if frame.rows() == 0 => Err(Error::data(EMPTY_FRAME)),
             Self::Frame(frame) => Ok(vec![DataFile::of_frame(frame, Self::NAME)]),
         }
     }
