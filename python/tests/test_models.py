@@ -3,6 +3,9 @@
 import io
 import logging
 import multiprocessing
+import os
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -102,6 +105,22 @@ def test_a_column_unlike_the_trainings_is_reported(folder, clicks, caplog):
     assert "`item`" in caplog.text
     with pytest.raises(oxteam.DataError, match="`item`"):
         oxteam.load(folder, strict=True).predict(shouted)
+
+
+def test_ctrl_c_ends_the_scoring_of_a_pipe_that_stays_silent(folder):
+    os.mkfifo("pipe")
+    model, has_ended = oxteam.load(folder), threading.Event()
+
+    def interrupt():
+        with open("pipe", "wb"):  # This waits for the reader.
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            has_ended.wait(DEADLINE)
+
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt) as raised:
+        model.predict("pipe")
+    has_ended.set()
+    assert "cancelled" in raised.value.__notes__[0]
 
 
 def test_threads_share_a_model(folder, clicks):

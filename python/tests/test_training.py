@@ -72,6 +72,12 @@ def test_init_refuses_wrong_arguments(arguments, message, clicks):
         oxteam.init(clicks, **arguments)
 
 
+def test_texts_are_not_guessed_from_other_types(clicks):
+    for arguments in [{"label": 2}, {"positive": [1]}, {"overrides": {"trainer.epochs": 3}}]:
+        with pytest.raises(TypeError, match="expected a text or a list of texts"):
+            oxteam.init(clicks, **arguments)
+
+
 def test_init_takes_types_joins_and_settings(clicks):
     pq.write_table(pa.table({"number": range(9), "town": list("abcabcabc")}), "shops.parquet")
     config = oxteam.init(

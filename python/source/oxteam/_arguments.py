@@ -49,9 +49,11 @@ def to_config(config: Config, overrides: Names) -> _native.Config:
 
 
 def to_names(names: Names) -> list[str]:
-    if isinstance(names, Mapping):
-        raise TypeError("expected a text or a list of texts, as in ['trainer.epochs=3']")
-    return [names] if isinstance(names, str) else list(names)
+    is_one = isinstance(names, str | Mapping) or not isinstance(names, Iterable)
+    texts: list[Any] = [names] if is_one else list(names)
+    if not all(isinstance(it, str) for it in texts):
+        raise TypeError(f"expected a text or a list of texts, but got {names!r}")
+    return texts
 
 
 def to_joins(joins: Joins) -> list[tuple[str | None, Path]]:
