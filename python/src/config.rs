@@ -60,6 +60,8 @@ fn to_toml(value: &Bound<'_, PyAny>, level: usize) -> Result<Value, Error> {
     {
         // NumPy's arrays and scalars, and paths.
         to_toml(&plain, level + 1)
+    } else if value.get_type().hasattr("__arrow_c_stream__").unwrap_or(false) {
+        Err(Error::config("a config cannot hold a data frame; give it as `data` or `eval_data`"))
     } else if let (Ok(items), false) =
         (value.extract::<Vec<Bound<'_, PyAny>>>(), value.is_instance_of::<PyBytes>())
     {

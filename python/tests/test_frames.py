@@ -277,3 +277,35 @@ def test_what_is_no_frame_is_refused(clicks):
         oxteam.train(make_config(), pd.DataFrame({"mixed": [1, "a"]}))
     with pytest.raises(TypeError, match="a side table is given by its path"):
         oxteam.init(clicks, label="click", join=clicks.to_pandas())
+    with pytest.raises(oxteam.ConfigError, match="give it as `data`"):
+        oxteam.train(make_config(files=clicks.to_pandas()))
+
+
+def test_a_column_that_is_named_by_a_number_goes_by_its_name(caplog):
+    frame = pd.DataFrame(np.random.default_rng(0).integers(2, size=(500, 4)))
+    slots = oxteam.init(frame, label="3", types={"2": "skip"})["dataset"]["slots"]
+    kinds = {slot["name"]: slot["type"] for slot in slots}
+    assert kinds["3"] == "label" and kinds.get("2", "skip") == "skip" and kinds["1"] != "skip"
+    frame.to_parquet("rows.parquet")
+    oxteam.init("rows.parquet", label="3")
+    assert "for the column named `3`, give 4" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["str", "category"])
+def test_a_model_of_csv_scores_its_frame_alike_despite_blanks(kind):
+    ads = [f"a{n % 7}{' ' * (n % 5 == 0)}" for n in range(700)]
+    frame = pd.DataFrame({"ad": ads, "click": np.arange(700) % 7 % 2}).astype({"ad": kind})
+    frame.to_csv("rows.csv", index=False)
+    oxteam.train(oxteam.init("rows.csv", label="click"))
+    model = oxteam.load("out/model")
+    scores = model.predict("rows.csv")["pred"]
+    assert len(set(scores.round(6))) == 7 and (model.predict(frame)["pred"] == scores).all()
+
+
+def test_a_named_range_of_pandas_is_a_column():
+    frame = pd.DataFrame({"ad": np.arange(600) % 3, "click": np.arange(600) % 3 % 2})
+    oxteam.train(oxteam.init(frame, label="click", types={"ad": "category"}), frame)
+    model = oxteam.load("out/model")
+    indexed = pd.DataFrame(index=pd.RangeIndex(3, name="ad"))
+    assert (model.predict(indexed)["pred"] == model.predict(frame[:3])["pred"]).all()
+    assert oxteam.category_id("ad", np.int64(2)) == oxteam.category_id("ad", "2")

@@ -134,7 +134,10 @@ pub struct Dataset {
 
 impl Dataset {
     /// Opens no file yet.
-    pub fn new(schema: Schema, source: Source, settings: Settings) -> Self {
+    pub fn new(mut schema: Schema, source: Source, settings: Settings) -> Self {
+        // A frame that stands for CSV or TSV must give the ids that its cells would.
+        let trims = matches!(source, Source::Frame(..)) && schema.desc.format.separator().is_some();
+        schema.fields.iter_mut().for_each(|field| field.trims = trims);
         Self {
             schema: Arc::new(schema),
             frame: match &source {

@@ -27,6 +27,8 @@ pub(crate) struct ColumnSample {
     pub heading: String,
     /// Its index in libsvm, or its field in libffm.
     pub number: Option<u64>,
+    /// A name that is a number means this column, and not the one at that place.
+    pub goes_by_name: bool,
 
     values: Texts,
     /// For each row, where its values end in `values`.
@@ -49,7 +51,7 @@ impl ColumnSample {
     pub fn map(&self, write: impl Fn(&[u8]) -> Vec<u8>) -> Self {
         let mut values = Texts::default();
         self.rows().flatten().for_each(|value| values.push(&write(value)));
-        Self { heading: self.heading.clone(), number: self.number, values, ends: self.ends.clone() }
+        Self { heading: self.heading.clone(), values, ends: self.ends.clone(), ..*self }
     }
 
     /// The numbers without their indices, if all rows are `0:x 1:y ...` and equally long.

@@ -29,7 +29,7 @@ pub(super) fn add_table(
     let shared = |column: &ColumnSample| find_key_column(&headings, &column.heading).cloned();
     let (place, key) = match on {
         Some(on) => {
-            let place = find(columns, on, format)?;
+            let place = find(columns, on)?;
             (place, shared(&columns[place]))
         }
         // Of the columns that both have, the one that is named like an id or comes first in the table.

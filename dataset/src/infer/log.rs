@@ -9,7 +9,7 @@ use oxteam_base::{Cancel, Error, Result};
 use super::{ColumnType, Hints, InferredDataset, Task, find};
 use crate::detect::ColumnSample;
 use crate::schema::{
-    Format, HistoryDesc, HistoryTask, JoinDesc, Schema, SlotDesc, SlotType, TextColumn, Width,
+    HistoryDesc, HistoryTask, JoinDesc, Schema, SlotDesc, SlotType, TextColumn, Width,
 };
 use crate::source::history::EventLog;
 use crate::source::stream::BlockReader;
@@ -64,23 +64,16 @@ pub(super) struct LogColumns {
 }
 
 impl LogColumns {
-    pub fn find(
-        hints: &LogHints,
-        all: &Hints,
-        columns: &[ColumnSample],
-        format: Format,
-    ) -> Result<Self> {
-        let place = |flag: &str, name: &str| {
-            find(columns, name, format).map_err(|error| error.context(flag))
-        };
+    pub fn find(hints: &LogHints, all: &Hints, columns: &[ColumnSample]) -> Result<Self> {
+        let place =
+            |flag: &str, name: &str| find(columns, name).map_err(|error| error.context(flag));
         let (user, item) = (place("--user", &hints.user)?, place("--item", &hints.item)?);
         let time = hints.time.as_ref().map(|name| place("--time", name)).transpose()?;
         if user == item || time.is_some_and(|time| time == user || time == item) {
             return Err(Error::config("--user, --item and --time must be different columns"));
         }
-        let is_of_item = |(name, _): &&(String, ColumnType)| {
-            find(columns, name, format).is_ok_and(|it| it == item)
-        };
+        let is_of_item =
+            |(name, _): &&(String, ColumnType)| find(columns, name).is_ok_and(|it| it == item);
         let given = all.types.iter().rfind(is_of_item).map(|(_, kind)| *kind);
         if given.is_some_and(|kind| kind != ColumnType::Category) {
             return Err(Error::config("--type: the item can only be a category"));

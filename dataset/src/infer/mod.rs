@@ -112,6 +112,9 @@ impl InferredDataset {
             Data::Frame(_) => {}
         }
         let mut sample = Sample::take(&reader(&sniffed.desc)?, &sniffed.headings, cancel)?;
+        let goes_by_name = matches!(data, Data::Frame(_))
+            || matches!(sniffed.desc.format, Format::SlotValue | Format::ValueSlot);
+        sample.columns.iter_mut().for_each(|column| column.goes_by_name = goes_by_name);
         let (own_columns, mut joins, mut joined_on) =
             (sample.columns.len(), Vec::new(), HashMap::new());
         for table in &hints.joins {
@@ -122,8 +125,7 @@ impl InferredDataset {
             })?);
             joined_on.extend((first..sample.columns.len()).map(|column| (column, *on)));
         }
-        let find_log =
-            |log| LogColumns::find(log, hints, &sample.columns[..own_columns], sniffed.desc.format);
+        let find_log = |log| LogColumns::find(log, hints, &sample.columns[..own_columns]);
         let log = hints.log.as_ref().map(find_log).transpose()?;
         let mut inferred =
             Self::describe(sniffed.desc, &sample, (own_columns, joins), (hints, log))?;
@@ -147,7 +149,7 @@ impl InferredDataset {
         let mut given = vec![None; columns.len()];
         // An unknown name is ignored here, since the preset reports it.
         let alike: Vec<usize> =
-            hints.alike.iter().filter_map(|name| find(columns, name, format).ok()).collect();
+            hints.alike.iter().filter_map(|name| find(columns, name).ok()).collect();
         alike.iter().for_each(|place| given[*place] = Some(ColumnType::Category));
         if let Some(log) = log {
             // A user's own vector would be of no use for a new user, so the history stands in for it.
@@ -156,8 +158,7 @@ impl InferredDataset {
             given[log.item] = Some(ColumnType::Category);
         }
         for (column, kind) in &hints.types {
-            given[find(columns, column, format).map_err(|error| error.context("--type"))?] =
-                Some(*kind);
+            given[find(columns, column).map_err(|error| error.context("--type"))?] = Some(*kind);
         }
         let has_label = log.is_none() || !hints.labels.is_empty();
         let places =
@@ -380,7 +381,7 @@ fn find_labels(columns: &[ColumnSample], given: &[String], format: Format) -> Re
     }
     let mut places = Vec::new();
     for label in given {
-        let place = find(columns, label, format).map_err(|error| error.context("--label"))?;
+        let place = find(columns, label).map_err(|error| error.context("--label"))?;
         places.extend((!places.contains(&place)).then_some(place));
     }
     if places.is_empty() {
@@ -421,8 +422,8 @@ fn share_namespace(slots: &mut [SlotDesc], places: &[usize]) {
 }
 
 /// The column that a name or a number from 1 stands for. A number is tried as a name first only in
-/// `slot:value` and `value:slot`, where slots are often named by numbers.
-fn find(columns: &[ColumnSample], given: &str, format: Format) -> Result<usize> {
+/// data frames, `slot:value` and `value:slot`, where columns are often named by numbers.
+fn find(columns: &[ColumnSample], given: &str) -> Result<usize> {
     let named = |same: fn(&str, &str) -> bool| {
         columns.iter().position(|column| same(&column.heading, given.trim()))
     };
@@ -431,8 +432,16 @@ fn find(columns: &[ColumnSample], given: &str, format: Format) -> Result<usize> 
         .or_else(|| named(|a, b| Heading(a).split().0 == b));
     let by_number = given.parse::<usize>().ok().and_then(|number| number.checked_sub(1));
     let by_number = by_number.filter(|index| *index < columns.len());
-    let names_first = matches!(format, Format::SlotValue | Format::ValueSlot);
-    (if names_first { by_name.or(by_number) } else { by_number.or(by_name) }).ok_or_else(|| {
+    match (by_name, by_number) {
+        (Some(named), _) if columns[0].goes_by_name => return Ok(named),
+        (Some(named), Some(numbered)) if named != numbered => tracing::warn!(
+            "{given} is taken as a column's number, which is that of `{}`; for the column named `{given}`, give {}",
+            columns[numbered].heading,
+            named + 1
+        ),
+        _ => {}
+    }
+    by_number.or(by_name).ok_or_else(|| {
         let nearest = names::suggest(given, columns.iter().map(|column| &column.heading));
         Error::config(format!(
             "there is no column `{given}`; give a number from 1 to {}, or a name: {nearest}",

@@ -1,6 +1,7 @@
 """Turning the forms that an argument may take into the one that the extension module needs."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -28,10 +29,14 @@ def to_data(data: Data) -> _native.Data:
 
         try:
             # Polars gives a column of nulls a buffer too many, which only PyArrow puts right.
-            capsule = pyarrow.RecordBatchReader.from_stream(data).__arrow_c_stream__()
+            capsule = pyarrow.RecordBatchReader.from_stream(_with_index(data)).__arrow_c_stream__()
         except (TypeError, ValueError, NotImplementedError, OverflowError) as error:
             # As when a column of pandas mixes numbers and texts.
-            raise DataError(f"the data is no frame of columns in Arrow's types: {error}") from error
+            cause = "; ".join(map(str, error.args))
+            raise DataError(
+                f"the data is no frame of columns in Arrow's types: {cause}; give a whole frame "
+                "and not one column or row, and cast or drop the columns of other types"
+            ) from error
         return _native.Data.of_stream(capsule)
     files = [data] if isinstance(data, str | os.PathLike) else data
     if isinstance(files, list | tuple) and all(isinstance(it, str | os.PathLike) for it in files):
@@ -40,6 +45,16 @@ def to_data(data: Data) -> _native.Data:
         f"expected a data frame, a path or a list of paths, but got {type(data).__name__}; "
         "pyarrow.table() makes a frame of a dict of arrays, and .collect() of a lazy query"
     )
+
+
+def _with_index(frame: Any) -> Any:
+    """PyArrow makes a column of every named index of pandas, except for a range."""
+    pandas = sys.modules.get("pandas")
+    if pandas and isinstance(frame, pandas.DataFrame):
+        name = frame.index.name
+        if isinstance(frame.index, pandas.RangeIndex) and name is not None and name not in frame:
+            return frame.reset_index()
+    return frame
 
 
 def to_config(config: Config, overrides: Names) -> _native.Config:

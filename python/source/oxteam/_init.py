@@ -44,7 +44,9 @@ def init(
     flags = {
         "label": to_names(label),
         "positive": to_names(positive),
-        "types": list((types or {}).items()),
+        "types": list(
+            zip(to_names(list(types or {})), to_names((types or {}).values()), strict=True)
+        ),
         "join": to_joins(join),
         "model": model,
         "user": user,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 from oxteam import _native
@@ -20,6 +21,8 @@ class Model:
     __module__ = "oxteam"
 
     def __init__(self, native: _native.Model) -> None:
+        if not isinstance(native, _native.Model):
+            raise TypeError("a Model is made by oxteam.load(path)")
         self._native = native
 
     def __repr__(self) -> str:
@@ -95,9 +98,11 @@ def load(
     return Model(_native.Model(path, flags))
 
 
-def category_id(namespace: str, text: str | bytes) -> int:
-    """The id that a category slot of this name or namespace gives a text.
+def category_id(namespace: str, text: str | bytes | int) -> int:
+    """The id that a category slot of this name or namespace gives a text or a whole number.
 
     A table with a fixed number of `rows` keeps it in the row `id % rows`.
     """
+    if not isinstance(text, str | bytes):
+        text = str(operator.index(text))
     return _native.category_id(namespace, text.encode() if isinstance(text, str) else text)

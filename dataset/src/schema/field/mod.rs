@@ -98,6 +98,8 @@ pub(crate) struct Field {
     /// Its commas part the items of lists, and are no decimal commas.
     pub keeps_commas: bool,
     pub is_canonical: bool,
+    /// Blanks around a text are dropped, which the parser has not done.
+    pub trims: bool,
     pub if_missing: IfMissing,
     pub missing: Vec<String>,
     pub transform: Transform,
@@ -157,6 +159,7 @@ impl Field {
             weighted,
             separator: slot.separator.map(|separator| separator as u8),
             is_canonical: slot.spelling == Spelling::Canonical,
+            trims: false,
             if_missing,
             missing: slot.missing.clone(),
             transform: Transform::of(slot),

@@ -32,7 +32,7 @@ impl Field {
 
     /// The value that `text` spells, or `None` if it spells a missing one.
     pub fn read(&self, text: &[u8]) -> Result<Option<Value>, RowError> {
-        let text = if self.is_canonical { text.trim_ascii() } else { text };
+        let text = if self.is_canonical || self.trims { text.trim_ascii() } else { text };
         let value = match &self.kind {
             Kind::Skip | Kind::Text => return Ok(None),
             _ if text.is_empty() || self.missing.iter().any(|mark| mark.as_bytes() == text) => {
