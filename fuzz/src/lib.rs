@@ -1,11 +1,15 @@
 //! Inputs for formats in which random bytes never get past the first check.
 
+mod stored;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use oxteam_dataset::{DatasetDesc, SlotDesc};
+
+pub use self::stored::change;
 
 /// An id slot and a float slot, and `bytes` as the characters of numbers, so that nearly every
 /// input reaches their readers.
