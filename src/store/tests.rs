@@ -92,6 +92,18 @@ fn shards_are_the_same_bytes_on_any_number_of_ranks() {
 }
 
 #[test]
+fn stored_shards_are_read_and_loaded() {
+    let stored = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/shards-v1/delta");
+    let temp = tempfile::tempdir().unwrap();
+    save_on(2, Some(&stored), temp.path());
+    for saved in [stored, temp.path().join("base")].map(|path| SavedModel::open(path).unwrap()) {
+        saved.verify().unwrap();
+        assert_eq!(saved.rows("growing", &[19, 20]).unwrap(), [Some(vec![19.0, 1.0]), None]);
+        assert_eq!(saved.rows("fixed", &[22]).unwrap(), [Some(vec![7.0; 3])]);
+    }
+}
+
+#[test]
 fn an_open_model_keeps_its_shards_when_it_is_replaced() {
     let temp = tempfile::tempdir().unwrap();
     save_on(1, None, temp.path());

@@ -276,3 +276,14 @@ fn a_marker_cannot_make_a_run_cut_a_file_outside_the_dump() {
     );
     assert_eq!(folder.read("data.txt"), lines(0..20));
 }
+
+#[test]
+fn a_stored_dump_is_read_and_appended_to() {
+    let folder = Folder::new();
+    folder.copy(repository("tests/fixtures/dump-v1/.").to_str().unwrap(), ".");
+    let rows = || oxteam::read_dump(folder.path("dump")).unwrap().num_rows();
+    assert_eq!(rows(), 3);
+    assert_eq!(folder.dumped_ids("items"), [vec![3, 4], vec![5], vec![3, u64::MAX]]);
+    folder.infer(&["dump.append=true"]).report();
+    assert_eq!(rows(), 6);
+}
