@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import oxteam
-from support import make_clicks, make_config, make_log, weights_from
+from support import command, make_clicks, make_config, make_log, weights_from
 
 
 def cast(table, **types):
@@ -173,6 +173,25 @@ def test_init_says_the_same_of_a_frame_and_its_file(clicks):
     assert oxteam.init(pl.DataFrame(clicks), label="click") == expected
 
 
+def test_init_does_not_have_a_large_frame_copied(caplog):
+    caplog.set_level("INFO", "oxteam")
+    large = make_clicks(100_001)
+    assert oxteam.init(large[1:], label="click")["dataset"]["in_memory"]
+    assert "is not copied" not in caplog.text
+    assert "in_memory" not in oxteam.init(large, label="click")["dataset"]
+    assert "is not copied" in caplog.text
+
+
+def test_compare_says_why_it_cannot_test_runs_on_frames(clicks):
+    pq.write_table(clicks, "clicks.parquet")
+    oxteam.train(make_config("held-out") | {"eval": {"holdout": 0.2}}, clicks)
+    on_files = make_config("given", files=["clicks.parquet"])
+    oxteam.train(on_files, eval_data=clicks)
+    for run in ["held-out", "given"]:
+        compared = command("compare", run, run)
+        assert compared.returncode == 0 and "on a data frame" in compared.stdout
+
+
 def test_an_unnamed_index_of_pandas_is_not_learnt_from(clicks):
     frame = clicks.to_pandas().sample(frac=1, random_state=0)
     slots = oxteam.init(frame, label="click")["dataset"]["slots"]
@@ -210,6 +229,9 @@ def test_a_bad_row_is_named_by_its_number(clicks):
         oxteam.train(make_config("other"), clicks, eval_data=bad)
     report = oxteam.train(make_config("skips", on_bad_row="skip"), bad)
     assert report["rows_skipped"] == 2
+    priceless = pa.table(clicks.to_pydict() | {"price": [float("inf")] * len(clicks)})
+    with pytest.raises(oxteam.DataError, match="row 1: .*drop it from the frame"):
+        oxteam.load("skips/model").predict(priceless)
     with open("skips/rejects.tsv") as rejects:
         assert "<data>\t1235\t" in rejects.read()
 

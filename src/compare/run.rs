@@ -74,8 +74,13 @@ impl StoredRun {
 
     /// Fails unless both runs hold out the same rows of files with the same names and content.
     pub fn check_same_rows(&self, other: &Self) -> Result<()> {
-        let [own, theirs] = [self, other].map(|Self { desc, .. }| {
+        let [own, theirs] = [self, other].map(|Self { name, desc, .. }| {
             let EvalDesc { files, holdout, by, split, .. } = desc.eval.clone().unwrap_or_default();
+            if files.is_empty() && (desc.dataset.files.is_empty() || !desc.has_held_out_rows() && !desc.holds_last_items()) {
+                return Err(Error::other(format!(
+                    "{name} has no held-out files to score again, as when it has run on a data frame or with --follow"
+                )));
+            }
             let (files, share) = if files.is_empty() {
                 (&desc.dataset.files, Some((holdout, by, split)))
             } else {

@@ -8,6 +8,7 @@ use super::{list, quoted};
 const IN_MEMORY_BYTES: f64 = 500e6;
 const INTERLEAVED_FILES: usize = 4;
 
+/// A data frame has no `files`.
 pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: usize) -> String {
     let desc = &inferred.desc;
     let format =
@@ -15,6 +16,15 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
     let has_cells = ["\"csv\"", "\"tsv\""].contains(&format.as_str());
     let fits_in_memory = inferred.estimate.is_some_and(|(_, bytes)| bytes < IN_MEMORY_BYTES)
         && desc.history.is_none();
+    // Loading a frame would copy it, which is free only if a shuffle buffer holds it all anyway.
+    let is_large_frame = files.is_empty()
+        && inferred.estimate.is_some_and(|(rows, _)| rows > desc.shuffle_buffer as f64);
+    if fits_in_memory && is_large_frame {
+        tracing::info!(
+            "the frame is not copied, so its rows are shuffled {} at a time; if they are sorted, shuffle them first, or set dataset.in_memory = true",
+            desc.shuffle_buffer
+        );
+    }
     let when = |holds: bool, line: &str| holds.then(|| line.to_owned());
     let keys = [
         when(!files.is_empty(), &format!("files = {}", list(files))),
@@ -41,7 +51,7 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
         Some(format!("batch_size = {batch_size}")),
         Some("shuffle = \"local\"".to_owned()),
         when(
-            fits_in_memory,
+            fits_in_memory && !is_large_frame,
             "in_memory = true  # so that all rows are shuffled; turn it off for large data",
         ),
         when(
@@ -52,7 +62,7 @@ pub(super) fn section(inferred: &InferredDataset, files: &[String], batch_size: 
         ),
         when(
             desc.on_bad_row == OnBadRow::Skip,
-            "on_bad_row = \"skip\"  # a few rows are bad; they go to out/rejects.tsv\nmax_bad_share = 0.1",
+            "on_bad_row = \"skip\"  # a few rows are bad; they go to out/rejects.tsv\nmax_bad_share = 0.1  # with more, a run fails, and --follow sets a period aside; lower it once you know your data",
         ),
     ];
     let keys: String = keys.into_iter().flatten().map(|key| key + "\n").collect();

@@ -82,6 +82,19 @@ fn a_frame_gives_the_model_of_its_file_wherever_its_batches_end() {
 }
 
 #[test]
+fn a_pipeline_learns_the_same_from_a_frame_and_its_file() {
+    let (_folder, desc) = run();
+    let mut desc = desc.expanded().unwrap();
+    desc.trainer.worker = None;
+    let last = desc.model.as_mut().unwrap().layers.last_mut().unwrap();
+    *last = last.clone().device("cpu:1");
+    assert!(heter::split(&desc).unwrap().stages().len() > 1);
+    let weights = |builder| weight_bits(&trained(builder).unwrap());
+    let builder = || MultiTrainer::builder(desc.clone());
+    assert_eq!(weights(builder().data(frame(7))), weights(builder()));
+}
+
+#[test]
 fn a_trainer_goes_from_frames_to_files_and_back() {
     let (folder, mut desc) = run();
     desc.eval = None;

@@ -108,7 +108,13 @@ impl<'a> BadRows<'a> {
         lines: &mut Vec<u8>,
     ) -> Result<()> {
         if self.schema.desc.on_bad_row == OnBadRow::Fail {
-            let advice = "fix the row, or set dataset.on_bad_row = \"skip\"";
+            // A frame's scores are matched to its rows by their places, so none can be skipped.
+            let is_frame = self.files.iter().any(|file| file.frame.is_some());
+            let advice = match (self.schema.is_scored, is_frame) {
+                (true, true) => "fix the row, or drop it from the frame",
+                (true, false) => "fix the row, or leave it out with --set dataset.on_bad_row=skip",
+                (false, _) => "fix the row, or set dataset.on_bad_row = \"skip\"",
+            };
             return Err(Error::data(format!("{}: {error}; {advice}", self.locate(origin))));
         }
         *self.by_reason.lock().entry(error.reason().to_owned()).or_default() += 1;
