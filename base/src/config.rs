@@ -44,6 +44,11 @@ pub fn require(holds: bool, key: &str, problem: impl Into<String>) -> Result<()>
     if holds { Ok(()) } else { Err(Error::config(problem).at(key)) }
 }
 
+/// For serde's `skip_serializing_if`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// Writes a chaining setter for each listed field of a config struct.
 ///
 /// `value` sets the field, `some` an `Option`, `into` and `some_into` convert their argument, and

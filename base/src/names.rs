@@ -67,6 +67,15 @@ pub fn check(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// `wanted`, with as many `_` after it as it takes to be free.
+pub fn free(wanted: &str, mut is_taken: impl FnMut(&str) -> bool) -> String {
+    let mut name = wanted.to_owned();
+    while is_taken(&name) {
+        name.push('_');
+    }
+    name
+}
+
 /// The end of an error message, which offers the valid names that are nearest to `wrong`.
 pub fn suggest<S: AsRef<str>>(wrong: &str, valid: impl IntoIterator<Item = S>) -> String {
     const SHOWN: usize = 16;

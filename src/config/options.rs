@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use oxteam_base::config::require;
+use oxteam_base::config::{is_default, require};
 use oxteam_base::stream::{duration_of, real_path};
 use oxteam_base::{Result, setters};
 use oxteam_engine::{Precision, Wire};
@@ -33,7 +33,7 @@ pub struct TrainerOptions {
     /// memory. It is slower, and meant for a card on which `oxteam doctor` finds a fault.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub plain_gpu: bool,
-    /// The number format in which the matrices of `linear`, `cross` and `conv2d` layers are multiplied.
+    /// The number format in which the layers' matrices are multiplied.
     #[serde(skip_serializing_if = "is_default")]
     pub precision: Precision,
     /// The number format in which table rows and their gradients travel between ranks in training.
@@ -81,7 +81,7 @@ pub struct TrainerOptions {
     /// than a few readers, that makes a worse model.
     pub plain_hogwild: bool,
     /// Make Hogwild workers read and update the weights in a fixed order, so that a run with any
-    /// number of readers repeats exactly on any machine. It is slower.
+    /// number of readers repeats exactly on the same kind of processor. It is slower.
     pub deterministic: bool,
     /// For the `sync` and `heter` workers: the number of consecutive batches that make one update.
     /// By default it starts at 1, and doubles as the model trains.
@@ -98,10 +98,6 @@ pub struct TrainerOptions {
     /// The number of separate trainers that share a dump folder. If set, an MPI launcher is
     /// ignored.
     pub mpi_size: Option<usize>,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 impl Default for TrainerOptions {

@@ -43,13 +43,9 @@ struct Layers<'a> {
 impl Layers<'_> {
     fn free_name(&self, wanted: &str) -> String {
         let slots = || self.inferred.desc.slots.iter().map(|slot| &slot.name);
-        let taken =
-            |name: &str| slots().any(|it| it == name || it.starts_with(&format!("{name}.")));
-        let mut name = wanted.to_owned();
-        while taken(&name) {
-            name.push('_');
-        }
-        name
+        names::free(wanted, |name| {
+            slots().any(|it| it == name || it.starts_with(&format!("{name}.")))
+        })
     }
 
     fn add(&mut self, wanted: &str, op: &str, inputs: &[String], keys: &str) -> String {

@@ -9,7 +9,7 @@ use arrow_array::{
 };
 use arrow_buffer::OffsetBuffer;
 use arrow_schema::Field;
-use oxteam_base::{Cancel, Dtype, Error, Result, Tensor};
+use oxteam_base::{Cancel, Dtype, Error, Result, Tensor, names};
 use oxteam_dataset::Data;
 use oxteam_engine::Scope;
 
@@ -48,10 +48,7 @@ impl Scorer {
                 "the data frame has {expected} rows, but they give {rows} scores, which cannot be matched to them; remove the bad rows instead of skipping them, and give a log one event in each row"
             )));
         }
-        let mut key = "ins_id".to_owned();
-        while self.output_names().any(|name| name == key) {
-            key.push('_');
-        }
+        let key = names::free("ins_id", |key| self.output_names().any(|name| name == key));
         let ins_ids = ins_ids.map(|texts| (key.as_str(), text_array(texts)));
         let outputs = self.output_names().zip(tensors.into_iter().map(tensor_array));
         RecordBatch::try_from_iter(ins_ids.into_iter().chain(outputs)).map_err(Error::other)

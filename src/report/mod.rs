@@ -13,6 +13,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use oxteam_base::Result;
+use oxteam_base::config::is_default;
 use oxteam_engine::{Program, RootScope, Stats};
 use oxteam_workers::Profile;
 use serde::ser::{Serialize, SerializeMap, Serializer};
@@ -163,10 +164,6 @@ pub struct Report {
     /// Where the time went, with `trainer.debug`.
     #[serde(skip)]
     pub profile: Option<Profile>,
-}
-
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
 }
 
 /// An epoch that has just ended, and been evaluated.

@@ -452,15 +452,9 @@ fn find(columns: &[ColumnSample], given: &str) -> Result<usize> {
 
 /// Turns a column's heading into a valid slot name that is not `taken` yet.
 fn slot_name(heading: &str, taken: &mut HashSet<String>) -> String {
-    let mut name: String =
+    let name =
         heading.replace("..", "_").replace(|c: char| names::check(&c.to_string()).is_err(), "_");
-    if name.is_empty() {
-        name = "unnamed".to_owned();
-    }
-    while !taken.insert(name.clone()) {
-        name.push('_');
-    }
-    name
+    names::free(if name.is_empty() { "unnamed" } else { &name }, |it| !taken.insert(it.to_owned()))
 }
 
 /// A slot whose name is still to be set.

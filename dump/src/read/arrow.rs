@@ -7,7 +7,7 @@ use arrow_array::builder::{ArrayBuilder, LargeStringBuilder};
 use arrow_array::{ArrayRef, Float32Array, LargeListArray, RecordBatch, UInt64Array};
 use arrow_buffer::OffsetBuffer;
 use arrow_schema::{Field, Schema};
-use oxteam_base::{Cancel, Error, Result};
+use oxteam_base::{Cancel, Error, Result, names};
 
 use super::{DumpField, DumpLine, DumpReader, locate};
 
@@ -87,10 +87,7 @@ impl Rows {
         let mut columns = Vec::new();
         for (name, mut texts) in [("ins_id", self.ins_ids), ("content", self.contents)] {
             // A slot may have such a name too.
-            let mut name = name.to_owned();
-            while self.fields.iter().any(|(field, _)| *field == name) {
-                name.push('_');
-            }
+            let name = names::free(name, |name| self.fields.iter().any(|(it, _)| it == name));
             if !texts.values_slice().is_empty() {
                 columns.push((name, Arc::new(texts.finish()) as ArrayRef));
             }

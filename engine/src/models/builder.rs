@@ -275,7 +275,7 @@ impl<'a> ModelBuilder<'a> {
     }
 
     fn free_name(&self, wanted: &str) -> String {
-        let is_taken = |name: &str| {
+        names::free(wanted, |name| {
             let is_within = |slot: &Slot| {
                 slot.name
                     .strip_prefix(name)
@@ -283,12 +283,7 @@ impl<'a> ModelBuilder<'a> {
             };
             self.slots.iter().any(is_within)
                 || self.model.layers.iter().any(|layer| layer.name == name)
-        };
-        let mut name = wanted.to_owned();
-        while is_taken(&name) {
-            name.push('_');
-        }
-        name
+        })
     }
 }
 
