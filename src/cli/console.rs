@@ -1,7 +1,9 @@
 //! Results to stdout, and log lines to stderr around the progress bar.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::io::{self, Write};
+use std::sync::Mutex;
 
 use indicatif::ProgressBar;
 use oxteam::{Error, Result};
@@ -31,6 +33,32 @@ pub fn init_logging_around(bar: &ProgressBar, quiet: bool, later_rank: Option<us
         .event_format(PlainLine(later_rank))
         .with_writer(move || AboveBar(bar.clone()))
         .init();
+}
+
+/// Logs only warnings, and each only once, for a command that makes many runs on the same data.
+pub fn init_logging_without_repeats() {
+    tracing_subscriber::fmt()
+        .with_max_level(Level::WARN)
+        .log_internal_errors(false)
+        .event_format(PlainLine(None))
+        .with_writer(Mutex::new(NewLines::default()))
+        .init();
+}
+
+#[derive(Default)]
+struct NewLines(HashSet<Vec<u8>>);
+
+impl Write for NewLines {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        if self.0.insert(line.to_vec()) {
+            io::stderr().write_all(line)?;
+        }
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
 }
 
 struct AboveBar(ProgressBar);

@@ -13,7 +13,7 @@ pub struct ImportanceArgs {
     #[command(flatten)]
     config: ConfigArgs,
     /// Only these slots; by default all that model.outputs depend on
-    #[arg(long, value_name = "SLOT", num_args = 1..)]
+    #[arg(long, value_name = "SLOT", num_args = 1.., value_delimiter = ',')]
     slots: Vec<String>,
     /// Print the scores as one line of JSON
     #[arg(long)]

@@ -54,21 +54,6 @@ enum Command {
         after_help = "Examples:\n  oxteam train ctr.toml --set trainer.epochs=3 --set checkpoint.every_seconds=600 --resume\n  oxteam train ctr.toml --follow\n  mpirun -n 4 --bind-to none oxteam train ctr.toml"
     )]
     Train(run::TrainArgs),
-    /// List what `train --follow` has done with each period, or accept or skip one
-    #[command(
-        after_help = "Examples:\n  oxteam periods out\n  oxteam periods out --accept 2026-03-01/14"
-    )]
-    Periods(follow::PeriodsArgs),
-    /// Make an older published version the current one, or end that
-    #[command(
-        after_help = "Examples:\n  oxteam rollback out/published --to 41\n  oxteam rollback out/published --release"
-    )]
-    Rollback(follow::RollbackArgs),
-    /// Answer requests for scores over HTTP, and take each new version as it is published
-    #[command(
-        after_help = "Example:\n  oxteam serve out/published --port 8000\n  curl localhost:8000/predict -d '{\"user\": \"u7\", \"rows\": [{\"ad\": \"a1\"}, {\"ad\": \"a2\"}]}'"
-    )]
-    Serve(serve::ServeArgs),
     /// Run forward only over labelled rows, with the weights of trainer.init_from or else OUTPUT/model
     #[command(
         after_help = "Example:\n  oxteam infer ctr.toml --set dataset.files=yesterday.csv --set dump.fields=pred --set dump.path=scores"
@@ -94,6 +79,21 @@ enum Command {
     /// Print each user's best items from a retrieval model: user, item and score, between tabs
     #[command(after_help = "Example:\n  oxteam recommend out/model log.csv --top 10 > items.tsv")]
     Recommend(recommend::RecommendArgs),
+    /// List what `train --follow` has done with each period, or accept or skip one
+    #[command(
+        after_help = "Examples:\n  oxteam periods out\n  oxteam periods out --accept 2026-03-01/14"
+    )]
+    Periods(follow::PeriodsArgs),
+    /// Make an older published version the current one, or end that
+    #[command(
+        after_help = "Examples:\n  oxteam rollback out/published --to 41\n  oxteam rollback out/published --release"
+    )]
+    Rollback(follow::RollbackArgs),
+    /// Answer requests for scores over HTTP, and take each new version as it is published
+    #[command(
+        after_help = "Example:\n  oxteam serve out/published --port 8000\n  curl localhost:8000/predict -d '{\"user\": \"u7\", \"rows\": [{\"ad\": \"a1\"}, {\"ad\": \"a2\"}]}'"
+    )]
+    Serve(serve::ServeArgs),
     /// Show what a model or checkpoint holds, or the rows of some ids
     #[command(after_help = "Example:\n  oxteam inspect out/checkpoints")]
     Inspect(saved::InspectArgs),

@@ -111,6 +111,9 @@ pub fn inspect(args: &InspectArgs) -> Result<()> {
     if args.verify || downloads {
         saved.verify()?;
     }
+    if args.verify {
+        tracing::info!("every file matches its checksum");
+    }
     if args.ids.is_empty() {
         return console::print(&saved.to_string());
     }
@@ -191,6 +194,11 @@ pub fn export(args: ExportArgs) -> Result<()> {
         Format::Npy => (ExportFormat::Npy, "items.npy"),
     };
     let to = args.output.unwrap_or_else(|| name.into());
+    let is_of_another =
+        |ending| ["npy", "parquet", "pdiparams", "tsv"].iter().any(|it| ending == *it);
+    if format == ExportFormat::Onnx && to.extension().is_some_and(is_of_another) {
+        tracing::warn!("{} gets ONNX, whatever its name; --format chooses otherwise", to.display());
+    }
     SavedModel::open_with(args.model, &args.storage.read()?)?.export_outputs(
         args.outputs,
         format,

@@ -103,8 +103,12 @@ impl TrainerDesc {
     }
 
     pub(crate) fn expand(&mut self) -> Result<()> {
-        let warnings = preset_warnings(self);
+        let mut warnings = preset_warnings(self);
+        let normalizes = self.model.as_ref().is_some_and(|model| model.settings.normalize);
         self.expand_quietly()?;
+        if normalizes && self.layers().iter().all(|layer| layer.op != "data_norm") {
+            warnings.push("model.settings.normalize has no effect without a dense input".into());
+        }
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         Ok(())
     }

@@ -26,7 +26,9 @@ pub struct FollowDesc {
     pub gate: Option<GateDesc>,
     /// The number of first periods that are trained on without being judged. By default it is 1, or 0
     /// with `trainer.init_from`.
-    pub warm_up: Option<u64>,
+    // Stored checkpoints have this spelling, and `rows` below.
+    #[serde(alias = "warm_up")]
+    pub warmup_periods: Option<u64>,
     /// Set a period aside if a column is far from what the model was trained on.
     pub check_inputs: bool,
     /// The slots that `check_inputs` leaves out, because their values are meant to move on.
@@ -50,7 +52,7 @@ impl Default for FollowDesc {
             start: None,
             skip_late: false,
             gate: None,
-            warm_up: None,
+            warmup_periods: None,
             check_inputs: true,
             unchecked: Vec::new(),
             keep_dumps: None,
@@ -69,7 +71,7 @@ impl FollowDesc {
         some_into start: String,
         value skip_late: bool,
         some gate: GateDesc,
-        some warm_up: u64,
+        some warmup_periods: u64,
         value check_inputs: bool,
         list unchecked: String,
         some keep_dumps: usize,
@@ -132,17 +134,18 @@ pub struct PublishDesc {
     /// The number of newest versions that can be rolled back to. Older ones stay only while these need them.
     pub keep: usize,
     /// How the tables' rows are stored.
-    pub rows: RowType,
+    #[serde(alias = "rows")]
+    pub precision: RowType,
 }
 
 impl Default for PublishDesc {
     fn default() -> Self {
-        Self { full_every: 24, keep: 10, rows: RowType::F32 }
+        Self { full_every: 24, keep: 10, precision: RowType::F32 }
     }
 }
 
 impl PublishDesc {
-    setters! { value full_every: u64, value keep: usize, value rows: RowType }
+    setters! { value full_every: u64, value keep: usize, value precision: RowType }
 }
 
 /// How a published table stores its weights.

@@ -23,6 +23,7 @@ pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<V
     };
     ignored_dataset_keys(&desc.dataset, &mut warn);
     ignored_run_keys(desc, program, &mut warn);
+    found.extend(tilde_warnings(desc));
     if let Some(optimizer) = &desc.optimizer {
         let keys = program.ignored_optimizer_keys(optimizer)?.into_iter();
         found.extend(keys.map(|(key, why)| format!("optimizer.{key} has no effect: {why}")));
@@ -55,15 +56,37 @@ pub(crate) fn config_warnings(desc: &TrainerDesc, program: &Program) -> Result<V
     Ok(found)
 }
 
+/// Only a shell expands `~`. An input is then not found, but an output would make such a folder.
+fn tilde_warnings(desc: &TrainerDesc) -> impl Iterator<Item = String> {
+    let tables = desc.model.iter().flat_map(|model| &model.tables);
+    let outputs = [
+        ("trainer.output", desc.trainer.output.as_ref()),
+        ("dataset.cache", desc.dataset.cache.as_ref()),
+        ("dataset.rejects", desc.dataset.rejects.as_ref()),
+        ("dump.path", desc.dump.as_ref().and_then(|dump| dump.path.as_ref())),
+    ];
+    let disks = tables.map(|table| ("a table's `disk`", table.disk.as_ref()));
+    outputs.into_iter().chain(disks).filter_map(|(key, path)| {
+        path?.iter().any(|part| part == "~").then(|| {
+            format!("{key} is in a folder named `~`, and not in your home; write that path in full")
+        })
+    })
+}
+
 /// The warnings about a preset's settings, which must be found before it is expanded.
 pub(crate) fn preset_warnings(desc: &TrainerDesc) -> Vec<String> {
-    let Some(ModelDesc { preset: Some(preset), settings, .. }) = &desc.model else {
+    let Some(ModelDesc { preset: Some(preset), settings, tables, .. }) = &desc.model else {
         return Vec::new();
     };
     let unused = settings.unused_by(*preset);
     let mut found: Vec<String> = unused
         .map(|key| format!("model.settings.{key} has no effect on this preset and task"))
         .collect();
+    let vectors = tables.iter().find(|table| table.name == "vectors");
+    if settings.dim.zip(vectors).is_some_and(|(dim, table)| dim != table.dim) {
+        let warning = "model.settings.dim has no effect beside the `dim` of the table `vectors`";
+        found.push(warning.to_owned());
+    }
     let namespace = |name: &String| {
         let has_it = |slot: &&SlotDesc| names::expand(&slot.name).is_ok_and(|it| it.contains(name));
         let slot =
@@ -111,6 +134,7 @@ fn ignored_dataset_keys(own: &DatasetDesc, warn: Warn<'_>) {
     }
     if !matches!(own.format, Format::Csv | Format::Tsv) {
         warn(own.quotes != usual.quotes, "dataset.quotes", "outside CSV and TSV");
+        warn(own.header != usual.header, "dataset.header", "outside CSV and TSV");
     }
 }
 
@@ -119,6 +143,7 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
     let devices = desc.layers().iter().flat_map(|it| &it.device);
     let has_gpu = devices.chain([&own.device]).any(|device| !device.starts_with("cpu"));
     warn(own.tf32 && !has_gpu, "trainer.tf32", "on the CPU");
+    warn(!own.nccl && !has_gpu, "trainer.nccl", "on the CPU");
     warn(own.plain_gpu && !has_gpu, "trainer.plain_gpu", "on the CPU");
     let device_of = |layer: &LayerDesc| layer.device.clone().unwrap_or(own.device.clone());
     if own.streams.is_some() {
@@ -140,7 +165,7 @@ fn ignored_run_keys(desc: &TrainerDesc, program: &Program, warn: Warn<'_>) {
         let products = desc.layers().iter().filter(multiplies);
         let [on_cpu, on_gpu] =
             ["cpu", "cuda"].map(|kind| products.clone().any(|it| device_of(it).starts_with(kind)));
-        let why = "without a `linear`, `cross` or `conv2d` layer of several units";
+        let why = "without a layer that multiplies matrices, such as a `linear` of several units";
         warn(!on_cpu && !on_gpu, "trainer.precision", why);
         warn(on_gpu && own.plain_gpu, "trainer.precision", "on GPUs under trainer.plain_gpu");
         let why = "on this processor, which lacks AVX-512 BF16, so products stay in f32";

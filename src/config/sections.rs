@@ -124,7 +124,7 @@ pub struct GateDesc {
     /// In `follow.gate`: the most by which it may be worse than its median over the recent periods.
     pub max_drop: Option<f64>,
     /// With `max_drop`: how many of the last trained periods count as recent; by default 10.
-    pub recent: Option<usize>,
+    pub recent_periods: Option<usize>,
     /// The least and the greatest value that pass for each metric of the op `calibration`.
     pub calibration: Option<[f64; 2]>,
 }
@@ -135,7 +135,7 @@ impl GateDesc {
         some min: f64,
         some max: f64,
         some max_drop: f64,
-        some recent: usize,
+        some recent_periods: usize,
         some calibration: [f64; 2],
     }
 }

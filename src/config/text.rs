@@ -65,6 +65,10 @@ impl ConfigText {
     /// Shows where the error's key was set: in an override, or on a line.
     pub fn annotate(&self, error: Error) -> Error {
         let Some(key) = error.key() else { return error };
+        // A URL may hold a password, which must not reach a job's log.
+        if key.starts_with("storage") && error.to_string().contains("s3_endpoint") {
+            return error;
+        }
         let (span, depth) = self.locate(key);
         // An override is to blame if it set the key or a table around it, or made the key's table.
         let to_blame = |overridden: &str| {

@@ -221,6 +221,13 @@ impl Model for ServedModel {
                 let tensors = scorer.predict(rows, &current.pending, &mut Vec::new())?;
                 scorer.output_names().zip(tensors).map(tensor_output).collect()
             }
+            Kind::Retrieval(_)
+                if request.has("top") && current.model.inputs.iter().all(|it| it.name != "top") =>
+            {
+                return Err(Error::data(
+                    "`top` is no input; give it as in /recommend?top=3, or among the parameters of `infer`",
+                ));
+            }
             Kind::Retrieval(recommender) => item_outputs(&recommender.recommend_given(rows, top)?),
         };
         Ok(Answer { version, outputs })

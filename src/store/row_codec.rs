@@ -49,7 +49,7 @@ impl RowType {
                 halves.convert_from_f32_slice(rows);
                 if halves.iter().fold(false, |any, half| any | half.is_infinite()) {
                     let problem = format!(
-                        "`{name}` has a weight beyond 65,504, which half precision cannot hold; set follow.publish.rows = \"f32\""
+                        "`{name}` has a weight beyond 65,504, which half precision cannot hold; set follow.publish.precision = \"f32\""
                     );
                     return Err(Error::new(ErrorKind::Numeric, problem));
                 }

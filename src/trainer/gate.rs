@@ -27,7 +27,7 @@ struct MaxDrop {
 impl Gate {
     /// Error keys are relative to the gate's own.
     pub fn new(desc: &GateDesc, program: &Program) -> Result<Self> {
-        let GateDesc { metric, min, max, max_drop, recent, calibration } = desc;
+        let GateDesc { metric, min, max, max_drop, recent_periods: recent, calibration } = desc;
         let (mut bounds, name) = (Vec::new(), metric.as_deref().unwrap_or("loss"));
         if metric.is_some() || min.or(*max).is_some() {
             let ranked = program.ranking().into_iter().flat_map(|it| &it.metrics);
@@ -39,7 +39,7 @@ impl Gate {
             require(
                 min.or(*max).or(*max_drop).is_some(),
                 "metric",
-                "needs `min` or `max` beside it",
+                "needs `min` or `max` beside it, or under --follow `max_drop`",
             )?;
             let problem =
                 "would be a floor under the loss; name a `metric`, or give the loss a `max`";
@@ -53,13 +53,17 @@ impl Gate {
             require(least <= most, "calibration", problem)?;
             let is_one = |name: &&str| program.metric_op(name) == Some(MetricOp::Calibration);
             let names: Vec<&str> = program.metric_names().filter(is_one).collect();
-            let problem = "needs a metric with op = \"calibration\" in model.metrics";
+            let problem = "needs such a metric; add { name = \"calibration\", op = \"calibration\", inputs = [PREDICTION, LABEL] } to model.metrics";
             require(!names.is_empty(), "calibration", problem)?;
             bounds.extend(names.into_iter().map(|name| (name.to_owned(), least..=most)));
         }
         let problem = "is missing; a gate needs bounds, as in { metric = \"auc\", min = 0.6 }";
         require(!bounds.is_empty() || max_drop.is_some(), "metric", problem)?;
-        require(recent.is_none() || max_drop.is_some(), "recent", "needs `max_drop` beside it")?;
+        require(
+            recent.is_none() || max_drop.is_some(),
+            "recent_periods",
+            "needs `max_drop` beside it",
+        )?;
         let Some(most) = *max_drop else { return Ok(Self { bounds, max_drop: None }) };
         // Any loss is better when it is lower, as log loss is.
         let (op, recent) =
@@ -70,7 +74,7 @@ impl Gate {
             "max_drop",
             format!("`{name}` cannot be better or worse; bound it with `min` and `max`"),
         )?;
-        require((1..=500).contains(&recent), "recent", "must be from 1 to 500")?;
+        require((1..=500).contains(&recent), "recent_periods", "must be from 1 to 500")?;
         Ok(Self { bounds, max_drop: Some(MaxDrop { metric: name.to_owned(), op, most, recent }) })
     }
 

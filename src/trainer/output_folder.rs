@@ -13,7 +13,7 @@ use super::Distributed;
 use super::mirror::{Mirror, is_run_file};
 use super::rejects::rejects_path;
 use crate::config::{TrainerDesc, TrainerOptions};
-use crate::store::{CheckpointDir, Storage};
+use crate::store::{CheckpointDir, PublishedDir, Storage};
 
 /// A trainer's hold on its output folder. With several ranks, rank 0 has it for all.
 pub(super) struct OutputFolder {
@@ -121,6 +121,14 @@ impl OutputFolder {
         }
         let (has_model, has_checkpoints) =
             (self.has_model(options)?, !checkpoint_dir.list()?.is_empty());
+        // Its checkpoints alone say which periods it has trained on, so not even `overwrite` may take them.
+        let follows =
+            has_checkpoints && !PublishedDir::of(output, &self.storage).numbers()?.is_empty();
+        let problem = format!(
+            "{} holds a run of `train --follow`; go on with --follow, or name another folder",
+            output.display()
+        );
+        require(!follows, "trainer.output", problem)?;
         require(
             !options.starts_in(&checkpoint_dir.folder),
             "trainer.init_from",
@@ -165,7 +173,7 @@ impl OutputFolder {
         Ok(())
     }
 
-    fn has_model(&self, options: &TrainerOptions) -> Result<bool> {
+    pub fn has_model(&self, options: &TrainerOptions) -> Result<bool> {
         let Some(model) = options.model_path() else { return Ok(false) };
         if self.mirror.is_some() {
             return self.storage.has_save(&model);

@@ -64,7 +64,9 @@ pub(super) fn choose_worker(options: &mut TrainerOptions, partition: &Partition)
 }
 
 pub(super) fn warn_of_single_stage() {
-    tracing::warn!("no layer is on another device than the others, so the program is not split");
+    tracing::warn!(
+        "no layer is on another device than the others, so the program is not split; for `heter`, trainer.stages or trainer.staleness, give some layers a `device`"
+    );
 }
 
 impl Stages {

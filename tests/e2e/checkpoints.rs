@@ -171,6 +171,7 @@ fn a_signal_takes_a_checkpoint_and_no_second_run_gets_in() {
         );
         running.finish().fails(1, &["can be resumed from out/checkpoints/checkpoint-000001"]);
         let page = folder.spawn(&["inspect", "out/checkpoints", "--verify"]).finish();
+        assert_says(&page.stderr, &["every file matches its checksum"]);
         assert_says(page.printed(), &["a checkpoint", "position", "epoch"]);
         assert!(!folder.is_dump_complete() && !folder.path("out/model").exists());
     }

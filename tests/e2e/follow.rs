@@ -91,6 +91,7 @@ fn a_drop_is_refused_until_it_is_accepted() {
         .spawn(&["periods", "out", "--accept", "002"])
         .finish()
         .fails(2, &["has been trained on"]);
+    folder.spawn(&["periods", "out", "--skip", "logs/007"]).finish().fails(2, &["one period"]);
     folder.spawn(&["periods", "out", "--accept", "003", "--skip", "007"]).finish().printed();
     folder.add_period(7, Good);
     assert_eq!(folder.follow(&run).periods(), "003 004 -005 006 -007");
@@ -381,8 +382,8 @@ fn what_cannot_be_followed_is_refused() {
         ("follow.poll_seconds=0", "above 0"),
         ("follow.unchecked=[\"prize\"]", "did you mean `price`"),
         ("follow.gate.metric=acu", "did you mean `auc`"),
-        ("follow.gate.recent=3", "needs `max_drop`"),
-        ("follow.publish.rows=f8", "follow.publish.rows"),
+        ("follow.gate.recent_periods=3", "needs `max_drop`"),
+        ("follow.publish.precision=f8", "follow.publish.precision"),
         ("dump.append=true", "a folder of its own"),
         ("dump.path=logs", "the folder of the data"),
     ] {
@@ -393,6 +394,10 @@ fn what_cannot_be_followed_is_refused() {
     let outcome = folder.follow(&["trainer.epochs=3"]);
     assert_eq!(outcome.code, Some(1));
     assert_says(&outcome.stderr, &["ignores trainer.epochs", "every period was set aside"]);
+    assert!(!outcome.stderr.contains("no effect") && !outcome.stderr.contains("full checkpoint"));
+    let ignored = ["follow.check_inputs=false", "follow.unchecked=click", "checkpoint.keep=2"];
+    let saying = ["follow.unchecked has no effect", "each period saves a full checkpoint"];
+    assert_says(&Folder::with_periods(&[Good]).follow(&ignored).stderr, &saying);
 
     folder.add_period(1, Good);
     folder.follow(&[]).periods();
@@ -457,4 +462,31 @@ fn a_column_that_names_the_hour_may_move_on_despite_late_rows() {
         .replace("slots = [", r#"slots = [{ name = "hour", type = "category" },"#);
     folder.write("run.toml", config.replace(r#"["tags"]"#, r#"["tags", "hour"]"#));
     assert_eq!(folder.follow(&[]).periods(), "000 001 002 003");
+}
+
+#[test]
+fn a_plain_run_and_one_that_follows_keep_out_of_each_others_folder() {
+    let folder = Folder::with_periods(&[Good; 2]);
+    folder.train(&["dataset.files=logs/000"]).report();
+    let before = folder.read("out/metrics.jsonl");
+    folder.follow(&[]).fails(2, &["the model of a run without --follow", "trainer.init_from"]);
+    assert_eq!(folder.read("out/metrics.jsonl"), before);
+    let warm = ["trainer.init_from=out/model", "follow.warmup_periods=2"];
+    assert_eq!(folder.follow(&warm).periods(), "000 001");
+    let replacing = folder.train(&["dataset.files=logs/000", "trainer.overwrite=true"]);
+    replacing.fails(2, &["go on with --follow"]);
+    folder.add_period(2, Good);
+    assert_eq!(folder.follow(&warm).periods(), "002");
+}
+
+#[test]
+fn check_finds_what_is_wrong_in_the_section() {
+    let folder = Folder::with_periods(&[Good]);
+    let check = |key| folder.spawn(&["check", "run.toml", "--set", key]).finish();
+    let good = check("follow.keep_dumps=2");
+    assert!(good.printed().contains("Ready") && !good.stderr.contains("no effect"));
+    for key in ["follow.gate.metric=nope", "follow.publish.full_every=999", "follow.unchecked=nope"]
+    {
+        check(key).fails(2, &[key.split_once('=').unwrap().0]);
+    }
 }

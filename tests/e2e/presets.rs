@@ -280,5 +280,5 @@ fn importance_finds_the_slot_that_decides_the_label() {
         assert!(count != 600 || found["intact"]["auc"] == trained["eval"]["auc"]);
     }
     assert_says(importance(&["--slots", "dense"]).printed(), &["(intact)", "\ndense "]);
-    importance(&["--slots", "item"]).fails(2, &["`items`"]);
+    importance(&["--slots", "dense,item"]).fails(2, &["`items`"]);
 }

@@ -68,7 +68,7 @@ fn a_base_and_its_deltas_equal_a_full_save_with_evictions() {
         }
         assert_deltas_add_up(
             &folder,
-            folder.follow_desc(&[more, &[EVICTING, "follow.warm_up=99"]].concat()),
+            folder.follow_desc(&[more, &[EVICTING, "follow.warmup_periods=99"]].concat()),
             ranks,
         );
         if device() == "cpu" {
@@ -109,7 +109,8 @@ fn deltas_of_a_table_on_disk_add_up_too() {
         // A stripe then has room for one row.
         let table = EVICTING.replace("dim = 6", "dim = 24");
         let disk = format!("model.tables.users.disk={}", folder.path("cold").display());
-        let desc = folder.follow_desc(&[more, &[&table, &disk, "follow.warm_up=99"]].concat());
+        let desc =
+            folder.follow_desc(&[more, &[&table, &disk, "follow.warmup_periods=99"]].concat());
         assert_deltas_add_up(&folder, desc, ranks);
         let names = folder.list("out/published");
         assert_eq!(names.iter().filter(|it| it.ends_with(".delta")).count(), 7);
@@ -123,7 +124,7 @@ fn rows_that_change_without_a_gradient_are_published_too() {
         let run = [
             "optimizer={ type = \"adam\", learning_rate = 0.05, weight_decay = 0.1 }",
             change,
-            "follow.warm_up=9",
+            "follow.warmup_periods=9",
         ];
         folder.follow(&run).periods();
         let full = Folder::with_periods(&[Good; 4]);
@@ -144,7 +145,7 @@ fn smaller_rows_are_close_and_their_deltas_add_up_too() {
     };
     let exact = published(&[]).published_scores();
     for (rows, dtype, tolerance) in [("f16", "F16", 1e-3), ("int8", "I8", 1e-2)] {
-        let rows = format!("follow.publish.rows={rows}");
+        let rows = format!("follow.publish.precision={rows}");
         let (deltas, full) =
             (published(&[&rows]), published(&[&rows, "follow.publish.full_every=1"]));
         assert!(weights_of(&deltas, "out/published") == weights_of(&full, "out/published"));
@@ -254,11 +255,12 @@ fn a_call_never_sees_two_versions() {
             )
         };
         let callers = [scope.spawn(score), scope.spawn(score)];
-        let outcome = MultiTrainer::builder(folder.follow_desc(&[EVICTING, "follow.warm_up=99"]))
-            .follow(|period| {
-                versions.insert(bits(folder.published_scores()), period.version.unwrap());
-                predictor.refresh().map(drop)
-            });
+        let outcome =
+            MultiTrainer::builder(folder.follow_desc(&[EVICTING, "follow.warmup_periods=99"]))
+                .follow(|period| {
+                    versions.insert(bits(folder.published_scores()), period.version.unwrap());
+                    predictor.refresh().map(drop)
+                });
         done.store(true, Ordering::Relaxed);
         outcome.map(|()| callers.map(|caller| caller.join().unwrap())).unwrap()
     });
@@ -305,4 +307,21 @@ fn a_stored_run_is_read_and_goes_on() {
     );
     assert_eq!(follow::periods(folder.path("out")).unwrap()[2].version, Some(3));
     assert_eq!(folder.follow(&[]).report()["version"], 4);
+}
+
+#[test]
+fn a_stored_rollback_and_request_still_hold() {
+    let folder = Folder::new();
+    folder.copy(repository("tests/fixtures/follow-v1-rollback/.").to_str().unwrap(), ".");
+    let predictor = || Predictor::load(folder.path("out/published")).unwrap();
+    let found = folder.spawn(&["predict", "out/published", "logs/1"]).finish();
+    let stored = folder.read("scores");
+    let number = |line: &str| line.parse::<f32>().unwrap();
+    let pairs = Vec::from_iter(found.printed().lines().map(number).zip(stored.lines().map(number)));
+    assert!(pairs.len() == 4 && pairs.iter().all(|(a, b)| (a - b).abs() < 1e-6), "{pairs:?}");
+    folder.copy("logs/4", "logs/5");
+    assert_eq!(folder.follow(&[]).periods(), "-4 5");
+    assert_eq!(predictor().version(), Some(2));
+    assert!(follow::release_rollback(folder.path("out/published")).unwrap());
+    assert_eq!(predictor().version(), Some(4));
 }

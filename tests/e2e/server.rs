@@ -302,6 +302,9 @@ fn a_retrieval_model_gives_the_items_that_the_library_gives() {
             ["outputs"][0]["data"],
         expected
     );
+    let mut with_top = row.clone();
+    with_top["top"] = 2.into();
+    server.client.post("/recommend", &with_top).fails(400, "/recommend?top=");
     server.client.post("/recommend?top=0", &row).fails(400, "1 or more");
     server.client.post("/recommend?top=99999999", &row).fails(413, "lower `top`");
     server.client.post("/predict", &row).fails(400, "use /recommend");

@@ -178,6 +178,7 @@ fn inspect_and_tsv_show_a_tables_rows() {
         );
         assert_eq!(run(&["export", "out/model", "--format=tsv"]).printed(), "tables\n");
         run(&["export", "out/model", "--format=tsv"]).fails(2, &["tables exists"]);
+        assert_says(&run(&["export", "out/model", "-o", "a.tsv"]).stderr, &["a.tsv gets ONNX"]);
         let cells =
             |line: &str| line.split('\t').map(|cell| cell.parse().unwrap()).collect::<Vec<f32>>();
         let exported: Vec<_> = folder.read("tables/emb.tsv").lines().map(cells).collect();

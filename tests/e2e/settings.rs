@@ -16,7 +16,7 @@ fn with_preset() -> Folder {
 #[test]
 fn a_key_that_does_nothing_is_named() {
     let folder = Folder::with_rows(100);
-    let cases: [(&[&str], &str, &str); 14] = [
+    let cases: [(&[&str], &str, &str); 16] = [
         (&[COUNTED], "optimizer.lazy=false", "optimizer.lazy on `emb`"),
         (&["eval.files=data.txt"], "eval.holdout=0.3", "eval.holdout"),
         (&[], "optimizer.decay_to=0.5", "optimizer.decay_to"),
@@ -30,6 +30,8 @@ fn a_key_that_does_nothing_is_named() {
         (&["optimizer.type=ftrl"], "optimizer.warmup_steps=5", "optimizer.warmup_steps"),
         (&["optimizer.type=ftrl"], "optimizer.weight_decay=0.1", "optimizer.weight_decay"),
         (&["optimizer.type=ftrl"], "optimizer.l2_penalty=0.1", "optimizer.l2_penalty"),
+        (&[], "dataset.header=false", "dataset.header"),
+        (&["trainer.device=cpu"], "trainer.nccl=false", "trainer.nccl"),
         (&[], "dump.decimals=2", "dump.decimals"),
         (&[], "dataset.shuffle_buffer=10", "dataset.shuffle_buffer"),
         (&[], "dataset.rejects=bad.tsv", "dataset.rejects"),
@@ -47,11 +49,38 @@ fn a_key_that_does_nothing_is_named() {
     let preset = with_preset().train(&["model.settings.experts=2", "model.settings.dim=2"]);
     assert_eq!(preset.stderr.matches("no effect").count(), 1);
     assert_says(&preset.stderr, &["model.settings.experts has no effect"]);
+    let table = r#"model.tables=[{ name = "vectors", dim = 4 }]"#;
+    let no_floats = r#"model.settings.inputs=["items"]"#;
+    for (base, used, ignored) in
+        [(table, "dim=4", "dim=2"), (no_floats, "normalize=false", "normalize=true")]
+    {
+        let log = |key| with_preset().train(&[base, &format!("model.settings.{key}")]).stderr;
+        assert!(!log(used).contains("no effect"), "{used}");
+        let key = ignored.split_once('=').unwrap().0;
+        assert_says(&log(ignored), &[&format!("model.settings.{key} has no effect")]);
+    }
     // `classes` alone makes the task multiclass, and one loss has no weight.
     let one_label = ["model.settings.classes=2", "model.settings.loss_weights=[2]"];
     let preset = with_preset().train(&one_label);
     assert_eq!(preset.stderr.matches("no effect").count(), 1, "{}", preset.stderr);
     assert_says(&preset.stderr, &["model.settings.loss_weights has no effect"]);
+}
+
+#[test]
+fn a_tilde_in_a_path_that_is_written_is_named() {
+    let folder = Folder::with_rows(100);
+    assert!(!folder.train(&["dump.path=a~/b"]).stderr.contains("`~`"));
+    for key in ["trainer.output", "dataset.cache", "dump.path"] {
+        let outcome = folder.train(&[&format!("{key}=~/{key}")]);
+        assert_says(&outcome.stderr, &[&format!("{key} is in a folder named `~`")]);
+    }
+}
+
+#[test]
+fn an_error_does_not_show_the_password_in_an_endpoint() {
+    let outcome = Folder::with_rows(1).train(&["storage.s3_endpoint=http://me:secret@localhost"]);
+    outcome.fails(2, &["s3_endpoint", "no user, password or query"]);
+    assert!(!outcome.stderr.contains("secret"), "{}", outcome.stderr);
 }
 
 #[test]

@@ -170,10 +170,19 @@ fn a_stored_search_goes_on() {
     let [journal, config, space] =
         ["out/tune/trials.jsonl", "run.toml", "space.toml"].map(|name| format!("{here}/{name}"));
     let stored = folder.read(&journal).replace("/example", &here);
+    let resume = || folder.spawn(&["tune", &config, "--space", &space, "--resume", "--trials=3"]);
+    folder.write(&journal, stored.replace(r#""version":1"#, r#""version":2"#));
+    resume().finish().fails(2, &["upgrade oxteam"]);
     folder.write(&journal, &stored);
-    folder
-        .spawn(&["tune", &config, "--space", &space, "--resume", "--trials=3"])
-        .finish()
-        .printed();
+    resume().finish().printed();
     assert_eq!(folder.read(&journal).strip_prefix(&stored).unwrap().lines().count(), 1);
+}
+
+#[test]
+fn a_warning_that_every_trial_gives_is_shown_once() {
+    let folder = folder();
+    folder.write("space.toml", "optimizer.learning_rate = [0.1, 0.2]");
+    let more = ["--space", "space.toml", "--trials=2", "--set=trainer.print_period=3"];
+    let log = tune(&folder, &more).stderr;
+    assert_eq!((log.matches("has no effect").count(), trials(&folder).len()), (1, 2), "{log}");
 }

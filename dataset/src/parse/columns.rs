@@ -166,6 +166,11 @@ impl Columns {
         Ok(Self { rows, columns, names, order })
     }
 
+    /// Whether it has a column of this name.
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name, 0).is_some()
+    }
+
     /// `guess` is where it is if the columns are in the model's order.
     fn get(&self, name: &str, guess: usize) -> Option<&Column> {
         if self.names.get(guess) == name.as_bytes() {

@@ -67,7 +67,7 @@ impl Transform {
 mod tests {
     use super::*;
 
-    /// The table of docs/data.md.
+    /// The table of docs/slots.md.
     #[test]
     fn buckets_widen_with_the_count() {
         let bucket = |x| Transform::of(&SlotDesc::category("n")).log_bucket(x, 2);

@@ -96,7 +96,7 @@ fn sequence_encoder(
     x = builder.dropped(&x);
     let units = builder.settings.hidden.clone().unwrap_or(vec![2 * builder.dim]);
     require(
-        units.len() == 1,
+        units.len() == 1 || preset == Preset::Hstu,
         "hidden",
         "takes one number for this preset: the units in each block",
     )?;

@@ -47,6 +47,12 @@ impl Journal {
             journal.file.set_len(0).cannot("write", &journal.path)?;
             return journal.append(&first).map(|()| journal);
         }
+        let stored = whole.lines().next().and_then(|line| serde_json::from_str::<Value>(line).ok());
+        if stored.is_some_and(|first| first["version"].as_u64() > Some(VERSION)) {
+            return Err(Error::config(format!(
+                "{shown} has a search by a newer oxteam; upgrade oxteam, or choose another folder"
+            )));
+        }
         if !(resume && is_same) {
             let problem = match resume {
                 true => "a search with another config, space, metric or data; go back to those",

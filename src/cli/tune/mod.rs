@@ -10,7 +10,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use indicatif::ProgressBar;
 use oxteam::collective::Cluster;
 use oxteam::{
     Error, ErrorKind, MetricOp, Metrics, MultiTrainer, PresetSettings, Result, TrainerDesc,
@@ -77,7 +76,7 @@ pub fn run(args: &TuneArgs) -> Result<()> {
     let space = args.space.as_deref().map_or_else(|| Space::usual(&desc), Space::read)?;
     check_space(args, &space, &desc, &criterion)?;
     let data = fingerprints(&desc)?;
-    console::init_logging_around(&ProgressBar::hidden(), true, None);
+    console::init_logging_without_repeats();
     let search = json!({ "config": desc.to_toml()?, "data": data, "space": space, "metric": criterion.name });
     let mut journal = Journal::open(&folder, &search, args.resume, args.overwrite)?;
 

@@ -51,7 +51,7 @@ impl<'a> Saver<'a> {
             id: self.first_rank_says(|| Ok(new_run_id()))?,
             time: unix_time(),
             period: period.to_owned(),
-            rows: desc.rows,
+            rows: desc.precision,
             layout: xxh3_64_with_seed(model.as_bytes(), side_files),
         };
         let names: Vec<&str> = self.root.names().filter(|name| inference.uses(name)).collect();

@@ -1,4 +1,5 @@
-//! Checking a description and its data, without allocating the model or writing anything.
+//! Checking a description and its data, without allocating the model or writing anything but
+//! the cache.
 
 mod page;
 mod scan;
@@ -36,7 +37,14 @@ pub(super) fn check_run(
     cancel: &Cancel,
 ) -> Result<CheckReport> {
     let mode = if desc.optimizer.is_some() { Mode::Train } else { Mode::Infer };
-    let outputs = Outputs::new(desc, &parts.stages.partition, mode, &parts.storage)?;
+    super::follow::check_section(
+        desc,
+        &parts.stages.partition.whole,
+        parts.datasets.main.schema(),
+    )?;
+    // The config may well be meant for `--follow`, so that section gets no warning.
+    let plain = TrainerDesc { follow: None, ..desc.clone() };
+    let outputs = Outputs::new(&plain, &parts.stages.partition, mode, &parts.storage)?;
     parts.stages.check_listed_ranks(&desc.trainer)?;
     check_disks(desc)?;
     let plans = outputs.values.plans(&parts.stages.partition)?;

@@ -59,8 +59,8 @@ impl Follower {
             return Ok(Verdict::Good(None));
         }
 
-        let is_judged =
-            !accepted && self.state.trained >= self.section.warm_up.unwrap_or((!is_warm).into());
+        let is_judged = !accepted
+            && self.state.trained >= self.section.warmup_periods.unwrap_or((!is_warm).into());
         let observer =
             (is_judged && self.section.check_inputs).then(|| self.observer(&rows)).transpose()?;
         let mut score = || {

@@ -23,7 +23,7 @@ use oxteam_engine::OpRegistry;
 use self::history::PeriodHistory;
 use self::queue::{Next, Queue};
 pub use self::requests::{Decision, decide, decide_with};
-pub(super) use self::setup::adapt;
+pub(super) use self::setup::{adapt, check_section};
 use self::state::FollowState;
 pub use self::state::{Outcome, PeriodReport, periods, periods_with};
 use super::gate::Gate;

@@ -48,6 +48,13 @@ pub fn decide_with(
         return Err(Error::config(format!(
             "period {period} comes before all {REMEMBERED} that the run remembers, and so is ignored; to train on its rows, give them a later name"
         )));
+    } else if let Some(last) = known.last()
+        && known.iter().all(|it| it.period.matches('/').count() != period.matches('/').count())
+    {
+        return Err(Error::config(format!(
+            "{period} is not the name of one period; give its path below dataset.files, such as {}",
+            last.period
+        )));
     } else if known.iter().any(|it| it.period == period && it.is_trained()) {
         return Err(Error::config(format!(
             "period {period} has been trained on, which cannot be undone or repeated; to serve an older model, use `oxteam rollback`"

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use oxteam_base::config::require;
 use oxteam_base::stream::{STDIN, real_path, scheme_of};
 use oxteam_base::{Error, IoContext, Result, names};
-use oxteam_dataset::{PeriodFolders, RowStream, Shard};
-use oxteam_engine::OpRegistry;
+use oxteam_dataset::{PeriodFolders, RowStream, Schema, Shard};
+use oxteam_engine::{OpRegistry, Program};
 
 use super::Follower;
 use super::cleanup::REJECTS;
@@ -15,7 +15,7 @@ use super::history::PeriodHistory;
 use super::queue::Queue;
 use super::spool::Spool;
 use super::state::FollowState;
-use crate::config::{CheckpointDesc, FlatConfig, TrainerDesc, write_resolved};
+use crate::config::{CheckpointDesc, FlatConfig, FollowDesc, TrainerDesc, write_resolved};
 use crate::store::{CheckpointDir, PublishedDir, check_parameter_names};
 use crate::trainer::gate::Gate;
 use crate::trainer::outputs::Outputs;
@@ -25,12 +25,25 @@ use crate::trainer::{Mode, MultiTrainer};
 /// Without a `[checkpoint]` section, so many deltas follow each full checkpoint.
 const DELTAS: usize = 15;
 
+fn warn_of_ignored_keys(desc: &TrainerDesc) {
+    let Some(follow) = &desc.follow else { return };
+    if !follow.check_inputs && !follow.unchecked.is_empty() {
+        tracing::warn!("follow.unchecked has no effect while follow.check_inputs is false");
+    }
+    if reads_stream(desc) && follow.poll_seconds != FollowDesc::default().poll_seconds {
+        tracing::warn!("follow.poll_seconds has no effect on standard input");
+    }
+}
+
 fn reads_stream(desc: &TrainerDesc) -> bool {
     desc.dataset.files.iter().any(|entry| entry == Path::new(STDIN))
 }
 
 /// Refuses what cannot be followed, and takes out of `desc` what has no meaning for periods.
 pub(in crate::trainer) fn adapt(desc: &mut TrainerDesc, warns: bool) -> Result<()> {
+    if warns {
+        warn_of_ignored_keys(desc);
+    }
     let (reads_stream, has_peer_layers) = (reads_stream(desc), desc.has_peer_layers());
     let TrainerDesc { trainer, dataset, eval, dump, checkpoint, follow, .. } = desc;
     let section = follow.get_or_insert_default();
@@ -114,9 +127,46 @@ pub(in crate::trainer) fn adapt(desc: &mut TrainerDesc, warns: bool) -> Result<(
             ignored.join(", ")
         );
     }
+    if warns && checkpoint.deltas == 0 {
+        tracing::info!(
+            "each period saves a full checkpoint; with large tables, set checkpoint.deltas = {DELTAS}"
+        );
+    }
     // It always goes on from its checkpoints, and a period that is unlike the others is set aside.
     (trainer.resume, trainer.overwrite, trainer.strict) = (false, false, false);
     Ok(())
+}
+
+/// Checks the keys of `[follow]` as a run would, though the rest of `desc` may be for a plain one.
+pub(in crate::trainer) fn check_section(
+    desc: &TrainerDesc,
+    program: &Program,
+    schema: &Schema,
+) -> Result<()> {
+    let Some(section) = &desc.follow else { return Ok(()) };
+    // `check` is given files, where the run may read standard input.
+    let cuts_stream = section.period_rows.is_some() || section.period_seconds.is_some();
+    section.check(cuts_stream || reads_stream(desc)).map_err(|error| error.at("follow"))?;
+    check_against_model(section, program, schema).map(drop)
+}
+
+/// Checks the names that the section uses, and returns its gate.
+fn check_against_model(
+    section: &FollowDesc,
+    program: &Program,
+    schema: &Schema,
+) -> Result<Option<Gate>> {
+    let gate = section.gate.as_ref().map(|it| Gate::new(it, program));
+    let gate = gate.transpose().map_err(|error| error.at("follow.gate"))?;
+    check_parameter_names(program, true).map_err(|error| error.at("model.tables"))?;
+    let slots = Vec::from_iter(schema.used_names());
+    names::resolve(&section.unchecked, "follow.unchecked", |name| {
+        let unknown = || {
+            Error::config(format!("no slot is named `{name}`; {}", names::suggest(name, &slots)))
+        };
+        slots.contains(&name).then_some(()).ok_or_else(unknown)
+    })?;
+    Ok(gate)
 }
 
 impl Follower {
@@ -130,22 +180,7 @@ impl Follower {
             &trainer.stages.partition.whole,
             reads_stream(&desc).then(|| Spool::folder_of(&output)),
         );
-        let gate = section
-            .gate
-            .as_ref()
-            .map(|it| Gate::new(it, program).map_err(|error| error.at("follow.gate")))
-            .transpose()?;
-        check_parameter_names(program, true).map_err(|error| error.at("model.tables"))?;
-        let slots = Vec::from_iter(trainer.datasets.main.schema().used_names());
-        names::resolve(&section.unchecked, "follow.unchecked", |name| {
-            let unknown = || {
-                Error::config(format!(
-                    "no slot is named `{name}`; {}",
-                    names::suggest(name, &slots)
-                ))
-            };
-            slots.contains(&name).then_some(()).ok_or_else(unknown)
-        })?;
+        let gate = check_against_model(&section, program, trainer.datasets.main.schema())?;
         (trainer.desc.follow, trainer.desc.checkpoint) = (None, None);
         Outputs::new(&trainer.desc, &trainer.stages.partition, Mode::Train, &trainer.storage)?;
         if let Some(spool) = &spool {
@@ -300,6 +335,12 @@ impl Follower {
                 output.display()
             );
             require(!is_used, "trainer.output", problem)?;
+            let options = &self.desc.trainer;
+            let starts_from_it = options.model_path().is_some_and(|it| options.starts_in(&it));
+            let problem =
+                format!("{} holds the model of a run without --follow; {advice}", output.display());
+            let is_free = starts_from_it || !trainer.output_folder.has_model(options)?;
+            require(is_free, "trainer.output", problem)?;
             trainer.init_as_described(ops)?;
             trainer.base = None;
             return trainer.init_vectors().map(|()| false);

@@ -41,7 +41,7 @@ pub struct PeriodReport {
     pub version: Option<u64>,
     /// The rows that were trained on, or else scored.
     pub rows: u64,
-    /// The bad rows that training has skipped.
+    /// The bad rows that training has skipped, and so 0 for a period that was set aside.
     pub rows_skipped: u64,
     /// The loss and the metrics from before it was trained on. One that is undefined is `None`.
     pub(super) metrics: IndexMap<String, Option<f64>>,
