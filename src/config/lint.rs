@@ -1,6 +1,8 @@
 //! Warnings about settings that have no effect, and about models that cannot be what was meant.
 //! They are not errors, because released versions accept such configs.
 
+use std::path::PathBuf;
+
 use oxteam_base::{Result, names};
 use oxteam_dataset::{DatasetDesc, Format, OnBadRow, Shuffle, SlotDesc, SlotType};
 use oxteam_dump::{DumpDesc, DumpFormat};
@@ -66,10 +68,10 @@ fn tilde_warnings(desc: &TrainerDesc) -> impl Iterator<Item = String> {
         ("dump.path", desc.dump.as_ref().and_then(|dump| dump.path.as_ref())),
     ];
     let disks = tables.map(|table| ("a table's `disk`", table.disk.as_ref()));
-    outputs.into_iter().chain(disks).filter_map(|(key, path)| {
-        path?.iter().any(|part| part == "~").then(|| {
-            format!("{key} is in a folder named `~`, and not in your home; write that path in full")
-        })
+    let has_tilde = |path: &PathBuf| path.iter().any(|part| part == "~");
+    let found = outputs.into_iter().chain(disks).filter(move |it| it.1.is_some_and(has_tilde));
+    found.map(|(key, _)| {
+        format!("{key} is in a folder named `~`, and not in your home; write that path in full")
     })
 }
 

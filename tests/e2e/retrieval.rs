@@ -155,6 +155,10 @@ fn init_train_and_recommend_learn_the_next_item_with_each_preset() {
             "trainer.overwrite=true",
             "optimizer={type='adam',learning_rate=0.02}",
         ];
+        if preset == "hstu" {
+            let unused = folder.spawn(&["check", "run.toml", "--set=model.settings.hidden=[8,8]"]);
+            assert_eq!(unused.finish().code, Some(0));
+        }
         let report = folder.train(&quick).report();
         if ["transformer", "din"].contains(&preset) {
             assert!(report["eval"]["auc"].as_f64().unwrap() > 0.7, "{preset}: {report}");
