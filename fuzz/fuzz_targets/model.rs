@@ -16,13 +16,13 @@ static MODELS: LazyLock<[Files; 2]> = LazyLock::new(|| {
 });
 
 fn score(folder: &Path, retrieves: bool) -> oxteam::Result<u64> {
-    let (model, rows, mut out) = (folder.join("model"), folder.join("rows.csv"), std::io::sink());
+    let (model, rows, out) = (folder.join("model"), folder.join("rows.csv"), std::io::sink());
     if retrieves {
         let log = format!("{FIXTURES}/model-v1-retrieval/log.csv");
-        return Recommender::load(model)?.recommend_files([log], 3, &mut out);
+        return Recommender::load(model)?.recommend_files([log], 3, out);
     }
     std::fs::write(&rows, "click,user,item,ts\n1,u1,i1,1700000000\n0,u2,i99,1700003600\n")?;
-    Predictor::load(model)?.predict_files([rows], &mut out)
+    Predictor::load(model)?.predict_files([rows], out)
 }
 
 libfuzzer_sys::fuzz_target!(
