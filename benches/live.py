@@ -132,7 +132,11 @@ class Bench:
         clicked = np.array([float(Row.parse(line).label) > 0 for line in self.test])
         print("| Rows | MB | AUC |\n|---|--:|--:|")
         for rows in ("f32", "f16", "int8"):
-            keys = ["dataset.readers=1", "follow.idle_seconds=0", f"follow.publish.precision={rows}"]
+            keys = [
+                "dataset.readers=1",
+                "follow.idle_seconds=0",
+                f"follow.publish.precision={rows}",
+            ]
             self.run(self.follow("all", rows, *keys))
             lines = self.run([self.binary, "predict", f"{rows}/published", "test"]).splitlines()
             ranks = np.argsort(np.argsort([float(line.split()[1]) for line in lines]))
