@@ -198,6 +198,15 @@ fn a_damaged_columnar_file_is_read_or_refused_and_a_cut_one_is_refused() {
     check_damage(Format::Arrow, include_bytes!("every-kind.arrow"));
 }
 
+#[test]
+fn an_arrow_block_that_is_larger_than_its_file_is_refused_unread() {
+    let mut bytes = include_bytes!("every-kind.arrow").to_vec();
+    // In the footer, this makes a block's length 4 GB.
+    bytes[3859] = 0xFF;
+    let error = parse(&every_kind_of_slot(Format::Arrow), &bytes).err().unwrap();
+    assert!(error.to_string().contains("larger than the file"), "{error}");
+}
+
 fn check_damage(format: Format, whole: &[u8]) {
     let desc = every_kind_of_slot(format);
     let (batches, bad) = parse(&desc, whole).unwrap();

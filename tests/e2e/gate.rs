@@ -88,7 +88,7 @@ fn each_bound_is_checked() {
         ("eval.gate={ metric = \"auc\" }", "needs `min` or `max`"),
         ("eval.gate.metric=aucc", "did you mean `auc`"),
         ("eval.gate.max=0.5", "no more than `max`"),
-        ("eval.gate.calibration=[0.8, 1.2]", "needs a metric with op"),
+        ("eval.gate.calibration=[0.8, 1.2]", "needs such a metric"),
         ("eval.files=[]", "needs eval.files or eval.holdout"),
     ] {
         train(&[change]).fails(2, &["eval.gate", saying]);

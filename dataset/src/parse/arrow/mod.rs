@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use arrow_array::{RecordBatch, RecordBatchIterator, RecordBatchReader};
-use arrow_ipc::reader::{FileReader, StreamReader};
+use arrow_ipc::reader::{FileReader, StreamReader, read_footer_length};
 use arrow_schema::ArrowError;
 use oxteam_base::stream::Input;
 use oxteam_base::{Error, ErrorKind, Result, catch_panic};
@@ -78,8 +78,10 @@ impl ArrowFile {
     pub fn new(mut input: Input) -> Result<Self> {
         let (start, position) = (input.peek(FILE_MAGIC.len())?, Rc::default());
         let batches: Box<dyn RecordBatchReader> = if start == FILE_MAGIC {
+            let mut file = input.into_file()?;
+            guarded(|| check_footer(&mut file))?;
             let file = Tracked {
-                inner: input.into_file()?,
+                inner: file,
                 position: Rc::clone(&position),
                 position_of: Seek::stream_position,
             };
@@ -193,6 +195,24 @@ impl ArrowFile {
             self.batch_start + (bytes * (rows.end as f64 / batch.num_rows() as f64)) as u64;
         Ok(Some(self.blocks.next((columns, rows.len()), position, file, pool)))
     }
+}
+
+/// Refuses a footer whose blocks are larger than the file. `FileReader` would first fill that much
+/// memory with zeros, which can get the process killed. It reports any other damage itself.
+fn check_footer(file: &mut (impl Read + Seek)) -> Result<(), ArrowError> {
+    let mut tail = [0; 10];
+    let end = file.seek(SeekFrom::End(-10))?;
+    file.read_exact(&mut tail)?;
+    let (length, mut bytes) = (read_footer_length(tail)? as u64, Vec::new());
+    file.seek(SeekFrom::Start(end.saturating_sub(length)))?;
+    file.take(length).read_to_end(&mut bytes)?;
+    let Ok(footer) = arrow_ipc::root_as_footer(&bytes) else { return Ok(()) };
+    let mut blocks = footer.recordBatches().into_iter().chain(footer.dictionaries()).flatten();
+    let fits = |length: i64| u64::try_from(length).is_ok_and(|length| length <= end);
+    if blocks.all(|block| fits(block.bodyLength()) && fits(block.metaDataLength().into())) {
+        return Ok(());
+    }
+    Err(ArrowError::IpcError("its footer lists a block that is larger than the file".to_owned()))
 }
 
 /// Turns the decoder's errors into ours, and its panics too, which some damaged files cause.
