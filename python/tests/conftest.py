@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 
 from support import make_clicks
+
+# A shell's background job starts with SIGINT ignored, and the tests of Ctrl-C would then never end.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -229,7 +229,7 @@ def test_a_bad_row_is_named_by_its_number(clicks):
         oxteam.train(make_config("other"), clicks, eval_data=bad)
     report = oxteam.train(make_config("skips", on_bad_row="skip"), bad)
     assert report["rows_skipped"] == 2
-    priceless = pa.table(clicks.to_pydict() | {"price": [float("inf")] * len(clicks)})
+    priceless = pa.table(clicks[:1].to_pydict() | {"price": [float("inf")]})
     with pytest.raises(oxteam.DataError, match="row 1: .*drop it from the frame"):
         oxteam.load("skips/model").predict(priceless)
     with open("skips/rejects.tsv") as rejects:
