@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import os
 import re
 import statistics
@@ -106,6 +107,7 @@ def search(binary: Path, folder: Path, catalogue: int, approximate: bool) -> Non
     print(f"that is {peer / own:.2f} times as fast, with {same:.2%} of the same items", flush=True)
     if approximate:
         approximate_search(run, len(histories))
+        faiss_recall(items, queries, index.search(queries, TOP)[1])
 
 
 def approximate_search(run: Callable[[str], subprocess.CompletedProcess[str]], users: int) -> None:
@@ -115,6 +117,19 @@ def approximate_search(run: Callable[[str], subprocess.CompletedProcess[str]], u
         log = run(f"recommend out/model log.csv --top {TOP} {flag}").stderr
         seconds, recall = time.perf_counter() - started, re.findall("found ([0-9.]+%)", log)
         print(f"{users} users, {flag or 'exact'}: {seconds:.1f} s", *recall, flush=True)
+
+
+def faiss_recall(items: np.ndarray, queries: np.ndarray, exact: np.ndarray) -> None:
+    """What FAISS's inverted file finds, with as many clusters as oxteam's."""
+    kind = f"IVF{2 * math.isqrt(len(items))},Flat"
+    index = faiss.index_factory(items.shape[1], kind, faiss.METRIC_INNER_PRODUCT)
+    index.train(items)
+    index.add(items)
+    for probes in (16, 64, 256):
+        index.nprobe = probes
+        found = index.search(queries, TOP)[1]
+        recall = (exact[:, :, None] == found[:, None, :]).any(axis=2).mean()
+        print(f"FAISS {kind}, {probes} probes: {recall:.1%}", flush=True)
 
 
 def main() -> None:

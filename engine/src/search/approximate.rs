@@ -24,7 +24,7 @@ struct Cluster {
 
 /// An index of [`ItemVectors`], with a copy of them.
 pub struct InvertedFile {
-    /// The mean of each cluster's items, a column for each.
+    /// The [`typical_vectors`] of the clusters, a column for each.
     centres: Vec<f32>,
     clusters: Vec<Cluster>,
     probes: usize,
@@ -46,7 +46,7 @@ impl InvertedFile {
             }
             order.par_sort_unstable();
             let members = assign(items, &order, &centres);
-            let centres = transposed(&means(items, &members), dim);
+            let centres = transposed(&typical_vectors(items, &members), dim);
             let cluster = |own: Vec<u32>| Cluster {
                 columns: transposed(&items.gather(&own), dim),
                 items: own,
@@ -171,6 +171,24 @@ fn means(items: &ItemVectors, members: &[Vec<u32>]) -> Vec<f32> {
     means
 }
 
+/// The clusters' means, each stretched to the mean length of its items.
+///
+/// A loose cluster has a short mean, yet its best item scores far above that. Ranked by their plain
+/// means, the tight clusters would take the probes.
+fn typical_vectors(items: &ItemVectors, members: &[Vec<u32>]) -> Vec<f32> {
+    let length = |vector: &[f32]| dot(vector, vector).sqrt();
+    let mut vectors = means(items, members);
+    vectors.par_chunks_mut(items.dim).zip(members).for_each(|(mean, own)| {
+        let total: f32 = own.iter().map(|item| length(items.vector(*item))).sum();
+        let stretch = total / own.len() as f32 / length(mean);
+        // A mean of zeros has no direction.
+        if stretch.is_finite() {
+            mean.iter_mut().for_each(|x| *x *= stretch);
+        }
+    });
+    vectors
+}
+
 fn transposed(rows: &[f32], dim: usize) -> Vec<f32> {
     (0..dim).flat_map(|column| rows.iter().skip(column).step_by(dim).copied()).collect()
 }
@@ -178,6 +196,15 @@ fn transposed(rows: &[f32], dim: usize) -> Vec<f32> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_cluster_is_ranked_by_a_vector_as_long_as_its_items() {
+        let loose = [3.0, 4.0, 3.0, -4.0];
+        let (tight, opposed) = ([0.0, 2.0, 0.0, 4.0], [1.0, 0.0, -1.0, 0.0]);
+        let items = ItemVectors::new(2, [loose, tight, opposed].concat());
+        let vectors = typical_vectors(&items, &[vec![0, 1], vec![2, 3], vec![4, 5]]);
+        assert_eq!(vectors, [5.0, 0.0, 0.0, 3.0, 0.0, 0.0]);
+    }
 
     #[test]
     fn few_probes_find_most_of_clustered_items_and_all_probes_find_all() {
