@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 HEADER = """\
-// The API of the release 8ed6eaf, as functions that use each part of it. `.ci/record_api.py` writes
+// The API of the latest release, as functions that use each part of it. `.ci/record_api.py` writes
 // this file. If it does not compile, a change has broken that API: fix the change, not this file.
 #![allow(dead_code, deprecated, non_camel_case_types, non_snake_case, unused, clippy::all)]
 """
@@ -28,6 +28,7 @@ IGNORED_TRAITS = {"Drop", "Freeze", "StructuralPartialEq", "UnsafeUnpin"}
 PRELUDE = """AsRef Box Clone Copy Default Eq Fn FnMut From Into IntoIterator Iterator Option
     PartialEq Send String Sync Unpin Vec""".split()
 FACADES = {"core": "std", "alloc": "std", "serde_core": "serde"}
+EXPORT_FROM_ROOT = {"arrow_array", "schemars"}
 
 Json = Any
 Key = tuple[str, ...]  # An item's path of definition, which is the same in each crate's JSON.
@@ -64,7 +65,7 @@ class Printer:
             raise Unnameable("::".join(key))
         # Other crates export an item from the top-level module that holds its definition.
         crate = FACADES.get(key[0], key[0])
-        foreign = [crate, *key[1:-1][: crate != "schemars"], key[-1]]
+        foreign = [crate, *key[1:-1][: crate not in EXPORT_FROM_ROOT], key[-1]]
         in_prelude = crate == "std" and key[-1] in PRELUDE
         name = self.public.get(key, key[-1] if in_prelude else "::".join(foreign))
         kind, args = variant(path["args"] or {"angle_bracketed": {"args": [], "constraints": []}})
@@ -114,6 +115,8 @@ class Printer:
         def bound(kind: str, it: Json) -> str:
             if kind == "outlives":
                 return self.lifetime(it)
+            if kind == "use":
+                return f"use<{', '.join(variant(captured)[1] for captured in it)}>"
             binder = listed((param["name"] for param in it["generic_params"]), "for<", "> ")
             return binder + ("?" if it["modifier"] == "maybe" else "") + self.path(it["trait"])
 
